@@ -1,0 +1,1 @@
+//! Hawser behind foreign ABIs.

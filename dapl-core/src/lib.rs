@@ -1,0 +1,1 @@
+//! The DAT model over shared memory and TCP.

@@ -1,0 +1,1 @@
+//! Reliable, connectionless messaging.
