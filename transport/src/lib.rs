@@ -1,1 +1,4 @@
 //! Reliable, connectionless messaging.
+
+#[allow(dead_code, unused_imports)]
+mod matching;

@@ -1,0 +1,175 @@
+//! Both queues against a plain list.
+
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+
+use super::{Early, Envelope, Pattern, Posted};
+
+#[derive(Clone, Debug)]
+enum Step<Stored, Sought> {
+    Push(Stored),
+    Peek(Sought),
+    Take(Sought),
+    Remove(Index),
+}
+
+fn model_accepts(pattern: Pattern, envelope: Envelope) -> bool {
+    (pattern.source.is_none() || pattern.source == Some(envelope.source))
+        && pattern.tag | pattern.ignore == envelope.tag | pattern.ignore
+}
+
+fn envelopes() -> impl Strategy<Value = Envelope> + Clone {
+    (0..3u32, 0..64u64).prop_map(|(source, tag)| Envelope { source, tag: tag.rotate_right(2) })
+}
+
+fn patterns(masks: u64) -> impl Strategy<Value = Pattern> + Clone {
+    let ignore = prop_oneof![60 => (0..masks).prop_map(|mask| mask.rotate_right(2)), 1 => Just(u64::MAX)];
+    (envelopes(), any::<bool>(), ignore).prop_map(|(Envelope { source, tag }, has_source, ignore)| Pattern {
+        source: has_source.then_some(source),
+        tag,
+        ignore,
+    })
+}
+
+/// Phases that fill, churn and drain a queue, so that it is by turns deep, stale and empty.
+fn scripts<A, B>(stored: A, sought: B) -> impl Strategy<Value = Vec<Step<A::Value, B::Value>>>
+where
+    A: Strategy + Clone + 'static,
+    B: Strategy + Clone + 'static,
+{
+    let phase = prop_oneof![Just(40u32), Just(8), Just(1)].prop_flat_map(move |pushes| {
+        let step = prop_oneof![
+            pushes => stored.clone().prop_map(Step::Push),
+            3 => sought.clone().prop_map(Step::Peek),
+            5 => sought.clone().prop_map(Step::Take),
+            3 => any::<Index>().prop_map(Step::Remove),
+        ];
+        prop::collection::vec(step, 0..600)
+    });
+    prop::collection::vec(phase, 1..6).prop_map(|phases| phases.into_iter().flatten().collect())
+}
+
+fn mask_counts() -> impl Strategy<Value = u64> {
+    prop_oneof![Just(1), Just(3), Just(64)]
+}
+
+/// Runs a script on a queue and on a list. The queues share method names but no trait.
+macro_rules! check_against_list {
+    ($queue:expr, $script:expr, $accepts:expr) => {{
+        let (mut queue, mut list) = ($queue, Vec::new());
+        for (id, step) in $script.into_iter().enumerate() {
+            match step {
+                Step::Push(stored) => {
+                    queue.push(stored, id);
+                    list.push((stored, id));
+                }
+                Step::Peek(sought) | Step::Take(sought) => {
+                    let position = list.iter().position(|&(stored, _)| $accepts(stored, sought));
+                    let found = queue.find(sought);
+                    prop_assert_eq!(found, position.and_then(|at| queue.iter().nth(at)).map(|(key, ..)| key));
+                    if let (Step::Take(_), Some(key), Some(at)) = (step, found, position) {
+                        prop_assert_eq!(queue.remove(key), list.remove(at).1);
+                    }
+                }
+                Step::Remove(_) if list.is_empty() => prop_assert!(queue.is_empty()),
+                Step::Remove(which) => {
+                    let at = which.index(list.len());
+                    let (key, ..) = queue.iter().nth(at).unwrap();
+                    prop_assert_eq!(queue.remove(key), list.remove(at).1);
+                }
+            }
+        }
+        prop_assert_eq!(queue.iter().map(|(_, &stored, &id)| (stored, id)).collect::<Vec<_>>(), list);
+    }};
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 128,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn posted_equals_a_list(script in mask_counts().prop_flat_map(|masks| scripts(patterns(masks), envelopes()))) {
+        check_against_list!(Posted::default(), script, model_accepts);
+    }
+
+    #[test]
+    fn early_equals_a_list(script in mask_counts().prop_flat_map(|masks| scripts(envelopes(), patterns(masks)))) {
+        check_against_list!(Early::default(), script, |envelope, pattern| model_accepts(pattern, envelope));
+    }
+}
+
+fn envelope(tag: u64) -> Envelope {
+    Envelope { source: 0, tag }
+}
+
+fn pattern(tag: u64) -> Pattern {
+    Pattern { source: None, tag, ignore: 1 << 63 }
+}
+
+/// Passes `tags` through both queues, behind whatever they hold.
+fn pass_through(posted: &mut Posted<u64>, early: &mut Early<u64>, tags: impl Iterator<Item = u64> + Clone) {
+    for tag in tags.clone() {
+        posted.push(pattern(tag), tag);
+        early.push(envelope(tag), tag);
+    }
+    take(posted, early, tags);
+}
+
+fn take(posted: &mut Posted<u64>, early: &mut Early<u64>, tags: impl Iterator<Item = u64>) {
+    for tag in tags {
+        let keys = (posted.find(envelope(tag)).unwrap(), early.find(pattern(tag)).unwrap());
+        assert_eq!((*posted.get_mut(keys.0), *early.get(keys.1)), (tag, tag));
+        assert_eq!((posted.remove(keys.0), early.remove(keys.1)), (tag, tag));
+    }
+}
+
+fn filled(depth: u64) -> (Posted<u64>, Early<u64>) {
+    let (mut posted, mut early) = (Posted::default(), Early::default());
+    for tag in 0..depth {
+        posted.push(pattern(tag), tag);
+        early.push(envelope(tag), tag);
+    }
+    (posted, early)
+}
+
+#[test]
+fn in_order_queues_are_never_indexed() {
+    let (mut posted, mut early) = filled(1000);
+    take(&mut posted, &mut early, 0..1000);
+    assert_eq!((posted.index.capacity(), early.index.capacity()), (0, 0));
+}
+
+#[test]
+fn stale_links_do_not_pile_up() {
+    let (mut posted, mut early) = filled(100);
+    for tag in 100..20_000 {
+        pass_through(&mut posted, &mut early, tag..=tag);
+    }
+    assert!(posted.index.capacity() <= 512 && early.index.capacity() <= 512);
+}
+
+#[test]
+fn a_huge_queue_drained_backwards_gives_its_memory_back() {
+    let (mut posted, mut early) = filled(200_000);
+    take(&mut posted, &mut early, (0..200_000).rev());
+    assert_eq!((posted.index.capacity(), early.index.capacity()), (0, 0));
+}
+
+#[test]
+fn a_mask_in_steady_use_displaces_idle_ones() {
+    let (_, mut early) = filled(100);
+    let masked = |ignore: u64| Pattern { source: None, tag: 99, ignore: ignore << 32 };
+    for ignore in 0..20 {
+        assert!(early.find(masked(ignore)).is_some());
+    }
+    assert!(!early.indexes(masked(19)));
+    for _ in 0..200 {
+        assert!(early.find(masked(19)).is_some());
+    }
+    assert!(early.indexes(masked(19)));
+}
