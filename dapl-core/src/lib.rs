@@ -1,1 +1,3 @@
 //! The DAT model over shared memory and TCP.
+
+pub mod evd;
