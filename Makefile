@@ -3,18 +3,35 @@
 # make demo      run an MPI program over Hawser and over Open MPI's own transport
 # make test      run every test
 # make lint      check formatting, lints and documentation
+#
+# Each first installs the Debian packages that it needs and the machine lacks.
 
 PREFIX ?= /usr/local
 CARGO_TARGET_DIR ?= target
 # Paths reach the recipes through the environment, so spaces and quotes in them are harmless.
 export PREFIX DESTDIR CARGO_TARGET_DIR
 
-.PHONY: build install
+.PHONY: build install demo test lint
 .NOTPARALLEL:
 
-build:
+build: setup-build
 	cargo build --release --locked -p hawser-cli -p hawser-bindings
 
 # `sudo make install` seldom finds cargo, and then installs what `make` built.
-install: $(if $(shell command -v cargo),build)
+install: $(if $(and $(SUDO_USER),$(shell command -v cargo >/dev/null || echo absent)),,build)
 	@scripts/install "$$CARGO_TARGET_DIR/release" "$$PREFIX"
+
+demo: setup-demo build
+	@DESTDIR= scripts/install "$$CARGO_TARGET_DIR/release" "$$CARGO_TARGET_DIR/demo"
+	@scripts/demo "$$CARGO_TARGET_DIR/demo"
+
+# The MPI tests run the release build, as users do. Loom replaces the atomics, so it needs a build of its own.
+test: setup-test build
+	cargo test --locked --workspace
+	RUSTFLAGS="--cfg loom" cargo test --locked --target-dir "$$CARGO_TARGET_DIR/loom" -p dapl-core --lib loom
+
+lint: setup-lint
+	scripts/lint
+
+setup-%:
+	@scripts/setup $*
