@@ -1,3 +1,25 @@
-//! The DAT model over shared memory and TCP.
+//! The DAT model over shared memory and TCP: reliable connections, registered memory, transfers and events.
+//!
+//! [`engine`] is the layer under the DAT objects. A library that wants arrivals lent to it where they lie, as
+//! `hawser-transport` does, installs its own handler there.
 
-pub mod evd;
+mod adapter;
+mod address;
+mod buffer;
+mod cm;
+pub mod engine;
+mod error;
+mod link;
+mod model;
+mod net;
+mod secret;
+mod settings;
+
+pub use address::IaAddress;
+pub use error::Error;
+pub use link::LinkKind;
+pub use model::{Close, ConnectionEvent, DtoError, EpState, MAX_PRIVATE_DATA, RemoteBuffer, Rights};
+#[cfg(feature = "sim")]
+pub use net::sim;
+pub use secret::Secret;
+pub use settings::{LogFilter, SettingInfo, Settings, SettingsError};

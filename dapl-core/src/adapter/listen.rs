@@ -1,0 +1,141 @@
+//! Public service points, and the answers to their requests.
+
+use std::io;
+use std::time::Duration;
+
+use super::endpoint::Life;
+use super::{Adapter, Alarm, CrId, EpId, PspId, check_private_data};
+use crate::cm::scm::{Answerer, Kind};
+use crate::engine::Event;
+use crate::net::{Interest, Socket, Token, is_transient};
+use crate::{Error, LinkKind, Secret};
+
+/// Draws of a qualifier that is free on every link.
+const DRAWS: u32 = 64;
+/// How long a listener rests when it cannot accept, which would otherwise keep it ready for ever.
+const REST: Duration = Duration::from_millis(100);
+
+pub(super) struct ServicePoint {
+    context: u64,
+    secret: Option<Secret>,
+    listeners: Vec<(LinkKind, Socket)>,
+    complained: bool,
+}
+
+impl Adapter {
+    /// Listens on every link, at `qualifier` or a free one, which it returns. On tcp the qualifier is the port.
+    ///
+    /// Only a requester with the same `secret` is heard. Requests carry `context`.
+    pub fn listen(
+        &mut self,
+        qualifier: Option<u16>,
+        secret: Option<Secret>,
+        context: u64,
+    ) -> Result<(PspId, u16), Error> {
+        if qualifier == Some(0) {
+            return Err(Error::InvalidParameter("a connection qualifier is from 1 to 65535".into()));
+        }
+        let in_use = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
+        let mut draws = 1;
+        let (listeners, qualifier) = loop {
+            match (self.bind(qualifier.unwrap_or(0)), qualifier) {
+                (Err(error), Some(qualifier)) if in_use(&error) => return Err(Error::QualifierInUse(qualifier)),
+                (Err(error), None) if in_use(&error) && draws < DRAWS => draws += 1,
+                (bound, _) => break bound.map_err(Error::system("listen for connections"))?,
+            }
+        };
+        let psp = self.service_points.insert(ServicePoint { context, secret, listeners, complained: false });
+        if let Err(error) = self.watch_listeners(psp, true) {
+            self.service_points.remove(psp);
+            return Err(Error::system("watch a listener")(error));
+        }
+        Ok((psp, qualifier))
+    }
+
+    /// Stops listening. Requests that the handler has been given can still be answered.
+    pub fn unlisten(&mut self, psp: PspId) {
+        self.service_points.remove(psp);
+        let handshakes = &mut self.handshakes;
+        self.commons.events.retain(|event| match *event {
+            Event::Request { cr, .. } if handshakes.get(cr).is_some_and(|handshake| handshake.came_to(psp)) => {
+                handshakes.remove(cr);
+                false
+            }
+            _ => true,
+        });
+        handshakes.retain(|_, handshake| !(handshake.came_to(psp) && handshake.is_unproven()));
+    }
+
+    /// Accepts a request on an unconnected endpoint. One connection event follows. On an error nothing has changed.
+    pub fn accept(&mut self, cr: CrId, ep: EpId, private_data: &[u8]) -> Result<(), Error> {
+        check_private_data(private_data)?;
+        self.check_unconnected(ep)?;
+        let greeting = self.answer(cr, Kind::Accept, private_data)?;
+        self.endpoints[ep].life = Life::Accepting(cr);
+        self.send_accept(cr, ep, &greeting);
+        Ok(())
+    }
+
+    /// Rejects a request. On an error nothing has changed.
+    pub fn reject(&mut self, cr: CrId, private_data: &[u8]) -> Result<(), Error> {
+        check_private_data(private_data)?;
+        let greeting = self.answer(cr, Kind::Reject, private_data)?;
+        self.send_last(cr, &greeting);
+        Ok(())
+    }
+
+    /// Turns away a request that the consumer never saw: the requester gets `NonPeerRejected`.
+    pub fn refuse(&mut self, cr: CrId) {
+        if let Ok(greeting) = self.answer(cr, Kind::Refuse, b"the listener has no room for the request") {
+            self.send_last(cr, &greeting);
+        }
+    }
+
+    /// Tcp goes first, since the kernel picks a free port and the other links can follow it.
+    fn bind(&self, mut qualifier: u16) -> io::Result<(Vec<(LinkKind, Socket)>, u16)> {
+        let mut links = self.links.clone();
+        links.sort_by_key(|link| *link != LinkKind::Tcp);
+        let mut listeners = Vec::new();
+        for link in links {
+            let socket;
+            (socket, qualifier) = self.commons.net.listen(link, qualifier)?;
+            listeners.push((link, socket));
+        }
+        Ok((listeners, qualifier))
+    }
+
+    pub(super) fn watch_listeners(&mut self, psp: PspId, watch: bool) -> io::Result<()> {
+        let wanted = watch.then_some((Token::Listener(psp), Interest::Read));
+        let mut listeners = self.service_points.get_mut(psp).into_iter().flat_map(|point| &mut point.listeners);
+        listeners.try_for_each(|(_, socket)| self.commons.net.watch(socket, wanted))
+    }
+
+    pub(super) fn accept_streams(&mut self, psp: PspId) {
+        let Err(error) = self.try_accept_streams(psp) else { return };
+        if let Some(point) = self.service_points.get_mut(psp)
+            && !std::mem::replace(&mut point.complained, true)
+        {
+            tracing::warn!("{error}");
+        }
+        // If even this fails, the next pass comes here again.
+        let _ = self.watch_listeners(psp, false);
+        self.set_alarm(self.now() + REST, Alarm::ResumeListening(psp));
+    }
+
+    fn try_accept_streams(&mut self, psp: PspId) -> Result<(), Error> {
+        let mut index = 0;
+        while let Some(point) = self.service_points.get(psp)
+            && let Some((link, listener)) = point.listeners.get(index)
+        {
+            match listener.accept() {
+                Ok(socket) => {
+                    let answerer = Answerer::new(point.secret, self.new_secret()?.to_bytes(), self.now());
+                    self.start_answering(answerer, psp, point.context, *link, socket);
+                }
+                Err(error) if is_transient(&error) || error.kind() == io::ErrorKind::ConnectionAborted => index += 1,
+                Err(error) => return Err(Error::system("accept a connection")(error)),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! Which shm rings a pass looks at.
+//!
+//! A quiet ring is *parked*: it is not polled, and its sender sets a bit in this process's bell instead. A sender
+//! uses no fence, so it can miss a parking that coincides with its message; parked rings are therefore looked at
+//! again shortly afterwards, and now and then.
+
+use std::time::Duration;
+
+use slotmap::Key;
+
+use super::endpoint::Endpoint;
+use super::{Adapter, EpId};
+use crate::engine::Handler;
+use crate::link::Commons;
+use crate::link::shm::ShmPipe;
+
+const GROUPS: usize = u64::BITS as usize;
+/// So few rings cost less to poll than to summon.
+const ALWAYS_POLLED: usize = 4;
+/// A ring that stays quiet for a whole period is parked.
+const SWEEP_PERIOD: Duration = Duration::from_millis(20);
+const SHORTLY: Duration = Duration::from_millis(1);
+const NOW_AND_THEN: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(super) struct Rings {
+    polled: Vec<EpId>,
+    /// By bell bit. Empty until a ring is first parked.
+    parked: Vec<Vec<EpId>>,
+    /// Ended connections whose peers may still be copying from the pool.
+    lingering: Vec<ShmPipe>,
+    next_sweep: Duration,
+    next_review: Option<Duration>,
+}
+
+fn group(ep: EpId) -> usize {
+    ep.data().as_ffi() as usize % GROUPS
+}
+
+#[inline(always)]
+fn pipe(endpoint: Option<&mut Endpoint>) -> Option<&mut ShmPipe> {
+    endpoint?.connection()?.pair.shm()
+}
+
+impl Rings {
+    #[inline]
+    pub fn any_polled(&self) -> bool {
+        !self.polled.is_empty()
+    }
+
+    pub fn add(&mut self, ep: EpId) {
+        self.polled.push(ep);
+    }
+
+    pub fn remove(&mut self, ep: EpId, mut pipe: ShmPipe, commons: &mut Commons) {
+        for list in self.parked.get_mut(group(ep)).into_iter().chain([&mut self.polled]) {
+            list.retain(|listed| *listed != ep);
+        }
+        if commons.pool.as_mut().is_some_and(|pool| !pipe.is_spent(pool)) {
+            pipe.hang_up(&mut commons.net);
+            self.lingering.push(pipe);
+        }
+    }
+
+    /// When a sleeper must wake to call [`Adapter::tend_rings`].
+    pub fn deadline(&self) -> Option<Duration> {
+        self.next_review.into_iter().chain((!self.lingering.is_empty()).then_some(self.next_sweep)).min()
+    }
+
+    fn review_shortly(&mut self, now: Duration) {
+        self.next_review = Some(now + SHORTLY);
+    }
+}
+
+impl Adapter {
+    #[inline(always)]
+    pub(super) fn poll_rings(&mut self, handler: &mut impl Handler) -> bool {
+        self.answer_summons();
+        let (mut index, mut worked) = (0, false);
+        while let Some(&ep) = self.rings.polled.get(index) {
+            if pipe(self.endpoints.get_mut(ep)).is_some_and(|pipe| pipe.has_arrivals()) {
+                worked |= self.serve(ep, |pair, commons| pair.receive(commons, handler));
+            }
+            index += 1;
+        }
+        worked
+    }
+
+    #[inline(always)]
+    fn answer_summons(&mut self) {
+        let groups = self.commons.pool.as_ref().map_or(0, |pool| pool.take_summons());
+        if groups != 0 {
+            self.review(groups);
+        }
+    }
+
+    /// Polls again those parked rings of `groups` that have arrivals.
+    #[cold]
+    fn review(&mut self, groups: u64) {
+        let Rings { polled, parked, .. } = &mut self.rings;
+        for (_, list) in parked.iter_mut().enumerate().filter(|(group, _)| groups >> group & 1 != 0) {
+            polled.extend(list.extract_if(.., |ep| {
+                let stirring = pipe(self.endpoints.get_mut(*ep)).filter(|pipe| pipe.has_arrivals());
+                stirring.inspect(|pipe| pipe.summon_on_arrival(0)).is_some()
+            }));
+        }
+    }
+
+    /// Parks the polled rings that have no arrivals and are `quiet`.
+    fn park(&mut self, now: Duration, quiet: fn(&mut ShmPipe) -> bool) {
+        let Rings { polled, parked, .. } = &mut self.rings;
+        let before = polled.len();
+        polled.retain(|&ep| {
+            let Some(pipe) = pipe(self.endpoints.get_mut(ep)) else { return false };
+            if !quiet(pipe) {
+                return true;
+            }
+            pipe.summon_on_arrival(1 << group(ep));
+            if pipe.has_arrivals() {
+                pipe.summon_on_arrival(0);
+                return true;
+            }
+            parked.resize_with(GROUPS, Vec::new);
+            parked[group(ep)].push(ep);
+            false
+        });
+        if polled.len() < before {
+            self.rings.review_shortly(now);
+        }
+    }
+
+    pub(super) fn tend_rings(&mut self, now: Duration) {
+        if self.rings.next_review.is_some_and(|time| time <= now) {
+            self.review(u64::MAX);
+            self.rings.next_review =
+                self.rings.parked.iter().any(|list| !list.is_empty()).then_some(now + NOW_AND_THEN);
+        }
+        if self.rings.next_sweep <= now {
+            self.rings.next_sweep = now + SWEEP_PERIOD;
+            if self.rings.polled.len() > ALWAYS_POLLED {
+                self.park(now, |pipe| !std::mem::take(&mut pipe.heard));
+            }
+            if let Some(pool) = &mut self.commons.pool {
+                self.rings.lingering.retain(|pipe| !pipe.is_spent(pool));
+            }
+        }
+    }
+
+    /// Has peers wake this process through its sockets, for arrivals and for room to send. False if some have come.
+    pub(super) fn arm_rings(&mut self, now: Duration) -> bool {
+        let Some(pool) = &self.commons.pool else { return true };
+        pool.set_asleep(true);
+        self.park(now, |_| true);
+        if self.ask_for_room(true) {
+            self.rings.review_shortly(now);
+        }
+        self.answer_summons();
+        !self.rings.any_polled()
+    }
+
+    pub(super) fn disarm_rings(&mut self) {
+        if let Some(pool) = &self.commons.pool {
+            pool.set_asleep(false);
+            self.ask_for_room(false);
+        }
+    }
+
+    /// True if that changed anything.
+    fn ask_for_room(&mut self, ask: bool) -> bool {
+        self.backlogged.iter().fold(false, |changed, &ep| {
+            changed
+                | pipe(self.endpoints.get_mut(ep)).is_some_and(|pipe| pipe.summon_on_room(u64::from(ask) << group(ep)))
+        })
+    }
+}

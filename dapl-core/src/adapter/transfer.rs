@@ -1,0 +1,117 @@
+//! Data transfer operations.
+
+use super::endpoint::Endpoint;
+use super::{Adapter, EpId};
+use crate::engine::{Buffer, Event, Head};
+use crate::link::soft::{QueuePair, Request};
+use crate::link::{Commons, End};
+use crate::{DtoError, Error, RemoteBuffer, Rights};
+
+/// What became of a [`send`](Adapter::send).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Sent {
+    /// The buffer is free, and no event follows.
+    Now,
+    /// An [`Event::Completion`] will free the buffer.
+    Later,
+}
+
+/// Lets the peer of one connection [`pull`](Adapter::pull) one buffer, once. The words mean something to the link.
+pub type Grant = [u64; 2];
+
+impl Adapter {
+    /// Sends a message with no completion, copying what cannot leave at once. On an endpoint that is not connected
+    /// the message is dropped.
+    #[inline(always)]
+    pub fn inject(&mut self, ep: EpId, head: Head, body: &Buffer) {
+        self.post(ep, None, |pair, commons| pair.inject(commons, head, body));
+    }
+
+    /// Sends a message that completes as soon as its buffer is free.
+    #[inline(always)]
+    pub fn send(&mut self, ep: EpId, head: Head, body: Buffer, cookie: u64) -> Sent {
+        match self.post(ep, Some(cookie), |pair, commons| pair.send(commons, head, body, cookie)) {
+            Some(true) => Sent::Now,
+            _ => Sent::Later,
+        }
+    }
+
+    /// Sends a message that completes when the peer's handler has taken it.
+    ///
+    /// This, [`write`](Self::write), [`read`](Self::read) and [`pull`](Self::pull) complete in the order of posting.
+    /// On an endpoint that is not connected they are flushed.
+    pub fn send_confirmed(&mut self, ep: EpId, head: Head, body: Buffer, cookie: u64) {
+        self.request(ep, Request::Send(head), body, cookie);
+    }
+
+    /// Writes `source` to the peer's registered memory.
+    pub fn write(&mut self, ep: EpId, source: Buffer, RemoteBuffer { key, address }: RemoteBuffer, cookie: u64) {
+        self.request(ep, Request::Write { key, address }, source, cookie);
+    }
+
+    /// Fills `destination` from the peer's registered memory.
+    pub fn read(&mut self, ep: EpId, destination: Buffer, RemoteBuffer { key, address }: RemoteBuffer, cookie: u64) {
+        self.request(ep, Request::Read { key, address }, destination, cookie);
+    }
+
+    /// Offers `source` to the peer. `cookie` completes once the peer has pulled it, or is flushed with the connection.
+    pub fn grant(&mut self, ep: EpId, source: Buffer, cookie: u64) -> Grant {
+        [self.post(ep, Some(cookie), |pair, _| pair.grant(source, cookie)).unwrap_or(u64::MAX), 0]
+    }
+
+    /// Fills `destination` from the start of what the peer granted, and ends the grant.
+    pub fn pull(&mut self, ep: EpId, destination: Buffer, [grant, _]: Grant, cookie: u64) {
+        self.request(ep, Request::Pull { grant }, destination, cookie);
+    }
+
+    /// Lets the peers of endpoints in `zone` reach `memory`, which is one run of bytes.
+    pub fn register(&mut self, memory: Buffer, zone: u32, rights: Rights) -> Result<RemoteBuffer, Error> {
+        self.commons.regions.insert(memory, zone, rights)
+    }
+
+    /// Afterwards no peer touches the region: a connection that is still using it breaks.
+    pub fn deregister(&mut self, key: u32) {
+        let uses = |endpoint: &mut Endpoint| endpoint.connection().is_some_and(|open| open.pair.uses_region(key));
+        let users: Vec<_> =
+            self.endpoints.iter_mut().filter_map(|(ep, endpoint)| uses(endpoint).then_some(ep)).collect();
+        for ep in users {
+            self.end_connection(
+                ep,
+                End::local(DtoError::RemoteAccess, "a region was freed during the peer's transfer"),
+            );
+        }
+        self.commons.regions.remove(key);
+    }
+
+    fn request(&mut self, ep: EpId, request: Request, local: Buffer, cookie: u64) {
+        self.post(ep, Some(cookie), |pair, commons| pair.request(commons, request, local, cookie));
+    }
+
+    /// Runs `post` if the endpoint is connected, and otherwise flushes `cookie`.
+    #[inline(always)]
+    fn post<T>(
+        &mut self,
+        ep: EpId,
+        cookie: Option<u64>,
+        post: impl FnOnce(&mut QueuePair, &mut Commons) -> T,
+    ) -> Option<T> {
+        match self.endpoints.get_mut(ep)?.connection() {
+            Some(connection) if !connection.pair.is_draining() => {
+                let outcome = post(&mut connection.pair, &mut self.commons);
+                connection.list_if_backlogged(ep, &mut self.backlogged);
+                Some(outcome)
+            }
+            _ => {
+                self.flush_cookie(ep, cookie?);
+                None
+            }
+        }
+    }
+
+    #[cold]
+    fn flush_cookie(&mut self, ep: EpId, cookie: u64) {
+        let context = self.endpoints[ep].context;
+        self.commons.events.push_back(Event::Completion { context, cookie, status: Err(DtoError::Flushed) });
+    }
+}

@@ -1,0 +1,197 @@
+//! Where an adapter can be reached, and the routes from one adapter to another.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::unix::fs::MetadataExt;
+use std::{fmt, fs};
+
+use arrayvec::ArrayVec;
+
+use crate::{Error, LinkKind};
+
+const LOCATOR_BYTES: usize = 28;
+const END: u8 = 0;
+const V4: u8 = 4;
+const V6: u8 = 6;
+/// The host of an address that was made from an IP address alone.
+const UNKNOWN_HOST: u64 = 0;
+/// Bridges that exist on many hosts of a cluster, often with one address.
+const HOST_ONLY_INTERFACES: [&str; 6] = ["docker", "virbr", "br-", "lxcbr", "lxdbr", "podman"];
+
+/// The address of an interface adapter: its links, its host, and the best of its IP addresses that fit.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct IaAddress {
+    links: u8,
+    host: u64,
+    /// Each IP address after a tag byte, best first.
+    locators: [u8; LOCATOR_BYTES],
+}
+
+/// One way to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub link: LinkKind,
+    /// Unused on shm.
+    pub ip: IpAddr,
+}
+
+impl IaAddress {
+    /// The length of [`to_bytes`](Self::to_bytes).
+    pub const LEN: usize = 1 + 8 + LOCATOR_BYTES;
+
+    pub(crate) fn new(links: &[LinkKind], host: u64, ips: impl IntoIterator<Item = IpAddr>) -> Self {
+        let mut packed = ArrayVec::<u8, LOCATOR_BYTES>::new();
+        for ip in ips {
+            let locator = match ip {
+                IpAddr::V4(ip) => [&[V4][..], &ip.octets()].concat(),
+                IpAddr::V6(ip) => [&[V6][..], &ip.octets()].concat(),
+            };
+            // One that does not fit is left out; a shorter one may still.
+            let _ = packed.try_extend_from_slice(&locator);
+        }
+        let mut locators = [END; LOCATOR_BYTES];
+        locators[..packed.len()].copy_from_slice(&packed);
+        Self { links: links.iter().fold(0, |mask, link| mask | link.bit()), host, locators }
+    }
+
+    /// The address of an adapter in this process.
+    pub(crate) fn local(links: &[LinkKind]) -> Result<Self, Error> {
+        let ips = if links.contains(&LinkKind::Tcp) { local_ips()? } else { Vec::new() };
+        Ok(Self::new(links, host_identity()?, ips))
+    }
+
+    /// The adapter that TCP reaches at `ip`.
+    pub fn from_ip(ip: IpAddr) -> Self {
+        Self::new(&[LinkKind::Tcp], UNKNOWN_HOST, [ip])
+    }
+
+    /// The address, to hand to a peer.
+    pub fn to_bytes(&self) -> [u8; Self::LEN] {
+        let mut bytes = [self.links; Self::LEN];
+        bytes[1..9].copy_from_slice(&self.host.to_le_bytes());
+        bytes[9..].copy_from_slice(&self.locators);
+        bytes
+    }
+
+    /// The address that [`to_bytes`](Self::to_bytes) gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
+        let parse = || {
+            let (&links, rest) = bytes.split_first().filter(|(links, _)| **links != 0)?;
+            let (host, locators) = rest.split_first_chunk()?;
+            Some(Self { links, host: u64::from_le_bytes(*host), locators: locators.try_into().ok()? })
+        };
+        parse().ok_or_else(|| Error::InvalidParameter(format!("these {} bytes are no adapter's address", bytes.len())))
+    }
+
+    fn offers(&self, link: LinkKind) -> bool {
+        self.links & link.bit() != 0
+    }
+
+    pub(crate) fn ips(&self) -> impl Iterator<Item = IpAddr> {
+        let mut rest = &self.locators[..];
+        std::iter::from_fn(move || {
+            let (ip, after) = match rest {
+                [V4, after @ ..] => after.split_first_chunk::<4>().map(|(ip, after)| (IpAddr::from(*ip), after))?,
+                [V6, after @ ..] => after.split_first_chunk::<16>().map(|(ip, after)| (IpAddr::from(*ip), after))?,
+                _ => return None,
+            };
+            rest = after;
+            Some(ip)
+        })
+    }
+
+    /// The ways from here to `peer` over the `allowed` links, best first, or why there is none.
+    pub(crate) fn routes_to(&self, peer: &Self, allowed: &[LinkKind]) -> Result<Vec<Route>, String> {
+        let same_host = self.host == peer.host;
+        let mut routes = Vec::new();
+        for &link in allowed.iter().filter(|link| peer.offers(**link)) {
+            let mut ips: Vec<IpAddr> = match (link == LinkKind::Shm, same_host) {
+                (true, false) => continue,
+                (_, true) => vec![Ipv4Addr::LOCALHOST.into()],
+                (false, false) => peer.ips().collect(),
+            };
+            // An address that both hosts have leads back here.
+            ips.sort_by_key(|ip| self.ips().any(|own| own == *ip));
+            routes.extend(ips.into_iter().map(|ip| Route { link, ip }));
+        }
+        if routes.is_empty() {
+            let ours = LinkKind::list(allowed.iter().copied());
+            let theirs = LinkKind::list(LinkKind::ALL.iter().copied().filter(|link| peer.offers(*link)));
+            let place = if same_host { "this host" } else { "another host or network namespace" };
+            return Err(format!(
+                "no link reaches it: it is on {place} and offers {theirs}, and this process may use {ours}; \
+                 check HAWSER_LINKS on both, and that both hosts have a network address"
+            ));
+        }
+        Ok(routes)
+    }
+}
+
+impl fmt::Display for IaAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.ips().next() {
+            Some(IpAddr::V4(ip)) => write!(f, "{ip}"),
+            Some(IpAddr::V6(ip)) => write!(f, "[{ip}]"),
+            None => write!(f, "host-{:08x}", self.host as u32),
+        }
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.link == LinkKind::Shm { self.link.fmt(f) } else { write!(f, "{} to {}", self.link, self.ip) }
+    }
+}
+
+/// Equal for processes that share a kernel and a network namespace, and so abstract sockets and loopback.
+fn host_identity() -> Result<u64, Error> {
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").map_err(Error::system("read the boot id in /proc"))?;
+    let namespace = fs::metadata("/proc/thread-self/ns/net").map_err(Error::system("find the network namespace"))?;
+    let mut identity = [0; 8];
+    blake3::Hasher::new().update(&boot).update(&namespace.ino().to_le_bytes()).finalize_xof().fill(&mut identity);
+    Ok(u64::from_le_bytes(identity))
+}
+
+/// The addresses by which other hosts may reach this one, best first.
+pub(crate) fn local_ips() -> Result<Vec<IpAddr>, Error> {
+    let mut interfaces = if_addrs::get_if_addrs().map_err(Error::system("list the network interfaces"))?;
+    // A link-local IPv6 address is no use without the peer's interface index.
+    let needs_scope = |ip| matches!(ip, IpAddr::V6(ip) if Ipv6Addr::is_unicast_link_local(&ip));
+    interfaces.retain(|interface| !interface.is_loopback() && !needs_scope(interface.ip()));
+    interfaces.sort_by_key(|interface| {
+        let host_only = HOST_ONLY_INTERFACES.iter().any(|prefix| interface.name.starts_with(prefix));
+        (host_only, interface.is_link_local(), !interface.is_oper_up(), interface.ip().is_ipv6())
+    });
+    Ok(interfaces.iter().map(if_addrs::Interface::ip).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use LinkKind::{Shm, Tcp};
+
+    fn address(links: &[LinkKind], host: u64, ips: &[&str]) -> IaAddress {
+        IaAddress::new(links, host, ips.iter().map(|ip| ip.parse().unwrap()))
+    }
+
+    fn routes(from: &IaAddress, to: &IaAddress) -> Vec<String> {
+        from.routes_to(to, &[Shm, Tcp]).unwrap().iter().map(Route::to_string).collect()
+    }
+
+    #[test]
+    fn the_best_locators_that_fit_survive_the_trip() {
+        let sent = address(&[Tcp], 7, &["2001:db8::1", "2001:db8::2", "192.0.2.1", "192.0.2.2", "192.0.2.3"]);
+        let got = IaAddress::from_bytes(&sent.to_bytes()).unwrap();
+        assert_eq!(got, sent);
+        assert_eq!(got.ips().map(|ip| ip.to_string()).collect::<Vec<_>>(), ["2001:db8::1", "192.0.2.1", "192.0.2.2"]);
+        assert!(IaAddress::from_bytes(&sent.to_bytes()[1..]).is_err());
+    }
+
+    #[test]
+    fn routes_prefer_memory_and_put_an_address_of_both_hosts_last() {
+        let here = address(&[Shm, Tcp], 1, &["192.0.2.1", "198.51.100.1"]);
+        assert_eq!(routes(&here, &here), ["shm", "tcp to 127.0.0.1"]);
+        let there = address(&[Shm, Tcp], 2, &["198.51.100.1", "192.0.2.2"]);
+        assert_eq!(routes(&here, &there), ["tcp to 192.0.2.2", "tcp to 198.51.100.1"]);
+        assert!(here.routes_to(&there, &[Shm]).unwrap_err().contains("HAWSER_LINKS"));
+    }
+}

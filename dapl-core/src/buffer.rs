@@ -1,0 +1,273 @@
+//! Memory that an operation reads or fills.
+
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::ptr;
+
+/// Memory given to an operation: one run of bytes, several, or a box of its own.
+#[derive(Debug)]
+pub struct Buffer {
+    start: *mut u8,
+    len: usize,
+    shape: Shape,
+}
+
+#[derive(Debug)]
+enum Shape {
+    Lent,
+    /// A box of this length.
+    Owned(usize),
+    #[expect(clippy::box_collection, reason = "a thin pointer keeps the common shapes small")]
+    Vector(Box<Vec<Segment>>),
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Segment {
+    start: *mut u8,
+    len: usize,
+    /// The offset of its end in the whole buffer.
+    end: usize,
+}
+
+// SAFETY: the constructors' contract lets any thread use the memory.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    /// Lends `len` bytes at `start`.
+    ///
+    /// # Safety
+    /// Until the buffer is dropped, or the operation it was given to completes, any thread may read the memory, and
+    /// write it if the buffer is used as a destination. Nothing else may write it, or read a destination, meanwhile.
+    #[inline]
+    pub unsafe fn new(start: *mut u8, len: usize) -> Self {
+        Self { start, len, shape: Shape::Lent }
+    }
+
+    /// Lends several runs of bytes as one buffer.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new), for each run.
+    pub unsafe fn vector(runs: impl IntoIterator<Item = (*mut u8, usize)>) -> Self {
+        let mut runs = runs.into_iter().filter(|(_, len)| *len > 0).peekable();
+        let Some(first @ (start, len)) = runs.next() else { return Self::empty() };
+        if runs.peek().is_none() {
+            return Self { start, len, shape: Shape::Lent };
+        }
+        let mut end = 0;
+        let segment = |(start, len)| {
+            end += len;
+            Segment { start, len, end }
+        };
+        let segments = [first].into_iter().chain(runs).map(segment).collect();
+        Self { start, len: end, shape: Shape::Vector(Box::new(segments)) }
+    }
+
+    /// A buffer of no bytes.
+    #[inline]
+    pub fn empty() -> Self {
+        Self { start: ptr::dangling_mut(), len: 0, shape: Shape::Lent }
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Its first byte, unless it is several runs.
+    #[inline]
+    pub fn contiguous(&self) -> Option<*mut u8> {
+        (!matches!(self.shape, Shape::Vector(_))).then_some(self.start)
+    }
+
+    /// Copies as much of `source` as fits.
+    pub fn copy_from(&mut self, source: &Buffer) {
+        let mut offset = 0;
+        for (start, len) in source.runs(0, self.len) {
+            // SAFETY: a run of a buffer that is borrowed for the call.
+            self.scatter(offset, unsafe { Span::new(start, len) });
+            offset += len;
+        }
+    }
+
+    /// A copy that owns its bytes.
+    #[must_use]
+    pub fn to_owned(&self) -> Self {
+        let mut bytes = Vec::with_capacity(self.len);
+        self.append_to(&mut bytes);
+        bytes.into_boxed_slice().into()
+    }
+
+    /// Its first `len` bytes, or all if it has no more.
+    #[must_use]
+    pub fn truncated(mut self, len: usize) -> Self {
+        self.len = self.len.min(len);
+        self
+    }
+
+    /// The whole box that it was made from, if any.
+    pub fn into_owned(self) -> Option<Box<[u8]>> {
+        let Shape::Owned(len) = self.shape else { return None };
+        let this = ManuallyDrop::new(self);
+        // SAFETY: an owned buffer came from such a box, and `this` is not dropped.
+        Some(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(this.start, len)) })
+    }
+
+    /// The runs of bytes that hold up to `limit` bytes from `offset` on.
+    pub(crate) fn runs(&self, offset: usize, limit: usize) -> impl Iterator<Item = (*mut u8, usize)> {
+        let stop = self.len.min(offset.saturating_add(limit));
+        let (whole, segments) = match &self.shape {
+            Shape::Vector(all) => (None, &all[all.partition_point(|segment| segment.end <= offset)..]),
+            _ => (Some(Segment { start: self.start, len: self.len, end: self.len }), &[][..]),
+        };
+        whole.into_iter().chain(segments.iter().copied()).map_while(move |Segment { start, len, end }| {
+            let (from, to) = (offset.max(end - len), stop.min(end));
+            (from < to).then(|| (start.wrapping_add(from - (end - len)), to - from))
+        })
+    }
+
+    /// Copies `len` bytes from `offset` on, or as many as there are.
+    ///
+    /// # Safety
+    /// `to` is writable for `len` bytes, and is no part of this buffer.
+    #[inline(always)]
+    pub(crate) unsafe fn gather(&self, offset: usize, to: *mut u8, len: usize) {
+        // SAFETY: the source lies within the buffer, and the caller vouches for `to`.
+        unsafe {
+            match self.contiguous() {
+                Some(start) => copy(start.wrapping_add(offset), to, len.min(self.len.saturating_sub(offset))),
+                None => self.gather_runs(offset, to, len),
+            }
+        }
+    }
+
+    #[cold]
+    unsafe fn gather_runs(&self, offset: usize, mut to: *mut u8, len: usize) {
+        for (start, len) in self.runs(offset, len) {
+            // SAFETY: the runs add up to no more than `gather`'s caller vouched for.
+            unsafe { copy(start, to, len) };
+            to = to.wrapping_add(len);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+        // SAFETY: the room was just reserved, and is filled before it is counted.
+        unsafe {
+            self.gather(0, bytes.spare_capacity_mut().as_mut_ptr().cast(), self.len);
+            bytes.set_len(bytes.len() + self.len);
+        }
+    }
+
+    /// Copies `source` in at `offset`, dropping what does not fit.
+    #[inline(always)]
+    pub(crate) fn scatter(&mut self, offset: usize, source: Span<'_>) {
+        let len = source.len.min(self.len.saturating_sub(offset));
+        match self.contiguous() {
+            // SAFETY: `len` bytes lie within both, and a destination is nobody else's memory.
+            Some(start) => unsafe { copy(source.start, start.wrapping_add(offset), len) },
+            None => self.scatter_runs(offset, source),
+        }
+    }
+
+    #[cold]
+    fn scatter_runs(&mut self, offset: usize, source: Span<'_>) {
+        let mut from = source.start;
+        for (start, len) in self.runs(offset, source.len) {
+            // SAFETY: the runs lie within this buffer and add up to no more than the source.
+            unsafe { copy(from, start, len) };
+            from = from.wrapping_add(len);
+        }
+    }
+}
+
+impl From<Box<[u8]>> for Buffer {
+    fn from(bytes: Box<[u8]>) -> Self {
+        Self { len: bytes.len(), shape: Shape::Owned(bytes.len()), start: Box::into_raw(bytes).cast() }
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        if let Shape::Owned(len) = self.shape {
+            // SAFETY: an owned buffer came from such a box.
+            drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.start, len)) });
+        }
+    }
+}
+
+/// Bytes that may only be copied out, since they can lie in memory that a peer rewrites.
+#[derive(Clone, Copy)]
+pub(crate) struct Span<'a> {
+    start: *const u8,
+    pub len: usize,
+    memory: PhantomData<&'a [u8]>,
+}
+
+impl Span<'_> {
+    /// # Safety
+    /// The bytes stay readable for the span's lifetime.
+    #[inline]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self { start, len, memory: PhantomData }
+    }
+}
+
+impl<'a> From<&'a [u8]> for Span<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { start: bytes.as_ptr(), len: bytes.len(), memory: PhantomData }
+    }
+}
+
+/// `memcpy`, without the call for the sizes at which the call is most of the cost.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`], but either pointer may be null if `len` is 0.
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: each arm touches only the first `len` bytes of both.
+    unsafe {
+        let ends = |width| {
+            ptr::copy_nonoverlapping(from, to, width);
+            ptr::copy_nonoverlapping(from.add(len - width), to.add(len - width), width);
+        };
+        match len {
+            8..=16 => ends(8),
+            4..8 => ends(4),
+            0 => {}
+            _ => ptr::copy_nonoverlapping(from, to, len),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_window_of_a_vector_is_filled_and_read_in_order() {
+        let source: Vec<u8> = (1..=40).collect();
+        for offset in 0..=32 {
+            for len in 0..=source.len() {
+                let mut memory = [0u8; 30];
+                let base = memory.as_mut_ptr();
+                let runs = [(20, 10), (5, 0), (0, 3), (3, 17)].map(|(at, len)| (base.wrapping_add(at), len));
+                // SAFETY: the runs are disjoint parts of `memory`, which outlives the buffer.
+                let mut buffer = unsafe { Buffer::vector(runs) };
+                buffer.scatter(offset, source[..len].into());
+                let expected: Vec<u8> = vec![0; offset].into_iter().chain(1..=len as u8).chain([0; 30]).collect();
+                assert_eq!(*buffer.to_owned().into_owned().unwrap(), expected[..30]);
+                assert_eq!([&memory[20..], &memory[..20]].concat(), expected[..30]);
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The listening side of one stream.
+
+use std::time::Duration;
+
+use super::greeting::{Nonce, Signer};
+use super::{Action, Greeting, Input, Kind};
+use crate::{ConnectionEvent, Secret};
+
+/// How long a stream may stay without proving itself.
+pub(super) const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(crate) struct Answerer {
+    signer: Signer,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    AwaitingHello {
+        until: Duration,
+    },
+    AwaitingRequest {
+        until: Duration,
+    },
+    /// The consumer has the request.
+    Deciding,
+    AwaitingReady,
+}
+
+impl Answerer {
+    pub fn new(secret: Option<Secret>, nonce: Nonce, now: Duration) -> Self {
+        Self { signer: Signer::new(secret, nonce), stage: Stage::AwaitingHello { until: now + STRANGER_TIMEOUT } }
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        match self.stage {
+            Stage::AwaitingHello { until } | Stage::AwaitingRequest { until } => Some(until),
+            Stage::Deciding | Stage::AwaitingReady => None,
+        }
+    }
+
+    pub fn is_deciding(&self) -> bool {
+        matches!(self.stage, Stage::Deciding)
+    }
+
+    pub fn handle(&mut self, input: Input<'_>, now: Duration) -> Option<Action> {
+        let drop = Action::Fail(ConnectionEvent::AcceptCompletionError);
+        match input {
+            Input::Connected => None,
+            Input::Timer => self.deadline().filter(|deadline| *deadline <= now).map(|_| drop),
+            // The request stays valid until the consumer answers it.
+            _ if self.is_deciding() => Some(Action::HangUp),
+            Input::Failed(_) => Some(drop),
+            Input::Greeting(greeting) => self.hear(greeting).or(Some(drop)),
+        }
+    }
+
+    /// The consumer's answer: an `Accept`, a `Reject` or a `Refuse`.
+    pub fn reply(&mut self, kind: Kind, private_data: &[u8]) -> Greeting {
+        self.stage = Stage::AwaitingReady;
+        self.signer.sign(kind, private_data)
+    }
+
+    fn hear(&mut self, greeting: &Greeting) -> Option<Action> {
+        match self.stage {
+            // Anyone gets a challenge, from which a dialer with a stale address learns that this is another listener.
+            Stage::AwaitingHello { until } if greeting.is(Kind::Hello) => {
+                self.signer.peer_nonce = greeting.nonce;
+                self.stage = Stage::AwaitingRequest { until };
+                Some(Action::Send(self.signer.sign(Kind::Challenge, &[])))
+            }
+            Stage::AwaitingRequest { .. } => {
+                let private_data = self.signer.verify(greeting, Kind::Request)?;
+                self.stage = Stage::Deciding;
+                Some(Action::Deliver(private_data.to_vec()))
+            }
+            Stage::AwaitingReady => {
+                self.signer.verify(greeting, Kind::Ready).map(|_| Action::Establish(None, Vec::new()))
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The requesting side: tries each route in turn, round after round.
+
+use std::time::Duration;
+
+use super::greeting::{Nonce, Signer};
+use super::{Action, Failure, Greeting, Input, Kind};
+use crate::address::Route;
+use crate::{ConnectionEvent, Secret};
+
+/// Rounds before giving up. They span a quarter of a second, in which a listener that is late may appear.
+const ROUNDS: u32 = 9;
+const MAX_PAUSE: Duration = Duration::from_millis(128);
+/// How long to go on beyond those rounds while failures look passing.
+const PERSISTENCE: Duration = Duration::from_secs(30);
+/// How long a route has to answer in the first round. It doubles twice.
+const PATIENCE: Duration = Duration::from_millis(1500);
+
+pub(crate) struct Dialer {
+    routes: Vec<Route>,
+    signer: Signer,
+    private_data: Vec<u8>,
+    started: Duration,
+    /// The consumer's own limit.
+    expiry: Option<Duration>,
+    round: u32,
+    /// One for each route tried so far in this round.
+    failures: Vec<Failure>,
+    stage: Stage,
+}
+
+enum Stage {
+    Pausing {
+        until: Duration,
+    },
+    Connecting {
+        until: Duration,
+    },
+    /// A kernel took the hello, so its host is alive. Only another route to try is a reason to stop waiting.
+    AwaitingChallenge {
+        until: Option<Duration>,
+    },
+    AwaitingReply,
+}
+
+impl Dialer {
+    /// It dials at its first `Input::Timer`. `routes` is not empty.
+    pub fn new(
+        routes: Vec<Route>,
+        secret: Option<Secret>,
+        nonce: Nonce,
+        private_data: &[u8],
+        now: Duration,
+        timeout: Option<Duration>,
+    ) -> Self {
+        Self {
+            routes,
+            signer: Signer::new(secret, nonce),
+            private_data: private_data.to_vec(),
+            started: now,
+            expiry: timeout.and_then(|timeout| now.checked_add(timeout)),
+            round: 0,
+            failures: Vec::new(),
+            stage: Stage::Pausing { until: now },
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        self.stage_deadline().into_iter().chain(self.expiry).min()
+    }
+
+    /// The better routes that failed in this round, and how.
+    pub fn setbacks(&self) -> String {
+        let text = |(route, Failure::Absent(why) | Failure::Unusable(why) | Failure::Passing(why)): (_, &Failure)| {
+            format!("{route}: {why}")
+        };
+        self.routes.iter().zip(&self.failures).map(text).collect::<Vec<_>>().join("; ")
+    }
+
+    pub fn handle(&mut self, input: Input<'_>, now: Duration) -> Option<Action> {
+        let passed = |deadline: Option<Duration>| deadline.is_some_and(|deadline| deadline <= now);
+        Some(match (input, &self.stage) {
+            (Input::Timer, _) if passed(self.expiry) => Action::Fail(ConnectionEvent::TimedOut),
+            (Input::Timer, _) if !passed(self.stage_deadline()) => return None,
+            (Input::Timer, Stage::Pausing { .. }) => self.dial(now),
+            (Input::Timer, stage) => {
+                if matches!(stage, Stage::AwaitingChallenge { .. }) {
+                    self.started = now;
+                }
+                self.fail(Failure::Passing("no answer; a firewall may drop the packets".into()), now)
+            }
+            (Input::Connected, &Stage::Connecting { until }) => {
+                let may_be_a_stranger = self.routes.len() > 1 && !self.routes[self.failures.len()].ip.is_loopback();
+                self.stage = Stage::AwaitingChallenge { until: may_be_a_stranger.then_some(until) };
+                return None;
+            }
+            (Input::Connected, _) | (_, Stage::Pausing { .. }) => return None,
+            (Input::Failed(failure), _) => self.fail(failure, now),
+            (Input::Greeting(greeting), _) => self.hear(greeting).unwrap_or_else(|| {
+                self.fail(Failure::Absent("the listener there does not hold this address's secret".into()), now)
+            }),
+        })
+    }
+
+    fn hear(&mut self, greeting: &Greeting) -> Option<Action> {
+        if !matches!(self.stage, Stage::AwaitingReply) {
+            self.signer.verify(greeting, Kind::Challenge)?;
+            self.signer.peer_nonce = greeting.nonce;
+            self.stage = Stage::AwaitingReply;
+            return Some(Action::Send(self.signer.sign(Kind::Request, &self.private_data)));
+        }
+        let reply = |kind| self.signer.verify(greeting, kind).map(<[u8]>::to_vec);
+        if let Some(private_data) = reply(Kind::Accept) {
+            return Some(Action::Establish(Some(self.signer.sign(Kind::Ready, &[])), private_data));
+        }
+        let refused = |why: Vec<u8>| ConnectionEvent::NonPeerRejected(String::from_utf8_lossy(&why).into_owned());
+        reply(Kind::Reject).map(ConnectionEvent::PeerRejected).or(reply(Kind::Refuse).map(refused)).map(Action::Fail)
+    }
+
+    fn dial(&mut self, now: Duration) -> Action {
+        self.signer.renew();
+        self.stage = Stage::Connecting { until: now + PATIENCE * (1 << self.round.min(2)) };
+        Action::Dial(self.routes[self.failures.len()], self.signer.sign(Kind::Hello, &[]))
+    }
+
+    fn fail(&mut self, failure: Failure, now: Duration) -> Action {
+        // A crowded listener on this host is no reason to take a slower link to it.
+        let crowded = matches!(failure, Failure::Passing(_)) && self.routes[self.failures.len()].ip.is_loopback();
+        self.failures.push(failure);
+        if self.failures.len() < self.routes.len() && !(crowded && self.round < ROUNDS) {
+            return self.dial(now);
+        }
+        self.round += 1;
+        let any = |wanted: fn(&Failure) -> bool| self.failures.iter().any(wanted);
+        let absent = any(|failure| matches!(failure, Failure::Absent(_)));
+        let hopeful = any(|failure| matches!(failure, Failure::Passing(_)));
+        let exhausted = self.round >= ROUNDS;
+        if if hopeful { self.round >= 3 && now - self.started >= PERSISTENCE } else { exhausted } {
+            let event = if absent { ConnectionEvent::NonPeerRejected } else { ConnectionEvent::Unreachable };
+            return Action::Fail(event(self.setbacks()));
+        }
+        self.failures.clear();
+        let pause = if exhausted { MAX_PAUSE } else { MAX_PAUSE / (1 << (ROUNDS - 1 - self.round)) };
+        self.stage = Stage::Pausing { until: now + pause };
+        Action::HangUp
+    }
+
+    fn stage_deadline(&self) -> Option<Duration> {
+        match self.stage {
+            Stage::Pausing { until } | Stage::Connecting { until } => Some(until),
+            Stage::AwaitingChallenge { until } => until,
+            Stage::AwaitingReply => None,
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The one message of the handshake, and its proof.
+
+use zerocopy::little_endian::U16;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+use crate::{MAX_PRIVATE_DATA, Secret};
+
+const MAGIC: [u8; 4] = *b"HWSR";
+/// Covers all that follows on the connection too: frames, ring layout, and the layers above.
+const VERSION: u8 = 1;
+
+pub(crate) const GREETING_LEN: usize = size_of::<Greeting>();
+
+pub(super) type Nonce = [u8; 16];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Hello = 1,
+    Challenge,
+    Request,
+    Accept,
+    Reject,
+    Refuse,
+    Ready,
+}
+
+/// Of one length, so that reading it never takes bytes that belong to the link.
+#[derive(Clone, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Greeting {
+    magic: [u8; 4],
+    version: u8,
+    kind: u8,
+    private_len: U16,
+    /// The sender's.
+    pub(super) nonce: Nonce,
+    private_data: [u8; MAX_PRIVATE_DATA],
+    proof: [u8; blake3::OUT_LEN],
+}
+
+impl Greeting {
+    pub fn is(&self, kind: Kind) -> bool {
+        self.kind == kind as u8
+    }
+
+    fn private_data(&self) -> Option<&[u8]> {
+        self.private_data.get(..self.private_len.get().into())
+    }
+}
+
+/// Judges the first bytes of a greeting, so that junk or another version is known whatever its length.
+pub(crate) fn check_preamble(bytes: &[u8]) -> Result<(), String> {
+    if bytes.iter().zip(MAGIC).any(|(got, expected)| *got != expected) {
+        return Err("it does not speak Hawser's protocol".into());
+    }
+    match bytes.get(MAGIC.len()) {
+        Some(&other) if other != VERSION => Err(format!(
+            "it speaks version {other} of Hawser's protocol and this process version {VERSION}; use one release"
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// One side's view of one stream: what it needs to make proofs and to check them.
+pub(super) struct Signer {
+    key: [u8; blake3::KEY_LEN],
+    pub own_nonce: Nonce,
+    pub peer_nonce: Nonce,
+}
+
+impl Signer {
+    pub fn new(secret: Option<Secret>, own_nonce: Nonce) -> Self {
+        let key = blake3::derive_key("hawser scm proof", &secret.map(Secret::to_bytes).unwrap_or_default());
+        Self { key, own_nonce, peer_nonce: Nonce::default() }
+    }
+
+    /// Forgets the last stream, with a nonce that only a holder of the secret could foresee.
+    pub fn renew(&mut self) {
+        blake3::Hasher::new_keyed(&self.key).update(&self.own_nonce).finalize_xof().fill(&mut self.own_nonce);
+        self.peer_nonce = Nonce::default();
+    }
+
+    /// `private_data` is at most `MAX_PRIVATE_DATA` bytes.
+    pub fn sign(&self, kind: Kind, private_data: &[u8]) -> Greeting {
+        let mut greeting = Greeting {
+            magic: MAGIC,
+            version: VERSION,
+            kind: kind as u8,
+            nonce: self.own_nonce,
+            ..Greeting::new_zeroed()
+        };
+        greeting.private_len.set(private_data.len() as u16);
+        greeting.private_data[..private_data.len()].copy_from_slice(private_data);
+        greeting.proof = self.proof(&greeting, &self.peer_nonce).into();
+        greeting
+    }
+
+    /// The private data of `greeting`, if it is a `kind` that a holder of the secret made for this stream.
+    pub fn verify<'a>(&self, greeting: &'a Greeting, kind: Kind) -> Option<&'a [u8]> {
+        // The hash's comparison takes constant time.
+        let proved = greeting.is(kind) && self.proof(greeting, &self.own_nonce) == greeting.proof;
+        greeting.private_data().filter(|_| proved)
+    }
+
+    fn proof(&self, greeting: &Greeting, receiver_nonce: &Nonce) -> blake3::Hash {
+        let covered = &greeting.as_bytes()[..GREETING_LEN - blake3::OUT_LEN];
+        blake3::Hasher::new_keyed(&self.key).update(receiver_nonce).update(covered).finalize()
+    }
+}

@@ -1,0 +1,66 @@
+//! The socket connection manager.
+//!
+//! ```text
+//! Dialer                                      Answerer
+//!   Hello (nonce)                      ->
+//!                                      <-     Challenge (nonce, proof)
+//!   Request (proof, private data)      ->
+//!                                      <-     Accept | Reject (proof, private data) | Refuse (proof)
+//!   Ready (proof)                      ->
+//! ```
+//!
+//! Each proof covers both nonces, so neither side acts on a stranger's greeting or on a replayed one. Once a side
+//! has seen a proof it waits as long as the stream lasts, because a peer stopped in a debugger is alive.
+
+mod answerer;
+mod dialer;
+mod greeting;
+
+pub(crate) use answerer::Answerer;
+pub(crate) use dialer::Dialer;
+pub(crate) use greeting::{GREETING_LEN, Greeting, Kind, check_preamble};
+
+use crate::ConnectionEvent;
+use crate::address::Route;
+
+/// What happened to a handshake.
+#[derive(Debug)]
+pub(crate) enum Input<'a> {
+    /// The peer's kernel took the first bytes.
+    Connected,
+    Greeting(&'a Greeting),
+    /// The stream is no more use.
+    Failed(Failure),
+    /// The deadline may have passed.
+    Timer,
+}
+
+/// Why a stream is no more use.
+#[derive(Clone, Debug)]
+pub(crate) enum Failure {
+    /// The host answered, and the listener is not there.
+    Absent(String),
+    /// The route leads nowhere, or this process cannot use it.
+    Unusable(String),
+    /// It was lost or crowded out, and another try may work.
+    Passing(String),
+}
+
+/// What the adapter must do for a handshake.
+#[derive(Debug)]
+pub(crate) enum Action {
+    /// Drop the stream, if any, open one over this route, and send this first.
+    Dial(Route, Greeting),
+    /// Drop the stream.
+    HangUp,
+    Send(Greeting),
+    /// Tell the consumer of a request with this private data.
+    Deliver(Vec<u8>),
+    /// Send this, if any, and hand the stream to the link; the consumer gets this private data.
+    Establish(Option<Greeting>, Vec<u8>),
+    /// Drop the handshake, with this event for its endpoint if it has one.
+    Fail(ConnectionEvent),
+}
+
+#[cfg(test)]
+mod tests;

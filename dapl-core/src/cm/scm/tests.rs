@@ -1,0 +1,79 @@
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use zerocopy::IntoBytes;
+
+use super::*;
+use crate::{LinkKind, Secret};
+
+const START: Duration = Duration::ZERO;
+
+fn secret(byte: u8) -> Option<Secret> {
+    Some(Secret::from_bytes([byte; 16]))
+}
+
+fn dialer(key: u8) -> (Dialer, Greeting) {
+    let route = Route { link: LinkKind::Tcp, ip: Ipv4Addr::LOCALHOST.into() };
+    let mut dialer = Dialer::new(vec![route], secret(key), [1; 16], b"ask", START, None);
+    let Some(Action::Dial(_, hello)) = dialer.handle(Input::Timer, START) else { panic!("it dials at once") };
+    assert!(dialer.handle(Input::Connected, START).is_none());
+    (dialer, hello)
+}
+
+fn sent(action: Option<Action>) -> Greeting {
+    match action {
+        Some(Action::Send(greeting) | Action::Establish(Some(greeting), _)) => greeting,
+        other => panic!("expected a greeting, got {other:?}"),
+    }
+}
+
+#[test]
+fn a_recorded_handshake_fools_no_other_stream() {
+    let (mut dialer, hello) = dialer(7);
+    let mut answerer = Answerer::new(secret(7), [2; 16], START);
+    let challenge = sent(answerer.handle(Input::Greeting(&hello), START));
+    let request = sent(dialer.handle(Input::Greeting(&challenge), START));
+    assert!(matches!(answerer.handle(Input::Greeting(&request), START), Some(Action::Deliver(data)) if data == b"ask"));
+    let ready = sent(dialer.handle(Input::Greeting(&answerer.reply(Kind::Accept, b"yes")), START));
+    assert!(matches!(answerer.handle(Input::Greeting(&ready), START), Some(Action::Establish(..))));
+    for greeting in [&hello, &challenge, &request, &ready] {
+        assert!(!greeting.as_bytes().windows(16).any(|bytes| bytes == [7; 16]), "the secret was sent");
+    }
+
+    let mut later = Answerer::new(secret(7), [3; 16], START);
+    sent(later.handle(Input::Greeting(&hello), START));
+    assert!(matches!(later.handle(Input::Greeting(&request), START), Some(Action::Fail(_))));
+}
+
+#[test]
+fn a_listener_with_another_secret_never_sees_the_private_data() {
+    let (mut dialer, hello) = dialer(7);
+    let challenge = sent(Answerer::new(secret(8), [2; 16], START).handle(Input::Greeting(&hello), START));
+    assert!(matches!(dialer.handle(Input::Greeting(&challenge), START), Some(Action::HangUp)));
+}
+
+#[test]
+fn a_silent_stranger_is_dropped_but_a_silent_listener_is_awaited() {
+    let mut answerer = Answerer::new(None, [2; 16], START);
+    assert!(answerer.handle(Input::Timer, answerer::STRANGER_TIMEOUT / 2).is_none());
+    assert!(matches!(answerer.handle(Input::Timer, answerer::STRANGER_TIMEOUT), Some(Action::Fail(_))));
+    assert_eq!(dialer(7).0.deadline(), None);
+}
+
+#[test]
+fn an_absent_listener_is_reported_well_within_a_second() {
+    let (mut dialer, _) = dialer(7);
+    let mut now = START;
+    while let Some(Action::HangUp) = dialer.handle(Input::Failed(Failure::Absent("refused".into())), now) {
+        now = dialer.deadline().unwrap();
+        assert!(matches!(dialer.handle(Input::Timer, now), Some(Action::Dial(..))));
+    }
+    assert_eq!(now, Duration::from_millis(255));
+}
+
+#[test]
+fn another_version_is_told_from_junk() {
+    assert_eq!(check_preamble(b"HW"), Ok(()));
+    assert!(check_preamble(b"GET").unwrap_err().contains("does not speak"));
+    assert!(check_preamble(b"HWSR\x09").unwrap_err().contains("version 9"));
+}

@@ -1,0 +1,69 @@
+//! What the layer above installs on an engine.
+
+use std::task::Waker;
+
+use super::{Adapter, Buffer, CrId, EpId, Head, Loan};
+use crate::{ConnectionEvent, DtoError};
+
+/// Takes an adapter's arrivals and events, on whichever thread holds the engine.
+pub trait Handler: Send + 'static {
+    /// A message begins on the endpoint with `context`. An error breaks the connection with that status.
+    fn arrived(&mut self, context: u64, head: &Head, body: &mut Loan<'_>) -> Result<(), DtoError>;
+
+    /// The body that [`Loan::land_in`] asked for is in `buffer`. If the connection ends first, this is never called.
+    fn landed(&mut self, context: u64, buffer: Buffer);
+
+    /// Anything else that happened.
+    fn event(&mut self, adapter: &mut Adapter, event: Event);
+
+    /// Ends each pass that did something: the place to send what the arrivals have made due.
+    fn settle(&mut self, _adapter: &mut Adapter) {}
+
+    /// The tasks to wake once the engine is unlocked.
+    #[inline(always)]
+    fn take_wakers(&mut self) -> Option<Vec<Waker>> {
+        None
+    }
+}
+
+/// Something that happened on an adapter. A `context` is the one its endpoint or service point was made with.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A peer asks for a connection, and waits until the request is accepted, rejected or refused.
+    Request {
+        /// The service point's.
+        context: u64,
+        /// The request.
+        cr: CrId,
+        /// The requester's.
+        private_data: Vec<u8>,
+    },
+    /// A connection opened, or ended. An end comes after the completions of all its operations.
+    Connection {
+        /// The endpoint's.
+        context: u64,
+        /// The endpoint.
+        ep: EpId,
+        /// What happened.
+        event: ConnectionEvent,
+    },
+    /// The peer has begun a graceful disconnect, so the endpoint takes no new operations.
+    Draining {
+        /// The endpoint's.
+        context: u64,
+        /// The endpoint.
+        ep: EpId,
+    },
+    /// An operation has ended, and its buffer is free.
+    Completion {
+        /// The endpoint's.
+        context: u64,
+        /// The operation's.
+        cookie: u64,
+        /// How it ended.
+        status: Result<(), DtoError>,
+    },
+    /// A time given to [`Adapter::wake_at`] has come.
+    Timer,
+}

@@ -1,0 +1,170 @@
+//! The thread that covers for an absent caller.
+//!
+//! While the caller makes passes it *watches*: it naps, and asks for a thorough pass now and then, so that the caller
+//! needs no clock. When a whole nap goes by without a pass it *covers*: it makes the passes itself, and between them
+//! sleeps on the adapter's sockets, until the caller makes one again.
+
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use super::baton::Baton;
+use super::{Handler, State, release};
+use crate::Error;
+use crate::net::fork::Private;
+
+const FIRST_NAP: Duration = Duration::from_millis(1);
+/// Naps double up to this while the caller stays, since each wake-up takes some microseconds from its core.
+const LONGEST_NAP: Duration = Duration::from_millis(4);
+
+/// What callers and the helper tell each other without the lock.
+#[derive(Default)]
+pub(super) struct Signals {
+    /// Counts the callers' passes.
+    passes: AtomicU32,
+    thorough: AtomicBool,
+    /// A caller that has given its core away is not absent.
+    yielding: AtomicBool,
+    summoned: AtomicBool,
+    /// Whether a kick has gone unanswered.
+    kicked: AtomicBool,
+    stopping: AtomicBool,
+    /// Wakes the helper. A simulation has neither.
+    doorbell: Option<Private<OwnedFd>>,
+}
+
+impl Signals {
+    pub fn real() -> Result<Self, Error> {
+        let doorbell = Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
+        Ok(Self { doorbell: Some(doorbell.map_err(Error::system("create an eventfd"))?), ..Self::default() })
+    }
+
+    /// Counts a caller's pass, under the lock, and says whether it must be thorough.
+    #[inline(always)]
+    pub fn begin_pass(&self) -> bool {
+        self.passes.store(self.passes.load(Relaxed).wrapping_add(1), Relaxed);
+        let thorough = self.wants_thorough_pass();
+        if thorough {
+            self.thorough.store(false, Relaxed);
+        }
+        thorough || (cfg!(feature = "sim") && self.doorbell.is_none())
+    }
+
+    #[inline(always)]
+    pub fn wants_thorough_pass(&self) -> bool {
+        self.thorough.load(Relaxed)
+    }
+
+    /// A caller that is idle enough to yield has time for a thorough pass afterwards.
+    #[cold]
+    pub fn while_yielding(&self, yield_core: fn()) {
+        self.yielding.store(true, Relaxed);
+        yield_core();
+        self.yielding.store(false, Relaxed);
+        self.thorough.store(true, Relaxed);
+    }
+
+    /// Has the helper cover at once.
+    pub fn summon(&self) {
+        self.summoned.store(true, SeqCst);
+        self.kick();
+    }
+
+    /// Has the helper go back to watching.
+    pub fn dismiss(&self) {
+        self.summoned.store(false, SeqCst);
+        self.passes.fetch_add(1, SeqCst);
+        self.kick();
+    }
+
+    pub fn stop(&self) {
+        self.stopping.store(true, SeqCst);
+        self.kick();
+    }
+
+    pub fn kick(&self) {
+        if let Some(doorbell) = self.doorbell.as_ref().filter(|_| !self.kicked.swap(true, SeqCst)) {
+            // It fails only if the counter is full, which wakes the helper too.
+            let _ = rustix::io::write(doorbell, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Sleeps until a kick, until `sockets` is readable, or for `limit`. True for a kick.
+    fn sleep(&self, sockets: Option<&Private<OwnedFd>>, limit: Option<Duration>) -> bool {
+        let Some(doorbell) = &self.doorbell else { return false };
+        let mut files = [doorbell, sockets.unwrap_or(doorbell)].map(|file| PollFd::new(file, PollFlags::IN));
+        let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
+        if poll(&mut files[..1 + usize::from(sockets.is_some())], limit.as_ref()).is_err() {
+            thread::sleep(FIRST_NAP);
+        }
+        let kicked = !files[0].revents().is_empty();
+        if kicked {
+            // It fails only if the counter is empty.
+            let _ = rustix::io::read(doorbell, &mut [0; 8]);
+            self.kicked.store(false, SeqCst);
+        }
+        kicked
+    }
+}
+
+pub(super) fn spawn<H: Handler>(baton: Arc<Baton<State<H>>>, signals: Arc<Signals>) -> Result<JoinHandle<()>, Error> {
+    let sockets = baton.take().adapter.descriptor();
+    let run = move || {
+        while let Some(passes) = watch(&signals) {
+            cover(&baton, &signals, sockets.as_deref(), passes);
+        }
+    };
+    without_signals(|| thread::Builder::new().name("hawser".into()).spawn(run)).map_err(Error::system("start a thread"))
+}
+
+/// Returns the count of passes once the caller is away, or `None` when the engine is closing.
+fn watch(signals: &Signals) -> Option<u32> {
+    let mut nap = FIRST_NAP;
+    while !signals.stopping.load(SeqCst) {
+        let passes = signals.passes.load(SeqCst);
+        if signals.summoned.swap(false, SeqCst) {
+            return Some(signals.passes.load(SeqCst));
+        }
+        signals.thorough.store(true, Relaxed);
+        if !signals.sleep(None, Some(nap)) {
+            if signals.passes.load(SeqCst) == passes && !signals.yielding.load(Relaxed) {
+                return Some(passes);
+            }
+            nap = LONGEST_NAP.min(nap * 2);
+        }
+    }
+    None
+}
+
+fn cover<H: Handler>(baton: &Baton<State<H>>, signals: &Signals, sockets: Option<&Private<OwnedFd>>, passes: u32) {
+    let needed = || signals.passes.load(SeqCst) == passes && !signals.stopping.load(SeqCst);
+    while needed() {
+        let mut state = baton.borrow();
+        if !needed() {
+            return;
+        }
+        signals.thorough.store(false, Relaxed);
+        let limit = state.cover();
+        release(state);
+        signals.sleep(sockets, limit);
+    }
+}
+
+/// A thread started in here never takes a signal that was meant for the program.
+fn without_signals<T>(start: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled by a call before another reads it, and none can fail with these arguments.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let started = start();
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
+        started
+    }
+}

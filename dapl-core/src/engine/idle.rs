@@ -1,0 +1,50 @@
+//! When a poller gives its core away.
+//!
+//! Idleness is counted by thread, not by engine, since one loop may poll several. A thread whose yields find nobody
+//! else to run yields ever more rarely; one that shares its core yields almost at once.
+
+use std::cell::Cell;
+use std::mem::MaybeUninit;
+
+/// Bounds on the empty polls between yields. The counts stay odd, so that two engines polled in turn both get some.
+const FEWEST: u32 = 3;
+const MOST: u32 = 1023;
+
+struct Idleness {
+    polls: Cell<u32>,
+    limit: Cell<u32>,
+    switches: Cell<i64>,
+}
+
+thread_local! {
+    static IDLENESS: Idleness = const { Idleness { polls: Cell::new(0), limit: Cell::new(FEWEST), switches: Cell::new(0) } };
+}
+
+/// Counts a poll that found nothing. `worked` if its engine has done anything since the last such poll.
+#[inline(always)]
+pub(super) fn is_time_to_yield(worked: bool) -> bool {
+    IDLENESS.with(|idleness| {
+        idleness.polls.set(if worked { 0 } else { idleness.polls.get() + 1 });
+        idleness.polls.get() >= idleness.limit.get()
+    })
+}
+
+pub(super) fn yield_core() {
+    std::thread::yield_now();
+    IDLENESS.with(|Idleness { polls, limit, switches }| {
+        let count = involuntary_switches();
+        let crowded = switches.replace(count) != count;
+        limit.set((if crowded { limit.get() / 4 } else { limit.get() * 2 } | 1).clamp(FEWEST, MOST));
+        polls.set(0);
+    });
+}
+
+/// How often the scheduler has run another thread in place of this one, a yield included.
+fn involuntary_switches() -> i64 {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: zeroes are a valid `rusage`, whether or not the call fills it.
+    unsafe {
+        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
+        usage.assume_init().ru_nivcsw
+    }
+}

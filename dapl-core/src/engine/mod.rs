@@ -1,0 +1,193 @@
+//! The engine: one adapter and the handler installed on it, driven by whichever thread holds them.
+//!
+//! The caller drives, by [`Engine::poll`] or [`Engine::wait`]. A helper thread takes over when the caller has been
+//! away for a few milliseconds, so that nothing accepted is stranded and peers are always answered.
+
+mod baton;
+mod handler;
+mod helper;
+mod idle;
+mod state;
+
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::task::Waker;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use baton::{Baton, Held};
+pub use handler::{Event, Handler};
+use helper::Signals;
+pub use state::State;
+
+pub use crate::adapter::{Adapter, CrId, EpId, Grant, PspId, Sent, Target};
+pub use crate::buffer::Buffer;
+pub use crate::link::soft::Loan;
+pub use crate::link::{Head, WHOLE_BODY};
+use crate::net::fork::Generation;
+use crate::{Error, Settings};
+
+/// How long a waiter polls in vain before it sleeps. Waking costs a tenth of this.
+const SPIN: Duration = Duration::from_micros(500);
+const POLLS_PER_CLOCK_READ: u32 = 64;
+
+/// Owns an [`Adapter`] and a [`Handler`]. Dropping it ends the helper thread and disconnects everything.
+pub struct Engine<H: Handler> {
+    baton: ManuallyDrop<Arc<Baton<State<H>>>>,
+    signals: Arc<Signals>,
+    helper: Option<JoinHandle<()>>,
+    born: Generation,
+}
+
+/// The engine, locked.
+pub struct Guard<'a, H: Handler>(ManuallyDrop<Held<'a, State<H>>>);
+
+impl<H: Handler> Engine<H> {
+    /// Opens an adapter on the links that `settings` allows.
+    pub fn open(settings: &Settings, handler: H) -> Result<Self, Error> {
+        let mut engine = Self::new(Adapter::open(settings)?, handler, Signals::real()?);
+        engine.helper = Some(helper::spawn(Arc::clone(&engine.baton), Arc::clone(&engine.signals))?);
+        Ok(engine)
+    }
+
+    /// Opens an adapter on a new host of `network`. It has no helper thread, so nothing may [`wait`](Self::wait).
+    #[cfg(feature = "sim")]
+    pub fn simulated(network: &crate::sim::Network, handler: H) -> Self {
+        Self::new(Adapter::simulated(network), handler, Signals::default())
+    }
+
+    fn new(adapter: Adapter, handler: H, signals: Signals) -> Self {
+        let signals = Arc::new(signals);
+        let baton = Arc::new(Baton::new(State::new(adapter, handler, Arc::clone(&signals))));
+        Self { baton: ManuallyDrop::new(baton), signals, helper: None, born: Generation::current() }
+    }
+
+    /// Whether this process is a forked child of the one that opened the engine, and so must leave it alone.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.born.is_inherited()
+    }
+
+    /// Locks the engine. That takes no locked instruction on a thread that keeps doing it.
+    ///
+    /// # Panics
+    /// If the engine [is inherited](Self::is_inherited). A thread that holds the lock already panics or deadlocks.
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, H> {
+        assert!(!self.is_inherited(), "a forked child cannot use its parent's Hawser objects");
+        Guard(ManuallyDrop::new(self.baton.take()))
+    }
+
+    /// Asks `ready`, and if it has nothing, makes one pass and asks again.
+    ///
+    /// A thread that has long polled in vain gives its core away here.
+    #[inline(always)]
+    pub fn poll<T>(&self, mut ready: impl FnMut(&mut State<H>) -> Option<T>) -> Option<T> {
+        self.poll_noting_work(&mut ready).ok()
+    }
+
+    /// The error says whether anything happened since the last poll that found nothing.
+    #[inline(always)]
+    fn poll_noting_work<T>(&self, ready: &mut impl FnMut(&mut State<H>) -> Option<T>) -> Result<T, bool> {
+        let mut state = self.lock();
+        let mut found = if state.is_due() { None } else { ready(&mut state) };
+        if found.is_none() {
+            state.progress();
+            found = ready(&mut state);
+        }
+        if let Some(found) = found {
+            state.worked = true;
+            return Ok(found);
+        }
+        let worked = std::mem::take(&mut state.worked);
+        drop(state);
+        if idle::is_time_to_yield(worked) {
+            self.signals.while_yielding(idle::yield_core);
+        }
+        Err(worked)
+    }
+
+    /// Polls, then sleeps, until `ready` has something or `deadline` passes.
+    ///
+    /// `ready` is asked again after every pass that does something, and after [`State::notify`].
+    #[inline]
+    pub fn wait<T>(&self, deadline: Option<Instant>, mut ready: impl FnMut(&mut State<H>) -> Option<T>) -> Option<T> {
+        let mut idle_since = None;
+        loop {
+            for _ in 0..POLLS_PER_CLOCK_READ {
+                match self.poll_noting_work(&mut ready) {
+                    Ok(found) => return Some(found),
+                    Err(true) => idle_since = None,
+                    Err(false) => {}
+                }
+            }
+            let now = Instant::now();
+            if deadline.is_some_and(|deadline| deadline <= now) {
+                return None;
+            }
+            if now - *idle_since.get_or_insert(now) >= SPIN {
+                let mut state = self.lock();
+                if let found @ Some(_) = ready(&mut state) {
+                    return found;
+                }
+                state.add_sleeper();
+                drop(state);
+                deadline.map_or_else(thread::park, |deadline| thread::park_timeout(deadline - now));
+            }
+        }
+    }
+}
+
+impl<H: Handler> Drop for Engine<H> {
+    fn drop(&mut self) {
+        let helper = self.helper.take();
+        if self.is_inherited() {
+            return std::mem::forget(helper);
+        }
+        self.signals.stop();
+        // The last owner may be a task that the helper has just woken.
+        if let Some(helper) = helper.filter(|helper| helper.thread().id() != thread::current().id()) {
+            // A helper that panicked has said so already.
+            let _ = helper.join();
+        }
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.baton) };
+    }
+}
+
+impl<H: Handler> Deref for Guard<'_, H> {
+    type Target = State<H>;
+
+    #[inline(always)]
+    fn deref(&self) -> &State<H> {
+        &self.0
+    }
+}
+
+impl<H: Handler> DerefMut for Guard<'_, H> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut State<H> {
+        &mut self.0
+    }
+}
+
+impl<H: Handler> Drop for Guard<'_, H> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let mut state = unsafe { ManuallyDrop::take(&mut self.0) };
+        state.leave();
+        release(state);
+    }
+}
+
+/// Wakers run after the lock is free, since one may poll its task there and then.
+#[inline(always)]
+fn release<H: Handler>(mut state: Held<'_, State<H>>) {
+    let wakers = state.handler.take_wakers();
+    drop(state);
+    if let Some(wakers) = wakers {
+        wakers.into_iter().for_each(Waker::wake);
+    }
+}

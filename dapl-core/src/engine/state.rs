@@ -1,0 +1,116 @@
+//! What the holder of an engine holds.
+
+use std::sync::Arc;
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use super::helper::Signals;
+use super::{Adapter, Handler};
+
+/// An adapter and its handler.
+pub struct State<H> {
+    /// Dropped first, since its connections may use the handler's memory.
+    pub adapter: Adapter,
+    /// The layer above.
+    pub handler: H,
+    signals: Arc<Signals>,
+    /// Present while the adapter is armed and the helper waits on it.
+    cover: Option<Cover>,
+    sleepers: Vec<Thread>,
+    /// Whether anything has happened since a poll last found nothing.
+    pub(super) worked: bool,
+}
+
+/// What the helper knew when it went to sleep.
+struct Cover {
+    next_alarm: Option<Duration>,
+}
+
+impl<H: Handler> State<H> {
+    pub(super) fn new(adapter: Adapter, handler: H, signals: Arc<Signals>) -> Self {
+        Self { adapter, handler, signals, cover: None, sleepers: Vec::new(), worked: false }
+    }
+
+    /// Makes one pass over the links. True if anything happened.
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        if self.cover.is_some() {
+            self.end_cover();
+        }
+        let thorough = self.signals.begin_pass();
+        self.pass(thorough)
+    }
+
+    /// Has the threads in [`Engine::wait`](super::Engine::wait) look again, after a change made outside a pass.
+    #[inline(always)]
+    pub fn notify(&mut self) {
+        if !self.sleepers.is_empty() {
+            self.wake_sleepers();
+        }
+    }
+
+    /// Says that the caller will not poll for now, so that the helper thread takes over at once.
+    pub fn hand_over(&mut self) {
+        if self.cover.is_none() {
+            self.signals.summon();
+        }
+    }
+
+    #[inline(always)]
+    fn pass(&mut self, thorough: bool) -> bool {
+        let worked = self.adapter.pass(&mut self.handler, thorough);
+        if worked {
+            self.worked = true;
+            self.notify();
+        }
+        worked
+    }
+
+    /// Whether a poll must make a pass even if it has something to return.
+    #[inline(always)]
+    pub(super) fn is_due(&self) -> bool {
+        self.adapter.has_leftovers() || self.signals.wants_thorough_pass()
+    }
+
+    pub(super) fn add_sleeper(&mut self) {
+        let me = thread::current();
+        self.sleepers.retain(|sleeper| sleeper.id() != me.id());
+        self.sleepers.push(me);
+        self.hand_over();
+    }
+
+    #[cold]
+    fn wake_sleepers(&mut self) {
+        self.sleepers.drain(..).for_each(|sleeper| sleeper.unpark());
+    }
+
+    /// The helper's pass. Returns how long it may then sleep, if not for ever.
+    pub(super) fn cover(&mut self) -> Option<Duration> {
+        let sleep = if self.pass(true) { Some(Duration::ZERO) } else { self.adapter.arm() };
+        self.cover = Some(Cover { next_alarm: self.adapter.next_alarm() });
+        sleep
+    }
+
+    #[cold]
+    fn end_cover(&mut self) {
+        self.cover = None;
+        self.adapter.disarm();
+        self.signals.dismiss();
+    }
+
+    /// A caller unlocks: if it leaves work of which a sleeping helper knows nothing, that must wake.
+    #[inline(always)]
+    pub(super) fn leave(&mut self) {
+        if self.cover.is_some() {
+            self.brief_helper();
+        }
+    }
+
+    #[cold]
+    fn brief_helper(&mut self) {
+        let known = self.cover.as_ref().is_some_and(|cover| cover.next_alarm == self.adapter.next_alarm());
+        if self.adapter.has_leftovers() || !known {
+            self.signals.kick();
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Why a call failed.
+
+use std::io;
+
+/// Why a call failed. What goes wrong later, on a connection, is an event instead.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The object cannot do this in its present state.
+    #[error("invalid state: {0}")]
+    InvalidState(&'static str),
+    /// An argument is wrong.
+    #[error("invalid parameter: {0}")]
+    InvalidParameter(String),
+    /// Something else on this host listens on the qualifier.
+    #[error("connection qualifier {0} is in use on this host: choose another, or let Hawser pick one")]
+    QualifierInUse(u16),
+    /// The operating system refused something.
+    #[error("cannot {action}: {source}{}", advice(source))]
+    System {
+        /// What was tried.
+        action: &'static str,
+        /// The system's answer.
+        source: io::Error,
+    },
+}
+
+impl Error {
+    /// For `map_err`.
+    pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |source| Self::System { action, source: source.into() }
+    }
+}
+
+fn advice(source: &io::Error) -> &'static str {
+    match source.raw_os_error() {
+        Some(libc::EMFILE) => "; raise `ulimit -n`",
+        Some(libc::ENOMEM) => "; check free memory, `ulimit -v` and vm.max_map_count",
+        Some(libc::ENOSYS | libc::EPERM) => "; a container's system-call filter may forbid it",
+        _ => "",
+    }
+}

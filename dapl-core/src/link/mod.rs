@@ -1,0 +1,57 @@
+//! Links. Each is a pipe of frames under the one software queue pair.
+
+mod frame;
+mod kind;
+pub(crate) mod shm;
+pub(crate) mod soft;
+pub(crate) mod stream;
+
+use std::collections::VecDeque;
+
+pub(crate) use frame::{End, Frame, FrameKind, FrameSink, Progress};
+pub use frame::{Head, WHOLE_BODY};
+pub use kind::LinkKind;
+
+use crate::engine::{Buffer, Event};
+use crate::net::Net;
+
+/// What the connections of one adapter share, so that an idle one costs little.
+pub(crate) struct Commons {
+    pub net: Net,
+    pub events: VecDeque<Event>,
+    pub regions: soft::Regions,
+    /// Absent where shm is not in use.
+    pub pool: Option<shm::Pool>,
+    pub scratch: stream::Scratch,
+    /// Counts the engine's passes.
+    pub pass: u64,
+}
+
+/// Carries frames, whole and in order, until it ends.
+pub(crate) enum Pipe {
+    Shm(shm::ShmPipe),
+    Stream(stream::StreamPipe),
+}
+
+impl Pipe {
+    /// Writes as much of the frame as there is room for. True once the pipe needs no more of it.
+    #[inline(always)]
+    pub fn write(&mut self, commons: &mut Commons, frame: &Frame, body: &Buffer, progress: &mut Progress) -> bool {
+        match self {
+            Self::Shm(pipe) => pipe.write(&mut commons.pool, frame, body, progress),
+            Self::Stream(pipe) => pipe.write(commons, frame, body, progress),
+        }
+    }
+
+    /// Whether it still holds bytes of frames that were written.
+    #[inline]
+    pub fn holds_bytes(&self) -> bool {
+        matches!(self, Self::Stream(pipe) if pipe.holds_bytes())
+    }
+
+    /// Whether writing is no use until the socket is reported writable.
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        matches!(self, Self::Stream(pipe) if pipe.is_blocked())
+    }
+}

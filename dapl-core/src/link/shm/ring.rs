@@ -1,0 +1,147 @@
+//! A ring of cache lines with one producer and one consumer.
+//!
+//! A cell is published by the lap number in its own first byte, so a message moves one line between the cores, and
+//! neither side needs a locked instruction. The producer reads the consumer's count only when it runs out of room.
+
+#[cfg(not(all(test, loom)))]
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+#[cfg(all(test, loom))]
+use loom::sync::atomic::AtomicU64;
+
+/// The contents of a cell. The low seven bits of the first word belong to the ring.
+pub(super) type Words = [u64; 8];
+
+const LAP_MASK: u64 = 0x7f;
+
+/// Two lines, as processors fetch them in pairs.
+#[repr(C, align(128))]
+pub(super) struct Apart<T>(pub T);
+
+#[repr(C)]
+pub(super) struct Ring<const N: usize> {
+    cells: [[AtomicU64; 8]; N],
+    consumed: Apart<AtomicU64>,
+}
+
+impl<const N: usize> Ring<N> {
+    /// How many cells the consumer has finished with, if it is honest.
+    #[inline]
+    pub fn consumed(&self) -> u64 {
+        self.consumed.0.load(Acquire)
+    }
+}
+
+/// One side's place in a ring. It is private, so a peer cannot move it out of bounds.
+pub(super) struct Cursor<const N: usize> {
+    count: u64,
+    index: usize,
+    lap: u64,
+}
+
+impl<const N: usize> Cursor<N> {
+    pub const START: Self = Self { count: 0, index: 0, lap: 1 };
+
+    #[inline]
+    pub fn advance(&mut self) {
+        self.count += 1;
+        self.index += 1;
+        if self.index == N {
+            self.index = 0;
+            self.lap = (self.lap + 1) & LAP_MASK;
+        }
+    }
+
+    /// A copy of the next cell, if it is published.
+    #[inline(always)]
+    pub fn peek(&self, ring: &Ring<N>) -> Option<Words> {
+        let cell = &ring.cells[self.index];
+        let first = cell[0].load(Acquire);
+        (first & LAP_MASK == self.lap)
+            .then(|| std::array::from_fn(|word| if word == 0 { first } else { cell[word].load(Relaxed) }))
+    }
+
+    /// Gives the cells behind the cursor, and the memory they point to, back to the producer.
+    #[inline]
+    pub fn release(&self, ring: &Ring<N>) {
+        ring.consumed.0.store(self.count, Release);
+    }
+}
+
+pub(super) struct Producer<const N: usize> {
+    cursor: Cursor<N>,
+    consumed: u64,
+}
+
+impl<const N: usize> Producer<N> {
+    pub const START: Self = Self { cursor: Cursor::START, consumed: 0 };
+
+    #[inline]
+    pub fn produced(&self) -> u64 {
+        self.cursor.count
+    }
+
+    /// Whether fewer than `limit` cells are unconsumed. With `N` for the limit, whether there is room.
+    #[inline(always)]
+    pub fn is_under(&mut self, ring: &Ring<N>, limit: usize) -> bool {
+        let under = |consumed| self.cursor.count.wrapping_sub(consumed) < limit as u64;
+        under(self.consumed) || {
+            self.consumed = ring.consumed();
+            under(self.consumed)
+        }
+    }
+
+    /// Publishes a cell, for which there is room.
+    #[inline(always)]
+    pub fn push(&mut self, ring: &Ring<N>, words: &Words) {
+        let cell = &ring.cells[self.cursor.index];
+        for word in 1..words.len() {
+            cell[word].store(words[word], Relaxed);
+        }
+        cell[0].store(words[0] & !LAP_MASK | self.cursor.lap, Release);
+        self.cursor.advance();
+    }
+}
+
+#[cfg(all(test, loom))]
+mod loom_model {
+    use loom::sync::Arc;
+    use loom::thread;
+
+    use super::*;
+
+    #[test]
+    fn cells_arrive_whole_and_in_order_across_a_lap() {
+        const N: usize = 2;
+        let message = |number: u64| [number << 8, number, 0, 0, 0, 0, 0, number];
+        loom::model(move || {
+            let cells = std::array::from_fn(|_| std::array::from_fn(|_| AtomicU64::new(0)));
+            let ring = Arc::new(Ring::<N> { cells, consumed: Apart(AtomicU64::new(0)) });
+            let theirs = Arc::clone(&ring);
+            let producer = thread::spawn(move || {
+                let mut producer = Producer::START;
+                for number in 1..=3 {
+                    while !producer.is_under(&theirs, N) {
+                        thread::yield_now();
+                    }
+                    producer.push(&theirs, &message(number));
+                }
+            });
+            let mut consumer = Cursor::START;
+            for number in 1..=3 {
+                let mut words = loop {
+                    match consumer.peek(&ring) {
+                        Some(words) => break words,
+                        None => thread::yield_now(),
+                    }
+                };
+                words[0] &= !LAP_MASK;
+                assert_eq!(words, message(number));
+                consumer.advance();
+                consumer.release(&ring);
+            }
+            producer.join().unwrap();
+        });
+    }
+}

@@ -1,0 +1,171 @@
+//! The receiving half of the queue pair. Everything it is given is a peer's word, and is checked before use.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use super::outbound::{Origin, Outgoing};
+use super::{Loan, Regions, VERDICTS, Work};
+use crate::buffer::Span;
+use crate::engine::{Buffer, Event, Handler, Head};
+use crate::link::{End, Frame, FrameKind, FrameSink};
+use crate::{DtoError, Rights};
+
+/// A body that is still coming.
+pub(super) struct Inbound {
+    purpose: Purpose,
+    destination: Buffer,
+    arrived: usize,
+    len: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    /// `awaited` if the handler gave the destination, and wants it back.
+    Message {
+        awaited: bool,
+        confirm: bool,
+    },
+    Write {
+        key: u32,
+    },
+    Reply,
+}
+
+impl Inbound {
+    pub fn writes_to(&self, key: u32) -> bool {
+        self.purpose == Purpose::Write { key }
+    }
+}
+
+pub(super) struct Receiver<'a, H> {
+    pub work: &'a mut Work,
+    pub events: &'a mut VecDeque<Event>,
+    pub regions: &'a Regions,
+    pub handler: &'a mut H,
+}
+
+impl<H: Handler> FrameSink for Receiver<'_, H> {
+    #[inline]
+    fn missing(&self) -> usize {
+        self.work.inbound.as_ref().map_or(0, |inbound| inbound.len - inbound.arrived)
+    }
+
+    #[inline(always)]
+    fn begin(&mut self, lead: u64, head: &Head, part: Span<'_>) -> Result<(), End> {
+        let (kind, len) = (Frame::kind(lead), Frame::body_len(lead));
+        let confirm = match kind {
+            _ if part.len > len => return Err(End::malformed("more than its frame's length")),
+            Some(FrameKind::Message) => false,
+            Some(FrameKind::ConfirmedMessage) => true,
+            _ => return self.begin_other(kind, head, len, part),
+        };
+        let mut loan = Loan::new(part, len);
+        if let Err(status) = self.handler.arrived(self.work.context, head, &mut loan) {
+            return Err(End::local(status, format!("receive: a message of {len} bytes was refused")));
+        }
+        match loan.into_destination() {
+            None if part.len == len && !confirm => Ok(()),
+            destination => {
+                let purpose = Purpose::Message { awaited: destination.is_some(), confirm };
+                self.land(purpose, destination.unwrap_or_else(Buffer::empty), len, part)
+            }
+        }
+    }
+
+    fn extend(&mut self, part: Span<'_>) -> Result<(), End> {
+        match &mut self.work.inbound {
+            Some(inbound) if part.len <= inbound.len - inbound.arrived => {
+                inbound.destination.scatter(inbound.arrived, part);
+                self.advance(part.len)
+            }
+            _ => Err(End::malformed("more than its frame's length")),
+        }
+    }
+
+    #[inline]
+    fn destination(&self) -> Option<(&Buffer, usize)> {
+        self.work.inbound.as_ref().map(|inbound| (&inbound.destination, inbound.arrived))
+    }
+
+    fn advance(&mut self, len: usize) -> Result<(), End> {
+        let arrive = |inbound: &mut Inbound| {
+            inbound.arrived += len;
+            inbound.arrived == inbound.len
+        };
+        let Some(Inbound { purpose, destination, .. }) = self.work.inbound.take_if(arrive) else { return Ok(()) };
+        let context = self.work.context;
+        if let Purpose::Message { awaited: true, .. } = purpose {
+            self.handler.landed(context, destination);
+        }
+        match purpose {
+            Purpose::Message { confirm: false, .. } => {}
+            Purpose::Message { .. } | Purpose::Write { .. } => self.reply(Buffer::empty(), Origin::Other),
+            Purpose::Reply => {
+                let done = self.work.awaited.pop_front();
+                self.events.extend(done.map(|done| Event::Completion { context, cookie: done.cookie, status: Ok(()) }));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<H: Handler> Receiver<'_, H> {
+    #[inline(never)]
+    fn begin_other(&mut self, kind: Option<FrameKind>, head: &Head, len: usize, part: Span<'_>) -> Result<(), End> {
+        let [key, address, wanted] = *head;
+        match kind {
+            Some(FrameKind::Write) => {
+                let region = self.region("write", key, address, len as u64, |rights| rights.write)?;
+                return self.land(Purpose::Write { key: key as u32 }, region, len, part);
+            }
+            Some(FrameKind::Reply) => {
+                let request = self.work.awaited.front_mut().filter(|request| request.destination.len() == len);
+                let request = request.ok_or_else(|| End::malformed("a reply that fits no request"))?;
+                let destination = mem::replace(&mut request.destination, Buffer::empty());
+                return self.land(Purpose::Reply, destination, len, part);
+            }
+            _ if len > 0 => return Err(End::malformed("an unexpected body")),
+            Some(FrameKind::Read) => {
+                let region = self.region("read", key, address, wanted, |rights| rights.read)?;
+                self.reply(region, Origin::Region(key as u32));
+            }
+            Some(FrameKind::Pull) => {
+                let grants = &mut self.work.grants;
+                if grants.get(key as usize).is_none_or(|(memory, _)| wanted > memory.len() as u64) {
+                    return Err(End::local(DtoError::RemoteAccess, "the peer's remote read fits no grant"));
+                }
+                let (memory, cookie) = grants.remove(key as usize);
+                self.reply(memory.truncated(wanted as usize), Origin::Operation(cookie));
+            }
+            Some(FrameKind::Fault) => {
+                let status = VERDICTS.get(key as usize).copied().unwrap_or(DtoError::BadResponse);
+                return Err(End::remote(status, "the peer refused an operation"));
+            }
+            Some(FrameKind::Goodbye) => {
+                self.work.heard_goodbye = true;
+                self.work.drain();
+                self.events.push_back(Event::Draining { context: self.work.context, ep: self.work.ep });
+            }
+            Some(FrameKind::Abort) => return Err(End::Disconnected),
+            _ => return Err(End::malformed("a frame of an unknown kind")),
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn land(&mut self, purpose: Purpose, destination: Buffer, len: usize, part: Span<'_>) -> Result<(), End> {
+        self.work.inbound = Some(Inbound { purpose, destination, arrived: 0, len });
+        self.extend(part)
+    }
+
+    fn reply(&mut self, body: Buffer, origin: Origin) {
+        self.work.queue.push_back(Outgoing::reply(body, origin));
+    }
+
+    fn region(&self, verb: &str, key: u64, address: u64, len: u64, allows: fn(Rights) -> bool) -> Result<Buffer, End> {
+        self.regions.resolve(key, self.work.zone, address, len, allows).ok_or_else(|| {
+            let cause = format!("the peer's remote {verb} of {len} bytes at {address:#x} does not fit key {key}");
+            End::local(DtoError::RemoteAccess, cause)
+        })
+    }
+}

@@ -1,0 +1,171 @@
+//! The sending half of the queue pair.
+
+use super::{Farewell, QueuePair};
+use crate::engine::{Buffer, Event, Head};
+use crate::link::{Commons, End, Frame, FrameKind, Pipe, Progress};
+
+/// A frame that the pipe has not wholly taken.
+pub(super) struct Outgoing {
+    frame: Frame,
+    body: Buffer,
+    progress: Progress,
+    origin: Origin,
+}
+
+/// Whose memory a frame's body is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Origin {
+    /// The frame's own, or a request's that completes on its reply.
+    Other,
+    /// The operation with this cookie, which completes once the pipe has taken the frame.
+    Operation(u64),
+    Region(u32),
+}
+
+/// Work that completes when the peer replies.
+pub(crate) enum Request {
+    Send(Head),
+    Write { key: u32, address: u64 },
+    Read { key: u32, address: u64 },
+    Pull { grant: u64 },
+}
+
+pub(super) struct Awaited {
+    kind: FrameKind,
+    pub cookie: u64,
+    /// Takes the reply's body.
+    pub destination: Buffer,
+}
+
+impl Awaited {
+    pub fn name(&self) -> &'static str {
+        match self.kind {
+            FrameKind::Write => "remote write",
+            FrameKind::Read | FrameKind::Pull => "remote read",
+            _ => "send",
+        }
+    }
+}
+
+impl Outgoing {
+    pub fn control(frame: Frame) -> Self {
+        Self { frame, body: Buffer::empty(), progress: Progress::default(), origin: Origin::Other }
+    }
+
+    pub fn reply(body: Buffer, origin: Origin) -> Self {
+        Self { body, origin, ..Self::control(Frame { kind: FrameKind::Reply, head: Head::default() }) }
+    }
+
+    pub fn cookie(&self) -> Option<u64> {
+        if let Origin::Operation(cookie) = self.origin { Some(cookie) } else { None }
+    }
+
+    pub fn reads_from(&self, key: u32) -> bool {
+        self.origin == Origin::Region(key)
+    }
+}
+
+impl QueuePair {
+    /// Sends a message, copying what cannot leave now.
+    #[inline(always)]
+    pub fn inject(&mut self, commons: &mut Commons, head: Head, body: &Buffer) {
+        let frame = Frame { kind: FrameKind::Message, head };
+        if let Err(progress) = self.write_now(commons, &frame, body) {
+            self.enqueue(frame, body.to_owned(), progress, Origin::Other);
+        }
+    }
+
+    /// Sends a message. True if its body is free already; otherwise `cookie` completes when it is.
+    #[inline(always)]
+    pub fn send(&mut self, commons: &mut Commons, head: Head, body: Buffer, cookie: u64) -> bool {
+        let frame = Frame { kind: FrameKind::Message, head };
+        let Err(progress) = self.write_now(commons, &frame, &body) else { return true };
+        self.enqueue(frame, body, progress, Origin::Operation(cookie));
+        false
+    }
+
+    pub fn request(&mut self, commons: &mut Commons, request: Request, local: Buffer, cookie: u64) {
+        let len = local.len() as u64;
+        let (kind, head) = match request {
+            Request::Send(head) => (FrameKind::ConfirmedMessage, head),
+            Request::Write { key, address } => (FrameKind::Write, [key.into(), address, 0]),
+            Request::Read { key, address } => (FrameKind::Read, [key.into(), address, len]),
+            Request::Pull { grant } => (FrameKind::Pull, [grant, 0, len]),
+        };
+        let reads = matches!(kind, FrameKind::Read | FrameKind::Pull);
+        let (body, destination) = if reads { (Buffer::empty(), local) } else { (local, Buffer::empty()) };
+        self.work.awaited.push_back(Awaited { kind, cookie, destination });
+        let frame = Frame { kind, head };
+        if let Err(progress) = self.write_now(commons, &frame, &body) {
+            self.enqueue(frame, body, progress, Origin::Other);
+        }
+    }
+
+    pub fn grant(&mut self, memory: Buffer, cookie: u64) -> u64 {
+        self.work.grants.insert((memory, cookie)) as u64
+    }
+
+    #[inline(always)]
+    fn write_now(&mut self, commons: &mut Commons, frame: &Frame, body: &Buffer) -> Result<(), Progress> {
+        let mut progress = Progress::default();
+        let next = self.work.queue.is_empty() || self.catch_up(commons);
+        if next && self.pipe.write(commons, frame, body, &mut progress) { Ok(()) } else { Err(progress) }
+    }
+
+    /// Keeps the pipe busy for a caller that posts without polling. True if the queue is then empty.
+    #[cold]
+    fn catch_up(&mut self, commons: &mut Commons) -> bool {
+        self.transmit(commons);
+        self.work.queue.is_empty()
+    }
+
+    #[inline(never)]
+    fn enqueue(&mut self, frame: Frame, body: Buffer, progress: Progress, origin: Origin) {
+        self.work.queue.push_back(Outgoing { frame, body, progress, origin });
+    }
+
+    /// Whether a flush could do anything.
+    #[inline(always)]
+    pub fn wants_flush(&self) -> bool {
+        let parting = match self.work.farewell {
+            Farewell::NotAsked => false,
+            Farewell::Due => self.work.awaited.is_empty(),
+            Farewell::Said => self.work.heard_goodbye,
+        };
+        (parting || !self.work.queue.is_empty() || self.pipe.holds_bytes()) && !self.pipe.is_blocked()
+    }
+
+    /// Sends what it can, and carries a graceful disconnect on. True if anything moved.
+    pub fn flush(&mut self, commons: &mut Commons) -> Result<bool, End> {
+        if self.work.farewell == Farewell::Due && self.work.awaited.is_empty() {
+            self.work.farewell = Farewell::Said;
+            self.work.queue.push_back(Outgoing::control(Frame { kind: FrameKind::Goodbye, head: Head::default() }));
+        }
+        let moved = self.transmit(commons);
+        let parted = self.work.farewell == Farewell::Said && self.work.heard_goodbye;
+        if parted && self.work.queue.is_empty() && !self.pipe.holds_bytes() {
+            Err(End::Disconnected)
+        } else {
+            Ok(moved)
+        }
+    }
+
+    pub(super) fn transmit(&mut self, commons: &mut Commons) -> bool {
+        let mut moved = self.pipe.holds_bytes();
+        while let Some(Outgoing { frame, body, progress, .. }) = self.work.queue.front_mut() {
+            let before = *progress;
+            if !self.pipe.write(commons, frame, body, progress) {
+                moved |= *progress != before;
+                break;
+            }
+            moved = true;
+            if let Some(cookie) = self.work.queue.pop_front().and_then(|sent| sent.cookie()) {
+                commons.events.push_back(Event::Completion { context: self.work.context, cookie, status: Ok(()) });
+            }
+        }
+        if let Pipe::Stream(pipe) = &mut self.pipe {
+            pipe.flush(commons);
+        }
+        moved
+    }
+}

@@ -1,0 +1,101 @@
+//! DAT's vocabulary, shared by the engine and the objects above it.
+
+/// The most private data that a request, an accept or a reject carries, in bytes.
+pub const MAX_PRIVATE_DATA: usize = 256;
+
+/// Where an endpoint stands in its connection's life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EpState {
+    /// New, or reset: it can connect or accept.
+    Unconnected,
+    /// It has asked for a connection.
+    ActiveConnectionPending,
+    /// It has accepted a request, and awaits the requester's confirmation.
+    CompletionPending,
+    /// It carries transfers.
+    Connected,
+    /// A graceful disconnect lets posted transfers finish.
+    DisconnectPending,
+    /// Its connection has ended or failed; it can be reset.
+    Disconnected,
+}
+
+/// How to end a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Close {
+    /// Let the transfers that both sides have posted finish first.
+    Graceful,
+    /// Flush posted transfers, and wait for nothing.
+    Abrupt,
+}
+
+/// Why a data transfer operation failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum DtoError {
+    /// The connection ended before the operation did.
+    #[error("flushed")]
+    Flushed,
+    /// A message was longer than its receive.
+    #[error("local length error")]
+    LocalLength,
+    /// Local memory does not allow the operation.
+    #[error("local protection error")]
+    LocalProtection,
+    /// The peer broke the wire protocol.
+    #[error("bad response")]
+    BadResponse,
+    /// The remote key, range or rights do not allow the operation.
+    #[error("remote access error")]
+    RemoteAccess,
+    /// The peer could not carry the operation out.
+    #[error("remote responder error")]
+    RemoteResponder,
+    /// The peer had no room for the message.
+    #[error("receiver not ready")]
+    ReceiverNotReady,
+    /// The peer died, or the path to it failed.
+    #[error("transport error")]
+    Transport,
+}
+
+/// A step in a connection's life. Every one but `Established` leaves the endpoint disconnected.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ConnectionEvent {
+    /// The connection is open. The requester gets the accept's private data.
+    Established(Vec<u8>),
+    /// The listening consumer rejected the request, with this private data.
+    PeerRejected(Vec<u8>),
+    /// Nobody listens there with that secret, or the request could not be queued; the text says which.
+    NonPeerRejected(String),
+    /// No link reaches the peer; the text says why.
+    Unreachable(String),
+    /// The request's timeout passed.
+    TimedOut,
+    /// The requester went away before it confirmed the accept.
+    AcceptCompletionError,
+    /// One side ended the connection on purpose.
+    Disconnected,
+    /// An error ended the connection; the text names the operation and the cause.
+    Broken(DtoError, String),
+}
+
+/// What peers may do to a registered region.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rights {
+    /// They may read it.
+    pub read: bool,
+    /// They may write it.
+    pub write: bool,
+}
+
+/// A place in a peer's registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteBuffer {
+    /// Names the region.
+    pub key: u32,
+    /// The virtual address, in the process that owns the region.
+    pub address: u64,
+}

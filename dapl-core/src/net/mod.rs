@@ -1,0 +1,151 @@
+//! Byte streams, readiness, time and randomness: the real ones, or a simulation's.
+
+pub(crate) mod fork;
+mod os;
+#[cfg(feature = "sim")]
+pub mod sim;
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use fork::Private;
+pub(crate) use os::Os;
+
+use crate::address::Route;
+use crate::engine::{CrId, EpId, PspId};
+use crate::{Error, LinkKind, Secret};
+
+/// Whose socket is ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Token {
+    Listener(PspId),
+    Handshake(CrId),
+    Endpoint(EpId),
+}
+
+/// What to report about a socket. An error or a hang-up counts as readable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Interest {
+    Read,
+    ReadWrite,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ready {
+    pub token: Token,
+    pub readable: bool,
+    pub writable: bool,
+}
+
+pub(crate) enum Net {
+    Os(Os),
+    #[cfg(feature = "sim")]
+    Sim(sim::Node),
+}
+
+/// A stream or a listener. No call on it blocks.
+pub(crate) enum Socket {
+    Os(os::Socket),
+    #[cfg(feature = "sim")]
+    Sim(sim::Socket),
+}
+
+/// Makes the same call on whichever variant `$value` is.
+macro_rules! either {
+    ($value:expr, $inner:ident => $call:expr) => {
+        match $value {
+            Self::Os($inner) => $call,
+            #[cfg(feature = "sim")]
+            Self::Sim($inner) => $call,
+        }
+    };
+}
+
+impl Net {
+    pub fn now(&self) -> Duration {
+        either!(self, net => net.now())
+    }
+
+    pub fn secret(&self) -> Result<Secret, Error> {
+        either!(self, net => net.secret())
+    }
+
+    /// Starts to connect. The socket becomes writable once that has worked.
+    pub fn dial(&self, route: Route, qualifier: u16) -> io::Result<Socket> {
+        either!(self, net => net.dial(route, qualifier).map(Socket::from))
+    }
+
+    /// Listens on `qualifier`, or on a free one if that is 0.
+    pub fn listen(&self, link: LinkKind, qualifier: u16) -> io::Result<(Socket, u16)> {
+        either!(self, net => net.listen(link, qualifier).map(|(socket, qualifier)| (socket.into(), qualifier)))
+    }
+
+    /// Has [`ready`](Self::ready) report `socket`, until it is dropped or `wanted` is `None`.
+    pub fn watch(&mut self, socket: &mut Socket, wanted: Option<(Token, Interest)>) -> io::Result<()> {
+        match (self, socket) {
+            (Self::Os(net), Socket::Os(socket)) => net.watch(socket, wanted),
+            #[cfg(feature = "sim")]
+            (_, Socket::Sim(socket)) => socket.watch(wanted),
+            #[cfg(feature = "sim")]
+            (Self::Sim(_), Socket::Os(_)) => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    /// Appends the sockets that are ready now. A token may be stale, so its owner must bear a false alarm.
+    pub fn ready(&mut self, ready: &mut Vec<Ready>) {
+        either!(self, net => net.ready(ready));
+    }
+
+    /// Says that the adapter has something to do at `deadline`, so that a virtual clock stops there.
+    pub fn expect_pass_at(&self, deadline: Duration) {
+        either!(self, net => net.expect_pass_at(deadline));
+    }
+
+    /// A descriptor that is readable while any socket is ready. A simulation has none.
+    pub fn descriptor(&self) -> Option<Arc<Private<OwnedFd>>> {
+        either!(self, net => net.descriptor())
+    }
+}
+
+impl Socket {
+    pub fn accept(&self) -> io::Result<Socket> {
+        either!(self, socket => socket.accept().map(Socket::from))
+    }
+
+    #[inline]
+    pub fn read(&self, into: &mut [u8]) -> io::Result<usize> {
+        either!(self, socket => socket.read(into))
+    }
+
+    pub fn read_vectored(&self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        either!(self, socket => socket.read_vectored(into))
+    }
+
+    /// Reads, and appends the descriptors that came with the bytes to `files`.
+    pub fn read_with(&self, into: &mut [u8], files: &mut Vec<Private<OwnedFd>>) -> io::Result<usize> {
+        either!(self, socket => socket.read_with(into, files))
+    }
+
+    #[inline]
+    pub fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        either!(self, socket => socket.write(bytes))
+    }
+
+    /// Writes, passing `files` along on a Unix socket.
+    pub fn write_with(&self, bytes: &[IoSlice<'_>], files: &[BorrowedFd<'_>]) -> io::Result<usize> {
+        either!(self, socket => socket.write_with(bytes, files))
+    }
+
+    /// Lets the peer read the end of the stream, while this side can still read.
+    pub fn finish(&self) {
+        either!(self, socket => socket.finish());
+    }
+}
+
+/// Whether the call that failed so should just be made again later.
+#[inline]
+pub(crate) fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}

@@ -1,0 +1,209 @@
+//! The kernel's sockets, `epoll` and clock.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{Timespec, epoll};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+};
+use socket2::{Domain, SockAddr, TcpKeepalive, Type};
+
+use super::fork::Private;
+use super::{Interest, Ready, Token};
+use crate::address::Route;
+use crate::{Error, LinkKind, Secret};
+
+/// A silent host is given up after 30 seconds. Its kernel answers the probes, so a stopped process stays alive.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5)).with_retries(3);
+/// The most descriptors that come with one greeting.
+const MAX_FILES: usize = 2;
+const EVENTS_PER_CALL: usize = 64;
+
+pub(crate) struct Os {
+    epoll: Arc<Private<OwnedFd>>,
+    /// By descriptor, so that a socket changes owner without a system call.
+    tokens: Vec<Option<Token>>,
+    started: Instant,
+}
+
+pub(crate) struct Socket {
+    file: Private<socket2::Socket>,
+    interest: Option<Interest>,
+}
+
+impl Os {
+    pub fn new() -> Result<Self, Error> {
+        let epoll = Private::open(|| epoll::create(epoll::CreateFlags::CLOEXEC));
+        let epoll = Arc::new(epoll.map_err(Error::system("create an epoll instance"))?);
+        Ok(Self { epoll, tokens: Vec::new(), started: Instant::now() })
+    }
+
+    pub fn now(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    pub fn secret(&self) -> Result<Secret, Error> {
+        Secret::random()
+    }
+
+    pub fn dial(&self, route: Route, qualifier: u16) -> io::Result<Socket> {
+        let address = if route.link == LinkKind::Shm {
+            local_name(qualifier)?
+        } else {
+            SocketAddr::new(route.ip, qualifier).into()
+        };
+        let socket = Socket::new(address.domain())?;
+        match socket.file.connect(&address) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => Ok(socket),
+        }
+    }
+
+    pub fn listen(&self, link: LinkKind, qualifier: u16) -> io::Result<(Socket, u16)> {
+        let (socket, qualifier) = if link == LinkKind::Shm { bind_local(qualifier)? } else { bind_tcp(qualifier)? };
+        // The kernel lowers the backlog to its own limit.
+        socket.file.listen(i32::MAX)?;
+        Ok((socket, qualifier))
+    }
+
+    pub fn watch(&mut self, socket: &mut Socket, wanted: Option<(Token, Interest)>) -> io::Result<()> {
+        let descriptor = socket.file.as_raw_fd() as usize;
+        let (token, interest) = wanted.unzip();
+        let data = epoll::EventData::new_u64(descriptor as u64);
+        let flags = |interest| match interest {
+            Interest::Read => epoll::EventFlags::IN,
+            Interest::ReadWrite => epoll::EventFlags::IN | epoll::EventFlags::OUT,
+        };
+        match (socket.interest, interest) {
+            (None, Some(new)) => epoll::add(&self.epoll, &socket.file, data, flags(new))?,
+            (Some(old), Some(new)) if old != new => epoll::modify(&self.epoll, &socket.file, data, flags(new))?,
+            (Some(_), None) => epoll::delete(&self.epoll, &socket.file)?,
+            _ => {}
+        }
+        socket.interest = interest;
+        if self.tokens.len() <= descriptor {
+            self.tokens.resize(descriptor + 1, None);
+        }
+        self.tokens[descriptor] = token;
+        Ok(())
+    }
+
+    pub fn ready(&mut self, ready: &mut Vec<Ready>) {
+        let mut events = [MaybeUninit::uninit(); EVENTS_PER_CALL];
+        // With a valid instance the only error is an interruption, and the next pass asks again.
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())) else { return };
+        ready.extend(events.iter().filter_map(|&epoll::Event { flags, data, .. }| {
+            let token = (*self.tokens.get(data.u64() as usize)?)?;
+            Some(Ready {
+                token,
+                readable: flags != epoll::EventFlags::OUT,
+                writable: flags.contains(epoll::EventFlags::OUT),
+            })
+        }));
+    }
+
+    pub fn expect_pass_at(&self, _: Duration) {}
+
+    pub fn descriptor(&self) -> Option<Arc<Private<OwnedFd>>> {
+        Some(Arc::clone(&self.epoll))
+    }
+}
+
+/// An abstract name, which vanishes with its socket.
+fn local_name(qualifier: u16) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0hawser/{qualifier}"))
+}
+
+fn bind_local(qualifier: u16) -> io::Result<(Socket, u16)> {
+    let qualifier = if qualifier == 0 { getrandom::u32()? as u16 | 0x8000 } else { qualifier };
+    let socket = Socket::new(Domain::UNIX)?;
+    socket.file.bind(&local_name(qualifier)?)?;
+    Ok((socket, qualifier))
+}
+
+/// One socket for both IP versions, unless the kernel has only IPv4.
+fn bind_tcp(port: u16) -> io::Result<(Socket, u16)> {
+    let (socket, address) = match Socket::new(Domain::IPV6) {
+        Ok(socket) => {
+            socket.file.set_only_v6(false)?;
+            (socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))
+        }
+        Err(_) => (Socket::new(Domain::IPV4)?, SocketAddr::from((Ipv4Addr::UNSPECIFIED, port))),
+    };
+    socket.file.set_reuse_address(true)?;
+    socket.file.bind(&address.into())?;
+    let bound = socket.file.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
+    Ok((socket, bound.port()))
+}
+
+impl Socket {
+    /// Accepted sockets inherit a listener's options.
+    fn new(domain: Domain) -> io::Result<Self> {
+        let file = Private::open(|| socket2::Socket::new(domain, Type::STREAM.nonblocking(), None))?;
+        if domain != Domain::UNIX {
+            file.set_tcp_nodelay(true)?;
+            file.set_tcp_keepalive(&KEEPALIVE)?;
+        }
+        Ok(Self { file, interest: None })
+    }
+
+    pub fn accept(&self) -> io::Result<Self> {
+        let accept = || self.file.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK).map(|(socket, _)| socket);
+        Ok(Self { file: Private::open(accept)?, interest: None })
+    }
+
+    #[inline]
+    pub fn read(&self, into: &mut [u8]) -> io::Result<usize> {
+        Ok(rustix::net::recv(&self.file, into, RecvFlags::empty())?.0)
+    }
+
+    pub fn read_vectored(&self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        Ok(rustix::net::recvmsg(&self.file, into, &mut RecvAncillaryBuffer::default(), RecvFlags::empty())?.bytes)
+    }
+
+    pub fn read_with(&self, into: &mut [u8], files: &mut Vec<Private<OwnedFd>>) -> io::Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        Private::open_many(files, |keep| {
+            let got =
+                rustix::net::recvmsg(&self.file, &mut [IoSliceMut::new(into)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+            for message in control.drain() {
+                if let RecvAncillaryMessage::ScmRights(passed) = message {
+                    passed.for_each(&mut *keep);
+                }
+            }
+            Ok(got.bytes)
+        })
+    }
+
+    #[inline]
+    pub fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(rustix::net::send(&self.file, bytes, SendFlags::NOSIGNAL)?)
+    }
+
+    pub fn write_with(&self, bytes: &[IoSlice<'_>], files: &[BorrowedFd<'_>]) -> io::Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(files)) {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        Ok(rustix::net::sendmsg(self.file.as_fd(), bytes, &mut control, SendFlags::NOSIGNAL)?)
+    }
+
+    pub fn finish(&self) {
+        // It fails only if the peer is gone already.
+        let _ = self.file.shutdown(Shutdown::Write);
+    }
+}
+
+impl From<Socket> for super::Socket {
+    fn from(socket: Socket) -> Self {
+        Self::Os(socket)
+    }
+}

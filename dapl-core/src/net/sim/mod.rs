@@ -1,0 +1,76 @@
+//! A simulated network with a virtual clock, on which the real connection manager and protocols run.
+//!
+//! One thread drives every node, so a seed replays a run exactly: make passes over the engines until none has
+//! anything to do, call [`Network::advance`], and repeat.
+
+mod socket;
+mod world;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub(crate) use socket::{Node, Socket};
+use world::World;
+
+use crate::IaAddress;
+
+/// How badly a [`Network`] behaves.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Faults {
+    /// Each packet takes up to this long. A stream's bytes stay in order.
+    pub max_delay: Duration,
+    /// Whether a write may take only some of its bytes.
+    pub short_writes: bool,
+    /// The share of connection attempts that are reset.
+    pub connect_failure_rate: f64,
+}
+
+/// A handle to a simulated network.
+#[derive(Clone)]
+pub struct Network(Arc<Mutex<World>>);
+
+impl Network {
+    /// An empty network whose every choice follows from `seed`.
+    pub fn new(seed: u64, faults: Faults) -> Self {
+        Self(Arc::new(Mutex::new(World::new(seed, faults))))
+    }
+
+    /// The virtual time.
+    pub fn now(&self) -> Duration {
+        self.world().now
+    }
+
+    /// Jumps to the next delivery or timer. False if there is none.
+    pub fn advance(&self) -> bool {
+        self.world().advance()
+    }
+
+    /// Resets one stream, losing the bytes on their way. False if there is none.
+    pub fn reset_random_connection(&self) -> bool {
+        self.world().reset_random_stream()
+    }
+
+    /// Resets the next `count` connection attempts.
+    pub fn fail_next_connects(&self, count: u32) {
+        self.world().doomed_connects = count;
+    }
+
+    /// From now on the node at `address` neither sends nor receives.
+    pub fn silence(&self, address: &IaAddress) {
+        address.ips().for_each(|ip| self.world().silence(ip));
+    }
+
+    /// Closes every socket of the node at `address`, as the death of its process would.
+    pub fn kill(&self, address: &IaAddress) {
+        address.ips().for_each(|ip| self.world().kill(ip));
+    }
+
+    /// How many stream ends are open.
+    pub fn open_streams(&self) -> usize {
+        self.world().open_streams()
+    }
+
+    fn world(&self) -> MutexGuard<'_, World> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
