@@ -96,6 +96,12 @@ impl Buffer {
         }
     }
 
+    /// Copies as much of `source` as fits.
+    #[inline]
+    pub fn copy_from_slice(&mut self, source: &[u8]) {
+        self.scatter(0, source.into());
+    }
+
     /// A copy that owns its bytes.
     #[must_use]
     pub fn to_owned(&self) -> Self {

@@ -1,4 +1,18 @@
-//! Reliable, connectionless messaging.
+//! Reliable, connectionless messaging between processes, over shared memory and TCP.
+//!
+//! [`raw`] is the layer under the safe API, for bindings that keep their own requests and buffers.
 
-#[allow(dead_code, unused_imports)]
+mod address;
+mod error;
+pub mod limits;
 mod matching;
+mod message;
+mod protocol;
+pub mod raw;
+
+pub use address::Address;
+#[cfg(feature = "sim")]
+pub use dapl_core::sim;
+pub use dapl_core::{LinkKind, SettingInfo, Settings, SettingsError};
+pub use error::{Error, FailureKind, PeerFailure};
+pub use message::{Completion, Label, Peer, Selector, Status};

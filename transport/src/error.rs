@@ -1,0 +1,107 @@
+//! Why an operation failed.
+
+use std::sync::Arc;
+
+use crate::{Peer, SettingsError};
+
+/// Why an operation failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The peer that the operation needed has failed.
+    #[error(transparent)]
+    Peer(Arc<PeerFailure>),
+    /// The message was longer than the buffer, which holds its start.
+    #[error("a message of {message_len} bytes was cut to fit a buffer of {buffer_len}")]
+    Truncated {
+        /// The length that was sent.
+        message_len: usize,
+        /// The length that was received.
+        buffer_len: usize,
+    },
+    /// The receive was canceled.
+    #[error("the receive was canceled")]
+    Canceled,
+    /// This side's endpoint is closed.
+    #[error("the endpoint is closed")]
+    Closed,
+    /// Too much is queued for the peer. Polling makes room, or brings the peer's failure.
+    #[error("too much is queued for the peer: poll, then try again")]
+    TryAgain,
+    /// The message is too long for this call.
+    #[error("a message of {len} bytes is too long: this call takes at most {limit}")]
+    TooLong {
+        /// Its length.
+        len: usize,
+        /// The most that the call takes.
+        limit: usize,
+    },
+    /// The peer is another endpoint's, or its endpoint is closed.
+    #[error("the peer does not belong to this endpoint: insert its address here")]
+    UnknownPeer,
+    /// An argument makes no sense.
+    #[error("invalid argument: {0}")]
+    InvalidArgument(&'static str),
+    /// The bytes are no endpoint's address.
+    #[error("not a Hawser address: {0}")]
+    BadAddress(String),
+    /// The time allowed has passed.
+    #[error("timed out")]
+    TimedOut,
+    /// A `HAWSER_*` variable has a bad value.
+    #[error(transparent)]
+    Settings(Arc<SettingsError>),
+    /// The adapter could not do its part.
+    #[error(transparent)]
+    Core(Arc<dapl_core::Error>),
+}
+
+/// What happened to a peer.
+#[derive(Debug, thiserror::Error)]
+#[error("peer {name} {}: {cause}", kind.predicate())]
+#[non_exhaustive]
+pub struct PeerFailure {
+    /// The peer.
+    pub peer: Peer,
+    /// What happened.
+    pub kind: FailureKind,
+    pub(crate) name: String,
+    pub(crate) cause: String,
+}
+
+/// The ways in which a peer fails. All but `Broken` are for good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FailureKind {
+    /// No connection to it could be made.
+    Unreachable,
+    /// Its connection broke. The next send makes a new one, if the peer is alive and nothing was lost.
+    Broken,
+    /// It closed its endpoint.
+    Closed,
+    /// A broken connection lost a message that had been reported sent.
+    MessagesLost,
+}
+
+impl FailureKind {
+    fn predicate(self) -> &'static str {
+        match self {
+            Self::Unreachable => "cannot be reached",
+            Self::Broken => "lost its connection",
+            Self::Closed => "has left",
+            Self::MessagesLost => "is given up",
+        }
+    }
+}
+
+impl From<SettingsError> for Error {
+    fn from(error: SettingsError) -> Self {
+        Self::Settings(Arc::new(error))
+    }
+}
+
+impl From<dapl_core::Error> for Error {
+    fn from(error: dapl_core::Error) -> Self {
+        Self::Core(Arc::new(error))
+    }
+}

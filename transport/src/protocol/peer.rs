@@ -1,0 +1,138 @@
+//! What an endpoint knows about one peer.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use dapl_core::engine::{Adapter, Buffer, EpId};
+
+use super::Message;
+use super::arrival::Landing;
+use super::credits::Credits;
+use super::wire::{Header, Kind};
+use crate::address::Identity;
+use crate::{Address, FailureKind, Label, Peer, PeerFailure};
+
+pub(super) struct PeerState<C> {
+    pub handle: Peer,
+    /// The index of the local endpoint.
+    pub endpoint: usize,
+    pub tie: Tie,
+    pub credits: Credits,
+    /// The longest message that goes eagerly on the present connection.
+    pub eager_limit: usize,
+    pub counts: Counts,
+    /// Messages that wait for a connection or for credits.
+    pub backlog: VecDeque<Message<C>>,
+    /// The credits that the copies in the backlog will cost.
+    pub backlog_cost: u32,
+    /// How many of the domain's operations are this peer's.
+    pub operations: usize,
+    pub landing: Option<Landing<C>>,
+    /// Counts connections, since an offer dies with the one it came on.
+    pub generation: u32,
+    pub dial_at: Option<Duration>,
+    pub last_failure: Option<Arc<PeerFailure>>,
+    pub name: Name,
+}
+
+/// The pair's connection, or the lack of one.
+#[derive(Clone, Debug)]
+pub(super) enum Tie {
+    Idle,
+    Dialing(EpId),
+    Accepting(EpId),
+    Open(EpId),
+    /// One side is closing its endpoint.
+    Draining(EpId),
+    /// For good.
+    Failed(Arc<PeerFailure>),
+    /// The peer is the endpoint itself.
+    Myself,
+}
+
+/// Messages, counted across connections so that a new one can tell whether the last lost any.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Counts {
+    pub sent: u64,
+    /// The number of the last message that was reported sent.
+    pub promised: u64,
+    pub received: u64,
+}
+
+pub(super) struct Name {
+    pub identity: Identity,
+    /// Unknown for a peer that has connected but is not inserted.
+    pub address: Option<Box<Address>>,
+    /// Empty until the first connection.
+    pub process: Box<str>,
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.address {
+            Some(address) => address.fmt(f)?,
+            None => self.identity.fmt(f)?,
+        }
+        if self.process.is_empty() { Ok(()) } else { write!(f, " ({})", self.process) }
+    }
+}
+
+impl Tie {
+    pub fn ep(&self) -> Option<EpId> {
+        match *self {
+            Self::Dialing(ep) | Self::Accepting(ep) | Self::Open(ep) | Self::Draining(ep) => Some(ep),
+            Self::Idle | Self::Failed(_) | Self::Myself => None,
+        }
+    }
+}
+
+impl<C> PeerState<C> {
+    pub fn new(handle: Peer, endpoint: usize, identity: Identity, tie: Tie) -> Self {
+        Self {
+            handle,
+            endpoint,
+            tie,
+            credits: Credits::FRESH,
+            eager_limit: 0,
+            counts: Counts::default(),
+            backlog: VecDeque::new(),
+            backlog_cost: 0,
+            operations: 0,
+            landing: None,
+            generation: 0,
+            dial_at: None,
+            last_failure: None,
+            name: Name { identity, address: None, process: Box::default() },
+        }
+    }
+
+    #[inline(always)]
+    pub fn open_ep(&self) -> Option<EpId> {
+        if let Tie::Open(ep) = self.tie { Some(ep) } else { None }
+    }
+
+    pub fn begin_draining(&mut self) {
+        if let Tie::Open(ep) = self.tie {
+            self.tie = Tie::Draining(ep);
+        }
+    }
+
+    /// Sends a control message, which needs no credits, if the connection is open.
+    pub fn signal(&mut self, adapter: &mut Adapter, kind: Kind, ticket: Option<u32>) {
+        if let Some(ep) = self.open_ep() {
+            let header = Header { kind, credits: self.credits.take_owed(), ticket, label: Label::untagged() };
+            adapter.inject(ep, header.encode(), &Buffer::empty());
+        }
+    }
+
+    pub fn failure(&self, kind: FailureKind, cause: impl Into<String>) -> Arc<PeerFailure> {
+        Arc::new(PeerFailure { peer: self.handle, kind, name: self.name.to_string(), cause: cause.into() })
+    }
+}
+
+#[test]
+fn a_peer_stays_small() {
+    assert!(size_of::<PeerState<u64>>() <= 384, "{} bytes", size_of::<PeerState<u64>>());
+}

@@ -1,0 +1,176 @@
+//! The connection pool: one connection for each pair that talks, made on first use.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use dapl_core::engine::{Adapter, CrId};
+use dapl_core::{ConnectionEvent, LinkKind};
+
+use super::Protocol;
+use super::credits::Credits;
+use super::peer::Tie;
+use super::wire::{Introduction, Kind, Refusal};
+use crate::FailureKind;
+use crate::raw::Sink;
+
+/// How long a receive from a named peer waits before it connects, so as to notice that peer's death.
+const WATCH_AFTER: Duration = Duration::from_secs(1);
+/// How long a requester that was turned away as a duplicate waits for the other connection.
+const REDIAL_AFTER: Duration = Duration::from_millis(20);
+const LOST: &str = "a broken connection lost messages that had been reported sent";
+
+/// Up to here an extra copy of an early message costs less than the round trip of an offer.
+pub(super) fn eager_limit(link: Option<LinkKind>) -> usize {
+    if link == Some(LinkKind::Tcp) { 512 << 10 } else { 64 << 10 }
+}
+
+impl<S: Sink> Protocol<S> {
+    /// Connects to an idle peer.
+    pub(super) fn dial(&mut self, adapter: &mut Adapter, index: u32) {
+        let introduction = self.introduction(index);
+        let peer = &mut self.peers[index as usize];
+        let Some(address) = &peer.name.address else {
+            let failure = peer.last_failure.clone();
+            let failure =
+                failure.unwrap_or_else(|| peer.failure(FailureKind::Broken, "its address is not inserted here"));
+            return self.tear_down(adapter, index, failure);
+        };
+        let ep = adapter.create_ep(index.into(), 0);
+        peer.tie = Tie::Dialing(ep);
+        if let Err(error) = adapter.connect(ep, address.target(), &introduction, None) {
+            self.fail(adapter, index, FailureKind::Unreachable, error.to_string());
+        }
+    }
+
+    /// Sees to it that the death of a peer with no connection is noticed, since a receive names it.
+    #[cold]
+    pub(super) fn watch(&mut self, adapter: &mut Adapter, index: u32) {
+        let peer = &self.peers[index as usize];
+        if peer.dial_at.is_none() {
+            let suspect = peer.last_failure.is_some();
+            if suspect { self.dial(adapter, index) } else { self.dial_after(adapter, index, WATCH_AFTER) }
+        }
+    }
+
+    pub(super) fn dial_after(&mut self, adapter: &mut Adapter, index: u32, delay: Duration) {
+        let time = adapter.now() + delay;
+        self.peers[index as usize].dial_at = Some(time);
+        self.dials.push(Reverse((time, index)));
+        adapter.wake_at(time);
+    }
+
+    pub(super) fn dial_due_peers(&mut self, adapter: &mut Adapter) {
+        let now = adapter.now();
+        while let Some(&Reverse((time, index))) = self.dials.peek()
+            && time <= now
+        {
+            self.dials.pop();
+            if let Some(peer) = self.peers.get_mut(index as usize)
+                && peer.dial_at.take_if(|wanted| *wanted == time).is_some()
+                && matches!(peer.tie, Tie::Idle)
+            {
+                self.dial(adapter, index);
+            }
+        }
+    }
+
+    pub(super) fn answer(&mut self, adapter: &mut Adapter, endpoint: usize, cr: CrId, private_data: &[u8]) {
+        let Some((theirs, process)) = Introduction::decode(private_data) else { return adapter.refuse(cr) };
+        let index = self.peer_named(endpoint, theirs.identity());
+        self.peers[index as usize].name.process = process;
+        let answered = match self.admit(adapter, index, &theirs) {
+            Ok(()) => {
+                let ep = adapter.create_ep(index.into(), 0);
+                self.peers[index as usize].tie = Tie::Accepting(ep);
+                adapter.accept(cr, ep, &self.introduction(index))
+            }
+            Err(refusal) => adapter.reject(cr, &[refusal as u8]),
+        };
+        debug_assert!(answered.is_ok(), "the request is fresh and the private data short");
+    }
+
+    fn admit(&mut self, adapter: &mut Adapter, index: u32, theirs: &Introduction) -> Result<(), Refusal> {
+        let peer = &mut self.peers[index as usize];
+        match &peer.tie {
+            Tie::Idle => {}
+            // When both dial at once, the request of the lower identity stands.
+            &Tie::Dialing(ep) if theirs.identity() < self.endpoints[peer.endpoint].identity => adapter.free_ep(ep),
+            Tie::Failed(failure) if failure.kind == FailureKind::MessagesLost => return Err(Refusal::MessagesLost),
+            Tie::Failed(_) | Tie::Myself => return Err(Refusal::GivenUp),
+            Tie::Dialing(_) | Tie::Accepting(_) | Tie::Open(_) | Tie::Draining(_) => {
+                // If the peer has lost a connection that looks open from here, using it will show that.
+                peer.signal(adapter, Kind::Credits, None);
+                return Err(Refusal::Duplicate);
+            }
+        }
+        if theirs.promised.get() > peer.counts.received || peer.counts.promised > theirs.received.get() {
+            self.fail(adapter, index, FailureKind::MessagesLost, LOST);
+            return Err(Refusal::MessagesLost);
+        }
+        peer.counts.sent = theirs.received.get();
+        Ok(())
+    }
+
+    pub(super) fn connection_changed(&mut self, adapter: &mut Adapter, index: u32, event: ConnectionEvent) {
+        let (kind, cause) = match event {
+            ConnectionEvent::Established(private_data) => return self.established(adapter, index, &private_data),
+            ConnectionEvent::PeerRejected(private_data) => match Refusal::decode(&private_data) {
+                Refusal::Duplicate => return self.start_over(adapter, index),
+                Refusal::MessagesLost => (FailureKind::MessagesLost, LOST.into()),
+                Refusal::GivenUp => (FailureKind::Unreachable, "it has given this endpoint up".into()),
+            },
+            ConnectionEvent::AcceptCompletionError => return self.start_over(adapter, index),
+            ConnectionEvent::NonPeerRejected(why) | ConnectionEvent::Unreachable(why) => {
+                (FailureKind::Unreachable, why)
+            }
+            ConnectionEvent::Disconnected => (FailureKind::Closed, "it closed its endpoint".into()),
+            ConnectionEvent::Broken(status, why) => (FailureKind::Broken, format!("{status}: {why}")),
+            other => (FailureKind::Unreachable, format!("{other:?}")),
+        };
+        self.fail(adapter, index, kind, cause);
+    }
+
+    /// A handshake came to nothing, and nothing was sent on it.
+    fn start_over(&mut self, adapter: &mut Adapter, index: u32) {
+        let peer = &mut self.peers[index as usize];
+        if let Some(ep) = std::mem::replace(&mut peer.tie, Tie::Idle).ep() {
+            adapter.free_ep(ep);
+        }
+        self.dial_after(adapter, index, REDIAL_AFTER);
+    }
+
+    fn established(&mut self, adapter: &mut Adapter, index: u32, private_data: &[u8]) {
+        let peer = &mut self.peers[index as usize];
+        let Some(ep) = peer.tie.ep() else { return };
+        if let Some((theirs, process)) = Introduction::decode(private_data) {
+            peer.counts.sent = theirs.received.get();
+            peer.name.process = process;
+        }
+        let link = adapter.ep_link(ep);
+        (peer.tie, peer.credits, peer.eager_limit, peer.dial_at) =
+            (Tie::Open(ep), Credits::FRESH, eager_limit(link), None);
+        if let Some(link) = link {
+            let why = || adapter.explain_link(link, peer.name.address.as_ref().map(|address| address.adapter()));
+            tracing::info!(
+                "{}: peer {} is carried by {link}: {}",
+                self.endpoints[peer.endpoint].process,
+                peer.name,
+                why()
+            );
+        }
+        self.send_backlog(adapter, index);
+    }
+
+    fn introduction(&self, index: u32) -> Vec<u8> {
+        let peer = &self.peers[index as usize];
+        let endpoint = &self.endpoints[peer.endpoint];
+        Introduction::encode(endpoint.identity, peer.counts.promised, peer.counts.received, &endpoint.process)
+    }
+
+    /// Asks the peer for memory that it never granted.
+    #[cfg(feature = "sim")]
+    pub fn provoke_dto_error(&mut self, adapter: &mut Adapter, peer: crate::Peer) -> bool {
+        let ep = self.peer(peer).ok().and_then(|peer| peer.open_ep());
+        ep.inspect(|&ep| adapter.pull(ep, crate::raw::Buffer::empty(), [u64::MAX; 2], u64::MAX)).is_some()
+    }
+}

@@ -1,0 +1,219 @@
+//! Receives, as the caller posts them.
+
+use std::sync::Arc;
+
+use dapl_core::engine::{Adapter, Buffer};
+
+use super::Protocol;
+use super::inbox::{Receive, Shelf, Taken, pattern};
+use super::peer::Tie;
+use crate::matching::Pattern;
+use crate::raw::{Claim, EndpointId, Sink};
+use crate::{Error, Selector, Status};
+
+/// A receive that has met its message.
+#[derive(Clone, Copy)]
+pub(super) struct Delivery<C> {
+    pub context: C,
+    pub status: Status,
+    /// The multi-receive buffer that it is part of.
+    pub shelf: Option<u32>,
+}
+
+impl<S: Sink> Protocol<S> {
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        adapter: &mut Adapter,
+        id: EndpointId,
+        selector: Selector,
+        buffer: Buffer,
+        context: S::Context,
+    ) -> Result<(), Error> {
+        check_source(id, selector)?;
+        match self.endpoint(id)?.inbox.take_early(selector) {
+            Some(stored) => {
+                let delivery = Delivery { context, status: stored.arrival.status(buffer.len(), 0), shelf: None };
+                self.consume(id.index as usize, stored, buffer, Some(delivery));
+                self.do_chores(adapter);
+            }
+            None => self.post(adapter, id, selector, Receive::One(buffer, context)),
+        }
+        Ok(())
+    }
+
+    pub fn receive_many(
+        &mut self,
+        adapter: &mut Adapter,
+        id: EndpointId,
+        selector: Selector,
+        (memory, min_free): (Buffer, usize),
+        context: S::Context,
+    ) -> Result<(), Error> {
+        check_source(id, selector)?;
+        memory.contiguous().ok_or(Error::InvalidArgument("a multi-receive buffer is one run of bytes"))?;
+        let shelf = self.endpoint(id)?.inbox.shelves.insert(Shelf {
+            context,
+            memory,
+            used: 0,
+            min_free,
+            filling: 0,
+            open: true,
+        });
+        while let inbox = &mut self.endpoints[id.index as usize].inbox
+            && inbox.is_open(shelf)
+        {
+            let Some(arrival) = inbox.peek(selector) else {
+                self.post(adapter, id, selector, Receive::Many(shelf));
+                break;
+            };
+            match inbox.take_from_shelf(shelf, &arrival) {
+                Taken::Receive(buffer, delivery) => {
+                    if let Some(stored) = inbox.take_early(selector) {
+                        self.consume(id.index as usize, stored, buffer, Some(delivery));
+                    }
+                }
+                Taken::Spent(context) => self.give_back(context),
+            }
+        }
+        self.do_chores(adapter);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post(&mut self, adapter: &mut Adapter, id: EndpointId, selector: Selector, receive: Receive<S::Context>) {
+        let (queue, pattern) = pattern(selector);
+        self.endpoints[id.index as usize].inbox.posted[queue].push(pattern, receive);
+        if let Err(error) = self.expect(adapter, selector) {
+            self.fail_receives(id.index as usize, &error, |posted, _| posted.source == pattern.source);
+        }
+    }
+
+    /// The caller waits for a message: makes sure of learning if the peer that it names can never send one.
+    #[inline(always)]
+    fn expect(&mut self, adapter: &mut Adapter, selector: Selector) -> Result<(), Error> {
+        let Some(source) = selector.source else { return Ok(()) };
+        let peer = &self.peers[source.index as usize];
+        match (&peer.tie, &peer.last_failure) {
+            (Tie::Failed(failure), _) => return Err(Error::Peer(Arc::clone(failure))),
+            (Tie::Idle, Some(failure)) if peer.name.address.is_none() => return Err(Error::Peer(Arc::clone(failure))),
+            (Tie::Idle, _) => self.watch(adapter, source.index),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn peek(&mut self, adapter: &mut Adapter, id: EndpointId, selector: Selector) -> Result<Option<Status>, Error> {
+        check_source(id, selector)?;
+        match self.endpoint(id)?.inbox.peek(selector) {
+            Some(arrival) => Ok(Some(arrival.status(usize::MAX, 0))),
+            None => self.expect(adapter, selector).map(|()| None),
+        }
+    }
+
+    pub fn claim(
+        &mut self,
+        adapter: &mut Adapter,
+        id: EndpointId,
+        selector: Selector,
+    ) -> Result<Option<(Status, Claim)>, Error> {
+        check_source(id, selector)?;
+        let inbox = &mut self.endpoint(id)?.inbox;
+        let Some(stored) = inbox.take_early(selector) else { return self.expect(adapter, selector).map(|()| None) };
+        let status = stored.arrival.status(usize::MAX, 0);
+        while inbox.claimed.contains_key(&inbox.next_claim) {
+            inbox.next_claim = inbox.next_claim.wrapping_add(1);
+        }
+        let number = inbox.next_claim;
+        inbox.claimed.insert(number, stored);
+        inbox.next_claim = number.wrapping_add(1);
+        Ok(Some((status, Claim { serial: id.serial, number })))
+    }
+
+    /// Receives a claimed message, or with no receive, drops it.
+    pub fn redeem(
+        &mut self,
+        adapter: &mut Adapter,
+        claim: Claim,
+        receive: Option<(Buffer, S::Context)>,
+    ) -> Result<(), Error> {
+        let (index, stored) = (self.endpoints.iter_mut())
+            .find(|(_, endpoint)| endpoint.serial == claim.serial)
+            .and_then(|(index, endpoint)| Some((index, endpoint.inbox.claimed.remove(&claim.number)?)))
+            .ok_or(Error::InvalidArgument("no message is claimed by that: it was received, or its endpoint closed"))?;
+        let (buffer, context) = receive.unzip();
+        let buffer = buffer.unwrap_or_else(Buffer::empty);
+        let delivery =
+            context.map(|context| Delivery { context, status: stored.arrival.status(buffer.len(), 0), shelf: None });
+        self.consume(index, stored, buffer, delivery);
+        self.do_chores(adapter);
+        Ok(())
+    }
+
+    pub fn cancel(&mut self, id: EndpointId, mut is_it: impl FnMut(&S::Context) -> bool) -> bool {
+        let mut found = false;
+        if self.endpoint(id).is_ok() {
+            self.fail_receives(id.index as usize, &Error::Canceled, |_, context| {
+                let first = !found && is_it(context);
+                found |= first;
+                first
+            });
+        }
+        found
+    }
+
+    pub fn early_bytes(&mut self, id: EndpointId) -> usize {
+        self.endpoint(id).map_or(0, |endpoint| endpoint.inbox.early_bytes())
+    }
+
+    /// Ends the unmatched receives that are `doomed`.
+    #[cold]
+    pub(super) fn fail_receives(
+        &mut self,
+        endpoint: usize,
+        error: &Error,
+        mut doomed: impl FnMut(&Pattern, &S::Context) -> bool,
+    ) {
+        let inbox = &mut self.endpoints[endpoint].inbox;
+        for queue in 0..inbox.posted.len() {
+            let context = |receive: &Receive<S::Context>| match *receive {
+                Receive::One(_, context) => context,
+                Receive::Many(shelf) => inbox.shelves[shelf].context,
+            };
+            let posted = inbox.posted[queue].iter().map(|(key, pattern, receive)| (key, pattern, context(receive)));
+            let failing = posted.filter(|(_, pattern, context)| doomed(pattern, context));
+            for (key, context) in failing.map(|(key, _, context)| (key, context)).collect::<Vec<_>>() {
+                let last = match inbox.posted[queue].remove(key) {
+                    Receive::One(..) => true,
+                    Receive::Many(shelf) => inbox.close_shelf(shelf).is_some(),
+                };
+                self.sink.received(context, None, Err(error.clone()), last);
+            }
+        }
+    }
+
+    /// Reports a receive whose message is in its buffer, or cannot come.
+    #[inline(always)]
+    pub(super) fn finish(&mut self, endpoint: usize, delivery: &Delivery<S::Context>, result: Result<(), Error>) {
+        let Delivery { context, status: status @ Status { len, message_len, .. }, shelf } = delivery;
+        let result = match result {
+            Ok(()) if len < message_len => Err(Error::Truncated { message_len: *message_len, buffer_len: *len }),
+            result => result,
+        };
+        let last = shelf.is_none_or(|shelf| self.endpoints[endpoint].inbox.shelved(shelf as usize));
+        self.sink.received(*context, Some(status), result, last);
+    }
+
+    /// Reports a multi-receive buffer that is finished though no message has just come into it.
+    pub(super) fn give_back(&mut self, context: Option<S::Context>) {
+        if let Some(context) = context {
+            self.sink.received(context, None, Ok(()), true);
+        }
+    }
+}
+
+#[inline(always)]
+fn check_source(id: EndpointId, selector: Selector) -> Result<(), Error> {
+    if selector.source.is_none_or(|peer| peer.serial == id.serial) { Ok(()) } else { Err(Error::UnknownPeer) }
+}

@@ -1,0 +1,236 @@
+//! Sending.
+
+use std::sync::Arc;
+
+use dapl_core::DtoError;
+use dapl_core::engine::{Adapter, Buffer, EpId, Sent};
+use zerocopy::IntoBytes;
+
+use super::credits::{UNIT, cost};
+use super::peer::{PeerState, Tie};
+use super::wire::{Header, Kind, Offer};
+use super::{Operation, Protocol, Work};
+use crate::limits::{MAX_INJECT, MAX_MESSAGE, PEER_WINDOW};
+use crate::raw::Sink;
+use crate::{Completion, Error, Label, Peer};
+
+/// A message that has been accepted and not yet handed to a connection.
+pub(super) struct Message<C> {
+    pub label: Label,
+    pub body: Buffer,
+    /// `None` for an inject.
+    pub report: Option<(Completion, C)>,
+    /// Whether the body is a copy, whose memory counts against the peer's backlog.
+    pub copied: bool,
+}
+
+/// A send that has been handed to a connection and is not complete.
+pub(super) struct Sending<C> {
+    pub context: C,
+    /// Its place among the messages to its peer.
+    number: u64,
+    /// Whether the link still needs the buffer.
+    lent: bool,
+    awaits_ack: bool,
+}
+
+impl<C> PeerState<C> {
+    /// The connection, if a new message can go on it now.
+    #[inline(always)]
+    fn clear_way(&self) -> Option<EpId> {
+        self.open_ep().filter(|_| self.backlog.is_empty() && self.credits.can_spend())
+    }
+
+    /// Counts and pays for a message, and gives its header.
+    #[inline(always)]
+    fn stamp(&mut self, kind: Kind, label: Label, eager_len: usize, ticket: Option<u32>) -> Header {
+        self.credits.spend(cost(eager_len));
+        self.counts.sent += 1;
+        Header { kind, credits: self.credits.take_owed(), ticket, label }
+    }
+
+    #[inline(always)]
+    fn inject(&mut self, adapter: &mut Adapter, ep: EpId, label: Label, body: &Buffer) {
+        adapter.inject(ep, self.stamp(Kind::Eager, label, body.len(), None).encode(), body);
+        self.counts.promised = self.counts.sent;
+    }
+}
+
+impl<S: Sink> Protocol<S> {
+    /// Sends a message whose buffer is free when this returns.
+    #[inline(always)]
+    pub fn send_copy(
+        &mut self,
+        adapter: &mut Adapter,
+        to: Peer,
+        label: Label,
+        body: &Buffer,
+        report: Option<(Completion, S::Context)>,
+    ) -> Result<(), Error> {
+        check_len(body, MAX_INJECT)?;
+        let peer = self.peer(to)?;
+        match (peer.clear_way(), report) {
+            (Some(ep), None | Some((Completion::Buffered, _))) => {
+                peer.inject(adapter, ep, label, body);
+                if let Some((_, context)) = report {
+                    self.sink.sent(context, Ok(()));
+                }
+                Ok(())
+            }
+            _ if peer.backlog_cost as usize * UNIT >= PEER_WINDOW => Err(Error::TryAgain),
+            _ => self.queue(adapter, to.index, Message { label, body: body.to_owned(), report, copied: true }),
+        }
+    }
+
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        adapter: &mut Adapter,
+        to: Peer,
+        label: Label,
+        body: Buffer,
+        (completion, context): (Completion, S::Context),
+    ) -> Result<(), Error> {
+        check_len(&body, MAX_MESSAGE)?;
+        match self.peer(to)?.clear_way() {
+            Some(ep) => {
+                self.transmit(adapter, to.index, ep, label, body, (completion, context));
+                Ok(())
+            }
+            None => self.queue(
+                adapter,
+                to.index,
+                Message { label, body, report: Some((completion, context)), copied: false },
+            ),
+        }
+    }
+
+    #[inline(never)]
+    fn queue(&mut self, adapter: &mut Adapter, index: u32, message: Message<S::Context>) -> Result<(), Error> {
+        let peer = &mut self.peers[index as usize];
+        match (&peer.tie, &peer.last_failure) {
+            (Tie::Myself, _) => {
+                self.send_to_self(index, message);
+                return Ok(());
+            }
+            (Tie::Failed(failure), _) => return Err(Error::Peer(Arc::clone(failure))),
+            (Tie::Idle, Some(failure)) if peer.name.address.is_none() => return Err(Error::Peer(Arc::clone(failure))),
+            _ => {}
+        }
+        peer.backlog_cost += message.backlog_cost();
+        peer.backlog.push_back(message);
+        match peer.tie {
+            Tie::Idle => self.dial(adapter, index),
+            _ => self.send_backlog(adapter, index),
+        }
+        Ok(())
+    }
+
+    pub(super) fn send_backlog(&mut self, adapter: &mut Adapter, index: u32) {
+        while let peer = &mut self.peers[index as usize]
+            && let Some(ep) = peer.open_ep().filter(|_| peer.credits.can_spend())
+            && let Some(message) = peer.backlog.pop_front()
+        {
+            peer.backlog_cost -= message.backlog_cost();
+            match message.report {
+                Some(report) => self.transmit(adapter, index, ep, message.label, message.body, report),
+                None => peer.inject(adapter, ep, message.label, &message.body),
+            }
+        }
+    }
+
+    /// Fails the sends in a peer's backlog. The injects stay, as they cannot fail.
+    pub(super) fn fail_backlog(&mut self, index: u32, error: &Error) {
+        let peer = &mut self.peers[index as usize];
+        peer.backlog.retain(|message| {
+            let Some((_, context)) = message.report else { return true };
+            peer.backlog_cost -= message.backlog_cost();
+            self.sink.sent(context, Err(error.clone()));
+            false
+        });
+    }
+
+    #[inline(always)]
+    fn transmit(
+        &mut self,
+        adapter: &mut Adapter,
+        index: u32,
+        ep: EpId,
+        label: Label,
+        body: Buffer,
+        (completion, context): (Completion, S::Context),
+    ) {
+        let peer = &mut self.peers[index as usize];
+        let cookie = self.operations.vacant_key();
+        let awaits_ack = completion != Completion::Buffered;
+        let ticket = awaits_ack.then_some(cookie as u32);
+        let lent = if body.len() <= peer.eager_limit && completion != Completion::Matched {
+            let header = peer.stamp(Kind::Eager, label, body.len(), ticket);
+            adapter.send(ep, header.encode(), body, cookie as u64) == Sent::Later
+        } else {
+            let header = peer.stamp(Kind::Offer, label, 0, ticket);
+            offer(adapter, ep, header, body, cookie as u64);
+            true
+        };
+        if lent || awaits_ack {
+            peer.operations += 1;
+            let sending = Sending { context, number: peer.counts.sent, lent, awaits_ack };
+            self.operations.insert(Operation { peer: index, work: Work::Send(sending) });
+        } else {
+            peer.counts.promised = peer.counts.sent;
+            self.sink.sent(context, Ok(()));
+        }
+    }
+
+    /// The link has finished with a send's buffer.
+    pub(super) fn send_left(&mut self, cookie: usize) {
+        if let Work::Send(sending) = &mut self.operations[cookie].work {
+            sending.lent = false;
+            self.complete_if_done(cookie);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn acknowledged(&mut self, index: u32, ticket: Option<u32>) -> Result<(), DtoError> {
+        let cookie = ticket.ok_or(DtoError::BadResponse)? as usize;
+        match self.operations.get_mut(cookie) {
+            Some(Operation { peer, work: Work::Send(sending) }) if *peer == index && sending.awaits_ack => {
+                sending.awaits_ack = false;
+                self.complete_if_done(cookie);
+                Ok(())
+            }
+            _ => Err(DtoError::BadResponse),
+        }
+    }
+
+    fn complete_if_done(&mut self, cookie: usize) {
+        if let Operation { peer, work: Work::Send(Sending { context, number, lent: false, awaits_ack: false }) } =
+            self.operations[cookie]
+        {
+            self.operations.remove(cookie);
+            let peer = &mut self.peers[peer as usize];
+            peer.operations -= 1;
+            peer.counts.promised = peer.counts.promised.max(number);
+            self.sink.sent(context, Ok(()));
+        }
+    }
+}
+
+impl<C> Message<C> {
+    fn backlog_cost(&self) -> u32 {
+        if self.copied { cost(self.body.len()) } else { 0 }
+    }
+}
+
+#[inline(never)]
+fn offer(adapter: &mut Adapter, ep: EpId, header: Header, body: Buffer, cookie: u64) {
+    let mut offer = Offer::new(body.len(), adapter.grant(ep, body, cookie));
+    let bytes = offer.as_mut_bytes();
+    // SAFETY: `inject` is done with the bytes when it returns.
+    adapter.inject(ep, header.encode(), &unsafe { Buffer::new(bytes.as_mut_ptr(), bytes.len()) });
+}
+
+#[inline(always)]
+fn check_len(body: &Buffer, limit: usize) -> Result<(), Error> {
+    if body.len() <= limit { Ok(()) } else { Err(Error::TooLong { len: body.len(), limit }) }
+}

@@ -1,0 +1,111 @@
+//! The ends of things: of a peer's connection, and of an endpoint.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use dapl_core::Close;
+use dapl_core::engine::Adapter;
+
+use super::credits::Credits;
+use super::peer::Tie;
+use super::{Protocol, Work};
+use crate::raw::{EndpointId, Sink};
+use crate::{Error, FailureKind, PeerFailure};
+
+impl<S: Sink> Protocol<S> {
+    /// Logs what happened to a peer, and tears its connection down.
+    pub(super) fn fail(&mut self, adapter: &mut Adapter, index: u32, kind: FailureKind, cause: impl Into<String>) {
+        let peer = &self.peers[index as usize];
+        let (failure, me) = (peer.failure(kind, cause), &self.endpoints[peer.endpoint].process);
+        // A failed call says the same, so only what may otherwise pass unseen is worth a warning.
+        let news = matches!(kind, FailureKind::Broken | FailureKind::MessagesLost) || !peer.backlog.is_empty();
+        if news {
+            tracing::warn!("{me}: {failure}")
+        } else {
+            tracing::debug!("{me}: {failure}")
+        }
+        self.tear_down(adapter, index, failure);
+    }
+
+    /// Ends everything that waits on a peer with `failure`.
+    pub(super) fn tear_down(&mut self, adapter: &mut Adapter, index: u32, failure: Arc<PeerFailure>) {
+        let error = Error::Peer(Arc::clone(&failure));
+        self.abandon(adapter, index, &error);
+        let peer = &mut self.peers[index as usize];
+        peer.last_failure = Some(Arc::clone(&failure));
+        // What is left of the backlog was injected, so it counts as sent: it goes on the next connection, if any.
+        let owes = !peer.backlog.is_empty();
+        if failure.kind != FailureKind::Broken || (owes && peer.name.address.is_none()) {
+            (peer.tie, peer.backlog, peer.backlog_cost) = (Tie::Failed(failure), Default::default(), 0);
+        } else if owes {
+            self.dial_after(adapter, index, Duration::ZERO);
+        }
+        let endpoint = self.peers[index as usize].endpoint;
+        self.fail_receives(endpoint, &error, |pattern, _| pattern.source == Some(index));
+    }
+
+    /// Frees a peer's connection, and fails the transfers that needed it.
+    fn abandon(&mut self, adapter: &mut Adapter, index: u32, error: &Error) {
+        let peer = &mut self.peers[index as usize];
+        if let Some(ep) = mem::replace(&mut peer.tie, Tie::Idle).ep() {
+            adapter.free_ep(ep);
+        }
+        peer.generation = peer.generation.wrapping_add(1);
+        (peer.credits, peer.dial_at) = (Credits::FRESH, None);
+        let (endpoint, landing) = (peer.endpoint, peer.landing.take());
+
+        let mine = self.operations.iter().filter(|(_, operation)| operation.peer == index).map(|(cookie, _)| cookie);
+        for cookie in mine.take(mem::take(&mut peer.operations)).collect::<Vec<_>>() {
+            match self.operations.remove(cookie).work {
+                Work::Send(sending) => self.sink.sent(sending.context, Err(error.clone())),
+                Work::Pull { delivery: Some(delivery), .. } => self.finish(endpoint, &delivery, Err(error.clone())),
+                Work::Pull { delivery: None, .. } => {}
+            }
+        }
+        if let Some(delivery) = landing.and_then(|landing| landing.delivery) {
+            self.finish(endpoint, &delivery, Err(error.clone()));
+        }
+        self.fail_backlog(index, error);
+    }
+
+    /// Carries the closing of an endpoint on, and says whether all its connections have ended.
+    pub fn drain(&mut self, adapter: &mut Adapter, id: EndpointId) -> bool {
+        if self.endpoint(id).is_err() {
+            return true;
+        }
+        self.fail_receives(id.index as usize, &Error::Closed, |_, _| true);
+        self.do_chores(adapter);
+        let mut drained = true;
+        for (_, peer) in self.peers.iter_mut().filter(|(_, peer)| peer.handle.serial == id.serial) {
+            let quiet = peer.backlog.is_empty() && peer.operations == 0 && peer.landing.is_none();
+            if let Some(ep) = peer.open_ep().filter(|_| quiet) {
+                // It fails only for an endpoint that was never connected.
+                let _ = adapter.disconnect(ep, Close::Graceful);
+                peer.begin_draining();
+            }
+            drained &= quiet && !matches!(peer.tie, Tie::Draining(_));
+        }
+        drained
+    }
+
+    /// Frees an endpoint at once, failing whatever is unfinished.
+    pub fn free_endpoint(&mut self, adapter: &mut Adapter, id: EndpointId) -> Result<(), Error> {
+        adapter.unlisten(self.endpoint(id)?.psp);
+        let mine = self.peers.iter().filter(|(_, peer)| peer.handle.serial == id.serial).map(|(index, _)| index);
+        for index in mine.collect::<Vec<_>>() {
+            let peer = &self.peers[index];
+            if !peer.backlog.is_empty() || peer.operations > 0 || matches!(peer.tie, Tie::Draining(_)) {
+                let me = &self.endpoints[peer.endpoint].process;
+                tracing::warn!("{me}: closed before peer {} had taken all that was sent to it", peer.name);
+            }
+            self.abandon(adapter, index as u32, &Error::Closed);
+            self.peers.remove(index);
+        }
+        self.fail_receives(id.index as usize, &Error::Closed, |_, _| true);
+        for context in self.endpoints.remove(id.index as usize).inbox.waiting_senders() {
+            self.sink.sent(context, Err(Error::Closed));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,133 @@
+//! What `transport` puts in a message's head, in an offer's body, and in the private data of a connection.
+
+use dapl_core::engine::{Grant, Head};
+use zerocopy::little_endian::{U64, U128};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::Label;
+use crate::address::Identity;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// The body is the message.
+    Eager,
+    /// The body is an [`Offer`].
+    Offer,
+    /// The message with this ticket has been delivered.
+    Ack,
+    /// Nothing but credits.
+    Credits,
+}
+
+const TAGGED: u64 = 1 << 8;
+const HAS_DATA: u64 = 1 << 9;
+const HAS_TICKET: u64 = 1 << 10;
+
+/// The first word holds the kind, the flags, 16 bits of credits and 32 of ticket; the others hold tag and data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Header {
+    pub kind: Kind,
+    /// Returned to the receiver of this header.
+    pub credits: u16,
+    /// On a message, asks for an `Ack` with this number.
+    pub ticket: Option<u32>,
+    pub label: Label,
+}
+
+impl Header {
+    #[inline(always)]
+    pub fn encode(self) -> Head {
+        let Self { kind, credits, ticket, label: Label { tag, data } } = self;
+        let flag = |present: bool, bit: u64| u64::from(present) * bit;
+        let flags = flag(tag.is_some(), TAGGED) | flag(data.is_some(), HAS_DATA) | flag(ticket.is_some(), HAS_TICKET);
+        let first = kind as u64 | flags | u64::from(credits) << 16 | u64::from(ticket.unwrap_or(0)) << 32;
+        [first, tag.unwrap_or(0), data.unwrap_or(0)]
+    }
+
+    #[inline(always)]
+    pub fn decode(&[first, tag, data]: &Head) -> Option<Self> {
+        Some(Self {
+            kind: *[Kind::Eager, Kind::Offer, Kind::Ack, Kind::Credits].get(usize::from(first as u8))?,
+            credits: (first >> 16) as u16,
+            ticket: (first & HAS_TICKET != 0).then_some((first >> 32) as u32),
+            label: Label { tag: (first & TAGGED != 0).then_some(tag), data: (first & HAS_DATA != 0).then_some(data) },
+        })
+    }
+}
+
+/// A message that waits at its sender.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Offer {
+    len: U64,
+    grant: [U64; 2],
+}
+
+impl Offer {
+    pub fn new(len: usize, grant: Grant) -> Self {
+        Self { len: U64::new(len as u64), grant: grant.map(U64::new) }
+    }
+
+    pub fn message_len(&self) -> usize {
+        self.len.get() as usize
+    }
+
+    pub fn grant(&self) -> Grant {
+        self.grant.map(U64::get)
+    }
+}
+
+/// The private data of a request and of an accept. A description of the process follows it, for messages.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Introduction {
+    identity: U128,
+    /// How many of its messages must have arrived, as the last of them was reported sent.
+    pub promised: U64,
+    pub received: U64,
+}
+
+impl Introduction {
+    const MAX_DESCRIPTION: usize = 96;
+
+    pub fn encode(identity: Identity, promised: u64, received: u64, process: &str) -> Vec<u8> {
+        let fixed = Self { identity: identity.0.into(), promised: promised.into(), received: received.into() };
+        [fixed.as_bytes(), &process.as_bytes()[..process.len().min(Self::MAX_DESCRIPTION)]].concat()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<(Self, Box<str>)> {
+        let (fixed, process) = Self::read_from_prefix(bytes).ok()?;
+        Some((fixed, String::from_utf8_lossy(process).replace(char::is_control, "?").into()))
+    }
+
+    pub fn identity(&self) -> Identity {
+        Identity(self.identity.get())
+    }
+}
+
+/// The private data of a reject.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Refusal {
+    /// The two have, or are about to have, another connection.
+    Duplicate,
+    MessagesLost,
+    /// The listener has given the requester up.
+    GivenUp,
+}
+
+impl Refusal {
+    pub fn decode(bytes: &[u8]) -> Self {
+        [Self::Duplicate, Self::MessagesLost].into_iter().find(|known| bytes == [*known as u8]).unwrap_or(Self::GivenUp)
+    }
+}
+
+#[test]
+fn a_header_survives_the_wire_and_an_unknown_kind_does_not() {
+    for label in [Label::untagged(), Label::tagged(0), Label::tagged(u64::MAX).with_data(0)] {
+        for ticket in [None, Some(0), Some(u32::MAX)] {
+            let header = Header { kind: Kind::Offer, credits: u16::MAX, ticket, label };
+            assert_eq!(Header::decode(&header.encode()), Some(header));
+        }
+    }
+    assert_eq!(Header::decode(&[4, 0, 0]), None);
+}

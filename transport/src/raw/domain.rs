@@ -1,0 +1,104 @@
+//! A set of endpoints that share an engine.
+
+use std::time::{Duration, Instant};
+
+use dapl_core::engine::{Engine, State};
+
+use super::{Access, EndpointId, Sink};
+use crate::limits::CLOSE_TIMEOUT;
+use crate::protocol::Protocol;
+use crate::{Error, Settings};
+
+/// Endpoints that progress together, for any number of threads. Dropping it closes those that are open.
+///
+/// The closures that its methods take run under its lock, and must not call it again. In a forked child every method
+/// but [`is_inherited`](Self::is_inherited) panics, and dropping does nothing.
+pub struct Domain<S: Sink> {
+    engine: Engine<Protocol<S>>,
+    close_timeout: Duration,
+}
+
+impl<S: Sink> Domain<S> {
+    /// Opens a domain on the links that `settings` allows.
+    pub fn open(settings: &Settings, sink: S) -> Result<Self, Error> {
+        Ok(Self { engine: Engine::open(settings, Protocol::new(sink))?, close_timeout: CLOSE_TIMEOUT })
+    }
+
+    /// Opens a domain on a new host of `network`. Nothing may wait there, so closing does not: to close in good
+    /// order, run the network until [`Access::drain`] is done.
+    #[cfg(feature = "sim")]
+    pub fn simulated(network: &crate::sim::Network, sink: S) -> Self {
+        Self { engine: Engine::simulated(network, Protocol::new(sink)), close_timeout: Duration::ZERO }
+    }
+
+    /// Whether this process is a forked child of the one that opened the domain.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.engine.is_inherited()
+    }
+
+    /// Runs `work` under the lock.
+    #[inline(always)]
+    pub fn with<T>(&self, work: impl FnOnce(&mut Access<'_, S>) -> T) -> T {
+        work(&mut Access(&mut self.engine.lock()))
+    }
+
+    /// Asks `ready`, and if it has nothing, makes one pass over the links and asks again.
+    ///
+    /// A thread that has long polled in vain gives its core away here.
+    #[inline(always)]
+    pub fn poll<T>(&self, mut ready: impl FnMut(&mut Access<'_, S>) -> Option<T>) -> Option<T> {
+        self.engine.poll(
+            #[inline(always)]
+            |state| ask(state, &mut ready),
+        )
+    }
+
+    /// Polls, then sleeps, until `ready` has something or `deadline` passes.
+    #[inline]
+    pub fn wait<T>(
+        &self,
+        deadline: Option<Instant>,
+        mut ready: impl FnMut(&mut Access<'_, S>) -> Option<T>,
+    ) -> Option<T> {
+        self.engine.wait(deadline, |state| ask(state, &mut ready))
+    }
+
+    /// Makes one pass over the links. True if anything happened.
+    pub fn progress(&self) -> bool {
+        let mut state = self.engine.lock();
+        let worked = state.progress();
+        ask(&mut state, &mut |_| worked.then_some(())).is_some()
+    }
+
+    /// Cancels an endpoint's receives, waits up to [`CLOSE_TIMEOUT`] for its peers to take what it has sent, and
+    /// frees it. Every operation has then completed, even if this fails with [`Error::TimedOut`].
+    pub fn close_endpoint(&self, endpoint: EndpointId) -> Result<(), Error> {
+        let deadline = Instant::now() + self.close_timeout;
+        let drained = self.wait(Some(deadline), |access| access.drain(endpoint).then_some(()));
+        self.with(|access| access.free(endpoint))?;
+        drained.ok_or(Error::TimedOut)
+    }
+}
+
+#[inline(always)]
+fn ask<S: Sink, T>(
+    state: &mut State<Protocol<S>>,
+    ready: &mut impl FnMut(&mut Access<'_, S>) -> Option<T>,
+) -> Option<T> {
+    let found = ready(&mut Access(state));
+    state.handler.vain_polls = state.handler.vain_polls.saturating_add(found.is_none().into());
+    found
+}
+
+impl<S: Sink> Drop for Domain<S> {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            let endpoints = self.engine.lock().handler.open_endpoints();
+            for endpoint in endpoints {
+                // What could not be delivered has been logged.
+                let _ = self.close_endpoint(endpoint);
+            }
+        }
+    }
+}
