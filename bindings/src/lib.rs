@@ -1,1 +1,4 @@
-//! Hawser behind foreign ABIs.
+//! Hawser behind foreign ABIs. Each module translates one ABI into calls on the transport and decides nothing itself.
+
+#[cfg(feature = "fabric")]
+mod fabric;

@@ -1,0 +1,99 @@
+//! What the application holds of an object, and the way into a domain from C.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use hawser_transport::raw;
+
+use super::error::{Code, Result, Success, boundary, require};
+use super::objects::Objects;
+use super::sys::*;
+use super::table::pointer;
+
+pub type Domain = raw::Domain<Objects>;
+pub type Access<'a> = raw::Access<'a, Objects>;
+
+/// An object of a domain. `F` is libfabric's descriptor, whose address is all that C sees.
+#[repr(C)]
+pub struct Handle<F> {
+    descriptor: F,
+    pub domain: Arc<Domain>,
+    /// Where the object's state lies in [`Objects`].
+    pub key: usize,
+}
+
+/// The header of every descriptor.
+pub fn header(class: u32, ops: &'static fi_ops, context: *mut c_void) -> fid {
+    fid { fclass: class as usize, context, ops: pointer(ops) }
+}
+
+/// Runs a call on the object behind `descriptor`. In a forked child the call fails, since the domain is the parent's.
+///
+/// # Safety
+///
+/// `descriptor` came from [`open`] and is not closed.
+#[inline(always)]
+pub unsafe fn enter<F, T: Success, C: Code>(descriptor: *mut F, call: impl FnOnce(&Handle<F>) -> Result<T>) -> C {
+    // SAFETY: the descriptor is the first field of a live handle.
+    let handle = unsafe { &*descriptor.cast::<Handle<F>>() };
+    boundary(|| {
+        require(!handle.domain.is_inherited(), FI_EOPBADSTATE)?;
+        call(handle)
+    })
+}
+
+/// Opens an object on `domain`. `create` adds its state, and gives its descriptor and key.
+///
+/// # Safety
+///
+/// `domain` is an open domain of this provider, and `out` is null or writable.
+pub unsafe fn open<F>(
+    domain: *mut fid_domain,
+    out: *mut *mut F,
+    create: impl FnOnce(&Domain) -> Result<(F, usize)>,
+) -> c_int {
+    // SAFETY: as the caller promises.
+    unsafe {
+        enter(domain, |Handle { domain, .. }| {
+            require(!out.is_null(), FI_EINVAL)?;
+            let (descriptor, key) = create(domain)?;
+            out.write(Box::into_raw(Box::new(Handle::new(descriptor, domain.clone(), key))).cast());
+            Ok(())
+        })
+    }
+}
+
+/// Frees a handle if `release` succeeds. In a forked child it does nothing.
+///
+/// # Safety
+///
+/// `descriptor` is the open descriptor of a boxed `Handle<F>`, which no other thread is using.
+pub unsafe fn close<F>(descriptor: *mut fid, release: impl FnOnce(&Handle<F>) -> Result) -> c_int {
+    let handle = descriptor.cast::<Handle<F>>();
+    // SAFETY: as the caller promises; nothing borrows the handle once `release` has returned.
+    boundary(|| unsafe {
+        if !(*handle).domain.is_inherited() {
+            release(&*handle)?;
+            drop(Box::from_raw(handle));
+        }
+        Ok(())
+    })
+}
+
+impl<F> Handle<F> {
+    pub fn new(descriptor: F, domain: Arc<Domain>, key: usize) -> Self {
+        Self { descriptor, domain, key }
+    }
+
+    /// The key of `other`, which must be an object of the same domain.
+    ///
+    /// # Safety
+    ///
+    /// `other` is an open descriptor of type `G` from this provider.
+    pub unsafe fn key_of<G>(&self, other: *mut fid) -> Result<usize> {
+        // SAFETY: as the caller promises.
+        let other = unsafe { &*other.cast::<Handle<G>>() };
+        require(Arc::ptr_eq(&self.domain, &other.domain), FI_EDOMAIN)?;
+        Ok(other.key)
+    }
+}

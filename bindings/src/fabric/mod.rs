@@ -1,0 +1,32 @@
+//! The libfabric provider `hawser`.
+//!
+//! A `fid_domain` is one transport domain. The state of every object opened on it lives in that domain's sink
+//! ([`objects`]), so the domain's lock covers it all and every threading level takes the same path. What the application
+//! holds is a [`handle`]: libfabric's descriptor, the domain and a key.
+//!
+//! # Safety
+//!
+//! Every `extern "C"` function here requires what libfabric's manual requires of the call that it implements. Safety
+//! comments name that "the caller's contract".
+
+mod av;
+mod buffer;
+mod counter;
+mod cq;
+mod domain;
+mod endpoint;
+mod error;
+mod handle;
+mod info;
+mod mr;
+mod msg;
+mod objects;
+mod output;
+mod provider;
+mod receive;
+mod send;
+mod sys;
+mod table;
+mod tagged;
+mod unsupported;
+mod wait;

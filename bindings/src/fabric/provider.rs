@@ -1,0 +1,92 @@
+//! The entry point that libfabric looks for, and the fabric.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use super::error::{boundary, require};
+use super::handle::header;
+use super::sys::*;
+use super::table::{pointer, table};
+use super::{domain, info};
+
+/// libfabric skips a provider that declares an older interface than the application asks for. Versions only add to the
+/// tables and structures used here, so this covers all of 2.x.
+const NEWEST_INTERFACE: u32 = version(2, 0xffff);
+
+const fn number(digits: &str) -> u32 {
+    match u32::from_str_radix(digits, 10) {
+        Ok(number) => number,
+        Err(_) => panic!("Cargo's version numbers are decimal"),
+    }
+}
+
+/// Mutable because libfabric keeps its own state in `context`.
+static mut PROVIDER: fi_provider = fi_provider {
+    version: version(number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR"))),
+    fi_version: NEWEST_INTERFACE,
+    context: fi_context { internal: [null_mut(); 4] },
+    name: info::NAME.as_ptr(),
+    getinfo: Some(info::getinfo),
+    fabric: Some(open_fabric),
+    cleanup: Some(cleanup),
+};
+
+#[unsafe(no_mangle)]
+extern "C" fn fi_prov_ini() -> *mut fi_provider {
+    &raw mut PROVIDER
+}
+
+extern "C" fn cleanup() {
+    let _: c_int = boundary(|| {
+        domain::drain_all();
+        Ok(())
+    });
+}
+
+#[repr(C)]
+struct Fabric {
+    descriptor: fid_fabric,
+    /// Cloned by each open domain.
+    users: Arc<()>,
+}
+
+static FID: fi_ops = table!(fi_ops { close: close_fabric } unsupported { bind, control, ops_open });
+
+static OPS: fi_ops_fabric = table!(fi_ops_fabric { domain: open_domain } unsupported {
+    passive_ep, eq_open, wait_open, trywait, domain2,
+});
+
+unsafe extern "C" fn open_fabric(_: *mut fi_fabric_attr, out: *mut *mut fid_fabric, context: *mut c_void) -> c_int {
+    boundary(|| {
+        require(!out.is_null(), FI_EINVAL)?;
+        let descriptor = fid_fabric { fid: header(FI_CLASS_FABRIC, &FID, context), ops: pointer(&OPS), api_version: 0 };
+        // SAFETY: the caller's contract makes `out` writable.
+        unsafe { out.write(Box::into_raw(Box::new(Fabric { descriptor, users: Arc::default() })).cast()) };
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn close_fabric(fabric: *mut fid) -> c_int {
+    let fabric = fabric.cast::<Fabric>();
+    // SAFETY: this table is only on fabrics boxed above, and the caller's contract ends all use of this one.
+    boundary(|| unsafe {
+        require(Arc::strong_count(&(*fabric).users) == 1, FI_EBUSY)?;
+        drop(Box::from_raw(fabric));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn open_domain(
+    fabric: *mut fid_fabric,
+    _: *mut fi_info,
+    out: *mut *mut fid_domain,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: this table is only on fabrics boxed above, and the caller's contract makes `out` writable.
+    boundary(|| unsafe {
+        require(!out.is_null(), FI_EINVAL)?;
+        out.write(domain::open((*fabric.cast::<Fabric>()).users.clone(), context)?);
+        Ok(())
+    })
+}

@@ -1,0 +1,154 @@
+//! What every form of receive comes to, and probes.
+
+use std::ffi::c_void;
+
+use hawser_transport::raw::{Claim, Sink};
+use hawser_transport::{Error, Selector, Status};
+
+use super::buffer::Memory;
+use super::cq::{Entry, Failure};
+use super::endpoint;
+use super::error::{Errno, Result, require};
+use super::handle::{Access, enter};
+use super::objects::Operation;
+use super::sys::*;
+
+/// Flags that would change a plain receive's meaning, and are not offered.
+const REFUSED: u64 = FI_TRIGGER | FI_PEEK | FI_CLAIM | FI_DISCARD;
+
+/// Posts a receive for `selector`, from `source`. Without `flags` it takes the endpoint's.
+///
+/// # Safety
+///
+/// `ep` is open, and `memory` is lent until the receive completes.
+#[inline(always)]
+pub unsafe fn post(
+    ep: *mut fid_ep,
+    memory: impl Memory,
+    source: fi_addr_t,
+    selector: Selector,
+    context: *mut c_void,
+    flags: Option<u64>,
+) -> isize {
+    let (kind, applicable) = if selector.tag.is_some() { (FI_TAGGED, !FI_MULTI_RECV) } else { (FI_MSG, !0) };
+    // SAFETY: as the caller promises.
+    unsafe {
+        enter(ep, |ep| {
+            require(flags.unwrap_or(0) & (REFUSED | !applicable) == 0, FI_EBADFLAGS)?;
+            let buffer = memory.lend()?;
+            ep.domain.with(|access| {
+                let selector = direct(access, ep.key, selector, source)?;
+                let endpoint = &access.sink().endpoints[ep.key];
+                let (id, min_free) = (endpoint.id, endpoint.min_multi_recv);
+                let flags = (flags.unwrap_or(endpoint.rx.op_flags) | endpoint.rx.forced_flags) & applicable;
+                let mut operation =
+                    Operation::new(ep.key, context, FI_RECV | kind | flags & (FI_COMPLETION | FI_MULTI_RECV));
+                let posted = if flags & FI_MULTI_RECV == 0 {
+                    access.receive(id, selector, buffer, operation)
+                } else {
+                    operation.base = buffer.contiguous().ok_or(Errno(FI_EINVAL))?.expose_provenance();
+                    access.receive_many(id, selector, buffer, min_free, operation)
+                };
+                posted.or_else(|error| refused(access, operation, error))
+            })
+        })
+    }
+}
+
+/// `FI_PEEK`: reports the first match, which `FI_CLAIM` also reserves and `FI_DISCARD` drops.
+///
+/// # Safety
+///
+/// `ep` is open, and with `FI_CLAIM` `context` is null or an `fi_context`.
+pub unsafe fn peek(ep: *mut fid_ep, source: fi_addr_t, selector: Selector, context: *mut c_void, flags: u64) -> isize {
+    // SAFETY: as the caller promises.
+    unsafe {
+        enter(ep, |ep| {
+            let keeps_claim = flags & (FI_CLAIM | FI_DISCARD) == FI_CLAIM;
+            require(!keeps_claim || !context.is_null(), FI_EINVAL)?;
+            let operation = Operation::new(ep.key, context, FI_RECV | FI_TAGGED);
+            let selector = ep.domain.with(|access| direct(access, ep.key, selector, source))?;
+            let found = ep.domain.poll(|access| {
+                let id = access.sink().endpoints[ep.key].id;
+                if flags & (FI_CLAIM | FI_DISCARD) == 0 {
+                    return access.peek(id, selector).transpose();
+                }
+                Some(access.claim(id, selector).transpose()?.and_then(|(status, claim)| {
+                    if keeps_claim {
+                        context.cast::<u64>().write(claim.into_bits());
+                    } else {
+                        access.discard(claim)?;
+                    }
+                    Ok(status)
+                }))
+            });
+            ep.domain.with(|access| report_peek(access, ep.key, operation, found))
+        })
+    }
+}
+
+/// A probe has no other result than its entry, so it gets one even where completion is selective.
+fn report_peek(
+    access: &mut Access,
+    key: usize,
+    operation: Operation,
+    found: Option<std::result::Result<Status, Error>>,
+) -> Result {
+    let objects = access.sink();
+    let side = objects.endpoints[key].rx;
+    match found {
+        Some(Ok(status)) => objects.report(side, Entry { len: status.message_len, ..operation.entry(Some(&status)) }),
+        Some(Err(error)) => return refused(access, operation, error),
+        None => objects.report_failure(side, operation.entry(None), Failure::NoMessage),
+    }
+    access.notify();
+    Ok(())
+}
+
+/// `FI_CLAIM` alone: receives the message reserved under `context`, or with `FI_DISCARD` drops it.
+///
+/// # Safety
+///
+/// `ep` is open, `context` is null or an `fi_context`, and `memory` is lent until the receive completes.
+pub unsafe fn take_claimed(ep: *mut fid_ep, memory: impl Memory, context: *mut c_void, flags: u64) -> isize {
+    // SAFETY: as the caller promises.
+    unsafe {
+        enter(ep, |ep| {
+            let claim = Claim::from_bits(*context.cast::<u64>().as_ref().ok_or(Errno(FI_EINVAL))?);
+            ep.domain.with(|access| {
+                let side = access.sink().endpoints[ep.key].rx;
+                let reported = (flags | side.forced_flags) & FI_COMPLETION;
+                let operation = Operation::new(ep.key, context, FI_RECV | FI_TAGGED | reported);
+                if flags & FI_DISCARD == 0 {
+                    let posted = access.receive_claimed(claim, memory.lend()?, operation);
+                    return posted.or_else(|error| refused(access, operation, error));
+                }
+                access.discard(claim)?;
+                if reported != 0 {
+                    access.sink().report(side, operation.entry(None));
+                    access.notify();
+                }
+                Ok(())
+            })
+        })
+    }
+}
+
+/// Narrows `selector` to `source`, if endpoint `key` heeds sources.
+#[inline(always)]
+fn direct(access: &mut Access, key: usize, selector: Selector, source: fi_addr_t) -> Result<Selector> {
+    let endpoint = &access.sink().endpoints[key];
+    if source == FI_ADDR_UNSPEC || !endpoint.is_directed() {
+        return endpoint.check_enabled().map(|()| selector);
+    }
+    Ok(selector.from(endpoint::peer(access, key, source)?))
+}
+
+/// A failed peer gives an error entry, whether it failed before the call or after.
+#[cold]
+fn refused(access: &mut Access, operation: Operation, error: Error) -> Result {
+    let Error::Peer(_) = error else { return Err(error.into()) };
+    access.sink().received(operation, None, Err(error), true);
+    access.notify();
+    Ok(())
+}
