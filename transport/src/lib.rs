@@ -1,8 +1,9 @@
 //! Reliable, connectionless messaging between processes, over shared memory and TCP.
 //!
-//! [`raw`] is the layer under the safe API, for bindings that keep their own requests and buffers.
+//! Start with [`Endpoint`]. [`raw`] is the layer under the safe API, for bindings that keep their own requests and buffers.
 
 mod address;
+mod api;
 mod error;
 pub mod limits;
 mod matching;
@@ -11,6 +12,7 @@ mod protocol;
 pub mod raw;
 
 pub use address::Address;
+pub use api::{Claimed, Endpoint, MultiRecv, Request, SendBuffer};
 #[cfg(feature = "sim")]
 pub use dapl_core::sim;
 pub use dapl_core::{LinkKind, SettingInfo, Settings, SettingsError};

@@ -38,6 +38,13 @@ impl Label {
     }
 }
 
+impl From<u64> for Label {
+    #[inline]
+    fn from(tag: u64) -> Self {
+        Self::tagged(tag)
+    }
+}
+
 /// Which messages a receive takes. Of those, it takes the oldest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Selector {
@@ -74,6 +81,13 @@ impl Selector {
     #[must_use]
     pub const fn ignoring(self, mask: u64) -> Self {
         Self { ignore: mask, ..self }
+    }
+}
+
+impl From<u64> for Selector {
+    #[inline]
+    fn from(tag: u64) -> Self {
+        Self::tagged(tag)
     }
 }
 

@@ -30,11 +30,6 @@ impl<T> Default for Early<T> {
 
 impl<T> Early<T> {
     #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.queue.len() == 0
-    }
-
-    #[inline]
     pub fn push(&mut self, envelope: Envelope, value: T) {
         self.queue.push(envelope, value);
     }

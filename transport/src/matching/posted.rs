@@ -22,11 +22,6 @@ impl<T> Default for Posted<T> {
 
 impl<T> Posted<T> {
     #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.queue.len() == 0
-    }
-
-    #[inline]
     pub fn push(&mut self, pattern: Pattern, value: T) {
         self.queue.push(pattern, value);
     }

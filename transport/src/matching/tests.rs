@@ -72,7 +72,7 @@ macro_rules! check_against_list {
                         prop_assert_eq!(queue.remove(key), list.remove(at).1);
                     }
                 }
-                Step::Remove(_) if list.is_empty() => prop_assert!(queue.is_empty()),
+                Step::Remove(_) if list.is_empty() => prop_assert!(queue.iter().next().is_none()),
                 Step::Remove(which) => {
                     let at = which.index(list.len());
                     let (key, ..) = queue.iter().nth(at).unwrap();

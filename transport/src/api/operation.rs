@@ -1,0 +1,132 @@
+//! One posted operation, apart from its buffer: what blocking calls and requests have in common.
+
+use std::mem;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use super::Endpoint;
+use super::slots::{Outcome, Slots, Ticket};
+use crate::raw::{Access, Buffer};
+use crate::{Error, Status};
+
+/// The operation may touch its buffer for as long as it is `Pending`.
+#[derive(Debug)]
+pub(super) enum Operation {
+    Pending(Ticket),
+    Ended(Outcome),
+}
+
+impl Operation {
+    /// A posting error ends the operation as any other error does.
+    #[inline]
+    pub fn post(endpoint: &Endpoint, post: impl FnOnce(&mut Access<'_, Slots>, Ticket) -> Result<(), Error>) -> Self {
+        endpoint.domain.with(|access| {
+            let ticket = access.sink().open();
+            if let Err(error) = post(access, ticket) {
+                access.sink().complete(ticket, Err(error), true);
+            }
+            access.sink().take_last(ticket).map_or(Self::Pending(ticket), Self::Ended)
+        })
+    }
+
+    /// Makes one pass over the links. True once the operation has ended.
+    #[inline]
+    pub fn test(&mut self, endpoint: &Endpoint) -> bool {
+        self.end_with(|ticket| endpoint.domain.poll(|access| access.sink().take_last(ticket)))
+    }
+
+    /// True once the operation has ended, which is certain if there is no deadline.
+    #[inline]
+    pub fn wait(&mut self, endpoint: &Endpoint, deadline: Option<Instant>) -> bool {
+        self.end_with(|ticket| endpoint.domain.wait(deadline, |access| access.sink().take_last(ticket)))
+    }
+
+    #[inline]
+    fn end_with(&mut self, take: impl FnOnce(Ticket) -> Option<Outcome>) -> bool {
+        let Self::Pending(ticket) = *self else { return true };
+        take(ticket).map(|outcome| *self = Self::Ended(outcome)).is_some()
+    }
+
+    /// Waits for the end, and takes its outcome.
+    #[inline]
+    pub fn finish(&mut self, endpoint: &Endpoint) -> Outcome {
+        loop {
+            match self {
+                Self::Ended(outcome) => return mem::replace(outcome, Ok(None)),
+                Self::Pending(_) => self.wait(endpoint, None),
+            };
+        }
+    }
+
+    /// Ready once a completion is waiting.
+    pub fn poll_ready(&self, endpoint: &Endpoint, context: &Context<'_>) -> Poll<()> {
+        let Self::Pending(ticket) = *self else { return Poll::Ready(()) };
+        if endpoint.domain.with(|access| access.sink().is_ready(ticket)) {
+            return Poll::Ready(());
+        }
+        endpoint.domain.progress();
+        let waker = context.waker().clone();
+        let (poll, _dropped_outside_the_lock) = endpoint.domain.with(|access| {
+            if access.sink().is_ready(ticket) {
+                return (Poll::Ready(()), Some(waker));
+            }
+            access.hand_over();
+            (Poll::Pending, access.sink().wake_later(ticket, waker))
+        });
+        poll
+    }
+
+    /// Withdraws a receive that no message has matched.
+    pub fn cancel(&self, endpoint: &Endpoint) -> bool {
+        let Self::Pending(ticket) = *self else { return false };
+        endpoint.domain.with(|access| access.cancel(endpoint.id, |&posted| posted == ticket))
+    }
+
+    /// Lets the operation end unobserved, and frees `buffer` when it has. A receive is withdrawn if it can be.
+    pub fn abandon(&self, endpoint: &Endpoint, buffer: impl Send + 'static, is_receive: bool) {
+        if let Self::Pending(ticket) = *self
+            && !endpoint.domain.is_inherited()
+        {
+            let _dropped_outside_the_lock = endpoint.domain.with(|access| {
+                let waker = access.sink().abandon(ticket, buffer);
+                if is_receive {
+                    access.cancel(endpoint.id, |&posted| posted == ticket);
+                }
+                waker
+            });
+        }
+    }
+}
+
+#[inline]
+pub(super) fn sent(outcome: Outcome) -> Result<(), Error> {
+    outcome.map(drop)
+}
+
+#[inline]
+pub(super) fn received(outcome: Outcome) -> Result<Status, Error> {
+    outcome.and_then(|status| status.ok_or(Error::Canceled))
+}
+
+/// `None` if the timeout lies beyond the clock's range.
+pub(super) fn deadline(timeout: Duration) -> Option<Instant> {
+    Instant::now().checked_add(timeout)
+}
+
+/// # Safety
+///
+/// The buffer must go to a send, and `bytes` must stay in place, unchanged, until that ends.
+#[inline]
+pub(super) unsafe fn lend(bytes: &[u8]) -> Buffer {
+    // SAFETY: the caller keeps the memory valid, and a send only reads it.
+    unsafe { Buffer::new(bytes.as_ptr().cast_mut(), bytes.len()) }
+}
+
+/// # Safety
+///
+/// `bytes` must stay in place until the receive ends, untouched but for the messages it has reported.
+#[inline]
+pub(super) unsafe fn lend_mut(bytes: &mut [u8]) -> Buffer {
+    // SAFETY: the caller keeps the memory valid and leaves it alone.
+    unsafe { Buffer::new(bytes.as_mut_ptr(), bytes.len()) }
+}
