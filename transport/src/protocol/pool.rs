@@ -123,7 +123,10 @@ impl<S: Sink> Protocol<S> {
             ConnectionEvent::NonPeerRejected(why) | ConnectionEvent::Unreachable(why) => {
                 (FailureKind::Unreachable, why)
             }
-            ConnectionEvent::Disconnected => (FailureKind::Closed, "it closed its endpoint".into()),
+            ConnectionEvent::Disconnected if matches!(self.peers[index as usize].tie, Tie::Draining(_)) => {
+                (FailureKind::Closed, "it closed its endpoint".into())
+            }
+            ConnectionEvent::Disconnected => (FailureKind::Broken, "it disconnected without a goodbye".into()),
             ConnectionEvent::Broken(status, why) => (FailureKind::Broken, format!("{status}: {why}")),
             other => (FailureKind::Unreachable, format!("{other:?}")),
         };
