@@ -1,7 +1,7 @@
 # make           build the command and the library
 # make install   install them under PREFIX, staged in DESTDIR if that is set
 # make demo      run an MPI program over Hawser and over Open MPI's own transport
-# make test      run every test
+# make test      run every test, those of verbs on Soft-RoCE unless the machine has an RDMA device
 # make lint      check formatting, lints and documentation
 #
 # Each first installs the Debian packages that it needs and the machine lacks.
@@ -29,6 +29,7 @@ demo: setup-demo build
 test: setup-test build
 	cargo test --locked --workspace
 	RUSTFLAGS="--cfg loom" cargo test --locked --target-dir "$$CARGO_TARGET_DIR/loom" -p dapl-core --lib loom
+	scripts/test-verbs
 
 lint: setup-lint
 	scripts/lint
