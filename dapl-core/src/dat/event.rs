@@ -1,0 +1,59 @@
+//! What an [`Evd`](crate::Evd) delivers.
+
+use super::Cr;
+use crate::{ConnectionEvent, DtoError, EpId};
+
+slotmap::new_key_type! {
+    /// Names an [`Evd`](crate::Evd) among those of its IA.
+    pub struct EvdId;
+}
+
+/// Something that happened on an IA.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A posted operation ended.
+    Completion(Completion),
+    /// A peer asks a [`Psp`](crate::Psp) for a connection.
+    Request(Cr),
+    /// An endpoint's connection was made, was not made, or ended.
+    Connection {
+        /// The endpoint, as [`Ep::id`](crate::Ep::id) gives it.
+        ep: EpId,
+        /// What happened.
+        event: ConnectionEvent,
+    },
+    /// An EVD was full and lost one or more events. Only the IA's [async EVD](crate::Ia::async_evd) delivers this.
+    Overflow {
+        /// The EVD, as [`Evd::id`](crate::Evd::id) gives it.
+        evd: EvdId,
+    },
+}
+
+/// The end of a posted operation. Its segments are free for other use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The endpoint that it ran on, as [`Ep::id`](crate::Ep::id) gives it.
+    pub ep: EpId,
+    /// What was posted.
+    pub operation: Operation,
+    /// The value given when it was posted.
+    pub cookie: u64,
+    /// The number of bytes moved, or why it failed.
+    pub result: Result<usize, DtoError>,
+}
+
+/// The kinds of data transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Operation {
+    /// [`Ep::post_send`](crate::Ep::post_send).
+    Send,
+    /// [`Ep::post_receive`](crate::Ep::post_receive) or [`Srq::post_receive`](crate::Srq::post_receive).
+    Receive,
+    /// [`Ep::post_read`](crate::Ep::post_read).
+    Read,
+    /// [`Ep::post_write`](crate::Ep::post_write).
+    Write,
+}

@@ -1,0 +1,165 @@
+//! The local memory region.
+
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+
+use memmap2::{MmapMut, MmapRaw};
+
+use super::Pz;
+use super::provider::Lease;
+use crate::engine::Buffer;
+use crate::{Error, RemoteBuffer, Rights};
+
+/// A local memory region: zeroed, page-aligned memory that transfers can use.
+///
+/// Transfers may touch it at any time, so it lends no reference to its bytes: copy them in with [`Lmr::write`] and out
+/// with [`Lmr::read`]. Dropping it ends all access by peers. The memory itself stays until the operations posted on it
+/// have completed.
+#[derive(Debug)]
+pub struct Lmr {
+    pz: Pz,
+    /// Read and written only under the engine's lock.
+    memory: Arc<MmapRaw>,
+    remote: RemoteBuffer,
+}
+
+impl Lmr {
+    /// Allocates `len` bytes that no peer can read or write.
+    ///
+    /// # Errors
+    /// If the system refuses the memory.
+    pub fn new(pz: &Pz, len: usize) -> Result<Self, Error> {
+        Self::with_rights(pz, len, Rights { read: false, write: false })
+    }
+
+    /// Allocates `len` bytes that peers connected to endpoints in `pz` may use as `rights` allow.
+    ///
+    /// # Errors
+    /// If the system refuses the memory.
+    pub fn with_rights(pz: &Pz, len: usize, rights: Rights) -> Result<Self, Error> {
+        let memory = MmapMut::map_anon(len).map_err(Error::system("allocate a memory region"))?;
+        let memory = Arc::new(MmapRaw::from(memory));
+        // SAFETY: `drop` deregisters the memory before it lets go of it.
+        let buffer = unsafe { Buffer::new(memory.as_mut_ptr(), len) };
+        let remote = pz.device.with(|state| state.adapter.register(buffer, pz.zone, rights))?;
+        Ok(Self { pz: pz.clone(), memory, remote })
+    }
+
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        self.memory.len()
+    }
+
+    /// Whether the size is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What a peer needs in order to read or write this region. Add to its address to reach a later byte.
+    pub fn remote(&self) -> RemoteBuffer {
+        self.remote
+    }
+
+    /// Names a range of the region for a transfer. The bounds are checked when it is posted.
+    pub fn segment(&self, range: impl RangeBounds<usize>) -> Segment<'_> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len(),
+        };
+        Segment { lmr: self, start, end }
+    }
+
+    /// Copies `bytes` into the region at `offset`.
+    ///
+    /// # Errors
+    /// If they do not fit.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        let (to, len) = self.segment(offset..offset.saturating_add(bytes.len())).locate()?;
+        self.pz.device.with(|_| {
+            // SAFETY: the range is in bounds, the lock keeps everyone else away, and no reference into it exists.
+            unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), len) };
+            Ok(())
+        })
+    }
+
+    /// Fills `bytes` from the region at `offset`.
+    ///
+    /// # Errors
+    /// If the region ends first.
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
+        let (from, len) = self.segment(offset..offset.saturating_add(bytes.len())).locate()?;
+        self.pz.device.with(|_| {
+            // SAFETY: as in `write`.
+            unsafe { from.copy_to_nonoverlapping(bytes.as_mut_ptr(), len) };
+            Ok(())
+        })
+    }
+}
+
+impl Drop for Lmr {
+    fn drop(&mut self) {
+        self.pz.device.release(|state| state.adapter.deregister(self.remote.key));
+    }
+}
+
+/// A range of an [`Lmr`], made by [`Lmr::segment`]. A transfer treats its segments as one run of bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment<'a> {
+    lmr: &'a Lmr,
+    start: usize,
+    end: usize,
+}
+
+impl Segment<'_> {
+    /// Copies the bytes out.
+    ///
+    /// # Errors
+    /// If the range is not within its region.
+    pub fn to_vec(self) -> Result<Vec<u8>, Error> {
+        let mut bytes = vec![0; self.locate()?.1];
+        self.lmr.read(self.start, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn locate(self) -> Result<(*mut u8, usize), Error> {
+        let (range, len) = (self.start..self.end, self.lmr.len());
+        if range.start > range.end || range.end > len {
+            return Err(Error::InvalidParameter(format!("bytes {range:?} are not within a region of {len} bytes")));
+        }
+        Ok(self.place())
+    }
+
+    fn place(self) -> (*mut u8, usize) {
+        (self.lmr.memory.as_mut_ptr().wrapping_add(self.start), self.end - self.start)
+    }
+
+    /// Checks `segments` and lends them to an operation in `pz`. The lease must outlast every use of the buffer.
+    pub(super) fn lend(segments: &[Self], pz: &Pz) -> Result<(Buffer, Lease), Error> {
+        for segment in segments {
+            pz.admit(&segment.lmr.pz, "memory region")?;
+            segment.locate()?;
+        }
+        // SAFETY: every range is in bounds and touched only under the engine's lock, and the lease keeps it mapped.
+        let buffer = unsafe { Buffer::vector(segments.iter().map(|segment| segment.place())) };
+        Ok((buffer, Lease::on(segments.iter().map(|segment| Arc::clone(&segment.lmr.memory)))))
+    }
+
+    /// As [`Segment::lend`], for an operation that fills the segments, which therefore may not overlap.
+    pub(super) fn lend_to_fill(segments: &[Self], pz: &Pz) -> Result<(Buffer, Lease), Error> {
+        let lent = Self::lend(segments, pz)?;
+        if segments.len() > 1 {
+            let mut runs: Vec<_> = segments.iter().map(|segment| segment.place()).filter(|&(_, len)| len > 0).collect();
+            runs.sort_unstable();
+            if runs.array_windows().any(|&[(start, len), (next, _)]| start.wrapping_add(len) > next) {
+                return Err(Error::InvalidParameter("the segments of a receive or a read overlap".into()));
+            }
+        }
+        Ok(lent)
+    }
+}

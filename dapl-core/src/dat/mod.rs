@@ -1,0 +1,25 @@
+//! The DAT objects, as a safe API over the engine.
+//!
+//! Each public object is a handle: it holds its parents alive and names a record in the [`provider`], which is the
+//! engine's handler. The provider holds no handle, so nothing dropped under the engine's lock needs that lock.
+
+mod cr;
+mod ep;
+mod evd;
+mod event;
+mod ia;
+mod lmr;
+mod provider;
+mod psp;
+mod pz;
+mod srq;
+
+pub use cr::Cr;
+pub use ep::{Ep, EpBuilder};
+pub use evd::{Evd, Waited};
+pub use event::{Completion, EvdId, Event, Operation};
+pub use ia::Ia;
+pub use lmr::{Lmr, Segment};
+pub use psp::Psp;
+pub use pz::Pz;
+pub use srq::Srq;

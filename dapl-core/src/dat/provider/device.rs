@@ -1,0 +1,57 @@
+//! The engine as the handles share it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Provider;
+use crate::Error;
+use crate::engine::{Engine, State};
+
+/// What every object of one IA holds alive. All ways to the engine's lock go through here, and stop in a forked child.
+pub(in crate::dat) struct Device {
+    engine: Engine<Provider>,
+}
+
+impl Device {
+    pub fn new(engine: Engine<Provider>) -> Arc<Self> {
+        Arc::new(Self { engine })
+    }
+
+    pub fn engine(&self) -> Result<&Engine<Provider>, Error> {
+        if self.engine.is_inherited() {
+            return Err(Error::InvalidState("this IA belongs to the parent process; open another after a fork"));
+        }
+        Ok(&self.engine)
+    }
+
+    /// Runs `action` under the lock. It must drop no handle, since that takes the lock again.
+    pub fn with<T>(&self, action: impl FnOnce(&mut State<Provider>) -> Result<T, Error>) -> Result<T, Error> {
+        action(&mut self.engine()?.lock())
+    }
+
+    /// As [`Device::with`], and the events that `action` raises are on their EVDs when it returns.
+    pub fn change(&self, action: impl FnOnce(&mut State<Provider>) -> Result<(), Error>) -> Result<(), Error> {
+        self.with(|state| action(state).map(|()| _ = state.progress()))
+    }
+
+    /// Frees what a dropped handle stood for, unless it is the parent process's.
+    pub fn release(&self, action: impl FnOnce(&mut State<Provider>)) {
+        if let Ok(engine) = self.engine() {
+            action(&mut engine.lock());
+        }
+    }
+
+    /// Checks that `what`, which belongs to `other`, may be used with this IA's objects.
+    pub fn admit(&self, other: &Self, what: &str) -> Result<(), Error> {
+        if std::ptr::eq(self, other) {
+            return Ok(());
+        }
+        Err(Error::InvalidParameter(format!("the {what} belongs to another IA")))
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Device").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,76 @@
+//! The provider's record of an endpoint, and its sends, reads and writes in flight.
+
+use slab::Slab;
+
+use super::receive::Inbox;
+use super::{Dispatchers, EndpointKey, Entry, Lease, Provider, QueueKey, context};
+use crate::engine::Adapter;
+use crate::{Completion, DtoError, EpId, EvdId, Operation};
+
+pub(super) struct Endpoint {
+    pub id: EpId,
+    pub routes: Routes,
+    pub inbox: Inbox,
+    transfers: Slab<Transfer>,
+}
+
+/// The EVD for each of an endpoint's event streams.
+#[derive(Clone, Copy)]
+pub(in crate::dat) struct Routes {
+    pub receive: EvdId,
+    pub request: EvdId,
+    pub connection: EvdId,
+}
+
+/// An operation whose buffer the engine has.
+pub(in crate::dat) struct Transfer {
+    pub operation: Operation,
+    pub cookie: u64,
+    pub len: usize,
+    pub _lease: Lease,
+}
+
+impl Endpoint {
+    pub fn complete(&self, dispatchers: &mut Dispatchers, transfer: Transfer, status: Result<(), DtoError>) {
+        let Transfer { operation, cookie, len, .. } = transfer;
+        let evd = if operation == Operation::Receive { self.routes.receive } else { self.routes.request };
+        let result = status.map(|()| len);
+        dispatchers.post(evd, Entry::Completion(Completion { ep: self.id, operation, cookie, result }));
+    }
+}
+
+impl Provider {
+    pub fn add_endpoint(
+        &mut self,
+        adapter: &mut Adapter,
+        zone: u32,
+        routes: Routes,
+        srq: Option<QueueKey>,
+    ) -> (EndpointKey, EpId) {
+        let inbox = self.open_inbox(srq);
+        let key = self.endpoints.insert_with_key(|key| {
+            let id = adapter.create_ep(context(key), zone);
+            Endpoint { id, routes, inbox, transfers: Slab::new() }
+        });
+        (key, self.endpoints[key].id)
+    }
+
+    pub fn remove_endpoint(&mut self, adapter: &mut Adapter, key: EndpointKey) {
+        // The engine must let go of the buffers before their leases end.
+        adapter.free_ep(self.endpoints[key].id);
+        self.close_inbox(key);
+        self.endpoints.remove(key);
+    }
+
+    /// Records a send, read or write, and gives the cookie by which the engine is to know it.
+    pub fn begin_transfer(&mut self, key: EndpointKey, transfer: Transfer) -> u64 {
+        self.endpoints[key].transfers.insert(transfer) as u64
+    }
+
+    pub(super) fn end_transfer(&mut self, key: EndpointKey, cookie: u64, status: Result<(), DtoError>) {
+        if let Some(endpoint) = self.endpoints.get_mut(key) {
+            let transfer = endpoint.transfers.remove(cookie as usize);
+            endpoint.complete(&mut self.dispatchers, transfer, status);
+        }
+    }
+}
