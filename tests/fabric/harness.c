@@ -1,0 +1,140 @@
+#define _GNU_SOURCE
+#include "harness.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#define PATIENCE_MS 20000
+
+struct node a, b;
+
+void check_equal(long long actual, long long expected, const char *what, const char *file, int line)
+{
+    if (actual != expected) {
+        fprintf(stderr, "%s:%d: %s is %lld (%#llx), not %lld\n", file, line, what, actual, actual, expected);
+        _exit(1);
+    }
+}
+
+static void bind_side(struct node *node, struct options options, uint64_t side, struct fid_cq **cq, struct fid_cntr **counter)
+{
+    struct fi_cq_attr attr = {.size = 4, .format = options.format ?: FI_CQ_FORMAT_TAGGED, .wait_obj = FI_WAIT_UNSPEC};
+    OK(fi_cq_open(node->domain, &attr, cq, NULL));
+    OK(fi_ep_bind(node->ep, &(*cq)->fid, side | options.bind_flags));
+    if (options.counters) {
+        OK(fi_cntr_open(node->domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, counter, NULL));
+        OK(fi_ep_bind(node->ep, &(*counter)->fid, side));
+    }
+}
+
+struct node open_node(struct options options)
+{
+    struct node node = {0};
+    struct fi_info *hints = fi_allocinfo();
+    hints->caps = options.caps;
+    hints->tx_attr->op_flags = options.tx_flags;
+    hints->rx_attr->op_flags = options.rx_flags;
+    hints->domain_attr->threading = options.threading ?: FI_THREAD_DOMAIN;
+    OK(fi_getinfo(API, NULL, NULL, 0, hints, &node.info));
+    fi_freeinfo(hints);
+
+    OK(fi_fabric(node.info->fabric_attr, &node.fabric, NULL));
+    OK(fi_domain(node.fabric, node.info, &node.domain, NULL));
+    OK(fi_av_open(node.domain, &(struct fi_av_attr){.type = options.av_type}, &node.av, NULL));
+    OK(fi_endpoint(node.domain, node.info, &node.ep, NULL));
+    OK(fi_ep_bind(node.ep, &node.av->fid, 0));
+    bind_side(&node, options, FI_TRANSMIT, &node.tx, &node.sent);
+    bind_side(&node, options, FI_RECV, &node.rx, &node.received);
+    OK(fi_enable(node.ep));
+    OK(fi_getname(&node.ep->fid, node.name, &(size_t){NAME_LEN}));
+    return node;
+}
+
+void close_node(struct node *node)
+{
+    void *objects[] = {node->ep, node->sent, node->received, node->tx, node->rx, node->av, node->domain, node->fabric};
+    for (size_t i = 0; i < sizeof objects / sizeof *objects; i++)
+        if (objects[i])
+            OK(fi_close(objects[i]));
+    fi_freeinfo(node->info);
+    *node = (struct node){0};
+}
+
+fi_addr_t insert(struct node *node, const char *name)
+{
+    fi_addr_t address;
+    EQUAL(fi_av_insert(node->av, name, 1, &address, 0, NULL), 1);
+    return address;
+}
+
+void open_pair(struct options options)
+{
+    a = open_node(options);
+    b = open_node(options);
+    a.peer = insert(&a, b.name);
+    b.peer = insert(&b, a.name);
+}
+
+struct fi_cq_tagged_entry completed(struct fid_cq *cq, void *context)
+{
+    struct fi_cq_tagged_entry entry = {0};
+    EQUAL(fi_cq_sread(cq, &entry, 1, NULL, PATIENCE_MS), 1);
+    EQUAL(entry.op_context, context);
+    return entry;
+}
+
+struct fi_cq_err_entry failed(struct fid_cq *cq, void *context, int error)
+{
+    struct fi_cq_err_entry entry = {0};
+    EQUAL(fi_cq_sread(cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, PATIENCE_MS), -FI_EAVAIL);
+    EQUAL(fi_cq_readerr(cq, &entry, 0), 1);
+    EQUAL(entry.op_context, context);
+    EQUAL(entry.err, error);
+    return entry;
+}
+
+void expect_empty(struct fid_cq *cq)
+{
+    EQUAL(fi_cq_read(cq, &(struct fi_cq_tagged_entry){0}, 1), -FI_EAGAIN);
+}
+
+void settle(void)
+{
+    struct fi_msg_tagged marker = {.addr = FI_ADDR_UNSPEC, .tag = 0x5e771e, .context = &marker};
+    OK(fi_trecvmsg(b.ep, &marker, FI_COMPLETION));
+    OK(fi_tinject(a.ep, NULL, 0, a.peer, marker.tag));
+    completed(b.rx, &marker);
+}
+
+static char pattern(size_t position, unsigned seed)
+{
+    return (char)((position + seed) * 2654435761u >> 13);
+}
+
+char *patterned(size_t len, unsigned seed)
+{
+    char *bytes = malloc(len + 1);
+    for (size_t i = 0; i < len; i++)
+        bytes[i] = pattern(i, seed);
+    return bytes;
+}
+
+bool has_pattern(const char *bytes, size_t len, unsigned seed)
+{
+    for (size_t i = 0; i < len; i++)
+        if (bytes[i] != pattern(i, seed))
+            return false;
+    return true;
+}
+
+int main(int argc, char **argv)
+{
+    EQUAL(argc, 2);
+    void (*test)(void) = dlsym(RTLD_DEFAULT, argv[1]);
+    CHECK(test);
+    test();
+    close_node(&a);
+    close_node(&b);
+    return 0;
+}

@@ -1,0 +1,62 @@
+/* What the cases share. A case is a function named test_*; a failed check ends the process. */
+#pragma once
+
+#include <rdma/fabric.h>
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_tagged.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define API FI_VERSION(1, 17)
+#define NAME_LEN 56
+#define LONG_LEN (3 * 1024 * 1024 + 5) /* long enough for a rendezvous on every link */
+#define CONTEXT(n) ((void *)(uintptr_t)(n))
+
+#define EQUAL(actual, expected) check_equal((long long)(actual), (long long)(expected), #actual, __FILE__, __LINE__)
+#define OK(call) EQUAL(call, 0)
+#define CHECK(condition) EQUAL(!!(condition), 1)
+void check_equal(long long actual, long long expected, const char *what, const char *file, int line);
+
+/* Zero gives every capability, tagged entries and no counters. */
+struct options {
+    uint64_t caps, tx_flags, rx_flags, bind_flags;
+    enum fi_cq_format format;
+    enum fi_av_type av_type;
+    enum fi_threading threading;
+    bool counters;
+};
+
+/* An endpoint on a domain of its own, so that traffic between two nodes crosses a real link. */
+struct node {
+    struct fi_info *info;
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct fid_av *av;
+    struct fid_cq *tx, *rx;
+    struct fid_cntr *sent, *received;
+    struct fid_ep *ep;
+    char name[NAME_LEN];
+    fi_addr_t peer;
+};
+
+struct node open_node(struct options options);
+void close_node(struct node *node);
+fi_addr_t insert(struct node *node, const char *name);
+
+/* Two nodes, each the other's peer. They are closed after the case. */
+extern struct node a, b;
+void open_pair(struct options options);
+
+/* The next entry, which must be a success, or a failure with `error`, for `context`. */
+struct fi_cq_tagged_entry completed(struct fid_cq *cq, void *context);
+struct fi_cq_err_entry failed(struct fid_cq *cq, void *context, int error);
+void expect_empty(struct fid_cq *cq);
+
+/* Returns once b has seen all that a has sent. It leaves no entry. */
+void settle(void);
+
+/* Bytes that depend on their position and on `seed`. */
+char *patterned(size_t len, unsigned seed);
+bool has_pattern(const char *bytes, size_t len, unsigned seed);

@@ -1,0 +1,135 @@
+//! The provider, as a C program sees it through the installed libfabric. Each case is a process of its own.
+
+#![allow(clippy::unwrap_used)]
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{LazyLock, mpsc};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process_group};
+
+const DEADLINE: Duration = Duration::from_secs(60);
+
+/// A folder with the C program, `cases`, and the provider under the name that libfabric looks for.
+static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fabric");
+    fs::create_dir_all(&folder).unwrap();
+    let link = folder.join("libhawser-fi.so");
+    let _ = fs::remove_file(&link);
+    std::os::unix::fs::symlink(build_provider(), link).unwrap();
+
+    let sources = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fabric")).unwrap();
+    let sources = sources.map(|entry| entry.unwrap().path()).filter(|path| path.extension() == Some("c".as_ref()));
+    let mut cc = Command::new("cc");
+    cc.args(["-g", "-Wall", "-Wextra", "-pthread", "-rdynamic", "-o"]).arg(folder.join("cases"));
+    output_of(cc.args(sources).args(["-lfabric", "-ldl"]));
+    folder
+});
+
+/// Cargo builds no `cdylib` for another package's tests, so ask for it.
+fn build_provider() -> PathBuf {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args([
+        "build",
+        "--package",
+        "hawser-bindings",
+        "--message-format=json",
+    ]);
+    let messages = output_of(cargo.args((!cfg!(debug_assertions)).then_some("--release")));
+    let mut messages = messages.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+    let library = messages.rfind(|message| message["target"]["kind"][0] == "cdylib").unwrap();
+    library["filenames"][0].as_str().unwrap().into()
+}
+
+fn output_of(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    assert!(output.status.success(), "{command:?} failed:\n{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Runs the C function `test_<case>`, which must succeed, and gives what it printed to standard error.
+fn run(case: &str, links: &str) -> String {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let mut command = Command::new(BUILT.join("cases"));
+    command.arg(format!("test_{case}")).env("FI_PROVIDER_PATH", &*BUILT).env("FI_PROVIDER", "hawser");
+    command.env("HAWSER_LINKS", links).env_remove("HAWSER_LOG").env_remove("FI_LOG_LEVEL");
+    command.stdin(Stdio::null()).stderr(File::options().append(true).open(&log).unwrap());
+    let mut child = command.process_group(0).spawn().unwrap();
+    let group = Pid::from_child(&child);
+    let (ended, end) = mpsc::channel();
+    std::thread::spawn(move || ended.send(child.wait().unwrap()));
+    let status = end.recv_timeout(DEADLINE);
+    if status.is_err() {
+        kill_process_group(group, Signal::KILL).unwrap();
+    }
+    let printed = fs::read_to_string(&log).unwrap();
+    assert!(status.is_ok_and(|status| status.success()), "{case} over {links} gave {status:?}:\n{printed}");
+    printed
+}
+
+/// Cases in which nothing goes wrong must print nothing; the `failing` ones may log.
+macro_rules! on_each_link {
+    (quiet { $($quiet:ident),* $(,)? } failing { $($failing:ident),* $(,)? }) => {
+        on_each_link!(shm: $($quiet)*; $($failing)*);
+        on_each_link!(tcp: $($quiet)*; $($failing)*);
+    };
+    ($link:ident: $($quiet:ident)*; $($failing:ident)*) => {
+        mod $link {
+            $(#[test]
+            fn $quiet() {
+                assert_eq!(super::run(stringify!($quiet), stringify!($link)), "");
+            })*
+            $(#[test]
+            fn $failing() {
+                let printed = super::run(stringify!($failing), stringify!($link));
+                assert!(!printed.contains("panicked"), "{printed}");
+            })*
+        }
+    };
+}
+
+on_each_link! {
+    quiet {
+        untagged_forms, tagged_forms, sizes, vectors, inject_copies, tag_matching, directed_receive,
+        undirected_receive_ignores_source, message_before_its_address, send_to_self, truncation, cancel, peek, claim,
+        discard, multi_receive, selective_completion, default_flags, completion_levels, formats,
+        queue_outgrows_its_size, failures_keep_their_place, blocking_read, signal, counters, counter_wait,
+        removed_index_is_reused, threads, closing_is_silent, forked_child_is_harmless,
+    }
+    failing { killed_peer, exit_drains }
+}
+
+#[test]
+fn getinfo_answers_and_refuses() {
+    assert_eq!(run("getinfo", "shm,tcp"), "");
+}
+
+#[test]
+fn objects_check_their_use() {
+    assert_eq!(run("misuse", "shm,tcp"), "");
+}
+
+#[test]
+fn address_vectors_skip_bad_addresses_and_say_so() {
+    assert!(run("address_vector", "shm,tcp").contains("fi_av_insert skips address 1 of 3"));
+}
+
+#[test]
+fn a_bad_setting_fails_getinfo_and_is_named_once() {
+    let printed = run("no_provider", "shm,pigeon");
+    assert!(printed.contains("HAWSER_LINKS") && printed.contains("pigeon"), "{printed}");
+    assert_eq!(printed.lines().count(), 1, "{printed}");
+}
+
+#[test]
+fn the_library_exports_one_symbol_links_no_libfabric_and_stays_loaded() {
+    let library = BUILT.join("libhawser-fi.so");
+    let symbols =
+        output_of(Command::new("nm").args(["--dynamic", "--defined-only", "--format=just-symbols"]).arg(&library));
+    assert_eq!(symbols.trim(), "fi_prov_ini");
+    let dynamic = output_of(Command::new("readelf").arg("--dynamic").arg(&library));
+    assert!(dynamic.contains("NODELETE") && !dynamic.contains("libfabric"), "{dynamic}");
+}

@@ -1,0 +1,131 @@
+/* Ends of life: closing, forking, exiting and dying. */
+#include "harness.h"
+
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+/* Forks into a parent with node a and a child with node b, each the other's peer. Returns as fork does. */
+static pid_t split(void)
+{
+    int sockets[2];
+    OK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets));
+    pid_t child = fork();
+    CHECK(child >= 0);
+    if (!child)
+        OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
+    struct node *node = child ? &a : &b;
+    char name[NAME_LEN];
+    *node = open_node((struct options){0});
+    close(sockets[!!child]);
+    EQUAL(write(sockets[!child], node->name, NAME_LEN), NAME_LEN);
+    EQUAL(read(sockets[!child], name, NAME_LEN), NAME_LEN);
+    node->peer = insert(node, name);
+    return child;
+}
+
+static void expect_status(pid_t child, int expected)
+{
+    int status;
+    EQUAL(waitpid(child, &status, 0), child);
+    EQUAL(status, expected);
+}
+
+void test_closing_is_silent(void)
+{
+    open_pair((struct options){0});
+    OK(fi_trecv(b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+    OK(fi_close(&b.ep->fid));
+    b.ep = NULL;
+    expect_empty(b.rx);
+}
+
+void test_forked_child_is_harmless(void)
+{
+    open_pair((struct options){.counters = true});
+    settle();
+    pid_t child = fork();
+    if (!child) {
+        EQUAL(fi_tinject(a.ep, "c", 1, a.peer, 1), -FI_EOPBADSTATE);
+        EQUAL(fi_trecv(b.ep, NULL, 0, NULL, b.peer, 1, 0, NULL), -FI_EOPBADSTATE);
+        EQUAL(fi_cq_read(b.rx, &(struct fi_cq_tagged_entry){0}, 1), -FI_EOPBADSTATE);
+        EQUAL(fi_cntr_read(b.received), 0);
+        OK(fi_close(&a.ep->fid));
+        OK(fi_close(&a.domain->fid));
+        /* Domains of its own work, and exit finds b's still open. */
+        open_pair((struct options){0});
+        settle();
+        exit(0);
+    }
+    expect_status(child, 0);
+    char in = 0;
+    OK(fi_tinject(a.ep, "p", 1, a.peer, 1));
+    OK(fi_trecv(b.ep, &in, 1, NULL, b.peer, 1, 0, &in));
+    completed(b.rx, &in);
+    EQUAL(in, 'p');
+}
+
+/* The child exits at once, with no connection open yet and nothing closed. */
+void test_exit_drains(void)
+{
+    enum { COUNT = 20 };
+    pid_t child = split();
+    if (!child) {
+        for (int i = 0; i < COUNT; i++)
+            OK(fi_tinject(b.ep, &i, sizeof i, b.peer, 1));
+        exit(0);
+    }
+    expect_status(child, 0);
+    for (int i = 0, in; i < COUNT; i++) {
+        OK(fi_trecv(a.ep, &in, sizeof in, NULL, a.peer, 1, 0, &in));
+        completed(a.rx, &in);
+        EQUAL(in, i);
+    }
+}
+
+/* Reads a failure that is the peer's, into the caller's buffer if there is one, and checks its text. */
+static void expect_peer_failure(struct fid_cq *cq, void *context, char *buffer, size_t room)
+{
+    struct fi_cq_err_entry entry = {.err_data = buffer, .err_data_size = room};
+    char text[512];
+    EQUAL(fi_cq_sread(cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, -1), -FI_EAVAIL);
+    EQUAL(fi_cq_readerr(cq, &entry, 0), 1);
+    EQUAL(entry.op_context, context);
+    CHECK(entry.err == FI_ECONNRESET || entry.err == FI_EHOSTUNREACH || entry.err == FI_ECONNABORTED);
+    EQUAL(fi_cq_strerror(cq, entry.prov_errno, entry.err_data, text, sizeof text), text);
+    OK(strncmp(text, "fi_addr 0: ", 11));
+    EQUAL(entry.err_data_size, strlen(text) + 1);
+    CHECK(buffer ? entry.err_data == buffer && entry.err_data_size == room : entry.err_data_size > 20);
+}
+
+void test_killed_peer(void)
+{
+    pid_t child = split();
+    if (!child)
+        for (;;)
+            pause();
+    char *out = patterned(LONG_LEN, 0), short_text[16];
+    OK(fi_tsendmsg(a.ep, &(struct fi_msg_tagged){.addr = a.peer}, FI_DELIVERY_COMPLETE));
+    completed(a.tx, NULL);
+    OK(fi_tsend(a.ep, out, LONG_LEN, NULL, a.peer, 1, out));
+    OK(fi_trecv(a.ep, NULL, 0, NULL, a.peer, 1, 0, CONTEXT(1)));
+    OK(kill(child, SIGKILL));
+    expect_status(child, SIGKILL);
+    expect_peer_failure(a.tx, out, NULL, 0);
+    expect_peer_failure(a.rx, CONTEXT(1), short_text, sizeof short_text);
+
+    /* Later operations are accepted, and fail the same way. */
+    for (int i = 0; i < 2; i++) {
+        OK(fi_tsend(a.ep, out, LONG_LEN, NULL, a.peer, 1, out));
+        expect_peer_failure(a.tx, out, NULL, 0);
+    }
+    OK(fi_trecv(a.ep, NULL, 0, NULL, a.peer, 1, 0, CONTEXT(2)));
+    expect_peer_failure(a.rx, CONTEXT(2), NULL, 0);
+
+    /* Other peers are still served. */
+    b = open_node((struct options){0});
+    a.peer = insert(&a, b.name);
+    settle();
+}
