@@ -50,6 +50,11 @@ void test_getinfo(void)
     size_t inject_size = info->tx_attr->inject_size;
     fi_freeinfo(info);
 
+    /* Intel MPI asks for an interface from before registration modes were bits. */
+    OK(fi_getinfo(FI_VERSION(1, 4), NULL, NULL, 0, NULL, &info));
+    EQUAL(info->domain_attr->mr_mode, FI_MR_SCALABLE);
+    fi_freeinfo(info);
+
     REFUSES(caps = FI_RMA);
     REFUSES(caps = FI_ATOMIC);
     REFUSES(caps = FI_TAGGED | FI_HMEM);

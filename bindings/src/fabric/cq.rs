@@ -226,6 +226,7 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
         enter(cq, |cq| {
             require(!out.is_null(), FI_EINVAL)?;
             let taken = cq.domain.poll(|access| {
+                let has_size = access.sink().api_version >= version(1, 5);
                 let queue = &mut access.sink().queues[cq.key];
                 let (entry, failure) = queue.take_failure()?;
                 let (errno, excess, text) = match &failure {
@@ -240,12 +241,15 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
                 (*out).prov_errno = errno as c_int;
                 // Open MPI reuses its entry, and so passes the queue's own buffer back in.
                 let own = queue.text.as_mut_ptr();
-                let mut room = (*out).err_data_size;
+                let mut room = if has_size { (*out).err_data_size } else { 0 };
                 if room == 0 || (*out).err_data == own.cast() {
                     (*out).err_data = if text.is_some() { own.cast() } else { std::ptr::null_mut() };
                     room = MAX_ERROR_TEXT;
                 }
-                (*out).err_data_size = text.map_or(0, |text| write_text(text.as_bytes(), (*out).err_data.cast(), room));
+                let size = text.map_or(0, |text| write_text(text.as_bytes(), (*out).err_data.cast(), room));
+                if has_size {
+                    (*out).err_data_size = size;
+                }
                 Some(1_usize)
             });
             taken.ok_or(Errno(FI_EAGAIN))

@@ -23,9 +23,8 @@ static OPS: fi_ops_domain = table!(fi_ops_domain {
     scalable_ep, poll_open, stx_ctx, srx_ctx, query_atomic, query_collective, endpoint2,
 });
 
-/// Opens a domain, which holds `fabric` until it is closed.
-pub fn open(fabric: Arc<()>, context: *mut c_void) -> Result<*mut fid_domain> {
-    let domain = Arc::new(Domain::open(&info::settings()?, Objects::new(fabric)).map_err(|error| {
+pub fn open(objects: Objects, context: *mut c_void) -> Result<*mut fid_domain> {
+    let domain = Arc::new(Domain::open(&info::settings()?, objects).map_err(|error| {
         complain(format_args!("cannot open a domain: {error}"));
         Errno::from(error)
     })?);

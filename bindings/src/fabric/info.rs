@@ -42,8 +42,9 @@ const PLAIN_TAG_FORMAT: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 /// libfabric's private flag by which `ofi_rxm` and `ofi_rxd` look for providers to put themselves on top of.
 const CORE_PROVIDERS_ONLY: u64 = 1 << 59;
 
-/// `FI_MR_BASIC` and `FI_MR_SCALABLE`, which are whole modes rather than bits, and are answered in kind.
-const OLD_MR_MODES: [c_int; 2] = [1, 2];
+/// Whole registration modes, from before 1.5 made them bits. Newer headers hide them from bindgen.
+const MR_BASIC: c_int = 1;
+const MR_SCALABLE: c_int = 2;
 
 /// The size of each structure handed out. A newer libfabric copies its own, longer ones, and finds zeros there.
 const ROOM: usize = 1024;
@@ -89,10 +90,9 @@ pub unsafe extern "C" fn getinfo(
     boundary(|| {
         require(flags & CORE_PROVIDERS_ONLY == 0, FI_ENODATA)?;
         settings()?;
-        check(asked_version >= version(1, 5), "an interface version before 1.5")?;
         check(node.is_null() && service.is_null(), "a node or service")?;
         // SAFETY: the caller's contract makes the hints readable and `out` writable.
-        unsafe { out.write(Info::read(hints)?.answer()?.allocate()?) };
+        unsafe { out.write(Info::read(hints)?.answer(asked_version)?.allocate()?) };
         Ok(())
     })
 }
@@ -143,7 +143,7 @@ impl Info {
         }
     }
 
-    fn answer(&self) -> Result<Self> {
+    fn answer(&self, asked_version: u32) -> Result<Self> {
         check((self.top.caps | self.tx.caps | self.rx.caps | self.domain.caps) & !CAPS == 0, "other capabilities")?;
         check(self.top.addr_format == FI_FORMAT_UNSPEC, "an address format")?;
         check(self.top.src_addr.is_null() && self.top.dest_addr.is_null(), "a source or destination address")?;
@@ -157,7 +157,7 @@ impl Info {
             tx: transmit_side(&self.tx, caps)?,
             rx: receive_side(&self.rx, caps)?,
             ep: endpoint(&self.ep)?,
-            domain: domain(&self.domain)?,
+            domain: domain(&self.domain, asked_version)?,
             fabric: fi_fabric_attr::default(),
         })
     }
@@ -236,7 +236,7 @@ fn endpoint(hints: &fi_ep_attr) -> Result<fi_ep_attr> {
     })
 }
 
-fn domain(hints: &fi_domain_attr) -> Result<fi_domain_attr> {
+fn domain(hints: &fi_domain_attr, asked_version: u32) -> Result<fi_domain_attr> {
     check(hints.cq_data_size <= size_of::<u64>(), "more than 8 bytes of immediate data")?;
     check(hints.max_ep_tx_ctx.max(hints.max_ep_rx_ctx) <= 1, "scalable endpoints")?;
     check(hints.max_ep_stx_ctx | hints.max_ep_srx_ctx == 0, "shared contexts")?;
@@ -246,7 +246,11 @@ fn domain(hints: &fi_domain_attr) -> Result<fi_domain_attr> {
         control_progress: or(hints.control_progress, FI_PROGRESS_AUTO),
         resource_mgmt: FI_RM_ENABLED,
         av_type: or(hints.av_type, FI_AV_TABLE),
-        mr_mode: if OLD_MR_MODES.contains(&hints.mr_mode) { hints.mr_mode } else { 0 },
+        mr_mode: match hints.mr_mode {
+            MR_BASIC | MR_SCALABLE => hints.mr_mode,
+            _ if asked_version < version(1, 5) => MR_SCALABLE,
+            _ => 0,
+        },
         mr_key_size: size_of::<u64>(),
         cq_data_size: size_of::<u64>(),
         cq_cnt: hints.cq_cnt.max(PLENTY),

@@ -20,6 +20,9 @@ pub struct Objects {
     pub queues: Slab<Queue>,
     pub counters: Slab<Counter>,
     pub vectors: Slab<AddressVector>,
+    /// The interface version that the application asked for.
+    pub api_version: u32,
+    /// Keeps the fabric from closing.
     _fabric: Arc<()>,
 }
 
@@ -63,12 +66,13 @@ impl Operation {
 }
 
 impl Objects {
-    pub fn new(fabric: Arc<()>) -> Self {
+    pub fn new(fabric: Arc<()>, api_version: u32) -> Self {
         Self {
             endpoints: Slab::new(),
             queues: Slab::new(),
             counters: Slab::new(),
             vectors: Slab::new(),
+            api_version,
             _fabric: fabric,
         }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::error::{boundary, require};
 use super::handle::header;
+use super::objects::Objects;
 use super::sys::*;
 use super::table::{pointer, table};
 use super::{domain, info};
@@ -86,7 +87,8 @@ unsafe extern "C" fn open_domain(
     // SAFETY: this table is only on fabrics boxed above, and the caller's contract makes `out` writable.
     boundary(|| unsafe {
         require(!out.is_null(), FI_EINVAL)?;
-        out.write(domain::open((*fabric.cast::<Fabric>()).users.clone(), context)?);
+        let fabric = &*fabric.cast::<Fabric>();
+        out.write(domain::open(Objects::new(fabric.users.clone(), fabric.descriptor.api_version), context)?);
         Ok(())
     })
 }
