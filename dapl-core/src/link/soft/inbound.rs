@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use super::outbound::{Origin, Outgoing};
+use super::outbound::{Awaited, Origin, Outgoing};
 use super::{Loan, Regions, VERDICTS, Work};
 use crate::buffer::Span;
 use crate::engine::{Buffer, Event, Handler, Head};
@@ -119,7 +119,8 @@ impl<H: Handler> Receiver<'_, H> {
                 return self.land(Purpose::Write { key: key as u32 }, region, len, part);
             }
             Some(FrameKind::Reply) => {
-                let request = self.work.awaited.front_mut().filter(|request| request.destination.len() == len);
+                let fits = |request: &&mut Awaited| request.is_sent && request.destination.len() == len;
+                let request = self.work.awaited.front_mut().filter(fits);
                 let request = request.ok_or_else(|| End::malformed("a reply that fits no request"))?;
                 let destination = mem::replace(&mut request.destination, Buffer::empty());
                 return self.land(Purpose::Reply, destination, len, part);

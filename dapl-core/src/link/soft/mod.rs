@@ -4,6 +4,8 @@ mod inbound;
 mod loan;
 mod outbound;
 mod regions;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 use std::collections::VecDeque;
 

@@ -15,8 +15,10 @@ pub(super) struct Outgoing {
 /// Whose memory a frame's body is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Origin {
-    /// The frame's own, or a request's that completes on its reply.
+    /// The frame's own.
     Other,
+    /// The oldest unsent request's, which completes on its reply.
+    Request,
     /// The operation with this cookie, which completes once the pipe has taken the frame.
     Operation(u64),
     Region(u32),
@@ -35,6 +37,8 @@ pub(super) struct Awaited {
     pub cookie: u64,
     /// Takes the reply's body.
     pub destination: Buffer,
+    /// Whether the pipe has taken all of it. Until then no reply may complete it, as that frees its memory.
+    pub is_sent: bool,
 }
 
 impl Awaited {
@@ -94,10 +98,11 @@ impl QueuePair {
         };
         let reads = matches!(kind, FrameKind::Read | FrameKind::Pull);
         let (body, destination) = if reads { (Buffer::empty(), local) } else { (local, Buffer::empty()) };
-        self.work.awaited.push_back(Awaited { kind, cookie, destination });
         let frame = Frame { kind, head };
-        if let Err(progress) = self.write_now(commons, &frame, &body) {
-            self.enqueue(frame, body, progress, Origin::Other);
+        let written = self.write_now(commons, &frame, &body);
+        self.work.awaited.push_back(Awaited { kind, cookie, destination, is_sent: written.is_ok() });
+        if let Err(progress) = written {
+            self.enqueue(frame, body, progress, Origin::Request);
         }
     }
 
@@ -159,8 +164,15 @@ impl QueuePair {
                 break;
             }
             moved = true;
-            if let Some(cookie) = self.work.queue.pop_front().and_then(|sent| sent.cookie()) {
-                commons.events.push_back(Event::Completion { context: self.work.context, cookie, status: Ok(()) });
+            match self.work.queue.pop_front().map(|sent| sent.origin) {
+                Some(Origin::Operation(cookie)) => {
+                    commons.events.push_back(Event::Completion { context: self.work.context, cookie, status: Ok(()) });
+                }
+                Some(Origin::Request) => {
+                    let oldest_unsent = self.work.awaited.partition_point(|request| request.is_sent);
+                    self.work.awaited[oldest_unsent].is_sent = true;
+                }
+                _ => {}
             }
         }
         if let Pipe::Stream(pipe) = &mut self.pipe {

@@ -1,0 +1,45 @@
+//! The queue pair against a peer that breaks the protocol.
+
+use std::net::Ipv4Addr;
+
+use zerocopy::IntoBytes;
+
+use super::*;
+use crate::LinkKind;
+use crate::address::Route;
+use crate::engine::{Adapter, Head, Loan};
+use crate::link::stream::StreamPipe;
+use crate::net::{Net, Os, Token};
+
+struct Deaf;
+
+impl Handler for Deaf {
+    fn arrived(&mut self, _: u64, _: &Head, _: &mut Loan<'_>) -> Result<(), DtoError> {
+        Ok(())
+    }
+
+    fn landed(&mut self, _: u64, _: Buffer) {}
+
+    fn event(&mut self, _: &mut Adapter, _: Event) {}
+}
+
+#[test]
+fn a_reply_cannot_complete_a_request_whose_body_is_still_being_sent() {
+    let net = Net::Os(Os::new().unwrap());
+    let (listener, qualifier) = net.listen(LinkKind::Shm, 0).unwrap();
+    let socket = net.dial(Route { link: LinkKind::Shm, ip: Ipv4Addr::LOCALHOST.into() }, qualifier).unwrap();
+    let peer = listener.accept().unwrap();
+    let (events, regions, scratch) = Default::default();
+    let mut commons = Commons { net, events, regions, pool: None, scratch, pass: 0 };
+    let ep = EpId::default();
+    let mut pair = QueuePair::new(Pipe::Stream(StreamPipe::new(socket, Token::Endpoint(ep), &[])), ep, 0, 0);
+
+    let more_than_a_socket_holds = vec![0; 32 << 20].into_boxed_slice();
+    pair.request(&mut commons, Request::Send(Head::default()), more_than_a_socket_holds.into(), 0);
+    let lead = Frame { kind: FrameKind::Reply, head: Head::default() }.lead(0);
+    peer.write([lead.to_le(), 0, 0, 0].as_bytes()).unwrap();
+
+    let end = pair.receive(&mut commons, &mut Deaf);
+    assert!(matches!(&end, Err(End::Broken(breakage)) if breakage.status == DtoError::BadResponse), "{end:?}");
+    assert!(commons.events.is_empty());
+}
