@@ -1,5 +1,7 @@
 //! The DAT model over shared memory and TCP: reliable connections, registered memory, transfers and events.
 //!
+//! Open an [`Ia`], then make a [`Pz`], [`Lmr`]s, an [`Evd`] and an [`Ep`] on it; a [`Psp`] listens for other endpoints.
+//!
 //! [`engine`] is the layer under the DAT objects. A library that wants arrivals lent to it where they lie, as
 //! `hawser-transport` does, installs its own handler there.
 

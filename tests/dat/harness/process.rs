@@ -1,0 +1,91 @@
+//! Other processes, made by running the current test again with a role.
+
+use std::env;
+use std::io::{self, Read};
+use std::process::{self, Child, Command, Stdio};
+
+use dapl_core::{ConnectionEvent, IaAddress, Psp, Target};
+
+use super::{Side, World};
+
+const ALONE: &str = "DAT_TEST_ALONE";
+const DIAL: &str = "DAT_TEST_DIAL";
+
+fn this_test(world: &World) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([world.name, "--exact"]);
+    command
+}
+
+/// Runs `body` where no other test opens descriptors, starts threads or forks.
+pub fn in_own_process(world: &World, body: impl FnOnce()) {
+    if env::var_os(ALONE).is_some() || world.network.is_some() {
+        return body();
+    }
+    let output = this_test(world).env(ALONE, "1").output().unwrap();
+    let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && report.contains(" 1 passed"), "{}: {report}", output.status);
+}
+
+/// A connected peer that can be stopped or killed. It posts nothing.
+pub enum FarPeer<'w> {
+    Process(Child),
+    Simulated(Side<'w>),
+}
+
+impl<'w> FarPeer<'w> {
+    /// Must come first in its test: in the peer's process it does not return.
+    pub fn connect(world: &'w World) -> (Side<'w>, Self) {
+        if world.network.is_some() {
+            let (peer, near) = world.pair();
+            return (near, Self::Simulated(peer));
+        }
+        let near = world.node().side();
+        if let Ok(target) = env::var(DIAL) {
+            let (address, qualifier): (Vec<u8>, u16) = serde_json::from_str(&target).unwrap();
+            let target = Target { address: IaAddress::from_bytes(&address).unwrap(), qualifier, secret: None };
+            near.ep.connect(&target, &[], None).unwrap();
+            // The helper thread serves the connection until the test closes this pipe or dies.
+            io::stdin().read_to_end(&mut Vec::new()).unwrap();
+            process::exit(0);
+        }
+        let psp = Psp::new(&near.ia, &near.requests, None, None).unwrap();
+        let Target { address, qualifier, .. } = world.target(&psp);
+        let target = serde_json::to_string(&(&address.to_bytes()[..], qualifier)).unwrap();
+        let mut command = this_test(world);
+        let peer =
+            Self::Process(command.env(DIAL, target).stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap());
+        near.request().accept(&near.ep, &[]).unwrap();
+        assert_is!(near.connection_event(), ConnectionEvent::Established(_));
+        (near, peer)
+    }
+
+    /// It stays connected, and answers nothing from now on.
+    pub fn stop(&self) {
+        match self {
+            Self::Simulated(side) => side.world.network.as_ref().unwrap().silence(side.ia.address()),
+            // SAFETY: plain system calls on a child that has not been reaped.
+            Self::Process(child) => unsafe {
+                let pid = child.id() as libc::pid_t;
+                assert_eq!(libc::kill(pid, libc::SIGSTOP), 0);
+                assert_eq!(libc::waitpid(pid, &mut 0, libc::WUNTRACED), pid);
+            },
+        }
+    }
+
+    pub fn kill(&mut self) {
+        match self {
+            Self::Simulated(side) => side.world.network.as_ref().unwrap().kill(side.ia.address()),
+            Self::Process(child) => child.kill().unwrap(),
+        }
+    }
+}
+
+impl Drop for FarPeer<'_> {
+    fn drop(&mut self) {
+        if let Self::Process(child) = self {
+            child.kill().unwrap();
+            child.wait().unwrap();
+        }
+    }
+}
