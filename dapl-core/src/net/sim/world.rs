@@ -149,7 +149,8 @@ impl World {
                 return false;
             };
             let readable = !socket.inbox.is_empty() || !socket.backlog.is_empty() || socket.end.is_some();
-            let writable = interest == Interest::ReadWrite && socket.peer.is_some() && socket.unread < WINDOW;
+            // As in a kernel, a little room wakes nobody. Short writes would otherwise split packets ever smaller.
+            let writable = interest == Interest::ReadWrite && socket.peer.is_some() && socket.unread <= WINDOW / 2;
             ready.extend((readable || writable).then_some(Ready { token, readable, writable }));
             readable || writable
         });
@@ -257,4 +258,25 @@ impl World {
     fn socket(&mut self, id: SocketId) -> io::Result<&mut Socket> {
         self.sockets.get_mut(&id).ok_or(ErrorKind::NotConnected.into())
     }
+}
+
+#[test]
+fn short_writes_do_not_grind_a_long_transfer_into_tiny_packets() {
+    let mut world = World::new(0, Faults { short_writes: true, ..Faults::default() });
+    let (_, ip) = world.add_host();
+    let (listener, port) = world.listen(ip, 0).unwrap();
+    let writer = world.dial(ip, ip, port);
+    world.advance();
+    let reader = world.accept(listener).unwrap();
+    world.watch(writer, Some((Token::Endpoint(Default::default()), Interest::ReadWrite))).unwrap();
+    let (mut bytes, mut ready, mut moved) = (vec![0; WINDOW], Vec::new(), 0);
+    for _ in 0..2000 {
+        world.ready(ip, &mut ready);
+        if ready.pop().is_some() {
+            while world.write(writer, &[IoSlice::new(&bytes)]).is_ok() {}
+        }
+        world.advance();
+        moved += world.read(reader, &mut [IoSliceMut::new(&mut bytes)]).unwrap();
+    }
+    assert!(moved > 2000 * 10_000, "{moved} bytes");
 }
