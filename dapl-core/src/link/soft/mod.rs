@@ -105,7 +105,7 @@ impl QueuePair {
     /// Tells the peer if it can, fails all work, and raises the connection's last event.
     pub fn close(mut self, commons: &mut Commons, end: End) -> Pipe {
         let parting = match &end {
-            End::Disconnected => (!self.work.heard_goodbye).then_some((FrameKind::Abort, 0)),
+            End::Disconnected => (!self.work.has_parted()).then_some((FrameKind::Abort, 0)),
             End::Broken(breakage) => VERDICTS
                 .iter()
                 .position(|verdict| Some(*verdict) == breakage.verdict)
@@ -142,6 +142,11 @@ impl QueuePair {
 }
 
 impl Work {
+    /// Whether both sides have said goodbye.
+    fn has_parted(&self) -> bool {
+        self.farewell == Farewell::Said && self.heard_goodbye
+    }
+
     fn drain(&mut self) {
         if self.farewell == Farewell::NotAsked {
             self.farewell = Farewell::Due;

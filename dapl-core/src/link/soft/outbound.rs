@@ -147,8 +147,7 @@ impl QueuePair {
             self.work.queue.push_back(Outgoing::control(Frame { kind: FrameKind::Goodbye, head: Head::default() }));
         }
         let moved = self.transmit(commons);
-        let parted = self.work.farewell == Farewell::Said && self.work.heard_goodbye;
-        if parted && self.work.queue.is_empty() && !self.pipe.holds_bytes() {
+        if self.work.has_parted() && self.work.queue.is_empty() && !self.pipe.holds_bytes() {
             Err(End::Disconnected)
         } else {
             Ok(moved)
