@@ -37,7 +37,8 @@ impl Buffer {
     ///
     /// # Safety
     /// Until the buffer is dropped, or the operation it was given to completes, any thread may read the memory, and
-    /// write it if the buffer is used as a destination. Nothing else may write it, or read a destination, meanwhile.
+    /// write it if the buffer is used as a destination. Nothing else may write it, or read a destination, meanwhile,
+    /// except through raw pointers while it holds the engine: only a grant's memory is touched at other times.
     #[inline]
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
         Self { start, len, shape: Shape::Lent }
