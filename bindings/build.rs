@@ -30,8 +30,8 @@ mod fabric {
     struct WideFlags;
 
     impl ParseCallbacks for WideFlags {
-        fn int_macro(&self, name: &str, _value: i64) -> Option<IntKind> {
-            let is_error_number = name.starts_with("FI_E");
+        fn int_macro(&self, name: &str, value: i64) -> Option<IntKind> {
+            let is_error_number = name.starts_with("FI_E") && value < 1024;
             Some(if is_error_number { IntKind::U32 } else { IntKind::U64 })
         }
     }

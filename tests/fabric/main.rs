@@ -99,12 +99,17 @@ on_each_link! {
         queue_outgrows_its_size, failures_keep_their_place, blocking_read, signal, counters, counter_wait,
         removed_index_is_reused, threads, closing_is_silent, forked_child_is_harmless,
     }
-    failing { killed_peer, exit_drains }
+    failing { killed_peer, closed_peer, exit_drains }
 }
 
 #[test]
 fn getinfo_answers_and_refuses() {
     assert_eq!(run("getinfo", "shm,tcp"), "");
+}
+
+#[test]
+fn short_messages_allocate_nothing() {
+    assert_eq!(run("no_allocation", "shm"), "");
 }
 
 #[test]

@@ -42,6 +42,26 @@ void test_closing_is_silent(void)
     expect_empty(b.rx);
 }
 
+/* As when one MPI rank finalizes while another still listens for it. */
+void test_closed_peer(void)
+{
+    open_pair((struct options){0});
+    settle();
+    OK(fi_trecv(b.ep, NULL, 0, NULL, b.peer, 1, 0, CONTEXT(1)));
+    close_node(&a);
+    OK(fi_tsendmsg(b.ep, &(struct fi_msg_tagged){.addr = b.peer}, FI_MATCH_COMPLETE));
+    failed(b.tx, NULL, FI_ESHUTDOWN);
+
+    OK(fi_trecv(b.ep, NULL, 0, NULL, b.peer, 1, 0, CONTEXT(2)));
+    OK(fi_trecvmsg(b.ep, &(struct fi_msg_tagged){.addr = b.peer, .context = CONTEXT(3)}, FI_PEEK));
+    failed(b.rx, CONTEXT(3), FI_ENOMSG);
+    for (int i = 1; i <= 2; i++) {
+        OK(fi_cancel(&b.ep->fid, CONTEXT(i)));
+        failed(b.rx, CONTEXT(i), FI_ECANCELED);
+    }
+    EQUAL(fi_cancel(&b.ep->fid, CONTEXT(1)), -FI_ENOENT);
+}
+
 void test_forked_child_is_harmless(void)
 {
     open_pair((struct options){.counters = true});

@@ -2,11 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 
-use hawser_transport::raw::EndpointId;
+use hawser_transport::raw::{EndpointId, Sink};
 use hawser_transport::{Error, Peer};
 
 use super::error::{Errno, Result, complain, require};
 use super::handle::{self, Access, Domain, enter, header};
+use super::objects::Operation;
 use super::output::write_bytes;
 use super::sys::*;
 use super::table::{pointer, table};
@@ -48,6 +49,9 @@ pub struct Endpoint {
     phase: Phase,
     /// The peers used so far, by `fi_addr_t`.
     peers: Vec<Option<Peer>>,
+    /// Receives from peers that have closed their endpoints. They wait to be canceled rather than fail, because a
+    /// correct MPI program may still have one posted when the other rank finalizes.
+    pub unanswerable: Vec<Operation>,
 }
 
 impl Endpoint {
@@ -162,9 +166,9 @@ pub fn drain(domain: &Domain, key: usize) {
         (endpoint.tx, endpoint.rx) = (Side::new(0), Side::new(0));
         Some(endpoint.id)
     });
-    if let Some(Err(error)) = id.map(|id| domain.close_endpoint(id)) {
-        // The endpoint is gone either way, and an MPI that sees `fi_close` fail aborts a job that has finished.
-        tracing::warn!("an endpoint closed before all of its sends were delivered: {error}");
+    if let Some(id) = id {
+        // What could not be delivered has been logged, and the endpoint is gone either way.
+        let _ = domain.close_endpoint(id);
     }
 }
 
@@ -211,6 +215,7 @@ fn add(access: &mut Access, caps: u64, tx: Side, rx: Side) -> Result<usize> {
         caps,
         phase,
         peers: Vec::new(),
+        unanswerable: Vec::new(),
     }))
 }
 
@@ -336,8 +341,15 @@ unsafe extern "C" fn cancel(ep: *mut fid, context: *mut c_void) -> isize {
     unsafe {
         enter(ep.cast::<fid_ep>(), |ep| {
             ep.domain.with(|access| {
-                let id = access.sink().endpoints[ep.key].id;
-                require(access.cancel(id, |operation| operation.context == context.addr()), FI_ENOENT)
+                let is_it = |operation: &Operation| operation.context == context.addr();
+                let Endpoint { id, ref mut unanswerable, .. } = access.sink().endpoints[ep.key];
+                let Some(position) = unanswerable.iter().position(is_it) else {
+                    return require(access.cancel(id, is_it), FI_ENOENT);
+                };
+                let operation = unanswerable.swap_remove(position);
+                access.sink().received(operation, None, Err(Error::Canceled), true);
+                access.notify();
+                Ok(())
             })
         })
     }

@@ -43,6 +43,11 @@ impl From<Error> for Errno {
     }
 }
 
+/// What became of the peer, if `error` is a peer's.
+pub fn peer_failure(error: &Error) -> Option<FailureKind> {
+    if let Error::Peer(failure) = error { Some(failure.kind) } else { None }
+}
+
 /// Fails with `errno` unless `condition` holds.
 #[inline(always)]
 pub fn require(condition: bool, errno: u32) -> Result {

@@ -4,14 +4,14 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use hawser_transport::raw::Sink;
-use hawser_transport::{Error, Status};
+use hawser_transport::{Error, FailureKind, Status};
 use slab::Slab;
 
 use super::av::AddressVector;
 use super::counter::Counter;
 use super::cq::{Entry, Failure, Queue};
 use super::endpoint::{Endpoint, Side};
-use super::error::Errno;
+use super::error::{Errno, peer_failure};
 use super::sys::*;
 
 /// Everything opened on one domain.
@@ -142,6 +142,9 @@ impl Sink for Objects {
             entry.flags &= !FI_MULTI_RECV;
         }
         if let Err(error) = result {
+            if status.is_none() && peer_failure(&error) == Some(FailureKind::Closed) {
+                return self.endpoints[operation.endpoint as usize].unanswerable.push(operation);
+            }
             return self.fail(operation, side, entry, error);
         }
         match status {

@@ -3,12 +3,12 @@
 use std::ffi::c_void;
 
 use hawser_transport::raw::{Claim, Sink};
-use hawser_transport::{Error, Selector, Status};
+use hawser_transport::{Error, FailureKind, Selector, Status};
 
 use super::buffer::Memory;
 use super::cq::{Entry, Failure};
 use super::endpoint;
-use super::error::{Errno, Result, require};
+use super::error::{Errno, Result, peer_failure, require};
 use super::handle::{Access, enter};
 use super::objects::Operation;
 use super::sys::*;
@@ -98,8 +98,11 @@ fn report_peek(
     let side = objects.endpoints[key].rx;
     match found {
         Some(Ok(status)) => objects.report(side, Entry { len: status.message_len, ..operation.entry(Some(&status)) }),
-        Some(Err(error)) => return refused(access, operation, error),
-        None => objects.report_failure(side, operation.entry(None), Failure::NoMessage),
+        // A correct MPI program may probe a rank that has finalized, and one never contacted is then unreachable.
+        Some(Err(error)) if !matches!(peer_failure(&error), Some(FailureKind::Closed | FailureKind::Unreachable)) => {
+            return refused(access, operation, error);
+        }
+        _ => objects.report_failure(side, operation.entry(None), Failure::NoMessage),
     }
     access.notify();
     Ok(())
@@ -120,8 +123,7 @@ pub unsafe fn take_claimed(ep: *mut fid_ep, memory: impl Memory, context: *mut c
                 let reported = (flags | side.forced_flags) & FI_COMPLETION;
                 let operation = Operation::new(ep.key, context, FI_RECV | FI_TAGGED | reported);
                 if flags & FI_DISCARD == 0 {
-                    let posted = access.receive_claimed(claim, memory.lend()?, operation);
-                    return posted.or_else(|error| refused(access, operation, error));
+                    return Ok(access.receive_claimed(claim, memory.lend()?, operation)?);
                 }
                 access.discard(claim)?;
                 if reported != 0 {

@@ -1,0 +1,62 @@
+/* What a short message costs. This file stands in for glibc's allocator, to count its calls. */
+#include "harness.h"
+
+void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);
+
+static _Thread_local size_t allocations;
+
+void *malloc(size_t size)
+{
+    allocations++;
+    return __libc_malloc(size);
+}
+
+void *calloc(size_t count, size_t size)
+{
+    allocations++;
+    return __libc_calloc(count, size);
+}
+
+void *realloc(void *old, size_t size)
+{
+    allocations++;
+    return __libc_realloc(old, size);
+}
+
+/* Polls both domains, as two ranks would, until `cq` has something. */
+static void spin(struct fid_cq *cq, struct fid_cq *other, ssize_t expected)
+{
+    ssize_t result;
+    do
+        fi_cq_read(other, NULL, 0);
+    while ((result = fi_cq_read(cq, &(struct fi_cq_tagged_entry){0}, 1)) == -FI_EAGAIN);
+    EQUAL(result, expected);
+}
+
+/* The calls that an MPI makes for a send, an isend and a probe. */
+static void round_of_calls(void)
+{
+    char in[2][8];
+    OK(fi_trecv(b.ep, in[0], 8, NULL, b.peer, 1, 0, NULL));
+    OK(fi_trecv(b.ep, in[1], 8, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+    OK(fi_tinjectdata(a.ep, "message", 8, 0, a.peer, 1));
+    OK(fi_tsenddata(a.ep, "message", 8, NULL, 0, a.peer, 1, NULL));
+    spin(a.tx, b.tx, 1);
+    spin(b.rx, a.rx, 1);
+    spin(b.rx, a.rx, 1);
+    OK(fi_trecvmsg(b.ep, &(struct fi_msg_tagged){.addr = b.peer}, FI_PEEK));
+    EQUAL(fi_cq_readerr(b.rx, &(struct fi_cq_err_entry){0}, 0), 1);
+}
+
+/* A helper thread that steps in may cause a few, so the bound is far below one a round rather than zero. */
+void test_no_allocation(void)
+{
+    enum { ROUNDS = 10000 };
+    open_pair((struct options){0});
+    round_of_calls();
+    CHECK(allocations > 0);
+    allocations = 0;
+    for (int i = 0; i < ROUNDS; i++)
+        round_of_calls();
+    EQUAL(allocations / (ROUNDS / 100), 0);
+}
