@@ -110,6 +110,16 @@ impl<C: Copy> Inbox<C> {
         self.early_cost * UNIT
     }
 
+    /// The unmatched receives: each one's queue and key, its pattern, and its context.
+    pub fn receives(&self) -> impl Iterator<Item = ((usize, Key), Pattern, C)> {
+        self.posted.iter().enumerate().flat_map(move |(queue, posted)| {
+            posted.iter().map(move |(key, &pattern, receive)| match *receive {
+                Receive::One(_, context) => ((queue, key), pattern, context),
+                Receive::Many(shelf) => ((queue, key), pattern, self.shelves[shelf].context),
+            })
+        })
+    }
+
     /// The oldest receive that matches.
     #[inline(always)]
     pub fn take_receive(&mut self, arrival: &Arrival) -> Option<Taken<C>> {

@@ -7,7 +7,7 @@ use dapl_core::engine::{Adapter, Buffer};
 use super::Protocol;
 use super::inbox::{Receive, Shelf, Taken, pattern};
 use super::peer::Tie;
-use crate::matching::Pattern;
+use crate::matching::{Key, Pattern};
 use crate::raw::{Claim, EndpointId, Sink};
 use crate::{Error, Selector, Status};
 
@@ -85,7 +85,7 @@ impl<S: Sink> Protocol<S> {
         let (queue, pattern) = pattern(selector);
         self.endpoints[id.index as usize].inbox.posted[queue].push(pattern, receive);
         if let Err(error) = self.expect(adapter, selector) {
-            self.fail_receives(id.index as usize, &error, |posted, _| posted.source == pattern.source);
+            self.fail_receives(id.index as usize, &error, |posted| posted.source == pattern.source);
         }
     }
 
@@ -152,15 +152,10 @@ impl<S: Sink> Protocol<S> {
     }
 
     pub fn cancel(&mut self, id: EndpointId, mut is_it: impl FnMut(&S::Context) -> bool) -> bool {
-        let mut found = false;
-        if self.endpoint(id).is_ok() {
-            self.fail_receives(id.index as usize, &Error::Canceled, |_, context| {
-                let first = !found && is_it(context);
-                found |= first;
-                first
-            });
-        }
-        found
+        let found = self.endpoint(id).ok().and_then(|endpoint| {
+            endpoint.inbox.receives().find(|(.., context)| is_it(context)).map(|(place, _, context)| (place, context))
+        });
+        found.map(|(place, context)| self.fail_receive(id.index as usize, place, context, Error::Canceled)).is_some()
     }
 
     pub fn early_bytes(&mut self, id: EndpointId) -> usize {
@@ -169,28 +164,20 @@ impl<S: Sink> Protocol<S> {
 
     /// Ends the unmatched receives that are `doomed`.
     #[cold]
-    pub(super) fn fail_receives(
-        &mut self,
-        endpoint: usize,
-        error: &Error,
-        mut doomed: impl FnMut(&Pattern, &S::Context) -> bool,
-    ) {
-        let inbox = &mut self.endpoints[endpoint].inbox;
-        for queue in 0..inbox.posted.len() {
-            let context = |receive: &Receive<S::Context>| match *receive {
-                Receive::One(_, context) => context,
-                Receive::Many(shelf) => inbox.shelves[shelf].context,
-            };
-            let posted = inbox.posted[queue].iter().map(|(key, pattern, receive)| (key, pattern, context(receive)));
-            let failing = posted.filter(|(_, pattern, context)| doomed(pattern, context));
-            for (key, context) in failing.map(|(key, _, context)| (key, context)).collect::<Vec<_>>() {
-                let last = match inbox.posted[queue].remove(key) {
-                    Receive::One(..) => true,
-                    Receive::Many(shelf) => inbox.close_shelf(shelf).is_some(),
-                };
-                self.sink.received(context, None, Err(error.clone()), last);
-            }
+    pub(super) fn fail_receives(&mut self, endpoint: usize, error: &Error, doomed: impl Fn(&Pattern) -> bool) {
+        let failing = self.endpoints[endpoint].inbox.receives().filter(|(_, pattern, _)| doomed(pattern));
+        for (place, _, context) in failing.collect::<Vec<_>>() {
+            self.fail_receive(endpoint, place, context, error.clone());
         }
+    }
+
+    fn fail_receive(&mut self, endpoint: usize, (queue, key): (usize, Key), context: S::Context, error: Error) {
+        let inbox = &mut self.endpoints[endpoint].inbox;
+        let last = match inbox.posted[queue].remove(key) {
+            Receive::One(..) => true,
+            Receive::Many(shelf) => inbox.close_shelf(shelf).is_some(),
+        };
+        self.sink.received(context, None, Err(error), last);
     }
 
     /// Reports a receive whose message is in its buffer, or cannot come.

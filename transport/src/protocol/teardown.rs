@@ -42,7 +42,7 @@ impl<S: Sink> Protocol<S> {
             self.dial_after(adapter, index, Duration::ZERO);
         }
         let endpoint = self.peers[index as usize].endpoint;
-        self.fail_receives(endpoint, &error, |pattern, _| pattern.source == Some(index));
+        self.fail_receives(endpoint, &error, |pattern| pattern.source == Some(index));
     }
 
     /// Frees a peer's connection, and fails the transfers that needed it.
@@ -74,7 +74,7 @@ impl<S: Sink> Protocol<S> {
         if self.endpoint(id).is_err() {
             return true;
         }
-        self.fail_receives(id.index as usize, &Error::Closed, |_, _| true);
+        self.fail_receives(id.index as usize, &Error::Closed, |_| true);
         self.do_chores(adapter);
         let mut drained = true;
         for (_, peer) in self.peers.iter_mut().filter(|(_, peer)| peer.handle.serial == id.serial) {
@@ -102,7 +102,7 @@ impl<S: Sink> Protocol<S> {
             self.abandon(adapter, index as u32, &Error::Closed);
             self.peers.remove(index);
         }
-        self.fail_receives(id.index as usize, &Error::Closed, |_, _| true);
+        self.fail_receives(id.index as usize, &Error::Closed, |_| true);
         for context in self.endpoints.remove(id.index as usize).inbox.waiting_senders() {
             self.sink.sent(context, Err(Error::Closed));
         }
