@@ -206,6 +206,7 @@ impl<S: Sink> Protocol<S> {
         self.chores.extend(ticket.map(|ticket| Chore::Ack { peer, ticket }));
         let peer = &mut self.peers[peer as usize];
         peer.operations -= 1;
+        peer.pulls.received += 1;
         if let (endpoint, Some(delivery)) = (peer.endpoint, delivery) {
             self.finish(endpoint, &delivery, Ok(()));
         }

@@ -10,7 +10,7 @@ use dapl_core::engine::{Adapter, Buffer, EpId};
 use super::Message;
 use super::arrival::Landing;
 use super::credits::Credits;
-use super::wire::{Header, Kind};
+use super::wire::{Header, Introduction, Kind, Tally};
 use crate::address::Identity;
 use crate::{Address, FailureKind, Label, Peer, PeerFailure};
 
@@ -23,6 +23,8 @@ pub(super) struct PeerState<C> {
     /// The longest message that goes eagerly on the present connection.
     pub eager_limit: usize,
     pub counts: Counts,
+    /// The same for the bodies of offers, which travel later and in the order of their pulls.
+    pub pulls: Counts,
     /// Messages that wait for a connection or for credits.
     pub backlog: VecDeque<Message<C>>,
     /// The credits that the copies in the backlog will cost.
@@ -61,6 +63,17 @@ pub(super) struct Counts {
     pub received: u64,
 }
 
+impl Counts {
+    pub fn tally(&self) -> Tally {
+        Tally { promised: self.promised.into(), received: self.received.into() }
+    }
+
+    /// Whether either side lacks something that the other has reported sent.
+    pub fn shows_a_gap(&self, theirs: &Tally) -> bool {
+        theirs.promised.get() > self.received || self.promised > theirs.received.get()
+    }
+}
+
 pub(super) struct Name {
     pub identity: Identity,
     /// Unknown for a peer that has connected but is not inserted.
@@ -97,6 +110,7 @@ impl<C> PeerState<C> {
             credits: Credits::FRESH,
             eager_limit: 0,
             counts: Counts::default(),
+            pulls: Counts::default(),
             backlog: VecDeque::new(),
             backlog_cost: 0,
             operations: 0,
@@ -111,6 +125,11 @@ impl<C> PeerState<C> {
     #[inline(always)]
     pub fn open_ep(&self) -> Option<EpId> {
         if let Tie::Open(ep) = self.tie { Some(ep) } else { None }
+    }
+
+    /// Has a new connection carry on from what the peer has received.
+    pub fn resume_counts(&mut self, theirs: &Introduction) {
+        (self.counts.sent, self.pulls.sent) = (theirs.messages.received.get(), theirs.pulls.received.get());
     }
 
     pub fn begin_draining(&mut self) {

@@ -103,11 +103,11 @@ impl<S: Sink> Protocol<S> {
                 return Err(Refusal::Duplicate);
             }
         }
-        if theirs.promised.get() > peer.counts.received || peer.counts.promised > theirs.received.get() {
+        if peer.counts.shows_a_gap(&theirs.messages) || peer.pulls.shows_a_gap(&theirs.pulls) {
             self.fail(adapter, index, FailureKind::MessagesLost, LOST);
             return Err(Refusal::MessagesLost);
         }
-        peer.counts.sent = theirs.received.get();
+        peer.resume_counts(theirs);
         Ok(())
     }
 
@@ -146,7 +146,7 @@ impl<S: Sink> Protocol<S> {
         let peer = &mut self.peers[index as usize];
         let Some(ep) = peer.tie.ep() else { return };
         if let Some((theirs, process)) = Introduction::decode(private_data) {
-            peer.counts.sent = theirs.received.get();
+            peer.resume_counts(&theirs);
             peer.name.process = process;
         }
         let link = adapter.ep_link(ep);
@@ -167,7 +167,7 @@ impl<S: Sink> Protocol<S> {
     fn introduction(&self, index: u32) -> Vec<u8> {
         let peer = &self.peers[index as usize];
         let endpoint = &self.endpoints[peer.endpoint];
-        Introduction::encode(endpoint.identity, peer.counts.promised, peer.counts.received, &endpoint.process)
+        Introduction::encode(endpoint.identity, peer.counts.tally(), peer.pulls.tally(), &endpoint.process)
     }
 
     /// Asks the peer for memory that it never granted.

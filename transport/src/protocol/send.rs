@@ -27,8 +27,9 @@ pub(super) struct Message<C> {
 /// A send that has been handed to a connection and is not complete.
 pub(super) struct Sending<C> {
     pub context: C,
-    /// Its place among the messages to its peer.
+    /// Its place among the messages to its peer, or once an offer's body has left, among the pulls.
     number: u64,
+    offered: bool,
     /// Whether the link still needs the buffer.
     lent: bool,
     awaits_ack: bool,
@@ -164,7 +165,8 @@ impl<S: Sink> Protocol<S> {
         let cookie = self.operations.vacant_key();
         let awaits_ack = completion != Completion::Buffered;
         let ticket = awaits_ack.then_some(cookie as u32);
-        let lent = if body.len() <= peer.eager_limit && completion != Completion::Matched {
+        let offered = body.len() > peer.eager_limit || completion == Completion::Matched;
+        let lent = if !offered {
             let header = peer.stamp(Kind::Eager, label, body.len(), ticket);
             adapter.send(ep, header.encode(), body, cookie as u64) == Sent::Later
         } else {
@@ -174,7 +176,7 @@ impl<S: Sink> Protocol<S> {
         };
         if lent || awaits_ack {
             peer.operations += 1;
-            let sending = Sending { context, number: peer.counts.sent, lent, awaits_ack };
+            let sending = Sending { context, number: peer.counts.sent, offered, lent, awaits_ack };
             self.operations.insert(Operation { peer: index, work: Work::Send(sending) });
         } else {
             peer.counts.promised = peer.counts.sent;
@@ -184,8 +186,13 @@ impl<S: Sink> Protocol<S> {
 
     /// The link has finished with a send's buffer.
     pub(super) fn send_left(&mut self, cookie: usize) {
-        if let Work::Send(sending) = &mut self.operations[cookie].work {
+        if let Operation { peer, work: Work::Send(sending) } = &mut self.operations[cookie] {
             sending.lent = false;
+            if sending.offered {
+                let pulls = &mut self.peers[*peer as usize].pulls;
+                pulls.sent += 1;
+                sending.number = pulls.sent;
+            }
             self.complete_if_done(cookie);
         }
     }
@@ -204,13 +211,14 @@ impl<S: Sink> Protocol<S> {
     }
 
     fn complete_if_done(&mut self, cookie: usize) {
-        if let Operation { peer, work: Work::Send(Sending { context, number, lent: false, awaits_ack: false }) } =
-            self.operations[cookie]
+        if let Operation { peer, work: Work::Send(ref sending) } = self.operations[cookie]
+            && let Sending { context, number, offered, lent: false, awaits_ack: false } = *sending
         {
             self.operations.remove(cookie);
             let peer = &mut self.peers[peer as usize];
             peer.operations -= 1;
-            peer.counts.promised = peer.counts.promised.max(number);
+            let counts = if offered { &mut peer.pulls } else { &mut peer.counts };
+            counts.promised = counts.promised.max(number);
             self.sink.sent(context, Ok(()));
         }
     }

@@ -82,7 +82,15 @@ impl Offer {
 #[repr(C)]
 pub(super) struct Introduction {
     identity: U128,
-    /// How many of its messages must have arrived, as the last of them was reported sent.
+    pub messages: Tally,
+    pub pulls: Tally,
+}
+
+/// One side's account of the pair's earlier connections.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Tally {
+    /// How many of its own must have arrived, as the last of them was reported sent.
     pub promised: U64,
     pub received: U64,
 }
@@ -90,8 +98,8 @@ pub(super) struct Introduction {
 impl Introduction {
     const MAX_DESCRIPTION: usize = 96;
 
-    pub fn encode(identity: Identity, promised: u64, received: u64, process: &str) -> Vec<u8> {
-        let fixed = Self { identity: identity.0.into(), promised: promised.into(), received: received.into() };
+    pub fn encode(identity: Identity, messages: Tally, pulls: Tally, process: &str) -> Vec<u8> {
+        let fixed = Self { identity: identity.0.into(), messages, pulls };
         [fixed.as_bytes(), &process.as_bytes()[..process.len().min(Self::MAX_DESCRIPTION)]].concat()
     }
 
