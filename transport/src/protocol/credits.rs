@@ -17,7 +17,7 @@ use crate::raw::Sink;
 pub(super) const UNIT: usize = 64;
 const WINDOW: u32 = (PEER_WINDOW / UNIT) as u32;
 const STALL_PERIOD: Duration = Duration::from_millis(20);
-/// The empty polls in a period that show a caller to be waiting, not just passing by.
+/// The empty polls without a match that show a caller to be waiting, not just passing by.
 const WAITING: u32 = 32;
 
 /// What a message costs whose eager body is `len` bytes: about the memory that it takes if it is early.
@@ -35,10 +35,12 @@ pub(super) struct Credits {
     withheld: u32,
     /// Whether a message of this peer has been matched since the last check for stalls.
     matched: bool,
+    /// The empty polls of all the periods since one was, so that a caller who polls rarely is heard in the end.
+    vain_polls: u32,
 }
 
 impl Credits {
-    pub const FRESH: Self = Self { balance: WINDOW as i64, owed: 0, withheld: 0, matched: false };
+    pub const FRESH: Self = Self { balance: WINDOW as i64, owed: 0, withheld: 0, matched: false, vain_polls: 0 };
 
     #[inline(always)]
     pub fn can_spend(&self) -> bool {
@@ -121,12 +123,15 @@ impl<S: Sink> Protocol<S> {
         if self.stall_check.take_if(|time| *time <= adapter.now()).is_none() {
             return;
         }
-        let waiting = self.vain_polls >= WAITING || self.sink.has_waiters();
         let mut any_withheld = false;
         for (_, peer) in self.peers.iter_mut().filter(|(_, peer)| peer.credits.withheld > 0) {
-            if !std::mem::take(&mut peer.credits.matched) && waiting {
-                let withheld = std::mem::take(&mut peer.credits.withheld);
-                peer.credits.owe(withheld);
+            let credits = &mut peer.credits;
+            let starved = !std::mem::take(&mut credits.matched);
+            credits.vain_polls = if starved { credits.vain_polls.saturating_add(self.vain_polls) } else { 0 };
+            if starved && (credits.vain_polls >= WAITING || self.sink.has_waiters()) {
+                credits.vain_polls = 0;
+                let withheld = std::mem::take(&mut credits.withheld);
+                credits.owe(withheld);
                 peer.signal(adapter, Kind::Credits, None);
             } else {
                 any_withheld = true;
