@@ -64,6 +64,10 @@ impl Signals {
     /// A caller that is idle enough to yield has time for a thorough pass afterwards.
     #[cold]
     pub fn while_yielding(&self, yield_core: fn()) {
+        // A simulation waits for no other thread.
+        if cfg!(feature = "sim") && self.doorbell.is_none() {
+            return;
+        }
         self.yielding.store(true, Relaxed);
         yield_core();
         self.yielding.store(false, Relaxed);
