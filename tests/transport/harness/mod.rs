@@ -1,0 +1,67 @@
+//! What the tests share.
+
+pub mod allocator;
+mod footprint;
+pub mod isolate;
+pub mod log;
+pub mod remote;
+mod roles;
+mod world;
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use hawser_transport::{Address, Endpoint, Error, LinkKind, Peer, PeerFailure, Settings};
+
+pub use footprint::Footprint;
+pub use roles::{Role, tags};
+pub use world::World;
+
+/// A length that every link sends eagerly.
+pub const SHORT: usize = 24;
+/// A length that every link sends by rendezvous.
+pub const LONG: usize = 1 << 20;
+
+/// Makes each `fn(LinkKind)` a test on each of the links, run in a process of its own.
+macro_rules! test_on {
+    ($links:tt: $($body:ident),+ $(,)?) => {
+        $(test_on!(@one $links $body);)+
+    };
+    (@one [$($link:ident),+] $body:ident) => {
+        mod $body {
+            $(#[test]
+            fn $link() {
+                let path = concat!(module_path!(), "::", stringify!($link));
+                crate::harness::isolate::run(path, || super::$body(test_on!(@kind $link)));
+            })+
+        }
+    };
+    (@kind shm) => { hawser_transport::LinkKind::Shm };
+    (@kind tcp) => { hawser_transport::LinkKind::Tcp };
+    (@kind sim) => { hawser_transport::LinkKind::Sim };
+}
+
+pub fn open(link: LinkKind) -> Endpoint {
+    Endpoint::with_settings(&Settings::default().with_links(&[link])).unwrap()
+}
+
+/// `other`, as `endpoint` names it.
+pub fn peer(endpoint: &Endpoint, other: &Endpoint) -> Peer {
+    endpoint.insert(other.address()).unwrap()
+}
+
+/// Bytes that differ by seed and by position, so that a misplaced or stale piece shows.
+pub fn payload(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// Checks that `result` is a failure of `peer` whose message names the peer.
+#[track_caller]
+pub fn failure_of(peer: Peer, address: &Address, result: Result<impl Debug, Error>) -> Arc<PeerFailure> {
+    let Err(Error::Peer(failure)) = result else { panic!("expected the peer to fail, got {result:?}") };
+    assert_eq!(failure.peer, peer);
+    assert!(failure.to_string().contains(&address.to_string()), "`{failure}` does not name {address}");
+    failure
+}

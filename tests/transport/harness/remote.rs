@@ -1,0 +1,86 @@
+//! A peer in another process, which a test can stop and kill.
+
+use std::env;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{self, Child, Stdio};
+
+use hawser_transport::{Address, Endpoint, LinkKind, Peer};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+
+use super::{Role, isolate, open};
+
+/// Holds a remote's link and role.
+const REMOTE: &str = "TRANSPORT_TEST_REMOTE";
+
+pub struct Remote {
+    pub peer: Peer,
+    pub address: Address,
+    child: Child,
+    control: UnixStream,
+}
+
+impl Remote {
+    /// Starts a process that plays `role` towards `endpoint`, with messages of `len` bytes.
+    pub fn spawn(endpoint: &Endpoint, link: LinkKind, role: Role, len: usize) -> Self {
+        let (mut control, theirs) = UnixStream::pair().unwrap();
+        let mut command = isolate::rerun_this_test();
+        command.env(REMOTE, format!("{link} {role:?} {len}")).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        let child = command.spawn().unwrap();
+        drop(command);
+        let address = swap_addresses(&mut control, endpoint);
+        Self { peer: endpoint.insert(&address).unwrap(), address, child, control }
+    }
+
+    /// Waits until the remote has played its role. It makes no further call to its endpoint.
+    pub fn wait_until_done(&mut self) {
+        self.control.read_exact(&mut [0]).unwrap();
+    }
+
+    pub fn wait_for_exit(&mut self) {
+        assert!(self.child.wait().unwrap().success());
+    }
+
+    /// Returns once the process is gone.
+    pub fn kill(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+
+    /// Returns once the process has stopped.
+    pub fn stop(&self) {
+        kill_process(Pid::from_child(&self.child), Signal::STOP).unwrap();
+        waitpid(Some(Pid::from_child(&self.child)), WaitOptions::UNTRACED).unwrap();
+    }
+
+    pub fn resume(&self) {
+        kill_process(Pid::from_child(&self.child), Signal::CONT).unwrap();
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// In a remote's process, plays its role and never returns.
+pub(super) fn serve_if_asked() {
+    let Ok(order) = env::var(REMOTE) else { return };
+    let [link, role, len] = order.split(' ').collect::<Vec<_>>()[..] else { panic!("bad order `{order}`") };
+    let mut control = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().unwrap());
+    let endpoint = open(link.parse().unwrap());
+    let test = endpoint.insert(&swap_addresses(&mut control, &endpoint)).unwrap();
+    let _still_open = Role::named(role).play(endpoint, test, len.parse().unwrap());
+    control.write_all(&[0]).unwrap();
+    io::copy(&mut control, &mut io::sink()).unwrap();
+    process::exit(0);
+}
+
+fn swap_addresses(control: &mut UnixStream, endpoint: &Endpoint) -> Address {
+    let mut bytes = endpoint.address().to_bytes();
+    control.write_all(&bytes).unwrap();
+    control.read_exact(&mut bytes).unwrap();
+    Address::from_bytes(&bytes).unwrap()
+}

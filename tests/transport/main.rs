@@ -1,0 +1,20 @@
+//! How the transport behaves, through its safe API: one suite over every link.
+
+// The helpers of a test fail as the test does.
+#![allow(clippy::unwrap_used)]
+
+#[macro_use]
+mod harness;
+
+mod closing;
+mod completion;
+mod costs;
+mod death;
+mod flood;
+mod matching;
+mod messages;
+mod multi_recv;
+mod pool;
+mod requests;
+mod simulation;
+mod threads;
