@@ -1,5 +1,7 @@
 //! The DAT model over shared memory and TCP: reliable connections, registered memory, transfers and events.
 //!
+//! Open an [`Ia`], then make a [`Pz`], [`Lmr`]s, an [`Evd`] and an [`Ep`] on it; a [`Psp`] listens for other endpoints.
+//!
 //! [`engine`] is the layer under the DAT objects. A library that wants arrivals lent to it where they lie, as
 //! `hawser-transport` does, installs its own handler there.
 
@@ -7,15 +9,19 @@ mod adapter;
 mod address;
 mod buffer;
 mod cm;
+mod dat;
 pub mod engine;
 mod error;
+pub mod evd;
 mod link;
 mod model;
 mod net;
 mod secret;
 mod settings;
 
+pub use adapter::{EpId, Target};
 pub use address::IaAddress;
+pub use dat::*;
 pub use error::Error;
 pub use link::LinkKind;
 pub use model::{Close, ConnectionEvent, DtoError, EpState, MAX_PRIVATE_DATA, RemoteBuffer, Rights};

@@ -4,14 +4,14 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use hawser_transport::raw::Sink;
-use hawser_transport::{Error, Status};
+use hawser_transport::{Error, FailureKind, Status};
 use slab::Slab;
 
 use super::av::AddressVector;
 use super::counter::Counter;
 use super::cq::{Entry, Failure, Queue};
 use super::endpoint::{Endpoint, Side};
-use super::error::Errno;
+use super::error::{Errno, peer_failure};
 use super::sys::*;
 
 /// Everything opened on one domain.
@@ -20,6 +20,9 @@ pub struct Objects {
     pub queues: Slab<Queue>,
     pub counters: Slab<Counter>,
     pub vectors: Slab<AddressVector>,
+    /// The interface version that the application asked for.
+    pub api_version: u32,
+    /// Keeps the fabric from closing.
     _fabric: Arc<()>,
 }
 
@@ -63,12 +66,13 @@ impl Operation {
 }
 
 impl Objects {
-    pub fn new(fabric: Arc<()>) -> Self {
+    pub fn new(fabric: Arc<()>, api_version: u32) -> Self {
         Self {
             endpoints: Slab::new(),
             queues: Slab::new(),
             counters: Slab::new(),
             vectors: Slab::new(),
+            api_version,
             _fabric: fabric,
         }
     }
@@ -138,6 +142,9 @@ impl Sink for Objects {
             entry.flags &= !FI_MULTI_RECV;
         }
         if let Err(error) = result {
+            if status.is_none() && peer_failure(&error) == Some(FailureKind::Closed) {
+                return self.endpoints[operation.endpoint as usize].unanswerable.push(operation);
+            }
             return self.fail(operation, side, entry, error);
         }
         match status {
