@@ -5,10 +5,14 @@ use std::os::unix::fs::MetadataExt;
 use std::{fmt, fs};
 
 use arrayvec::ArrayVec;
+use if_addrs::Interface;
 
-use crate::{Error, LinkKind};
+use crate::{Error, LinkKind, Manager, Settings};
 
 const LOCATOR_BYTES: usize = 28;
+/// Besides a bit for each link, the first byte has these: the verbs manager, and whether loopback is not listened on.
+const MANAGER_BITS: u8 = 0b1_1000;
+const ONE_INTERFACE: u8 = 0b10_0000;
 const END: u8 = 0;
 const V4: u8 = 4;
 const V6: u8 = 6;
@@ -54,14 +58,28 @@ impl IaAddress {
     }
 
     /// The address of an adapter in this process.
-    pub(crate) fn local(links: &[LinkKind]) -> Result<Self, Error> {
-        let ips = if links.contains(&LinkKind::Tcp) { local_ips()? } else { Vec::new() };
-        Ok(Self::new(links, host_identity()?, ips))
+    pub(crate) fn local(links: &[LinkKind], settings: &Settings) -> Result<Self, Error> {
+        let ips = if links == [LinkKind::Shm] { Vec::new() } else { local_ips(settings.interface.as_deref())? };
+        let mut address = Self::new(links, host_identity()?, ips);
+        address.links |= (settings.manager as u8) << MANAGER_BITS.trailing_zeros();
+        address.links |= u8::from(settings.interface.is_some()) * ONE_INTERFACE;
+        Ok(address)
     }
 
-    /// The adapter that TCP reaches at `ip`.
+    /// The one address to listen on, if not all.
+    pub(crate) fn sole_ip(&self) -> Option<IpAddr> {
+        self.ips().next().filter(|_| self.links & ONE_INTERFACE != 0)
+    }
+
+    /// The manager of its verbs connections.
+    pub(crate) fn manager(&self) -> Manager {
+        let index = (self.links & MANAGER_BITS) >> MANAGER_BITS.trailing_zeros();
+        Manager::ALL.get(usize::from(index)).copied().unwrap_or_default()
+    }
+
+    /// The adapter at `ip`, on whichever link it and the requester both have.
     pub fn from_ip(ip: IpAddr) -> Self {
-        Self::new(&[LinkKind::Tcp], UNKNOWN_HOST, [ip])
+        Self::new(LinkKind::ALL, UNKNOWN_HOST, [ip])
     }
 
     /// The address, to hand to a peer.
@@ -103,10 +121,12 @@ impl IaAddress {
     pub(crate) fn routes_to(&self, peer: &Self, allowed: &[LinkKind]) -> Result<Vec<Route>, String> {
         let same_host = self.host == peer.host;
         let mut routes = Vec::new();
-        for &link in allowed.iter().filter(|link| peer.offers(**link)) {
+        let managers_agree = peer.host == UNKNOWN_HOST || peer.manager() == self.manager();
+        for &link in allowed.iter().filter(|link| peer.offers(**link) && (managers_agree || !link.is_verbs())) {
             let mut ips: Vec<IpAddr> = match (link == LinkKind::Shm, same_host) {
                 (true, false) => continue,
-                (_, true) => vec![Ipv4Addr::LOCALHOST.into()],
+                (true, true) => vec![Ipv4Addr::LOCALHOST.into()],
+                (false, true) => vec![peer.sole_ip().unwrap_or(Ipv4Addr::LOCALHOST.into())],
                 (false, false) => peer.ips().collect(),
             };
             // An address that both hosts have leads back here.
@@ -119,7 +139,7 @@ impl IaAddress {
             let place = if same_host { "this host" } else { "another host or network namespace" };
             return Err(format!(
                 "no link reaches it: it is on {place} and offers {theirs}, and this process may use {ours}; \
-                 check HAWSER_LINKS on both, and that both hosts have a network address"
+                 check HAWSER_LINKS and HAWSER_CM on both, and that both hosts have a network address"
             ));
         }
         Ok(routes)
@@ -152,16 +172,24 @@ fn host_identity() -> Result<u64, Error> {
 }
 
 /// The addresses by which other hosts may reach this one, best first.
-pub(crate) fn local_ips() -> Result<Vec<IpAddr>, Error> {
+pub(crate) fn local_ips(only: Option<&str>) -> Result<Vec<IpAddr>, Error> {
     let mut interfaces = if_addrs::get_if_addrs().map_err(Error::system("list the network interfaces"))?;
     // A link-local IPv6 address is no use without the peer's interface index.
     let needs_scope = |ip| matches!(ip, IpAddr::V6(ip) if Ipv6Addr::is_unicast_link_local(&ip));
-    interfaces.retain(|interface| !interface.is_loopback() && !needs_scope(interface.ip()));
+    let wanted = |interface: &Interface| {
+        only.map_or(!interface.is_loopback(), |name| name.eq_ignore_ascii_case(&interface.name))
+    };
+    interfaces.retain(|interface| wanted(interface) && !needs_scope(interface.ip()));
+    if let Some(name) = only.filter(|_| interfaces.is_empty()) {
+        return Err(Error::InvalidParameter(format!(
+            "HAWSER_INTERFACE: {name} is missing or has no address; see `ip address`"
+        )));
+    }
     interfaces.sort_by_key(|interface| {
         let host_only = HOST_ONLY_INTERFACES.iter().any(|prefix| interface.name.starts_with(prefix));
         (host_only, interface.is_link_local(), !interface.is_oper_up(), interface.ip().is_ipv6())
     });
-    Ok(interfaces.iter().map(if_addrs::Interface::ip).collect())
+    Ok(interfaces.iter().map(Interface::ip).take(if only.is_some() { 1 } else { usize::MAX }).collect())
 }
 
 #[cfg(test)]

@@ -38,7 +38,7 @@ impl Buffer {
     /// # Safety
     /// Until the buffer is dropped, or the operation it was given to completes, any thread may read the memory, and
     /// write it if the buffer is used as a destination. Nothing else may write it, or read a destination, meanwhile,
-    /// except through raw pointers while it holds the engine: only a grant's memory is touched at other times.
+    /// except through raw pointers while it holds the engine: only an RDMA device touches it at other times.
     #[inline]
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
         Self { start, len, shape: Shape::Lent }
@@ -225,6 +225,14 @@ impl Span<'_> {
     #[inline]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
         Self { start, len, memory: PhantomData }
+    }
+
+    /// A copy of the first bytes, and the rest.
+    #[inline]
+    pub fn split_first<T: zerocopy::FromBytes>(self) -> Option<(T, Self)> {
+        let len = self.len.checked_sub(size_of::<T>())?;
+        // SAFETY: so many bytes are readable, and any bytes are a `T`.
+        Some(unsafe { (self.start.cast::<T>().read_unaligned(), Self::new(self.start.add(size_of::<T>()), len)) })
     }
 }
 

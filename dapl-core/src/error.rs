@@ -15,6 +15,18 @@ pub enum Error {
     /// Something else on this host listens on the qualifier.
     #[error("connection qualifier {0} is in use on this host: choose another, or let Hawser pick one")]
     QualifierInUse(u16),
+    /// A link cannot be used here.
+    #[error("{0}")]
+    LinkUnavailable(String),
+    /// An RDMA device may not pin so much memory.
+    #[error("cannot register {len} bytes with the RDMA device: `ulimit -l` (RLIMIT_MEMLOCK) is {}",
+        limit.map_or("unlimited, so memory is short".into(), |bytes| format!("{} KiB; raise it", bytes >> 10)))]
+    LockedMemory {
+        /// The bytes asked for.
+        len: usize,
+        /// The limit in bytes, if there is one.
+        limit: Option<u64>,
+    },
     /// The operating system refused something.
     #[error("cannot {action}: {source}{}", advice(source))]
     System {

@@ -24,8 +24,10 @@ pub use address::IaAddress;
 pub use dat::*;
 pub use error::Error;
 pub use link::LinkKind;
-pub use model::{Close, ConnectionEvent, DtoError, EpState, MAX_PRIVATE_DATA, RemoteBuffer, Rights};
+pub use model::{
+    Atomic, Close, ConnectionEvent, DeviceEvent, DtoError, EpState, MAX_PRIVATE_DATA, ReadLimits, RemoteBuffer, Rights,
+};
 #[cfg(feature = "sim")]
 pub use net::sim;
 pub use secret::Secret;
-pub use settings::{LogFilter, SettingInfo, Settings, SettingsError};
+pub use settings::{LogFilter, Manager, SettingInfo, Settings, SettingsError};

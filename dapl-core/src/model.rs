@@ -40,6 +40,9 @@ pub enum DtoError {
     /// A message was longer than its receive.
     #[error("local length error")]
     LocalLength,
+    /// The device found fault with the operation itself.
+    #[error("local endpoint error")]
+    LocalEp,
     /// Local memory does not allow the operation.
     #[error("local protection error")]
     LocalProtection,
@@ -98,4 +101,54 @@ pub struct RemoteBuffer {
     pub key: u32,
     /// The virtual address, in the process that owns the region.
     pub address: u64,
+}
+
+/// An operation on one aligned 64-bit word of a peer's memory, which yields the word's earlier value.
+///
+/// It is atomic among those that reach the word over one link, and not with respect to the peer's own accesses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Atomic {
+    /// Adds this, wrapping.
+    FetchAdd(u64),
+    /// Stores `swap` if the word equals `compare`.
+    CompareSwap {
+        /// The value expected.
+        compare: u64,
+        /// The value to store.
+        swap: u64,
+    },
+}
+
+/// How many remote reads and atomics an RDMA device works on at once for one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReadLimits {
+    /// The peer's.
+    pub incoming: u8,
+    /// This side's.
+    pub outgoing: u8,
+}
+
+impl Default for ReadLimits {
+    fn default() -> Self {
+        Self { incoming: 16, outgoing: 16 }
+    }
+}
+
+/// Something that happened to an adapter's RDMA device.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum DeviceEvent {
+    /// Its port went down. Connections that need it before it is back will break.
+    #[error("the RDMA port is down")]
+    PortDown,
+    /// Its port is active again.
+    #[error("the RDMA port is up again")]
+    PortUp,
+    /// Its port's addresses or partitions changed, as the text says.
+    #[error("the RDMA port was reconfigured ({0})")]
+    PortChanged(String),
+    /// It failed, as the text says, and all its connections with it.
+    #[error("the RDMA device failed ({0})")]
+    Failed(String),
 }

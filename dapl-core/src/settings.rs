@@ -10,6 +10,8 @@ use tracing_subscriber::prelude::*;
 use crate::LinkKind;
 
 const PREFIX: &str = "HAWSER_";
+const AUTO: &str = "auto";
+const RETRIES: u32 = 15;
 
 /// Everything a user can set.
 #[derive(Clone, Debug)]
@@ -19,6 +21,56 @@ pub struct Settings {
     pub links: Vec<LinkKind>,
     /// What is logged.
     pub log: LogFilter,
+    /// The network interface to listen on, or `None` for all.
+    pub interface: Option<String>,
+    /// How connections on verbs are made.
+    pub manager: Manager,
+    /// How often `cma` and `ucm` repeat a step that gets no answer.
+    pub manager_retries: u32,
+    pub(crate) verbs: VerbsSettings,
+}
+
+/// A connection manager for the verbs link. Both sides must use the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Manager {
+    /// Over a TCP socket for each peer.
+    #[default]
+    Scm,
+    /// Through librdmacm.
+    Cma,
+    /// Over one datagram queue pair.
+    Ucm,
+}
+
+impl Manager {
+    /// All of them.
+    pub const ALL: &'static [Self] = &[Self::Scm, Self::Cma, Self::Ucm];
+}
+
+impl fmt::Display for Manager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["scm", "cma", "ucm"][*self as usize])
+    }
+}
+
+/// Overrides of what the verbs link would choose.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct VerbsSettings {
+    pub device: Option<String>,
+    pub port: Option<u8>,
+    pub gid_index: Option<u8>,
+    pub mtu: Option<u32>,
+    pub pkey: Option<u16>,
+    pub service_level: u8,
+    pub traffic_class: u8,
+}
+
+impl VerbsSettings {
+    /// Whether the user has asked for a certain port, so that doing without it would hide a mistake.
+    pub fn is_chosen(&self) -> bool {
+        self.device.is_some() || self.gid_index.is_some() || self.mtu.is_some() || self.pkey.is_some()
+    }
 }
 
 /// A `tracing` filter, such as `info` or `warn,dapl_core=debug`.
@@ -75,11 +127,105 @@ const VARIABLES: &[Variable] = &[
         },
         show: |settings| settings.log.to_string(),
     },
+    Variable {
+        name: "HAWSER_INTERFACE",
+        about: "The one network interface to listen on",
+        set: |settings, items| single(items).map(|name| settings.interface = name.map(Into::into)),
+        show: |settings| or_auto(settings.interface.as_ref()),
+    },
+    Variable {
+        name: "HAWSER_CM",
+        about: "The connection manager for verbs: scm, cma or ucm",
+        set: |settings, items| {
+            let named = |name| Manager::ALL.iter().copied().find(|manager| manager.to_string() == name);
+            settings.manager = single(items)?.map_or(Some(Manager::Scm), named).ok_or("use scm, cma or ucm")?;
+            Ok(())
+        },
+        show: |settings| settings.manager.to_string(),
+    },
+    Variable {
+        name: "HAWSER_CM_RETRIES",
+        about: "How often cma and ucm repeat a step that gets no answer",
+        set: |settings, items| number(items, 1000).map(|count| settings.manager_retries = count.unwrap_or(RETRIES)),
+        show: |settings| settings.manager_retries.to_string(),
+    },
+    Variable {
+        name: "HAWSER_DEVICE",
+        about: "The RDMA device, or device:port",
+        set: |Settings { verbs, .. }, items| {
+            let mut parts = single(items)?.into_iter().flat_map(|item| item.splitn(2, ':')).map(str::trim);
+            verbs.device = parts.next().map(Into::into);
+            number(&[parts.next().unwrap_or(AUTO)], u8::MAX).map(|port| verbs.port = port)
+        },
+        show: |Settings { verbs, .. }| {
+            or_auto(verbs.device.as_ref()) + &verbs.port.map(|port| format!(":{port}")).unwrap_or_default()
+        },
+    },
+    Variable {
+        name: "HAWSER_GID_INDEX",
+        about: "The entry of the RDMA port's GID table to send from",
+        set: |settings, items| number(items, u8::MAX).map(|index| settings.verbs.gid_index = index),
+        show: |settings| or_auto(settings.verbs.gid_index),
+    },
+    Variable {
+        name: "HAWSER_MTU",
+        about: "The RDMA path MTU: 256, 512, 1024, 2048 or 4096",
+        set: |settings, items| {
+            settings.verbs.mtu = number(items, 4096)?;
+            let valid = settings.verbs.mtu.is_none_or(|mtu| mtu >= 256 && mtu.is_power_of_two());
+            valid.then_some(()).ok_or("use 256, 512, 1024, 2048 or 4096".into())
+        },
+        show: |settings| or_auto(settings.verbs.mtu),
+    },
+    Variable {
+        name: "HAWSER_PKEY",
+        about: "The InfiniBand partition key",
+        set: |settings, items| number(items, u16::MAX).map(|pkey| settings.verbs.pkey = pkey),
+        show: |settings| or_auto(settings.verbs.pkey.map(|pkey| format!("{pkey:#x}"))),
+    },
+    Variable {
+        name: "HAWSER_SERVICE_LEVEL",
+        about: "The InfiniBand service level, or on RoCE the VLAN priority",
+        set: |settings, items| number(items, 15).map(|level| settings.verbs.service_level = level.unwrap_or(0)),
+        show: |settings| settings.verbs.service_level.to_string(),
+    },
+    Variable {
+        name: "HAWSER_TRAFFIC_CLASS",
+        about: "The traffic class of RDMA packets: on RoCE v2, four times the DSCP plus the ECN bits",
+        set: |settings, items| number(items, u8::MAX).map(|class| settings.verbs.traffic_class = class.unwrap_or(0)),
+        show: |settings| settings.verbs.traffic_class.to_string(),
+    },
 ];
+
+/// The one item, or `None` if it leaves the choice to Hawser.
+fn single<'a>(items: &[&'a str]) -> Result<Option<&'a str>, String> {
+    let [item] = items else { return Err("give one value".into()) };
+    Ok(Some(*item).filter(|item| *item != AUTO))
+}
+
+fn number<T: TryFrom<u32> + PartialOrd + fmt::Display>(items: &[&str], most: T) -> Result<Option<T>, String> {
+    let parse = |text: &str| {
+        let value = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u32::from_str_radix(hex, 16)).ok();
+        let value = value.and_then(|value| T::try_from(value).ok()).filter(|value| *value <= most);
+        value.ok_or_else(|| format!("{text:?} is not a number from 0 to {most}"))
+    };
+    single(items)?.map(parse).transpose()
+}
+
+fn or_auto(value: Option<impl ToString>) -> String {
+    value.map_or(AUTO.into(), |value| value.to_string())
+}
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { links: LinkKind::ALL.to_vec(), log: LogFilter(Targets::new().with_default(LevelFilter::WARN)) }
+        Self {
+            links: LinkKind::ALL.to_vec(),
+            log: LogFilter(Targets::new().with_default(LevelFilter::WARN)),
+            interface: None,
+            manager: Manager::default(),
+            manager_retries: RETRIES,
+            verbs: VerbsSettings::default(),
+        }
     }
 }
 
@@ -187,8 +333,25 @@ mod tests {
     #[test]
     fn a_bad_value_is_named_with_what_would_do() {
         let message = with("HAWSER_LINKS", "shm,udp").unwrap_err().to_string();
-        assert_eq!(message, r#"HAWSER_LINKS="shm,udp": "udp" is not a link: choose from shm,tcp"#);
+        assert!(message.starts_with(r#"HAWSER_LINKS="shm,udp": "udp" is not a link: choose from shm,"#), "{message}");
+        assert!(with("HAWSER_SERVICE_LEVEL", "16").unwrap_err().to_string().contains("from 0 to 15"));
+        assert!(with("HAWSER_MTU", "1500").unwrap_err().to_string().contains("2048"));
         assert!(with("HAWSER_LOG", "inof").unwrap_err().to_string().contains(r#""inof" is not a level"#));
+    }
+
+    #[test]
+    fn verbs_settings_are_read_as_people_type_them() {
+        let verbs = with("HAWSER_DEVICE", " MLX5_0 : 2 ").unwrap().verbs;
+        assert_eq!((verbs.device.as_deref(), verbs.port), (Some("mlx5_0"), Some(2)));
+        assert_eq!(with("HAWSER_PKEY", "0X80FF").unwrap().verbs.pkey, Some(0x80ff));
+        assert_eq!(with("HAWSER_CM", "UCM").unwrap().manager, Manager::Ucm);
+    }
+
+    #[test]
+    fn every_default_can_be_set_as_it_is_shown() {
+        for SettingInfo { name, default, .. } in Settings::default().describe() {
+            assert!(with(name, &default).unwrap().describe().iter().all(|setting| setting.value == setting.default));
+        }
     }
 
     #[test]

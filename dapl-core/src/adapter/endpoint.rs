@@ -1,14 +1,13 @@
 //! The life of an endpoint: DAT's state machine.
 
 use std::mem;
-use std::time::Duration;
 
-use super::{Adapter, CrId, EpId, check_private_data, stale};
-use crate::cm::scm::Dialer;
+use super::manager::{Attempt, Tether};
+use super::{Adapter, EpId, stale};
 use crate::engine::Event;
 use crate::link::soft::QueuePair;
 use crate::link::{End, Pipe};
-use crate::{Close, ConnectionEvent, DtoError, EpState, Error, IaAddress, LinkKind, Secret};
+use crate::{Close, ConnectionEvent, DtoError, EpState, Error, IaAddress, LinkKind, ReadLimits, Secret};
 
 /// The service point to connect to.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,14 +23,15 @@ pub struct Target {
 pub(super) struct Endpoint {
     pub context: u64,
     pub zone: u32,
+    pub reads: ReadLimits,
     pub life: Life,
 }
 
 #[expect(clippy::large_enum_variant, reason = "the data path reaches an open connection without a further pointer")]
 pub(super) enum Life {
     Unconnected,
-    Requesting(CrId),
-    Accepting(CrId),
+    Requesting(Attempt),
+    Accepting(Attempt),
     Open(Connection),
     Disconnected,
 }
@@ -39,6 +39,7 @@ pub(super) enum Life {
 pub(super) struct Connection {
     pub pair: QueuePair,
     pub link: LinkKind,
+    pub tether: Tether,
     /// Whether it is in the adapter's `backlogged`.
     pub listed: bool,
 }
@@ -62,7 +63,7 @@ impl Connection {
 impl Adapter {
     /// A new, unconnected endpoint. Its events carry `context`, and its peer reaches only regions of `zone`.
     pub fn create_ep(&mut self, context: u64, zone: u32) -> EpId {
-        self.endpoints.insert(Endpoint { context, zone, life: Life::Unconnected })
+        self.endpoints.insert(Endpoint { context, zone, reads: ReadLimits::default(), life: Life::Unconnected })
     }
 
     /// Frees an endpoint, disconnecting it abruptly. No event of it follows, so give each its own context.
@@ -73,7 +74,7 @@ impl Adapter {
         self.commons.events.retain(|event| match *event {
             Event::Connection { ep: subject, .. } | Event::Draining { ep: subject, .. } => subject != ep,
             Event::Completion { context, .. } => context != freed,
-            Event::Request { .. } | Event::Timer => true,
+            _ => true,
         });
     }
 
@@ -118,35 +119,30 @@ impl Adapter {
         Ok(())
     }
 
-    /// Asks `target` for a connection, over the best link that reaches it. One connection event follows.
-    ///
-    /// Without a `timeout` it waits for as long as the listener's process lives.
-    pub fn connect(
-        &mut self,
-        ep: EpId,
-        target: Target,
-        private_data: &[u8],
-        timeout: Option<Duration>,
-    ) -> Result<(), Error> {
-        check_private_data(private_data)?;
+    /// Sets the read limits that an unconnected endpoint asks for. The device's and the peer's may lower them.
+    pub fn set_read_limits(&mut self, ep: EpId, limits: ReadLimits) -> Result<(), Error> {
         self.check_unconnected(ep)?;
-        match self.address.routes_to(&target.address, &self.links) {
-            Ok(routes) => {
-                let nonce = self.new_secret()?.to_bytes();
-                let dialer = Dialer::new(routes, target.secret, nonce, private_data, self.now(), timeout);
-                self.start_dialing(ep, dialer, target.qualifier);
-            }
-            Err(why) => self.fail_to_connect(ep, ConnectionEvent::Unreachable(why)),
-        }
+        self.endpoints[ep].reads = limits;
         Ok(())
+    }
+
+    /// The read limits in force on an endpoint's verbs connection, or else those that it asks for.
+    pub fn read_limits(&self, ep: EpId) -> Option<ReadLimits> {
+        let endpoint = self.endpoints.get(ep)?;
+        #[cfg(feature = "verbs")]
+        if let Life::Open(Connection { pair: QueuePair { pipe: Pipe::Verbs(pipe), .. }, .. }) = &endpoint.life {
+            let details = pipe.pair.details();
+            return Some(ReadLimits { incoming: details.reads_in, outgoing: details.reads_out });
+        }
+        Some(endpoint.reads)
     }
 
     /// Ends a connection, or the attempt at one. It waits for nothing; `Disconnected` follows.
     pub fn disconnect(&mut self, ep: EpId, close: Close) -> Result<(), Error> {
         match &mut self.endpoints.get_mut(ep).ok_or_else(|| stale("endpoint"))?.life {
             Life::Unconnected => return Err(Error::InvalidState("the endpoint is not connected")),
-            &mut (Life::Requesting(handshake) | Life::Accepting(handshake)) => {
-                self.handshakes.remove(handshake);
+            &mut (Life::Requesting(attempt) | Life::Accepting(attempt)) => {
+                self.abandon(attempt);
                 self.fail_to_connect(ep, ConnectionEvent::Disconnected);
             }
             Life::Open(connection) if close == Close::Graceful => {
@@ -177,13 +173,22 @@ impl Adapter {
         self.commons.events.push_back(Event::Connection { context: endpoint.context, ep, event });
     }
 
-    pub(super) fn open_connection(&mut self, ep: EpId, link: LinkKind, pipe: Pipe, private_data: Vec<u8>) {
+    pub(super) fn open_connection(
+        &mut self,
+        ep: EpId,
+        link: LinkKind,
+        pipe: Pipe,
+        private_data: Vec<u8>,
+        tether: Tether,
+    ) {
         match pipe {
             Pipe::Shm(_) => self.rings.add(ep),
             Pipe::Stream(_) => self.sockets.add_stream(),
+            #[cfg(feature = "verbs")]
+            Pipe::Verbs(_) => self.verbs_opened(&tether),
         }
-        let Endpoint { context, zone, ref mut life } = self.endpoints[ep];
-        *life = Life::Open(Connection { pair: QueuePair::new(pipe, ep, context, zone), link, listed: false });
+        let Endpoint { context, zone, ref mut life, .. } = self.endpoints[ep];
+        *life = Life::Open(Connection { pair: QueuePair::new(pipe, ep, context, zone), link, tether, listed: false });
         self.commons.events.push_back(Event::Connection {
             context,
             ep,
@@ -200,10 +205,16 @@ impl Adapter {
         };
         let Life::Open(connection) = mem::replace(&mut endpoint.life, Life::Disconnected) else { return };
         self.backlogged.retain(|listed| *listed != ep);
+        self.severed.retain(|(listed, _)| *listed != ep);
         match connection.pair.close(&mut self.commons, end) {
             Pipe::Shm(pipe) => self.rings.remove(ep, pipe, &mut self.commons),
             Pipe::Stream(_) => self.sockets.remove_stream(ep),
+            #[cfg(feature = "verbs")]
+            Pipe::Verbs(pipe) => {
+                self.commons.device.iter_mut().zip([pipe]).for_each(|(device, pipe)| pipe.close(device))
+            }
         }
+        self.release(connection.tether);
     }
 }
 

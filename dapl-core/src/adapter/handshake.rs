@@ -7,12 +7,15 @@ use std::time::Duration;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::endpoint::Life;
-use super::{Adapter, Alarm, CrId, EpId, PspId, stale};
+use super::manager::{Attempt, Tether};
+use super::{Adapter, Alarm, CrId, EpId, HandshakeId, PspId, stale};
 use crate::address::Route;
 use crate::cm::scm::{Action, Answerer, Dialer, Failure, GREETING_LEN, Greeting, Input, Kind, check_preamble};
 use crate::engine::Event;
 use crate::link::shm::{Memory, Pool, ShmPipe};
 use crate::link::stream::StreamPipe;
+#[cfg(feature = "verbs")]
+use crate::link::verbs::{Pair, VerbsPipe};
 use crate::link::{Commons, Pipe};
 use crate::net::fork::Private;
 use crate::net::{Interest, Socket, Token, is_transient};
@@ -41,6 +44,8 @@ struct Stream {
     /// The descriptors that came with `greeting`.
     files: Vec<Private<OwnedFd>>,
     memory: Option<Memory>,
+    #[cfg(feature = "verbs")]
+    pair: Option<Pair>,
 }
 
 impl Handshake {
@@ -54,10 +59,21 @@ impl Handshake {
 }
 
 impl Stream {
-    fn new(socket: Socket, link: LinkKind, id: CrId) -> Box<Self> {
+    fn new(socket: Socket, link: LinkKind, id: HandshakeId) -> Box<Self> {
         let (unsent, files, memory) = Default::default();
         let (token, greeting) = (Token::Handshake(id), Greeting::new_zeroed());
-        Box::new(Self { socket, link, token, unsent, greeting, filled: 0, files, memory })
+        Box::new(Self {
+            socket,
+            link,
+            token,
+            unsent,
+            greeting,
+            filled: 0,
+            files,
+            memory,
+            #[cfg(feature = "verbs")]
+            pair: None,
+        })
     }
 
     /// On shm, a request takes the rings and the sender's pool along, and an accept the sender's pool.
@@ -114,11 +130,16 @@ impl Stream {
         }
     }
 
-    fn into_pipe(self, pool: Option<&mut Pool>, token: Token) -> Option<Pipe> {
-        match self.memory {
-            Some(memory) => ShmPipe::new(memory, self.socket, pool?).map(Pipe::Shm),
-            None => Some(Pipe::Stream(StreamPipe::new(self.socket, token, &self.unsent))),
+    fn into_pipe(self, pool: Option<&mut Pool>, token: Token) -> Option<(Pipe, Tether)> {
+        #[cfg(feature = "verbs")]
+        if let Some(pair) = self.pair {
+            return Some((Pipe::Verbs(Box::new(VerbsPipe::new(pair))), Tether::Socket(self.socket)));
         }
+        let pipe = match self.memory {
+            Some(memory) => Pipe::Shm(ShmPipe::new(memory, self.socket, pool?)?),
+            None => Pipe::Stream(StreamPipe::new(self.socket, token, &self.unsent)),
+        };
+        Some((pipe, Tether::InPipe))
     }
 }
 
@@ -137,7 +158,7 @@ impl Adapter {
     pub(super) fn start_dialing(&mut self, ep: EpId, dialer: Dialer, qualifier: u16) {
         let role = Role::Dialer { dialer, qualifier };
         let id = self.handshakes.insert(Handshake { role, ep: Some(ep), stream: None, alarm: None });
-        self.endpoints[ep].life = Life::Requesting(id);
+        self.endpoints[ep].life = Life::Requesting(Attempt::Scm(id));
         self.step(id, Input::Timer);
     }
 
@@ -156,25 +177,41 @@ impl Adapter {
         self.serve_handshake(id, true);
     }
 
-    /// The consumer's answer to a request, to be sent.
-    pub(super) fn answer(&mut self, cr: CrId, kind: Kind, private_data: &[u8]) -> Result<Greeting, Error> {
-        match self.handshakes.get_mut(cr).map(|handshake| &mut handshake.role) {
-            Some(Role::Answerer { answerer, .. }) if answerer.is_deciding() => Ok(answerer.reply(kind, private_data)),
+    pub(super) fn scm_accept(&mut self, id: HandshakeId, ep: EpId, private_data: &[u8]) -> Result<(), Error> {
+        self.deciding(id)?;
+        #[cfg(feature = "verbs")]
+        if let Some(theirs) = self.handshakes[id].stream.as_ref().filter(|stream| stream.link.is_verbs()) {
+            let (theirs, mut pair) = (theirs.greeting.pair, self.create_pair(ep)?);
+            pair.connect(self.device()?, &theirs)?;
+            self.deciding(id)?.set_pair(pair.details());
+            self.handshakes[id].stream.iter_mut().zip([pair]).for_each(|(stream, pair)| stream.pair = Some(pair));
+        }
+        let greeting = self.deciding(id)?.reply(Kind::Accept, private_data);
+        self.handshakes[id].ep = Some(ep);
+        self.send_greeting(id, &greeting);
+        Ok(())
+    }
+
+    /// The handshake then lasts until the requester hangs up, so that a slow socket still takes the whole greeting.
+    pub(super) fn scm_decline(&mut self, id: HandshakeId, kind: Kind, private_data: &[u8]) -> Result<(), Error> {
+        let greeting = self.deciding(id)?.reply(kind, private_data);
+        self.send_greeting(id, &greeting);
+        Ok(())
+    }
+
+    fn deciding(&mut self, id: HandshakeId) -> Result<&mut Answerer, Error> {
+        match self.handshakes.get_mut(id).map(|handshake| &mut handshake.role) {
+            Some(Role::Answerer { answerer, .. }) if answerer.is_deciding() => Ok(answerer),
             _ => Err(stale("connection request")),
         }
     }
 
-    pub(super) fn send_accept(&mut self, cr: CrId, ep: EpId, greeting: &Greeting) {
-        self.handshakes[cr].ep = Some(ep);
-        self.with_stream(cr, |stream, commons| stream.send(commons, greeting));
+    /// True if the socket took any of it.
+    fn send_greeting(&mut self, id: HandshakeId, greeting: &Greeting) -> bool {
+        self.with_stream(id, |stream, commons| stream.send(commons, greeting)) == Some(true)
     }
 
-    /// The handshake then lasts until the requester hangs up, so that a slow socket still takes the whole greeting.
-    pub(super) fn send_last(&mut self, cr: CrId, greeting: &Greeting) {
-        self.with_stream(cr, |stream, commons| stream.send(commons, greeting));
-    }
-
-    pub(super) fn serve_handshake(&mut self, id: CrId, writable: bool) {
+    pub(super) fn serve_handshake(&mut self, id: HandshakeId, writable: bool) {
         let has_stream =
             |adapter: &Self| adapter.handshakes.get(id).is_some_and(|handshake| handshake.stream.is_some());
         if writable && has_stream(self) && self.with_stream(id, Stream::flush) == Some(true) {
@@ -188,7 +225,7 @@ impl Adapter {
     }
 
     /// Gives the manager one input, and does what it asks.
-    pub(super) fn step(&mut self, id: CrId, input: Input<'_>) {
+    pub(super) fn step(&mut self, id: HandshakeId, input: Input<'_>) {
         let now = self.now();
         let Some(handshake) = self.handshakes.get_mut(id) else { return };
         if let Input::Failed(failure) = &input {
@@ -207,7 +244,7 @@ impl Adapter {
             None => {}
             Some(Action::Dial(route, hello)) => self.dial(id, route, &hello),
             Some(Action::HangUp) => self.handshakes[id].stream = None,
-            Some(Action::Send(greeting)) => _ = self.with_stream(id, |stream, commons| stream.send(commons, &greeting)),
+            Some(Action::Send(greeting)) => _ = self.send_greeting(id, &greeting),
             Some(Action::Deliver(private_data)) => self.deliver(id, private_data),
             Some(Action::Establish(ready, private_data)) => self.establish(id, ready, private_data),
             Some(Action::Fail(event)) => {
@@ -218,40 +255,61 @@ impl Adapter {
         }
     }
 
-    fn dial(&mut self, id: CrId, route: Route, hello: &Greeting) {
-        let Handshake { role: Role::Dialer { qualifier, .. }, stream, .. } = &mut self.handshakes[id] else { return };
-        *stream = None;
-        match self.commons.net.dial(route, *qualifier) {
-            Ok(socket) => *stream = Some(Stream::new(socket, route.link, id)),
-            Err(error) => return self.step(id, Input::Failed(classify(error))),
+    fn dial(&mut self, id: HandshakeId, route: Route, hello: &Greeting) {
+        self.handshakes[id].stream = None;
+        match self.open_stream(id, route) {
+            Ok(stream) => self.handshakes[id].stream = stream,
+            Err(failure) => return self.step(id, Input::Failed(failure)),
         }
-        if self.with_stream(id, |stream, commons| stream.send(commons, hello)) == Some(true) {
+        if self.send_greeting(id, hello) {
             self.step(id, Input::Connected);
         }
     }
 
-    fn deliver(&mut self, cr: CrId, private_data: Vec<u8>) {
-        let Handshake { role: Role::Answerer { answerer, context, .. }, stream: Some(stream), .. } =
-            &mut self.handshakes[cr]
+    fn open_stream(&mut self, id: HandshakeId, route: Route) -> Result<Option<Box<Stream>>, Failure> {
+        #[cfg(feature = "verbs")]
+        let pair = self.handshakes[id].ep.filter(|_| route.link.is_verbs()).map(|ep| self.create_pair(ep)).transpose();
+        #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+        let Role::Dialer { dialer, qualifier } = &mut self.handshakes[id].role else { return Ok(None) };
+        #[cfg_attr(not(feature = "verbs"), expect(unused_mut))]
+        let mut stream = Stream::new(self.commons.net.dial(route, *qualifier).map_err(classify)?, route.link, id);
+        #[cfg(feature = "verbs")]
+        if let Some(pair) = pair.map_err(|error| Failure::Unusable(error.to_string()))? {
+            dialer.set_pair(stream.pair.insert(pair).details());
+        }
+        Ok(Some(stream))
+    }
+
+    fn deliver(&mut self, id: HandshakeId, private_data: Vec<u8>) {
+        let Handshake { role: Role::Answerer { context, .. }, stream: Some(stream), .. } = &mut self.handshakes[id]
         else {
             return;
         };
+        stream.link = self.links.iter().copied().find(|link| link.bit() == stream.greeting.link).unwrap_or(stream.link);
         match stream.attach() {
-            Ok(()) => self.commons.events.push_back(Event::Request { context: *context, cr, private_data }),
+            Ok(()) => self.commons.events.push_back(Event::Request {
+                context: *context,
+                cr: CrId(Attempt::Scm(id)),
+                private_data,
+            }),
             Err(error) => {
                 let why = format!("the listener {}", Error::system("map shared memory")(error));
-                let refusal = answerer.reply(Kind::Refuse, &why.as_bytes()[..why.len().min(crate::MAX_PRIVATE_DATA)]);
-                self.send_last(cr, &refusal);
+                // It cannot fail, as the request is fresh.
+                let _ = self.scm_decline(id, Kind::Refuse, &why.as_bytes()[..why.len().min(crate::MAX_PRIVATE_DATA)]);
             }
         }
     }
 
-    fn establish(&mut self, id: CrId, ready: Option<Greeting>, private_data: Vec<u8>) {
+    fn establish(&mut self, id: HandshakeId, ready: Option<Greeting>, private_data: Vec<u8>) {
         let Some(ep) = self.handshakes[id].ep else { return drop(self.handshakes.remove(id)) };
         let finish = |stream: &mut Stream, commons: &mut Commons| {
             stream.token = Token::Endpoint(ep);
             let Some(ready) = &ready else { return stream.flush(commons) };
             stream.attach()?;
+            #[cfg(feature = "verbs")]
+            if let (Some(pair), Some(device)) = (&mut stream.pair, &commons.device) {
+                pair.connect(device, &stream.greeting.pair).map_err(io::Error::other)?;
+            }
             stream.send(commons, ready)
         };
         if self.with_stream(id, finish).is_none() {
@@ -266,13 +324,17 @@ impl Adapter {
             tracing::info!("connected over {link} after better routes failed: {setbacks}");
         }
         match stream.into_pipe(self.commons.pool.as_mut(), Token::Endpoint(ep)) {
-            Some(pipe) => self.open_connection(ep, link, pipe, private_data),
+            Some((pipe, tether)) => self.open_connection(ep, link, pipe, private_data, tether),
             None => self.fail_to_connect(ep, ConnectionEvent::AcceptCompletionError),
         }
     }
 
     /// Uses the handshake's stream. If that fails, or there is none, the manager is told.
-    fn with_stream<T>(&mut self, id: CrId, io: impl FnOnce(&mut Stream, &mut Commons) -> io::Result<T>) -> Option<T> {
+    fn with_stream<T>(
+        &mut self,
+        id: HandshakeId,
+        io: impl FnOnce(&mut Stream, &mut Commons) -> io::Result<T>,
+    ) -> Option<T> {
         let stream = self.handshakes[id].stream.as_mut().ok_or(ErrorKind::NotConnected.into());
         stream
             .and_then(|stream| io(stream, &mut self.commons))

@@ -1,14 +1,14 @@
-//! Public service points, and the answers to their requests.
+//! Public service points.
 
 use std::io;
 use std::time::Duration;
 
-use super::endpoint::Life;
-use super::{Adapter, Alarm, CrId, EpId, PspId, check_private_data};
-use crate::cm::scm::{Answerer, Kind};
+use super::manager::Attempt;
+use super::{Adapter, Alarm, CrId, PspId};
+use crate::cm::scm::Answerer;
 use crate::engine::Event;
 use crate::net::{Interest, Socket, Token, is_transient};
-use crate::{Error, LinkKind, Secret};
+use crate::{Error, LinkKind, Manager, Secret};
 
 /// Draws of a qualifier that is free on every link.
 const DRAWS: u32 = 64;
@@ -57,7 +57,9 @@ impl Adapter {
         self.service_points.remove(psp);
         let handshakes = &mut self.handshakes;
         self.commons.events.retain(|event| match *event {
-            Event::Request { cr, .. } if handshakes.get(cr).is_some_and(|handshake| handshake.came_to(psp)) => {
+            Event::Request { cr: CrId(Attempt::Scm(cr)), .. }
+                if handshakes.get(cr).is_some_and(|handshake| handshake.came_to(psp)) =>
+            {
                 handshakes.remove(cr);
                 false
             }
@@ -66,39 +68,18 @@ impl Adapter {
         handshakes.retain(|_, handshake| !(handshake.came_to(psp) && handshake.is_unproven()));
     }
 
-    /// Accepts a request on an unconnected endpoint. One connection event follows. On an error nothing has changed.
-    pub fn accept(&mut self, cr: CrId, ep: EpId, private_data: &[u8]) -> Result<(), Error> {
-        check_private_data(private_data)?;
-        self.check_unconnected(ep)?;
-        let greeting = self.answer(cr, Kind::Accept, private_data)?;
-        self.endpoints[ep].life = Life::Accepting(cr);
-        self.send_accept(cr, ep, &greeting);
-        Ok(())
+    /// The links that streams to the Unix listener can open, or those to the other.
+    fn links_behind(&self, local: bool) -> impl Iterator<Item = LinkKind> {
+        let by_scm = |link: &LinkKind| !link.is_verbs() || self.address.manager() == Manager::Scm;
+        self.links.iter().copied().filter(by_scm).filter(move |link| (*link == LinkKind::Shm) == local)
     }
 
-    /// Rejects a request. On an error nothing has changed.
-    pub fn reject(&mut self, cr: CrId, private_data: &[u8]) -> Result<(), Error> {
-        check_private_data(private_data)?;
-        let greeting = self.answer(cr, Kind::Reject, private_data)?;
-        self.send_last(cr, &greeting);
-        Ok(())
-    }
-
-    /// Turns away a request that the consumer never saw: the requester gets `NonPeerRejected`.
-    pub fn refuse(&mut self, cr: CrId) {
-        if let Ok(greeting) = self.answer(cr, Kind::Refuse, b"the listener has no room for the request") {
-            self.send_last(cr, &greeting);
-        }
-    }
-
-    /// Tcp goes first, since the kernel picks a free port and the other links can follow it.
+    /// The network goes first, since the kernel picks a free port and the Unix socket can follow it.
     fn bind(&self, mut qualifier: u16) -> io::Result<(Vec<(LinkKind, Socket)>, u16)> {
-        let mut links = self.links.clone();
-        links.sort_by_key(|link| *link != LinkKind::Tcp);
         let mut listeners = Vec::new();
-        for link in links {
+        for link in [false, true].into_iter().filter_map(|local| self.links_behind(local).next()) {
             let socket;
-            (socket, qualifier) = self.commons.net.listen(link, qualifier)?;
+            (socket, qualifier) = self.commons.net.listen(link, self.address.sole_ip(), qualifier)?;
             listeners.push((link, socket));
         }
         Ok((listeners, qualifier))
@@ -129,7 +110,8 @@ impl Adapter {
         {
             match listener.accept() {
                 Ok(socket) => {
-                    let answerer = Answerer::new(point.secret, self.new_secret()?.to_bytes(), self.now());
+                    let links = self.links_behind(*link == LinkKind::Shm).fold(0, |bits, link| bits | link.bit());
+                    let answerer = Answerer::new(point.secret, self.new_secret()?.to_bytes(), links, self.now());
                     self.start_answering(answerer, psp, point.context, *link, socket);
                 }
                 Err(error) if is_transient(&error) || error.kind() == io::ErrorKind::ConnectionAborted => index += 1,

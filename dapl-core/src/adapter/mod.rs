@@ -3,10 +3,13 @@
 mod endpoint;
 mod handshake;
 mod listen;
+mod manager;
 mod pass;
 mod rings;
 mod sockets;
 mod transfer;
+#[cfg(feature = "verbs")]
+mod verbs;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -16,13 +19,14 @@ use endpoint::Endpoint;
 pub use endpoint::Target;
 use handshake::Handshake;
 use listen::ServicePoint;
+pub use manager::CrId;
 use rings::Rings;
 use slotmap::SlotMap;
 use sockets::Sockets;
 pub use transfer::{Grant, Sent};
 
-use crate::link::Commons;
 use crate::link::shm::Pool;
+use crate::link::{Commons, End};
 use crate::net::{Net, Os};
 use crate::{Error, IaAddress, LinkKind, Secret, Settings};
 
@@ -31,8 +35,7 @@ slotmap::new_key_type! {
     pub struct EpId;
     /// Names a public service point of an [`Adapter`].
     pub struct PspId;
-    /// Names a connection request of an [`Adapter`], until it is answered.
-    pub struct CrId;
+    pub(crate) struct HandshakeId;
 }
 
 /// An interface adapter, as whoever holds its [`Engine`](crate::engine::Engine) sees it.
@@ -41,53 +44,93 @@ slotmap::new_key_type! {
 pub struct Adapter {
     address: IaAddress,
     links: Vec<LinkKind>,
-    commons: Commons,
     endpoints: SlotMap<EpId, Endpoint>,
     service_points: SlotMap<PspId, ServicePoint>,
-    handshakes: SlotMap<CrId, Handshake>,
+    handshakes: SlotMap<HandshakeId, Handshake>,
     /// The endpoints to flush.
     backlogged: Vec<EpId>,
     rings: Rings,
     sockets: Sockets,
     alarms: BinaryHeap<Reverse<(Duration, Alarm)>>,
+    /// Connections to end once what has arrived on them is delivered.
+    severed: Vec<(EpId, End)>,
+    /// Whether an `Alarm::Probe` is set.
+    #[cfg(feature = "verbs")]
+    probing: bool,
+    commons: Commons,
 }
 
 /// Something to do at a certain time. Its object may be gone by then, or no longer care.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Alarm {
-    Handshake(CrId),
+    Handshake(HandshakeId),
     ResumeListening(PspId),
+    #[cfg(feature = "verbs")]
+    Probe,
     Handler,
 }
 
 impl Adapter {
     pub(crate) fn open(settings: &Settings) -> Result<Self, Error> {
-        let mut links = settings.links.clone();
-        if links.is_empty() || links.iter().any(|link| !LinkKind::ALL.contains(link)) {
-            return Err(Error::InvalidParameter(format!("{links:?} is no list of real links")));
-        }
-        let pool = match links.contains(&LinkKind::Shm).then(Pool::new).transpose() {
-            Err(error) if links.len() > 1 => {
-                tracing::warn!("the shm link is off, so peers on this host are slower to reach: {error}");
-                links.retain(|link| *link != LinkKind::Shm);
-                None
+        let mut commons = Commons::new(Net::Os(Os::new()?));
+        let mut links = Vec::new();
+        let mut refusal = Error::InvalidParameter("no link is allowed".into());
+        for &link in &settings.links {
+            match Self::start_link(&mut commons, link, settings) {
+                Ok(()) => links.push(link),
+                // Most hosts have no RDMA device, which is nothing to warn of.
+                Err(error @ Error::LinkUnavailable(_)) if !settings.verbs.is_chosen() => {
+                    tracing::debug!("the {link} link is off: {error}");
+                    refusal = error;
+                }
+                Err(error @ Error::LinkUnavailable(_)) => return Err(error),
+                Err(error) => {
+                    tracing::warn!("the {link} link is off: {error}");
+                    refusal = error;
+                }
             }
-            pool => pool?,
-        };
-        Ok(Self::new(IaAddress::local(&links)?, links, Net::Os(Os::new()?), pool))
+        }
+        if links.is_empty() {
+            return Err(refusal);
+        }
+        Ok(Self::new(IaAddress::local(&links, settings)?, links, commons))
+    }
+
+    #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+    fn start_link(commons: &mut Commons, link: LinkKind, settings: &Settings) -> Result<(), Error> {
+        match link {
+            LinkKind::Shm => commons.pool = Some(Pool::new()?),
+            #[cfg(feature = "verbs")]
+            LinkKind::Verbs => commons.device = Some(verbs::open_device(&mut commons.net, settings)?),
+            LinkKind::Tcp => {}
+            #[cfg(feature = "sim")]
+            LinkKind::Sim => return Err(Error::InvalidParameter("sim is no real link".into())),
+        }
+        Ok(())
     }
 
     #[cfg(feature = "sim")]
     pub(crate) fn simulated(network: &crate::sim::Network) -> Self {
         let (node, address) = crate::sim::Node::join(network);
-        Self::new(address, vec![LinkKind::Sim], Net::Sim(node), None)
+        Self::new(address, vec![LinkKind::Sim], Commons::new(Net::Sim(node)))
     }
 
-    fn new(address: IaAddress, links: Vec<LinkKind>, net: Net, pool: Option<Pool>) -> Self {
-        let (events, regions, scratch) = Default::default();
-        let (endpoints, service_points, handshakes, backlogged, rings, sockets, alarms) = Default::default();
-        let commons = Commons { net, events, regions, pool, scratch, pass: 0 };
-        Self { address, links, commons, endpoints, service_points, handshakes, backlogged, rings, sockets, alarms }
+    fn new(address: IaAddress, links: Vec<LinkKind>, commons: Commons) -> Self {
+        Self {
+            address,
+            links,
+            endpoints: SlotMap::default(),
+            service_points: SlotMap::default(),
+            handshakes: SlotMap::default(),
+            backlogged: Vec::new(),
+            rings: Rings::default(),
+            sockets: Sockets::default(),
+            alarms: BinaryHeap::new(),
+            severed: Vec::new(),
+            #[cfg(feature = "verbs")]
+            probing: false,
+            commons,
+        }
     }
 
     /// Where peers reach it.

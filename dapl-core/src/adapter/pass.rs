@@ -18,6 +18,13 @@ impl Adapter {
     pub(crate) fn pass(&mut self, handler: &mut impl Handler, thorough: bool) -> bool {
         let mut worked = !self.backlogged.is_empty() && self.flush();
         worked |= self.poll_rings(handler);
+        #[cfg(feature = "verbs")]
+        {
+            worked |= self.poll_device(handler);
+        }
+        if !self.severed.is_empty() {
+            self.end_severed();
+        }
         if thorough {
             worked |= self.attend(handler);
         } else if self.sockets_are_due() {
@@ -34,7 +41,7 @@ impl Adapter {
     /// Whether calls have left work for a pass.
     #[inline(always)]
     pub(crate) fn has_leftovers(&self) -> bool {
-        !self.backlogged.is_empty() || !self.commons.events.is_empty()
+        !self.backlogged.is_empty() || !self.commons.events.is_empty() || !self.severed.is_empty()
     }
 
     #[inline(always)]
@@ -69,6 +76,8 @@ impl Adapter {
                     let _ = self.watch_listeners(psp, true);
                     self.accept_streams(psp);
                 }
+                #[cfg(feature = "verbs")]
+                Alarm::Probe => self.probe_peers(),
                 Alarm::Handler => self.commons.events.push_back(Event::Timer),
             }
         }
@@ -124,8 +133,16 @@ impl Adapter {
     /// Makes everything that needs a pass show on the [`descriptor`](Self::descriptor). Returns how long a sleeper
     /// may wait for that, if not for ever.
     pub(crate) fn arm(&mut self) -> Option<Duration> {
+        #[cfg(feature = "verbs")]
+        if !self.arm_device() {
+            return Some(Duration::ZERO);
+        }
         let now = self.now();
-        if !self.arm_rings(now) || (!self.backlogged.is_empty() && self.flush()) || !self.commons.events.is_empty() {
+        if !self.arm_rings(now)
+            || !self.severed.is_empty()
+            || (!self.backlogged.is_empty() && self.flush())
+            || !self.commons.events.is_empty()
+        {
             return Some(Duration::ZERO);
         }
         Some(self.next_alarm().into_iter().chain(self.rings.deadline()).min()?.saturating_sub(now))

@@ -68,6 +68,9 @@ impl Adapter {
             match token {
                 Token::Listener(psp) => self.accept_streams(psp),
                 Token::Handshake(id) => self.serve_handshake(id, writable),
+                Token::Endpoint(ep) if self.serve_tether(ep) => {}
+                #[cfg(feature = "verbs")]
+                Token::Device => self.serve_device(),
                 Token::Endpoint(ep) => self.serve_socket(ep, readable, writable, handler),
             }
         }

@@ -5,7 +5,7 @@ use super::{Adapter, EpId};
 use crate::engine::{Buffer, Event, Head};
 use crate::link::soft::{QueuePair, Request};
 use crate::link::{Commons, End};
-use crate::{DtoError, Error, RemoteBuffer, Rights};
+use crate::{Atomic, DtoError, Error, RemoteBuffer, Rights};
 
 /// What became of a [`send`](Adapter::send).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +47,29 @@ impl Adapter {
 
     /// Writes `source` to the peer's registered memory.
     pub fn write(&mut self, ep: EpId, source: Buffer, RemoteBuffer { key, address }: RemoteBuffer, cookie: u64) {
-        self.request(ep, Request::Write { key, address }, source, cookie);
+        self.request(ep, Request::Write { key, address, immediate: None }, source, cookie);
+    }
+
+    /// As [`write`](Self::write), and then gives `immediate` to the peer's handler.
+    pub fn write_with_immediate(&mut self, ep: EpId, source: Buffer, to: RemoteBuffer, immediate: u32, cookie: u64) {
+        self.request(
+            ep,
+            Request::Write { key: to.key, address: to.address, immediate: Some(immediate) },
+            source,
+            cookie,
+        );
+    }
+
+    /// Changes a word of the peer's registered memory, and puts its earlier value in `result`, which is 8 bytes.
+    pub fn atomic(
+        &mut self,
+        ep: EpId,
+        atomic: Atomic,
+        result: Buffer,
+        RemoteBuffer { key, address }: RemoteBuffer,
+        cookie: u64,
+    ) {
+        self.request(ep, Request::Atomic { key, address, atomic }, result, cookie);
     }
 
     /// Fills `destination` from the peer's registered memory.
@@ -57,17 +79,32 @@ impl Adapter {
 
     /// Offers `source` to the peer. `cookie` completes once the peer has pulled it, or is flushed with the connection.
     pub fn grant(&mut self, ep: EpId, source: Buffer, cookie: u64) -> Grant {
-        [self.post(ep, Some(cookie), |pair, _| pair.grant(source, cookie)).unwrap_or(u64::MAX), 0]
+        self.post(ep, Some(cookie), |pair, commons| pair.grant(commons, source, cookie)).unwrap_or([u64::MAX, 0])
     }
 
     /// Fills `destination` from the start of what the peer granted, and ends the grant.
-    pub fn pull(&mut self, ep: EpId, destination: Buffer, [grant, _]: Grant, cookie: u64) {
+    pub fn pull(&mut self, ep: EpId, destination: Buffer, grant: Grant, cookie: u64) {
         self.request(ep, Request::Pull { grant }, destination, cookie);
     }
 
     /// Lets the peers of endpoints in `zone` reach `memory`, which is one run of bytes.
     pub fn register(&mut self, memory: Buffer, zone: u32, rights: Rights) -> Result<RemoteBuffer, Error> {
-        self.commons.regions.insert(memory, zone, rights)
+        let start =
+            memory.contiguous().ok_or_else(|| Error::InvalidParameter("a region is one run of bytes".into()))?;
+        let pinned = None;
+        #[cfg(feature = "verbs")]
+        let pinned = match &mut self.commons.device {
+            Some(device) if !memory.is_empty() => {
+                // SAFETY: the region holds the buffer for longer than the registration.
+                let registration = unsafe { device.register(zone, start, memory.len(), rights) }?;
+                Some((registration.remote_key(), registration as _))
+            }
+            _ => pinned,
+        };
+        Ok(RemoteBuffer {
+            key: self.commons.regions.insert(memory, zone, rights, pinned)?,
+            address: start.addr() as u64,
+        })
     }
 
     /// Afterwards no peer touches the region: a connection that is still using it breaks.
@@ -81,7 +118,11 @@ impl Adapter {
                 End::local(DtoError::RemoteAccess, "a region was freed during the peer's transfer"),
             );
         }
-        self.commons.regions.remove(key);
+        let _place = self.commons.regions.remove(key);
+        #[cfg(feature = "verbs")]
+        if let (Some(device), Some((zone, start))) = (&mut self.commons.device, _place) {
+            device.deregistered(zone, start);
+        }
     }
 
     fn request(&mut self, ep: EpId, request: Request, local: Buffer, cookie: u64) {

@@ -3,7 +3,7 @@
 use std::task::Waker;
 
 use super::{Adapter, Buffer, CrId, EpId, Head, Loan};
-use crate::{ConnectionEvent, DtoError};
+use crate::{ConnectionEvent, DeviceEvent, DtoError};
 
 /// Takes an adapter's arrivals and events, on whichever thread holds the engine.
 pub trait Handler: Send + 'static {
@@ -12,6 +12,11 @@ pub trait Handler: Send + 'static {
 
     /// The body that [`Loan::land_in`] asked for is in `buffer`. If the connection ends first, this is never called.
     fn landed(&mut self, context: u64, buffer: Buffer);
+
+    /// The peer has written `len` bytes to a region, with immediate data. It comes in order with the messages.
+    fn written(&mut self, _context: u64, _immediate: u32, _len: usize) -> Result<(), DtoError> {
+        Ok(())
+    }
 
     /// Anything else that happened.
     fn event(&mut self, adapter: &mut Adapter, event: Event);
@@ -66,4 +71,6 @@ pub enum Event {
     },
     /// A time given to [`Adapter::wake_at`] has come.
     Timer,
+    /// Something happened to the RDMA device.
+    Device(DeviceEvent),
 }

@@ -1,5 +1,7 @@
 //! What passes between the queue pair and a pipe.
 
+use zerocopy::little_endian::U64;
+
 use crate::DtoError;
 use crate::buffer::{Buffer, Span};
 
@@ -9,6 +11,11 @@ pub type Head = [u64; 3];
 /// A body of at most this many bytes always arrives whole.
 pub const WHOLE_BODY: usize = 32;
 
+/// The lead and the head, where they travel as bytes.
+pub(crate) type Header = [U64; 4];
+
+pub(crate) const HEADER_LEN: usize = size_of::<Header>();
+
 const LEN_SHIFT: u32 = 16;
 
 /// What a frame asks of the peer. The comments give its head.
@@ -16,10 +23,14 @@ const LEN_SHIFT: u32 = 16;
 pub(crate) enum FrameKind {
     /// The consumer's.
     Message,
-    /// The consumer's. It is answered by `Reply`, as the next three are.
+    /// The consumer's. It is answered by `Reply`, as the next five are.
     ConfirmedMessage,
-    /// Key, address.
+    /// Key, address, and if bit 32 is set, immediate data.
     Write,
+    /// Key, address. The body is the addend.
+    FetchAdd,
+    /// Key, address. The body is the value expected and the value to store.
+    CompareSwap,
     /// Key, address, length.
     Read,
     /// Grant, nothing, length.
@@ -32,6 +43,11 @@ pub(crate) enum FrameKind {
     Goodbye,
     /// The sender has disconnected abruptly.
     Abort,
+    /// Grant. The sender's device has read it.
+    Pulled,
+    /// Never sent: it is the turn of a request that the device does by itself.
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
+    Offloaded,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +64,12 @@ impl Frame {
     }
 
     #[inline]
+    pub fn header(&self, len: usize) -> Header {
+        let [a, b, c] = self.head;
+        [self.lead(len), a, b, c].map(U64::new)
+    }
+
+    #[inline]
     pub fn body_len(lead: u64) -> usize {
         (lead >> LEN_SHIFT) as usize
     }
@@ -55,7 +77,8 @@ impl Frame {
     #[inline]
     pub fn kind(lead: u64) -> Option<FrameKind> {
         use FrameKind::*;
-        let all = [Message, ConfirmedMessage, Write, Read, Pull, Reply, Fault, Goodbye, Abort];
+        let all =
+            [Message, ConfirmedMessage, Write, FetchAdd, CompareSwap, Read, Pull, Reply, Fault, Goodbye, Abort, Pulled];
         all.get(usize::from((lead >> 8) as u8)).copied()
     }
 }
@@ -83,6 +106,13 @@ pub(crate) trait FrameSink {
 
     /// The pipe has put `len` more bytes straight into the destination.
     fn advance(&mut self, len: usize) -> Result<(), End>;
+
+    /// The peer has written `len` bytes to a region, with immediate data.
+    fn written(&mut self, immediate: u32, len: usize) -> Result<(), End>;
+
+    /// The device has finished the oldest request that it does by itself.
+    #[cfg(feature = "verbs")]
+    fn offload_finished(&mut self);
 }
 
 /// Why a connection is over.

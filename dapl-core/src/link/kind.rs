@@ -4,9 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::shm::Pool;
-use crate::Error;
 use crate::address::local_ips;
 use crate::net::Os;
+use crate::{Error, Settings};
 
 /// A way of reaching peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,6 +14,9 @@ use crate::net::Os;
 pub enum LinkKind {
     /// Shared memory, within a host.
     Shm,
+    /// InfiniBand or RoCE.
+    #[cfg(feature = "verbs")]
+    Verbs,
     /// TCP over IPv4 or IPv6.
     Tcp,
     /// A simulated network.
@@ -23,20 +26,27 @@ pub enum LinkKind {
 
 impl LinkKind {
     /// The real links, best first.
-    pub const ALL: &'static [Self] = &[Self::Shm, Self::Tcp];
+    pub const ALL: &'static [Self] = &[
+        Self::Shm,
+        #[cfg(feature = "verbs")]
+        Self::Verbs,
+        Self::Tcp,
+    ];
 
     /// What the link offers here, or why it cannot be used.
-    pub fn probe(self) -> Result<String, Error> {
-        let listen = || Os::new()?.listen(self, 0).map_err(Error::system("listen for connections"));
+    pub fn probe(self, settings: &Settings) -> Result<String, Error> {
+        let listen = || Os::new()?.listen(self, None, 0).map_err(Error::system("listen for connections"));
         match self {
             Self::Shm => {
                 listen()?;
                 Pool::new()?;
                 Ok("reaches processes on this host, in this network namespace".into())
             }
+            #[cfg(feature = "verbs")]
+            Self::Verbs => Ok(super::verbs::Device::open(&settings.verbs)?.port.to_string()),
             Self::Tcp => {
                 listen()?;
-                let ips: Vec<_> = local_ips()?.iter().map(ToString::to_string).collect();
+                let ips: Vec<_> = local_ips(settings.interface.as_deref())?.iter().map(ToString::to_string).collect();
                 Ok(match ips.join(", ") {
                     none if none.is_empty() => {
                         "reaches this host only: no interface but loopback has an address".into()
@@ -49,11 +59,18 @@ impl LinkKind {
         }
     }
 
-    /// Its bit in an address.
+    /// Whether it is `Verbs`, which a build may lack.
+    pub(crate) fn is_verbs(self) -> bool {
+        self.bit() == 4
+    }
+
+    /// Its bit in an address and in a greeting.
     pub(crate) fn bit(self) -> u8 {
         match self {
             Self::Shm => 1,
             Self::Tcp => 2,
+            #[cfg(feature = "verbs")]
+            Self::Verbs => 4,
             #[cfg(feature = "sim")]
             Self::Sim => 128,
         }
@@ -69,6 +86,8 @@ impl fmt::Display for LinkKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Shm => "shm",
+            #[cfg(feature = "verbs")]
+            Self::Verbs => "verbs",
             Self::Tcp => "tcp",
             #[cfg(feature = "sim")]
             Self::Sim => "sim",

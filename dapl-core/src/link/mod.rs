@@ -1,14 +1,18 @@
 //! Links. Each is a pipe of frames under the one software queue pair.
 
+mod details;
 mod frame;
 mod kind;
 pub(crate) mod shm;
 pub(crate) mod soft;
 pub(crate) mod stream;
+#[cfg(feature = "verbs")]
+pub(crate) mod verbs;
 
 use std::collections::VecDeque;
 
-pub(crate) use frame::{End, Frame, FrameKind, FrameSink, Progress};
+pub(crate) use details::PairDetails;
+pub(crate) use frame::{End, Frame, FrameKind, FrameSink, HEADER_LEN, Header, Progress};
 pub use frame::{Head, WHOLE_BODY};
 pub use kind::LinkKind;
 
@@ -25,12 +29,33 @@ pub(crate) struct Commons {
     pub scratch: stream::Scratch,
     /// Counts the engine's passes.
     pub pass: u64,
+    /// Absent where verbs is not in use.
+    #[cfg(feature = "verbs")]
+    pub device: Option<Box<verbs::Device>>,
+}
+
+impl Commons {
+    pub fn new(net: Net) -> Self {
+        let (events, regions, scratch) = Default::default();
+        Self {
+            net,
+            events,
+            regions,
+            pool: None,
+            scratch,
+            pass: 0,
+            #[cfg(feature = "verbs")]
+            device: None,
+        }
+    }
 }
 
 /// Carries frames, whole and in order, until it ends.
 pub(crate) enum Pipe {
     Shm(shm::ShmPipe),
     Stream(stream::StreamPipe),
+    #[cfg(feature = "verbs")]
+    Verbs(Box<verbs::VerbsPipe>),
 }
 
 impl Pipe {
@@ -40,13 +65,22 @@ impl Pipe {
         match self {
             Self::Shm(pipe) => pipe.write(&mut commons.pool, frame, body, progress),
             Self::Stream(pipe) => pipe.write(commons, frame, body, progress),
+            #[cfg(feature = "verbs")]
+            Self::Verbs(pipe) => {
+                commons.device.as_mut().is_some_and(|device| pipe.write(device, frame, body, progress))
+            }
         }
     }
 
-    /// Whether it still holds bytes of frames that were written.
+    /// Whether frames that were written still need flushes, or the connection, to leave.
     #[inline]
     pub fn holds_bytes(&self) -> bool {
-        matches!(self, Self::Stream(pipe) if pipe.holds_bytes())
+        match self {
+            Self::Shm(_) => false,
+            Self::Stream(pipe) => pipe.holds_bytes(),
+            #[cfg(feature = "verbs")]
+            Self::Verbs(pipe) => pipe.is_unsettled(),
+        }
     }
 
     /// Whether writing is no use until the socket is reported writable.

@@ -8,13 +8,10 @@ use arrayvec::ArrayVec;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Commons, End, Frame, FrameSink, Progress, WHOLE_BODY};
+use super::{Commons, End, Frame, FrameSink, HEADER_LEN, Header, Progress, WHOLE_BODY};
 use crate::buffer::Buffer;
 use crate::net::{Interest, Net, Socket, Token, is_transient};
 
-type Header = [U64; 4];
-
-const HEADER_LEN: usize = size_of::<Header>();
 /// Bodies up to this long are copied, which costs less than a system call of their own.
 const COPY_LIMIT: usize = 8 << 10;
 const BATCH_LIMIT: usize = 64 << 10;
@@ -102,8 +99,7 @@ impl StreamPipe {
             if self.batch.is_empty() {
                 self.batch = mem::take(&mut commons.scratch.batch);
             }
-            let [a, b, c] = frame.head;
-            self.batch.extend_from_slice([frame.lead(body.len()), a, b, c].map(U64::new).as_bytes());
+            self.batch.extend_from_slice(frame.header(body.len()).as_bytes());
             progress.begun = true;
             if body.len() <= COPY_LIMIT {
                 body.append_to(&mut self.batch);

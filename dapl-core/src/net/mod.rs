@@ -6,6 +6,7 @@ mod os;
 pub mod sim;
 
 use std::io::{self, IoSlice, IoSliceMut};
+use std::net::IpAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,16 +14,18 @@ use std::time::Duration;
 use fork::Private;
 pub(crate) use os::Os;
 
+use crate::adapter::{EpId, HandshakeId, PspId};
 use crate::address::Route;
-use crate::engine::{CrId, EpId, PspId};
 use crate::{Error, LinkKind, Secret};
 
 /// Whose socket is ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Token {
     Listener(PspId),
-    Handshake(CrId),
+    Handshake(HandshakeId),
     Endpoint(EpId),
+    #[cfg(feature = "verbs")]
+    Device,
 }
 
 /// What to report about a socket. An error or a hang-up counts as readable.
@@ -78,8 +81,8 @@ impl Net {
     }
 
     /// Listens on `qualifier`, or on a free one if that is 0.
-    pub fn listen(&self, link: LinkKind, qualifier: u16) -> io::Result<(Socket, u16)> {
-        either!(self, net => net.listen(link, qualifier).map(|(socket, qualifier)| (socket.into(), qualifier)))
+    pub fn listen(&self, link: LinkKind, ip: Option<IpAddr>, qualifier: u16) -> io::Result<(Socket, u16)> {
+        either!(self, net => net.listen(link, ip, qualifier).map(|(socket, qualifier)| (socket.into(), qualifier)))
     }
 
     /// Has [`ready`](Self::ready) report `socket`, until it is dropped or `wanted` is `None`.
@@ -90,6 +93,16 @@ impl Net {
             (_, Socket::Sim(socket)) => socket.watch(wanted),
             #[cfg(feature = "sim")]
             (Self::Sim(_), Socket::Os(_)) => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    /// Has [`ready`](Self::ready) report a library's descriptor while it is readable, until it is closed.
+    #[cfg(feature = "verbs")]
+    pub fn watch_file(&mut self, file: BorrowedFd<'_>, token: Token) -> Result<(), Error> {
+        match self {
+            Self::Os(net) => net.watch_file(file, token).map_err(Error::system("watch an RDMA descriptor")),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => Err(Error::InvalidState("a simulated adapter has no device")),
         }
     }
 

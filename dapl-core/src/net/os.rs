@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -65,8 +65,8 @@ impl Os {
         }
     }
 
-    pub fn listen(&self, link: LinkKind, qualifier: u16) -> io::Result<(Socket, u16)> {
-        let (socket, qualifier) = if link == LinkKind::Shm { bind_local(qualifier)? } else { bind_tcp(qualifier)? };
+    pub fn listen(&self, link: LinkKind, ip: Option<IpAddr>, qualifier: u16) -> io::Result<(Socket, u16)> {
+        let (socket, qualifier) = if link == LinkKind::Shm { bind_local(qualifier)? } else { bind_tcp(ip, qualifier)? };
         // The kernel lowers the backlog to its own limit.
         socket.file.listen(i32::MAX)?;
         Ok((socket, qualifier))
@@ -87,11 +87,22 @@ impl Os {
             _ => {}
         }
         socket.interest = interest;
+        self.assign(descriptor, token);
+        Ok(())
+    }
+
+    #[cfg(feature = "verbs")]
+    pub fn watch_file(&mut self, file: BorrowedFd<'_>, token: Token) -> io::Result<()> {
+        let descriptor = file.as_raw_fd() as usize;
+        self.assign(descriptor, Some(token));
+        Ok(epoll::add(&self.epoll, file, epoll::EventData::new_u64(descriptor as u64), epoll::EventFlags::IN)?)
+    }
+
+    fn assign(&mut self, descriptor: usize, token: Option<Token>) {
         if self.tokens.len() <= descriptor {
             self.tokens.resize(descriptor + 1, None);
         }
         self.tokens[descriptor] = token;
-        Ok(())
     }
 
     pub fn ready(&mut self, ready: &mut Vec<Ready>) {
@@ -127,15 +138,19 @@ fn bind_local(qualifier: u16) -> io::Result<(Socket, u16)> {
     Ok((socket, qualifier))
 }
 
-/// One socket for both IP versions, unless the kernel has only IPv4.
-fn bind_tcp(port: u16) -> io::Result<(Socket, u16)> {
-    let (socket, address) = match Socket::new(Domain::IPV6) {
-        Ok(socket) => {
-            socket.file.set_only_v6(false)?;
-            (socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))
-        }
-        Err(_) => (Socket::new(Domain::IPV4)?, SocketAddr::from((Ipv4Addr::UNSPECIFIED, port))),
+/// With no `ip`, one socket for both IP versions, unless the kernel has only IPv4.
+fn bind_tcp(ip: Option<IpAddr>, port: u16) -> io::Result<(Socket, u16)> {
+    let open = |ip: IpAddr| {
+        let address = SocketAddr::new(ip, port);
+        Socket::new(Domain::for_address(address)).map(|socket| (socket, address))
     };
+    let (socket, address) = match ip {
+        Some(ip) => open(ip)?,
+        None => open(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| open(Ipv4Addr::UNSPECIFIED.into()))?,
+    };
+    if address.is_ipv6() {
+        socket.file.set_only_v6(false)?;
+    }
     socket.file.set_reuse_address(true)?;
     socket.file.bind(&address.into())?;
     let bound = socket.file.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;

@@ -21,7 +21,12 @@ const LOST: &str = "a broken connection lost messages that had been reported sen
 
 /// Up to here an extra copy of an early message costs less than the round trip of an offer.
 pub(super) fn eager_limit(link: Option<LinkKind>) -> usize {
-    if link == Some(LinkKind::Tcp) { 512 << 10 } else { 64 << 10 }
+    match link {
+        Some(LinkKind::Tcp) => 512 << 10,
+        #[cfg(feature = "verbs")]
+        Some(LinkKind::Verbs) => 16 << 10,
+        _ => 64 << 10,
+    }
 }
 
 impl<S: Sink> Protocol<S> {

@@ -11,6 +11,8 @@ pub(super) const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Answerer {
     signer: Signer,
+    /// The bits of the links that this stream can open.
+    links: u8,
     stage: Stage,
 }
 
@@ -28,8 +30,12 @@ enum Stage {
 }
 
 impl Answerer {
-    pub fn new(secret: Option<Secret>, nonce: Nonce, now: Duration) -> Self {
-        Self { signer: Signer::new(secret, nonce), stage: Stage::AwaitingHello { until: now + STRANGER_TIMEOUT } }
+    pub fn new(secret: Option<Secret>, nonce: Nonce, links: u8, now: Duration) -> Self {
+        Self {
+            signer: Signer::new(secret, nonce),
+            links,
+            stage: Stage::AwaitingHello { until: now + STRANGER_TIMEOUT },
+        }
     }
 
     pub fn deadline(&self) -> Option<Duration> {
@@ -37,6 +43,12 @@ impl Answerer {
             Stage::AwaitingHello { until } | Stage::AwaitingRequest { until } => Some(until),
             Stage::Deciding | Stage::AwaitingReady => None,
         }
+    }
+
+    /// Gives the queue pair that the accept is to name.
+    #[cfg(feature = "verbs")]
+    pub fn set_pair(&mut self, pair: crate::link::PairDetails) {
+        self.signer.pair = pair;
     }
 
     pub fn is_deciding(&self) -> bool {
@@ -61,16 +73,21 @@ impl Answerer {
         self.signer.sign(kind, private_data)
     }
 
+    fn serves(&self, greeting: &Greeting) -> bool {
+        greeting.link.is_power_of_two() && greeting.link & self.links != 0
+    }
+
     fn hear(&mut self, greeting: &Greeting) -> Option<Action> {
         match self.stage {
             // Anyone gets a challenge, from which a dialer with a stale address learns that this is another listener.
             Stage::AwaitingHello { until } if greeting.is(Kind::Hello) => {
                 self.signer.peer_nonce = greeting.nonce;
                 self.stage = Stage::AwaitingRequest { until };
-                Some(Action::Send(self.signer.sign(Kind::Challenge, &[])))
+                let kind = if self.serves(greeting) { Kind::Challenge } else { Kind::Refuse };
+                Some(Action::Send(self.signer.sign(kind, &[])))
             }
             Stage::AwaitingRequest { .. } => {
-                let private_data = self.signer.verify(greeting, Kind::Request)?;
+                let private_data = self.signer.verify(greeting, Kind::Request).filter(|_| self.serves(greeting))?;
                 self.stage = Stage::Deciding;
                 Some(Action::Deliver(private_data.to_vec()))
             }

@@ -64,6 +64,12 @@ impl Dialer {
         }
     }
 
+    /// Gives the queue pair that the next request is to name.
+    #[cfg(feature = "verbs")]
+    pub fn set_pair(&mut self, pair: crate::link::PairDetails) {
+        self.signer.pair = pair;
+    }
+
     pub fn deadline(&self) -> Option<Duration> {
         self.stage_deadline().into_iter().chain(self.expiry).min()
     }
@@ -89,14 +95,15 @@ impl Dialer {
                 self.fail(Failure::Passing("no answer; a firewall may drop the packets".into()), now)
             }
             (Input::Connected, &Stage::Connecting { until }) => {
-                let may_be_a_stranger = self.routes.len() > 1 && !self.routes[self.failures.len()].ip.is_loopback();
+                let ip = self.routes[self.failures.len()].ip;
+                let may_be_a_stranger = !ip.is_loopback() && self.routes.iter().any(|other| other.ip != ip);
                 self.stage = Stage::AwaitingChallenge { until: may_be_a_stranger.then_some(until) };
                 return None;
             }
             (Input::Connected, _) | (_, Stage::Pausing { .. }) => return None,
             (Input::Failed(failure), _) => self.fail(failure, now),
             (Input::Greeting(greeting), _) => self.hear(greeting).unwrap_or_else(|| {
-                self.fail(Failure::Absent("the listener there does not hold this address's secret".into()), now)
+                self.fail(Failure::Absent("the listener there lacks this link, or this address's secret".into()), now)
             }),
         })
     }
@@ -118,6 +125,7 @@ impl Dialer {
 
     fn dial(&mut self, now: Duration) -> Action {
         self.signer.renew();
+        self.signer.link = self.routes[self.failures.len()].link.bit();
         self.stage = Stage::Connecting { until: now + PATIENCE * (1 << self.round.min(2)) };
         Action::Dial(self.routes[self.failures.len()], self.signer.sign(Kind::Hello, &[]))
     }

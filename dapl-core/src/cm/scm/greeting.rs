@@ -3,6 +3,7 @@
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use crate::link::PairDetails;
 use crate::{MAX_PRIVATE_DATA, Secret};
 
 const MAGIC: [u8; 4] = *b"HWSR";
@@ -32,6 +33,10 @@ pub(crate) struct Greeting {
     version: u8,
     kind: u8,
     private_len: U16,
+    /// The bit of the link that is to carry the connection.
+    pub link: u8,
+    /// On verbs, in a request and an accept: the sender's queue pair.
+    pub pair: PairDetails,
     /// The sender's.
     pub(super) nonce: Nonce,
     private_data: [u8; MAX_PRIVATE_DATA],
@@ -66,12 +71,14 @@ pub(super) struct Signer {
     key: [u8; blake3::KEY_LEN],
     pub own_nonce: Nonce,
     pub peer_nonce: Nonce,
+    pub link: u8,
+    pub pair: PairDetails,
 }
 
 impl Signer {
     pub fn new(secret: Option<Secret>, own_nonce: Nonce) -> Self {
         let key = blake3::derive_key("hawser scm proof", &secret.map(Secret::to_bytes).unwrap_or_default());
-        Self { key, own_nonce, peer_nonce: Nonce::default() }
+        Self { key, own_nonce, peer_nonce: Nonce::default(), link: 0, pair: PairDetails::default() }
     }
 
     /// Forgets the last stream, with a nonce that only a holder of the secret could foresee.
@@ -86,6 +93,8 @@ impl Signer {
             magic: MAGIC,
             version: VERSION,
             kind: kind as u8,
+            link: self.link,
+            pair: self.pair,
             nonce: self.own_nonce,
             ..Greeting::new_zeroed()
         };

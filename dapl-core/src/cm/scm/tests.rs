@@ -30,7 +30,7 @@ fn sent(action: Option<Action>) -> Greeting {
 #[test]
 fn a_recorded_handshake_fools_no_other_stream() {
     let (mut dialer, hello) = dialer(7);
-    let mut answerer = Answerer::new(secret(7), [2; 16], START);
+    let mut answerer = Answerer::new(secret(7), [2; 16], LinkKind::Tcp.bit(), START);
     let challenge = sent(answerer.handle(Input::Greeting(&hello), START));
     let request = sent(dialer.handle(Input::Greeting(&challenge), START));
     assert!(matches!(answerer.handle(Input::Greeting(&request), START), Some(Action::Deliver(data)) if data == b"ask"));
@@ -40,7 +40,7 @@ fn a_recorded_handshake_fools_no_other_stream() {
         assert!(!greeting.as_bytes().windows(16).any(|bytes| bytes == [7; 16]), "the secret was sent");
     }
 
-    let mut later = Answerer::new(secret(7), [3; 16], START);
+    let mut later = Answerer::new(secret(7), [3; 16], LinkKind::Tcp.bit(), START);
     sent(later.handle(Input::Greeting(&hello), START));
     assert!(matches!(later.handle(Input::Greeting(&request), START), Some(Action::Fail(_))));
 }
@@ -48,13 +48,14 @@ fn a_recorded_handshake_fools_no_other_stream() {
 #[test]
 fn a_listener_with_another_secret_never_sees_the_private_data() {
     let (mut dialer, hello) = dialer(7);
-    let challenge = sent(Answerer::new(secret(8), [2; 16], START).handle(Input::Greeting(&hello), START));
+    let challenge =
+        sent(Answerer::new(secret(8), [2; 16], LinkKind::Tcp.bit(), START).handle(Input::Greeting(&hello), START));
     assert!(matches!(dialer.handle(Input::Greeting(&challenge), START), Some(Action::HangUp)));
 }
 
 #[test]
 fn a_silent_stranger_is_dropped_but_a_silent_listener_is_awaited() {
-    let mut answerer = Answerer::new(None, [2; 16], START);
+    let mut answerer = Answerer::new(None, [2; 16], LinkKind::Tcp.bit(), START);
     assert!(answerer.handle(Input::Timer, answerer::STRANGER_TIMEOUT / 2).is_none());
     assert!(matches!(answerer.handle(Input::Timer, answerer::STRANGER_TIMEOUT), Some(Action::Fail(_))));
     assert_eq!(dialer(7).0.deadline(), None);

@@ -102,7 +102,7 @@ impl Handler for Provider {
             }
             Event::Connection { context, event, .. } => self.connection_changed(key(context), event),
             Event::Completion { context, cookie, status } => self.end_transfer(key(context), cookie, status),
-            Event::Draining { .. } | Event::Timer => {}
+            Event::Draining { .. } | Event::Timer | Event::Device(_) => {}
         }
     }
 

@@ -2,6 +2,10 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use zerocopy::little_endian::U64;
 
 use super::outbound::{Awaited, Origin, Outgoing};
 use super::{Loan, Regions, VERDICTS, Work};
@@ -27,13 +31,14 @@ enum Purpose {
     },
     Write {
         key: u32,
+        immediate: Option<u32>,
     },
     Reply,
 }
 
 impl Inbound {
     pub fn writes_to(&self, key: u32) -> bool {
-        self.purpose == Purpose::Write { key }
+        matches!(self.purpose, Purpose::Write { key: used, .. } if used == key)
     }
 }
 
@@ -92,20 +97,33 @@ impl<H: Handler> FrameSink for Receiver<'_, H> {
             inbound.arrived += len;
             inbound.arrived == inbound.len
         };
-        let Some(Inbound { purpose, destination, .. }) = self.work.inbound.take_if(arrive) else { return Ok(()) };
+        let Some(Inbound { purpose, destination, len, .. }) = self.work.inbound.take_if(arrive) else { return Ok(()) };
         let context = self.work.context;
         if let Purpose::Message { awaited: true, .. } = purpose {
             self.handler.landed(context, destination);
         }
+        if let Purpose::Write { immediate: Some(immediate), .. } = purpose {
+            self.written(immediate, len)?;
+        }
         match purpose {
             Purpose::Message { confirm: false, .. } => {}
             Purpose::Message { .. } | Purpose::Write { .. } => self.reply(Buffer::empty(), Origin::Other),
-            Purpose::Reply => {
-                let done = self.work.awaited.pop_front();
-                self.events.extend(done.map(|done| Event::Completion { context, cookie: done.cookie, status: Ok(()) }));
-            }
+            Purpose::Reply => self.work.finish_oldest(false, self.events),
         }
         Ok(())
+    }
+
+    fn written(&mut self, immediate: u32, len: usize) -> Result<(), End> {
+        let taken = self.handler.written(self.work.context, immediate, len);
+        taken.map_err(|status| End::local(status, "receive: a write's immediate data was refused"))
+    }
+
+    #[cfg(feature = "verbs")]
+    fn offload_finished(&mut self) {
+        if let Some(&mut Awaited { frame: Frame { kind: FrameKind::Pull, head }, .. }) = self.work.oldest(true) {
+            self.work.queue.push_back(Outgoing::control(Frame { kind: FrameKind::Pulled, head }));
+        }
+        self.work.finish_oldest(true, self.events);
     }
 }
 
@@ -116,14 +134,22 @@ impl<H: Handler> Receiver<'_, H> {
         match kind {
             Some(FrameKind::Write) => {
                 let region = self.region("write", key, address, len as u64, |rights| rights.write)?;
-                return self.land(Purpose::Write { key: key as u32 }, region, len, part);
+                return self.land(
+                    Purpose::Write { key: key as u32, immediate: (wanted >> 32 != 0).then_some(wanted as u32) },
+                    region,
+                    len,
+                    part,
+                );
             }
             Some(FrameKind::Reply) => {
                 let fits = |request: &&mut Awaited| request.is_sent && request.destination.len() == len;
-                let request = self.work.awaited.front_mut().filter(fits);
+                let request = self.work.oldest(false).filter(fits);
                 let request = request.ok_or_else(|| End::malformed("a reply that fits no request"))?;
                 let destination = mem::replace(&mut request.destination, Buffer::empty());
                 return self.land(Purpose::Reply, destination, len, part);
+            }
+            Some(kind @ (FrameKind::FetchAdd | FrameKind::CompareSwap)) if part.len == len => {
+                self.atomic(kind, key, address, part)?
             }
             _ if len > 0 => return Err(End::malformed("an unexpected body")),
             Some(FrameKind::Read) => {
@@ -138,6 +164,11 @@ impl<H: Handler> Receiver<'_, H> {
                 let (memory, cookie) = grants.remove(key as usize);
                 self.reply(memory.truncated(wanted as usize), Origin::Operation(cookie));
             }
+            Some(FrameKind::Pulled) => {
+                let (_, cookie) =
+                    self.work.grants.try_remove(key as usize).ok_or_else(|| End::malformed("the end of no grant"))?;
+                self.events.push_back(Event::Completion { context: self.work.context, cookie, status: Ok(()) });
+            }
             Some(FrameKind::Fault) => {
                 let status = VERDICTS.get(key as usize).copied().unwrap_or(DtoError::BadResponse);
                 return Err(End::remote(status, "the peer refused an operation"));
@@ -150,6 +181,21 @@ impl<H: Handler> Receiver<'_, H> {
             Some(FrameKind::Abort) => return Err(End::Disconnected),
             _ => return Err(End::malformed("a frame of an unknown kind")),
         }
+        Ok(())
+    }
+
+    fn atomic(&mut self, kind: FrameKind, key: u64, address: u64, body: Span<'_>) -> Result<(), End> {
+        let (operands, _) =
+            body.split_first::<[U64; 2]>().ok_or_else(|| End::malformed("an atomic with no operands"))?;
+        let region = self.region("atomic", key, address, 8, |rights| rights.read && rights.write)?;
+        let word = region.contiguous().map(<*mut u8>::cast::<u64>).filter(|word| word.is_aligned());
+        // SAFETY: eight aligned bytes of a region that peers may read and write.
+        let word = unsafe { AtomicU64::from_ptr(word.ok_or_else(|| End::malformed("a misaligned atomic"))?) };
+        let before = match (kind, operands.map(U64::get)) {
+            (FrameKind::FetchAdd, [addend, _]) => word.fetch_add(addend, SeqCst),
+            (_, [compare, swap]) => word.compare_exchange(compare, swap, SeqCst, SeqCst).unwrap_or_else(|other| other),
+        };
+        self.reply(Box::<[u8]>::from(before.to_ne_bytes()).into(), Origin::Other);
         Ok(())
     }
 

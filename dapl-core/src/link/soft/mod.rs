@@ -2,6 +2,8 @@
 
 mod inbound;
 mod loan;
+#[cfg(feature = "verbs")]
+mod offload;
 mod outbound;
 mod regions;
 #[cfg(all(test, not(loom)))]
@@ -74,7 +76,7 @@ impl QueuePair {
     pub fn shm(&mut self) -> Option<&mut ShmPipe> {
         match &mut self.pipe {
             Pipe::Shm(pipe) => Some(pipe),
-            Pipe::Stream(_) => None,
+            _ => None,
         }
     }
 
@@ -86,6 +88,8 @@ impl QueuePair {
         match &mut self.pipe {
             Pipe::Shm(pipe) => pipe.receive(&mut receiver),
             Pipe::Stream(pipe) => pipe.receive(scratch, &mut receiver),
+            #[cfg(feature = "verbs")]
+            Pipe::Verbs(_) => Ok(false),
         }
     }
 
@@ -142,6 +146,19 @@ impl QueuePair {
 }
 
 impl Work {
+    /// The oldest unfinished request that the device does by itself, or that the peer replies to.
+    fn oldest(&mut self, offloaded: bool) -> Option<&mut Awaited> {
+        self.awaited.iter_mut().find(|request| request.is_offloaded == offloaded && !request.is_done)
+    }
+
+    /// Completes that request, once all before it have completed.
+    fn finish_oldest(&mut self, offloaded: bool, events: &mut VecDeque<Event>) {
+        self.oldest(offloaded).into_iter().for_each(|request| request.is_done = true);
+        while let Some(done) = self.awaited.pop_front_if(|request| request.is_done && request.is_sent) {
+            events.push_back(Event::Completion { context: self.context, cookie: done.cookie, status: Ok(()) });
+        }
+    }
+
     /// Whether both sides have said goodbye.
     fn has_parted(&self) -> bool {
         self.farewell == Farewell::Said && self.heard_goodbye

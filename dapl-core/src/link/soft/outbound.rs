@@ -1,7 +1,8 @@
 //! The sending half of the queue pair.
 
 use super::{Farewell, QueuePair};
-use crate::engine::{Buffer, Event, Head};
+use crate::Atomic;
+use crate::engine::{Buffer, Event, Grant, Head};
 use crate::link::{Commons, End, Frame, FrameKind, Pipe, Progress};
 
 /// A frame that the pipe has not wholly taken.
@@ -27,23 +28,55 @@ pub(super) enum Origin {
 /// Work that completes when the peer replies.
 pub(crate) enum Request {
     Send(Head),
-    Write { key: u32, address: u64 },
+    Write { key: u32, address: u64, immediate: Option<u32> },
+    Atomic { key: u32, address: u64, atomic: Atomic },
     Read { key: u32, address: u64 },
-    Pull { grant: u64 },
+    Pull { grant: Grant },
+}
+
+impl Request {
+    /// The frame that asks for it, that frame's body, and the destination of the reply's.
+    fn into_frame(self, local: Buffer) -> (Frame, Buffer, Buffer) {
+        let len = local.len() as u64;
+        let frame = |kind, head| Frame { kind, head };
+        match self {
+            Self::Send(head) => (frame(FrameKind::ConfirmedMessage, head), local, Buffer::empty()),
+            Self::Write { key, address, immediate } => {
+                let immediate = immediate.map_or(0, |data| 1 << 32 | u64::from(data));
+                (frame(FrameKind::Write, [key.into(), address, immediate]), local, Buffer::empty())
+            }
+            Self::Atomic { key, address, atomic } => {
+                let (kind, operands) = match atomic {
+                    Atomic::FetchAdd(addend) => (FrameKind::FetchAdd, [addend, 0]),
+                    Atomic::CompareSwap { compare, swap } => (FrameKind::CompareSwap, [compare, swap]),
+                };
+                let operands = Box::<[u8]>::from(operands.map(u64::to_le_bytes).as_flattened());
+                (frame(kind, [key.into(), address, 0]), operands.into(), local)
+            }
+            Self::Read { key, address } => (frame(FrameKind::Read, [key.into(), address, len]), Buffer::empty(), local),
+            Self::Pull { grant: [word, _] } => {
+                (frame(FrameKind::Pull, [(word as u32).into(), 0, len]), Buffer::empty(), local)
+            }
+        }
+    }
 }
 
 pub(super) struct Awaited {
-    kind: FrameKind,
+    pub frame: Frame,
     pub cookie: u64,
     /// Takes the reply's body.
     pub destination: Buffer,
     /// Whether the pipe has taken all of it. Until then no reply may complete it, as that frees its memory.
     pub is_sent: bool,
+    /// Whether the device completes it, in place of a reply.
+    pub is_offloaded: bool,
+    pub is_done: bool,
 }
 
 impl Awaited {
     pub fn name(&self) -> &'static str {
-        match self.kind {
+        match self.frame.kind {
+            FrameKind::FetchAdd | FrameKind::CompareSwap => "remote atomic",
             FrameKind::Write => "remote write",
             FrameKind::Read | FrameKind::Pull => "remote read",
             _ => "send",
@@ -89,25 +122,35 @@ impl QueuePair {
     }
 
     pub fn request(&mut self, commons: &mut Commons, request: Request, local: Buffer, cookie: u64) {
-        let len = local.len() as u64;
-        let (kind, head) = match request {
-            Request::Send(head) => (FrameKind::ConfirmedMessage, head),
-            Request::Write { key, address } => (FrameKind::Write, [key.into(), address, 0]),
-            Request::Read { key, address } => (FrameKind::Read, [key.into(), address, len]),
-            Request::Pull { grant } => (FrameKind::Pull, [grant, 0, len]),
-        };
-        let reads = matches!(kind, FrameKind::Read | FrameKind::Pull);
-        let (body, destination) = if reads { (Buffer::empty(), local) } else { (local, Buffer::empty()) };
-        let frame = Frame { kind, head };
+        #[cfg(feature = "verbs")]
+        let offloaded = self.offload(commons, &request, &local);
+        #[cfg(not(feature = "verbs"))]
+        let offloaded = None;
+        let (asked, body, destination) = request.into_frame(local);
+        let frame = Frame { kind: offloaded.unwrap_or(asked.kind), ..asked };
         let written = self.write_now(commons, &frame, &body);
-        self.work.awaited.push_back(Awaited { kind, cookie, destination, is_sent: written.is_ok() });
+        let (is_sent, is_offloaded) = (written.is_ok(), offloaded.is_some());
+        self.work.awaited.push_back(Awaited {
+            frame: asked,
+            cookie,
+            destination,
+            is_sent,
+            is_offloaded,
+            is_done: false,
+        });
         if let Err(progress) = written {
             self.enqueue(frame, body, progress, Origin::Request);
         }
     }
 
-    pub fn grant(&mut self, memory: Buffer, cookie: u64) -> u64 {
-        self.work.grants.insert((memory, cookie)) as u64
+    #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+    pub fn grant(&mut self, commons: &mut Commons, memory: Buffer, cookie: u64) -> Grant {
+        let index = self.work.grants.insert((memory, cookie));
+        #[cfg(feature = "verbs")]
+        if let Some(grant) = self.offload_grant(commons, index) {
+            return grant;
+        }
+        [index as u64, 0]
     }
 
     #[inline(always)]
@@ -147,6 +190,10 @@ impl QueuePair {
             self.work.queue.push_back(Outgoing::control(Frame { kind: FrameKind::Goodbye, head: Head::default() }));
         }
         let moved = self.transmit(commons);
+        #[cfg(feature = "verbs")]
+        if let Pipe::Verbs(pipe) = &self.pipe {
+            pipe.check()?;
+        }
         if self.work.has_parted() && self.work.queue.is_empty() && !self.pipe.holds_bytes() {
             Err(End::Disconnected)
         } else {
@@ -155,7 +202,7 @@ impl QueuePair {
     }
 
     pub(super) fn transmit(&mut self, commons: &mut Commons) -> bool {
-        let mut moved = self.pipe.holds_bytes();
+        let mut moved = matches!(&self.pipe, Pipe::Stream(pipe) if pipe.holds_bytes());
         while let Some(Outgoing { frame, body, progress, .. }) = self.work.queue.front_mut() {
             let before = *progress;
             if !self.pipe.write(commons, frame, body, progress) {

@@ -1,9 +1,10 @@
 //! The memory that peers may read and write.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use crate::engine::Buffer;
-use crate::{Error, RemoteBuffer, Rights};
+use crate::{Error, Rights};
 
 #[derive(Default)]
 pub(crate) struct Regions {
@@ -13,27 +14,40 @@ pub(crate) struct Regions {
 }
 
 struct Region {
+    /// The device's registration, which ends before the memory does.
+    _pinned: Option<Pinned>,
     memory: Buffer,
     zone: u32,
     rights: Rights,
 }
 
+pub(crate) type Pinned = Arc<dyn Send + Sync>;
+
 impl Regions {
-    pub fn insert(&mut self, memory: Buffer, zone: u32, rights: Rights) -> Result<RemoteBuffer, Error> {
-        let start =
-            memory.contiguous().ok_or_else(|| Error::InvalidParameter("a region is one run of bytes".into()))?;
-        loop {
+    /// Returns the region's key: the device's, if it is `pinned`. `memory` is one run of bytes.
+    pub fn insert(
+        &mut self,
+        memory: Buffer,
+        zone: u32,
+        rights: Rights,
+        pinned: Option<(u32, Pinned)>,
+    ) -> Result<u32, Error> {
+        let (key, _pinned) = pinned.unzip();
+        let mut fresh = std::iter::repeat_with(|| {
             self.last_key = self.last_key.wrapping_add(1);
-            if !self.by_key.contains_key(&self.last_key) {
-                self.by_key.insert(self.last_key, Region { memory, zone, rights });
-                return Ok(RemoteBuffer { key: self.last_key, address: start.addr() as u64 });
-            }
-        }
+            self.last_key
+        });
+        let key = key
+            .or_else(|| fresh.find(|key| !self.by_key.contains_key(key)))
+            .filter(|key| !self.by_key.contains_key(key));
+        let key = key.ok_or(Error::InvalidState("the device gave a key that an empty region has; register again"))?;
+        self.by_key.insert(key, Region { _pinned, memory, zone, rights });
+        Ok(key)
     }
 
-    /// No transfer may be using the region.
-    pub fn remove(&mut self, key: u32) {
-        self.by_key.remove(&key);
+    /// No transfer may be using the region. Returns its zone and its start.
+    pub fn remove(&mut self, key: u32) -> Option<(u32, *mut u8)> {
+        self.by_key.remove(&key).and_then(|region| Some((region.zone, region.memory.contiguous()?)))
     }
 
     /// The bytes that a peer in `zone` asks for, if it may have them.

@@ -26,11 +26,10 @@ impl Handler for Deaf {
 #[test]
 fn a_reply_cannot_complete_a_request_whose_body_is_still_being_sent() {
     let net = Net::Os(Os::new().unwrap());
-    let (listener, qualifier) = net.listen(LinkKind::Shm, 0).unwrap();
+    let (listener, qualifier) = net.listen(LinkKind::Shm, None, 0).unwrap();
     let socket = net.dial(Route { link: LinkKind::Shm, ip: Ipv4Addr::LOCALHOST.into() }, qualifier).unwrap();
     let peer = listener.accept().unwrap();
-    let (events, regions, scratch) = Default::default();
-    let mut commons = Commons { net, events, regions, pool: None, scratch, pass: 0 };
+    let mut commons = Commons::new(net);
     let ep = EpId::default();
     let mut pair = QueuePair::new(Pipe::Stream(StreamPipe::new(socket, Token::Endpoint(ep), &[])), ep, 0, 0);
 

@@ -43,7 +43,7 @@ impl Node {
         Ok(Socket { network: self.network.clone(), id })
     }
 
-    pub fn listen(&self, _: LinkKind, qualifier: u16) -> io::Result<(Socket, u16)> {
+    pub fn listen(&self, _: LinkKind, _: Option<IpAddr>, qualifier: u16) -> io::Result<(Socket, u16)> {
         let (id, qualifier) = self.network.world().listen(self.ip, qualifier)?;
         Ok((Socket { network: self.network.clone(), id }, qualifier))
     }

@@ -1,0 +1,132 @@
+//! Hands each step of a connection's life to the connection manager that it belongs to.
+
+use std::time::Duration;
+
+use super::endpoint::{Life, Target};
+use super::{Adapter, EpId, HandshakeId, check_private_data};
+use crate::cm::scm::{Dialer, Kind};
+use crate::link::End;
+use crate::net::{Socket, is_transient};
+use crate::{ConnectionEvent, Error};
+
+/// Names a connection request of an [`Adapter`], until it is answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CrId(pub(super) Attempt);
+
+/// A connection in the making, as its manager knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Attempt {
+    Scm(HandshakeId),
+}
+
+/// How the two sides of an open connection learn of each other's end.
+pub(super) enum Tether {
+    /// The pipe has the handshake's socket.
+    InPipe,
+    /// The handshake's socket. A byte on it is a disconnect, and its end without one a death.
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
+    Socket(Socket),
+}
+
+impl Adapter {
+    /// Asks `target` for a connection, over the best link that reaches it. One connection event follows.
+    ///
+    /// Without a `timeout` it waits for as long as the listener's process lives.
+    pub fn connect(
+        &mut self,
+        ep: EpId,
+        target: Target,
+        private_data: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<(), Error> {
+        check_private_data(private_data)?;
+        self.check_unconnected(ep)?;
+        match self.address.routes_to(&target.address, &self.links) {
+            Ok(routes) => {
+                let nonce = self.new_secret()?.to_bytes();
+                let dialer = Dialer::new(routes, target.secret, nonce, private_data, self.now(), timeout);
+                self.start_dialing(ep, dialer, target.qualifier);
+            }
+            Err(why) => self.fail_to_connect(ep, ConnectionEvent::Unreachable(why)),
+        }
+        Ok(())
+    }
+
+    /// Accepts a request on an unconnected endpoint. One connection event follows. On an error nothing has changed.
+    pub fn accept(&mut self, CrId(attempt): CrId, ep: EpId, private_data: &[u8]) -> Result<(), Error> {
+        check_private_data(private_data)?;
+        self.check_unconnected(ep)?;
+        self.endpoints[ep].life = Life::Accepting(attempt);
+        let accepted = match attempt {
+            Attempt::Scm(id) => self.scm_accept(id, ep, private_data),
+        };
+        accepted.inspect_err(|_| self.endpoints[ep].life = Life::Unconnected)
+    }
+
+    /// Rejects a request. On an error nothing has changed.
+    pub fn reject(&mut self, CrId(attempt): CrId, private_data: &[u8]) -> Result<(), Error> {
+        check_private_data(private_data)?;
+        match attempt {
+            Attempt::Scm(id) => self.scm_decline(id, Kind::Reject, private_data),
+        }
+    }
+
+    /// Turns away a request that the consumer never saw: the requester gets `NonPeerRejected`.
+    pub fn refuse(&mut self, CrId(attempt): CrId) {
+        // It fails only for a request that is answered already.
+        let _ = match attempt {
+            Attempt::Scm(id) => self.scm_decline(id, Kind::Refuse, b"the listener has no room for the request"),
+        };
+    }
+
+    /// Gives up a connection that is not yet open.
+    pub(super) fn abandon(&mut self, attempt: Attempt) {
+        match attempt {
+            Attempt::Scm(id) => drop(self.handshakes.remove(id)),
+        }
+    }
+
+    /// Tells the peer that this side's connection has ended, without waiting for it.
+    pub(super) fn release(&mut self, tether: Tether) {
+        match tether {
+            Tether::InPipe => {}
+            // It fails only if the peer is gone already.
+            Tether::Socket(socket) => drop(socket.write(&[0])),
+        }
+    }
+
+    /// Ends a connection in the next pass, after what has arrived on it.
+    pub(super) fn sever(&mut self, ep: EpId, end: End) {
+        if self.ep_link(ep).is_some() {
+            self.severed.push((ep, end));
+        }
+    }
+
+    /// The peer's manager says that its side has ended.
+    pub(super) fn peer_disconnected(&mut self, ep: EpId) {
+        self.sever(ep, End::Disconnected);
+    }
+
+    /// If the endpoint's socket is only a tether, reads it, and returns true.
+    pub(super) fn serve_tether(&mut self, ep: EpId) -> bool {
+        let connection = self.endpoints.get_mut(ep).and_then(|endpoint| endpoint.connection());
+        let Some(Tether::Socket(socket)) = connection.map(|connection| &connection.tether) else { return false };
+        match socket.read(&mut [0]) {
+            Ok(0) => self.sever(ep, End::vanished()),
+            Ok(_) => self.peer_disconnected(ep),
+            Err(error) if is_transient(&error) => {}
+            Err(error) => self.sever(ep, End::socket_failed(&error)),
+        }
+        true
+    }
+
+    /// An error that this side found says more than the disconnect that it caused.
+    #[cold]
+    pub(super) fn end_severed(&mut self) {
+        let mut severed = std::mem::take(&mut self.severed);
+        severed.sort_by_key(|(_, end)| matches!(end, End::Disconnected));
+        for (ep, end) in severed {
+            self.end_connection(ep, end);
+        }
+    }
+}

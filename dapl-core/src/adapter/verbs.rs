@@ -1,0 +1,131 @@
+//! The adapter's side of the verbs link: completions, device events, and ends that come from outside the queue pair.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use super::endpoint::Connection;
+use super::manager::Tether;
+use super::{Adapter, Alarm, EpId};
+use crate::engine::{Event, Handler};
+use crate::link::verbs::{Completion, Device, Pair, Trouble};
+use crate::link::{End, Pipe};
+use crate::net::{Net, Token};
+use crate::{DeviceEvent, DtoError, Error, Settings};
+
+/// How often a connection with no socket asks the peer's card for a sign of life.
+const PROBE_PERIOD: Duration = Duration::from_secs(2);
+
+pub(super) fn open_device(net: &mut Net, settings: &Settings) -> Result<Box<Device>, Error> {
+    let device = Device::open(&settings.verbs)?;
+    net.watch_file(device.completions.file.as_fd(), Token::Device)?;
+    net.watch_file(device.events.file.as_fd(), Token::Device)?;
+    tracing::debug!("verbs uses {}", device.port);
+    Ok(Box::new(device))
+}
+
+impl Adapter {
+    pub(super) fn device(&mut self) -> Result<&mut Device, Error> {
+        self.commons.device.as_deref_mut().ok_or(Error::InvalidState("the adapter has no RDMA device"))
+    }
+
+    /// A queue pair for an endpoint that is connecting.
+    pub(super) fn create_pair(&mut self, ep: EpId) -> Result<Pair, Error> {
+        let (zone, reads) = (self.endpoints[ep].zone, self.endpoints[ep].reads);
+        self.device()?.create_pair(ep, zone, reads)
+    }
+
+    #[inline]
+    pub(super) fn poll_device(&mut self, handler: &mut impl Handler) -> bool {
+        self.commons.device.as_ref().is_some_and(|device| device.is_in_use()) && self.take_completions(handler)
+    }
+
+    #[inline(never)]
+    fn take_completions(&mut self, handler: &mut impl Handler) -> bool {
+        let Some(device) = &mut self.commons.device else { return false };
+        // What arrived before an end is delivered before it.
+        while device.poll() && !self.severed.is_empty() {}
+        let mut worked = false;
+        while let Some(completion) = self.commons.device.as_mut().and_then(|device| device.next_completion()) {
+            worked = true;
+            self.complete(completion, handler);
+        }
+        worked
+    }
+
+    fn complete(&mut self, completion: Completion, handler: &mut impl Handler) {
+        let Some(device) = &mut self.commons.device else { return };
+        let Some(ep) = device.owner(completion.qp_num) else { return device.recycle(&completion) };
+        let is_its = |connection: &mut Connection| matches!(&connection.pair.pipe, Pipe::Verbs(pipe) if pipe.pair.number() == completion.qp_num);
+        if !self.endpoints.get_mut(ep).and_then(|endpoint| endpoint.connection()).is_some_and(is_its) {
+            return device.hold(completion);
+        }
+        self.serve(ep, |pair, commons| pair.complete(commons, &completion, handler).map(|()| true));
+    }
+
+    /// One of the device's descriptors is readable.
+    pub(super) fn serve_device(&mut self) {
+        let Some(device) = &self.commons.device else { return };
+        device.completions.acknowledge();
+        let troubles: Vec<_> = std::iter::from_fn(|| device.events.next()).collect();
+        for trouble in troubles {
+            let Some(device) = &self.commons.device else { return };
+            match trouble {
+                Trouble::QueuePair { number, status, cause } => {
+                    if let Some(ep) = device.owner(number) {
+                        self.sever(ep, End::local(status, cause));
+                    }
+                }
+                Trouble::Device(event) => {
+                    tracing::warn!("{}:{}: {event}", device.port.name, device.port.number);
+                    if matches!(event, DeviceEvent::Failed(_)) {
+                        for ep in device.all_owners() {
+                            self.sever(ep, End::remote(DtoError::Transport, event.to_string()));
+                        }
+                    }
+                    self.commons.events.push_back(Event::Device(event));
+                }
+            }
+        }
+    }
+
+    /// Has the next completion show on the adapter's descriptor. False if there are some already.
+    pub(super) fn arm_device(&mut self) -> bool {
+        let Some(device) = self.commons.device.as_mut().filter(|device| device.is_in_use()) else { return true };
+        device.bury();
+        // A queue that cannot be armed has failed, and a device event says so.
+        device.completions.arm();
+        device.poll();
+        !device.has_pending()
+    }
+
+    pub(super) fn verbs_opened(&mut self, tether: &Tether) {
+        if let Some(device) = &mut self.commons.device {
+            device.release_held();
+        }
+        if !matches!(tether, Tether::Socket(_)) {
+            self.keep_probing();
+        }
+    }
+
+    fn keep_probing(&mut self) {
+        if !std::mem::replace(&mut self.probing, true) {
+            self.set_alarm(self.now() + PROBE_PERIOD, Alarm::Probe);
+        }
+    }
+
+    pub(super) fn probe_peers(&mut self) {
+        let mut any = false;
+        for connection in self.endpoints.values_mut().filter_map(|endpoint| endpoint.connection()) {
+            if let Pipe::Verbs(pipe) = &mut connection.pair.pipe
+                && !matches!(connection.tether, Tether::Socket(_))
+            {
+                pipe.probe();
+                any = true;
+            }
+        }
+        self.probing = false;
+        if any {
+            self.keep_probing();
+        }
+    }
+}

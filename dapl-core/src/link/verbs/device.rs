@@ -1,0 +1,167 @@
+//! An adapter's RDMA device: what all its queue pairs share.
+
+use std::collections::{HashMap, VecDeque};
+use std::mem::{self, MaybeUninit};
+use std::sync::{Arc, mpsc};
+
+use rdma_mummy_sys::*;
+
+use super::events::{CompletionQueue, DeviceEvents};
+use super::memory::{Memory, Zone};
+use super::object::{Object, check};
+use super::pair::SEND_DEPTH;
+use super::slots::{Receives, Slots, receive_count};
+use super::{Pair, Port, Registration};
+use crate::engine::EpId;
+use crate::settings::VerbsSettings;
+use crate::{Error, ReadLimits, Rights};
+
+const POLL_BATCH: usize = 32;
+
+pub(crate) struct Device {
+    pub port: Port,
+    /// Keeps zone 0, which the shared receive queue is in, while no connection uses it.
+    _home: Arc<Zone>,
+    pub completions: CompletionQueue,
+    pub events: DeviceEvents,
+    pub(super) receives: Receives,
+    pub(super) sends: Slots,
+    pub(super) memory: Memory,
+    /// By queue-pair number.
+    owners: HashMap<u32, EpId>,
+    /// Polled and not yet handled, oldest first.
+    pending: VecDeque<ibv_wc>,
+    /// Arrivals that overtook their connection's handshake.
+    early: Vec<ibv_wc>,
+    /// Queue pairs that were dropped. Their completions must leave the queue before their numbers are used again.
+    dropped: (mpsc::Sender<Object<ibv_qp>>, mpsc::Receiver<Object<ibv_qp>>),
+}
+
+impl Device {
+    pub fn open(settings: &VerbsSettings) -> Result<Self, Error> {
+        let port = Port::choose(settings)?;
+        let count = receive_count(&port.limits);
+        let (sends, mut memory) = (Slots::new(count / 2)?, Memory::default());
+        let home = memory.zone(&port, &sends, 0)?;
+        let receives = Receives::new(&home, count)?;
+        let completions = CompletionQueue::new(&port, count + 8 * SEND_DEPTH)?;
+        let events = DeviceEvents::new(&port)?;
+        let (owners, pending, early) = Default::default();
+        let dropped = mpsc::channel();
+        Ok(Self { port, _home: home, completions, events, receives, sends, memory, owners, pending, early, dropped })
+    }
+
+    pub fn zone(&mut self, number: u32) -> Result<Arc<Zone>, Error> {
+        self.memory.zone(&self.port, &self.sends, number)
+    }
+
+    /// A queue pair for `ep`, ready to be connected.
+    pub fn create_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Pair, Error> {
+        self.bury();
+        // When a queue pair fails, even its unsignalled work completes.
+        let needed = self.receives.slots.count + (self.owners.len() + 1) * SEND_DEPTH;
+        if needed > self.completions.queue.field(|queue| queue.cqe) as usize {
+            let size = (2 * needed).min(self.port.limits.max_cqe as usize).max(needed);
+            // SAFETY: the queue is alive, and no other thread uses it.
+            let resized = check(unsafe { ibv_resize_cq(self.completions.queue.raw(), size as i32) });
+            resized.map_err(Error::system("grow the completion queue for another connection"))?;
+        }
+        let zone = self.zone(zone)?;
+        let pair = Pair::new(self, zone, reads, self.dropped.0.clone())?;
+        self.owners.insert(pair.number(), ep);
+        Ok(pair)
+    }
+
+    /// Registers a region of the consumer's.
+    ///
+    /// # Safety
+    /// The memory stays mapped and writable for as long as the registration lives.
+    pub unsafe fn register(
+        &mut self,
+        zone: u32,
+        start: *mut u8,
+        len: usize,
+        rights: Rights,
+    ) -> Result<Arc<Registration>, Error> {
+        let zone = self.zone(zone)?;
+        // SAFETY: the caller's word.
+        unsafe { self.memory.register(&self.port, &zone, start, len, rights) }
+    }
+
+    /// Follows the drop of what [`register`](Self::register) gave.
+    pub fn deregistered(&mut self, zone: u32, start: *mut u8) {
+        self.memory.forget(zone, start);
+    }
+
+    #[inline]
+    pub fn is_in_use(&self) -> bool {
+        !self.owners.is_empty()
+    }
+
+    pub fn owner(&self, queue_pair: u32) -> Option<EpId> {
+        self.owners.get(&queue_pair).copied()
+    }
+
+    pub fn all_owners(&self) -> Vec<EpId> {
+        self.owners.values().copied().collect()
+    }
+
+    /// Polls a batch of completions. True if there may be more.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        let mut batch = [MaybeUninit::<ibv_wc>::uninit(); POLL_BATCH];
+        // SAFETY: the batch has room for as many as are asked for. A failure is also a device event.
+        let count = unsafe { ibv_poll_cq(self.completions.queue.raw(), POLL_BATCH as i32, batch.as_mut_ptr().cast()) };
+        // SAFETY: the call filled so many.
+        self.pending
+            .extend(batch[..count.max(0) as usize].iter().map(|completion| unsafe { completion.assume_init() }));
+        count == POLL_BATCH as i32
+    }
+
+    #[inline]
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// The oldest polled completion, which must be given to [`recycle`](Self::recycle) or [`hold`](Self::hold).
+    #[inline]
+    pub fn next_completion(&mut self) -> Option<ibv_wc> {
+        self.pending.pop_front()
+    }
+
+    #[inline]
+    pub fn recycle(&mut self, completion: &ibv_wc) {
+        self.receives.recycle(completion);
+    }
+
+    /// Keeps a completion until its connection opens.
+    pub fn hold(&mut self, completion: ibv_wc) {
+        self.early.push(completion);
+        self.bury();
+    }
+
+    /// A connection has opened, so what was held is looked at again.
+    pub fn release_held(&mut self) {
+        self.early.drain(..).rev().for_each(|completion| self.pending.push_front(completion));
+    }
+
+    /// Destroys the queue pairs that were dropped. Afterwards they touch no memory.
+    pub fn bury(&mut self) {
+        while let Ok(queue_pair) = self.dropped.1.try_recv() {
+            let number = queue_pair.field(|queue_pair| queue_pair.qp_num);
+            // Some drivers discard a destroyed pair's completions, and with them receive slots.
+            while self.poll() {}
+            drop(queue_pair);
+            while self.poll() {}
+            self.owners.remove(&number);
+            let mut lives = |completion: &ibv_wc| {
+                if completion.qp_num == number {
+                    self.receives.recycle(completion);
+                }
+                completion.qp_num != number
+            };
+            self.pending.retain(&mut lives);
+            self.early = mem::take(&mut self.early).into_iter().filter(lives).collect();
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The descriptors on which a device speaks: for completions, and for its own troubles.
+
+use std::ffi::CStr;
+use std::ptr;
+use std::sync::Arc;
+
+use rdma_mummy_sys::ibv_event_type::*;
+use rdma_mummy_sys::*;
+
+use super::Port;
+use super::object::{LibraryFile, Object, check, zeroed};
+use crate::net::fork::Private;
+use crate::{DeviceEvent, DtoError, Error};
+
+/// A completion queue whose `file` becomes readable at the first completion after it is armed.
+pub(crate) struct CompletionQueue {
+    pub queue: Arc<Object<ibv_cq>>,
+    pub file: Private<LibraryFile>,
+    channel: Arc<Object<ibv_comp_channel>>,
+}
+
+impl CompletionQueue {
+    pub fn new(port: &Port, size: usize) -> Result<Self, Error> {
+        let context = &port.context;
+        // SAFETY: each object is made from live ones, which it then keeps alive.
+        unsafe {
+            let raw = ibv_create_comp_channel(context.raw());
+            let channel = Arc::new(Object::new(
+                "create a completion channel",
+                raw,
+                ibv_destroy_comp_channel,
+                &[context.clone() as _],
+            )?);
+            let file = LibraryFile::adopt(channel.field(|channel| channel.fd), channel.clone())?;
+            let raw =
+                ibv_create_cq(context.raw(), port.limits.max_cqe.min(size as i32), ptr::null_mut(), channel.raw(), 0);
+            let queue =
+                Arc::new(Object::new("create a completion queue", raw, ibv_destroy_cq, &[channel.clone() as _])?);
+            Ok(Self { queue, file, channel })
+        }
+    }
+
+    /// The queue must be polled once more afterwards. False if it has failed, so that nobody may sleep on it.
+    pub fn arm(&self) -> bool {
+        // SAFETY: the queue is alive.
+        check(unsafe { ibv_req_notify_cq(self.queue.raw(), 0) }).is_ok()
+    }
+
+    /// Makes `file` unreadable again.
+    pub fn acknowledge(&self) {
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is alive and does not block, and each event is acknowledged once.
+        unsafe {
+            while ibv_get_cq_event(self.channel.raw(), &mut queue, &mut context) == 0 {
+                ibv_ack_cq_events(queue, 1);
+            }
+        }
+    }
+}
+
+/// An asynchronous event that matters.
+pub(crate) enum Trouble {
+    QueuePair { number: u32, status: DtoError, cause: String },
+    Device(DeviceEvent),
+}
+
+pub(crate) struct DeviceEvents {
+    pub file: Private<LibraryFile>,
+    /// A forked child that kept it would keep this process's queue pairs alive.
+    _commands: Private<LibraryFile>,
+    context: Arc<Object<ibv_context>>,
+    port: u8,
+}
+
+impl DeviceEvents {
+    pub fn new(port: &Port) -> Result<Self, Error> {
+        let context = Arc::clone(&port.context);
+        // SAFETY: both descriptors are the context's own.
+        let [file, commands] = context
+            .field(|raw| [raw.async_fd, raw.cmd_fd])
+            .map(|file| unsafe { LibraryFile::adopt(file, context.clone()) });
+        Ok(Self { file: file?, _commands: commands?, context, port: port.number })
+    }
+
+    pub fn next(&self) -> Option<Trouble> {
+        loop {
+            // SAFETY: the context is alive and does not block. The event's object lives until it is acknowledged.
+            let trouble = unsafe {
+                let mut event: ibv_async_event = zeroed();
+                check(ibv_get_async_event(self.context.raw(), &mut event)).ok()?;
+                let trouble = self.judge(&event);
+                ibv_ack_async_event(&mut event);
+                trouble
+            };
+            if trouble.is_some() {
+                return trouble;
+            }
+        }
+    }
+
+    /// # Safety
+    /// The event is fresh from the device, and not yet acknowledged.
+    unsafe fn judge(&self, event: &ibv_async_event) -> Option<Trouble> {
+        // SAFETY: the text is static, and each kind of event is read through the member that it fills.
+        unsafe {
+            let cause = CStr::from_ptr(ibv_event_type_str(event.event_type)).to_string_lossy().into_owned();
+            let pair = |status, cause| Trouble::QueuePair { number: (*event.element.qp).qp_num, status, cause };
+            let on_port = |happened| (event.element.port_num == self.port.into()).then_some(Trouble::Device(happened));
+            match event.event_type {
+                IBV_EVENT_QP_ACCESS_ERR => Some(pair(DtoError::RemoteAccess, cause)),
+                IBV_EVENT_QP_REQ_ERR => Some(pair(DtoError::BadResponse, cause)),
+                IBV_EVENT_QP_FATAL => Some(pair(DtoError::Transport, cause)),
+                IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR | IBV_EVENT_DEVICE_FATAL => {
+                    Some(Trouble::Device(DeviceEvent::Failed(cause)))
+                }
+                IBV_EVENT_PORT_ERR => on_port(DeviceEvent::PortDown),
+                IBV_EVENT_PORT_ACTIVE => on_port(DeviceEvent::PortUp),
+                IBV_EVENT_LID_CHANGE | IBV_EVENT_GID_CHANGE | IBV_EVENT_PKEY_CHANGE => {
+                    on_port(DeviceEvent::PortChanged(cause))
+                }
+                _ => None,
+            }
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! The verbs link: reliable queue pairs on InfiniBand or RoCE.
+//!
+//! Frames travel as sends, into one shared receive queue. Remote reads, writes and atomics are the card's own, and
+//! the queue pair above falls back on frames where memory cannot be registered.
+
+mod device;
+mod events;
+mod memory;
+mod object;
+mod pair;
+mod pipe;
+mod port;
+mod slots;
+mod status;
+
+pub(crate) use device::Device;
+pub(crate) use events::Trouble;
+pub(crate) use memory::Registration;
+pub(crate) use pair::Pair;
+pub(crate) use pipe::VerbsPipe;
+pub(crate) use port::Port;
+pub(crate) use rdma_mummy_sys::ibv_wc as Completion;

@@ -1,0 +1,163 @@
+//! A reliable connected queue pair, from its creation until it is ready to send.
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, mpsc};
+
+use rdma_mummy_sys::*;
+
+use super::Device;
+use super::memory::Zone;
+use super::object::{Object, check, zeroed};
+use crate::link::PairDetails;
+use crate::{Error, ReadLimits};
+
+pub(super) const SEND_DEPTH: usize = 64;
+/// Devices do not report how much they take inline, so these are tried in turn.
+const INLINE_SIZES: [u32; 3] = [MAX_INLINE as u32, 64, 0];
+pub(super) const MAX_INLINE: usize = 192;
+/// 4.096 µs × 2^17 is half a second, so a silent peer is given up after four seconds or more.
+const ACK_TIMEOUT: u8 = 17;
+const ACK_RETRIES: u8 = 7;
+/// A peer with no free receive is alive, perhaps in a debugger: retry for ever, every 0.64 ms.
+const RNR_FOREVER: u8 = 7;
+const RNR_PAUSE: u8 = 12;
+
+pub(crate) struct Pair {
+    queue_pair: ManuallyDrop<Object<ibv_qp>>,
+    pub(super) zone: Arc<Zone>,
+    pub(super) inline: usize,
+    details: PairDetails,
+    dropped: mpsc::Sender<Object<ibv_qp>>,
+}
+
+impl Pair {
+    pub(super) fn new(
+        device: &Device,
+        zone: Arc<Zone>,
+        reads: ReadLimits,
+        dropped: mpsc::Sender<Object<ibv_qp>>,
+    ) -> Result<Self, Error> {
+        let (port, completions, receives) = (&device.port, &device.completions.queue, &device.receives.queue);
+        let create = |max_inline_data| {
+            let cap = ibv_qp_cap {
+                max_send_wr: SEND_DEPTH as u32,
+                max_recv_wr: 0,
+                max_send_sge: 1,
+                max_recv_sge: 0,
+                max_inline_data,
+            };
+            let (send_cq, recv_cq, srq, qp_type) =
+                (completions.raw(), completions.raw(), receives.raw(), ibv_qp_type::IBV_QPT_RC);
+            // SAFETY: the domain and the queues are alive, and are kept so.
+            let queue_pair = unsafe {
+                let raw = ibv_create_qp(
+                    zone.domain.raw(),
+                    &mut ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, ..zeroed() },
+                );
+                Object::new(
+                    "create a queue pair",
+                    raw,
+                    ibv_destroy_qp,
+                    &[zone.clone(), completions.clone(), receives.clone()],
+                )
+            };
+            queue_pair.map(|queue_pair| (queue_pair, max_inline_data as usize))
+        };
+        let [most, some, none] = INLINE_SIZES;
+        let (queue_pair, inline) = create(most).or_else(|_| create(some)).or_else(|_| create(none))?;
+        let within = |wanted: u8, limit: i32| i32::from(wanted).min(limit) as u8;
+        let details = PairDetails {
+            gid: port.gid.octets(),
+            lid: port.lid.into(),
+            qpn: queue_pair.field(|queue_pair| queue_pair.qp_num).into(),
+            psn: (getrandom::u32().map_err(Error::system("draw a packet number"))? >> 8).into(),
+            mtu: port.mtu,
+            reads_in: within(reads.incoming, port.limits.max_qp_rd_atom),
+            reads_out: within(reads.outgoing, port.limits.max_qp_init_rd_atom),
+            reserved: [0; 3],
+        };
+        let pair = Self { queue_pair: ManuallyDrop::new(queue_pair), zone, inline, details, dropped };
+
+        let mut access = ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
+        if port.limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE {
+            access |= ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC;
+        }
+        let (pkey_index, port_num, qp_access_flags) = (port.pkey_index, port.number, access.0);
+        let fields =
+            ibv_qp_attr_mask::IBV_QP_PKEY_INDEX | ibv_qp_attr_mask::IBV_QP_PORT | ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS;
+        let init = ibv_qp_attr { pkey_index, port_num, qp_access_flags, ..state(ibv_qp_state::IBV_QPS_INIT) };
+        pair.modify("initialise a queue pair", init, fields)?;
+        Ok(pair)
+    }
+
+    /// Once it is connected, the read limits are those in force.
+    pub fn details(&self) -> PairDetails {
+        self.details
+    }
+
+    #[inline]
+    pub fn number(&self) -> u32 {
+        self.details.qpn.get()
+    }
+
+    #[inline]
+    pub(super) fn raw(&self) -> *mut ibv_qp {
+        self.queue_pair.raw()
+    }
+
+    /// Makes it ready to receive from `peer` and to send to it.
+    pub fn connect(&mut self, device: &Device, peer: &PairDetails) -> Result<(), Error> {
+        use ibv_qp_attr_mask as Field;
+        self.details.reads_out = self.details.reads_out.min(peer.reads_in);
+        let receiving = ibv_qp_attr {
+            path_mtu: self.details.mtu.min(peer.mtu).into(),
+            dest_qp_num: peer.qpn.get(),
+            rq_psn: peer.psn.get(),
+            max_dest_rd_atomic: self.details.reads_in,
+            min_rnr_timer: RNR_PAUSE,
+            ah_attr: device.port.path_to(peer.gid, peer.lid.get()),
+            ..state(ibv_qp_state::IBV_QPS_RTR)
+        };
+        let fields = Field::IBV_QP_AV | Field::IBV_QP_PATH_MTU | Field::IBV_QP_DEST_QPN | Field::IBV_QP_RQ_PSN;
+        let fields = fields | Field::IBV_QP_MAX_DEST_RD_ATOMIC | Field::IBV_QP_MIN_RNR_TIMER;
+        self.modify("find a path to the peer's RDMA port (see HAWSER_DEVICE and HAWSER_GID_INDEX)", receiving, fields)?;
+
+        let sending = ibv_qp_attr {
+            sq_psn: self.details.psn.get(),
+            timeout: ACK_TIMEOUT,
+            retry_cnt: ACK_RETRIES,
+            rnr_retry: RNR_FOREVER,
+            max_rd_atomic: self.details.reads_out,
+            ..state(ibv_qp_state::IBV_QPS_RTS)
+        };
+        let fields = Field::IBV_QP_SQ_PSN | Field::IBV_QP_TIMEOUT | Field::IBV_QP_RETRY_CNT | Field::IBV_QP_RNR_RETRY;
+        self.modify("make a queue pair ready to send", sending, fields | Field::IBV_QP_MAX_QP_RD_ATOMIC)
+    }
+
+    /// Moves it to the state in `attributes`, setting `fields` too.
+    pub fn modify(
+        &self,
+        action: &'static str,
+        mut attributes: ibv_qp_attr,
+        fields: ibv_qp_attr_mask,
+    ) -> Result<(), Error> {
+        let fields = (fields | ibv_qp_attr_mask::IBV_QP_STATE).0 as i32;
+        // SAFETY: the queue pair is alive, and the attributes are plain data.
+        check(unsafe { ibv_modify_qp(self.raw(), &mut attributes, fields) }).map_err(Error::system(action))
+    }
+}
+
+fn state(qp_state: ibv_qp_state::Type) -> ibv_qp_attr {
+    // SAFETY: plain data.
+    ibv_qp_attr { qp_state, ..unsafe { zeroed() } }
+}
+
+/// Stops the queue pair, and leaves it to [`Device::bury`].
+impl Drop for Pair {
+    fn drop(&mut self) {
+        // It fails only on a dead device, which has stopped already.
+        let _ = self.modify("stop a queue pair", state(ibv_qp_state::IBV_QPS_ERR), ibv_qp_attr_mask(0));
+        // SAFETY: the field is not used again. If the device is gone, the failed send destroys the queue pair.
+        let _ = self.dropped.send(unsafe { ManuallyDrop::take(&mut self.queue_pair) });
+    }
+}

@@ -1,0 +1,108 @@
+//! The buffers through which frames pass. They belong to the device, so their number does not grow with peers.
+
+use std::sync::Arc;
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use rdma_mummy_sys::*;
+
+use super::memory::{Registration, Zone};
+use super::object::{Object, check, zeroed};
+use crate::Error;
+use crate::buffer::Span;
+
+/// With a frame's header, a slot holds a message that can be injected.
+pub(super) const SLOT: usize = (8 << 10) + 64;
+/// Marks the work-request id of a receive, whose other bits are its slot.
+pub(super) const RECEIVE: u64 = 1 << 63;
+const MOST_RECEIVES: usize = 256;
+/// Receives are given back this many at a time, or fewer if there are few.
+const REPOST_BATCH: usize = 16;
+
+pub(super) struct Slots {
+    pub memory: Arc<MmapRaw>,
+    pub count: usize,
+    /// Those that the device does not have.
+    pub free: Vec<u16>,
+}
+
+impl Slots {
+    pub fn new(count: usize) -> Result<Self, Error> {
+        let memory =
+            MmapRaw::from(MmapOptions::new().len(count * SLOT).map_anon().map_err(Error::system("map RDMA buffers"))?);
+        // Without it a fork only copies more.
+        let _ = memory.advise(Advice::DontFork);
+        Ok(Self { memory: Arc::new(memory), count, free: (0..count as u16).collect() })
+    }
+
+    #[inline]
+    pub fn start(&self, slot: u16) -> *mut u8 {
+        self.memory.as_mut_ptr().wrapping_add(usize::from(slot) * SLOT)
+    }
+}
+
+/// How many receive slots there are. They take at most a quarter of the memory that may be locked.
+pub(super) fn receive_count(limits: &ibv_device_attr) -> usize {
+    let lockable = rustix::process::getrlimit(rustix::process::Resource::Memlock).current.unwrap_or(u64::MAX);
+    (lockable as usize / 4 / SLOT).clamp(2, MOST_RECEIVES).min(limits.max_srq_wr as usize)
+}
+
+/// The shared receive queue.
+pub(super) struct Receives {
+    pub queue: Arc<Object<ibv_srq>>,
+    registration: Arc<Registration>,
+    pub slots: Slots,
+}
+
+impl Receives {
+    pub fn new(zone: &Zone, count: usize) -> Result<Self, Error> {
+        let slots = Slots::new(count)?;
+        let registration = Arc::new(Registration::of_slots(&zone.domain, &slots)?);
+        let attr = ibv_srq_attr { max_wr: count as u32, max_sge: 1, srq_limit: 0 };
+        // SAFETY: the domain is alive, and is kept so with the memory that the queue will fill.
+        let queue = unsafe {
+            let raw = ibv_create_srq(zone.domain.raw(), &mut ibv_srq_init_attr { attr, ..zeroed() });
+            Object::new("create a shared receive queue", raw, ibv_destroy_srq, &[registration.clone() as _])?
+        };
+        let mut receives = Self { queue: Arc::new(queue), registration, slots };
+        while !receives.slots.free.is_empty() {
+            receives.post().map_err(Error::system("post receives"))?;
+        }
+        Ok(receives)
+    }
+
+    /// The bytes that a successful receive brought, until it is given back.
+    #[inline]
+    pub fn arrival(&self, completion: &ibv_wc) -> Span<'_> {
+        // SAFETY: the id is a slot of ours, and the length is kept within it.
+        unsafe { Span::new(self.slots.start(completion.wr_id as u16), SLOT.min(completion.byte_len as usize)) }
+    }
+
+    /// Gives a completion's slot back, if it has one.
+    #[inline]
+    pub fn recycle(&mut self, completion: &ibv_wc) {
+        if completion.wr_id & RECEIVE != 0 {
+            self.slots.free.push(completion.wr_id as u16);
+            if self.slots.free.len() >= REPOST_BATCH.min(self.slots.count / 2)
+                && let Err(error) = self.post()
+            {
+                tracing::warn!("cannot post receives: {error}");
+            }
+        }
+    }
+
+    fn post(&mut self) -> std::io::Result<()> {
+        let free = &self.slots.free;
+        let batch = &free[free.len().saturating_sub(REPOST_BATCH)..];
+        // SAFETY: plain data.
+        let mut requests: [(ibv_recv_wr, ibv_sge); REPOST_BATCH] = unsafe { zeroed() };
+        let mut first = std::ptr::null_mut();
+        for ((request, place), &slot) in requests.iter_mut().zip(batch) {
+            *place = self.registration.place(self.slots.start(slot), SLOT);
+            *request = ibv_recv_wr { wr_id: RECEIVE | u64::from(slot), next: first, sg_list: place, num_sge: 1 };
+            first = request;
+        }
+        self.slots.free.truncate(free.len() - batch.len());
+        // SAFETY: the chain lives through the call, and names registered slots that nothing else uses.
+        check(unsafe { ibv_post_srq_recv(self.queue.raw(), first, &mut std::ptr::null_mut()) })
+    }
+}
