@@ -1,14 +1,18 @@
 //! Closing an IA, in this process and in a forked child.
 
 use std::any::Any;
-use std::fs;
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
 use std::panic::{self, AssertUnwindSafe};
+use std::time::Instant;
+use std::{fs, thread};
 
-use dapl_core::ConnectionEvent::Disconnected;
+use dapl_core::ConnectionEvent::{Disconnected, Unreachable};
+use dapl_core::DtoError::Flushed;
 use dapl_core::Operation::{Receive, Send};
-use dapl_core::{Close, EpState, Error, Ia, Psp, Settings, Srq};
+use dapl_core::{Close, EpState, Error, Evd, Ia, LinkKind, Psp, Settings, Srq};
 
-use crate::harness::{Decoy, Node, Side, World, in_own_process};
+use crate::harness::{Decoy, Node, PATIENCE, Side, World, in_own_process};
 
 on_every_link!(closing_an_ia_frees_everything_in_any_order, connections_that_come_and_go_leave_nothing_behind);
 on_real_links!(objects_keep_their_ia_open, a_forked_child_tears_nothing_down, a_forked_child_keeps_no_connection_open,);
@@ -37,11 +41,12 @@ impl Census {
     /// A joined thread stays listed for a moment, and a connection's last bytes may still be leaving.
     #[track_caller]
     fn returns(&self, world: &World) {
-        let found = std::cell::RefCell::new(Self::of(world));
-        let waited = panic::catch_unwind(AssertUnwindSafe(|| {
-            world.until(|| (found.replace(Self::of(world)) == *self).then_some(()))
-        }));
-        assert!(waited.is_ok(), "{found:?} is not {self:?}");
+        let deadline = Instant::now() + PATIENCE;
+        while Self::of(world) != *self && Instant::now() < deadline {
+            world.step();
+            thread::yield_now();
+        }
+        assert_eq!(Self::of(world), *self);
     }
 }
 
@@ -120,15 +125,15 @@ fn objects_keep_their_ia_open(world: &World) {
 fn an_endpoint_that_no_link_can_serve_fails_and_is_freed(world: &World) {
     in_own_process(world, || {
         let (a, b) = (world.node().side(), world.node().side());
-        let psp = b.listen();
+        let tcp_ia = Ia::open(&Settings::default().with_links(&[LinkKind::Tcp])).unwrap();
+        let psp = Psp::new(&tcp_ia, &Evd::new(&tcp_ia, 1).unwrap(), None, None).unwrap();
+        let tcp_only = psp.target();
         let before = Census::of(world);
-        let mut tcp_only = psp.target().clone();
-        tcp_only.address = dapl_core::IaAddress::from_ip([127, 0, 0, 1].into());
-        a.side().ep.connect(&tcp_only, &[], None).unwrap();
+        a.side().ep.connect(tcp_only, &[], None).unwrap();
         a.receive(1, 0);
-        a.ep.connect(&tcp_only, &[], None).unwrap();
-        a.completes(Receive, 0, Err(dapl_core::DtoError::Flushed));
-        assert_is!(a.connection_event(), dapl_core::ConnectionEvent::Unreachable(why) if why.contains("HAWSER_LINKS"));
+        a.ep.connect(tcp_only, &[], None).unwrap();
+        a.completes(Receive, 0, Err(Flushed));
+        assert_is!(a.connection_event(), Unreachable(why) if why.contains("HAWSER_LINKS"));
         assert_eq!(Census::of(world), before);
         a.ep.reset().unwrap();
         a.join(&b);
@@ -197,13 +202,12 @@ fn a_forked_child_keeps_no_connection_open(world: &World) {
     in_own_process(world, || {
         let (a, b) = world.pair();
         let psp = b.listen();
-        let (child, (mut parent_end, _)) =
-            Fork::run(std::os::unix::net::UnixStream::pair().unwrap(), |(parent_end, mut own_end)| {
-                drop(parent_end);
-                std::io::Write::write_all(&mut own_end, b"!").unwrap();
-                std::io::copy(&mut own_end, &mut std::io::sink()).unwrap();
-            });
-        std::io::Read::read_exact(&mut parent_end, &mut [0]).unwrap();
+        let (child, (mut parent_end, _)) = Fork::run(UnixStream::pair().unwrap(), |(parent_end, mut own_end)| {
+            drop(parent_end);
+            own_end.write_all(b"!").unwrap();
+            io::copy(&mut own_end, &mut io::sink()).unwrap();
+        });
+        parent_end.read_exact(&mut [0]).unwrap();
         let qualifier = psp.qualifier();
         drop((psp, b));
         assert_eq!(a.connection_event(), Disconnected);

@@ -35,7 +35,7 @@ impl Ia {
     }
 
     /// Opens an IA on a simulated network. It has no helper thread: alternate [`Ia::progress`] with
-    /// [`Network::advance`](crate::sim::Network::advance).
+    /// [`Network::advance`](crate::sim::Network::advance), and dequeue events rather than wait for them.
     ///
     /// # Errors
     /// As [`Ia::open`].

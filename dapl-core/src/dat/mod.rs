@@ -23,3 +23,8 @@ pub use lmr::{Lmr, Segment};
 pub use psp::Psp;
 pub use pz::Pz;
 pub use srq::Srq;
+
+const _: () = {
+    const fn is_shared_between_threads<T: Send + Sync>() {}
+    is_shared_between_threads::<(Ia, Pz, Lmr, Ep, Srq, Evd, Psp, Event)>();
+};
