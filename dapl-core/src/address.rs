@@ -42,6 +42,9 @@ impl IaAddress {
     /// The length of [`to_bytes`](Self::to_bytes).
     pub const LEN: usize = 1 + 8 + LOCATOR_BYTES;
 
+    /// An adapter's until its links are started.
+    pub(crate) const NOWHERE: Self = Self { links: 0, host: UNKNOWN_HOST, locators: [END; LOCATOR_BYTES] };
+
     pub(crate) fn new(links: &[LinkKind], host: u64, ips: impl IntoIterator<Item = IpAddr>) -> Self {
         let mut packed = ArrayVec::<u8, LOCATOR_BYTES>::new();
         for ip in ips {
@@ -64,6 +67,13 @@ impl IaAddress {
         address.links |= (settings.manager as u8) << MANAGER_BITS.trailing_zeros();
         address.links |= u8::from(settings.interface.is_some()) * ONE_INTERFACE;
         Ok(address)
+    }
+
+    /// Makes `ip` the best of its IP addresses.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn put_first(&mut self, ip: IpAddr) {
+        let ips = [ip].into_iter().chain(self.ips().filter(|other| *other != ip));
+        self.locators = Self::new(&[], self.host, ips).locators;
     }
 
     /// The one address to listen on, if not all.

@@ -25,7 +25,8 @@ pub use dat::*;
 pub use error::Error;
 pub use link::LinkKind;
 pub use model::{
-    Atomic, Close, ConnectionEvent, DeviceEvent, DtoError, EpState, MAX_PRIVATE_DATA, ReadLimits, RemoteBuffer, Rights,
+    Atomic, Close, ConnectionEvent, DeviceEvent, DtoError, EpState, MAX_PRIVATE_DATA, Qualifiers, ReadLimits,
+    RemoteBuffer, Rights,
 };
 #[cfg(feature = "sim")]
 pub use net::sim;

@@ -135,6 +135,17 @@ impl Default for ReadLimits {
     }
 }
 
+/// The connection qualifiers of a connection's two ends, in host order.
+///
+/// The accepting end's is its service point's. The requesting end's is its port, or 0 on a link that has none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Qualifiers {
+    /// This side's.
+    pub local: u16,
+    /// The peer's.
+    pub remote: u16,
+}
+
 /// Something that happened to an adapter's RDMA device.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

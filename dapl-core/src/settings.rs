@@ -37,7 +37,10 @@ pub enum Manager {
     /// Over a TCP socket for each peer.
     #[default]
     Scm,
-    /// Through librdmacm.
+    /// Through librdmacm, so the peer may be any program that uses it.
+    ///
+    /// A request, an accept and a reject hold 56, 196 and 148 bytes of private data, which arrive padded with zeros to
+    /// those lengths. With a secret they hold 24 fewer, which arrive as they were sent.
     Cma,
     /// Over one datagram queue pair.
     Ucm,

@@ -7,7 +7,7 @@ use super::{Adapter, EpId, stale};
 use crate::engine::Event;
 use crate::link::soft::QueuePair;
 use crate::link::{End, Pipe};
-use crate::{Close, ConnectionEvent, DtoError, EpState, Error, IaAddress, LinkKind, ReadLimits, Secret};
+use crate::{Close, ConnectionEvent, DtoError, EpState, Error, IaAddress, LinkKind, Qualifiers, ReadLimits, Secret};
 
 /// The service point to connect to.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +24,8 @@ pub(super) struct Endpoint {
     pub context: u64,
     pub zone: u32,
     pub reads: ReadLimits,
+    /// Set by the time that a connection opens.
+    pub qualifiers: Qualifiers,
     pub life: Life,
 }
 
@@ -63,7 +65,8 @@ impl Connection {
 impl Adapter {
     /// A new, unconnected endpoint. Its events carry `context`, and its peer reaches only regions of `zone`.
     pub fn create_ep(&mut self, context: u64, zone: u32) -> EpId {
-        self.endpoints.insert(Endpoint { context, zone, reads: ReadLimits::default(), life: Life::Unconnected })
+        let (reads, qualifiers) = Default::default();
+        self.endpoints.insert(Endpoint { context, zone, reads, qualifiers, life: Life::Unconnected })
     }
 
     /// Frees an endpoint, disconnecting it abruptly. No event of it follows, so give each its own context.
@@ -131,10 +134,14 @@ impl Adapter {
         let endpoint = self.endpoints.get(ep)?;
         #[cfg(feature = "verbs")]
         if let Life::Open(Connection { pair: QueuePair { pipe: Pipe::Verbs(pipe), .. }, .. }) = &endpoint.life {
-            let details = pipe.pair.details();
-            return Some(ReadLimits { incoming: details.reads_in, outgoing: details.reads_out });
+            return Some(pipe.pair.reads());
         }
         Some(endpoint.reads)
+    }
+
+    /// The qualifiers of an endpoint's open connection.
+    pub fn qualifiers(&self, ep: EpId) -> Option<Qualifiers> {
+        self.ep_link(ep).map(|_| self.endpoints[ep].qualifiers)
     }
 
     /// Ends a connection, or the attempt at one. It waits for nothing; `Disconnected` follows.

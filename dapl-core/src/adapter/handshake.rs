@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::endpoint::Life;
+use super::endpoint::{Life, Target};
 use super::manager::{Attempt, Tether};
 use super::{Adapter, Alarm, CrId, EpId, HandshakeId, PspId, stale};
 use crate::address::Route;
@@ -19,7 +19,7 @@ use crate::link::verbs::{Pair, VerbsPipe};
 use crate::link::{Commons, Pipe};
 use crate::net::fork::Private;
 use crate::net::{Interest, Socket, Token, is_transient};
-use crate::{ConnectionEvent, Error, LinkKind};
+use crate::{ConnectionEvent, Error, LinkKind, Qualifiers};
 
 pub(super) struct Handshake {
     role: Role,
@@ -31,7 +31,7 @@ pub(super) struct Handshake {
 
 enum Role {
     Dialer { dialer: Dialer, qualifier: u16 },
-    Answerer { answerer: Answerer, psp: PspId, context: u64 },
+    Answerer { answerer: Answerer, psp: PspId, context: u64, qualifier: u16 },
 }
 
 struct Stream {
@@ -155,11 +155,21 @@ fn classify(error: io::Error) -> Failure {
 }
 
 impl Adapter {
-    pub(super) fn start_dialing(&mut self, ep: EpId, dialer: Dialer, qualifier: u16) {
-        let role = Role::Dialer { dialer, qualifier };
+    pub(super) fn scm_connect(
+        &mut self,
+        ep: EpId,
+        routes: Vec<Route>,
+        target: &Target,
+        private_data: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<(), Error> {
+        let nonce = self.new_secret()?.to_bytes();
+        let dialer = Dialer::new(routes, target.secret, nonce, private_data, self.now(), timeout);
+        let role = Role::Dialer { dialer, qualifier: target.qualifier };
         let id = self.handshakes.insert(Handshake { role, ep: Some(ep), stream: None, alarm: None });
         self.endpoints[ep].life = Life::Requesting(Attempt::Scm(id));
         self.step(id, Input::Timer);
+        Ok(())
     }
 
     pub(super) fn start_answering(
@@ -167,10 +177,11 @@ impl Adapter {
         answerer: Answerer,
         psp: PspId,
         context: u64,
+        qualifier: u16,
         link: LinkKind,
         socket: Socket,
     ) {
-        let role = Role::Answerer { answerer, psp, context };
+        let role = Role::Answerer { answerer, psp, context, qualifier };
         let stream = |id| Some(Stream::new(socket, link, id));
         let id = self.handshakes.insert_with_key(|id| Handshake { role, ep: None, stream: stream(id), alarm: None });
         self.step(id, Input::Connected);
@@ -317,6 +328,11 @@ impl Adapter {
         }
         let Some(Handshake { role, stream: Some(stream), .. }) = self.handshakes.remove(id) else { return };
         let link = stream.link;
+        let (local, remote) = stream.socket.ports().unwrap_or_default();
+        self.endpoints[ep].qualifiers = match role {
+            Role::Dialer { qualifier, .. } => Qualifiers { local, remote: qualifier },
+            Role::Answerer { qualifier, .. } => Qualifiers { local: qualifier, remote },
+        };
         if let Role::Dialer { dialer, .. } = role
             && let setbacks = dialer.setbacks()
             && !setbacks.is_empty()

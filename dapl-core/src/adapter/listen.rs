@@ -17,6 +17,7 @@ const REST: Duration = Duration::from_millis(100);
 
 pub(super) struct ServicePoint {
     context: u64,
+    qualifier: u16,
     secret: Option<Secret>,
     listeners: Vec<(LinkKind, Socket)>,
     complained: bool,
@@ -37,24 +38,32 @@ impl Adapter {
         }
         let in_use = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
         let mut draws = 1;
-        let (listeners, qualifier) = loop {
-            match (self.bind(qualifier.unwrap_or(0)), qualifier) {
+        loop {
+            match (self.try_listen(qualifier.unwrap_or(0), secret, context), qualifier) {
                 (Err(error), Some(qualifier)) if in_use(&error) => return Err(Error::QualifierInUse(qualifier)),
                 (Err(error), None) if in_use(&error) && draws < DRAWS => draws += 1,
-                (bound, _) => break bound.map_err(Error::system("listen for connections"))?,
+                (bound, _) => return bound.map_err(Error::system("listen for connections")),
             }
-        };
-        let psp = self.service_points.insert(ServicePoint { context, secret, listeners, complained: false });
-        if let Err(error) = self.watch_listeners(psp, true) {
-            self.service_points.remove(psp);
-            return Err(Error::system("watch a listener")(error));
         }
-        Ok((psp, qualifier))
+    }
+
+    fn try_listen(&mut self, qualifier: u16, secret: Option<Secret>, context: u64) -> io::Result<(PspId, u16)> {
+        let (listeners, qualifier) = self.bind(qualifier)?;
+        let psp = self.service_points.insert(ServicePoint { context, qualifier, secret, listeners, complained: false });
+        let listening = self.watch_listeners(psp, true).map(|()| qualifier);
+        #[cfg(feature = "verbs")]
+        let listening = match &mut self.cma {
+            Some(cma) => listening.and_then(|_| cma.listen(super::cma::Listener { psp, context, secret }, qualifier)),
+            None => listening,
+        };
+        listening.map(|qualifier| (psp, qualifier)).inspect_err(|_| drop(self.service_points.remove(psp)))
     }
 
     /// Stops listening. Requests that the handler has been given can still be answered.
     pub fn unlisten(&mut self, psp: PspId) {
         self.service_points.remove(psp);
+        #[cfg(feature = "verbs")]
+        self.cma.iter_mut().for_each(|cma| cma.unlisten(psp, &mut self.commons.events));
         let handshakes = &mut self.handshakes;
         self.commons.events.retain(|event| match *event {
             Event::Request { cr: CrId(Attempt::Scm(cr)), .. }
@@ -112,7 +121,7 @@ impl Adapter {
                 Ok(socket) => {
                     let links = self.links_behind(*link == LinkKind::Shm).fold(0, |bits, link| bits | link.bit());
                     let answerer = Answerer::new(point.secret, self.new_secret()?.to_bytes(), links, self.now());
-                    self.start_answering(answerer, psp, point.context, *link, socket);
+                    self.start_answering(answerer, psp, point.context, point.qualifier, *link, socket);
                 }
                 Err(error) if is_transient(&error) || error.kind() == io::ErrorKind::ConnectionAborted => index += 1,
                 Err(error) => return Err(Error::system("accept a connection")(error)),

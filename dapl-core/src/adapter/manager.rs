@@ -2,12 +2,19 @@
 
 use std::time::Duration;
 
+#[cfg(feature = "verbs")]
+use super::cma::CallId;
 use super::endpoint::{Life, Target};
 use super::{Adapter, EpId, HandshakeId, check_private_data};
-use crate::cm::scm::{Dialer, Kind};
+use crate::address::Route;
+#[cfg(feature = "verbs")]
+use crate::cm::cma::Message;
+use crate::cm::scm::Kind;
 use crate::link::End;
 use crate::net::{Socket, is_transient};
-use crate::{ConnectionEvent, Error};
+use crate::{ConnectionEvent, Error, MAX_PRIVATE_DATA, Manager};
+
+const NO_ROOM: &str = "the listener has no room for the request";
 
 /// Names a connection request of an [`Adapter`], until it is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,6 +24,8 @@ pub struct CrId(pub(super) Attempt);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Attempt {
     Scm(HandshakeId),
+    #[cfg(feature = "verbs")]
+    Cma(CallId),
 }
 
 /// How the two sides of an open connection learn of each other's end.
@@ -26,6 +35,8 @@ pub(super) enum Tether {
     /// The handshake's socket. A byte on it is a disconnect, and its end without one a death.
     #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
     Socket(Socket),
+    #[cfg(feature = "verbs")]
+    Cma(CallId),
 }
 
 impl Adapter {
@@ -42,14 +53,31 @@ impl Adapter {
         check_private_data(private_data)?;
         self.check_unconnected(ep)?;
         match self.address.routes_to(&target.address, &self.links) {
-            Ok(routes) => {
-                let nonce = self.new_secret()?.to_bytes();
-                let dialer = Dialer::new(routes, target.secret, nonce, private_data, self.now(), timeout);
-                self.start_dialing(ep, dialer, target.qualifier);
+            #[cfg(feature = "verbs")]
+            Ok(routes) if self.cma.is_some() && routes[0].link.is_verbs() => {
+                self.cma_connect(ep, target, private_data, timeout, self.routes_by_scm(routes))?;
             }
+            Ok(routes) => self.scm_connect(ep, self.routes_by_scm(routes), &target, private_data, timeout)?,
             Err(why) => self.fail_to_connect(ep, ConnectionEvent::Unreachable(why)),
         }
         Ok(())
+    }
+
+    /// The most private data that a request to `target` can carry. An accept can carry at least 128 bytes.
+    #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+    pub fn request_room(&self, target: &Target) -> usize {
+        #[cfg(feature = "verbs")]
+        if self.cma.is_some()
+            && self.address.routes_to(&target.address, &self.links).is_ok_and(|routes| routes[0].link.is_verbs())
+        {
+            return Message::Request.room(target.secret.is_some());
+        }
+        MAX_PRIVATE_DATA
+    }
+
+    fn routes_by_scm(&self, mut routes: Vec<Route>) -> Vec<Route> {
+        routes.retain(|route| !route.link.is_verbs() || self.address.manager() != Manager::Cma);
+        routes
     }
 
     /// Accepts a request on an unconnected endpoint. One connection event follows. On an error nothing has changed.
@@ -59,6 +87,8 @@ impl Adapter {
         self.endpoints[ep].life = Life::Accepting(attempt);
         let accepted = match attempt {
             Attempt::Scm(id) => self.scm_accept(id, ep, private_data),
+            #[cfg(feature = "verbs")]
+            Attempt::Cma(key) => self.cma_accept(key, ep, private_data),
         };
         accepted.inspect_err(|_| self.endpoints[ep].life = Life::Unconnected)
     }
@@ -68,6 +98,8 @@ impl Adapter {
         check_private_data(private_data)?;
         match attempt {
             Attempt::Scm(id) => self.scm_decline(id, Kind::Reject, private_data),
+            #[cfg(feature = "verbs")]
+            Attempt::Cma(key) => self.cma()?.reject(key, private_data),
         }
     }
 
@@ -75,7 +107,9 @@ impl Adapter {
     pub fn refuse(&mut self, CrId(attempt): CrId) {
         // It fails only for a request that is answered already.
         let _ = match attempt {
-            Attempt::Scm(id) => self.scm_decline(id, Kind::Refuse, b"the listener has no room for the request"),
+            Attempt::Scm(id) => self.scm_decline(id, Kind::Refuse, NO_ROOM.as_bytes()),
+            #[cfg(feature = "verbs")]
+            Attempt::Cma(key) => self.cma().and_then(|cma| cma.refuse(key, NO_ROOM)),
         };
     }
 
@@ -83,6 +117,8 @@ impl Adapter {
     pub(super) fn abandon(&mut self, attempt: Attempt) {
         match attempt {
             Attempt::Scm(id) => drop(self.handshakes.remove(id)),
+            #[cfg(feature = "verbs")]
+            Attempt::Cma(key) => self.cma.iter_mut().for_each(|cma| cma.release(key)),
         }
     }
 
@@ -92,6 +128,8 @@ impl Adapter {
             Tether::InPipe => {}
             // It fails only if the peer is gone already.
             Tether::Socket(socket) => drop(socket.write(&[0])),
+            #[cfg(feature = "verbs")]
+            Tether::Cma(key) => self.cma.iter_mut().for_each(|cma| cma.release(key)),
         }
     }
 

@@ -1,5 +1,7 @@
 //! The adapter: endpoints, service points, and the polling of their links.
 
+#[cfg(feature = "verbs")]
+mod cma;
 mod endpoint;
 mod handshake;
 mod listen;
@@ -57,6 +59,8 @@ pub struct Adapter {
     /// Whether an `Alarm::Probe` is set.
     #[cfg(feature = "verbs")]
     probing: bool,
+    #[cfg(feature = "verbs")]
+    cma: Option<Box<cma::Cma>>,
     commons: Commons,
 }
 
@@ -67,17 +71,18 @@ enum Alarm {
     ResumeListening(PspId),
     #[cfg(feature = "verbs")]
     Probe,
+    #[cfg(feature = "verbs")]
+    Cma(cma::CallId),
     Handler,
 }
 
 impl Adapter {
     pub(crate) fn open(settings: &Settings) -> Result<Self, Error> {
-        let mut commons = Commons::new(Net::Os(Os::new()?));
-        let mut links = Vec::new();
+        let mut adapter = Self::new(IaAddress::NOWHERE, Vec::new(), Commons::new(Net::Os(Os::new()?)));
         let mut refusal = Error::InvalidParameter("no link is allowed".into());
         for &link in &settings.links {
-            match Self::start_link(&mut commons, link, settings) {
-                Ok(()) => links.push(link),
+            match adapter.start_link(link, settings) {
+                Ok(()) => adapter.links.push(link),
                 // Most hosts have no RDMA device, which is nothing to warn of.
                 Err(error @ Error::LinkUnavailable(_)) if !settings.verbs.is_chosen() => {
                     tracing::debug!("the {link} link is off: {error}");
@@ -90,18 +95,29 @@ impl Adapter {
                 }
             }
         }
-        if links.is_empty() {
+        if adapter.links.is_empty() {
             return Err(refusal);
         }
-        Ok(Self::new(IaAddress::local(&links, settings)?, links, commons))
+        adapter.address = IaAddress::local(&adapter.links, settings)?;
+        #[cfg(feature = "verbs")]
+        if let Some(cma) = &adapter.cma {
+            adapter.address.put_first(cma.ip());
+        }
+        Ok(adapter)
     }
 
     #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
-    fn start_link(commons: &mut Commons, link: LinkKind, settings: &Settings) -> Result<(), Error> {
+    fn start_link(&mut self, link: LinkKind, settings: &Settings) -> Result<(), Error> {
         match link {
-            LinkKind::Shm => commons.pool = Some(Pool::new()?),
+            LinkKind::Shm => self.commons.pool = Some(Pool::new()?),
             #[cfg(feature = "verbs")]
-            LinkKind::Verbs => commons.device = Some(verbs::open_device(&mut commons.net, settings)?),
+            LinkKind::Verbs => {
+                let device = verbs::open_device(&mut self.commons.net, settings)?;
+                if settings.manager == crate::Manager::Cma {
+                    self.cma = Some(cma::Cma::open(&mut self.commons.net, &device.port, settings)?);
+                }
+                self.commons.device = Some(device);
+            }
             LinkKind::Tcp => {}
             #[cfg(feature = "sim")]
             LinkKind::Sim => return Err(Error::InvalidParameter("sim is no real link".into())),
@@ -129,6 +145,8 @@ impl Adapter {
             severed: Vec::new(),
             #[cfg(feature = "verbs")]
             probing: false,
+            #[cfg(feature = "verbs")]
+            cma: None,
             commons,
         }
     }

@@ -78,6 +78,8 @@ impl Adapter {
                 }
                 #[cfg(feature = "verbs")]
                 Alarm::Probe => self.probe_peers(),
+                #[cfg(feature = "verbs")]
+                Alarm::Cma(key) => self.step_call(key, crate::cm::cma::Input::Timer),
                 Alarm::Handler => self.commons.events.push_back(Event::Timer),
             }
         }

@@ -71,6 +71,8 @@ impl Adapter {
                 Token::Endpoint(ep) if self.serve_tether(ep) => {}
                 #[cfg(feature = "verbs")]
                 Token::Device => self.serve_device(),
+                #[cfg(feature = "verbs")]
+                Token::Cma => self.serve_cma(),
                 Token::Endpoint(ep) => self.serve_socket(ep, readable, writable, handler),
             }
         }

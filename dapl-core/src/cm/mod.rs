@@ -1,3 +1,6 @@
 //! Connection managers. They do no I/O and read no clock: they take events and the time, and return actions.
 
+#[cfg(feature = "verbs")]
+pub(crate) mod cma;
+mod proof;
 pub(crate) mod scm;

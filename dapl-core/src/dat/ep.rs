@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::provider::{EndpointKey, HELD_LIMIT, Receive, Routes, Transfer, post_receive};
 use super::{Evd, Operation, Pz, Segment, Srq};
 use crate::engine::{Adapter, Buffer};
-use crate::{Close, EpId, EpState, Error, LinkKind, RemoteBuffer, Target};
+use crate::{Close, EpId, EpState, Error, LinkKind, Qualifiers, ReadLimits, RemoteBuffer, Target};
 
 /// An endpoint: one end of a reliable, ordered connection.
 ///
@@ -104,10 +104,29 @@ impl Ep {
         self.ask(|adapter| adapter.ep_link(self.id))
     }
 
+    /// The qualifiers of its connection's two ends, if it has one.
+    pub fn qualifiers(&self) -> Option<Qualifiers> {
+        self.ask(|adapter| adapter.qualifiers(self.id))
+    }
+
+    /// The read limits in force on its verbs connection, or else those that it asks for.
+    pub fn read_limits(&self) -> ReadLimits {
+        self.ask(|adapter| adapter.read_limits(self.id)).unwrap_or_default()
+    }
+
+    /// Sets the read limits to ask for. The device's and the peer's may lower them.
+    ///
+    /// # Errors
+    /// If the endpoint is not `Unconnected`.
+    pub fn set_read_limits(&self, limits: ReadLimits) -> Result<(), Error> {
+        self.pz().device.with(|state| state.adapter.set_read_limits(self.id, limits))
+    }
+
     /// Asks `target` for a connection. One connection event follows: `Established`, or why not.
     ///
     /// # Errors
-    /// If the endpoint is not `Unconnected`, or the data is longer than [`MAX_PRIVATE_DATA`](crate::MAX_PRIVATE_DATA).
+    /// If the endpoint is not `Unconnected`, or the data is longer than [`MAX_PRIVATE_DATA`](crate::MAX_PRIVATE_DATA)
+    /// or than [`Manager::Cma`](crate::Manager::Cma) allows.
     pub fn connect(&self, target: &Target, private_data: &[u8], timeout: Option<Duration>) -> Result<(), Error> {
         self.pz().device.change(|state| state.adapter.connect(self.id, target.clone(), private_data, timeout))
     }

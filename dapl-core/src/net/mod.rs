@@ -26,6 +26,8 @@ pub(crate) enum Token {
     Endpoint(EpId),
     #[cfg(feature = "verbs")]
     Device,
+    #[cfg(feature = "verbs")]
+    Cma,
 }
 
 /// What to report about a socket. An error or a hang-up counts as readable.
@@ -149,6 +151,15 @@ impl Socket {
     /// Writes, passing `files` along on a Unix socket.
     pub fn write_with(&self, bytes: &[IoSlice<'_>], files: &[BorrowedFd<'_>]) -> io::Result<usize> {
         either!(self, socket => socket.write_with(bytes, files))
+    }
+
+    /// This side's port and the peer's, if it is a TCP stream.
+    pub fn ports(&self) -> Option<(u16, u16)> {
+        match self {
+            Self::Os(socket) => socket.ports(),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => None,
+        }
     }
 
     /// Lets the peer read the end of the stream, while this side can still read.

@@ -211,6 +211,11 @@ impl Socket {
         Ok(rustix::net::sendmsg(self.file.as_fd(), bytes, &mut control, SendFlags::NOSIGNAL)?)
     }
 
+    pub fn ports(&self) -> Option<(u16, u16)> {
+        let port = |address: io::Result<SockAddr>| Some(address.ok()?.as_socket()?.port());
+        port(self.file.local_addr()).zip(port(self.file.peer_addr()))
+    }
+
     pub fn finish(&self) {
         // It fails only if the peer is gone already.
         let _ = self.file.shutdown(Shutdown::Write);

@@ -127,9 +127,13 @@ impl<C> PeerState<C> {
         if let Tie::Open(ep) = self.tie { Some(ep) } else { None }
     }
 
+    pub fn shows_a_gap(&self, theirs: &Introduction) -> bool {
+        self.counts.shows_a_gap(&theirs.messages()) || self.pulls.shows_a_gap(&theirs.pulls())
+    }
+
     /// Has a new connection carry on from what the peer has received.
     pub fn resume_counts(&mut self, theirs: &Introduction) {
-        (self.counts.sent, self.pulls.sent) = (theirs.messages.received.get(), theirs.pulls.received.get());
+        (self.counts.sent, self.pulls.sent) = (theirs.messages().received.get(), theirs.pulls().received.get());
     }
 
     pub fn begin_draining(&mut self) {

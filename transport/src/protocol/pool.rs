@@ -32,7 +32,7 @@ pub(super) fn eager_limit(link: Option<LinkKind>) -> usize {
 impl<S: Sink> Protocol<S> {
     /// Connects to an idle peer.
     pub(super) fn dial(&mut self, adapter: &mut Adapter, index: u32) {
-        let introduction = self.introduction(index);
+        let mut introduction = self.introduction(index);
         let peer = &mut self.peers[index as usize];
         let Some(address) = &peer.name.address else {
             let failure = peer.last_failure.clone();
@@ -40,9 +40,11 @@ impl<S: Sink> Protocol<S> {
                 failure.unwrap_or_else(|| peer.failure(FailureKind::Broken, "its address is not inserted here"));
             return self.tear_down(adapter, index, failure);
         };
+        let target = address.target();
+        introduction.truncate(adapter.request_room(&target));
         let ep = adapter.create_ep(index.into(), 0);
         peer.tie = Tie::Dialing(ep);
-        if let Err(error) = adapter.connect(ep, address.target(), &introduction, None) {
+        if let Err(error) = adapter.connect(ep, target, &introduction, None) {
             self.fail(adapter, index, FailureKind::Unreachable, error.to_string());
         }
     }
@@ -82,7 +84,9 @@ impl<S: Sink> Protocol<S> {
     pub(super) fn answer(&mut self, adapter: &mut Adapter, endpoint: usize, cr: CrId, private_data: &[u8]) {
         let Some((theirs, process)) = Introduction::decode(private_data) else { return adapter.refuse(cr) };
         let index = self.peer_named(endpoint, theirs.identity());
-        self.peers[index as usize].name.process = process;
+        if !process.is_empty() {
+            self.peers[index as usize].name.process = process;
+        }
         let answered = match self.admit(adapter, index, &theirs) {
             Ok(()) => {
                 let ep = adapter.create_ep(index.into(), 0);
@@ -91,7 +95,11 @@ impl<S: Sink> Protocol<S> {
             }
             Err(refusal) => adapter.reject(cr, &[refusal as u8]),
         };
-        debug_assert!(answered.is_ok(), "the request is fresh and the private data short");
+        // The device may have no queue pair left.
+        if let Err(error) = answered {
+            adapter.refuse(cr);
+            self.fail(adapter, index, FailureKind::Unreachable, error.to_string());
+        }
     }
 
     fn admit(&mut self, adapter: &mut Adapter, index: u32, theirs: &Introduction) -> Result<(), Refusal> {
@@ -108,7 +116,7 @@ impl<S: Sink> Protocol<S> {
                 return Err(Refusal::Duplicate);
             }
         }
-        if peer.counts.shows_a_gap(&theirs.messages) || peer.pulls.shows_a_gap(&theirs.pulls) {
+        if peer.shows_a_gap(theirs) {
             self.fail(adapter, index, FailureKind::MessagesLost, LOST);
             return Err(Refusal::MessagesLost);
         }
@@ -151,6 +159,9 @@ impl<S: Sink> Protocol<S> {
         let peer = &mut self.peers[index as usize];
         let Some(ep) = peer.tie.ep() else { return };
         if let Some((theirs, process)) = Introduction::decode(private_data) {
+            if peer.shows_a_gap(&theirs) {
+                return self.fail(adapter, index, FailureKind::MessagesLost, LOST);
+            }
             peer.resume_counts(&theirs);
             peer.name.process = process;
         }

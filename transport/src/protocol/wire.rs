@@ -1,5 +1,7 @@
 //! What `transport` puts in a message's head, in an offer's body, and in the private data of a connection.
 
+use std::mem::offset_of;
+
 use dapl_core::engine::{Grant, Head};
 use zerocopy::little_endian::{U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -78,17 +80,19 @@ impl Offer {
 }
 
 /// The private data of a request and of an accept. A description of the process follows it, for messages.
+///
+/// A request that has little room ends before `promised`. It then promises nothing, and the requester finds any gap
+/// from the accept.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Introduction {
     identity: U128,
-    pub messages: Tally,
-    pub pulls: Tally,
+    /// Of messages, then of pulls.
+    received: [U64; 2],
+    promised: [U64; 2],
 }
 
 /// One side's account of the pair's earlier connections.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
 pub(super) struct Tally {
     /// How many of its own must have arrived, as the last of them was reported sent.
     pub promised: U64,
@@ -96,16 +100,29 @@ pub(super) struct Tally {
 }
 
 impl Introduction {
-    const MAX_DESCRIPTION: usize = 96;
+    const MAX_DESCRIPTION: usize = 80;
 
     pub fn encode(identity: Identity, messages: Tally, pulls: Tally, process: &str) -> Vec<u8> {
-        let fixed = Self { identity: identity.0.into(), messages, pulls };
+        let (received, promised) = ([messages.received, pulls.received], [messages.promised, pulls.promised]);
+        let fixed = Self { identity: identity.0.into(), received, promised };
         [fixed.as_bytes(), &process.as_bytes()[..process.len().min(Self::MAX_DESCRIPTION)]].concat()
     }
 
     pub fn decode(bytes: &[u8]) -> Option<(Self, Box<str>)> {
-        let (fixed, process) = Self::read_from_prefix(bytes).ok()?;
+        let mut whole = bytes.to_vec();
+        if bytes.len() == offset_of!(Self, promised) {
+            whole.resize(size_of::<Self>(), 0);
+        }
+        let (fixed, process) = Self::read_from_prefix(&whole).ok()?;
         Some((fixed, String::from_utf8_lossy(process).replace(char::is_control, "?").into()))
+    }
+
+    pub fn messages(&self) -> Tally {
+        Tally { promised: self.promised[0], received: self.received[0] }
+    }
+
+    pub fn pulls(&self) -> Tally {
+        Tally { promised: self.promised[1], received: self.received[1] }
     }
 
     pub fn identity(&self) -> Identity {

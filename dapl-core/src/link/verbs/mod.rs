@@ -10,6 +10,7 @@ mod object;
 mod pair;
 mod pipe;
 mod port;
+pub(crate) mod rdmacm;
 mod slots;
 mod status;
 

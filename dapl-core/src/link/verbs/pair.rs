@@ -17,9 +17,9 @@ const INLINE_SIZES: [u32; 3] = [MAX_INLINE as u32, 64, 0];
 pub(super) const MAX_INLINE: usize = 192;
 /// 4.096 µs × 2^17 is half a second, so a silent peer is given up after four seconds or more.
 const ACK_TIMEOUT: u8 = 17;
-const ACK_RETRIES: u8 = 7;
+pub(super) const ACK_RETRIES: u8 = 7;
 /// A peer with no free receive is alive, perhaps in a debugger: retry for ever, every 0.64 ms.
-const RNR_FOREVER: u8 = 7;
+pub(super) const RNR_FOREVER: u8 = 7;
 const RNR_PAUSE: u8 = 12;
 
 pub(crate) struct Pair {
@@ -28,6 +28,16 @@ pub(crate) struct Pair {
     pub(super) inline: usize,
     details: PairDetails,
     dropped: mpsc::Sender<Object<ibv_qp>>,
+}
+
+/// How a queue pair reaches its peer.
+pub(crate) struct Path {
+    pub(super) address: ibv_ah_attr,
+    pub(super) mtu: ibv_mtu::Type,
+    pub(super) pkey_index: u16,
+    pub(super) peer_number: u32,
+    pub(super) receive_psn: u32,
+    pub(super) send_psn: u32,
 }
 
 impl Pair {
@@ -95,6 +105,10 @@ impl Pair {
         self.details
     }
 
+    pub fn reads(&self) -> ReadLimits {
+        ReadLimits { incoming: self.details.reads_in, outgoing: self.details.reads_out }
+    }
+
     #[inline]
     pub fn number(&self) -> u32 {
         self.details.qpn.get()
@@ -107,23 +121,37 @@ impl Pair {
 
     /// Makes it ready to receive from `peer` and to send to it.
     pub fn connect(&mut self, device: &Device, peer: &PairDetails) -> Result<(), Error> {
+        let path = Path {
+            address: device.port.path_to(peer.gid, peer.lid.get()),
+            mtu: self.details.mtu.min(peer.mtu).into(),
+            pkey_index: device.port.pkey_index,
+            peer_number: peer.qpn.get(),
+            receive_psn: peer.psn.get(),
+            send_psn: self.details.psn.get(),
+        };
+        self.connect_along(&path, ReadLimits { outgoing: self.details.reads_out.min(peer.reads_in), ..self.reads() })
+    }
+
+    /// As [`connect`](Self::connect), with `reads` no higher than [its own](Self::reads).
+    pub fn connect_along(&mut self, path: &Path, reads: ReadLimits) -> Result<(), Error> {
         use ibv_qp_attr_mask as Field;
-        self.details.reads_out = self.details.reads_out.min(peer.reads_in);
+        (self.details.reads_in, self.details.reads_out) = (reads.incoming, reads.outgoing);
         let receiving = ibv_qp_attr {
-            path_mtu: self.details.mtu.min(peer.mtu).into(),
-            dest_qp_num: peer.qpn.get(),
-            rq_psn: peer.psn.get(),
+            path_mtu: path.mtu,
+            pkey_index: path.pkey_index,
+            dest_qp_num: path.peer_number,
+            rq_psn: path.receive_psn,
             max_dest_rd_atomic: self.details.reads_in,
             min_rnr_timer: RNR_PAUSE,
-            ah_attr: device.port.path_to(peer.gid, peer.lid.get()),
+            ah_attr: path.address,
             ..state(ibv_qp_state::IBV_QPS_RTR)
         };
         let fields = Field::IBV_QP_AV | Field::IBV_QP_PATH_MTU | Field::IBV_QP_DEST_QPN | Field::IBV_QP_RQ_PSN;
-        let fields = fields | Field::IBV_QP_MAX_DEST_RD_ATOMIC | Field::IBV_QP_MIN_RNR_TIMER;
+        let fields = fields | Field::IBV_QP_MAX_DEST_RD_ATOMIC | Field::IBV_QP_MIN_RNR_TIMER | Field::IBV_QP_PKEY_INDEX;
         self.modify("find a path to the peer's RDMA port (see HAWSER_DEVICE and HAWSER_GID_INDEX)", receiving, fields)?;
 
         let sending = ibv_qp_attr {
-            sq_psn: self.details.psn.get(),
+            sq_psn: path.send_psn,
             timeout: ACK_TIMEOUT,
             retry_cnt: ACK_RETRIES,
             rnr_retry: RNR_FOREVER,
@@ -147,7 +175,7 @@ impl Pair {
     }
 }
 
-fn state(qp_state: ibv_qp_state::Type) -> ibv_qp_attr {
+pub(super) fn state(qp_state: ibv_qp_state::Type) -> ibv_qp_attr {
     // SAFETY: plain data.
     ibv_qp_attr { qp_state, ..unsafe { zeroed() } }
 }

@@ -33,7 +33,7 @@ pub(crate) struct Port {
     /// Larger is faster.
     speed: u32,
     service_level: u8,
-    traffic_class: u8,
+    pub(super) traffic_class: u8,
 }
 
 impl Port {

@@ -1,0 +1,281 @@
+//! librdmacm's event channel and ids. The queue pairs are the device's own, so an id only carries the handshake.
+
+use std::ffi::{CStr, c_int};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::{io, ptr, slice};
+
+use rdma_mummy_sys::rdma_cm_event_type::*;
+use rdma_mummy_sys::*;
+use socket2::{SockAddr, SockAddrStorage};
+
+use super::object::{LibraryFile, Object, Parent, check};
+use super::pair::{ACK_RETRIES, Path, RNR_FOREVER, state};
+use super::{Pair, Port};
+use crate::cm::cma::{Input, Offer, Origin};
+use crate::net::fork::Private;
+use crate::{Error, ReadLimits};
+
+/// For one try at an address or a route.
+const RESOLVE_MILLISECONDS: c_int = 2000;
+const OPTION_LEVEL_ID: c_int = 0;
+const OPTION_TYPE_OF_SERVICE: c_int = 0;
+
+pub(crate) struct Channel {
+    /// First, so that it is forgotten before it is closed.
+    file: Private<LibraryFile>,
+    channel: Arc<Object<rdma_event_channel>>,
+    /// The port's IP address, which ties every id to the port.
+    ip: IpAddr,
+    traffic_class: u8,
+}
+
+/// Dropping it rejects or disconnects as its state demands, waits for no peer, and discards its unread events.
+pub(crate) struct Id(Object<rdma_cm_id>);
+
+pub(crate) enum Notice {
+    /// A request came to the tagged listener, and has an id of its own.
+    Request(Id, Origin, Offer),
+    Step(Input),
+}
+
+impl Channel {
+    /// Its ids will use the first of `ips` that is `port`'s.
+    pub fn open(port: &Port, mut ips: Vec<IpAddr>) -> Result<Self, Error> {
+        unsafe extern "C" fn destroy(channel: *mut rdma_event_channel) -> c_int {
+            // SAFETY: the object calls this once, after its ids are gone.
+            unsafe { rdma_destroy_event_channel(channel) };
+            0
+        }
+        let action = "open librdmacm, which HAWSER_CM=cma needs along with the kernel's rdma_ucm module";
+        // SAFETY: the channel is new, and this is its destructor.
+        let channel = Arc::new(unsafe { Object::new(action, rdma_create_event_channel(), destroy, &[])? });
+        // SAFETY: the descriptor is the channel's.
+        let file = unsafe { LibraryFile::adopt(channel.field(|channel| channel.fd), channel.clone())? };
+        let mut channel = Self { file, channel, ip: Ipv4Addr::UNSPECIFIED.into(), traffic_class: port.traffic_class };
+        // On RoCE the chosen GID is one of the addresses.
+        ips.sort_by_key(|ip| *ip != port.gid.to_canonical());
+        for ip in ips {
+            channel.ip = ip;
+            if channel.bind(0).is_ok_and(|id| id.is_on(port)) {
+                return Ok(channel);
+            }
+        }
+        Err(Error::InvalidParameter(format!(
+            "HAWSER_CM=cma needs an IP address on {}:{}: give its network interface one (on InfiniBand, through \
+             IPoIB), check HAWSER_INTERFACE and HAWSER_DEVICE, or use another manager",
+            port.name, port.number
+        )))
+    }
+
+    pub fn ip(&self) -> IpAddr {
+        self.ip
+    }
+
+    /// A new id at `qualifier`, or at a free one if that is 0.
+    pub fn bind(&self, qualifier: u16) -> io::Result<Id> {
+        let (mut raw, mut class) = (ptr::null_mut(), self.traffic_class);
+        let address = SockAddr::from(SocketAddr::new(self.ip, qualifier));
+        // SAFETY: the channel is alive, the id is new, the option's value is one byte, and the address is only read.
+        unsafe {
+            check(rdma_create_id(self.channel.raw(), &mut raw, ptr::null_mut(), rdma_port_space::RDMA_PS_TCP))?;
+            let id = self.own(raw).map_err(io::Error::other)?;
+            if class != 0 {
+                check(rdma_set_option(raw, OPTION_LEVEL_ID, OPTION_TYPE_OF_SERVICE, (&raw mut class).cast(), 1))?;
+            }
+            check(rdma_bind_addr(raw, address.as_ptr() as _))?;
+            Ok(id)
+        }
+    }
+
+    /// # Safety
+    /// `raw` is an id of this channel that nothing else owns.
+    unsafe fn own(&self, raw: *mut rdma_cm_id) -> Result<Id, Error> {
+        let channel: Parent = self.channel.clone();
+        // SAFETY: the caller's word.
+        unsafe { Object::new("create an id", raw, rdma_destroy_id, &[channel]).map(Id) }
+    }
+
+    /// The next event, and its id's tag. It is acknowledged already, so destroying an id never waits for that.
+    pub fn next(&self) -> Option<(u64, Notice)> {
+        loop {
+            let mut raw = ptr::null_mut();
+            // SAFETY: the channel is alive. The event, its private data and its id are valid until it is acknowledged.
+            unsafe {
+                check(rdma_get_cm_event(self.channel.raw(), &mut raw)).ok()?;
+                let event = &*raw;
+                // A request's id starts with its listener's tag.
+                let tag = (*event.id).context.addr() as u64;
+                let notice = if event.event == RDMA_CM_EVENT_CONNECT_REQUEST {
+                    self.own(event.id).ok().map(|id| {
+                        let origin = Origin { address: id.remote(), queue_pair: event.param.conn.qp_num };
+                        Notice::Request(id, origin, offer(event))
+                    })
+                } else {
+                    input(event).map(Notice::Step)
+                };
+                rdma_ack_cm_event(raw);
+                if let Some(notice) = notice {
+                    return Some((tag, notice));
+                }
+            }
+        }
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// # Safety
+/// The event is not yet acknowledged.
+unsafe fn input(event: &rdma_cm_event) -> Option<Input> {
+    let error = || io::Error::from_raw_os_error(event.status.saturating_abs());
+    // SAFETY: the caller's word.
+    let offer = || unsafe { offer(event) };
+    Some(match event.event {
+        RDMA_CM_EVENT_ADDR_RESOLVED => Input::AddressResolved,
+        RDMA_CM_EVENT_ROUTE_RESOLVED => Input::RouteResolved,
+        RDMA_CM_EVENT_ADDR_ERROR => Input::Unresolved(format!("no RDMA port answers at that address: {}", error())),
+        RDMA_CM_EVENT_ROUTE_ERROR => Input::Unresolved(format!("no path to it was found: {}", error())),
+        RDMA_CM_EVENT_CONNECT_RESPONSE => Input::Accepted(offer()),
+        RDMA_CM_EVENT_REJECTED => Input::Rejected(event.status, offer().private_data),
+        RDMA_CM_EVENT_ESTABLISHED => Input::Ready,
+        RDMA_CM_EVENT_DISCONNECTED => Input::Disconnected,
+        RDMA_CM_EVENT_UNREACHABLE => Input::Unanswered,
+        RDMA_CM_EVENT_CONNECT_ERROR => Input::Failed(format!("librdmacm cannot connect: {}", error())),
+        RDMA_CM_EVENT_DEVICE_REMOVAL => Input::Failed("the RDMA device was removed".into()),
+        _ => return None,
+    })
+}
+
+/// # Safety
+/// The event is not yet acknowledged.
+unsafe fn offer(event: &rdma_cm_event) -> Offer {
+    // SAFETY: every id here is for a reliable connection, and by the caller's word the private data is still there.
+    unsafe {
+        let rdma_conn_param { private_data, private_data_len, responder_resources, initiator_depth, .. } =
+            event.param.conn;
+        let private_data = match private_data_len {
+            0 => Vec::new(),
+            len => slice::from_raw_parts(private_data.cast(), len.into()).to_vec(),
+        };
+        Offer { private_data, reads: ReadLimits { incoming: responder_resources, outgoing: initiator_depth } }
+    }
+}
+
+impl Id {
+    /// Its events come with `tag` from now on.
+    pub fn set_tag(&mut self, tag: u64) {
+        // SAFETY: the id is alive, and the field is its user's.
+        unsafe { (*self.0.raw()).context = ptr::without_provenance_mut(tag as usize) };
+    }
+
+    pub fn local(&self) -> SocketAddr {
+        // SAFETY: every view of the address is plain data.
+        self.0.field(|id| socket_address(unsafe { id.route.addr.src_addr_union.src_storage }))
+    }
+
+    pub fn remote(&self) -> SocketAddr {
+        // SAFETY: every view of the address is plain data.
+        self.0.field(|id| socket_address(unsafe { id.route.addr.dst_addr_union.dst_storage }))
+    }
+
+    fn is_on(&self, port: &Port) -> bool {
+        // SAFETY: a bound id's context is null, or is open for as long as the id lives.
+        let name = |id: &rdma_cm_id| unsafe { Some(CStr::from_ptr((*id.verbs.as_ref()?.device).name.as_ptr())) };
+        self.0.field(|id| {
+            id.port_num == port.number && name(id).is_some_and(|name| name.to_bytes() == port.name.as_bytes())
+        })
+    }
+
+    pub fn listen(&self) -> io::Result<()> {
+        // SAFETY: the id is alive. The kernel lowers the backlog to its own limit.
+        check(unsafe { rdma_listen(self.0.raw(), c_int::MAX) })
+    }
+
+    pub fn resolve_address(&self, peer: SocketAddr) -> io::Result<()> {
+        let peer = SockAddr::from(peer);
+        // SAFETY: the id is alive, and the address is only read.
+        check(unsafe { rdma_resolve_addr(self.0.raw(), ptr::null_mut(), peer.as_ptr() as _, RESOLVE_MILLISECONDS) })
+    }
+
+    pub fn resolve_route(&self) -> io::Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { rdma_resolve_route(self.0.raw(), RESOLVE_MILLISECONDS) })
+    }
+
+    pub fn request(&self, pair: &Pair, private_data: &[u8]) -> io::Result<()> {
+        // SAFETY: the id is alive, and the private data outlives the call.
+        check(unsafe { rdma_connect(self.0.raw(), &mut parameters(pair, private_data)) })
+    }
+
+    pub fn accept(&self, pair: &Pair, private_data: &[u8]) -> io::Result<()> {
+        // SAFETY: the id is alive, and the private data outlives the call.
+        check(unsafe { rdma_accept(self.0.raw(), &mut parameters(pair, private_data)) })
+    }
+
+    pub fn reject(&self, private_data: &[u8]) {
+        // SAFETY: the id is alive, and the private data outlives the call. It fails only if the requester is gone.
+        unsafe { rdma_reject(self.0.raw(), private_data.as_ptr().cast(), private_data.len() as u8) };
+    }
+
+    /// Confirms the peer's accept.
+    pub fn establish(&self) -> io::Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { rdma_establish(self.0.raw()) })
+    }
+
+    /// The kernel repeats the request for as long as the id lives, and `Disconnected` follows.
+    pub fn disconnect(&self) -> io::Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { rdma_disconnect(self.0.raw()) })
+    }
+
+    /// What the two kernels agreed, once the peer's request or accept is here. It fails if the peer has withdrawn.
+    pub fn path(&self) -> io::Result<Path> {
+        let query = |wanted| {
+            let mut attributes = state(wanted);
+            // SAFETY: the id is alive, and the call only fills the two.
+            check(unsafe { rdma_init_qp_attr(self.0.raw(), &mut attributes, &mut 0) }).map(|()| attributes)
+        };
+        let (init, receiving) = (query(ibv_qp_state::IBV_QPS_INIT)?, query(ibv_qp_state::IBV_QPS_RTR)?);
+        Ok(Path {
+            address: receiving.ah_attr,
+            mtu: receiving.path_mtu,
+            pkey_index: init.pkey_index,
+            peer_number: receiving.dest_qp_num,
+            receive_psn: receiving.rq_psn,
+            send_psn: query(ibv_qp_state::IBV_QPS_RTS)?.sq_psn,
+        })
+    }
+}
+
+fn parameters(pair: &Pair, private_data: &[u8]) -> rdma_conn_param {
+    let reads = pair.reads();
+    rdma_conn_param {
+        private_data: private_data.as_ptr().cast(),
+        private_data_len: private_data.len() as u8,
+        responder_resources: reads.incoming,
+        initiator_depth: reads.outgoing,
+        flow_control: 0,
+        retry_count: ACK_RETRIES,
+        rnr_retry_count: RNR_FOREVER,
+        srq: 1,
+        qp_num: pair.number(),
+    }
+}
+
+/// With its port in host order. An id that has no such address yet gives port 0.
+fn socket_address(address: libc::sockaddr_storage) -> SocketAddr {
+    let mut storage = SockAddrStorage::zeroed();
+    // SAFETY: that is the storage's own type, and librdmacm filled it to suit its family.
+    let address = unsafe {
+        *storage.view_as() = address;
+        SockAddr::new(storage, size_of::<libc::sockaddr_storage>() as _)
+    };
+    address.as_socket().unwrap_or(SocketAddr::from(([0; 4], 0)))
+}
