@@ -8,6 +8,12 @@
 mod adapter;
 mod address;
 mod buffer;
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+pub mod cache;
+#[cfg(not(feature = "sim"))]
+#[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "without verbs, only its probe is used"))]
+mod cache;
 mod cm;
 mod dat;
 pub mod engine;
@@ -21,6 +27,7 @@ mod settings;
 
 pub use adapter::{EpId, Target};
 pub use address::IaAddress;
+pub use cache::probe_registration_cache;
 pub use dat::*;
 pub use error::Error;
 pub use link::LinkKind;

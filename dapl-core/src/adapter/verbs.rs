@@ -19,6 +19,9 @@ pub(super) fn open_device(net: &mut Net, settings: &Settings) -> Result<Box<Devi
     let device = Device::open(&settings.verbs)?;
     net.watch_file(device.completions.file.as_fd(), Token::Device)?;
     net.watch_file(device.events.file.as_fd(), Token::Device)?;
+    if let Some(bell) = device.unmapping_bell() {
+        net.watch_bell(bell, Token::Device)?;
+    }
     tracing::debug!("verbs uses {}", device.port);
     Ok(Box::new(device))
 }
@@ -64,7 +67,8 @@ impl Adapter {
 
     /// One of the device's descriptors is readable.
     pub(super) fn serve_device(&mut self) {
-        let Some(device) = &self.commons.device else { return };
+        let Some(device) = &mut self.commons.device else { return };
+        device.unpin_unmapped();
         device.completions.acknowledge();
         let troubles: Vec<_> = std::iter::from_fn(|| device.events.next()).collect();
         for trouble in troubles {

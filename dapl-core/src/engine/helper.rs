@@ -4,7 +4,6 @@
 //! needs no clock. When a whole nap goes by without a pass it *covers*: it makes the passes itself, and between them
 //! sleeps on the adapter's sockets, until the caller makes one again.
 
-use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -18,6 +17,7 @@ use super::baton::Baton;
 use super::{Handler, State, release};
 use crate::Error;
 use crate::net::fork::Private;
+use crate::net::thread::spawn_without_signals;
 
 const FIRST_NAP: Duration = Duration::from_millis(1);
 /// Naps double up to this while the caller stays, since each wake-up takes some microseconds from its core.
@@ -124,7 +124,7 @@ pub(super) fn spawn<H: Handler>(baton: Arc<Baton<State<H>>>, signals: Arc<Signal
             cover(&baton, &signals, sockets.as_deref(), passes);
         }
     };
-    without_signals(|| thread::Builder::new().name("hawser".into()).spawn(run)).map_err(Error::system("start a thread"))
+    spawn_without_signals("hawser", run)
 }
 
 /// Returns the count of passes once the caller is away, or `None` when the engine is closing.
@@ -157,18 +157,5 @@ fn cover<H: Handler>(baton: &Baton<State<H>>, signals: &Signals, sockets: Option
         let limit = state.cover();
         release(state);
         signals.sleep(sockets, limit);
-    }
-}
-
-/// A thread started in here never takes a signal that was meant for the program.
-fn without_signals<T>(start: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled by a call before another reads it, and none can fail with these arguments.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let started = start();
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        started
     }
 }

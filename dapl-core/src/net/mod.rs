@@ -4,6 +4,7 @@ pub(crate) mod fork;
 mod os;
 #[cfg(feature = "sim")]
 pub mod sim;
+pub(crate) mod thread;
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::IpAddr;
@@ -13,6 +14,8 @@ use std::time::Duration;
 
 use fork::Private;
 pub(crate) use os::Os;
+#[cfg(feature = "verbs")]
+use rustix::event::epoll::EventFlags;
 
 use crate::adapter::{EpId, HandshakeId, PspId};
 use crate::address::Route;
@@ -101,8 +104,19 @@ impl Net {
     /// Has [`ready`](Self::ready) report a library's descriptor while it is readable, until it is closed.
     #[cfg(feature = "verbs")]
     pub fn watch_file(&mut self, file: BorrowedFd<'_>, token: Token) -> Result<(), Error> {
+        self.watch_for(EventFlags::IN, file, token)
+    }
+
+    /// Has [`ready`](Self::ready) report an eventfd once after it is written, though nobody reads it.
+    #[cfg(feature = "verbs")]
+    pub fn watch_bell(&mut self, bell: BorrowedFd<'_>, token: Token) -> Result<(), Error> {
+        self.watch_for(EventFlags::IN | EventFlags::ET, bell, token)
+    }
+
+    #[cfg(feature = "verbs")]
+    fn watch_for(&mut self, events: EventFlags, file: BorrowedFd<'_>, token: Token) -> Result<(), Error> {
         match self {
-            Self::Os(net) => net.watch_file(file, token).map_err(Error::system("watch an RDMA descriptor")),
+            Self::Os(net) => net.watch_file(file, token, events).map_err(Error::system("watch an RDMA descriptor")),
             #[cfg(feature = "sim")]
             Self::Sim(_) => Err(Error::InvalidState("a simulated adapter has no device")),
         }

@@ -92,10 +92,10 @@ impl Os {
     }
 
     #[cfg(feature = "verbs")]
-    pub fn watch_file(&mut self, file: BorrowedFd<'_>, token: Token) -> io::Result<()> {
+    pub fn watch_file(&mut self, file: BorrowedFd<'_>, token: Token, events: epoll::EventFlags) -> io::Result<()> {
         let descriptor = file.as_raw_fd() as usize;
         self.assign(descriptor, Some(token));
-        Ok(epoll::add(&self.epoll, file, epoll::EventData::new_u64(descriptor as u64), epoll::EventFlags::IN)?)
+        Ok(epoll::add(&self.epoll, file, epoll::EventData::new_u64(descriptor as u64), events)?)
     }
 
     fn assign(&mut self, descriptor: usize, token: Option<Token>) {

@@ -2,12 +2,13 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::mem::{self, MaybeUninit};
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, mpsc};
 
 use rdma_mummy_sys::*;
 
 use super::events::{CompletionQueue, DeviceEvents};
-use super::memory::{Memory, Zone};
+use super::memory::{HOME, Memory, Zone};
 use super::object::{Object, check};
 use super::pair::SEND_DEPTH;
 use super::slots::{Receives, Slots, receive_count};
@@ -20,8 +21,6 @@ const POLL_BATCH: usize = 32;
 
 pub(crate) struct Device {
     pub port: Port,
-    /// Keeps zone 0, which the shared receive queue is in, while no connection uses it.
-    _home: Arc<Zone>,
     pub completions: CompletionQueue,
     pub events: DeviceEvents,
     pub(super) receives: Receives,
@@ -41,14 +40,15 @@ impl Device {
     pub fn open(settings: &VerbsSettings) -> Result<Self, Error> {
         let port = Port::choose(settings)?;
         let count = receive_count(&port.limits);
-        let (sends, mut memory) = (Slots::new(count / 2)?, Memory::default());
-        let home = memory.zone(&port, &sends, 0)?;
+        let sends = Slots::new(count / 2)?;
+        let home = Zone::new(&port, &sends, HOME)?;
         let receives = Receives::new(&home, count)?;
         let completions = CompletionQueue::new(&port, count + 8 * SEND_DEPTH)?;
         let events = DeviceEvents::new(&port)?;
+        let memory = Memory::new(&port, home);
         let (owners, pending, early) = Default::default();
         let dropped = mpsc::channel();
-        Ok(Self { port, _home: home, completions, events, receives, sends, memory, owners, pending, early, dropped })
+        Ok(Self { port, completions, events, receives, sends, memory, owners, pending, early, dropped })
     }
 
     pub fn zone(&mut self, number: u32) -> Result<Arc<Zone>, Error> {
@@ -58,6 +58,16 @@ impl Device {
     /// A queue pair for `ep`, ready to be connected.
     pub fn create_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Pair, Error> {
         self.bury();
+        loop {
+            match self.try_create_pair(ep, zone, reads) {
+                // A card's queues count as locked memory.
+                Err(error) if self.memory.cache.make_room(0, &error) => {}
+                result => return result,
+            }
+        }
+    }
+
+    fn try_create_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Pair, Error> {
         // When a queue pair fails, even its unsignalled work completes.
         let needed = self.receives.slots.count + (self.owners.len() + 1) * SEND_DEPTH;
         if needed > self.completions.queue.field(|queue| queue.cqe) as usize {
@@ -91,6 +101,15 @@ impl Device {
     /// Follows the drop of what [`register`](Self::register) gave.
     pub fn deregistered(&mut self, zone: u32, start: *mut u8) {
         self.memory.forget(zone, start);
+    }
+
+    /// Rings when the program has unmapped much, which [`unpin_unmapped`](Self::unpin_unmapped) then frees.
+    pub fn unmapping_bell(&self) -> Option<BorrowedFd<'_>> {
+        self.memory.cache.bell()
+    }
+
+    pub fn unpin_unmapped(&mut self) {
+        self.memory.cache.tidy();
     }
 
     #[inline]

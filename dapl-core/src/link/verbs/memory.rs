@@ -1,6 +1,8 @@
 //! Protection domains and memory registration.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::ptr;
 use std::sync::{Arc, Weak};
 
 use rdma_mummy_sys::*;
@@ -8,7 +10,10 @@ use rdma_mummy_sys::*;
 use super::Port;
 use super::object::{Object, Parent};
 use super::slots::Slots;
+use crate::cache::{self, Cache, Registrar, Use};
 use crate::{Error, Rights};
+
+pub(super) const HOME: u32 = 0;
 
 /// A protection domain, with the send slots registered in it.
 pub(crate) struct Zone {
@@ -19,29 +24,60 @@ pub(crate) struct Zone {
 
 pub(crate) struct Registration(Object<ibv_mr>);
 
-/// What an operation does to a caller's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Use {
-    Source,
-    Destination,
-    /// A peer reads it.
-    Granted,
+/// Keeps memory registered for one operation.
+pub(super) struct Lease {
+    registration: Arc<Registration>,
+    from_cache: Option<cache::Lease>,
 }
 
-/// Keeps memory registered for one operation.
-pub(super) struct Lease(Arc<Registration>);
-
-#[derive(Default)]
 pub(super) struct Memory {
     zones: HashMap<u32, Weak<Zone>>,
     /// The consumer's own regions, by zone and start.
     regions: BTreeMap<(u32, usize), Weak<Registration>>,
+    /// Serves the home zone alone. Whoever asks for another wants peers to reach only what it registers itself.
+    pub cache: Cache<Home>,
     complained: bool,
+}
+
+/// Zone 0, which the shared receive queue is in, and which lasts as long as the device.
+pub(super) struct Home {
+    zone: Arc<Zone>,
+    most_regions: usize,
+}
+
+impl Registrar for Home {
+    type Region = Arc<Registration>;
+
+    fn most_regions(&self) -> usize {
+        self.most_regions
+    }
+
+    fn register(&mut self, range: Range<usize>, purpose: Use) -> Result<Self::Region, Error> {
+        // SAFETY: the pages stay pinned whatever is mapped there later, and the cache stops lending them by then.
+        unsafe { Registration::for_use(&self.zone, range, purpose) }
+    }
+}
+
+impl Zone {
+    pub(super) fn new(port: &Port, sends: &Slots, number: u32) -> Result<Arc<Self>, Error> {
+        let context = &port.context;
+        // SAFETY: the context is alive, and is kept so.
+        let domain = unsafe {
+            Object::new(
+                "create a protection domain",
+                ibv_alloc_pd(context.raw()),
+                ibv_dealloc_pd,
+                &[context.clone() as _],
+            )
+        };
+        let domain = Arc::new(domain?);
+        Ok(Arc::new(Self { number, slots: Registration::of_slots(&domain, sends)?, domain }))
+    }
 }
 
 impl Registration {
     /// # Safety
-    /// The memory stays mapped for as long as the registration lives, or is among `parents`.
+    /// The memory stays mapped for as long as work uses the registration, or is among `parents`.
     unsafe fn new(
         domain: &Object<ibv_pd>,
         start: *mut u8,
@@ -67,6 +103,20 @@ impl Registration {
         })
     }
 
+    /// # Safety
+    /// As for [`new`](Self::new).
+    unsafe fn for_use(zone: &Arc<Zone>, range: Range<usize>, purpose: Use) -> Result<Arc<Self>, Error> {
+        let access = match purpose {
+            Use::Source => ibv_access_flags(0),
+            Use::Destination => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
+            Use::Granted => ibv_access_flags::IBV_ACCESS_REMOTE_READ,
+            Use::Any => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ,
+        };
+        let start = ptr::with_exposed_provenance_mut(range.start);
+        // SAFETY: the caller's word.
+        unsafe { Self::new(&zone.domain, start, range.len(), access, &[zone.clone() as _]) }.map(Arc::new)
+    }
+
     pub(super) fn of_slots(domain: &Arc<Object<ibv_pd>>, slots: &Slots) -> Result<Self, Error> {
         let (memory, access) = (&slots.memory, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE);
         // SAFETY: the memory is a parent.
@@ -90,28 +140,23 @@ impl Registration {
 
 impl Lease {
     pub fn registration(&self) -> &Registration {
-        &self.0
+        &self.registration
     }
 }
 
 impl Memory {
+    pub fn new(port: &Port, home: Arc<Zone>) -> Self {
+        let zones = HashMap::from([(HOME, Arc::downgrade(&home))]);
+        let cache = Cache::new(Home { zone: home, most_regions: port.limits.max_mr as usize });
+        Self { zones, regions: BTreeMap::new(), cache, complained: false }
+    }
+
     /// A zone lasts while a queue pair or a region uses it.
     pub fn zone(&mut self, port: &Port, sends: &Slots, number: u32) -> Result<Arc<Zone>, Error> {
         if let Some(zone) = self.zones.get(&number).and_then(Weak::upgrade) {
             return Ok(zone);
         }
-        let context = &port.context;
-        // SAFETY: the context is alive, and is kept so.
-        let domain = unsafe {
-            Object::new(
-                "create a protection domain",
-                ibv_alloc_pd(context.raw()),
-                ibv_dealloc_pd,
-                &[context.clone() as _],
-            )
-        };
-        let domain = Arc::new(domain?);
-        let zone = Arc::new(Zone { number, slots: Registration::of_slots(&domain, sends)?, domain });
+        let zone = self.cache.with_room(sends.memory.len(), |_| Zone::new(port, sends, number))?;
         self.zones.retain(|_, zone| zone.strong_count() > 0);
         self.zones.insert(number, Arc::downgrade(&zone));
         Ok(zone)
@@ -140,7 +185,9 @@ impl Memory {
             .filter(|(wanted, _)| *wanted)
             .fold(ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, |all, (_, flag)| all | *flag);
         // SAFETY: the caller's word.
-        let region = Arc::new(unsafe { Registration::new(&zone.domain, start, len, access, &[zone.clone() as _]) }?);
+        let register =
+            |_: &mut Home| unsafe { Registration::new(&zone.domain, start, len, access, &[zone.clone() as _]) };
+        let region = Arc::new(self.cache.with_room(len, register)?);
         self.regions.insert((zone.number, start.addr()), Arc::downgrade(&region));
         Ok(region)
     }
@@ -160,25 +207,29 @@ impl Memory {
     pub unsafe fn lease(&mut self, zone: &Arc<Zone>, start: *mut u8, len: usize, purpose: Use) -> Option<Lease> {
         let own = self.regions.range((zone.number, 0)..=(zone.number, start.addr())).next_back();
         let own = own.and_then(|(_, region)| region.upgrade()).filter(|region| start.addr() + len <= region.end());
-        if let Some(region) = own.filter(|_| purpose != Use::Granted) {
-            return Some(Lease(region));
-        }
-        let access = match purpose {
-            Use::Source => ibv_access_flags(0),
-            Use::Destination => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
-            Use::Granted => ibv_access_flags::IBV_ACCESS_REMOTE_READ,
+        let range = start.expose_provenance()..start.addr() + len;
+        let leased = if let Some(registration) = own.filter(|_| purpose != Use::Granted) {
+            Ok(Lease { registration, from_cache: None })
+        } else if zone.number == HOME {
+            let lease = self.cache.acquire(range, purpose);
+            lease.map(|lease| Lease { registration: self.cache.region(&lease).clone(), from_cache: Some(lease) })
+        } else {
+            // SAFETY: the caller's word.
+            let registered =
+                self.cache.with_room(len, |_| unsafe { Registration::for_use(zone, range.clone(), purpose) });
+            registered.map(|registration| Lease { registration, from_cache: None })
         };
-        // SAFETY: the caller's word.
-        let registered = unsafe { Registration::new(&zone.domain, start, len, access, &[zone.clone() as _]) };
-        if let Err(error) = &registered
+        if let Err(error) = &leased
             && !std::mem::replace(&mut self.complained, true)
         {
             tracing::warn!("{error}; such transfers are copied instead, which is slower");
         }
-        registered.ok().map(|region| Lease(Arc::new(region)))
+        leased.ok()
     }
 
     pub fn release(&mut self, lease: Lease) {
-        drop(lease);
+        if let Some(lease) = lease.from_cache {
+            self.cache.release(lease);
+        }
     }
 }

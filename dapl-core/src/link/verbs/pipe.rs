@@ -9,13 +9,14 @@ use arrayvec::ArrayVec;
 use rdma_mummy_sys::*;
 use zerocopy::IntoBytes;
 
-use super::memory::{Lease, Use};
+use super::memory::Lease;
 use super::object::{check, zeroed};
 use super::pair::{MAX_INLINE, SEND_DEPTH};
 use super::slots::{RECEIVE, SLOT};
 use super::status::failure;
 use super::{Device, Pair};
 use crate::buffer::Buffer;
+use crate::cache::Use;
 use crate::engine::Grant;
 use crate::link::soft::Request;
 use crate::link::{End, Frame, FrameKind, FrameSink, HEADER_LEN, Header, Progress, WHOLE_BODY};

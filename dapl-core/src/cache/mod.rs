@@ -1,0 +1,221 @@
+//! Keeps memory registered between transfers, for as long as the same pages stay at its address.
+//!
+//! `docs/registration-cache.md` says what is cached, and why an entry is never stale.
+
+mod entries;
+mod index;
+mod limit;
+#[cfg(test)]
+mod tests;
+mod watch;
+
+use std::mem;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+
+use entries::{Entries, Slot};
+use limit::LockLimit;
+use watch::Watch;
+
+use crate::Error;
+use crate::net::fork::Generation;
+
+/// Adding or dropping an entry takes time in proportion to their number.
+const MOST_ENTRIES: usize = 16_384;
+/// A merged entry is at most this many times the size of the request. Without a bound, a walk through an array in
+/// pieces that share a page would register all that lies behind it at each step.
+const MOST_GROWTH: usize = 2;
+
+/// What a registration is for. None lets a peer write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Use {
+    /// The device reads the memory.
+    Source,
+    /// The device writes it.
+    Destination,
+    /// A peer reads it.
+    Granted,
+    /// All of those. Cached entries are such, so that a buffer that both sends and receives needs only one.
+    Any,
+}
+
+/// Pins memory for a device.
+pub trait Registrar {
+    /// Dropping it deregisters the memory.
+    type Region;
+
+    /// How many regions the device can hold.
+    fn most_regions(&self) -> usize;
+
+    /// Registers the bytes at these addresses.
+    fn register(&mut self, range: Range<usize>, purpose: Use) -> Result<Self::Region, Error>;
+}
+
+/// One use of a registration, which lasts until the lease goes to [`Cache::release`].
+#[derive(Debug)]
+#[must_use = "the memory stays pinned until the lease is released"]
+pub struct Lease(Slot);
+
+/// The registrations of one protection domain.
+pub struct Cache<R: Registrar> {
+    /// Dropped before the registrar that made them.
+    entries: Entries<R::Region>,
+    registrar: R,
+    /// Without one, nothing is cached.
+    watch: Option<Watch>,
+    born: Generation,
+}
+
+/// Checks that this process can cache memory registrations.
+///
+/// # Errors
+/// Says why it cannot. Transfers over verbs are then still correct, but each registers its memory afresh.
+pub fn probe_registration_cache() -> Result<(), Error> {
+    Watch::start().map(drop)
+}
+
+impl<R: Registrar> Cache<R> {
+    /// Where memory cannot be watched, the cache registers it for each use.
+    pub fn new(registrar: R) -> Self {
+        let watch = Watch::start().inspect_err(|error| tracing::info!("the registration cache is off: {error}")).ok();
+        Self { entries: Entries::default(), registrar, watch, born: Generation::current() }
+    }
+
+    /// Leases a registration of the pages that are at `range` now. They must stay mapped during the call.
+    #[inline]
+    pub fn acquire(&mut self, range: Range<usize>, purpose: Use) -> Result<Lease, Error> {
+        if self.born.is_inherited() {
+            return Err(Error::InvalidState("a forked child cannot use its parent's registrations"));
+        }
+        let is_current = self.catch_up();
+        self.report_kept();
+        if is_current && let Some(slot) = self.entries.find(&range) {
+            self.entries.hold(slot);
+            return Ok(Lease(slot));
+        }
+        self.miss(range, purpose, is_current).map(Lease)
+    }
+
+    /// The registration, which may cover more than was asked for.
+    #[inline]
+    pub fn region(&self, lease: &Lease) -> &R::Region {
+        self.entries.region(lease.0)
+    }
+
+    /// Ends a use. The device must have finished with the memory.
+    #[inline]
+    pub fn release(&mut self, lease: Lease) {
+        if !self.born.is_inherited() {
+            self.entries.release(lease.0);
+        }
+    }
+
+    /// Unpins what the program has unmapped. That makes no system call unless there is some.
+    pub fn tidy(&mut self) {
+        if let Some(watch) = self.watch.as_mut().filter(|_| !self.born.is_inherited()) {
+            watch.drain(|gone| self.entries.invalidate(&gone));
+        }
+        self.report_kept();
+    }
+
+    /// Gives an edge-triggered poll an event when enough has been unmapped to be worth a [`tidy`](Self::tidy).
+    pub fn bell(&self) -> Option<BorrowedFd<'_>> {
+        self.watch.as_ref().map(Watch::bell)
+    }
+
+    /// Runs `pin`, which locks about `len` bytes, evicting and trying again for as long as the limit refuses it.
+    pub fn with_room<T>(&mut self, len: usize, mut pin: impl FnMut(&mut R) -> Result<T, Error>) -> Result<T, Error> {
+        loop {
+            match pin(&mut self.registrar) {
+                Err(error) if self.make_room(len, &error) => {}
+                result => return result,
+            }
+        }
+    }
+
+    /// Evicts `len` bytes, or as many as it can, if that may cure `error`. True if another try is worth while.
+    #[cold]
+    pub fn make_room(&mut self, len: usize, error: &Error) -> bool {
+        let mut freed = 0;
+        if limit::may_explain(error) && LockLimit::current().admits(len) {
+            while freed < len.max(1)
+                && let Some(bytes) = self.entries.evict_oldest()
+            {
+                freed += bytes;
+            }
+        }
+        self.report_kept();
+        freed > 0
+    }
+
+    /// Whether an entry covers `range`, whatever has become of its pages. It lets a benchmark time the lookup alone.
+    #[cfg(any(test, feature = "sim"))]
+    #[inline]
+    pub fn covers(&self, range: &Range<usize>) -> bool {
+        self.entries.find(range).is_some()
+    }
+
+    /// Drops every stale entry. False if there is no knowing which they are.
+    #[inline]
+    fn catch_up(&mut self) -> bool {
+        let Some(watch) = &mut self.watch else { return false };
+        watch.catch_up(|gone| self.entries.invalidate(&gone)).unwrap_or_else(|error| self.stop_caching(&error))
+    }
+
+    #[inline]
+    fn report_kept(&mut self) {
+        if let Some(watch) = &mut self.watch {
+            watch.report_kept(self.entries.cached_bytes());
+        }
+    }
+
+    #[cold]
+    fn stop_caching(&mut self, error: &Error) -> bool {
+        tracing::warn!("the registration cache is off from now on, so large transfers are slower: {error}");
+        self.entries.invalidate(&(0..usize::MAX));
+        self.watch = None;
+        false
+    }
+
+    #[cold]
+    fn miss(&mut self, range: Range<usize>, purpose: Use, may_cache: bool) -> Result<Slot, Error> {
+        let cached = if may_cache { self.register_to_keep(&range) } else { None };
+        let slot = cached.map_or_else(|| self.register_for_one_use(range, purpose), Ok);
+        self.report_kept();
+        slot
+    }
+
+    /// The journal must stay unread in here: a change to a merged neighbour has to find the new entry in place.
+    fn register_to_keep(&mut self, range: &Range<usize>) -> Option<Slot> {
+        let page = rustix::param::page_size();
+        let pages = range.start / page * page..range.end.checked_next_multiple_of(page)?;
+        let watch = self.watch.as_mut()?;
+        let budget = LockLimit::current().cache_share().saturating_sub(watch.kept_by_others());
+        // Watched first and pinned second, so that no change falls between the two.
+        if range.is_empty() || pages.len() > budget || !watch.include(&pages) {
+            return None;
+        }
+        let merged = self.entries.widen(&pages, budget.min(pages.len().saturating_mul(MOST_GROWTH)));
+        self.entries.retire_within(&merged);
+        let most_entries = MOST_ENTRIES.min(self.registrar.most_regions() / 2);
+        while self.entries.cached_bytes() > budget - merged.len() || self.entries.cached_count() >= most_entries {
+            self.entries.evict_oldest()?;
+        }
+        let region = self.with_room(merged.len(), |registrar| registrar.register(merged.clone(), Use::Any));
+        Some(self.entries.insert_cached(merged, region.ok()?))
+    }
+
+    fn register_for_one_use(&mut self, range: Range<usize>, purpose: Use) -> Result<Slot, Error> {
+        let region = self.with_room(range.len(), |registrar| registrar.register(range.clone(), purpose))?;
+        Ok(self.entries.insert_for_one_use(range, region))
+    }
+}
+
+impl<R: Registrar> Drop for Cache<R> {
+    fn drop(&mut self) {
+        // A child shares the device's descriptor, so it would deregister its parent's memory.
+        if self.born.is_inherited() {
+            mem::forget(mem::take(&mut self.entries));
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The thread that copies the kernel's events into the journal, and its life with the caches that share it.
+//!
+//! A thread that unmaps watched memory sleeps until its event is read, and may hold any lock meanwhile, `malloc`'s
+//! too. So while memory is watched this thread takes no lock, and neither allocates nor frees.
+
+use std::ops::{Deref, Range};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::{Arc, Barrier, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::{io, ptr};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+use super::journal::Journal;
+use super::maps::Maps;
+use super::uffd::Uffd;
+use crate::Error;
+use crate::net::fork::{Generation, Private};
+use crate::net::thread::spawn_without_signals;
+
+/// The bell rings each time that this many bytes have lost their pages.
+const BELL_PERIOD: usize = 16 << 20;
+
+pub(super) struct Watcher {
+    pub uffd: Uffd,
+    pub maps: Maps,
+    pub journal: Journal,
+    /// The bytes that all caches keep pinned.
+    pub kept: AtomicUsize,
+    /// Never read, so that each of many polls sees each ring.
+    pub bell: Private<OwnedFd>,
+    started: Barrier,
+    stop: Private<OwnedFd>,
+}
+
+/// Keeps the process's watcher running.
+pub(super) struct Share {
+    watcher: Arc<Watcher>,
+    home: &'static Home,
+}
+
+/// A forked child makes its own, since its parent's has no thread there and may be locked for good.
+struct Home {
+    born: Generation,
+    /// Held while a watcher starts or stops, so that there are never two.
+    running: Mutex<Option<Running>>,
+}
+
+struct Running {
+    watcher: Arc<Watcher>,
+    thread: Option<JoinHandle<()>>,
+    shares: usize,
+}
+
+impl Watcher {
+    fn open() -> Result<Self, Error> {
+        let signal = || Private::open(|| eventfd(0, EventfdFlags::CLOEXEC)).map_err(Error::system("create an eventfd"));
+        Ok(Self {
+            uffd: Uffd::open().map_err(Error::system("watch memory with userfaultfd"))?,
+            maps: Maps::open().map_err(Error::system("open /proc/self/maps"))?,
+            journal: Journal::new(),
+            kept: AtomicUsize::new(0),
+            bell: signal()?,
+            started: Barrier::new(2),
+            stop: signal()?,
+        })
+    }
+
+    fn run(&self) {
+        self.started.wait();
+        let mut unannounced = 0;
+        while self.await_event()
+            && let Some(len) = self.record_event()
+        {
+            unannounced += len;
+            if unannounced >= BELL_PERIOD && ring(&self.bell) {
+                unannounced = 0;
+            }
+        }
+        // A thread frees memory as it ends, so nobody may wait for it by then. This also tells the caches.
+        self.uffd.replace_with(self.stop.as_fd());
+    }
+
+    /// False when it is time to stop.
+    fn await_event(&self) -> bool {
+        let mut files = [PollFd::new(&self.uffd, PollFlags::IN), PollFd::new(&self.stop, PollFlags::IN)];
+        let woken = rustix::io::retry_on_intr(|| poll(&mut files, None));
+        woken.is_ok() && files.map(|file| file.revents()) == [PollFlags::IN, PollFlags::empty()]
+    }
+
+    /// Returns how many bytes it concerns, or `None` if changes can no longer be followed.
+    fn record_event(&self) -> Option<usize> {
+        // Every hit rests on this answer, and no manual promises it for an empty request.
+        let is_foretold = self.uffd.is_changing() == Ok(true);
+        let mut len = None;
+        self.journal.record(|| {
+            let gone = self.uffd.read().ok().filter(|_| is_foretold);
+            len = gone.as_ref().map(Range::len);
+            gone.unwrap_or(0..usize::MAX)
+        });
+        len
+    }
+
+    /// Unmaps a page, and checks that its address is reported.
+    fn try_out(&self) -> io::Result<()> {
+        let len = rustix::param::page_size();
+        let mut cursor = self.journal.end();
+        // SAFETY: the kernel picks an unused address.
+        let start = unsafe { mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), MapFlags::PRIVATE) }?;
+        let page = start.addr()..start.addr() + len;
+        let registered = self.uffd.register(&page);
+        // SAFETY: nothing else knows of the page.
+        unsafe { munmap(start, len) }?;
+        let mut is_reported = false;
+        self.journal.await_entry();
+        self.journal.replay(&mut cursor, |gone| is_reported |= gone == page);
+        match registered {
+            Ok(()) if is_reported => Ok(()),
+            Ok(()) => Err(io::Error::other("this kernel does not report unmapping in time")),
+            Err(Errno::INVAL) => Err(io::Error::other("this kernel lacks its write-protect mode")),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    /// Closing would do this too, but a child forked without the C library's handlers keeps the descriptor open.
+    fn unwatch_all(&self) {
+        for mapping in self.maps.all_private_anonymous() {
+            // Registering fails on what another library watches, and neither call matters for what has gone.
+            let _ = self.uffd.register(&mapping).and_then(|()| self.uffd.unregister(&mapping));
+        }
+    }
+}
+
+fn ring(eventfd: &Private<OwnedFd>) -> bool {
+    rustix::io::write(eventfd, &1u64.to_ne_bytes()).is_ok()
+}
+
+impl Running {
+    fn start() -> Result<Self, Error> {
+        let watcher = Arc::new(Watcher::open()?);
+        let for_thread = Arc::clone(&watcher);
+        let thread = Some(spawn_without_signals("hawser-memory", move || for_thread.run())?);
+        // A thread allocates as it starts.
+        watcher.started.wait();
+        let running = Self { watcher, thread, shares: 0 };
+        running.watcher.try_out().map_err(Error::system("watch memory with userfaultfd"))?;
+        Ok(running)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.watcher.unwatch_all();
+        let is_told = ring(&self.watcher.stop);
+        if let Some(thread) = self.thread.take().filter(|_| is_told) {
+            // A thread that panicked has said so already.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Home {
+    fn current() -> &'static Self {
+        static HOME: AtomicPtr<Home> = AtomicPtr::new(ptr::null_mut());
+        loop {
+            let seen = HOME.load(Acquire);
+            // SAFETY: what is stored there is never freed.
+            if let Some(home) = unsafe { seen.as_ref() }.filter(|home| !home.born.is_inherited()) {
+                return home;
+            }
+            let fresh = Box::into_raw(Box::new(Self { born: Generation::current(), running: Mutex::new(None) }));
+            if HOME.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
+                // SAFETY: it came from a box, and was not stored.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Running>> {
+        self.running.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Share {
+    pub fn take() -> Result<Self, Error> {
+        let home = Home::current();
+        let mut slot = home.lock();
+        let running = match &mut *slot {
+            Some(running) => running,
+            none => none.insert(Running::start()?),
+        };
+        running.shares += 1;
+        Ok(Self { watcher: Arc::clone(&running.watcher), home })
+    }
+}
+
+impl Deref for Share {
+    type Target = Watcher;
+
+    #[inline]
+    fn deref(&self) -> &Watcher {
+        &self.watcher
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        if !self.home.born.is_inherited() {
+            let mut slot = self.home.lock();
+            slot.take_if(|running| {
+                running.shares -= 1;
+                running.shares == 0
+            });
+        }
+    }
+}
