@@ -15,6 +15,7 @@ mod matching;
 mod messages;
 mod multi_recv;
 mod pool;
+mod registration;
 mod requests;
 mod simulation;
 mod threads;

@@ -54,8 +54,9 @@ pub(super) fn rerun_this_test() -> Command {
 }
 
 fn rerun(name: &str) -> Command {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", name, "--nocapture"]).env(TEST, name);
+    // A test that has become another user may be shut out of the program's folder.
+    let mut command = Command::new("/proc/self/exe");
+    command.args(["--exact", name, "--include-ignored", "--nocapture"]).env(TEST, name);
     // SAFETY: one system call, which neither allocates nor locks.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
     command

@@ -29,13 +29,22 @@ macro_rules! test_on {
     };
     (@one [$($link:ident),+] $body:ident) => {
         mod $body {
-            $(#[test]
-            fn $link() {
-                let path = concat!(module_path!(), "::", stringify!($link));
-                crate::harness::isolate::run(path, || super::$body(test_on!(@kind $link)));
-            })+
+            $(test_on!(@link $link $body);)+
         }
     };
+    (@link verbs $body:ident) => {
+        test_on!(@test #[ignore = "needs an RDMA device: run scripts/test-verbs"] verbs $body);
+    };
+    (@link $link:ident $body:ident) => { test_on!(@test $link $body); };
+    (@test $(#[$mark:meta])? $link:ident $body:ident) => {
+        #[test]
+        $(#[$mark])?
+        fn $link() {
+            let path = concat!(module_path!(), "::", stringify!($link));
+            crate::harness::isolate::run(path, || super::$body(test_on!(@kind $link)));
+        }
+    };
+    (@kind verbs) => { hawser_transport::LinkKind::Verbs };
     (@kind shm) => { hawser_transport::LinkKind::Shm };
     (@kind tcp) => { hawser_transport::LinkKind::Tcp };
     (@kind sim) => { hawser_transport::LinkKind::Sim };
