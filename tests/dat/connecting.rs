@@ -8,7 +8,7 @@ use dapl_core::ConnectionEvent::{
 use dapl_core::DtoError::Flushed;
 use dapl_core::Error::{InvalidParameter, InvalidState, QualifierInUse};
 use dapl_core::Operation::Receive;
-use dapl_core::{Close, EpState, Evd, MAX_PRIVATE_DATA, Psp, Secret, Target};
+use dapl_core::{Close, EpState, Evd, Psp, Secret, Target};
 
 use crate::harness::{Decoy, World, in_own_process, pattern};
 
@@ -30,26 +30,30 @@ on_every_link!(
     calls_in_the_wrong_state_fail,
     a_storm_of_requests_is_served,
 );
-on_real_links!(a_dropped_attempt_is_retried_with_the_same_data);
-on_links!([sim = Sim]: reset_attempts_are_retried_with_the_same_data, retries_end_in_one_failure_event);
+on_socket_links!(a_dropped_attempt_is_retried_with_the_same_data);
+on_links!([sim]: reset_attempts_are_retried_with_the_same_data, retries_end_in_one_failure_event);
 
-const TOO_LONG: &[u8] = &[7; MAX_PRIVATE_DATA + 1];
+/// One byte more than fits in a request, an accept or a reject.
+fn too_long(world: &World, message: usize) -> Vec<u8> {
+    vec![7; world.private_data_limits()[message] + 1]
+}
 
 fn request_and_accept_carry_private_data(world: &World) {
     let (client, server) = (world.node(), world.node());
     let psp = server.listen();
-    for len in [0, 1, MAX_PRIVATE_DATA] {
+    let [in_request, in_accept, _] = world.private_data_limits();
+    for (len, reply_len) in [(0, 0), (1, 1), (in_request, in_accept)] {
         let (a, b) = (client.side(), server.side());
         assert_eq!((a.ep.state(), a.ep.link()), (EpState::Unconnected, None));
         a.dial(&psp, &pattern(1, len));
         let cr = b.request();
         assert_eq!((cr.qualifier(), cr.private_data()), (psp.qualifier(), &pattern(1, len)[..]));
         assert_eq!(a.ep.state(), EpState::ActiveConnectionPending);
-        cr.accept(&b.ep, &pattern(2, len)).unwrap();
+        cr.accept(&b.ep, &pattern(2, reply_len)).unwrap();
         if world.network.is_some() {
             assert_eq!(b.ep.state(), EpState::CompletionPending);
         }
-        assert_eq!(a.connection_event(), Established(pattern(2, len)));
+        assert_eq!(a.connection_event(), Established(pattern(2, reply_len)));
         assert_eq!(b.connection_event(), Established(Vec::new()));
         assert_eq!([a.ep.state(), b.ep.state()], [EpState::Connected; 2]);
     }
@@ -58,7 +62,7 @@ fn request_and_accept_carry_private_data(world: &World) {
 fn a_reject_carries_private_data(world: &World) {
     let (a, server) = (world.node().side(), world.node());
     let psp = server.listen();
-    for len in [0, 1, MAX_PRIVATE_DATA] {
+    for len in [0, 1, world.private_data_limits()[2]] {
         a.receive(1, 0);
         a.dial(&psp, &[]);
         server.request().reject(&pattern(3, len)).unwrap();
@@ -76,7 +80,7 @@ fn a_reject_with_too_much_data_leaves_the_request_open(world: &World) {
         let a = client.side();
         a.dial(&psp, &[]);
         let cr = b.request();
-        assert_is!(cr.reject(TOO_LONG), Err(InvalidParameter(_)));
+        assert_is!(cr.reject(&too_long(world, 2)), Err(InvalidParameter(_)));
         a.hears_no_more();
         (a, cr)
     });
@@ -92,14 +96,14 @@ fn a_failed_accept_leaves_the_endpoint_and_the_request_usable(world: &World) {
     let psp = b.listen();
     a.dial(&psp, &[]);
     let cr = b.request();
-    assert_is!(cr.accept(&b.ep, TOO_LONG), Err(InvalidParameter(_)));
+    assert_is!(cr.accept(&b.ep, &too_long(world, 1)), Err(InvalidParameter(_)));
     assert_is!(cr.accept(&server.ep, &[]), Err(InvalidState(_)));
     b.hears_no_more();
     assert_eq!(b.ep.state(), EpState::Unconnected);
 
     let [connects, dropped] = [(); 2].map(|()| server.side());
     for side in [&connects, &dropped] {
-        assert_is!(cr.accept(&side.ep, TOO_LONG), Err(InvalidParameter(_)));
+        assert_is!(cr.accept(&side.ep, &too_long(world, 1)), Err(InvalidParameter(_)));
     }
     drop(dropped);
     connects.join(&busy.side());
@@ -114,7 +118,7 @@ fn a_failed_accept_leaves_the_endpoint_and_the_request_usable(world: &World) {
 fn a_request_with_too_much_data_leaves_the_endpoint_unconnected(world: &World) {
     let (a, b) = (world.node().side(), world.node().side());
     let psp = b.listen();
-    assert_is!(a.ep.connect(&world.target(&psp), TOO_LONG, None), Err(InvalidParameter(_)));
+    assert_is!(a.ep.connect(&world.target(&psp), &too_long(world, 0), None), Err(InvalidParameter(_)));
     a.join(&b);
 }
 
@@ -166,7 +170,7 @@ fn a_qualifier_without_a_listener_refuses_as_non_peer(world: &World) {
     let (a, server) = (world.node().side(), world.node());
     let decoy = Decoy::new(&server);
     a.ep.connect(&decoy.target, &[], None).unwrap();
-    assert_is!(a.connection_event(), NonPeerRejected(why) if why.contains(&world.link.kind().to_string()));
+    assert_is!(a.connection_event(), NonPeerRejected(why) if why.contains("nobody listens"));
     a.hears_no_more();
 }
 

@@ -25,13 +25,13 @@ on_every_link!(
     a_reset_endpoint_connects_again,
     all_ranks_can_disconnect_and_free_at_once,
 );
-on_links!([sim = Sim]: an_abrupt_answer_to_a_graceful_disconnect_is_no_failure);
+on_links!([sim]: an_abrupt_answer_to_a_graceful_disconnect_is_no_failure);
 
 const CLOSES: [Close; 2] = [Close::Graceful, Close::Abrupt];
 
 fn a_graceful_disconnect_lets_posted_work_finish(world: &World) {
     let (a, b) = world.pair();
-    let bytes = pattern(1, 5 << 20);
+    let bytes = pattern(1, world.bulk(5 << 20));
     let (source, read, written) = (a.region(&bytes), a.blank(bytes.len()), b.blank(bytes.len()));
     let received = b.receive(bytes.len(), 0);
     a.ep.post_send(&[source.segment(..)], 1).unwrap();
@@ -49,14 +49,14 @@ fn a_graceful_disconnect_lets_posted_work_finish(world: &World) {
 }
 
 fn a_graceful_disconnect_lets_the_peers_work_finish(world: &World) {
-    const LEN: usize = 5 << 20;
+    let len = world.bulk(5 << 20);
     let (a, b) = world.pair();
-    let far = a.receive(LEN, 0);
-    b.send(&vec![1; LEN], 1);
-    b.ep.post_read(&[b.blank(LEN).segment(..)], far.remote(), 2).unwrap();
+    let far = a.receive(len, 0);
+    b.send(&vec![1; len], 1);
+    b.ep.post_read(&[b.blank(len).segment(..)], far.remote(), 2).unwrap();
     a.ep.disconnect(Close::Graceful).unwrap();
     for (side, operation, cookie) in [(&a, Receive, 0), (&b, Send, 1), (&b, Read, 2)] {
-        side.completes(operation, cookie, Ok(LEN));
+        side.completes(operation, cookie, Ok(len));
     }
     assert_eq!([a.connection_event(), b.connection_event()], [Disconnected, Disconnected]);
 }
@@ -92,10 +92,10 @@ fn work_posted_after_a_disconnect_is_flushed(world: &World) {
 }
 
 fn an_abrupt_disconnect_completes_everything_once(world: &World) {
-    const LEN: usize = 200_000;
+    let len = world.bulk(200_000);
     for steps in [0, 3, 10, 40] {
         let (a, b) = world.pair();
-        let (source, inbox) = (a.blank(LEN), b.blank(LEN));
+        let (source, inbox) = (a.blank(len), b.blank(len));
         for cookie in 0..40 {
             b.ep.post_receive(&[inbox.segment(..)], cookie).unwrap();
             a.ep.post_send(&[source.segment(..)], cookie).unwrap();
@@ -105,7 +105,7 @@ fn an_abrupt_disconnect_completes_everything_once(world: &World) {
         let [sent, received] = [&a, &b].map(|side| {
             let completions: Vec<_> = (0..40).map(|_| side.completion()).collect();
             assert!(completions.iter().map(|done| done.cookie).eq(0..40));
-            let successes = completions.iter().take_while(|done| done.result == Ok(LEN)).count();
+            let successes = completions.iter().take_while(|done| done.result == Ok(len)).count();
             assert!(completions[successes..].iter().all(|done| done.result == Err(Flushed)), "{completions:?}");
             successes
         });
@@ -122,7 +122,7 @@ fn an_abrupt_disconnect_completes_everything_once(world: &World) {
 fn clog(world: &World) -> (Side<'_>, FarPeer<'_>) {
     let (side, peer) = FarPeer::connect(world);
     peer.stop();
-    side.ep.post_send(&[side.blank(32 << 20).segment(..)], 0).unwrap();
+    side.ep.post_send(&[side.blank(world.bulk(32 << 20)).segment(..)], 0).unwrap();
     (side, peer)
 }
 

@@ -18,7 +18,7 @@ on_real_links!(
     a_waiter_is_woken_by_another_threads_call,
     threads_dequeue_each_event_once,
 );
-on_links!([shm = Shm]:
+on_links!([shm]:
     a_wait_that_times_out_removes_nothing,
     capacities_and_thresholds_are_checked,
     resizing_keeps_events,

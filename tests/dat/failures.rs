@@ -14,7 +14,7 @@ on_every_link!(
     a_broken_accepter_and_its_service_point_can_be_freed_in_either_order,
     the_death_of_a_peer_breaks_the_connection,
 );
-on_links!([sim = Sim]: a_reset_stream_breaks_both_ends);
+on_links!([sim]: a_reset_stream_breaks_both_ends);
 
 const NOWHERE: RemoteBuffer = RemoteBuffer { key: u32::MAX, address: 0 };
 
@@ -25,9 +25,8 @@ fn write_nowhere(side: &Side<'_>, cookie: u64) {
 fn break_connection(culprit: &Side<'_>, peer: &Side<'_>) {
     write_nowhere(culprit, 0);
     culprit.completes(Write, 0, Err(RemoteAccess));
-    for side in [culprit, peer] {
-        assert_is!(side.connection_event(), Broken(RemoteAccess, _));
-    }
+    assert_is!(culprit.connection_event(), Broken(RemoteAccess, _));
+    peer.is_ended_by_peers(RemoteAccess);
 }
 
 fn a_failed_transfer_breaks_its_connection_exactly_once(world: &World) {
@@ -38,8 +37,9 @@ fn a_failed_transfer_breaks_its_connection_exactly_once(world: &World) {
     a.completes(Send, 1, Ok(4));
     a.completes(Write, 2, Err(RemoteAccess));
     a.completes(Receive, 0, Err(Flushed));
+    assert_is!(a.connection_event(), Broken(RemoteAccess, _));
+    b.is_ended_by_peers(RemoteAccess);
     for side in [&a, &b] {
-        assert_is!(side.connection_event(), Broken(RemoteAccess, _));
         assert_eq!(side.ep.state(), EpState::Disconnected);
         side.send(b"late", 3);
         side.completes(Send, 3, Err(Flushed));

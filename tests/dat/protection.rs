@@ -18,7 +18,7 @@ on_every_link!(
     a_bad_local_segment_fails_the_call_and_nothing_else,
     objects_of_different_ias_or_zones_do_not_mix,
 );
-on_links!([shm = Shm]: copies_stay_within_the_region, a_region_too_large_for_the_system_is_an_error);
+on_links!([shm]: copies_stay_within_the_region, a_region_too_large_for_the_system_is_an_error);
 
 const BOTH: Rights = Rights { read: true, write: true };
 
@@ -29,16 +29,16 @@ fn post(side: &Side<'_>, operation: Operation, near: &Lmr, far: RemoteBuffer, co
 
 /// Tries each operation, short and long, on the region and place that `aim` gives. No byte may change on either side.
 fn assert_refused(world: &World, operations: &[Operation], aim: impl Fn(&Side<'_>, usize) -> (Lmr, RemoteBuffer)) {
-    for (&operation, len) in operations.iter().flat_map(|operation| [(operation, 8), (operation, 1 << 20)]) {
+    for (&operation, len) in operations.iter().flat_map(|operation| [(operation, 8), (operation, world.bulk(1 << 20))])
+    {
         let (a, b) = world.pair();
         let (far, place) = aim(&b, len);
         far.write(0, &vec![2; far.len()]).unwrap();
         let near = a.region(&vec![1; len]);
         post(&a, operation, &near, place, 0);
         a.completes(operation, 0, Err(RemoteAccess));
-        for side in [&a, &b] {
-            assert_is!(side.connection_event(), Broken(RemoteAccess, _));
-        }
+        assert_is!(a.connection_event(), Broken(RemoteAccess, _));
+        b.is_ended_by_peers(RemoteAccess);
         for (lmr, byte) in [(near, 1), (far, 2)] {
             assert!(lmr.segment(..).to_vec().unwrap() == vec![byte; lmr.len()], "{operation:?} of {len} bytes");
         }
@@ -92,10 +92,10 @@ fn a_region_in_another_zone_is_refused(world: &World) {
 
 /// The region is unmapped when it is dropped, so a transfer that went on would crash the test.
 fn dropping_a_region_ends_the_transfers_under_way(world: &World) {
-    const LEN: usize = 16 << 20;
+    let len = world.bulk(16 << 20);
     for operation in [Read, Write] {
         let (a, b) = world.pair();
-        let (near, far) = (a.blank(LEN), b.blank(LEN));
+        let (near, far) = (a.blank(len), b.blank(len));
         let (source, destination) = if operation == Read { (&far, &near) } else { (&near, &far) };
         source.write(0, &[1]).unwrap();
         let place = far.remote();
@@ -107,12 +107,12 @@ fn dropping_a_region_ends_the_transfers_under_way(world: &World) {
         post(&a, operation, &near, place, 3);
         let events: Vec<_> = (0..5).map(|_| world.next(&a.evd)).collect();
         let result = |event: &_| if let dapl_core::Event::Completion(done) = event { Some(done.result) } else { None };
-        let mut results = events.iter().filter_map(result).skip_while(|result| *result == Ok(LEN));
+        let mut results = events.iter().filter_map(result).skip_while(|result| *result == Ok(len));
         // The refusal cannot be sent in the middle of a read's data.
         let cut_short = |result| operation == Read && result == Err(Transport);
         assert_is!(results.next(), Some(result) if result == Err(RemoteAccess) || cut_short(result));
         assert!(results.all(|result| result == Err(Flushed)), "{events:?}");
-        assert_is!(b.connection_event(), Broken(RemoteAccess, _));
+        b.is_ended_by_peers(RemoteAccess);
     }
 }
 

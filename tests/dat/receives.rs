@@ -1,7 +1,7 @@
 //! Messages that come before their receive or do not fit it, and shared receive queues.
 
 use dapl_core::ConnectionEvent::{Broken, Disconnected};
-use dapl_core::DtoError::{Flushed, LocalLength, ReceiverNotReady};
+use dapl_core::DtoError::{Flushed, LocalLength, ReceiverNotReady, RemoteResponder};
 use dapl_core::Operation::{Receive, Send};
 use dapl_core::{Close, Ep, Error, Lmr, Srq};
 
@@ -38,7 +38,7 @@ fn early_messages_are_held_in_order(world: &World) {
 
 fn a_receive_posted_while_its_message_arrives_gets_it(world: &World) {
     let (a, b) = world.pair();
-    let message = pattern(2, 2 << 20);
+    let message = pattern(2, world.bulk(2 << 20));
     for steps in [0, 1, 2, 4, 8, 16, 64] {
         a.send(&message, 0);
         a.send(b"next", 1);
@@ -62,10 +62,8 @@ fn a_message_beyond_the_held_limit_breaks_the_connection(world: &World) {
     let (a, b) = world.pair();
     fill(&a);
     a.send(b"", 4);
-    a.completes(Send, 4, Err(ReceiverNotReady));
-    for side in [&a, &b] {
-        assert_is!(side.connection_event(), Broken(ReceiverNotReady, _));
-    }
+    a.is_refused(4, ReceiverNotReady);
+    assert_is!(b.connection_event(), Broken(ReceiverNotReady, _));
 }
 
 fn receiving_held_messages_makes_room_for_more(world: &World) {
@@ -96,7 +94,7 @@ fn held_messages_outlast_a_disconnect_but_not_a_reset(world: &World) {
 }
 
 fn a_message_longer_than_its_receive_breaks_the_connection(world: &World) {
-    for len in [1, 9, 1 << 20] {
+    for len in [1, 9, world.bulk(1 << 20)] {
         let (a, b) = world.pair();
         let inbox = b.blank(len);
         b.ep.post_receive(&[inbox.segment(..len - 1)], 0).unwrap();
@@ -105,8 +103,7 @@ fn a_message_longer_than_its_receive_breaks_the_connection(world: &World) {
         b.completes(Receive, 0, Err(LocalLength));
         b.completes(Receive, 1, Err(Flushed));
         assert_is!(b.connection_event(), Broken(LocalLength, _));
-        assert_is!(a.completion().result, Err(error) if error != Flushed);
-        assert_is!(a.connection_event(), Broken(..));
+        a.is_refused(2, RemoteResponder);
         assert!(inbox.segment(..).to_vec().unwrap() == vec![0; len]);
     }
 }
@@ -120,7 +117,7 @@ fn a_held_message_longer_than_its_receive_breaks_the_connection(world: &World) {
     b.receive(7, 2);
     b.completes(Receive, 2, Err(LocalLength));
     assert_is!(b.connection_event(), Broken(LocalLength, _));
-    assert_is!(a.connection_event(), Broken(..));
+    a.is_ended_by_peers(RemoteResponder);
     b.receive(7, 3);
     b.completes(Receive, 3, Err(Flushed));
 }
@@ -174,15 +171,15 @@ fn an_srq_keeps_its_receives_when_an_endpoint_goes(world: &World) {
 }
 
 fn an_srq_receive_being_filled_completes_when_its_endpoint_goes(world: &World) {
-    const LEN: usize = 16 << 20;
+    let len = world.bulk(16 << 20);
     let server = world.node();
     let srq = Srq::new(&server.pz).unwrap();
     let (sender, Side { ep, evd, .. }) = client(&server, &srq);
-    let inbox = offer(&server, &srq, LEN, 0);
-    sender.send(&vec![1; LEN], 1);
+    let inbox = offer(&server, &srq, len, 0);
+    sender.send(&vec![1; len], 1);
     world.until(|| (inbox.segment(..1).to_vec().unwrap() == [1]).then_some(()));
     drop(ep);
-    let whole = inbox.segment(LEN - 1..).to_vec().unwrap() == [1];
-    let expected = if whole { Ok(LEN) } else { Err(Flushed) };
+    let whole = inbox.segment(len - 1..).to_vec().unwrap() == [1];
+    let expected = if whole { Ok(len) } else { Err(Flushed) };
     assert_is!(world.next(&evd), dapl_core::Event::Completion(done) if (done.cookie, done.result) == (0, expected));
 }

@@ -8,7 +8,7 @@ use socket2::Socket;
 
 use crate::harness::{Decoy, World, pattern};
 
-on_real_links!(
+on_socket_links!(
     junk_is_hung_up_on,
     a_stranger_that_leaves_is_hung_up_on,
     silent_strangers_delay_nobody,

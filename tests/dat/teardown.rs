@@ -16,7 +16,7 @@ use crate::harness::{Decoy, Node, PATIENCE, Side, World, in_own_process};
 
 on_every_link!(closing_an_ia_frees_everything_in_any_order, connections_that_come_and_go_leave_nothing_behind);
 on_real_links!(objects_keep_their_ia_open, a_forked_child_tears_nothing_down, a_forked_child_keeps_no_connection_open,);
-on_links!([shm = Shm]: an_endpoint_that_no_link_can_serve_fails_and_is_freed);
+on_links!([shm]: an_endpoint_that_no_link_can_serve_fails_and_is_freed);
 
 /// What IAs hold, as the kernel or the simulator counts it.
 #[derive(Debug, PartialEq)]
@@ -84,7 +84,7 @@ fn clutter(client: &Node<'_>, server: &Node<'_>) -> Vec<Box<dyn Any>> {
 fn closing_an_ia_frees_everything_in_any_order(world: &World) {
     in_own_process(world, || {
         let before = Census::of(world);
-        for seed in 0..8 {
+        for seed in 0..if world.has_card() { 3 } else { 8 } {
             let nodes = [world.node(), world.node()];
             let mut objects = clutter(&nodes[0], &nodes[1]);
             for Node { ia, pz, requests, .. } in nodes {
@@ -102,7 +102,7 @@ fn connections_that_come_and_go_leave_nothing_behind(world: &World) {
     in_own_process(world, || {
         let (client, server) = (world.node(), world.node());
         let before = Census::of(world);
-        for _ in 0..5 {
+        for _ in 0..if world.has_card() { 2 } else { 5 } {
             drop(clutter(&client, &server));
             drop(server.request());
         }
@@ -118,6 +118,7 @@ fn objects_keep_their_ia_open(world: &World) {
     drop((node, evd));
     a.send(b"open", 1);
     a.completes(Send, 1, Ok(4));
+    world.until(|| (inbox.segment(..1).to_vec().unwrap() != [0]).then_some(()));
     drop(ep);
     assert_eq!(inbox.segment(..).to_vec().unwrap(), b"open");
 }

@@ -23,14 +23,15 @@ on_every_link!(
 );
 on_real_links!(threads_share_an_endpoint);
 
-/// Every size up to 130, those around each power of two up to 1 MiB, and one of many MiB.
-fn sizes() -> impl Iterator<Item = usize> {
-    (0..=130).chain((8..=20).flat_map(|bits| [(1 << bits) - 1, 1 << bits, (1 << bits) + 1])).chain([(9 << 20) + 3])
+/// Every size up to 200, those around each power of two up to 1 MiB, and one of many MiB.
+fn sizes(world: &World) -> impl Iterator<Item = usize> {
+    let powers = (8..=world.bulk(1 << 20).ilog2()).flat_map(|bits| [(1 << bits) - 1, 1 << bits, (1 << bits) + 1]);
+    (0..=200).chain(powers).chain([world.bulk(9 << 20) + 3])
 }
 
 fn messages_of_every_size_arrive_whole(world: &World) {
     let (a, b) = world.pair();
-    for (cookie, len) in (0..).zip(sizes()) {
+    for (cookie, len) in (0..).zip(sizes(world)) {
         let message = pattern(cookie, len);
         let inbox = b.receive(len + 8, cookie);
         a.send(&message, cookie);
@@ -42,7 +43,7 @@ fn messages_of_every_size_arrive_whole(world: &World) {
 
 fn writes_and_reads_of_every_size_touch_only_their_range(world: &World) {
     let (a, b) = world.pair();
-    for (cookie, len) in (0..).zip(sizes()) {
+    for (cookie, len) in (0..).zip(sizes(world)) {
         let bytes = pattern(cookie, len);
         let framed = [&[0; 3], &bytes[..], &[0; 5]].concat();
         let (far, near) = (b.blank(len + 8), a.blank(len + 8));
@@ -60,7 +61,7 @@ fn writes_and_reads_of_every_size_touch_only_their_range(world: &World) {
 fn messages_keep_their_order_both_ways_at_once(world: &World) {
     let (a, b) = world.pair();
     let mut random = fastrand::Rng::with_seed(1);
-    let messages: Vec<_> = (0..500).map(|seed| pattern(seed, random.usize(..1 << (seed % 18)))).collect();
+    let messages: Vec<_> = (0..world.bulk(500) as u64).map(|seed| pattern(seed, world.bulk(random.usize(..1 << (seed % 18))))).collect();
     let numbered = || (0..).zip(&messages);
     let inboxes =
         [&a, &b].map(|side| numbered().map(|(n, message)| side.receive(message.len(), n)).collect::<Vec<_>>());
@@ -94,7 +95,7 @@ fn segments_are_gathered_and_scattered(world: &World) {
     let (a, b) = world.pair();
     let random = &mut fastrand::Rng::with_seed(2);
     // The last case has more segments than one system call takes.
-    for (len, parts) in [(0, 2), (5, 9), (100, 3), (10_000, 7), (1 << 20, 5), (300_000, 1500)] {
+    for (len, parts) in [(0, 2), (5, 9), (100, 3), (10_000, 7), (world.bulk(1 << 20), 5), (300_000, world.bulk(1500))] {
         let bytes = pattern(3, len);
         let sources: Vec<_> = cut(&bytes, parts, random).iter().map(|part| a.region(part)).collect();
         let inboxes: Vec<_> = cut(&bytes, parts, random).iter().map(|part| b.blank(part.len())).collect();
@@ -127,8 +128,9 @@ fn operations_complete_in_the_order_posted(world: &World) {
     let (a, b) = world.pair();
     let (near, far) = (a.blank(1 << 19), b.blank(1 << 19));
     let mut random = fastrand::Rng::with_seed(4);
-    let plan: Vec<_> =
-        (0..300).map(|n| ([Send, Read, Write][random.usize(..3)], n, random.usize(..1 << (n % 20)))).collect();
+    let plan: Vec<_> = (0..300)
+        .map(|n| ([Send, Read, Write][random.usize(..3)], n, world.bulk(random.usize(..1 << (n % 20)))))
+        .collect();
     for &(operation, cookie, len) in &plan {
         let segments = [near.segment(..len)];
         match operation {
@@ -145,7 +147,7 @@ fn operations_complete_in_the_order_posted(world: &World) {
 
 fn a_write_is_in_place_before_a_later_send_arrives(world: &World) {
     let (a, b) = world.pair();
-    let bytes = pattern(5, 3 << 20);
+    let bytes = pattern(5, world.bulk(3 << 20));
     let far = b.blank(bytes.len());
     b.ep.post_receive(&[], 0).unwrap();
     a.ep.post_write(&[a.region(&bytes).segment(..)], far.remote(), 1).unwrap();
@@ -156,7 +158,7 @@ fn a_write_is_in_place_before_a_later_send_arrives(world: &World) {
 
 fn both_sides_can_read_and_write_in_bulk_at_once(world: &World) {
     let (a, b) = world.pair();
-    let bytes = pattern(6, 6 << 20);
+    let bytes = pattern(6, world.bulk(6 << 20));
     let regions = [&a, &b].map(|side| [side.region(&bytes), side.blank(bytes.len()), side.blank(bytes.len())]);
     for (side, [source, read, _], [far_source, _, written]) in
         [(&a, &regions[0], &regions[1]), (&b, &regions[1], &regions[0])]
@@ -172,15 +174,15 @@ fn both_sides_can_read_and_write_in_bulk_at_once(world: &World) {
 }
 
 fn posted_work_outlives_its_regions(world: &World) {
-    const LEN: usize = 2 << 20;
+    let len = world.bulk(2 << 20);
     let (a, b) = world.pair();
-    let far = b.blank(2 * LEN);
-    b.ep.post_receive(&[b.blank(LEN).segment(..), b.blank(LEN).segment(..)], 0).unwrap();
-    a.ep.post_send(&[a.blank(LEN).segment(..), a.blank(LEN).segment(..)], 1).unwrap();
-    a.ep.post_read(&[a.blank(LEN).segment(..), a.blank(LEN).segment(..)], far.remote(), 2).unwrap();
-    b.completes(Receive, 0, Ok(2 * LEN));
-    a.completes(Send, 1, Ok(2 * LEN));
-    a.completes(Read, 2, Ok(2 * LEN));
+    let far = b.blank(2 * len);
+    b.ep.post_receive(&[b.blank(len).segment(..), b.blank(len).segment(..)], 0).unwrap();
+    a.ep.post_send(&[a.blank(len).segment(..), a.blank(len).segment(..)], 1).unwrap();
+    a.ep.post_read(&[a.blank(len).segment(..), a.blank(len).segment(..)], far.remote(), 2).unwrap();
+    b.completes(Receive, 0, Ok(2 * len));
+    a.completes(Send, 1, Ok(2 * len));
+    a.completes(Read, 2, Ok(2 * len));
 }
 
 fn an_ia_can_connect_to_itself(world: &World) {

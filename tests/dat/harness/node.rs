@@ -142,6 +142,25 @@ impl Side<'_> {
         assert_eq!((found.operation, found.cookie, found.result), (operation, cookie, result));
     }
 
+    /// The end that the other side's failure brings. Only some cards tell of a request that they refuse, and the reason
+    /// that a peer sends may lose the race with its disconnect.
+    #[track_caller]
+    pub fn is_ended_by_peers(&self, error: DtoError) {
+        match self.connection_event() {
+            ConnectionEvent::Disconnected if self.world.has_card() => {}
+            event => assert_is!(event, ConnectionEvent::Broken(found, _) if found == error),
+        }
+    }
+
+    /// A send that the peer refuses. A card may have acknowledged it before that.
+    #[track_caller]
+    pub fn is_refused(&self, cookie: u64, error: DtoError) {
+        let Completion { operation, cookie: found, result, .. } = self.completion();
+        assert_eq!((operation, found), (Operation::Send, cookie));
+        assert!(result == Err(error) || self.world.has_card(), "{result:?}");
+        self.is_ended_by_peers(error);
+    }
+
     /// Proves that the connection to `peer` carries a message.
     #[track_caller]
     pub fn reaches(&self, peer: &Side<'_>) {

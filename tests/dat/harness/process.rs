@@ -13,7 +13,7 @@ const DIAL: &str = "DAT_TEST_DIAL";
 
 fn this_test(world: &World) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
-    command.args([world.name, "--exact"]);
+    command.args([world.name, "--exact", "--include-ignored"]);
     command
 }
 

@@ -1,8 +1,8 @@
 //! Plain sockets at the addresses of a test's own service points.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 
-use dapl_core::Target;
+use dapl_core::{Manager, Target};
 use socket2::{SockAddr, Socket, Type};
 
 use super::{Node, PATIENCE, World};
@@ -17,15 +17,15 @@ impl World {
     }
 
     fn socket_address(&self, qualifier: u16) -> SockAddr {
-        match self.link.loopback() {
+        match self.link.loopback().or(self.has_card().then_some(Ipv4Addr::LOCALHOST.into())) {
             Some(ip) => SocketAddr::new(ip, qualifier).into(),
             None => SockAddr::unix(format!("\0hawser/{qualifier}")).unwrap(),
         }
     }
 }
 
-/// A qualifier that the test holds and no service point serves. On a real link it refuses connections until its socket
-/// listens.
+/// A qualifier that the test holds and no service point serves. If it has a socket, that refuses connections until
+/// it listens.
 pub struct Decoy {
     pub target: Target,
     pub socket: Option<Socket>,
@@ -37,7 +37,7 @@ impl Decoy {
         // Another socket may take the qualifier in the moment that it is free.
         world.until(|| {
             let target = world.target(&node.listen());
-            if world.network.is_some() {
+            if world.network.is_some() || world.settings().manager != Manager::Scm {
                 return Some(Self { target, socket: None });
             }
             let address = world.socket_address(target.qualifier);

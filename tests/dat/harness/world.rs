@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{env, panic, thread};
 
 use dapl_core::sim::{Faults, Network};
-use dapl_core::{Evd, Event, Ia, IaAddress, LinkKind, Psp, Settings, Target};
+use dapl_core::{Evd, Event, Ia, IaAddress, LinkKind, MAX_PRIVATE_DATA, Manager, Psp, Settings, Target};
 
 /// How long anything may take before it counts as hung.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -19,6 +19,8 @@ pub enum Link {
     Tcp4,
     Tcp6,
     Sim,
+    #[cfg(feature = "verbs")]
+    Verbs,
 }
 
 impl Link {
@@ -27,6 +29,8 @@ impl Link {
             Self::Shm => LinkKind::Shm,
             Self::Tcp4 | Self::Tcp6 => LinkKind::Tcp,
             Self::Sim => LinkKind::Sim,
+            #[cfg(feature = "verbs")]
+            Self::Verbs => LinkKind::Verbs,
         }
     }
 
@@ -34,7 +38,7 @@ impl Link {
         match self {
             Self::Tcp4 => Some(Ipv4Addr::LOCALHOST.into()),
             Self::Tcp6 => Some(Ipv6Addr::LOCALHOST.into()),
-            Self::Shm | Self::Sim => None,
+            _ => None,
         }
     }
 }
@@ -72,10 +76,32 @@ impl World {
         runner.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
     }
 
+    /// Whether a card carries the transfers, which acknowledges and refuses them without its process.
+    pub fn has_card(&self) -> bool {
+        !matches!(self.link, Link::Shm | Link::Tcp4 | Link::Tcp6 | Link::Sim)
+    }
+
+    /// The length of a long transfer. The card may be an emulated one.
+    pub fn bulk(&self, len: usize) -> usize {
+        if self.has_card() { len / 8 } else { len }
+    }
+
+    /// The most private data in a request, an accept and a reject, where the service point has a secret.
+    pub fn private_data_limits(&self) -> [usize; 3] {
+        if self.settings().manager == Manager::Cma { [32, 172, 124] } else { [MAX_PRIVATE_DATA; 3] }
+    }
+
+    pub fn settings(&self) -> Settings {
+        let mut settings = if self.has_card() { Settings::from_env().unwrap() } else { Settings::default() };
+        let named = Manager::ALL.iter().find(|manager| self.name.ends_with(&format!("verbs_{manager}")));
+        settings.manager = named.copied().unwrap_or(settings.manager);
+        settings.with_links(&[self.link.kind()])
+    }
+
     pub fn open(&self) -> Rc<Ia> {
         let ia = match &self.network {
             Some(network) => Ia::simulated(network),
-            None => Ia::open(&Settings::default().with_links(&[self.link.kind()])),
+            None => Ia::open(&self.settings()),
         };
         let ia = Rc::new(ia.unwrap());
         self.adapters.borrow_mut().push(Rc::downgrade(&ia));
