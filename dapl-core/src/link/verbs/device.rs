@@ -20,7 +20,7 @@ const POLL_BATCH: usize = 32;
 
 pub(crate) struct Device {
     pub port: Port,
-    /// Keeps zone 0, which the shared receive queue is in, while no connection uses it.
+    /// Keeps zone 0 while no connection uses it.
     _home: Arc<Zone>,
     pub completions: CompletionQueue,
     pub events: DeviceEvents,
@@ -43,7 +43,7 @@ impl Device {
         let count = receive_count(&port.limits);
         let (sends, mut memory) = (Slots::new(count / 2)?, Memory::default());
         let home = memory.zone(&port, &sends, 0)?;
-        let receives = Receives::new(&home, count)?;
+        let receives = Receives::new(count);
         let completions = CompletionQueue::new(&port, count + 8 * SEND_DEPTH)?;
         let events = DeviceEvents::new(&port)?;
         let (owners, pending, early) = Default::default();
@@ -57,19 +57,26 @@ impl Device {
 
     /// A queue pair for `ep`, ready to be connected.
     pub fn create_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Pair, Error> {
+        let (zone, receives) = self.make_room(zone)?;
+        let pair = Pair::new(self, zone, &receives, reads, self.dropped.0.clone())?;
+        self.owners.insert(pair.number(), ep);
+        Ok(pair)
+    }
+
+    /// Prepares for one more queue pair in `zone`, and gives the queue that it is to receive from.
+    fn make_room(&mut self, zone: u32) -> Result<(Arc<Zone>, Arc<Object<ibv_srq>>), Error> {
         self.bury();
+        let zone = self.zone(zone)?;
+        let receives = self.receives.queue_for(&zone)?;
         // When a queue pair fails, even its unsignalled work completes.
-        let needed = self.receives.slots.count + (self.owners.len() + 1) * SEND_DEPTH;
+        let needed = self.receives.count() + (self.owners.len() + 1) * SEND_DEPTH;
         if needed > self.completions.queue.field(|queue| queue.cqe) as usize {
             let size = (2 * needed).min(self.port.limits.max_cqe as usize).max(needed);
             // SAFETY: the queue is alive, and no other thread uses it.
             let resized = check(unsafe { ibv_resize_cq(self.completions.queue.raw(), size as i32) });
             resized.map_err(Error::system("grow the completion queue for another connection"))?;
         }
-        let zone = self.zone(zone)?;
-        let pair = Pair::new(self, zone, reads, self.dropped.0.clone())?;
-        self.owners.insert(pair.number(), ep);
-        Ok(pair)
+        Ok((zone, receives))
     }
 
     /// Registers a region of the consumer's.

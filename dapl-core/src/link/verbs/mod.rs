@@ -1,6 +1,6 @@
 //! The verbs link: reliable queue pairs on InfiniBand or RoCE.
 //!
-//! Frames travel as sends, into one shared receive queue. Remote reads, writes and atomics are the card's own, and
+//! Frames travel as sends, into their zone's shared receive queue. Remote reads, writes and atomics are the card's own, and
 //! the queue pair above falls back on frames where memory cannot be registered.
 
 mod device;

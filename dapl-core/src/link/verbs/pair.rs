@@ -34,10 +34,11 @@ impl Pair {
     pub(super) fn new(
         device: &Device,
         zone: Arc<Zone>,
+        receives: &Arc<Object<ibv_srq>>,
         reads: ReadLimits,
         dropped: mpsc::Sender<Object<ibv_qp>>,
     ) -> Result<Self, Error> {
-        let (port, completions, receives) = (&device.port, &device.completions.queue, &device.receives.queue);
+        let (port, completions) = (&device.port, &device.completions.queue);
         let create = |max_inline_data| {
             let cap = ibv_qp_cap {
                 max_send_wr: SEND_DEPTH as u32,

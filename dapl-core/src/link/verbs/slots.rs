@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rdma_mummy_sys::*;
+use slab::Slab;
 
 use super::memory::{Registration, Zone};
 use super::object::{Object, check, zeroed};
@@ -12,7 +13,7 @@ use crate::buffer::Span;
 
 /// With a frame's header, a slot holds a message that can be injected.
 pub(super) const SLOT: usize = (8 << 10) + 64;
-/// Marks the work-request id of a receive, whose other bits are its slot.
+/// Marks the work-request id of a receive, whose low 16 bits are its slot, and the rest its queue's index.
 pub(super) const RECEIVE: u64 = 1 << 63;
 const MOST_RECEIVES: usize = 256;
 /// Receives are given back this many at a time, or fewer if there are few.
@@ -40,21 +41,81 @@ impl Slots {
     }
 }
 
-/// How many receive slots there are. They take at most a quarter of the memory that may be locked.
+/// How many receive slots a zone has. They take at most a quarter of the memory that may be locked.
 pub(super) fn receive_count(limits: &ibv_device_attr) -> usize {
     let lockable = rustix::process::getrlimit(rustix::process::Resource::Memlock).current.unwrap_or(u64::MAX);
     (lockable as usize / 4 / SLOT).clamp(2, MOST_RECEIVES).min(limits.max_srq_wr as usize)
 }
 
-/// The shared receive queue.
+/// A shared receive queue for each zone that has queue pairs.
+///
+/// One cannot serve all zones, since Soft-RoCE checks a receive's memory against its queue pair's protection domain.
 pub(super) struct Receives {
-    pub queue: Arc<Object<ibv_srq>>,
+    queues: Slab<ReceiveQueue>,
+    depth: usize,
+}
+
+struct ReceiveQueue {
+    queue: Arc<Object<ibv_srq>>,
+    zone: Arc<Zone>,
+    /// The work-request id of slot 0.
+    first_id: u64,
     registration: Arc<Registration>,
-    pub slots: Slots,
+    slots: Slots,
 }
 
 impl Receives {
-    pub fn new(zone: &Zone, count: usize) -> Result<Self, Error> {
+    pub fn new(depth: usize) -> Self {
+        Self { queues: Slab::new(), depth }
+    }
+
+    /// The slots of all the queues.
+    pub fn count(&self) -> usize {
+        self.queues.len() * self.depth
+    }
+
+    /// A queue that no queue pair uses lasts until another zone needs one, so that reconnecting is cheap.
+    pub fn queue_for(&mut self, zone: &Arc<Zone>) -> Result<Arc<Object<ibv_srq>>, Error> {
+        if let Some((_, found)) = self.queues.iter().find(|(_, receives)| receives.zone.number == zone.number) {
+            return Ok(Arc::clone(&found.queue));
+        }
+        self.queues.retain(|_, receives| Arc::strong_count(&receives.queue) > 1);
+        let entry = self.queues.vacant_entry();
+        let receives = ReceiveQueue::new(zone, RECEIVE | (entry.key() as u64) << u16::BITS, self.depth)?;
+        Ok(Arc::clone(&entry.insert(receives).queue))
+    }
+
+    /// The bytes that a successful receive brought, until it is given back.
+    #[inline]
+    pub fn arrival(&self, completion: &ibv_wc) -> Span<'_> {
+        let start = self.queues[queue_index(completion)].slots.start(completion.wr_id as u16);
+        // SAFETY: the id is a slot of ours, and the length is kept within it.
+        unsafe { Span::new(start, SLOT.min(completion.byte_len as usize)) }
+    }
+
+    /// Gives a completion's slot back, if it has one.
+    #[inline]
+    pub fn recycle(&mut self, completion: &ibv_wc) {
+        if completion.wr_id & RECEIVE != 0
+            && let Some(receives) = self.queues.get_mut(queue_index(completion))
+        {
+            receives.slots.free.push(completion.wr_id as u16);
+            if receives.slots.free.len() >= REPOST_BATCH.min(self.depth / 2)
+                && let Err(error) = receives.post()
+            {
+                tracing::warn!("cannot post receives: {error}");
+            }
+        }
+    }
+}
+
+#[inline]
+fn queue_index(completion: &ibv_wc) -> usize {
+    ((completion.wr_id & !RECEIVE) >> u16::BITS) as usize
+}
+
+impl ReceiveQueue {
+    fn new(zone: &Arc<Zone>, first_id: u64, count: usize) -> Result<Self, Error> {
         let slots = Slots::new(count)?;
         let registration = Arc::new(Registration::of_slots(&zone.domain, &slots)?);
         let attr = ibv_srq_attr { max_wr: count as u32, max_sge: 1, srq_limit: 0 };
@@ -63,31 +124,11 @@ impl Receives {
             let raw = ibv_create_srq(zone.domain.raw(), &mut ibv_srq_init_attr { attr, ..zeroed() });
             Object::new("create a shared receive queue", raw, ibv_destroy_srq, &[registration.clone() as _])?
         };
-        let mut receives = Self { queue: Arc::new(queue), registration, slots };
+        let mut receives = Self { queue: Arc::new(queue), zone: Arc::clone(zone), first_id, registration, slots };
         while !receives.slots.free.is_empty() {
             receives.post().map_err(Error::system("post receives"))?;
         }
         Ok(receives)
-    }
-
-    /// The bytes that a successful receive brought, until it is given back.
-    #[inline]
-    pub fn arrival(&self, completion: &ibv_wc) -> Span<'_> {
-        // SAFETY: the id is a slot of ours, and the length is kept within it.
-        unsafe { Span::new(self.slots.start(completion.wr_id as u16), SLOT.min(completion.byte_len as usize)) }
-    }
-
-    /// Gives a completion's slot back, if it has one.
-    #[inline]
-    pub fn recycle(&mut self, completion: &ibv_wc) {
-        if completion.wr_id & RECEIVE != 0 {
-            self.slots.free.push(completion.wr_id as u16);
-            if self.slots.free.len() >= REPOST_BATCH.min(self.slots.count / 2)
-                && let Err(error) = self.post()
-            {
-                tracing::warn!("cannot post receives: {error}");
-            }
-        }
     }
 
     fn post(&mut self) -> std::io::Result<()> {
@@ -98,7 +139,7 @@ impl Receives {
         let mut first = std::ptr::null_mut();
         for ((request, place), &slot) in requests.iter_mut().zip(batch) {
             *place = self.registration.place(self.slots.start(slot), SLOT);
-            *request = ibv_recv_wr { wr_id: RECEIVE | u64::from(slot), next: first, sg_list: place, num_sge: 1 };
+            *request = ibv_recv_wr { wr_id: self.first_id | u64::from(slot), next: first, sg_list: place, num_sge: 1 };
             first = request;
         }
         self.slots.free.truncate(free.len() - batch.len());
