@@ -4,11 +4,15 @@
 #[macro_use]
 mod harness;
 
+mod atomics;
 mod connecting;
 mod disconnecting;
 mod dispatchers;
 mod failures;
+mod immediates;
+mod interfaces;
 mod protection;
+mod read_limits;
 mod receives;
 mod strangers;
 mod teardown;

@@ -5,13 +5,13 @@ use std::time::Duration;
 use super::provider::{EndpointKey, HELD_LIMIT, Receive, Routes, Transfer, post_receive};
 use super::{Evd, Operation, Pz, Segment, Srq};
 use crate::engine::{Adapter, Buffer};
-use crate::{Close, EpId, EpState, Error, LinkKind, RemoteBuffer, Target};
+use crate::{Atomic, Close, EpId, EpState, Error, LinkKind, ReadLimits, RemoteBuffer, Target};
 
 /// An endpoint: one end of a reliable, ordered connection.
 ///
 /// A posting call that succeeds has exactly one [`Completion`](crate::Completion), and one that fails has none. Sends,
-/// reads and writes complete in the order posted, and so do receives. A failed operation breaks the connection and
-/// flushes those behind it.
+/// reads, writes and atomics complete in the order posted, and so do receives. A failed operation breaks the connection
+/// and flushes those behind it.
 ///
 /// Dropping an endpoint disconnects it abruptly and abandons its operations without events.
 #[derive(Debug)]
@@ -38,7 +38,7 @@ impl EpBuilder {
         Self { receive: evd.clone(), ..self }
     }
 
-    /// Sends the completions of sends, reads and writes to `evd`.
+    /// Sends the completions of sends, reads, writes and atomics to `evd`.
     pub fn request_evd(self, evd: &Evd) -> Self {
         Self { request: evd.clone(), ..self }
     }
@@ -104,6 +104,20 @@ impl Ep {
         self.ask(|adapter| adapter.ep_link(self.id))
     }
 
+    /// The read limits in force on its verbs connection, or else those that it asks for.
+    pub fn read_limits(&self) -> ReadLimits {
+        self.ask(|adapter| adapter.read_limits(self.id)).unwrap_or_default()
+    }
+
+    /// Sets the read limits that its connections ask for. The device's and the peer's may lower them. Reads and atomics
+    /// beyond a limit wait their turn, and at a limit of 0 the peer's processor serves them.
+    ///
+    /// # Errors
+    /// If the endpoint is not `Unconnected`.
+    pub fn set_read_limits(&self, limits: ReadLimits) -> Result<(), Error> {
+        self.pz().device.with(|state| state.adapter.set_read_limits(self.id, limits))
+    }
+
     /// Asks `target` for a connection. One connection event follows: `Established`, or why not.
     ///
     /// # Errors
@@ -160,7 +174,8 @@ impl Ep {
     }
 
     /// Sends `segments` as one message. It completes when the peer has it, in a receive or
-    /// [held](Ep::MAX_HELD_BYTES) for one.
+    /// [held](Ep::MAX_HELD_BYTES) for one. On verbs it completes when the peer's card has it, so a message that the peer
+    /// then refuses shows only in the end of the connection.
     ///
     /// # Errors
     /// If a segment is out of bounds or in another protection zone; or unless the endpoint is `Connected`, or
@@ -179,6 +194,38 @@ impl Ep {
     pub fn post_write(&self, segments: &[Segment<'_>], to: RemoteBuffer, cookie: u64) -> Result<(), Error> {
         self.post(Operation::Write, segments, cookie, |adapter, buffer, ticket| {
             adapter.write(self.id, buffer, to, ticket)
+        })
+    }
+
+    /// As [`Ep::post_write`], and then uses up one of the peer's receives, whose completion carries
+    /// [`immediate`](crate::Completion::immediate). It keeps its place among the messages, and is held as they are.
+    ///
+    /// # Errors
+    /// As [`Ep::post_send`].
+    pub fn post_write_with_immediate(
+        &self,
+        segments: &[Segment<'_>],
+        to: RemoteBuffer,
+        immediate: u32,
+        cookie: u64,
+    ) -> Result<(), Error> {
+        self.post(Operation::Write, segments, cookie, |adapter, buffer, ticket| {
+            adapter.write_with_immediate(self.id, buffer, to, immediate, ticket)
+        })
+    }
+
+    /// Applies `atomic` to the peer's word `at`, and puts the word's earlier value in `result`. The peer's region needs
+    /// both rights.
+    ///
+    /// # Errors
+    /// As [`Ep::post_send`], or unless `result` is 8 bytes long and both it and `at` are aligned to 8 bytes.
+    pub fn post_atomic(&self, result: Segment<'_>, at: RemoteBuffer, atomic: Atomic, cookie: u64) -> Result<(), Error> {
+        result.check_word()?;
+        if !at.address.is_multiple_of(8) {
+            return Err(Error::InvalidParameter(format!("an atomic's address {:#x} is no multiple of 8", at.address)));
+        }
+        self.post(Operation::Atomic, &[result], cookie, |adapter, buffer, ticket| {
+            adapter.atomic(self.id, atomic, buffer, at, ticket)
         })
     }
 
@@ -201,7 +248,7 @@ impl Ep {
     ) -> Result<(), Error> {
         let lend = if operation == Operation::Read { Segment::lend_to_fill } else { Segment::lend };
         let (buffer, _lease) = lend(segments, self.pz())?;
-        let transfer = Transfer { operation, cookie, len: buffer.len(), _lease };
+        let transfer = Transfer { operation, cookie, len: buffer.len(), immediate: None, _lease };
         self.pz().device.with(|state| {
             match state.adapter.ep_state(self.id) {
                 Some(EpState::Connected | EpState::Disconnected) => {}

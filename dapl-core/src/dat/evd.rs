@@ -142,6 +142,7 @@ impl Queue {
             Entry::Request(request) => Event::Request(Cr { device: Arc::clone(&self.device), request }),
             Entry::Connection { ep, event } => Event::Connection { ep, event },
             Entry::Overflow { evd } => Event::Overflow { evd },
+            Entry::Device(event) => Event::Device(event),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What an [`Evd`](crate::Evd) delivers.
 
 use super::Cr;
-use crate::{ConnectionEvent, DtoError, EpId};
+use crate::{ConnectionEvent, DeviceEvent, DtoError, EpId};
 
 slotmap::new_key_type! {
     /// Names an [`Evd`](crate::Evd) among those of its IA.
@@ -28,6 +28,8 @@ pub enum Event {
         /// The EVD, as [`Evd::id`](crate::Evd::id) gives it.
         evd: EvdId,
     },
+    /// Something happened to the RDMA device. Only the IA's [async EVD](crate::Ia::async_evd) delivers this.
+    Device(DeviceEvent),
 }
 
 /// The end of a posted operation. Its segments are free for other use.
@@ -42,6 +44,9 @@ pub struct Completion {
     pub cookie: u64,
     /// The number of bytes moved, or why it failed.
     pub result: Result<usize, DtoError>,
+    /// For a receive that [a write](crate::Ep::post_write_with_immediate) used up, its immediate data. The bytes that
+    /// `result` counts are then where the peer wrote them, and the receive's segments are untouched.
+    pub immediate: Option<u32>,
 }
 
 /// The kinds of data transfer.
@@ -54,6 +59,8 @@ pub enum Operation {
     Receive,
     /// [`Ep::post_read`](crate::Ep::post_read).
     Read,
-    /// [`Ep::post_write`](crate::Ep::post_write).
+    /// [`Ep::post_write`](crate::Ep::post_write), with or without immediate data.
     Write,
+    /// [`Ep::post_atomic`](crate::Ep::post_atomic).
+    Atomic,
 }

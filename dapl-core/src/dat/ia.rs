@@ -59,8 +59,8 @@ impl Ia {
         &self.address
     }
 
-    /// The EVD that reports the overflow of the others. If it overflows itself it delivers what it holds, and then
-    /// every dequeue and wait fails.
+    /// The EVD that reports the overflow of the others, and what happens to the RDMA device. If it overflows itself it
+    /// delivers what it holds, and then every dequeue and wait fails.
     pub fn async_evd(&self) -> &Evd {
         &self.async_evd
     }

@@ -2,6 +2,7 @@
 
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use memmap2::{MmapMut, MmapRaw};
 
@@ -14,11 +15,13 @@ use crate::{Error, RemoteBuffer, Rights};
 ///
 /// Transfers may touch it at any time, so it lends no reference to its bytes: copy them in with [`Lmr::write`] and out
 /// with [`Lmr::read`]. Dropping it ends all access by peers. The memory itself stays until the operations posted on it
-/// have completed.
+/// have completed, and until then a card that does one of them may still admit peers.
+///
+/// On verbs, a copy that overlaps a transfer under way may see, or leave, any mixture of the two.
 #[derive(Debug)]
 pub struct Lmr {
     pz: Pz,
-    /// Read and written only under the engine's lock.
+    /// Processors read and write it only under the engine's lock. An RDMA card does so at any time.
     memory: Arc<MmapRaw>,
     remote: RemoteBuffer,
 }
@@ -82,7 +85,7 @@ impl Lmr {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         let (to, len) = self.segment(offset..offset.saturating_add(bytes.len())).locate()?;
         self.pz.device.with(|_| {
-            // SAFETY: the range is in bounds, the lock keeps everyone else away, and no reference into it exists.
+            // SAFETY: the range is in bounds, the lock keeps other threads away, and no reference into it exists.
             unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), len) };
             Ok(())
         })
@@ -95,8 +98,10 @@ impl Lmr {
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
         let (from, len) = self.segment(offset..offset.saturating_add(bytes.len())).locate()?;
         self.pz.device.with(|_| {
-            // SAFETY: as in `write`.
+            // SAFETY: as in `write`. Whatever a card writes meanwhile, they are valid bytes.
             unsafe { from.copy_to_nonoverlapping(bytes.as_mut_ptr(), len) };
+            // The compiler may not take the region for a copy of `bytes`, since a card can change it.
+            compiler_fence(Ordering::SeqCst);
             Ok(())
         })
     }
@@ -135,6 +140,17 @@ impl Segment<'_> {
         Ok(self.place())
     }
 
+    /// Checks that it can take an atomic's result.
+    pub(super) fn check_word(self) -> Result<(), Error> {
+        if self.locate()?.1 == 8 && self.start.is_multiple_of(8) {
+            return Ok(());
+        }
+        let range = self.start..self.end;
+        Err(Error::InvalidParameter(format!(
+            "an atomic's result takes 8 bytes at a multiple of 8, not bytes {range:?}"
+        )))
+    }
+
     fn place(self) -> (*mut u8, usize) {
         (self.lmr.memory.as_mut_ptr().wrapping_add(self.start), self.end - self.start)
     }
@@ -145,7 +161,7 @@ impl Segment<'_> {
             pz.admit(&segment.lmr.pz, "memory region")?;
             segment.locate()?;
         }
-        // SAFETY: every range is in bounds and touched only under the engine's lock, and the lease keeps it mapped.
+        // SAFETY: every range is in bounds, threads touch it only under the engine's lock, and the lease keeps it mapped.
         let buffer = unsafe { Buffer::vector(segments.iter().map(|segment| segment.place())) };
         Ok((buffer, Lease::on(segments.iter().map(|segment| Arc::clone(&segment.lmr.memory)))))
     }

@@ -34,7 +34,10 @@ pub struct Side<'w> {
 
 impl World {
     pub fn node(&self) -> Node<'_> {
-        let ia = self.open();
+        self.node_on(self.open())
+    }
+
+    pub fn node_on(&self, ia: Rc<Ia>) -> Node<'_> {
         Node { world: self, pz: Pz::new(&ia).unwrap(), requests: Evd::new(&ia, 256).unwrap(), ia }
     }
 

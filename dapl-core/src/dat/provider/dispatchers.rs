@@ -4,7 +4,7 @@ use slotmap::SlotMap;
 
 use crate::engine::CrId;
 use crate::evd::Producer;
-use crate::{Completion, ConnectionEvent, EpId, Error, EvdId};
+use crate::{Completion, ConnectionEvent, DeviceEvent, EpId, Error, EvdId};
 
 /// An [`Event`](crate::Event) as the ring holds it: with no handle, which would keep its own IA alive.
 pub(in crate::dat) enum Entry {
@@ -12,6 +12,7 @@ pub(in crate::dat) enum Entry {
     Request(Request),
     Connection { ep: EpId, event: ConnectionEvent },
     Overflow { evd: EvdId },
+    Device(DeviceEvent),
 }
 
 #[derive(Debug)]
@@ -57,6 +58,10 @@ impl Dispatchers {
         unusable.then_some(Err(Error::InvalidState("the async EVD overflowed, so errors have gone unreported")))
     }
 
+    pub fn post_async(&mut self, entry: Entry) {
+        self.post(self.async_evd, entry);
+    }
+
     /// Queues `entry`, and tells whether there was room.
     pub fn post(&mut self, evd: EvdId, entry: Entry) -> bool {
         // The async EVD goes with the last `Ia` handle, which other objects may outlive.
@@ -72,7 +77,7 @@ impl Dispatchers {
         if !was_overflowing {
             let capacity = ring.producer.capacity();
             tracing::warn!("an EVD of {capacity} events is full and is losing events; enlarge it or dequeue sooner");
-            self.post(self.async_evd, Entry::Overflow { evd });
+            self.post_async(Entry::Overflow { evd });
         }
         false
     }

@@ -1,4 +1,4 @@
-//! The provider's record of an endpoint, and its sends, reads and writes in flight.
+//! The provider's record of an endpoint, and its requests in flight.
 
 use slab::Slab;
 
@@ -27,15 +27,16 @@ pub(in crate::dat) struct Transfer {
     pub operation: Operation,
     pub cookie: u64,
     pub len: usize,
+    pub immediate: Option<u32>,
     pub _lease: Lease,
 }
 
 impl Endpoint {
     pub fn complete(&self, dispatchers: &mut Dispatchers, transfer: Transfer, status: Result<(), DtoError>) {
-        let Transfer { operation, cookie, len, .. } = transfer;
+        let Transfer { operation, cookie, len, immediate, .. } = transfer;
         let evd = if operation == Operation::Receive { self.routes.receive } else { self.routes.request };
         let result = status.map(|()| len);
-        dispatchers.post(evd, Entry::Completion(Completion { ep: self.id, operation, cookie, result }));
+        dispatchers.post(evd, Entry::Completion(Completion { ep: self.id, operation, cookie, result, immediate }));
     }
 }
 
@@ -62,7 +63,7 @@ impl Provider {
         self.endpoints.remove(key);
     }
 
-    /// Records a send, read or write, and gives the cookie by which the engine is to know it.
+    /// Records a request, and gives the cookie by which the engine is to know it.
     pub fn begin_transfer(&mut self, key: EndpointKey, transfer: Transfer) -> u64 {
         self.endpoints[key].transfers.insert(transfer) as u64
     }

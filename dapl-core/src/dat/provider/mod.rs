@@ -93,6 +93,10 @@ impl Handler for Provider {
         self.end_message(key(context), buffer);
     }
 
+    fn written(&mut self, context: u64, immediate: u32, len: usize) -> Result<(), DtoError> {
+        self.note_write(key(context), immediate, len)
+    }
+
     fn event(&mut self, adapter: &mut Adapter, event: Event) {
         match event {
             Event::Request { context, cr, private_data } => {
@@ -102,7 +106,8 @@ impl Handler for Provider {
             }
             Event::Connection { context, event, .. } => self.connection_changed(key(context), event),
             Event::Completion { context, cookie, status } => self.end_transfer(key(context), cookie, status),
-            Event::Draining { .. } | Event::Timer | Event::Device(_) => {}
+            Event::Device(event) => self.dispatchers.post_async(Entry::Device(event)),
+            Event::Draining { .. } | Event::Timer => {}
         }
     }
 

@@ -15,7 +15,13 @@ const HELD_OVERHEAD: usize = 64;
 #[derive(Default)]
 pub(super) struct ReceiveQueue {
     posted: VecDeque<Receive>,
-    held: VecDeque<(EndpointKey, Buffer)>,
+    held: VecDeque<(EndpointKey, Arrival)>,
+}
+
+/// What uses up a receive.
+enum Arrival {
+    Message(Buffer),
+    Write { immediate: u32, len: usize },
 }
 
 pub(in crate::dat) struct Receive {
@@ -29,9 +35,15 @@ impl Receive {
         Self { buffer, cookie, lease }
     }
 
+    /// Gives the receive to a write with immediate data.
+    fn use_up(self, immediate: u32, len: usize) -> Transfer {
+        Transfer { immediate: Some(immediate), ..self.take(len).1 }
+    }
+
     /// Commits the receive to a message of `len` bytes.
     fn take(self, len: usize) -> (Buffer, Transfer) {
-        (self.buffer, Transfer { operation: Operation::Receive, cookie: self.cookie, len, _lease: self.lease })
+        let Self { buffer, cookie, lease: _lease } = self;
+        (buffer, Transfer { operation: Operation::Receive, cookie, len, immediate: None, _lease })
     }
 }
 
@@ -44,6 +56,17 @@ pub(super) struct Inbox {
     held_bytes: usize,
     /// A held message was too long for its receive, so no later one may succeed.
     overrun: bool,
+}
+
+impl Inbox {
+    fn make_room(&mut self, len: usize) -> Result<(), DtoError> {
+        let cost = len.saturating_add(HELD_OVERHEAD);
+        if cost > HELD_LIMIT - self.held_bytes {
+            return Err(DtoError::ReceiverNotReady);
+        }
+        self.held_bytes += cost;
+        Ok(())
+    }
 }
 
 /// Posts a receive, which completes at once if a message is held.
@@ -132,12 +155,7 @@ impl Provider {
     }
 
     fn hold(&mut self, key: EndpointKey, body: &mut Loan<'_>) -> Result<(), DtoError> {
-        let inbox = &mut self.endpoints[key].inbox;
-        let cost = body.len().saturating_add(HELD_OVERHEAD);
-        if cost > HELD_LIMIT - inbox.held_bytes {
-            return Err(DtoError::ReceiverNotReady);
-        }
-        inbox.held_bytes += cost;
+        self.endpoints[key].inbox.make_room(body.len())?;
         body.land_in(Buffer::from(vec![0; body.len()].into_boxed_slice()));
         Ok(())
     }
@@ -148,21 +166,42 @@ impl Provider {
             endpoint.complete(&mut self.dispatchers, transfer, Ok(()));
         } else if !endpoint.inbox.overrun {
             let queue = endpoint.inbox.queue;
-            self.queues[queue].held.push_back((key, buffer));
+            self.queues[queue].held.push_back((key, Arrival::Message(buffer)));
             self.deliver_held(queue);
         }
+    }
+
+    pub(super) fn note_write(&mut self, key: EndpointKey, immediate: u32, len: usize) -> Result<(), DtoError> {
+        let Some(endpoint) = self.endpoints.get_mut(key) else { return Ok(()) };
+        if endpoint.inbox.overrun {
+            return Err(DtoError::LocalLength);
+        }
+        let queue = &mut self.queues[endpoint.inbox.queue];
+        if let Some(receive) = queue.posted.pop_front() {
+            endpoint.complete(&mut self.dispatchers, receive.use_up(immediate, len), Ok(()));
+        } else {
+            endpoint.inbox.make_room(0)?;
+            queue.held.push_back((key, Arrival::Write { immediate, len }));
+        }
+        Ok(())
     }
 
     /// Pairs the oldest held message with the oldest receive, if there are both. One of them is new, so one pair at most
     /// is due.
     fn deliver_held(&mut self, queue: QueueKey) {
         let ReceiveQueue { posted, held } = &mut self.queues[queue];
-        let Some((key, message)) = held.pop_front_if(|_| !posted.is_empty()) else { return };
-        let Some((mut buffer, transfer)) = posted.pop_front().map(|receive| receive.take(message.len())) else {
-            return;
-        };
+        let Some((key, arrival)) = held.pop_front_if(|_| !posted.is_empty()) else { return };
+        let Some(receive) = posted.pop_front() else { return };
         let endpoint = &mut self.endpoints[key];
-        endpoint.inbox.held_bytes -= message.len() + HELD_OVERHEAD;
+        endpoint.inbox.held_bytes -= HELD_OVERHEAD;
+        let message = match arrival {
+            Arrival::Message(message) => message,
+            Arrival::Write { immediate, len } => {
+                return endpoint.complete(&mut self.dispatchers, receive.use_up(immediate, len), Ok(()));
+            }
+        };
+        endpoint.inbox.held_bytes -= message.len();
+        let (mut buffer, transfer) = receive.take(message.len());
         if message.len() <= buffer.len() {
             buffer.copy_from(&message);
             return endpoint.complete(&mut self.dispatchers, transfer, Ok(()));
