@@ -61,7 +61,8 @@ fn writes_and_reads_of_every_size_touch_only_their_range(world: &World) {
 fn messages_keep_their_order_both_ways_at_once(world: &World) {
     let (a, b) = world.pair();
     let mut random = fastrand::Rng::with_seed(1);
-    let messages: Vec<_> = (0..world.bulk(500) as u64).map(|seed| pattern(seed, world.bulk(random.usize(..1 << (seed % 18))))).collect();
+    let messages: Vec<_> =
+        (0..world.bulk(500) as u64).map(|seed| pattern(seed, world.bulk(random.usize(..1 << (seed % 18))))).collect();
     let numbered = || (0..).zip(&messages);
     let inboxes =
         [&a, &b].map(|side| numbered().map(|(n, message)| side.receive(message.len(), n)).collect::<Vec<_>>());
