@@ -6,7 +6,9 @@ use std::{fmt, fs};
 
 use arrayvec::ArrayVec;
 use if_addrs::Interface;
+use zerocopy::{FromBytes, IntoBytes};
 
+use crate::station::Station;
 use crate::{Error, LinkKind, Manager, Settings};
 
 const LOCATOR_BYTES: usize = 28;
@@ -14,6 +16,7 @@ const LOCATOR_BYTES: usize = 28;
 const MANAGER_BITS: u8 = 0b1_1000;
 const ONE_INTERFACE: u8 = 0b10_0000;
 const END: u8 = 0;
+const STATION: u8 = 1;
 const V4: u8 = 4;
 const V6: u8 = 6;
 /// The host of an address that was made from an IP address alone.
@@ -26,7 +29,7 @@ const HOST_ONLY_INTERFACES: [&str; 6] = ["docker", "virbr", "br-", "lxcbr", "lxd
 pub struct IaAddress {
     links: u8,
     host: u64,
-    /// Each IP address after a tag byte, best first.
+    /// Under `ucm` its station, and then its IP addresses, best first. Each follows a tag byte.
     locators: [u8; LOCATOR_BYTES],
 }
 
@@ -46,7 +49,14 @@ impl IaAddress {
     pub(crate) const NOWHERE: Self = Self { links: 0, host: UNKNOWN_HOST, locators: [END; LOCATOR_BYTES] };
 
     pub(crate) fn new(links: &[LinkKind], host: u64, ips: impl IntoIterator<Item = IpAddr>) -> Self {
+        Self { links: links.iter().fold(0, |mask, link| mask | link.bit()), host, locators: Self::pack(None, ips) }
+    }
+
+    fn pack(station: Option<Station>, ips: impl IntoIterator<Item = IpAddr>) -> [u8; LOCATOR_BYTES] {
         let mut packed = ArrayVec::<u8, LOCATOR_BYTES>::new();
+        if let Some(station) = station {
+            packed.extend([STATION].iter().chain(station.as_bytes()).copied());
+        }
         for ip in ips {
             let locator = match ip {
                 IpAddr::V4(ip) => [&[V4][..], &ip.octets()].concat(),
@@ -57,7 +67,7 @@ impl IaAddress {
         }
         let mut locators = [END; LOCATOR_BYTES];
         locators[..packed.len()].copy_from_slice(&packed);
-        Self { links: links.iter().fold(0, |mask, link| mask | link.bit()), host, locators }
+        locators
     }
 
     /// The address of an adapter in this process.
@@ -85,6 +95,25 @@ impl IaAddress {
     pub(crate) fn manager(&self) -> Manager {
         let index = (self.links & MANAGER_BITS) >> MANAGER_BITS.trailing_zeros();
         Manager::ALL.get(usize::from(index)).copied().unwrap_or_default()
+    }
+
+    /// Says that `ucm` answers at `station`. That leaves room for one IPv4 address.
+    pub(crate) fn set_station(&mut self, station: Station) {
+        self.links = self.links & !MANAGER_BITS | (Manager::Ucm as u8) << MANAGER_BITS.trailing_zeros();
+        self.locators = Self::pack(Some(station), self.ips());
+    }
+
+    pub(crate) fn station(&self) -> Option<Station> {
+        self.split_station().map(|(station, _)| station)
+    }
+
+    fn split_station(&self) -> Option<(Station, &[u8])> {
+        Station::read_from_prefix(self.locators.strip_prefix(&[STATION])?).ok()
+    }
+
+    /// The manager of its connections over `link`.
+    pub(crate) fn manager_of(&self, link: LinkKind) -> Manager {
+        if matches!(link, LinkKind::Shm | LinkKind::Tcp) { Manager::Scm } else { self.manager() }
     }
 
     /// The adapter at `ip`, on whichever link it and the requester both have.
@@ -115,7 +144,7 @@ impl IaAddress {
     }
 
     pub(crate) fn ips(&self) -> impl Iterator<Item = IpAddr> {
-        let mut rest = &self.locators[..];
+        let mut rest = self.split_station().map_or(&self.locators[..], |(_, rest)| rest);
         std::iter::from_fn(move || {
             let (ip, after) = match rest {
                 [V4, after @ ..] => after.split_first_chunk::<4>().map(|(ip, after)| (IpAddr::from(*ip), after))?,
@@ -134,6 +163,7 @@ impl IaAddress {
         let managers_agree = peer.host == UNKNOWN_HOST || peer.manager() == self.manager();
         for &link in allowed.iter().filter(|link| peer.offers(**link) && (managers_agree || !link.is_verbs())) {
             let mut ips: Vec<IpAddr> = match (link == LinkKind::Shm, same_host) {
+                _ if self.manager_of(link) == Manager::Ucm => peer.station().iter().map(Station::ip).collect(),
                 (true, false) => continue,
                 (true, true) => vec![Ipv4Addr::LOCALHOST.into()],
                 (false, true) => vec![peer.sole_ip().unwrap_or(Ipv4Addr::LOCALHOST.into())],
@@ -158,7 +188,7 @@ impl IaAddress {
 
 impl fmt::Display for IaAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.ips().next() {
+        match self.ips().next().or(self.station().as_ref().map(Station::ip)) {
             Some(IpAddr::V4(ip)) => write!(f, "{ip}"),
             Some(IpAddr::V6(ip)) => write!(f, "[{ip}]"),
             None => write!(f, "host-{:08x}", self.host as u32),
@@ -222,6 +252,17 @@ mod tests {
         assert_eq!(got, sent);
         assert_eq!(got.ips().map(|ip| ip.to_string()).collect::<Vec<_>>(), ["2001:db8::1", "192.0.2.1", "192.0.2.2"]);
         assert!(IaAddress::from_bytes(&sent.to_bytes()[1..]).is_err());
+    }
+
+    #[test]
+    fn a_station_travels_with_the_best_ipv4_address() {
+        let mut sent = address(&[Tcp], 7, &["2001:db8::1", "192.0.2.1", "192.0.2.2"]);
+        assert_eq!(sent.station(), None);
+        sent.set_station(Station::new([4; 16], 0x1234, 0xab_cdef));
+        let got = IaAddress::from_bytes(&sent.to_bytes()).unwrap();
+        let station = got.station().unwrap();
+        assert_eq!((station.gid, station.lid.get(), station.qpn()), ([4; 16], 0x1234, 0xab_cdef));
+        assert_eq!(got.ips().map(|ip| ip.to_string()).collect::<Vec<_>>(), ["192.0.2.1"]);
     }
 
     #[test]

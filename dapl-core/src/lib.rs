@@ -18,6 +18,7 @@ mod model;
 mod net;
 mod secret;
 mod settings;
+mod station;
 
 pub use adapter::{EpId, Target};
 pub use address::IaAddress;

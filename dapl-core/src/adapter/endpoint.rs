@@ -71,7 +71,7 @@ impl Adapter {
 
     /// Frees an endpoint, disconnecting it abruptly. No event of it follows, so give each its own context.
     pub fn free_ep(&mut self, ep: EpId) {
-        // It fails only where there is nothing to disconnect.
+        // It fails only where there is nothing to disconnect, or no way to tell the peer.
         let _ = self.disconnect(ep, Close::Abrupt);
         let Some(Endpoint { context: freed, .. }) = self.endpoints.remove(ep) else { return };
         self.commons.events.retain(|event| match *event {
@@ -144,7 +144,8 @@ impl Adapter {
         self.ep_link(ep).map(|_| self.endpoints[ep].qualifiers)
     }
 
-    /// Ends a connection, or the attempt at one. It waits for nothing; `Disconnected` follows.
+    /// Ends a connection, or the attempt at one. It waits for nothing; `Disconnected` follows, even
+    /// after an error that says that the peer could not be told.
     pub fn disconnect(&mut self, ep: EpId, close: Close) -> Result<(), Error> {
         match &mut self.endpoints.get_mut(ep).ok_or_else(|| stale("endpoint"))?.life {
             Life::Unconnected => return Err(Error::InvalidState("the endpoint is not connected")),
@@ -156,7 +157,7 @@ impl Adapter {
                 connection.pair.drain();
                 connection.list_if_backlogged(ep, &mut self.backlogged);
             }
-            Life::Open(_) => self.end_connection(ep, End::Disconnected),
+            Life::Open(_) => self.try_end_connection(ep, End::Disconnected)?,
             Life::Disconnected => {}
         }
         Ok(())
@@ -203,14 +204,19 @@ impl Adapter {
         });
     }
 
-    /// The one way out of `Life::Open`, so that a connection ends exactly once.
     #[cold]
     pub(super) fn end_connection(&mut self, ep: EpId, end: End) {
+        // A peer that cannot be told finds out by its probe.
+        let _ = self.try_end_connection(ep, end);
+    }
+
+    /// The one way out of `Life::Open`, so that a connection ends exactly once. It ends even on an error.
+    fn try_end_connection(&mut self, ep: EpId, end: End) -> Result<(), Error> {
         let Some(endpoint) = self.endpoints.get_mut(ep).filter(|endpoint| matches!(endpoint.life, Life::Open(_)))
         else {
-            return;
+            return Ok(());
         };
-        let Life::Open(connection) = mem::replace(&mut endpoint.life, Life::Disconnected) else { return };
+        let Life::Open(connection) = mem::replace(&mut endpoint.life, Life::Disconnected) else { return Ok(()) };
         self.backlogged.retain(|listed| *listed != ep);
         self.severed.retain(|(listed, _)| *listed != ep);
         match connection.pair.close(&mut self.commons, end) {
@@ -221,7 +227,7 @@ impl Adapter {
                 self.commons.device.iter_mut().zip([pipe]).for_each(|(device, pipe)| pipe.close(device))
             }
         }
-        self.release(connection.tether);
+        self.release(connection.tether)
     }
 }
 

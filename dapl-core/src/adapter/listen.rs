@@ -56,6 +56,9 @@ impl Adapter {
             Some(cma) => listening.and_then(|_| cma.listen(super::cma::Listener { psp, context, secret }, qualifier)),
             None => listening,
         };
+        if let (Some(ucm), Ok(qualifier)) = (&mut self.ucm, &listening) {
+            ucm.listen(psp, *qualifier, secret, context);
+        }
         listening.map(|qualifier| (psp, qualifier)).inspect_err(|_| drop(self.service_points.remove(psp)))
     }
 
@@ -64,6 +67,7 @@ impl Adapter {
         self.service_points.remove(psp);
         #[cfg(feature = "verbs")]
         self.cma.iter_mut().for_each(|cma| cma.unlisten(psp, &mut self.commons.events));
+        self.ucm_unlisten(psp);
         let handshakes = &mut self.handshakes;
         self.commons.events.retain(|event| match *event {
             Event::Request { cr: CrId(Attempt::Scm(cr)), .. }
@@ -79,7 +83,7 @@ impl Adapter {
 
     /// The links that streams to the Unix listener can open, or those to the other.
     fn links_behind(&self, local: bool) -> impl Iterator<Item = LinkKind> {
-        let by_scm = |link: &LinkKind| !link.is_verbs() || self.address.manager() == Manager::Scm;
+        let by_scm = |link: &LinkKind| self.address.manager_of(*link) == Manager::Scm;
         self.links.iter().copied().filter(by_scm).filter(move |link| (*link == LinkKind::Shm) == local)
     }
 
@@ -90,6 +94,9 @@ impl Adapter {
             let socket;
             (socket, qualifier) = self.commons.net.listen(link, self.address.sole_ip(), qualifier)?;
             listeners.push((link, socket));
+        }
+        if let Some(ucm) = &self.ucm {
+            qualifier = ucm.free_qualifier(qualifier).ok_or(io::ErrorKind::AddrInUse)?;
         }
         Ok((listeners, qualifier))
     }

@@ -10,7 +10,9 @@ use crate::address::Route;
 #[cfg(feature = "verbs")]
 use crate::cm::cma::Message;
 use crate::cm::scm::Kind;
-use crate::link::End;
+use crate::cm::ucm;
+use crate::engine::Handler;
+use crate::link::{End, Pipe};
 use crate::net::{Socket, is_transient};
 use crate::{ConnectionEvent, Error, MAX_PRIVATE_DATA, Manager};
 
@@ -26,6 +28,7 @@ pub(super) enum Attempt {
     Scm(HandshakeId),
     #[cfg(feature = "verbs")]
     Cma(CallId),
+    Ucm(ucm::Id),
 }
 
 /// How the two sides of an open connection learn of each other's end.
@@ -37,12 +40,14 @@ pub(super) enum Tether {
     Socket(Socket),
     #[cfg(feature = "verbs")]
     Cma(CallId),
+    /// Datagrams tell of a disconnect, and the pipe's probe of a death.
+    Ucm(ucm::Id),
 }
 
 impl Adapter {
     /// Asks `target` for a connection, over the best link that reaches it. One connection event follows.
     ///
-    /// Without a `timeout` it waits for as long as the listener's process lives.
+    /// Without a `timeout` it waits for as long as the listener's process lives, or under `ucm` answers.
     pub fn connect(
         &mut self,
         ep: EpId,
@@ -53,6 +58,9 @@ impl Adapter {
         check_private_data(private_data)?;
         self.check_unconnected(ep)?;
         match self.address.routes_to(&target.address, &self.links) {
+            Ok(routes) if self.address.manager_of(routes[0].link) == Manager::Ucm => {
+                self.ucm_connect(ep, target, private_data, timeout, self.routes_by_scm(routes))?;
+            }
             #[cfg(feature = "verbs")]
             Ok(routes) if self.cma.is_some() && routes[0].link.is_verbs() => {
                 self.cma_connect(ep, target, private_data, timeout, self.routes_by_scm(routes))?;
@@ -64,19 +72,18 @@ impl Adapter {
     }
 
     /// The most private data that a request to `target` can carry. An accept can carry at least 128 bytes.
-    #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
     pub fn request_room(&self, target: &Target) -> usize {
+        let link = self.address.routes_to(&target.address, &self.links).ok().map(|routes| routes[0].link);
         #[cfg(feature = "verbs")]
-        if self.cma.is_some()
-            && self.address.routes_to(&target.address, &self.links).is_ok_and(|routes| routes[0].link.is_verbs())
-        {
+        if self.cma.is_some() && link.is_some_and(|link| link.is_verbs()) {
             return Message::Request.room(target.secret.is_some());
         }
-        MAX_PRIVATE_DATA
+        let ucm = self.ucm.as_ref().filter(|_| link.is_some_and(|link| self.address.manager_of(link) == Manager::Ucm));
+        ucm.map_or(MAX_PRIVATE_DATA, |ucm| ucm.room())
     }
 
     fn routes_by_scm(&self, mut routes: Vec<Route>) -> Vec<Route> {
-        routes.retain(|route| !route.link.is_verbs() || self.address.manager() != Manager::Cma);
+        routes.retain(|route| self.address.manager_of(route.link) == Manager::Scm);
         routes
     }
 
@@ -89,6 +96,7 @@ impl Adapter {
             Attempt::Scm(id) => self.scm_accept(id, ep, private_data),
             #[cfg(feature = "verbs")]
             Attempt::Cma(key) => self.cma_accept(key, ep, private_data),
+            Attempt::Ucm(id) => self.ucm_accept(id, ep, private_data),
         };
         accepted.inspect_err(|_| self.endpoints[ep].life = Life::Unconnected)
     }
@@ -100,6 +108,7 @@ impl Adapter {
             Attempt::Scm(id) => self.scm_decline(id, Kind::Reject, private_data),
             #[cfg(feature = "verbs")]
             Attempt::Cma(key) => self.cma()?.reject(key, private_data),
+            Attempt::Ucm(id) => self.ucm_decline(id, ucm::Manager::reject, private_data),
         }
     }
 
@@ -110,6 +119,7 @@ impl Adapter {
             Attempt::Scm(id) => self.scm_decline(id, Kind::Refuse, NO_ROOM.as_bytes()),
             #[cfg(feature = "verbs")]
             Attempt::Cma(key) => self.cma().and_then(|cma| cma.refuse(key, NO_ROOM)),
+            Attempt::Ucm(id) => self.ucm_decline(id, ucm::Manager::refuse, NO_ROOM.as_bytes()),
         };
     }
 
@@ -119,18 +129,22 @@ impl Adapter {
             Attempt::Scm(id) => drop(self.handshakes.remove(id)),
             #[cfg(feature = "verbs")]
             Attempt::Cma(key) => self.cma.iter_mut().for_each(|cma| cma.release(key)),
+            // A peer that cannot be told gives up by itself.
+            Attempt::Ucm(id) => drop(self.ucm_release(id)),
         }
     }
 
     /// Tells the peer that this side's connection has ended, without waiting for it.
-    pub(super) fn release(&mut self, tether: Tether) {
+    pub(super) fn release(&mut self, tether: Tether) -> Result<(), Error> {
         match tether {
             Tether::InPipe => {}
             // It fails only if the peer is gone already.
             Tether::Socket(socket) => drop(socket.write(&[0])),
             #[cfg(feature = "verbs")]
             Tether::Cma(key) => self.cma.iter_mut().for_each(|cma| cma.release(key)),
+            Tether::Ucm(id) => self.ucm_release(id)?,
         }
+        Ok(())
     }
 
     /// Ends a connection in the next pass, after what has arrived on it.
@@ -160,10 +174,15 @@ impl Adapter {
 
     /// An error that this side found says more than the disconnect that it caused.
     #[cold]
-    pub(super) fn end_severed(&mut self) {
+    pub(super) fn end_severed(&mut self, handler: &mut impl Handler) {
         let mut severed = std::mem::take(&mut self.severed);
         severed.sort_by_key(|(_, end)| matches!(end, End::Disconnected));
         for (ep, end) in severed {
+            // A simulated queue pair is a stream, which unlike a device has not been emptied in this pass.
+            while self
+                .serve(ep, |pair, commons| Ok(matches!(pair.pipe, Pipe::Stream(_)) && pair.receive(commons, handler)?))
+            {
+            }
             self.end_connection(ep, end);
         }
     }

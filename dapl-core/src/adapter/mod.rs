@@ -10,6 +10,7 @@ mod pass;
 mod rings;
 mod sockets;
 mod transfer;
+mod ucm;
 #[cfg(feature = "verbs")]
 mod verbs;
 
@@ -26,6 +27,7 @@ use rings::Rings;
 use slotmap::SlotMap;
 use sockets::Sockets;
 pub use transfer::{Grant, Sent};
+use ucm::Ucm;
 
 use crate::link::shm::Pool;
 use crate::link::{Commons, End};
@@ -49,6 +51,7 @@ pub struct Adapter {
     endpoints: SlotMap<EpId, Endpoint>,
     service_points: SlotMap<PspId, ServicePoint>,
     handshakes: SlotMap<HandshakeId, Handshake>,
+    ucm: Option<Box<Ucm>>,
     /// The endpoints to flush.
     backlogged: Vec<EpId>,
     rings: Rings,
@@ -69,6 +72,7 @@ pub struct Adapter {
 enum Alarm {
     Handshake(HandshakeId),
     ResumeListening(PspId),
+    Ucm,
     #[cfg(feature = "verbs")]
     Probe,
     #[cfg(feature = "verbs")]
@@ -103,6 +107,10 @@ impl Adapter {
         if let Some(cma) = &adapter.cma {
             adapter.address.put_first(cma.ip());
         }
+        #[cfg(feature = "verbs")]
+        if settings.manager == crate::Manager::Ucm && adapter.commons.device.is_some() {
+            adapter.open_mailbox(settings)?;
+        }
         Ok(adapter)
     }
 
@@ -128,7 +136,12 @@ impl Adapter {
     #[cfg(feature = "sim")]
     pub(crate) fn simulated(network: &crate::sim::Network) -> Self {
         let (node, address) = crate::sim::Node::join(network);
-        Self::new(address, vec![LinkKind::Sim], Commons::new(Net::Sim(node)))
+        let ucm = node.ucm();
+        let mut adapter = Self::new(address, vec![LinkKind::Sim], Commons::new(Net::Sim(node)));
+        if let Some((mailbox, seed, retries)) = ucm {
+            adapter.start_ucm(ucm::Mailbox::Sim(mailbox), seed, retries);
+        }
+        adapter
     }
 
     fn new(address: IaAddress, links: Vec<LinkKind>, commons: Commons) -> Self {
@@ -138,6 +151,7 @@ impl Adapter {
             endpoints: SlotMap::default(),
             service_points: SlotMap::default(),
             handshakes: SlotMap::default(),
+            ucm: None,
             backlogged: Vec::new(),
             rings: Rings::default(),
             sockets: Sockets::default(),

@@ -23,7 +23,7 @@ impl Adapter {
             worked |= self.poll_device(handler);
         }
         if !self.severed.is_empty() {
-            self.end_severed();
+            self.end_severed(handler);
         }
         if thorough {
             worked |= self.attend(handler);
@@ -80,6 +80,7 @@ impl Adapter {
                 Alarm::Probe => self.probe_peers(),
                 #[cfg(feature = "verbs")]
                 Alarm::Cma(key) => self.step_call(key, crate::cm::cma::Input::Timer),
+                Alarm::Ucm => self.ucm_alarm(now),
                 Alarm::Handler => self.commons.events.push_back(Event::Timer),
             }
         }
@@ -170,5 +171,6 @@ impl Drop for Adapter {
         for ep in self.endpoints.keys().collect::<Vec<_>>() {
             self.end_connection(ep, End::Disconnected);
         }
+        self.ucm_close();
     }
 }

@@ -45,7 +45,7 @@ impl Sockets {
 impl Adapter {
     #[inline(always)]
     pub(super) fn sockets_are_due(&self) -> bool {
-        self.sockets.streams + self.handshakes.len() > 0
+        (self.sockets.streams + self.handshakes.len() > 0 || self.ucm.as_ref().is_some_and(|ucm| ucm.is_handshaking()))
             && (!self.rings.any_polled() || self.commons.pass.is_multiple_of(RING_PASSES))
     }
 
@@ -68,6 +68,7 @@ impl Adapter {
             match token {
                 Token::Listener(psp) => self.accept_streams(psp),
                 Token::Handshake(id) => self.serve_handshake(id, writable),
+                Token::Mailbox => self.serve_ucm(),
                 Token::Endpoint(ep) if self.serve_tether(ep) => {}
                 #[cfg(feature = "verbs")]
                 Token::Device => self.serve_device(),

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use super::endpoint::Connection;
 use super::manager::Tether;
-use super::{Adapter, Alarm, EpId};
+use super::{Adapter, Alarm, EpId, ucm};
 use crate::engine::{Event, Handler};
-use crate::link::verbs::{Completion, Device, Pair, Trouble};
+use crate::link::verbs::{Completion, Device, Mailbox, Pair, Trouble};
 use crate::link::{End, Pipe};
 use crate::net::{Net, Token};
-use crate::{DeviceEvent, DtoError, Error, Settings};
+use crate::{DeviceEvent, DtoError, Error, LinkKind, Settings};
 
 /// How often a connection with no socket asks the peer's card for a sign of life.
 const PROBE_PERIOD: Duration = Duration::from_secs(2);
@@ -26,6 +26,20 @@ pub(super) fn open_device(net: &mut Net, settings: &Settings) -> Result<Box<Devi
 impl Adapter {
     pub(super) fn device(&mut self) -> Result<&mut Device, Error> {
         self.commons.device.as_deref_mut().ok_or(Error::InvalidState("the adapter has no RDMA device"))
+    }
+
+    pub(super) fn open_mailbox(&mut self, settings: &Settings) -> Result<(), Error> {
+        let mailbox = Box::new(Mailbox::open(self.device()?)?);
+        self.commons.net.watch_file(mailbox.file(), Token::Mailbox)?;
+        self.start_ucm(ucm::Mailbox::Verbs(mailbox), self.new_secret()?, settings.manager_retries);
+        // Listening everywhere instead would go against the setting.
+        if settings.interface.is_some() && self.address.sole_ip().is_none() && self.links.contains(&LinkKind::Tcp) {
+            return Err(Error::InvalidParameter(
+                "HAWSER_INTERFACE: with HAWSER_CM=ucm the interface needs an IPv4 address, or HAWSER_LINKS no tcp"
+                    .into(),
+            ));
+        }
+        Ok(())
     }
 
     /// A queue pair for an endpoint that is connecting.

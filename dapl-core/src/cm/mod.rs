@@ -4,3 +4,4 @@
 pub(crate) mod cma;
 mod proof;
 pub(crate) mod scm;
+pub(crate) mod ucm;

@@ -137,7 +137,7 @@ impl Ep {
     /// may overtake a graceful one. Repeating either does nothing.
     ///
     /// # Errors
-    /// If the endpoint is `Unconnected`.
+    /// If the endpoint is `Unconnected`. Also if the peer could not be told, though the connection has ended.
     pub fn disconnect(&self, close: Close) -> Result<(), Error> {
         self.pz().device.change(|state| state.adapter.disconnect(self.id, close))
     }

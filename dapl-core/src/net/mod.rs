@@ -24,6 +24,8 @@ pub(crate) enum Token {
     Listener(PspId),
     Handshake(HandshakeId),
     Endpoint(EpId),
+    #[cfg_attr(not(any(feature = "verbs", feature = "sim")), expect(dead_code))]
+    Mailbox,
     #[cfg(feature = "verbs")]
     Device,
     #[cfg(feature = "verbs")]

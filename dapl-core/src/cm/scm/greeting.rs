@@ -3,12 +3,9 @@
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use crate::cm::proof::{Key, MAGIC, Proof, VERSION};
 use crate::link::PairDetails;
 use crate::{MAX_PRIVATE_DATA, Secret};
-
-const MAGIC: [u8; 4] = *b"HWSR";
-/// Covers all that follows on the connection too: frames, ring layout, and the layers above.
-const VERSION: u8 = 1;
 
 pub(crate) const GREETING_LEN: usize = size_of::<Greeting>();
 
@@ -40,7 +37,7 @@ pub(crate) struct Greeting {
     /// The sender's.
     pub(super) nonce: Nonce,
     private_data: [u8; MAX_PRIVATE_DATA],
-    proof: [u8; blake3::OUT_LEN],
+    proof: Proof,
 }
 
 impl Greeting {
@@ -48,27 +45,18 @@ impl Greeting {
         self.kind == kind as u8
     }
 
+    fn covered(&self) -> &[u8] {
+        &self.as_bytes()[..GREETING_LEN - size_of::<Proof>()]
+    }
+
     fn private_data(&self) -> Option<&[u8]> {
         self.private_data.get(..self.private_len.get().into())
     }
 }
 
-/// Judges the first bytes of a greeting, so that junk or another version is known whatever its length.
-pub(crate) fn check_preamble(bytes: &[u8]) -> Result<(), String> {
-    if bytes.iter().zip(MAGIC).any(|(got, expected)| *got != expected) {
-        return Err("it does not speak Hawser's protocol".into());
-    }
-    match bytes.get(MAGIC.len()) {
-        Some(&other) if other != VERSION => Err(format!(
-            "it speaks version {other} of Hawser's protocol and this process version {VERSION}; use one release"
-        )),
-        _ => Ok(()),
-    }
-}
-
 /// One side's view of one stream: what it needs to make proofs and to check them.
 pub(super) struct Signer {
-    key: [u8; blake3::KEY_LEN],
+    key: Key,
     pub own_nonce: Nonce,
     pub peer_nonce: Nonce,
     pub link: u8,
@@ -77,13 +65,13 @@ pub(super) struct Signer {
 
 impl Signer {
     pub fn new(secret: Option<Secret>, own_nonce: Nonce) -> Self {
-        let key = blake3::derive_key("hawser scm proof", &secret.map(Secret::to_bytes).unwrap_or_default());
+        let key = Key::new("hawser scm proof", secret);
         Self { key, own_nonce, peer_nonce: Nonce::default(), link: 0, pair: PairDetails::default() }
     }
 
     /// Forgets the last stream, with a nonce that only a holder of the secret could foresee.
     pub fn renew(&mut self) {
-        blake3::Hasher::new_keyed(&self.key).update(&self.own_nonce).finalize_xof().fill(&mut self.own_nonce);
+        self.own_nonce = self.key.draw(&self.own_nonce);
         self.peer_nonce = Nonce::default();
     }
 
@@ -100,19 +88,13 @@ impl Signer {
         };
         greeting.private_len.set(private_data.len() as u16);
         greeting.private_data[..private_data.len()].copy_from_slice(private_data);
-        greeting.proof = self.proof(&greeting, &self.peer_nonce).into();
+        greeting.proof = self.key.prove(&[&self.peer_nonce, greeting.covered()]);
         greeting
     }
 
     /// The private data of `greeting`, if it is a `kind` that a holder of the secret made for this stream.
     pub fn verify<'a>(&self, greeting: &'a Greeting, kind: Kind) -> Option<&'a [u8]> {
-        // The hash's comparison takes constant time.
-        let proved = greeting.is(kind) && self.proof(greeting, &self.own_nonce) == greeting.proof;
+        let proved = greeting.is(kind) && self.key.verify(&[&self.own_nonce, greeting.covered()], &greeting.proof);
         greeting.private_data().filter(|_| proved)
-    }
-
-    fn proof(&self, greeting: &Greeting, receiver_nonce: &Nonce) -> blake3::Hash {
-        let covered = &greeting.as_bytes()[..GREETING_LEN - blake3::OUT_LEN];
-        blake3::Hasher::new_keyed(&self.key).update(receiver_nonce).update(covered).finalize()
     }
 }

@@ -18,8 +18,9 @@ mod greeting;
 
 pub(crate) use answerer::Answerer;
 pub(crate) use dialer::Dialer;
-pub(crate) use greeting::{GREETING_LEN, Greeting, Kind, check_preamble};
+pub(crate) use greeting::{GREETING_LEN, Greeting, Kind};
 
+pub(crate) use super::proof::check_preamble;
 use crate::ConnectionEvent;
 use crate::address::Route;
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
+use memmap2::MmapRaw;
 use rdma_mummy_sys::*;
 
 use super::Port;
@@ -67,8 +68,8 @@ impl Registration {
         })
     }
 
-    pub(super) fn of_slots(domain: &Arc<Object<ibv_pd>>, slots: &Slots) -> Result<Self, Error> {
-        let (memory, access) = (&slots.memory, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE);
+    pub(super) fn of_buffers(domain: &Arc<Object<ibv_pd>>, memory: &Arc<MmapRaw>) -> Result<Self, Error> {
+        let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
         // SAFETY: the memory is a parent.
         unsafe { Self::new(domain, memory.as_mut_ptr(), memory.len(), access, &[domain.clone(), memory.clone()]) }
     }
@@ -111,7 +112,7 @@ impl Memory {
             )
         };
         let domain = Arc::new(domain?);
-        let zone = Arc::new(Zone { number, slots: Registration::of_slots(&domain, sends)?, domain });
+        let zone = Arc::new(Zone { number, slots: Registration::of_buffers(&domain, &sends.memory)?, domain });
         self.zones.retain(|_, zone| zone.strong_count() > 0);
         self.zones.insert(number, Arc::downgrade(&zone));
         Ok(zone)

@@ -3,8 +3,10 @@
 //! Frames travel as sends, into one shared receive queue. Remote reads, writes and atomics are the card's own, and
 //! the queue pair above falls back on frames where memory cannot be registered.
 
+mod datagram;
 mod device;
 mod events;
+mod mailbox;
 mod memory;
 mod object;
 mod pair;
@@ -16,6 +18,7 @@ mod status;
 
 pub(crate) use device::Device;
 pub(crate) use events::Trouble;
+pub(crate) use mailbox::Mailbox;
 pub(crate) use memory::Registration;
 pub(crate) use pair::Pair;
 pub(crate) use pipe::VerbsPipe;

@@ -27,17 +27,20 @@ pub(super) struct Slots {
 
 impl Slots {
     pub fn new(count: usize) -> Result<Self, Error> {
-        let memory =
-            MmapRaw::from(MmapOptions::new().len(count * SLOT).map_anon().map_err(Error::system("map RDMA buffers"))?);
-        // Without it a fork only copies more.
-        let _ = memory.advise(Advice::DontFork);
-        Ok(Self { memory: Arc::new(memory), count, free: (0..count as u16).collect() })
+        Ok(Self { memory: map_buffers(count * SLOT)?, count, free: (0..count as u16).collect() })
     }
 
     #[inline]
     pub fn start(&self, slot: u16) -> *mut u8 {
         self.memory.as_mut_ptr().wrapping_add(usize::from(slot) * SLOT)
     }
+}
+
+pub(super) fn map_buffers(len: usize) -> Result<Arc<MmapRaw>, Error> {
+    let memory = MmapRaw::from(MmapOptions::new().len(len).map_anon().map_err(Error::system("map RDMA buffers"))?);
+    // Without it a fork only copies more.
+    let _ = memory.advise(Advice::DontFork);
+    Ok(Arc::new(memory))
 }
 
 /// How many receive slots there are. They take at most a quarter of the memory that may be locked.
@@ -56,7 +59,7 @@ pub(super) struct Receives {
 impl Receives {
     pub fn new(zone: &Zone, count: usize) -> Result<Self, Error> {
         let slots = Slots::new(count)?;
-        let registration = Arc::new(Registration::of_slots(&zone.domain, &slots)?);
+        let registration = Arc::new(Registration::of_buffers(&zone.domain, &slots.memory)?);
         let attr = ibv_srq_attr { max_wr: count as u32, max_sge: 1, srq_limit: 0 };
         // SAFETY: the domain is alive, and is kept so with the memory that the queue will fill.
         let queue = unsafe {

@@ -3,12 +3,16 @@
 //! One thread drives every node, so a seed replays a run exactly: make passes over the engines until none has
 //! anything to do, call [`Network::advance`], and repeat.
 
+mod datagram;
 mod socket;
 mod world;
 
+use std::net::{IpAddr, Ipv6Addr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+pub(crate) use datagram::Mailbox;
+pub use datagram::{Datagrams, Fate};
 pub(crate) use socket::{Node, Socket};
 use world::World;
 
@@ -35,6 +39,19 @@ impl Network {
         Self(Arc::new(Mutex::new(World::new(seed, faults))))
     }
 
+    /// Has the nodes that join from now on connect by `ucm`: they exchange datagrams, and their streams stand for
+    /// queue pairs, which do not tell of a close.
+    #[must_use]
+    pub fn with_ucm(self, datagrams: Datagrams) -> Self {
+        self.world().datagrams = Some(datagrams);
+        self
+    }
+
+    /// Decides what becomes of the next datagrams that the node at `address` sends.
+    pub fn script_datagrams(&self, address: &IaAddress, fates: impl IntoIterator<Item = Fate>) {
+        self.world().datagrams_of(host_of(address)).fates = fates.into_iter().collect();
+    }
+
     /// The virtual time.
     pub fn now(&self) -> Duration {
         self.world().now
@@ -43,6 +60,12 @@ impl Network {
     /// Jumps to the next delivery or timer. False if there is none.
     pub fn advance(&self) -> bool {
         self.world().advance()
+    }
+
+    /// As [`advance`](Self::advance), and then on through all that is due within `span`. With many nodes that saves
+    /// most rounds of passes.
+    pub fn advance_through(&self, span: Duration) -> bool {
+        self.world().advance_through(span)
     }
 
     /// Resets one stream, losing the bytes on their way. False if there is none.
@@ -57,12 +80,12 @@ impl Network {
 
     /// From now on the node at `address` neither sends nor receives.
     pub fn silence(&self, address: &IaAddress) {
-        address.ips().for_each(|ip| self.world().silence(ip));
+        self.world().silence(host_of(address));
     }
 
     /// Closes every socket of the node at `address`, as the death of its process would.
     pub fn kill(&self, address: &IaAddress) {
-        address.ips().for_each(|ip| self.world().kill(ip));
+        self.world().kill(host_of(address));
     }
 
     /// How many stream ends are open.
@@ -73,4 +96,9 @@ impl Network {
     fn world(&self) -> MutexGuard<'_, World> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// An address from elsewhere gives one that no host has.
+fn host_of(address: &IaAddress) -> IpAddr {
+    address.station().map(|station| station.ip()).or(address.ips().next()).unwrap_or(Ipv6Addr::UNSPECIFIED.into())
 }

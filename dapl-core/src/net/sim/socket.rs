@@ -6,9 +6,10 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Network;
 use super::world::SocketId;
+use super::{Mailbox, Network};
 use crate::address::Route;
+use crate::link::PairDetails;
 use crate::net::fork::Private;
 use crate::net::{Interest, Ready, Token};
 use crate::{Error, IaAddress, LinkKind, Secret};
@@ -27,6 +28,12 @@ impl Node {
     pub fn join(network: &Network) -> (Self, IaAddress) {
         let (host, ip) = network.world().add_host();
         (Self { network: network.clone(), ip }, IaAddress::new(&[LinkKind::Sim], host, [ip]))
+    }
+
+    /// If the network uses `ucm`: this node's mailbox, its manager's seed, and the retry limit.
+    pub fn ucm(&self) -> Option<(Mailbox, Secret, u32)> {
+        let retries = self.network.world().datagrams?.retries;
+        Some((Mailbox::new(self.network.clone(), self.ip), self.secret().ok()?, retries))
     }
 
     pub fn now(&self) -> Duration {
@@ -62,6 +69,20 @@ impl Node {
 }
 
 impl Socket {
+    pub(super) fn new(network: &Network, id: SocketId) -> Self {
+        Self { network: network.clone(), id }
+    }
+
+    /// Names it, as a queue pair.
+    pub fn details(&self) -> PairDetails {
+        PairDetails { gid: u128::from(self.id).to_le_bytes(), ..PairDetails::default() }
+    }
+
+    /// Connects it, as a queue pair, to the one with these details.
+    pub fn join(&self, peer: &PairDetails) -> io::Result<()> {
+        self.network.world().join(self.id, u128::from_le_bytes(peer.gid) as SocketId)
+    }
+
     pub fn watch(&mut self, wanted: Option<(Token, Interest)>) -> io::Result<()> {
         self.network.world().watch(self.id, wanted)
     }

@@ -5,13 +5,16 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
-use super::Faults;
+use super::datagram::Queues;
+use super::{Datagrams, Fate, Faults};
 use crate::net::{Interest, Ready, Token};
 
 pub type SocketId = u64;
 
 /// The most bytes that a stream holds unread, each way.
 const WINDOW: usize = 128 << 10;
+/// How long a queue pair takes to find that its peer is gone, as a device's probe and retries do.
+const PROBE_TIME: Duration = Duration::from_secs(6);
 /// Hosts are numbered within the prefix reserved for documentation.
 const PREFIX: u128 = 0x2001_0db8 << 96;
 
@@ -19,12 +22,19 @@ pub struct World {
     pub now: Duration,
     pub random: fastrand::Rng,
     pub doomed_connects: u32,
+    /// Present if new nodes use `ucm`.
+    pub datagrams: Option<Datagrams>,
     faults: Faults,
     serial: u64,
     hosts: BTreeMap<IpAddr, Host>,
     sockets: BTreeMap<SocketId, Socket>,
     /// By arrival time, then by the order of sending. `None` only stops the clock.
-    agenda: BTreeMap<(Duration, u64), Option<(SocketId, Packet)>>,
+    agenda: BTreeMap<(Duration, u64), Option<Delivery>>,
+}
+
+enum Delivery {
+    Packet(SocketId, Packet),
+    Datagram(IpAddr, Vec<u8>),
 }
 
 #[derive(Default)]
@@ -32,11 +42,14 @@ struct Host {
     listeners: BTreeMap<u16, SocketId>,
     /// Sockets that may be ready.
     stirred: BTreeSet<SocketId>,
+    datagrams: Queues,
     silent: bool,
 }
 
 struct Socket {
     ip: IpAddr,
+    /// Whether it stands for a queue pair.
+    pair: bool,
     watch: Option<(Token, Interest)>,
     backlog: VecDeque<SocketId>,
     peer: Option<SocketId>,
@@ -60,6 +73,7 @@ impl World {
             now: Duration::ZERO,
             random: fastrand::Rng::with_seed(seed),
             doomed_connects: 0,
+            datagrams: None,
             faults,
             serial: 0,
             hosts: BTreeMap::new(),
@@ -82,19 +96,34 @@ impl World {
     pub fn advance(&mut self) -> bool {
         let Some(((time, _), delivery)) = self.agenda.pop_first() else { return false };
         self.now = time;
-        if let Some((id, packet)) = delivery {
-            self.deliver(id, packet);
+        match delivery {
+            Some(Delivery::Packet(id, packet)) => self.deliver(id, packet),
+            Some(Delivery::Datagram(ip, datagram)) if !self.host(ip).silent => self.datagrams_of(ip).deliver(datagram),
+            _ => {}
         }
         true
     }
 
+    pub fn advance_through(&mut self, span: Duration) -> bool {
+        let advanced = self.advance();
+        let end = self.now + span;
+        while self.agenda.first_key_value().is_some_and(|((time, _), _)| *time <= end) {
+            self.advance();
+        }
+        advanced
+    }
+
     pub fn silence(&mut self, ip: IpAddr) {
         self.host(ip).silent = true;
+        let pairs = self.sockets.iter().filter(|(_, socket)| socket.pair && socket.ip == ip);
+        let ends: Vec<_> = pairs.filter_map(|(id, socket)| Some([*id, socket.peer?])).flatten().collect();
+        ends.into_iter().for_each(|id| self.orphan(id));
     }
 
     pub fn kill(&mut self, ip: IpAddr) {
         let doomed: Vec<_> = self.sockets.iter().filter(|(_, socket)| socket.ip == ip).map(|(id, _)| *id).collect();
         doomed.into_iter().for_each(|id| self.close(id));
+        self.datagrams_of(ip).close();
     }
 
     pub fn reset_random_stream(&mut self) -> bool {
@@ -132,6 +161,42 @@ impl World {
         id
     }
 
+    pub fn open_pair(&mut self, ip: IpAddr) -> SocketId {
+        let id = self.open(ip, None);
+        self.sockets.entry(id).and_modify(|socket| socket.pair = true);
+        id
+    }
+
+    pub fn join(&mut self, id: SocketId, peer: SocketId) -> io::Result<()> {
+        self.socket(id)?.peer = Some(peer);
+        if self.sockets.get(&peer).is_none_or(|peer| self.hosts[&peer.ip].silent) {
+            self.orphan(id);
+        }
+        Ok(())
+    }
+
+    pub fn datagrams_of(&mut self, ip: IpAddr) -> &mut Queues {
+        &mut self.host(ip).datagrams
+    }
+
+    pub fn send_datagram(&mut self, from: IpAddr, to: IpAddr, datagram: Vec<u8>) -> io::Result<()> {
+        let Datagrams { loss_rate, duplication_rate, max_delay, .. } = self.datagrams.unwrap_or_default();
+        let Host { datagrams: queues, silent, .. } = self.host(from);
+        let copies = match queues.fates.pop_front() {
+            Some(Fate::Refused) => return Err(ErrorKind::NetworkDown.into()),
+            Some(Fate::Lost) => 0,
+            _ if *silent || queues.closed => 0,
+            _ => 1 + usize::from(self.random.f64() < duplication_rate),
+        };
+        for copy in std::iter::repeat_n(datagram, copies) {
+            if self.random.f64() >= loss_rate {
+                let arrival = self.now + max_delay.mul_f64(self.random.f64());
+                self.schedule(arrival, Delivery::Datagram(to, copy));
+            }
+        }
+        Ok(())
+    }
+
     pub fn accept(&mut self, id: SocketId) -> io::Result<SocketId> {
         self.sockets.get_mut(&id).and_then(|socket| socket.backlog.pop_front()).ok_or(ErrorKind::WouldBlock.into())
     }
@@ -144,6 +209,8 @@ impl World {
 
     pub fn ready(&mut self, ip: IpAddr, ready: &mut Vec<Ready>) {
         let Some(host) = self.hosts.get_mut(&ip) else { return };
+        let mail = Ready { token: Token::Mailbox, readable: true, writable: false };
+        ready.extend((!host.datagrams.arrived.is_empty()).then_some(mail));
         host.stirred.retain(|id| {
             let Some(socket @ &Socket { watch: Some((token, interest)), .. }) = self.sockets.get(id) else {
                 return false;
@@ -186,13 +253,23 @@ impl World {
             bytes.extend_from_slice(&slice[..slice.len().min(len - bytes.len())]);
         }
         self.socket(id)?.unread += len;
+        // A device's send is done only once the peer's has the bytes, so no datagram sent afterwards overtakes them.
+        // Only the news of them is delayed.
+        let heard = |ip| !self.hosts[&ip].silent;
+        if let Some(reader) = self.sockets.get_mut(&peer)
+            && (reader.pair && reader.end.is_none() && heard(ip) && heard(reader.ip))
+        {
+            reader.inbox.extend(bytes.drain(..));
+        }
         self.post(ip, peer, Packet::Bytes(bytes));
         Ok(len)
     }
 
     pub fn finish(&mut self, id: SocketId) {
-        if let Some(&Socket { ip, peer: Some(peer), .. }) = self.sockets.get(&id) {
-            self.post(ip, peer, Packet::End(Ok(())));
+        match self.sockets.get(&id) {
+            Some(&Socket { pair: true, peer: Some(peer), .. }) => self.orphan(peer),
+            Some(&Socket { ip, peer: Some(peer), .. }) => self.post(ip, peer, Packet::End(Ok(()))),
+            _ => {}
         }
     }
 
@@ -207,7 +284,8 @@ impl World {
     fn open(&mut self, ip: IpAddr, peer: Option<SocketId>) -> SocketId {
         self.serial += 1;
         let (backlog, inbox) = Default::default();
-        let socket = Socket { ip, watch: None, backlog, peer, inbox, unread: 0, last_arrival: self.now, end: None };
+        let socket =
+            Socket { ip, pair: false, watch: None, backlog, peer, inbox, unread: 0, last_arrival: self.now, end: None };
         self.sockets.insert(self.serial, socket);
         self.serial
     }
@@ -218,9 +296,21 @@ impl World {
             && let Some(socket) = self.sockets.get_mut(&to)
         {
             socket.last_arrival = socket.last_arrival.max(arrival);
-            self.serial += 1;
-            self.agenda.insert((socket.last_arrival, self.serial), Some((to, packet)));
+            let arrival = socket.last_arrival;
+            self.schedule(arrival, Delivery::Packet(to, packet));
         }
+    }
+
+    /// The peer of the queue pair `id` is gone.
+    fn orphan(&mut self, id: SocketId) {
+        if self.sockets.contains_key(&id) {
+            self.schedule(self.now + PROBE_TIME, Delivery::Packet(id, Packet::End(Err(ErrorKind::TimedOut))));
+        }
+    }
+
+    fn schedule(&mut self, arrival: Duration, delivery: Delivery) {
+        self.serial += 1;
+        self.agenda.insert((arrival, self.serial), Some(delivery));
     }
 
     fn deliver(&mut self, id: SocketId, packet: Packet) {

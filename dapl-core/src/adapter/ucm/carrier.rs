@@ -1,0 +1,116 @@
+//! What the datagram manager runs on: an RDMA device, or a simulation of one.
+
+use crate::link::{Commons, PairDetails, Pipe};
+use crate::station::Station;
+use crate::{Error, LinkKind};
+
+use super::super::{Adapter, EpId};
+#[cfg(feature = "verbs")]
+use crate::link::verbs;
+#[cfg(feature = "sim")]
+use crate::{link::stream::StreamPipe, net::Token, sim};
+
+/// The one datagram queue pair.
+pub(in crate::adapter) enum Mailbox {
+    #[cfg(feature = "verbs")]
+    Verbs(Box<verbs::Mailbox>),
+    #[cfg(feature = "sim")]
+    Sim(sim::Mailbox),
+}
+
+/// The reliable queue pair of a connection that is not yet open.
+pub(super) enum Pair {
+    #[cfg(feature = "verbs")]
+    Verbs(verbs::Pair),
+    #[cfg(feature = "sim")]
+    Sim(sim::Socket),
+}
+
+#[cfg(feature = "verbs")]
+fn device(commons: &Commons) -> Result<&verbs::Device, Error> {
+    commons.device.as_deref().ok_or(Error::InvalidState("the adapter has no RDMA device"))
+}
+
+impl Mailbox {
+    pub fn station(&self) -> Station {
+        match *self {
+            #[cfg(feature = "verbs")]
+            Self::Verbs(ref mailbox) => mailbox.station(),
+            #[cfg(feature = "sim")]
+            Self::Sim(ref mailbox) => mailbox.station(),
+        }
+    }
+
+    /// The length of the longest datagram.
+    pub(super) fn longest(&self) -> usize {
+        match *self {
+            #[cfg(feature = "verbs")]
+            Self::Verbs(ref mailbox) => mailbox.longest(),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => usize::MAX,
+        }
+    }
+
+    #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+    pub(super) fn send(&mut self, commons: &Commons, to: &Station, datagram: Vec<u8>) -> Result<(), Error> {
+        match *self {
+            #[cfg(feature = "verbs")]
+            Self::Verbs(ref mut mailbox) => mailbox.send(device(commons)?, to, datagram),
+            #[cfg(feature = "sim")]
+            Self::Sim(ref mut mailbox) => mailbox.send(to, datagram).map_err(Error::system("send a datagram")),
+        }
+    }
+
+    pub(super) fn receive(&mut self, take: impl FnMut(&[u8])) {
+        match *self {
+            #[cfg(feature = "verbs")]
+            Self::Verbs(ref mut mailbox) => mailbox.receive(take),
+            #[cfg(feature = "sim")]
+            Self::Sim(ref mut mailbox) => mailbox.receive(take),
+        }
+    }
+}
+
+impl Pair {
+    pub fn new(adapter: &mut Adapter, ep: EpId) -> Result<Self, Error> {
+        match adapter.ucm()?.mailbox {
+            #[cfg(feature = "verbs")]
+            Mailbox::Verbs(_) => adapter.create_pair(ep).map(Self::Verbs),
+            #[cfg(feature = "sim")]
+            Mailbox::Sim(ref mailbox) => Ok(Self::Sim(mailbox.create_pair())),
+        }
+    }
+
+    pub fn details(&self) -> PairDetails {
+        match *self {
+            #[cfg(feature = "verbs")]
+            Self::Verbs(ref pair) => pair.details(),
+            #[cfg(feature = "sim")]
+            Self::Sim(ref pair) => pair.details(),
+        }
+    }
+
+    #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+    pub fn connect(&mut self, commons: &Commons, peer: &PairDetails) -> Result<(), Error> {
+        match *self {
+            #[cfg(feature = "verbs")]
+            Self::Verbs(ref mut pair) => pair.connect(device(commons)?, peer),
+            #[cfg(feature = "sim")]
+            Self::Sim(ref pair) => pair.join(peer).map_err(Error::system("connect a queue pair")),
+        }
+    }
+
+    #[cfg_attr(not(feature = "sim"), expect(unused_variables))]
+    pub fn into_pipe(self, ep: EpId) -> (LinkKind, Pipe) {
+        match self {
+            #[cfg(feature = "verbs")]
+            Self::Verbs(pair) => (LinkKind::Verbs, Pipe::Verbs(Box::new(verbs::VerbsPipe::new(pair)))),
+            #[cfg(feature = "sim")]
+            Self::Sim(mut pair) => {
+                // It fails only on a node that was killed.
+                let _ = pair.watch(Some((Token::Endpoint(ep), crate::net::Interest::Read)));
+                (LinkKind::Sim, Pipe::Stream(StreamPipe::new(pair.into(), Token::Endpoint(ep), &[])))
+            }
+        }
+    }
+}

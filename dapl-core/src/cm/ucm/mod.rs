@@ -1,0 +1,91 @@
+//! The datagram connection manager: one unreliable queue pair serves every peer.
+//!
+//! ```text
+//! Requester                                    Listener
+//!   Hello                               ->
+//!                                       <-     Challenge (ticket)
+//!   Request (ticket, details, data)     ->
+//!                                       <-     Deciding, to a repeated request
+//!                                       <-     Reply (details, data) | Reject (data) | Refuse (reason)
+//!   Ready                               ->
+//!
+//!   DisconnectRequest                  <->     DisconnectReply       either side begins; reliable service only
+//! ```
+//!
+//! Whoever awaits an answer repeats itself, with back-off, up to the retry limit. `Deciding` starts the count again,
+//! so a slow consumer is not taken for a dead one.
+//!
+//! A ticket is the listener's time, so it costs no state. A request counts only while its ticket is younger than the
+//! time-wait in which a finished connection is remembered. No copy of a request, however late, reaches the consumer.
+//!
+//! Every message carries a proof of the service point's secret, but for the two that answer what matches nothing:
+//! `Absent` and `DisconnectReply`. Those are believed for the random id that they echo.
+
+mod backoff;
+mod connection;
+mod manager;
+mod wire;
+
+use std::time::Duration;
+
+pub(crate) use manager::Manager;
+pub(crate) use wire::OVERHEAD;
+
+use crate::link::PairDetails;
+use crate::station::Station;
+use crate::{ConnectionEvent, Secret};
+
+/// Names one side of a connection, here and on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Id(u64);
+
+impl Id {
+    /// Stands for an id that is not known yet.
+    const NONE: Self = Self(0);
+}
+
+/// What kind of endpoint asks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Service {
+    Reliable,
+    /// The handshake only resolves an address, and nothing is left to disconnect.
+    Datagram,
+}
+
+/// What one side tells the other in a request or a reply.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Offer {
+    pub details: PairDetails,
+    /// At most `MAX_PRIVATE_DATA` bytes.
+    pub private_data: Vec<u8>,
+}
+
+/// A connection to ask for.
+pub(crate) struct Call {
+    pub station: Station,
+    pub qualifier: u16,
+    pub secret: Option<Secret>,
+    pub service: Service,
+    pub offer: Offer,
+    pub timeout: Option<Duration>,
+}
+
+/// What the adapter must do.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    /// Send a datagram. If that cannot work, tell [`Manager::send_failed`] of the connection, if it has one.
+    Send { id: Option<Id>, to: Station, datagram: Vec<u8> },
+    /// Tell the consumer of a request, and then call [`Manager::accept`], `reject` or `refuse`.
+    Requested { id: Id, qualifier: u16, service: Service, offer: Offer },
+    /// The listener accepted. Ready the queue pair, and then call [`Manager::confirm`], or `release` if that failed.
+    Accepted(Id, Offer),
+    /// The requester confirmed the accept.
+    Established(Id),
+    /// The handshake came to nothing. The id needs no release.
+    Failed(Id, ConnectionEvent),
+    /// The peer ended an established connection. The id needs no release.
+    Disconnected(Id),
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,129 @@
+//! A datagram: a header, private data, and a proof of both.
+
+use zerocopy::little_endian::{U16, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::{Id, Service};
+use crate::MAX_PRIVATE_DATA;
+use crate::cm::proof::{Key, MAGIC, Proof, VERSION, check_preamble};
+use crate::link::PairDetails;
+use crate::station::Station;
+
+/// The length of a datagram with no private data.
+pub(crate) const OVERHEAD: usize = size_of::<Envelope>() + size_of::<Terms>() + size_of::<Proof>();
+pub(super) const MAX_DATAGRAM: usize = OVERHEAD + MAX_PRIVATE_DATA;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Hello,
+    /// No service point, or no connection, matches what was sent.
+    Absent,
+    Challenge,
+    Request,
+    Deciding,
+    Reply,
+    Reject,
+    Refuse,
+    Ready,
+    DisconnectRequest,
+    DisconnectReply,
+}
+
+impl Kind {
+    fn from_byte(byte: u8) -> Option<Self> {
+        use Kind::*;
+        let handshake = [Hello, Absent, Challenge, Request, Deciding, Reply, Reject, Refuse, Ready];
+        handshake.into_iter().chain([DisconnectRequest, DisconnectReply]).find(|kind| *kind as u8 == byte)
+    }
+}
+
+/// The same in every version, as are the numbers of `Hello` and `Absent`, so that a mismatch can be reported.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Envelope {
+    magic: [u8; 4],
+    version: u8,
+    kind: u8,
+    from: U64,
+    to: U64,
+    /// A completion does not tell a sender's whole address on every fabric.
+    sender: Station,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Terms {
+    service: u8,
+    qualifier: U16,
+    ticket: U64,
+    details: PairDetails,
+}
+
+/// A datagram's meaning. Fields that its kind has no use for are zero.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Message<'a> {
+    pub kind: Kind,
+    pub from: Id,
+    pub to: Id,
+    pub sender: Station,
+    pub service: Service,
+    pub qualifier: u16,
+    pub ticket: u64,
+    pub details: PairDetails,
+    pub private_data: &'a [u8],
+}
+
+/// A datagram that is well formed, and not yet believed.
+pub(super) struct Received<'a> {
+    pub message: Message<'a>,
+    covered: &'a [u8],
+    proof: &'a Proof,
+}
+
+pub(super) enum Unreadable {
+    Junk,
+    /// Its envelope, and the complaint.
+    OtherVersion(Box<Message<'static>>, String),
+}
+
+impl Message<'_> {
+    pub fn new(kind: Kind, sender: Station, from: Id, to: Id) -> Self {
+        let (qualifier, ticket, details, private_data) = Default::default();
+        Self { kind, from, to, sender, service: Service::Reliable, qualifier, ticket, details, private_data }
+    }
+
+    /// Without a key the proof is blank.
+    pub fn encode(&self, key: Option<&Key>) -> Vec<u8> {
+        let Self { kind, from, to, sender, service, qualifier, ticket, details, private_data } = *self;
+        let envelope =
+            Envelope { magic: MAGIC, version: VERSION, kind: kind as u8, from: from.0.into(), to: to.0.into(), sender };
+        let terms = Terms { service: service as u8, qualifier: qualifier.into(), ticket: ticket.into(), details };
+        let mut datagram = [envelope.as_bytes(), terms.as_bytes(), private_data, &Proof::default()].concat();
+        if let Some((key, (covered, proof))) = key.zip(datagram.split_last_chunk_mut()) {
+            *proof = key.prove(&[covered]);
+        }
+        datagram
+    }
+}
+
+impl<'a> Received<'a> {
+    pub fn parse(datagram: &'a [u8]) -> Result<Self, Unreadable> {
+        let (envelope, _) = Envelope::ref_from_prefix(datagram).map_err(|_| Unreadable::Junk)?;
+        let kind = Kind::from_byte(envelope.kind).filter(|_| envelope.magic == MAGIC).ok_or(Unreadable::Junk)?;
+        let bare = Message::new(kind, envelope.sender, Id(envelope.from.get()), Id(envelope.to.get()));
+        check_preamble(datagram).map_err(|why| Unreadable::OtherVersion(Box::new(bare), why))?;
+        Self::parse_rest(bare, datagram).ok_or(Unreadable::Junk)
+    }
+
+    fn parse_rest(bare: Message<'a>, datagram: &'a [u8]) -> Option<Self> {
+        let (covered, proof) = datagram.split_last_chunk().filter(|_| datagram.len() <= MAX_DATAGRAM)?;
+        let (terms, private_data) = Terms::ref_from_prefix(covered.get(size_of::<Envelope>()..)?).ok()?;
+        let service = *[Service::Reliable, Service::Datagram].get(usize::from(terms.service))?;
+        let (qualifier, ticket, details) = (terms.qualifier.get(), terms.ticket.get(), terms.details);
+        Some(Self { message: Message { service, qualifier, ticket, details, private_data, ..bare }, covered, proof })
+    }
+
+    pub fn is_proved_by(&self, key: &Key) -> bool {
+        key.verify(&[self.covered], self.proof)
+    }
+}

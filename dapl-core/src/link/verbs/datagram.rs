@@ -1,0 +1,110 @@
+//! Unreliable datagram queue pairs, and the address handles that their sends name.
+
+use std::sync::Arc;
+use std::{io, ptr};
+
+use rdma_mummy_sys::*;
+
+use super::Port;
+use super::memory::Zone;
+use super::object::{Object, Parent, check, zeroed};
+use crate::Error;
+use crate::station::Station;
+
+/// Every receive begins with room for a global routing header, whether one came or not.
+pub(crate) const GRH_LEN: usize = 40;
+
+/// The path to a port. It must outlive the sends that name it.
+pub(crate) struct AddressHandle(Object<ibv_ah>);
+
+impl AddressHandle {
+    /// On RoCE the kernel looks up the next hop, which for a host that is down takes a second and times out.
+    pub fn new(port: &Port, zone: &Arc<Zone>, to: &Station) -> Result<Self, Error> {
+        let action = "find a path to the peer's RDMA port (see HAWSER_DEVICE and HAWSER_GID_INDEX)";
+        // SAFETY: the domain is alive, and is kept so.
+        unsafe {
+            let raw = ibv_create_ah(zone.domain.raw(), &mut port.path_to(to.gid, to.lid.get()));
+            Object::new(action, raw, ibv_destroy_ah, &[zone.clone() as _]).map(Self)
+        }
+    }
+}
+
+/// A UD queue pair that is ready to send. All its work is signalled.
+pub(crate) struct DatagramPair {
+    queue_pair: Object<ibv_qp>,
+    station: Station,
+    qkey: u32,
+}
+
+impl DatagramPair {
+    /// It hears only senders with the same `qkey`, whose top bit is clear. `memory` is kept until it is destroyed.
+    pub fn new(
+        port: &Port,
+        zone: &Arc<Zone>,
+        completions: &Arc<Object<ibv_cq>>,
+        cap: ibv_qp_cap,
+        qkey: u32,
+        memory: &[Parent],
+    ) -> Result<Self, Error> {
+        use ibv_qp_attr_mask as Field;
+        let (send_cq, recv_cq, qp_type) = (completions.raw(), completions.raw(), ibv_qp_type::IBV_QPT_UD);
+        let parents = [&[zone.clone() as Parent, completions.clone()], memory].concat();
+        // SAFETY: the domain and the queue are alive, and are kept so.
+        let queue_pair = unsafe {
+            let mut wanted = ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, sq_sig_all: 1, ..zeroed() };
+            let raw = ibv_create_qp(zone.domain.raw(), &mut wanted);
+            Object::new("create a datagram queue pair", raw, ibv_destroy_qp, &parents)?
+        };
+        let station = Station::new(port.gid.octets(), port.lid, queue_pair.field(|queue_pair| queue_pair.qp_num));
+        let pair = Self { queue_pair, station, qkey };
+        let steps = [
+            (ibv_qp_state::IBV_QPS_INIT, Field::IBV_QP_PKEY_INDEX | Field::IBV_QP_PORT | Field::IBV_QP_QKEY),
+            (ibv_qp_state::IBV_QPS_RTR, Field(0)),
+            (ibv_qp_state::IBV_QPS_RTS, Field::IBV_QP_SQ_PSN),
+        ];
+        for (qp_state, fields) in steps {
+            let (pkey_index, port_num) = (port.pkey_index, port.number);
+            // SAFETY: plain data.
+            let attributes = ibv_qp_attr { qp_state, pkey_index, port_num, qkey, ..unsafe { zeroed() } };
+            pair.modify(attributes, fields).map_err(Error::system("start a datagram queue pair"))?;
+        }
+        Ok(pair)
+    }
+
+    pub fn station(&self) -> Station {
+        self.station
+    }
+
+    /// # Safety
+    /// `source` stays registered and unchanged, and `path` alive, until the completion with this `id`.
+    pub unsafe fn send(&self, id: u64, source: &mut [ibv_sge], path: &AddressHandle, qpn: u32) -> io::Result<()> {
+        let wr = wr_t { ud: ud_t { ah: path.0.raw(), remote_qpn: qpn, remote_qkey: self.qkey } };
+        let (sg_list, num_sge, opcode) = (source.as_mut_ptr(), source.len() as i32, ibv_wr_opcode::IBV_WR_SEND);
+        // SAFETY: the request is plain data that lives through the call, and the caller vouches for the rest.
+        check(unsafe {
+            let mut request = ibv_send_wr { wr_id: id, sg_list, num_sge, opcode, wr, ..zeroed() };
+            ibv_post_send(self.queue_pair.raw(), &mut request, &mut ptr::null_mut())
+        })
+    }
+
+    /// # Safety
+    /// `destination` stays registered, and nothing else uses it, until the completion with this `id`.
+    pub unsafe fn post_receive(&self, id: u64, destination: &mut [ibv_sge]) -> io::Result<()> {
+        let (sg_list, num_sge) = (destination.as_mut_ptr(), destination.len() as i32);
+        let mut request = ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list, num_sge };
+        // SAFETY: the request lives through the call, and the caller vouches for the memory.
+        check(unsafe { ibv_post_recv(self.queue_pair.raw(), &mut request, &mut ptr::null_mut()) })
+    }
+
+    /// A send that fails stops the send queue, for every peer, until this is called.
+    pub fn resume(&self) -> io::Result<()> {
+        // SAFETY: plain data.
+        self.modify(ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_RTS, ..unsafe { zeroed() } }, ibv_qp_attr_mask(0))
+    }
+
+    fn modify(&self, mut attributes: ibv_qp_attr, fields: ibv_qp_attr_mask) -> io::Result<()> {
+        let fields = (fields | ibv_qp_attr_mask::IBV_QP_STATE).0 as i32;
+        // SAFETY: the queue pair is alive, and the attributes are plain data.
+        check(unsafe { ibv_modify_qp(self.queue_pair.raw(), &mut attributes, fields) })
+    }
+}

@@ -1,0 +1,223 @@
+//! A datagram queue pair for short messages, with its own buffers and completion queue.
+
+use std::collections::{HashMap, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{ptr, slice, thread};
+
+use memmap2::MmapRaw;
+use rdma_mummy_sys::*;
+
+use super::Device;
+use super::datagram::{AddressHandle, DatagramPair, GRH_LEN};
+use super::events::CompletionQueue;
+use super::memory::{Registration, Zone};
+use super::object::zeroed;
+use super::slots::{RECEIVE, map_buffers};
+use crate::Error;
+use crate::station::Station;
+
+/// "HWCM". Whatever else comes to have a stale station's number then never sees these datagrams.
+const QKEY: u32 = 0x4857_434d;
+const SLOT: usize = 512;
+const MOST_RECEIVES: usize = 512;
+const RECEIVES_PER_SEND: usize = 8;
+/// Datagrams that wait for a send slot. More are dropped, and their senders repeat them.
+const MOST_WAITING: usize = 1 << 14;
+const MOST_PATHS: usize = 1 << 12;
+/// How long the last datagrams have to leave. It waits for the local device only.
+const LINGER: Duration = Duration::from_millis(100);
+
+pub(crate) struct Mailbox {
+    /// Dropped before the paths that its sends name.
+    pair: DatagramPair,
+    zone: Arc<Zone>,
+    completions: CompletionQueue,
+    /// The send slots, and then the receive slots.
+    memory: Arc<MmapRaw>,
+    registration: Arc<Registration>,
+    longest: usize,
+    /// For each send slot, the path of the datagram in it.
+    sending: Vec<Option<Arc<AddressHandle>>>,
+    waiting: VecDeque<Letter>,
+    /// By GID and LID, so the ranks of a host share one.
+    paths: HashMap<([u8; 16], u16), Arc<AddressHandle>>,
+    /// The slots and lengths of datagrams that are polled and not yet taken.
+    arrived: VecDeque<(usize, usize)>,
+}
+
+struct Letter {
+    path: Arc<AddressHandle>,
+    qpn: u32,
+    datagram: Vec<u8>,
+}
+
+impl Mailbox {
+    pub fn open(device: &mut Device) -> Result<Self, Error> {
+        let (zone, port) = (device.zone(0)?, &device.port);
+        let lockable = rustix::process::getrlimit(rustix::process::Resource::Memlock).current.unwrap_or(u64::MAX);
+        let receives = (lockable as usize / 8 / SLOT).clamp(1, MOST_RECEIVES).min(port.limits.max_qp_wr as usize);
+        let sends = receives.div_ceil(RECEIVES_PER_SEND);
+        let memory = map_buffers((sends + receives) * SLOT)?;
+        let registration = Arc::new(Registration::of_buffers(&zone.domain, &memory)?);
+        let completions = CompletionQueue::new(port, sends + receives)?;
+        let (max_send_wr, max_recv_wr) = (sends as u32, receives as u32);
+        let cap = ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
+        let pair = DatagramPair::new(port, &zone, &completions.queue, cap, QKEY, &[registration.clone() as _])?;
+        let (longest, sending) = ((SLOT - GRH_LEN).min(128 << port.mtu), vec![None; sends]);
+        let (waiting, paths, arrived) = Default::default();
+        let mailbox = Self { pair, zone, completions, memory, registration, longest, sending, waiting, paths, arrived };
+        mailbox.completions.arm();
+        (sends..sends + receives).try_for_each(|slot| mailbox.post_receive(slot))?;
+        Ok(mailbox)
+    }
+
+    pub fn station(&self) -> Station {
+        self.pair.station()
+    }
+
+    /// The length of the longest datagram.
+    pub fn longest(&self) -> usize {
+        self.longest
+    }
+
+    /// Readable when there is something for [`receive`](Self::receive) to do.
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.completions.file.as_fd()
+    }
+
+    /// A full send queue only delays the datagram.
+    pub fn send(&mut self, device: &Device, to: &Station, datagram: Vec<u8>) -> Result<(), Error> {
+        if datagram.len() > self.longest {
+            return Err(Error::InvalidParameter(format!("a datagram holds at most {} bytes", self.longest)));
+        }
+        let letter = Letter { path: self.path(device, to)?, qpn: to.qpn(), datagram };
+        if self.free_slot().is_none() {
+            self.reap();
+        }
+        match self.free_slot() {
+            Some(slot) => return self.post_send(slot, letter),
+            None if self.waiting.len() < MOST_WAITING => self.waiting.push_back(letter),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Gives `take` each datagram that has come, and sends those that were waiting.
+    pub fn receive(&mut self, mut take: impl FnMut(&[u8])) {
+        self.completions.acknowledge();
+        // A queue that cannot be armed has failed, and a device event says so.
+        self.completions.arm();
+        self.reap();
+        while let Some((slot, len)) = self.arrived.pop_front() {
+            // SAFETY: the device has given the slot back, and the length is within it.
+            let received = unsafe { slice::from_raw_parts(self.start(slot), len.min(SLOT)) };
+            received.get(GRH_LEN..).into_iter().for_each(&mut take);
+            if let Err(error) = self.post_receive(slot) {
+                tracing::warn!("{error}");
+            }
+        }
+    }
+
+    fn path(&mut self, device: &Device, to: &Station) -> Result<Arc<AddressHandle>, Error> {
+        let port = (to.gid, to.lid.get());
+        if let Some(path) = self.paths.get(&port) {
+            return Ok(Arc::clone(path));
+        }
+        if self.paths.len() >= MOST_PATHS {
+            self.paths.clear();
+        }
+        let path = Arc::new(AddressHandle::new(&device.port, &self.zone, to)?);
+        Ok(Arc::clone(self.paths.entry(port).or_insert(path)))
+    }
+
+    /// Empties the completion queue, and fills the send slots that this frees. Whatever it finds has made `file`
+    /// readable, unless `receive` is the caller.
+    fn reap(&mut self) {
+        // SAFETY: plain data.
+        let mut completion: ibv_wc = unsafe { zeroed() };
+        // SAFETY: the queue is alive, and there is room for the one completion that is asked for.
+        while unsafe { ibv_poll_cq(self.completions.queue.raw(), 1, &mut completion) } == 1 {
+            let slot = (completion.wr_id & !RECEIVE) as usize;
+            match (completion.wr_id & RECEIVE != 0, completion.status) {
+                (true, ibv_wc_status::IBV_WC_SUCCESS) => self.arrived.push_back((slot, completion.byte_len as usize)),
+                // The queue pair is dead, and would flush the slot again for ever.
+                (true, ibv_wc_status::IBV_WC_WR_FLUSH_ERR) => {}
+                (true, _) => self.arrived.push_back((slot, 0)),
+                (false, ibv_wc_status::IBV_WC_SUCCESS | ibv_wc_status::IBV_WC_WR_FLUSH_ERR) => {
+                    self.sending[slot] = None
+                }
+                (false, status) => {
+                    self.sending[slot] = None;
+                    let (vendor, resumed) = (completion.vendor_err, self.pair.resume());
+                    tracing::warn!("a datagram failed: status {status}, vendor code {vendor:#x}; resumed: {resumed:?}");
+                }
+            }
+        }
+        while let Some(slot) = self.free_slot()
+            && let Some(letter) = self.waiting.pop_front()
+        {
+            if let Err(error) = self.post_send(slot, letter) {
+                tracing::debug!("{error}");
+            }
+        }
+    }
+
+    fn free_slot(&self) -> Option<usize> {
+        self.sending.iter().position(Option::is_none)
+    }
+
+    fn post_send(&mut self, slot: usize, Letter { path, qpn, datagram }: Letter) -> Result<(), Error> {
+        let mut source = [self.registration.place(self.start(slot), datagram.len())];
+        // SAFETY: the slot is free and long enough. It and the path are kept until the send completes.
+        unsafe {
+            ptr::copy_nonoverlapping(datagram.as_ptr(), self.start(slot), datagram.len());
+            self.pair.send(slot as u64, &mut source, &path, qpn).map_err(Error::system("send a datagram"))?;
+        }
+        self.sending[slot] = Some(path);
+        Ok(())
+    }
+
+    fn post_receive(&self, slot: usize) -> Result<(), Error> {
+        let mut destination = [self.registration.place(self.start(slot), SLOT)];
+        // SAFETY: the queue pair keeps the memory, and the slot is not read until it completes.
+        unsafe { self.pair.post_receive(RECEIVE | slot as u64, &mut destination) }
+            .map_err(Error::system("post a receive for datagrams"))
+    }
+
+    fn start(&self, slot: usize) -> *mut u8 {
+        self.memory.as_mut_ptr().wrapping_add(slot * SLOT)
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        let deadline = Instant::now() + LINGER;
+        while self.sending.iter().any(Option::is_some) && Instant::now() < deadline {
+            self.reap();
+            thread::yield_now();
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test-verbs"]
+fn a_burst_longer_than_the_send_queue_arrives_whole() {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+    let mut device = Device::open(&Default::default()).unwrap();
+    let mut mailbox = Mailbox::open(&mut device).unwrap();
+    let sent: Vec<_> = (0..4 * mailbox.sending.len()).map(|index| vec![index as u8; mailbox.longest()]).collect();
+    for datagram in &sent {
+        mailbox.send(&device, &mailbox.station(), datagram.clone()).unwrap();
+    }
+    let mut received = Vec::new();
+    while received.len() < sent.len() {
+        let limit = Timespec { tv_sec: 30, tv_nsec: 0 };
+        assert_eq!(poll(&mut [PollFd::new(&mailbox.file(), PollFlags::IN)], Some(&limit)), Ok(1), "no wake-up");
+        mailbox.receive(|datagram| received.push(datagram.to_vec()));
+    }
+    assert_eq!(received, sent);
+    assert!(mailbox.send(&device, &mailbox.station(), vec![0; mailbox.longest() + 1]).is_err());
+}
