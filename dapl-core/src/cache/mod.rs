@@ -127,7 +127,7 @@ impl<R: Registrar> Cache<R> {
     pub fn with_room<T>(&mut self, len: usize, mut pin: impl FnMut(&mut R) -> Result<T, Error>) -> Result<T, Error> {
         loop {
             match pin(&mut self.registrar) {
-                Err(error) if self.make_room(len, &error) => {}
+                Err(error) if self.evict_for(len, &error) => {}
                 result => return result,
             }
         }
@@ -135,7 +135,7 @@ impl<R: Registrar> Cache<R> {
 
     /// Evicts `len` bytes, or as many as it can, if that may cure `error`. True if another try is worth while.
     #[cold]
-    pub fn make_room(&mut self, len: usize, error: &Error) -> bool {
+    pub fn evict_for(&mut self, len: usize, error: &Error) -> bool {
         let mut freed = 0;
         if limit::may_explain(error) && LockLimit::current().admits(len) {
             while freed < len.max(1)

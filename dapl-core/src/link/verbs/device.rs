@@ -42,7 +42,7 @@ impl Device {
         let count = receive_count(&port.limits);
         let sends = Slots::new(count / 2)?;
         let home = Zone::new(&port, &sends, HOME)?;
-        let receives = Receives::new(&home, count)?;
+        let receives = Receives::new(count);
         let completions = CompletionQueue::new(&port, count + 8 * SEND_DEPTH)?;
         let events = DeviceEvents::new(&port)?;
         let memory = Memory::new(&port, home);
@@ -57,29 +57,36 @@ impl Device {
 
     /// A queue pair for `ep`, ready to be connected.
     pub fn create_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Pair, Error> {
-        self.bury();
         loop {
             match self.try_create_pair(ep, zone, reads) {
-                // A card's queues count as locked memory.
-                Err(error) if self.memory.cache.make_room(0, &error) => {}
+                // Its queues count as locked memory.
+                Err(error) if self.memory.cache.evict_for(0, &error) => {}
                 result => return result,
             }
         }
     }
 
     fn try_create_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Pair, Error> {
+        let (zone, receives) = self.make_room(zone)?;
+        let pair = Pair::new(self, zone, &receives, reads, self.dropped.0.clone())?;
+        self.owners.insert(pair.number(), ep);
+        Ok(pair)
+    }
+
+    /// Prepares for one more queue pair in `zone`, and gives the queue that it is to receive from.
+    fn make_room(&mut self, zone: u32) -> Result<(Arc<Zone>, Arc<Object<ibv_srq>>), Error> {
+        self.bury();
+        let zone = self.zone(zone)?;
+        let receives = self.receives.queue_for(&zone)?;
         // When a queue pair fails, even its unsignalled work completes.
-        let needed = self.receives.slots.count + (self.owners.len() + 1) * SEND_DEPTH;
+        let needed = self.receives.count() + (self.owners.len() + 1) * SEND_DEPTH;
         if needed > self.completions.queue.field(|queue| queue.cqe) as usize {
             let size = (2 * needed).min(self.port.limits.max_cqe as usize).max(needed);
             // SAFETY: the queue is alive, and no other thread uses it.
             let resized = check(unsafe { ibv_resize_cq(self.completions.queue.raw(), size as i32) });
             resized.map_err(Error::system("grow the completion queue for another connection"))?;
         }
-        let zone = self.zone(zone)?;
-        let pair = Pair::new(self, zone, reads, self.dropped.0.clone())?;
-        self.owners.insert(pair.number(), ep);
-        Ok(pair)
+        Ok((zone, receives))
     }
 
     /// Registers a region of the consumer's.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::{Arc, Weak};
 
+use memmap2::MmapRaw;
 use rdma_mummy_sys::*;
 
 use super::Port;
@@ -39,7 +40,7 @@ pub(super) struct Memory {
     complained: bool,
 }
 
-/// Zone 0, which the shared receive queue is in, and which lasts as long as the device.
+/// Zone 0, which lasts as long as the device.
 pub(super) struct Home {
     zone: Arc<Zone>,
     most_regions: usize,
@@ -71,7 +72,7 @@ impl Zone {
             )
         };
         let domain = Arc::new(domain?);
-        Ok(Arc::new(Self { number, slots: Registration::of_slots(&domain, sends)?, domain }))
+        Ok(Arc::new(Self { number, slots: Registration::of_buffers(&domain, &sends.memory)?, domain }))
     }
 }
 
@@ -117,8 +118,8 @@ impl Registration {
         unsafe { Self::new(&zone.domain, start, range.len(), access, &[zone.clone() as _]) }.map(Arc::new)
     }
 
-    pub(super) fn of_slots(domain: &Arc<Object<ibv_pd>>, slots: &Slots) -> Result<Self, Error> {
-        let (memory, access) = (&slots.memory, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE);
+    pub(super) fn of_buffers(domain: &Arc<Object<ibv_pd>>, memory: &Arc<MmapRaw>) -> Result<Self, Error> {
+        let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
         // SAFETY: the memory is a parent.
         unsafe { Self::new(domain, memory.as_mut_ptr(), memory.len(), access, &[domain.clone(), memory.clone()]) }
     }
