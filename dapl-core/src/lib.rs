@@ -20,7 +20,7 @@ mod secret;
 mod settings;
 mod station;
 
-pub use adapter::{EpId, Target};
+pub use adapter::{EpId, PeerId, Target};
 pub use address::IaAddress;
 pub use dat::*;
 pub use error::Error;

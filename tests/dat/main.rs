@@ -6,6 +6,7 @@ mod harness;
 
 mod atomics;
 mod connecting;
+mod datagrams;
 mod disconnecting;
 mod dispatchers;
 mod failures;

@@ -35,6 +35,8 @@ pub(super) enum Life {
     Requesting(Attempt),
     Accepting(Attempt),
     Open(Connection),
+    #[cfg(feature = "verbs")]
+    Datagram(Box<crate::link::verbs::UdQueue>),
     Disconnected,
 }
 
@@ -71,11 +73,15 @@ impl Adapter {
 
     /// Frees an endpoint, disconnecting it abruptly. No event of it follows, so give each its own context.
     pub fn free_ep(&mut self, ep: EpId) {
+        #[cfg(feature = "verbs")]
+        self.end_datagram_ep(ep, &End::Disconnected);
         // It fails only where there is nothing to disconnect, or no way to tell the peer.
         let _ = self.disconnect(ep, Close::Abrupt);
         let Some(Endpoint { context: freed, .. }) = self.endpoints.remove(ep) else { return };
         self.commons.events.retain(|event| match *event {
-            Event::Connection { ep: subject, .. } | Event::Draining { ep: subject, .. } => subject != ep,
+            Event::Connection { ep: subject, .. }
+            | Event::Draining { ep: subject, .. }
+            | Event::Peer { ep: subject, .. } => subject != ep,
             Event::Completion { context, .. } => context != freed,
             _ => true,
         });
@@ -89,6 +95,8 @@ impl Adapter {
             Life::Accepting(_) => EpState::CompletionPending,
             Life::Open(connection) if connection.pair.is_draining() => EpState::DisconnectPending,
             Life::Open(_) => EpState::Connected,
+            #[cfg(feature = "verbs")]
+            Life::Datagram(_) => EpState::Connected,
             Life::Disconnected => EpState::Disconnected,
         })
     }
@@ -158,6 +166,8 @@ impl Adapter {
                 connection.list_if_backlogged(ep, &mut self.backlogged);
             }
             Life::Open(_) => self.try_end_connection(ep, End::Disconnected)?,
+            #[cfg(feature = "verbs")]
+            Life::Datagram(_) => {}
             Life::Disconnected => {}
         }
         Ok(())
@@ -176,6 +186,8 @@ impl Adapter {
     }
 
     pub(super) fn fail_to_connect(&mut self, ep: EpId, event: ConnectionEvent) {
+        #[cfg(feature = "verbs")]
+        let Some(event) = self.fail_proxy(ep, event) else { return };
         let endpoint = &mut self.endpoints[ep];
         endpoint.life = Life::Disconnected;
         self.commons.events.push_back(Event::Connection { context: endpoint.context, ep, event });

@@ -53,6 +53,10 @@ impl Handshake {
         matches!(self.role, Role::Answerer { psp, .. } if psp == wanted)
     }
 
+    pub fn asks_for_datagrams(&self) -> Option<bool> {
+        if let Role::Answerer { answerer, .. } = &self.role { answerer.asks_for_datagrams() } else { None }
+    }
+
     pub fn is_unproven(&self) -> bool {
         matches!(&self.role, Role::Answerer { answerer, .. } if answerer.deadline().is_some())
     }
@@ -191,7 +195,9 @@ impl Adapter {
     pub(super) fn scm_accept(&mut self, id: HandshakeId, ep: EpId, private_data: &[u8]) -> Result<(), Error> {
         self.deciding(id)?;
         #[cfg(feature = "verbs")]
-        if let Some(theirs) = self.handshakes[id].stream.as_ref().filter(|stream| stream.link.is_verbs()) {
+        if let Some(details) = self.proxy_details(ep) {
+            self.deciding(id)?.set_pair(details);
+        } else if let Some(theirs) = self.handshakes[id].stream.as_ref().filter(|stream| stream.link.is_verbs()) {
             let (theirs, mut pair) = (theirs.greeting.pair, self.create_pair(ep)?);
             pair.connect(self.device()?, &theirs)?;
             self.deciding(id)?.set_pair(pair.details());
@@ -279,7 +285,11 @@ impl Adapter {
 
     fn open_stream(&mut self, id: HandshakeId, route: Route) -> Result<Option<Box<Stream>>, Failure> {
         #[cfg(feature = "verbs")]
-        let pair = self.handshakes[id].ep.filter(|_| route.link.is_verbs()).map(|ep| self.create_pair(ep)).transpose();
+        let (pair, proxied) = {
+            let ep = self.handshakes[id].ep.filter(|_| route.link.is_verbs());
+            let proxied = ep.and_then(|ep| self.proxy_details(ep));
+            (ep.filter(|_| proxied.is_none()).map(|ep| self.create_pair(ep)).transpose(), proxied)
+        };
         #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
         let Role::Dialer { dialer, qualifier } = &mut self.handshakes[id].role else { return Ok(None) };
         #[cfg_attr(not(feature = "verbs"), expect(unused_mut))]
@@ -287,6 +297,8 @@ impl Adapter {
         #[cfg(feature = "verbs")]
         if let Some(pair) = pair.map_err(|error| Failure::Unusable(error.to_string()))? {
             dialer.set_pair(stream.pair.insert(pair).details());
+        } else if let Some(details) = proxied {
+            dialer.set_pair(details);
         }
         Ok(Some(stream))
     }
@@ -327,6 +339,10 @@ impl Adapter {
             return;
         }
         let Some(Handshake { role, stream: Some(stream), .. }) = self.handshakes.remove(id) else { return };
+        #[cfg(feature = "verbs")]
+        if self.proxy_details(ep).is_some() {
+            return self.finish_proxy(ep, &stream.greeting.pair, private_data);
+        }
         let link = stream.link;
         let (local, remote) = stream.socket.ports().unwrap_or_default();
         self.endpoints[ep].qualifiers = match role {

@@ -57,7 +57,9 @@ impl Adapter {
     ) -> Result<(), Error> {
         check_private_data(private_data)?;
         self.check_unconnected(ep)?;
-        match self.address.routes_to(&target.address, &self.links) {
+        let is_proxy = self.proxy_details(ep).is_some();
+        let links: Vec<_> = self.links.iter().copied().filter(|link| link.is_verbs() || !is_proxy).collect();
+        match self.address.routes_to(&target.address, &links) {
             Ok(routes) if self.address.manager_of(routes[0].link) == Manager::Ucm => {
                 self.ucm_connect(ep, target, private_data, timeout, self.routes_by_scm(routes))?;
             }
@@ -91,6 +93,10 @@ impl Adapter {
     pub fn accept(&mut self, CrId(attempt): CrId, ep: EpId, private_data: &[u8]) -> Result<(), Error> {
         check_private_data(private_data)?;
         self.check_unconnected(ep)?;
+        if self.asks_for_datagrams(CrId(attempt)).is_some_and(|asks| asks != self.proxy_details(ep).is_some()) {
+            let why = "a datagram endpoint's request takes a datagram endpoint, and any other a reliable one";
+            return Err(Error::InvalidParameter(why.into()));
+        }
         self.endpoints[ep].life = Life::Accepting(attempt);
         let accepted = match attempt {
             Attempt::Scm(id) => self.scm_accept(id, ep, private_data),
@@ -99,6 +105,22 @@ impl Adapter {
             Attempt::Ucm(id) => self.ucm_accept(id, ep, private_data),
         };
         accepted.inspect_err(|_| self.endpoints[ep].life = Life::Unconnected)
+    }
+
+    /// Whether a request is a datagram endpoint's, if it is unanswered.
+    pub fn asks_for_datagrams(&self, CrId(attempt): CrId) -> Option<bool> {
+        match attempt {
+            Attempt::Scm(id) => self.handshakes.get(id)?.asks_for_datagrams(),
+            #[cfg(feature = "verbs")]
+            Attempt::Cma(_) => Some(false),
+            Attempt::Ucm(id) => self.ucm.as_ref()?.asks_for_datagrams(id),
+        }
+    }
+
+    /// Without verbs there are no datagram endpoints.
+    #[cfg(not(feature = "verbs"))]
+    pub(super) fn proxy_details(&self, _: EpId) -> Option<crate::link::PairDetails> {
+        None
     }
 
     /// Rejects a request. On an error nothing has changed.

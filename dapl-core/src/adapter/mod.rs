@@ -2,6 +2,8 @@
 
 #[cfg(feature = "verbs")]
 mod cma;
+#[cfg(feature = "verbs")]
+mod datagram;
 mod endpoint;
 mod handshake;
 mod listen;
@@ -39,6 +41,8 @@ slotmap::new_key_type! {
     pub struct EpId;
     /// Names a public service point of an [`Adapter`].
     pub struct PspId;
+    /// Names a peer of a datagram endpoint. Once that has failed or is forgotten it names nothing.
+    pub struct PeerId;
     pub(crate) struct HandshakeId;
 }
 
@@ -64,6 +68,8 @@ pub struct Adapter {
     probing: bool,
     #[cfg(feature = "verbs")]
     cma: Option<Box<cma::Cma>>,
+    #[cfg(feature = "verbs")]
+    peers: datagram::Peers,
     commons: Commons,
 }
 
@@ -161,6 +167,8 @@ impl Adapter {
             probing: false,
             #[cfg(feature = "verbs")]
             cma: None,
+            #[cfg(feature = "verbs")]
+            peers: datagram::Peers::default(),
             commons,
         }
     }

@@ -71,7 +71,10 @@ impl Adapter {
         let Some(ep) = device.owner(completion.qp_num) else { return device.recycle(&completion) };
         let is_its = |connection: &mut Connection| matches!(&connection.pair.pipe, Pipe::Verbs(pipe) if pipe.pair.number() == completion.qp_num);
         if !self.endpoints.get_mut(ep).and_then(|endpoint| endpoint.connection()).is_some_and(is_its) {
-            return device.hold(completion);
+            if !self.complete_datagram(ep, &completion, handler) {
+                self.commons.device.iter_mut().for_each(|device| device.hold(completion));
+            }
+            return;
         }
         self.serve(ep, |pair, commons| pair.complete(commons, &completion, handler).map(|()| true));
     }
@@ -86,20 +89,26 @@ impl Adapter {
             match trouble {
                 Trouble::QueuePair { number, status, cause } => {
                     if let Some(ep) = device.owner(number) {
-                        self.sever(ep, End::local(status, cause));
+                        self.condemn(ep, End::local(status, cause));
                     }
                 }
                 Trouble::Device(event) => {
                     tracing::warn!("{}:{}: {event}", device.port.name, device.port.number);
                     if matches!(event, DeviceEvent::Failed(_)) {
                         for ep in device.all_owners() {
-                            self.sever(ep, End::remote(DtoError::Transport, event.to_string()));
+                            self.condemn(ep, End::remote(DtoError::Transport, event.to_string()));
                         }
                     }
                     self.commons.events.push_back(Event::Device(event));
                 }
             }
         }
+    }
+
+    /// The device has given up on the queue pair of `ep`.
+    fn condemn(&mut self, ep: EpId, end: End) {
+        self.end_datagram_ep(ep, &end);
+        self.sever(ep, end);
     }
 
     /// Has the next completion show on the adapter's descriptor. False if there are some already.

@@ -27,12 +27,18 @@ impl Cr {
         &self.request.private_data
     }
 
+    /// Whether a datagram endpoint asks. Only another such endpoint can accept it.
+    pub fn is_datagram(&self) -> bool {
+        self.request.is_datagram
+    }
+
     /// Connects `ep` to the requester, which gets `private_data` with its
     /// [`Established`](crate::ConnectionEvent::Established). The outcome comes to the connection EVD of `ep`.
     ///
     /// # Errors
     /// If `ep` is not an unconnected endpoint of this IA, the data is longer than
-    /// [`MAX_PRIVATE_DATA`](crate::MAX_PRIVATE_DATA), or the request was already answered. `ep` is then unchanged.
+    /// [`MAX_PRIVATE_DATA`](crate::MAX_PRIVATE_DATA), or the request was already answered or is a datagram endpoint's.
+    /// `ep` is then unchanged.
     pub fn accept(&self, ep: &Ep, private_data: &[u8]) -> Result<(), Error> {
         self.device.admit(&ep.pz().device, "endpoint")?;
         self.device.change(|state| state.adapter.accept(self.request.cr, ep.id(), private_data))

@@ -16,7 +16,7 @@ use crate::{Atomic, Close, EpId, EpState, Error, LinkKind, Qualifiers, ReadLimit
 /// Dropping an endpoint disconnects it abruptly and abandons its operations without events.
 #[derive(Debug)]
 pub struct Ep {
-    key: EndpointKey,
+    pub(super) key: EndpointKey,
     id: EpId,
     parts: EpBuilder,
 }
@@ -53,6 +53,11 @@ impl EpBuilder {
     /// # Errors
     /// If an EVD belongs to another IA, or the SRQ to another protection zone.
     pub fn build(&self) -> Result<Ep, Error> {
+        self.build_with(|adapter, context, zone| Ok(adapter.create_ep(context, zone)))
+    }
+
+    /// `create` makes the adapter's endpoint, given its context and zone.
+    pub(super) fn build_with(&self, create: fn(&mut Adapter, u64, u32) -> Result<EpId, Error>) -> Result<Ep, Error> {
         let Pz { device, zone } = &self.pz;
         let routes = Routes {
             receive: self.receive.serve(device)?,
@@ -60,7 +65,9 @@ impl EpBuilder {
             connection: self.connection.serve(device)?,
         };
         let srq = self.srq.as_ref().map(|srq| srq.serve(&self.pz)).transpose()?;
-        let (key, id) = device.with(|state| Ok(state.handler.add_endpoint(&mut state.adapter, *zone, routes, srq)))?;
+        let (key, id) = device.with(|state| {
+            state.handler.add_endpoint(routes, srq, |context| create(&mut state.adapter, context, *zone))
+        })?;
         Ok(Ep { key, id, parts: self.clone() })
     }
 }

@@ -141,6 +141,7 @@ impl Queue {
             Entry::Completion(completion) => Event::Completion(completion),
             Entry::Request(request) => Event::Request(Cr { device: Arc::clone(&self.device), request }),
             Entry::Connection { ep, event } => Event::Connection { ep, event },
+            Entry::Peer { ep, peer, event } => Event::Peer { ep, peer, event },
             Entry::Overflow { evd } => Event::Overflow { evd },
             Entry::Device(event) => Event::Device(event),
         }

@@ -1,7 +1,7 @@
 //! What an [`Evd`](crate::Evd) delivers.
 
 use super::Cr;
-use crate::{ConnectionEvent, DeviceEvent, DtoError, EpId};
+use crate::{ConnectionEvent, DeviceEvent, DtoError, EpId, PeerId};
 
 slotmap::new_key_type! {
     /// Names an [`Evd`](crate::Evd) among those of its IA.
@@ -20,6 +20,15 @@ pub enum Event {
     Connection {
         /// The endpoint, as [`Ep::id`](crate::Ep::id) gives it.
         ep: EpId,
+        /// What happened.
+        event: ConnectionEvent,
+    },
+    /// A datagram endpoint's peer was resolved, or was not. After any event but `Established` the peer names nothing.
+    Peer {
+        /// The endpoint.
+        ep: EpId,
+        /// The peer, as the endpoint's `connect` or `accept` gave it.
+        peer: PeerId,
         /// What happened.
         event: ConnectionEvent,
     },

@@ -4,6 +4,8 @@
 //! engine's handler. The provider holds no handle, so nothing dropped under the engine's lock needs that lock.
 
 mod cr;
+#[cfg(feature = "verbs")]
+mod datagram;
 mod ep;
 mod evd;
 mod event;
@@ -15,6 +17,8 @@ mod pz;
 mod srq;
 
 pub use cr::Cr;
+#[cfg(feature = "verbs")]
+pub use datagram::DatagramEp;
 pub use ep::{Ep, EpBuilder};
 pub use evd::{Evd, Waited};
 pub use event::{Completion, EvdId, Event, Operation};

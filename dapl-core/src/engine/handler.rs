@@ -3,7 +3,7 @@
 use std::task::Waker;
 
 use super::{Adapter, Buffer, CrId, EpId, Head, Loan};
-use crate::{ConnectionEvent, DeviceEvent, DtoError};
+use crate::{ConnectionEvent, DeviceEvent, DtoError, PeerId};
 
 /// Takes an adapter's arrivals and events, on whichever thread holds the engine.
 pub trait Handler: Send + 'static {
@@ -17,6 +17,9 @@ pub trait Handler: Send + 'static {
     fn written(&mut self, _context: u64, _immediate: u32, _len: usize) -> Result<(), DtoError> {
         Ok(())
     }
+
+    /// A datagram has come to the datagram endpoint with `context`: whole, behind 40 bytes of routing header.
+    fn datagram(&mut self, _context: u64, _bytes: &Loan<'_>) {}
 
     /// Anything else that happened.
     fn event(&mut self, adapter: &mut Adapter, event: Event);
@@ -50,6 +53,17 @@ pub enum Event {
         context: u64,
         /// The endpoint.
         ep: EpId,
+        /// What happened.
+        event: ConnectionEvent,
+    },
+    /// A datagram endpoint's peer is resolved, or will never be.
+    Peer {
+        /// The endpoint's.
+        context: u64,
+        /// The endpoint.
+        ep: EpId,
+        /// The peer.
+        peer: PeerId,
         /// What happened.
         event: ConnectionEvent,
     },

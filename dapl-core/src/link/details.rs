@@ -16,5 +16,13 @@ pub(crate) struct PairDetails {
     pub mtu: u8,
     pub reads_in: u8,
     pub reads_out: u8,
-    pub reserved: [u8; 3],
+    /// 1 for a datagram endpoint's queue pair.
+    pub datagram: u8,
+    pub reserved: [u8; 2],
+}
+
+impl PairDetails {
+    pub fn is_datagram(&self) -> bool {
+        self.datagram != 0
+    }
 }

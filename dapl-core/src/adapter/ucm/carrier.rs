@@ -18,10 +18,13 @@ pub(in crate::adapter) enum Mailbox {
     Sim(sim::Mailbox),
 }
 
-/// The reliable queue pair of a connection that is not yet open.
+/// The queue pair of a connection that is not yet open.
 pub(super) enum Pair {
     #[cfg(feature = "verbs")]
     Verbs(verbs::Pair),
+    /// A datagram endpoint's, which outlasts the handshake.
+    #[cfg(feature = "verbs")]
+    Datagram { own: PairDetails, peer: PairDetails },
     #[cfg(feature = "sim")]
     Sim(sim::Socket),
 }
@@ -73,6 +76,10 @@ impl Mailbox {
 
 impl Pair {
     pub fn new(adapter: &mut Adapter, ep: EpId) -> Result<Self, Error> {
+        #[cfg(feature = "verbs")]
+        if let Some(own) = adapter.proxy_details(ep) {
+            return Ok(Self::Datagram { own, peer: PairDetails::default() });
+        }
         match adapter.ucm()?.mailbox {
             #[cfg(feature = "verbs")]
             Mailbox::Verbs(_) => adapter.create_pair(ep).map(Self::Verbs),
@@ -85,6 +92,8 @@ impl Pair {
         match *self {
             #[cfg(feature = "verbs")]
             Self::Verbs(ref pair) => pair.details(),
+            #[cfg(feature = "verbs")]
+            Self::Datagram { own, .. } => own,
             #[cfg(feature = "sim")]
             Self::Sim(ref pair) => pair.details(),
         }
@@ -95,14 +104,22 @@ impl Pair {
         match *self {
             #[cfg(feature = "verbs")]
             Self::Verbs(ref mut pair) => pair.connect(device(commons)?, peer),
+            #[cfg(feature = "verbs")]
+            Self::Datagram { peer: ref mut known, .. } => {
+                *known = *peer;
+                Ok(())
+            }
             #[cfg(feature = "sim")]
             Self::Sim(ref pair) => pair.join(peer).map_err(Error::system("connect a queue pair")),
         }
     }
 
+    /// A datagram endpoint has no pipe, and gives its peer's details instead.
     #[cfg_attr(not(feature = "sim"), expect(unused_variables))]
-    pub fn into_pipe(self, ep: EpId) -> (LinkKind, Pipe) {
-        match self {
+    pub fn into_pipe(self, ep: EpId) -> Result<(LinkKind, Pipe), PairDetails> {
+        Ok(match self {
+            #[cfg(feature = "verbs")]
+            Self::Datagram { peer, .. } => return Err(peer),
             #[cfg(feature = "verbs")]
             Self::Verbs(pair) => (LinkKind::Verbs, Pipe::Verbs(Box::new(verbs::VerbsPipe::new(pair)))),
             #[cfg(feature = "sim")]
@@ -111,6 +128,6 @@ impl Pair {
                 let _ = pair.watch(Some((Token::Endpoint(ep), crate::net::Interest::Read)));
                 (LinkKind::Sim, Pipe::Stream(StreamPipe::new(pair.into(), Token::Endpoint(ep), &[])))
             }
-        }
+        })
     }
 }

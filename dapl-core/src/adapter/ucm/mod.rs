@@ -53,7 +53,15 @@ struct Fallback {
     expiry: Option<Duration>,
 }
 
+fn service_of(details: &PairDetails) -> Service {
+    if details.is_datagram() { Service::Datagram } else { Service::Reliable }
+}
+
 impl Ucm {
+    pub fn asks_for_datagrams(&self, id: Id) -> Option<bool> {
+        self.requests.get(&id).map(|request| request.details.is_datagram())
+    }
+
     pub fn is_handshaking(&self) -> bool {
         !self.handshakes.is_empty()
     }
@@ -137,7 +145,7 @@ impl Adapter {
         match Pair::new(self, ep) {
             Ok(pair) => {
                 let offer = Offer { details: pair.details(), private_data: private_data.to_vec() };
-                let call = Call { station, qualifier, secret, service: Service::Reliable, offer, timeout };
+                let call = Call { station, qualifier, secret, service: service_of(&offer.details), offer, timeout };
                 let (now, ucm) = (self.now(), self.ucm()?);
                 let id = ucm.manager.connect(call, now);
                 ucm.handshakes.insert(id, Handshake { ep, pair, fallback });
@@ -245,7 +253,7 @@ impl Adapter {
             },
             Action::Requested { id, qualifier, service, offer: Offer { details, private_data } } => {
                 match (ucm.listeners.get(&qualifier), service) {
-                    (Some(&(psp, context)), Service::Reliable) => {
+                    (Some(&(psp, context)), service) if service == service_of(&details) => {
                         ucm.requests.insert(id, Request { psp, qualifier, details });
                         let cr = CrId(Attempt::Ucm(id));
                         self.commons.events.push_back(Event::Request { context, cr, private_data });
@@ -286,9 +294,16 @@ impl Adapter {
     }
 
     fn ucm_open(&mut self, id: Id, ep: EpId, pair: Pair, private_data: Vec<u8>) {
-        self.ucm.iter_mut().for_each(|ucm| _ = ucm.connections.insert(id, ep));
-        let (link, pipe) = pair.into_pipe(ep);
-        self.open_connection(ep, link, pipe, private_data, Tether::Ucm(id));
+        match pair.into_pipe(ep) {
+            Ok((link, pipe)) => {
+                self.ucm.iter_mut().for_each(|ucm| _ = ucm.connections.insert(id, ep));
+                self.open_connection(ep, link, pipe, private_data, Tether::Ucm(id));
+            }
+            Err(_peer) => {
+                #[cfg(feature = "verbs")]
+                self.finish_proxy(ep, &_peer, private_data);
+            }
+        }
     }
 
     fn fall_back(&mut self, ep: EpId, fallback: Option<Box<Fallback>>, event: ConnectionEvent) {

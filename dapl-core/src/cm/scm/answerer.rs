@@ -25,7 +25,9 @@ enum Stage {
         until: Duration,
     },
     /// The consumer has the request.
-    Deciding,
+    Deciding {
+        datagram: bool,
+    },
     AwaitingReady,
 }
 
@@ -41,7 +43,7 @@ impl Answerer {
     pub fn deadline(&self) -> Option<Duration> {
         match self.stage {
             Stage::AwaitingHello { until } | Stage::AwaitingRequest { until } => Some(until),
-            Stage::Deciding | Stage::AwaitingReady => None,
+            Stage::Deciding { .. } | Stage::AwaitingReady => None,
         }
     }
 
@@ -52,7 +54,12 @@ impl Answerer {
     }
 
     pub fn is_deciding(&self) -> bool {
-        matches!(self.stage, Stage::Deciding)
+        self.asks_for_datagrams().is_some()
+    }
+
+    /// Whether the request that the consumer has is a datagram endpoint's.
+    pub fn asks_for_datagrams(&self) -> Option<bool> {
+        if let Stage::Deciding { datagram } = self.stage { Some(datagram) } else { None }
     }
 
     pub fn handle(&mut self, input: Input<'_>, now: Duration) -> Option<Action> {
@@ -88,7 +95,7 @@ impl Answerer {
             }
             Stage::AwaitingRequest { .. } => {
                 let private_data = self.signer.verify(greeting, Kind::Request).filter(|_| self.serves(greeting))?;
-                self.stage = Stage::Deciding;
+                self.stage = Stage::Deciding { datagram: greeting.pair.is_datagram() };
                 Some(Action::Deliver(private_data.to_vec()))
             }
             Stage::AwaitingReady => {

@@ -30,8 +30,8 @@ impl Device {
     }
 
     /// As [`Device::with`], and the events that `action` raises are on their EVDs when it returns.
-    pub fn change(&self, action: impl FnOnce(&mut State<Provider>) -> Result<(), Error>) -> Result<(), Error> {
-        self.with(|state| action(state).map(|()| _ = state.progress()))
+    pub fn change<T>(&self, action: impl FnOnce(&mut State<Provider>) -> Result<T, Error>) -> Result<T, Error> {
+        self.with(|state| action(state).inspect(|_| _ = state.progress()))
     }
 
     /// Frees what a dropped handle stood for, unless it is the parent process's.

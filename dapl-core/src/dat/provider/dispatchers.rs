@@ -4,13 +4,14 @@ use slotmap::SlotMap;
 
 use crate::engine::CrId;
 use crate::evd::Producer;
-use crate::{Completion, ConnectionEvent, DeviceEvent, EpId, Error, EvdId};
+use crate::{Completion, ConnectionEvent, DeviceEvent, EpId, Error, EvdId, PeerId};
 
 /// An [`Event`](crate::Event) as the ring holds it: with no handle, which would keep its own IA alive.
 pub(in crate::dat) enum Entry {
     Completion(Completion),
     Request(Request),
     Connection { ep: EpId, event: ConnectionEvent },
+    Peer { ep: EpId, peer: PeerId, event: ConnectionEvent },
     Overflow { evd: EvdId },
     Device(DeviceEvent),
 }
@@ -19,6 +20,7 @@ pub(in crate::dat) enum Entry {
 pub(in crate::dat) struct Request {
     pub cr: CrId,
     pub qualifier: u16,
+    pub is_datagram: bool,
     pub private_data: Vec<u8>,
 }
 

@@ -5,7 +5,7 @@ use slab::Slab;
 use super::receive::Inbox;
 use super::{Dispatchers, EndpointKey, Entry, Lease, Provider, QueueKey, context};
 use crate::engine::Adapter;
-use crate::{Completion, DtoError, EpId, EvdId, Operation};
+use crate::{Completion, DtoError, EpId, Error, EvdId, Operation};
 
 pub(super) struct Endpoint {
     pub id: EpId,
@@ -43,22 +43,23 @@ impl Endpoint {
 impl Provider {
     pub fn add_endpoint(
         &mut self,
-        adapter: &mut Adapter,
-        zone: u32,
         routes: Routes,
         srq: Option<QueueKey>,
-    ) -> (EndpointKey, EpId) {
+        create: impl FnOnce(u64) -> Result<EpId, Error>,
+    ) -> Result<(EndpointKey, EpId), Error> {
         let inbox = self.open_inbox(srq);
-        let key = self.endpoints.insert_with_key(|key| {
-            let id = adapter.create_ep(context(key), zone);
-            Endpoint { id, routes, inbox, transfers: Slab::new() }
-        });
-        (key, self.endpoints[key].id)
+        let key = self.endpoints.insert(Endpoint { id: EpId::default(), routes, inbox, transfers: Slab::new() });
+        self.endpoints[key].id = create(context(key)).inspect_err(|_| self.remove_record(key))?;
+        Ok((key, self.endpoints[key].id))
     }
 
     pub fn remove_endpoint(&mut self, adapter: &mut Adapter, key: EndpointKey) {
         // The engine must let go of the buffers before their leases end.
         adapter.free_ep(self.endpoints[key].id);
+        self.remove_record(key);
+    }
+
+    fn remove_record(&mut self, key: EndpointKey) {
         self.close_inbox(key);
         self.endpoints.remove(key);
     }
@@ -66,6 +67,12 @@ impl Provider {
     /// Records a request, and gives the cookie by which the engine is to know it.
     pub fn begin_transfer(&mut self, key: EndpointKey, transfer: Transfer) -> u64 {
         self.endpoints[key].transfers.insert(transfer) as u64
+    }
+
+    /// Forgets a request that the engine did not take.
+    #[cfg(feature = "verbs")]
+    pub fn cancel_transfer(&mut self, key: EndpointKey, cookie: u64) {
+        self.endpoints[key].transfers.remove(cookie as usize);
     }
 
     pub(super) fn end_transfer(&mut self, key: EndpointKey, cookie: u64, status: Result<(), DtoError>) {

@@ -69,9 +69,9 @@ impl Provider {
         self.services.remove(key);
     }
 
-    fn request(&mut self, key: ServiceKey, cr: CrId, private_data: Vec<u8>) -> bool {
+    fn request(&mut self, key: ServiceKey, cr: CrId, is_datagram: bool, private_data: Vec<u8>) -> bool {
         self.services.get(key).is_some_and(|&Service { qualifier, evd }| {
-            self.dispatchers.post(evd, Entry::Request(Request { cr, qualifier, private_data }))
+            self.dispatchers.post(evd, Entry::Request(Request { cr, qualifier, is_datagram, private_data }))
         })
     }
 
@@ -97,14 +97,23 @@ impl Handler for Provider {
         self.note_write(key(context), immediate, len)
     }
 
+    fn datagram(&mut self, context: u64, bytes: &Loan<'_>) {
+        self.take_datagram(key(context), bytes);
+    }
+
     fn event(&mut self, adapter: &mut Adapter, event: Event) {
         match event {
             Event::Request { context, cr, private_data } => {
-                if !self.request(key(context), cr, private_data) {
+                if !self.request(key(context), cr, adapter.asks_for_datagrams(cr) == Some(true), private_data) {
                     adapter.refuse(cr);
                 }
             }
             Event::Connection { context, event, .. } => self.connection_changed(key(context), event),
+            Event::Peer { context, ep, peer, event } => {
+                if let Some(endpoint) = self.endpoints.get(key(context)) {
+                    self.dispatchers.post(endpoint.routes.connection, Entry::Peer { ep, peer, event });
+                }
+            }
             Event::Completion { context, cookie, status } => self.end_transfer(key(context), cookie, status),
             Event::Device(event) => self.dispatchers.post_async(Entry::Device(event)),
             Event::Draining { .. } | Event::Timer => {}

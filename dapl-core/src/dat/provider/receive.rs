@@ -171,6 +171,15 @@ impl Provider {
         }
     }
 
+    /// A datagram is never held, and one that is too long harms only its receive.
+    pub(super) fn take_datagram(&mut self, key: EndpointKey, bytes: &Loan<'_>) {
+        let Some(endpoint) = self.endpoints.get(key) else { return };
+        let Some(receive) = self.queues[endpoint.inbox.queue].posted.pop_front() else { return };
+        let (mut buffer, transfer) = receive.take(bytes.len());
+        let status = (bytes.len() <= buffer.len()).then(|| bytes.copy_to(&mut buffer)).ok_or(DtoError::LocalLength);
+        endpoint.complete(&mut self.dispatchers, transfer, status);
+    }
+
     pub(super) fn note_write(&mut self, key: EndpointKey, immediate: u32, len: usize) -> Result<(), DtoError> {
         let Some(endpoint) = self.endpoints.get_mut(key) else { return Ok(()) };
         if endpoint.inbox.overrun {

@@ -42,16 +42,19 @@ impl DatagramPair {
         port: &Port,
         zone: &Arc<Zone>,
         completions: &Arc<Object<ibv_cq>>,
+        receives: Option<&Arc<Object<ibv_srq>>>,
         cap: ibv_qp_cap,
         qkey: u32,
         memory: &[Parent],
     ) -> Result<Self, Error> {
         use ibv_qp_attr_mask as Field;
         let (send_cq, recv_cq, qp_type) = (completions.raw(), completions.raw(), ibv_qp_type::IBV_QPT_UD);
-        let parents = [&[zone.clone() as Parent, completions.clone()], memory].concat();
-        // SAFETY: the domain and the queue are alive, and are kept so.
+        let mut parents = [&[zone.clone() as Parent, completions.clone()], memory].concat();
+        parents.extend(receives.map(|queue| queue.clone() as Parent));
+        let srq = receives.map_or(ptr::null_mut(), |queue| queue.raw());
+        // SAFETY: the domain and the queues are alive, and are kept so.
         let queue_pair = unsafe {
-            let mut wanted = ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, sq_sig_all: 1, ..zeroed() };
+            let mut wanted = ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, sq_sig_all: 1, ..zeroed() };
             let raw = ibv_create_qp(zone.domain.raw(), &mut wanted);
             Object::new("create a datagram queue pair", raw, ibv_destroy_qp, &parents)?
         };
@@ -100,6 +103,15 @@ impl DatagramPair {
     pub fn resume(&self) -> io::Result<()> {
         // SAFETY: plain data.
         self.modify(ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_RTS, ..unsafe { zeroed() } }, ibv_qp_attr_mask(0))
+    }
+
+    /// Stops it, for [`Device::retire`](super::Device::retire).
+    pub fn stop(self) -> Object<ibv_qp> {
+        // SAFETY: plain data.
+        let stopped = ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_ERR, ..unsafe { zeroed() } };
+        // It fails only on a dead device, which has stopped already.
+        let _ = self.modify(stopped, ibv_qp_attr_mask(0));
+        self.queue_pair
     }
 
     fn modify(&self, mut attributes: ibv_qp_attr, fields: ibv_qp_attr_mask) -> io::Result<()> {

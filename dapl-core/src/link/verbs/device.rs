@@ -59,12 +59,12 @@ impl Device {
     pub fn create_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Pair, Error> {
         let (zone, receives) = self.make_room(zone)?;
         let pair = Pair::new(self, zone, &receives, reads, self.dropped.0.clone())?;
-        self.owners.insert(pair.number(), ep);
+        self.assign(pair.number(), ep);
         Ok(pair)
     }
 
     /// Prepares for one more queue pair in `zone`, and gives the queue that it is to receive from.
-    fn make_room(&mut self, zone: u32) -> Result<(Arc<Zone>, Arc<Object<ibv_srq>>), Error> {
+    pub(super) fn make_room(&mut self, zone: u32) -> Result<(Arc<Zone>, Arc<Object<ibv_srq>>), Error> {
         self.bury();
         let zone = self.zone(zone)?;
         let receives = self.receives.queue_for(&zone)?;
@@ -77,6 +77,18 @@ impl Device {
             resized.map_err(Error::system("grow the completion queue for another connection"))?;
         }
         Ok((zone, receives))
+    }
+
+    /// Has the completions of a new queue pair go to `ep`.
+    pub(super) fn assign(&mut self, queue_pair: u32, ep: EpId) {
+        self.owners.insert(queue_pair, ep);
+    }
+
+    /// Destroys a queue pair that is stopped.
+    pub(super) fn retire(&mut self, queue_pair: Object<ibv_qp>) {
+        // It cannot fail, as the receiver is here.
+        let _ = self.dropped.0.send(queue_pair);
+        self.bury();
     }
 
     /// Registers a region of the consumer's.

@@ -64,7 +64,7 @@ impl Mailbox {
         let completions = CompletionQueue::new(port, sends + receives)?;
         let (max_send_wr, max_recv_wr) = (sends as u32, receives as u32);
         let cap = ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
-        let pair = DatagramPair::new(port, &zone, &completions.queue, cap, QKEY, &[registration.clone() as _])?;
+        let pair = DatagramPair::new(port, &zone, &completions.queue, None, cap, QKEY, &[registration.clone() as _])?;
         let (longest, sending) = ((SLOT - GRH_LEN).min(128 << port.mtu), vec![None; sends]);
         let (waiting, paths, arrived) = Default::default();
         let mailbox = Self { pair, zone, completions, memory, registration, longest, sending, waiting, paths, arrived };

@@ -85,7 +85,7 @@ impl Pair {
             mtu: port.mtu,
             reads_in: within(reads.incoming, port.limits.max_qp_rd_atom),
             reads_out: within(reads.outgoing, port.limits.max_qp_init_rd_atom),
-            reserved: [0; 3],
+            ..PairDetails::default()
         };
         let pair = Self { queue_pair: ManuallyDrop::new(queue_pair), zone, inline, details, dropped };
 

@@ -96,6 +96,13 @@ impl Receives {
         unsafe { Span::new(start, SLOT.min(completion.byte_len as usize)) }
     }
 
+    /// Zeroes the first `len` bytes of a successful receive.
+    pub fn blank(&mut self, completion: &ibv_wc, len: usize) {
+        let start = self.queues[queue_index(completion)].slots.start(completion.wr_id as u16);
+        // SAFETY: the device has given the slot back, and the length is kept within it.
+        unsafe { start.write_bytes(0, len.min(SLOT)) };
+    }
+
     /// Gives a completion's slot back, if it has one.
     #[inline]
     pub fn recycle(&mut self, completion: &ibv_wc) {

@@ -30,10 +30,14 @@ pub(crate) fn dto_error(status: Type) -> DtoError {
 /// The end that a failed completion brings. A flush that comes first means that the queue pair failed by itself.
 #[cold]
 pub(super) fn failure(completion: &ibv_wc) -> End {
+    let status = Some(dto_error(completion.status)).filter(|status| *status != DtoError::Flushed);
+    End::remote(status.unwrap_or(DtoError::Transport), describe(completion))
+}
+
+pub(super) fn describe(completion: &ibv_wc) -> String {
     // SAFETY: the call returns a static string for any status.
     let text = unsafe { CStr::from_ptr(ibv_wc_status_str(completion.status)) }.to_string_lossy();
-    let status = Some(dto_error(completion.status)).filter(|status| *status != DtoError::Flushed);
-    End::remote(status.unwrap_or(DtoError::Transport), format!("{text}, vendor code {:#x}", completion.vendor_err))
+    format!("{text}, vendor code {:#x}", completion.vendor_err)
 }
 
 #[test]

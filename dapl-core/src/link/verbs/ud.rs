@@ -1,0 +1,177 @@
+//! The queue pair of a datagram endpoint.
+//!
+//! It receives from its zone's shared queue, whose slots hold any datagram. So none can fail the queue pair by its
+//! length, which would cut off every other peer.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Weak};
+
+use memmap2::MmapRaw;
+use rdma_mummy_sys::*;
+
+use super::Device;
+use super::datagram::{AddressHandle, DatagramPair, GRH_LEN};
+use super::memory::{Registration, Zone};
+use super::pair::SEND_DEPTH;
+use super::slots::{RECEIVE, map_buffers};
+use super::status::{describe, dto_error, failure};
+use crate::buffer::{Buffer, Span};
+use crate::engine::EpId;
+use crate::link::{End, PairDetails};
+use crate::station::Station;
+use crate::{DtoError, Error};
+
+/// uDAPL's.
+const QKEY: u32 = 0x7865_4321;
+
+pub(crate) struct UdQueue {
+    /// Dropped before the paths that its sends name.
+    pair: DatagramPair,
+    zone: Arc<Zone>,
+    /// As `ibv_mtu`.
+    mtu: u8,
+    /// A ring of slots of one MTU each.
+    memory: Arc<MmapRaw>,
+    registration: Arc<Registration>,
+    next_slot: usize,
+    /// Unfinished sends, oldest first. The device has the first `posted`.
+    sends: VecDeque<Letter>,
+    posted: usize,
+    /// A send has failed, so the device flushes all that it has.
+    stalled: bool,
+    /// By GID and LID, so the peers on one host share one.
+    paths: HashMap<([u8; 16], u16), Weak<AddressHandle>>,
+}
+
+/// A peer's queue pair, resolved.
+#[derive(Clone)]
+pub(crate) struct Destination {
+    path: Arc<AddressHandle>,
+    qpn: u32,
+    /// The length of the longest datagram that both ports take.
+    pub longest: usize,
+}
+
+struct Letter {
+    to: Destination,
+    body: Buffer,
+    cookie: u64,
+}
+
+fn bytes_in(mtu: u8) -> usize {
+    128 << mtu
+}
+
+impl UdQueue {
+    pub fn open(device: &mut Device, ep: EpId, zone: u32) -> Result<Self, Error> {
+        let (zone, receives) = device.make_room(zone)?;
+        let (port, completions) = (&device.port, &device.completions.queue);
+        let memory = map_buffers(SEND_DEPTH * bytes_in(port.mtu))?;
+        let registration = Arc::new(Registration::of_buffers(&zone.domain, &memory)?);
+        let max_send_wr = SEND_DEPTH as u32;
+        let cap = ibv_qp_cap { max_send_wr, max_recv_wr: 0, max_send_sge: 1, max_recv_sge: 0, max_inline_data: 0 };
+        let pair =
+            DatagramPair::new(port, &zone, completions, Some(&receives), cap, QKEY, &[registration.clone() as _])?;
+        let (mtu, (next_slot, sends, posted, stalled, paths)) = (port.mtu, Default::default());
+        device.assign(pair.station().qpn(), ep);
+        Ok(Self { pair, zone, mtu, memory, registration, next_slot, sends, posted, stalled, paths })
+    }
+
+    /// What a peer needs in order to send here.
+    pub fn details(&self) -> PairDetails {
+        let station @ Station { gid, lid, .. } = self.pair.station();
+        PairDetails { gid, lid, qpn: station.qpn().into(), mtu: self.mtu, datagram: 1, ..PairDetails::default() }
+    }
+
+    pub fn resolve(&mut self, device: &Device, peer: &PairDetails) -> Result<Destination, Error> {
+        let port @ (gid, lid) = (peer.gid, peer.lid.get());
+        let path = match self.paths.get(&port).and_then(Weak::upgrade) {
+            Some(path) => path,
+            None => Arc::new(AddressHandle::new(&device.port, &self.zone, &Station::new(gid, lid, peer.qpn.get()))?),
+        };
+        if self.paths.len() == self.paths.capacity() {
+            self.paths.retain(|_, path| path.strong_count() > 0);
+        }
+        self.paths.insert(port, Arc::downgrade(&path));
+        Ok(Destination { path, qpn: peer.qpn.get(), longest: bytes_in(self.mtu.min(peer.mtu)) })
+    }
+
+    /// `body` is no longer than the destination allows. Sends are given to `finish` in order, once they end.
+    pub fn send(&mut self, to: Destination, body: Buffer, cookie: u64, finish: impl FnMut(u64, Result<(), DtoError>)) {
+        self.sends.push_back(Letter { to, body, cookie });
+        self.post_waiting(finish);
+    }
+
+    fn post_waiting(&mut self, mut finish: impl FnMut(u64, Result<(), DtoError>)) {
+        while self.posted < SEND_DEPTH
+            && !self.stalled
+            && let Some(Letter { to, body, cookie }) = self.sends.get(self.posted)
+        {
+            let start = self.memory.as_mut_ptr().wrapping_add(self.next_slot * bytes_in(self.mtu));
+            let len = body.len().min(bytes_in(self.mtu));
+            let mut source = [self.registration.place(start, len)];
+            // SAFETY: the slot is free and long enough. It and the path are kept until the send completes.
+            let sent = unsafe {
+                body.gather(0, start, len);
+                self.pair.send(0, &mut source[..len.min(1)], &to.path, to.qpn)
+            };
+            match sent {
+                Ok(()) => (self.posted, self.next_slot) = (self.posted + 1, (self.next_slot + 1) % SEND_DEPTH),
+                // It gets another try when those before it have finished.
+                Err(_) if self.posted > 0 => break,
+                Err(error) => {
+                    tracing::warn!("the device refused a datagram: {error}");
+                    finish(*cookie, Err(DtoError::LocalEp));
+                    self.sends.pop_front();
+                }
+            }
+        }
+    }
+
+    /// Handles a completion of this queue pair. `take` is lent a datagram, behind its routing header.
+    pub fn complete(
+        &mut self,
+        device: &mut Device,
+        completion: &ibv_wc,
+        take: impl FnOnce(Span<'_>),
+        mut finish: impl FnMut(u64, Result<(), DtoError>),
+    ) -> Result<(), End> {
+        let succeeded = completion.status == ibv_wc_status::IBV_WC_SUCCESS;
+        if completion.wr_id & RECEIVE != 0 {
+            if succeeded {
+                device.receives.blank(completion, unwritten(device, completion));
+                take(device.receives.arrival(completion));
+            }
+            device.recycle(completion);
+            return Ok(());
+        }
+        let Some(Letter { cookie, .. }) = self.sends.pop_front_if(|_| self.posted > 0) else { return Ok(()) };
+        self.posted -= 1;
+        finish(cookie, if succeeded { Ok(()) } else { Err(dto_error(completion.status)) });
+        if !succeeded && !std::mem::replace(&mut self.stalled, true) {
+            tracing::warn!("a datagram failed: {}", describe(completion));
+        }
+        if self.stalled && self.posted == 0 {
+            self.pair.resume().map_err(|_| failure(completion))?;
+            self.stalled = false;
+        }
+        self.post_waiting(finish);
+        Ok(())
+    }
+
+    /// Takes the queue pair down, and gives the cookies of its unfinished sends.
+    pub fn close(self, device: &mut Device) -> impl Iterator<Item = u64> + use<> {
+        device.retire(self.pair.stop());
+        self.sends.into_iter().map(|letter| letter.cookie)
+    }
+}
+
+/// How much of the routing header's room the device left as the slot's last message had it.
+fn unwritten(device: &Device, completion: &ibv_wc) -> usize {
+    const IPV4_HEADER_LEN: usize = 20;
+    match device.port.gid.to_ipv4_mapped() {
+        _ if completion.wc_flags & ibv_wc_flags::IBV_WC_GRH.0 == 0 => GRH_LEN,
+        Some(_) => GRH_LEN - IPV4_HEADER_LEN,
+        None => 0,
+    }
+}
