@@ -7,16 +7,20 @@ use std::panic::{self, AssertUnwindSafe};
 use std::time::Instant;
 use std::{fs, thread};
 
-use dapl_core::ConnectionEvent::{Disconnected, Unreachable};
+use dapl_core::ConnectionEvent::{Disconnected, PeerRejected, Unreachable};
 use dapl_core::DtoError::Flushed;
 use dapl_core::Operation::{Receive, Send};
 use dapl_core::{Close, EpState, Error, Evd, Ia, LinkKind, Psp, Settings, Srq};
 
 use crate::harness::{Decoy, Node, PATIENCE, Side, World, in_own_process};
 
-on_every_link!(closing_an_ia_frees_everything_in_any_order, connections_that_come_and_go_leave_nothing_behind);
+on_every_link!(
+    closing_an_ia_frees_everything_in_any_order,
+    connections_that_come_and_go_leave_nothing_behind,
+    tearing_down_again_has_no_effect,
+);
 on_real_links!(objects_keep_their_ia_open, a_forked_child_tears_nothing_down, a_forked_child_keeps_no_connection_open,);
-on_links!([shm]: an_endpoint_that_no_link_can_serve_fails_and_is_freed);
+on_links!([shm, verbs]: an_endpoint_that_no_link_can_serve_fails_and_is_freed);
 
 /// What IAs hold, as the kernel or the simulator counts it.
 #[derive(Debug, PartialEq)]
@@ -109,6 +113,26 @@ fn connections_that_come_and_go_leave_nothing_behind(world: &World) {
         world.settle();
         before.returns(world);
     });
+}
+
+/// Each object is ended by a call and again by its drop, by when another may have taken its place.
+fn tearing_down_again_has_no_effect(world: &World) {
+    let (a, b) = world.pair();
+    let psp = b.listen();
+    a.ep.disconnect(Close::Abrupt).unwrap();
+    assert_eq!([a.connection_event(), b.connection_event()], [Disconnected, Disconnected]);
+    let (rejected, c, d) = (a.side(), a.side(), b.side());
+    rejected.dial(&psp, &[]);
+    let answered = b.request();
+    answered.reject(&[]).unwrap();
+    assert_is!(rejected.connection_event(), PeerRejected(_));
+
+    c.dial(&psp, &[]);
+    let cr = b.request();
+    drop((answered, rejected));
+    c.accepted_by(&d, &cr);
+    drop((cr, a, b, Ia::clone(&c.ia), Ia::clone(&d.ia)));
+    c.reaches(&d);
 }
 
 fn objects_keep_their_ia_open(world: &World) {
