@@ -15,9 +15,10 @@ pub(super) const SEND_DEPTH: usize = 64;
 /// Devices do not report how much they take inline, so these are tried in turn.
 const INLINE_SIZES: [u32; 3] = [MAX_INLINE as u32, 64, 0];
 pub(super) const MAX_INLINE: usize = 192;
-/// 4.096 µs × 2^17 is half a second, so a silent peer is given up after four seconds or more.
+/// 4.096 µs × 2^17 is half a second, so a silent peer is given up after three seconds or more.
 const ACK_TIMEOUT: u8 = 17;
-pub(super) const ACK_RETRIES: u8 = 7;
+/// Soft-RoCE takes 7 to mean for ever.
+pub(super) const ACK_RETRIES: u8 = 6;
 /// A peer with no free receive is alive, perhaps in a debugger: retry for ever, every 0.64 ms.
 pub(super) const RNR_FOREVER: u8 = 7;
 const RNR_PAUSE: u8 = 12;
