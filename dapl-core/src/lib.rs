@@ -26,7 +26,7 @@ mod secret;
 mod settings;
 mod station;
 
-pub use adapter::{EpId, Target};
+pub use adapter::{EpId, PeerId, Target};
 pub use address::IaAddress;
 pub use cache::probe_registration_cache;
 pub use dat::*;
