@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use dapl_core::ConnectionEvent::NonPeerRejected;
 use dapl_core::Error::{InvalidParameter, InvalidState};
-use dapl_core::{Close, Evd, Event, Psp};
+use dapl_core::{Close, Evd, Event};
 
 use crate::harness::{PATIENCE, Side, World};
 
@@ -192,7 +192,7 @@ fn an_async_evd_that_overflows_becomes_unusable(world: &World) {
 fn a_request_that_finds_the_evd_full_is_refused_as_non_peer(world: &World) {
     let (first, b) = (world.node().side(), world.node().side());
     let second = first.side();
-    let psp = Psp::new(&b.ia, &b.requests, None, None).unwrap();
+    let psp = b.listen();
     first.dial(&psp, &[]);
     world.until_queued(&b.requests, 1);
     b.requests.resize(1).unwrap();

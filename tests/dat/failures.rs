@@ -1,9 +1,9 @@
 //! Connections that end in an error.
 
-use dapl_core::ConnectionEvent::Broken;
+use dapl_core::ConnectionEvent::{Broken, Disconnected};
 use dapl_core::DtoError::{Flushed, RemoteAccess, Transport};
 use dapl_core::Operation::{Receive, Send, Write};
-use dapl_core::{Close, EpState, Event, Psp, RemoteBuffer};
+use dapl_core::{Close, EpState, Event, Manager, Psp, RemoteBuffer, Secret};
 
 use crate::harness::{FarPeer, Side, World, in_own_process};
 
@@ -78,7 +78,7 @@ fn a_broken_accepter_and_its_service_point_can_be_freed_in_either_order(world: &
         let (client, server) = (world.node(), world.node());
         let mut qualifier = None;
         for endpoint_first in [true, false, true] {
-            let psp = Psp::new(&server.ia, &server.requests, qualifier, None).unwrap();
+            let psp = Psp::new(&server.ia, &server.requests, qualifier, Some(Secret::random().unwrap())).unwrap();
             qualifier = Some(psp.qualifier());
             let (a, b) = (client.side(), server.side());
             a.dial(&psp, &[]);
@@ -102,7 +102,11 @@ fn the_death_of_a_peer_breaks_the_connection(world: &World) {
     side.receive(8, 1);
     peer.kill();
     side.completes(Receive, 1, Err(Flushed));
-    assert_is!(side.connection_event(), Broken(Transport, _));
+    match side.connection_event() {
+        // The kernel disconnects a dead process's ids, just as a live one would.
+        Disconnected if world.settings().manager == Manager::Cma => {}
+        event => assert_is!(event, Broken(Transport, _)),
+    }
     side.hears_no_more();
 }
 

@@ -10,7 +10,7 @@ use std::{fs, thread};
 use dapl_core::ConnectionEvent::{Disconnected, PeerRejected, Unreachable};
 use dapl_core::DtoError::Flushed;
 use dapl_core::Operation::{Receive, Send};
-use dapl_core::{Close, EpState, Error, Evd, Ia, LinkKind, Psp, Settings, Srq};
+use dapl_core::{Close, EpState, Error, Evd, Ia, LinkKind, Manager, Psp, Settings, Srq};
 
 use crate::harness::{Decoy, Node, PATIENCE, Side, World, in_own_process};
 
@@ -87,6 +87,13 @@ fn clutter(client: &Node<'_>, server: &Node<'_>) -> Vec<Box<dyn Any>> {
 
 fn closing_an_ia_frees_everything_in_any_order(world: &World) {
     in_own_process(world, || {
+        if world.settings().manager == Manager::Cma {
+            // librdmacm keeps the device open from its first use until the process ends.
+            let threads = || fs::read_dir("/proc/self/task").unwrap().count();
+            let alone = threads();
+            drop(world.node().listen());
+            world.until(|| (threads() == alone).then_some(()));
+        }
         let before = Census::of(world);
         for seed in 0..if world.has_card() { 3 } else { 8 } {
             let nodes = [world.node(), world.node()];

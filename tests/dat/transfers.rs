@@ -214,12 +214,13 @@ fn each_stream_goes_to_its_own_evd(world: &World) {
 fn forgetting_objects_leaves_their_work_running(world: &World) {
     let (a, b) = world.pair();
     let far = b.receive(100, 0);
-    let remote = far.remote();
+    let (remote, evd) = (far.remote(), b.evd.clone());
     mem::forget((far, b));
     a.send(b"kept", 1);
+    a.completes(Send, 1, Ok(4));
+    assert_is!(world.next(&evd), Event::Completion(done) if done.result == Ok(4));
     let near = a.blank(4);
     a.ep.post_read(&[near.segment(..)], remote, 2).unwrap();
-    a.completes(Send, 1, Ok(4));
     a.completes(Read, 2, Ok(4));
     assert_eq!(near.segment(..).to_vec().unwrap(), b"kept");
 }
