@@ -1,3 +1,61 @@
-//! The `hawser` command.
+//! The `hawser` command: runs MPI jobs over Hawser, describes the installation and measures it.
 
-fn main() {}
+mod bench;
+mod error;
+mod info;
+mod launcher;
+mod provider;
+mod run;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use hawser_transport::Settings;
+
+use crate::error::Error;
+
+/// Hawser, a transport for MPI over shared memory and TCP.
+#[derive(Parser)]
+#[command(name = "hawser", version, after_help = "Settings are HAWSER_* variables; `hawser info` lists them.")]
+struct Cli {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Run an MPI job over Hawser
+    Run(run::Options),
+    /// Show links, settings, limits and MPIs, and what is missing
+    Info(info::Options),
+    /// Measure latency, bandwidth and message rate between two local ranks
+    Bench(bench::Options),
+    /// One of the two processes that `bench` starts
+    #[command(hide = true)]
+    BenchRank(bench::RankOptions),
+}
+
+fn main() -> ExitCode {
+    match perform(Cli::parse().action) {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has seen enough, as in `hawser info | head -1`.
+        Err(Error::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            // With standard error closed too, the status alone reports the failure.
+            let _ = writeln!(io::stderr(), "hawser: {error}");
+            error.status()
+        }
+    }
+}
+
+fn perform(action: Action) -> Result<(), Error> {
+    let settings = Settings::from_env()?;
+    settings.install_logger();
+    match action {
+        Action::Run(options) => run::run(options, &settings),
+        Action::Info(options) => info::show(&options, &settings),
+        Action::Bench(options) => bench::measure(&options, &settings),
+        Action::BenchRank(options) => bench::be_rank(&options, settings),
+    }
+}

@@ -1,0 +1,56 @@
+//! Everything that can end the command early.
+
+use std::io;
+use std::path::PathBuf;
+use std::process::{ExitCode, ExitStatus};
+
+use hawser_transport::{LinkKind, SettingsError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Settings(#[from] SettingsError),
+    #[error(transparent)]
+    Transport(#[from] hawser_transport::Error),
+    #[error("cannot write the output: {0}")]
+    Output(#[from] io::Error),
+    #[error("cannot {0}: {1}")]
+    System(&'static str, io::Error),
+    #[error(
+        "the libfabric provider is not at {0}: run `make install PREFIX=DIR` in Hawser's source tree, \
+         then use DIR/bin/hawser"
+    )]
+    NoProvider(PathBuf),
+    #[error("the libfabric provider does not load; install Hawser again, on this system: {0}")]
+    BadProvider(libloading::Error),
+    #[error("libfabric cannot search {0}, because it splits its search path at colons: move the installed tree")]
+    ColonInPath(PathBuf),
+    #[error("no link in HAWSER_LINKS works here: {0}")]
+    NoLink(String),
+    #[error("{0} cannot use Hawser: {1}")]
+    NoLibfabric(PathBuf, &'static str),
+    #[error("`{0}` would take the job off Hawser: remove it")]
+    Overridden(String),
+    #[error(
+        "`{0}` keeps Hawser's settings from the ranks: remove it, or start each rank under Hawser, \
+         as in `mpiexec {0} ... hawser run -- PROGRAM`"
+    )]
+    EnvironmentWithheld(String),
+    #[error("cannot run {0}: {1}")]
+    Exec(PathBuf, io::Error),
+    #[error("a rank of the {0} benchmark failed ({1})")]
+    RankFailed(LinkKind, ExitStatus),
+    #[error("a message of {0} bytes arrived with the wrong contents")]
+    WrongData(usize),
+}
+
+impl Error {
+    /// Follows the shell's convention for a command that could not be started.
+    pub fn status(&self) -> ExitCode {
+        match self {
+            Self::Exec(_, cause) if cause.kind() == io::ErrorKind::NotFound => ExitCode::from(127),
+            Self::Exec(..) => ExitCode::from(126),
+            _ => ExitCode::FAILURE,
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Finds the libfabric provider that was installed with this command.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use libloading::os::unix::{Library, RTLD_NOW};
+
+use crate::error::Error;
+
+/// The provider in its place in an installed tree.
+pub struct Provider {
+    directory: PathBuf,
+}
+
+impl Provider {
+    /// Looks relative to the running executable, so that the tree works wherever it is moved.
+    pub fn locate() -> Result<Self, Error> {
+        let executable = own_executable()?;
+        let prefix = executable.ancestors().nth(2).unwrap_or(Path::new("/"));
+        let provider = Self { directory: prefix.join("lib/libfabric") };
+        if !provider.library().is_file() {
+            return Err(Error::NoProvider(provider.library()));
+        }
+        if provider.directory.as_os_str().as_encoded_bytes().contains(&b':') {
+            return Err(Error::ColonInPath(provider.directory));
+        }
+        provider.try_loading().map_err(Error::BadProvider)?;
+        Ok(provider)
+    }
+
+    /// Libfabric passes over a library that does not load, and says why only in its debug log.
+    fn try_loading(&self) -> Result<(), libloading::Error> {
+        // SAFETY: this is Hawser's own library, which does nothing when it is loaded or unloaded.
+        let library = unsafe { Library::open(Some(self.library()), RTLD_NOW) }?;
+        // SAFETY: the symbol is only looked up, never used.
+        unsafe { library.get::<*const ()>(b"fi_prov_ini") }.map(drop)
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    pub fn library(&self) -> PathBuf {
+        self.directory.join("libhawser-fi.so")
+    }
+}
+
+pub fn own_executable() -> Result<PathBuf, Error> {
+    env::current_exe().map_err(|cause| Error::System("find the hawser executable", cause))
+}

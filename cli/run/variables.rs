@@ -1,0 +1,70 @@
+//! The variables that put each MPI on Hawser. One set serves all, since each ignores those of the others.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use crate::provider::Provider;
+
+pub type Variables = BTreeMap<&'static str, OsString>;
+
+/// These leave an MPI no other way to send a message, so a job that cannot use Hawser fails.
+pub const REQUIRED: [(&str, &str); 7] = [
+    ("FI_PROVIDER", "hawser"),
+    ("OMPI_MCA_pml", "cm"),
+    ("OMPI_MCA_mtl", "ofi"),
+    ("OMPI_MCA_opal_common_ofi_provider_include", "hawser"),
+    ("MPIR_CVAR_CH4_NETMOD", "ofi"),
+    ("I_MPI_FABRICS", "ofi"),
+    ("I_MPI_OFI_PROVIDER", "hawser"),
+];
+
+/// These give way to the user's own values.
+const DEFAULTS: [(&str, &str); 3] = [
+    // Otherwise MPICH keeps the traffic within a node to itself.
+    ("MPIR_CVAR_NOLOCAL", "1"),
+    // The provider has no RMA, so Open MPI's windows need its own components. Versions 4 and 5 have different ones
+    // and fail on a name they lack, hence exclusions. The first also lifts Debian's ban on osc/pt2pt.
+    ("OMPI_MCA_osc", "^ucx"),
+    ("OMPI_MCA_btl", "^ofi,openib,uct,usnic"),
+];
+
+/// Open MPI 4 never acknowledges a synchronous send that MPI_Mrecv takes, and mpi4py receives objects that way.
+const OPEN_MPI_4_BUGS: [(&str, &str); 1] = [("MPI4PY_RC_RECV_MPROBE", "0")];
+
+pub fn for_job(provider: &Provider, open_mpi_4: bool) -> Variables {
+    let workarounds = OPEN_MPI_4_BUGS.into_iter().filter(|_| open_mpi_4);
+    let defaults = DEFAULTS.into_iter().chain(workarounds);
+    let defaults = defaults.map(|(name, value)| (name, env::var_os(name).unwrap_or_else(|| value.into())));
+    let required = REQUIRED.map(|(name, value)| (name, value.into()));
+    let search_path = put_first(provider.directory().as_os_str(), &env::var_os("FI_PROVIDER_PATH").unwrap_or_default());
+    defaults.chain(required).chain([("FI_PROVIDER_PATH", search_path)]).collect()
+}
+
+/// Puts `directory` at the front of a libfabric search path, behind the `@` that can open one.
+fn put_first(directory: &OsStr, path: &OsStr) -> OsString {
+    let (directory, path) = (directory.as_bytes(), path.as_bytes());
+    let (marker, path) = path.split_at(usize::from(path.starts_with(b"@")));
+    let others = path.split(|&byte| byte == b':').filter(|other| !other.is_empty() && *other != directory);
+    let directories: Vec<_> = [directory].into_iter().chain(others).collect();
+    OsString::from_vec([marker, &directories.join(&b':')].concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_search_path_keeps_the_users_entries_and_names_ours_once() {
+        for (before, after) in [
+            ("", "/h"),
+            ("/a:/b", "/h:/a:/b"),
+            ("/a::/h:", "/h:/a"),
+            ("@/a", "@/h:/a"),
+            ("+/a/x-fi.so", "/h:+/a/x-fi.so"),
+        ] {
+            assert_eq!(put_first(OsStr::new("/h"), OsStr::new(before)), after);
+        }
+    }
+}
