@@ -97,7 +97,11 @@ void test_peek(void)
     OK(probe(1, CONTEXT(1), FI_PEEK));
     failed(b.rx, CONTEXT(1), FI_ENOMSG);
     OK(fi_tinjectdata(a.ep, "a", 1, 77, a.peer, 1));
-    settle();
+    /* Probing alone must bring the message in. */
+    do
+        OK(probe(1, CONTEXT(1), FI_PEEK));
+    while (fi_cq_readerr(b.rx, &(struct fi_cq_err_entry){0}, 0) == 1);
+    completed(b.rx, CONTEXT(1));
     for (int i = 0; i < 2; i++) {
         OK(probe(1, CONTEXT(2), FI_PEEK));
         struct fi_cq_tagged_entry entry = completed(b.rx, CONTEXT(2));

@@ -67,22 +67,31 @@ pub unsafe fn peek(ep: *mut fid_ep, source: fi_addr_t, selector: Selector, conte
             let keeps_claim = flags & (FI_CLAIM | FI_DISCARD) == FI_CLAIM;
             require(!keeps_claim || !context.is_null(), FI_EINVAL)?;
             let operation = Operation::new(ep.key, context, FI_RECV | FI_TAGGED);
-            let selector = ep.domain.with(|access| direct(access, ep.key, selector, source))?;
-            let found = ep.domain.poll(|access| {
+            let is_hit = ep.domain.with(|access| {
+                let selector = direct(access, ep.key, selector, source)?;
                 let id = access.sink().endpoints[ep.key].id;
-                if flags & (FI_CLAIM | FI_DISCARD) == 0 {
-                    return access.peek(id, selector).transpose();
-                }
-                Some(access.claim(id, selector).transpose()?.and_then(|(status, claim)| {
-                    if keeps_claim {
-                        context.cast::<u64>().write(claim.into_bits());
-                    } else {
-                        access.discard(claim)?;
-                    }
-                    Ok(status)
-                }))
-            });
-            ep.domain.with(|access| report_peek(access, ep.key, operation, found))
+                let found = if flags & (FI_CLAIM | FI_DISCARD) == 0 {
+                    access.peek(id, selector).transpose()
+                } else {
+                    access.claim(id, selector).transpose().map(|claimed| {
+                        let (status, claim) = claimed?;
+                        if keeps_claim {
+                            context.cast::<u64>().write(claim.into_bits());
+                        } else {
+                            access.discard(claim)?;
+                        }
+                        Ok(status)
+                    })
+                };
+                let is_hit = found.is_some();
+                report_peek(access, ep.key, operation, found).map(|()| is_hit)
+            })?;
+            // A read that finds the miss's entry makes no progress, so this must. It comes after the look because
+            // MPICH takes a message that arrives inside a probe to be older than those it has sent to itself.
+            if !is_hit {
+                ep.domain.poll(|_| None::<()>);
+            }
+            Ok(())
         })
     }
 }
