@@ -1,0 +1,85 @@
+//! `hawser run`, with commands that are not MPI jobs.
+
+use std::fs;
+
+use crate::tree::{Tree, finish, succeed, within};
+use crate::{hawser, imitate_mpich_on_ch3};
+
+#[test]
+fn the_command_replaces_hawser_and_gets_its_words_untouched() {
+    let tree = Tree::install();
+    let script = r#"readlink /proc/$PPID/exe; printf '%s|' "$@"; exit 7"#;
+    let outcome = finish(&mut hawser(&tree, &["run", "--", "sh", "-c", script, "-", "a b", "$HOME", "--print", ""]));
+    assert_eq!(outcome.status.code(), Some(7));
+    assert!(outcome.stdout.ends_with("/timeout\na b|$HOME|--print||"), "{outcome:?}");
+}
+
+#[test]
+fn a_missing_command_is_named_with_the_shells_status() {
+    let outcome = finish(&mut hawser(&Tree::install(), &["run", "--", "no-such-launcher"]));
+    assert_eq!(outcome.status.code(), Some(127));
+    assert!(outcome.stderr.contains("no-such-launcher"), "{outcome:?}");
+}
+
+#[test]
+fn the_users_settings_stay_unless_they_pick_another_transport() {
+    let tree = Tree::install();
+    let mut command = hawser(&tree, &["run", "printenv", "FI_PROVIDER_PATH", "OMPI_MCA_osc", "OMPI_MCA_pml"]);
+    command.env("FI_PROVIDER_PATH", "/mine").env("OMPI_MCA_osc", "pt2pt").env("OMPI_MCA_pml", "ucx");
+    assert_eq!(succeed(&mut command).stdout, format!("{}/lib/libfabric:/mine\npt2pt\ncm\n", tree.prefix().display()));
+}
+
+#[test]
+fn printed_settings_equal_those_of_a_run_and_can_be_applied_twice() {
+    let tree = Tree::install();
+    let environment_of = |script: &str| {
+        let mut shell = within(60, "sh");
+        shell
+            .args(["-ec", script])
+            .arg(tree.hawser())
+            .env("FI_PROVIDER_PATH", "/it's $(mine)")
+            .env("HAWSER_LOG", "a=warn");
+        let mut variables: Vec<_> = succeed(&mut shell).stdout.lines().map(str::to_owned).collect();
+        variables.retain(|variable| !variable.starts_with("_="));
+        variables.sort();
+        variables
+    };
+    let direct = environment_of(r#""$0" run -- env"#);
+    assert_eq!(environment_of(r#"eval "$("$0" run --print -- env)""#), direct);
+    assert_eq!(environment_of(r#"eval "$("$0" run --print)"; "$0" run -- env"#), direct);
+}
+
+#[test]
+fn a_provider_that_is_damaged_or_absent_stops_the_job() {
+    let tree = Tree::install();
+    let assert_stops = |advice: &str| {
+        let outcome = finish(&mut hawser(&tree, &["run", "--", "echo", "ran"]));
+        assert!(!outcome.status.success() && outcome.stdout.is_empty(), "{outcome:?}");
+        assert!(
+            outcome.stderr.contains("lib/libfabric/libhawser-fi.so") && outcome.stderr.contains(advice),
+            "{outcome:?}"
+        );
+    };
+    let library = tree.prefix().join("lib/libhawser.so");
+    fs::write(&library, "not a library").unwrap();
+    assert_stops("does not load");
+    fs::remove_file(&library).unwrap();
+    assert_stops("make install");
+}
+
+#[test]
+fn a_launcher_that_would_not_use_hawser_is_refused() {
+    let tree = Tree::install();
+    imitate_mpich_on_ch3(tree.scratch());
+    let outcome = finish(hawser(&tree, &["run", "--"]).arg(tree.scratch().join("mpiexec.hydra")));
+    assert!(!outcome.status.success() && outcome.stderr.contains("--with-device=ch4:ofi"), "{outcome:?}");
+
+    let outcome = finish(&mut hawser(&tree, &["run", "--", "nice", "mpiexec", "--mca", "pml", "ob1", "--version"]));
+    assert!(!outcome.status.success() && outcome.stderr.contains("`--mca pml ob1`"), "{outcome:?}");
+}
+
+#[test]
+fn a_misspelt_setting_draws_a_warning() {
+    let outcome = succeed(hawser(&Tree::install(), &["run", "--", "true"]).env("HAWSER_LINK", "tcp"));
+    assert!(outcome.stderr.contains("HAWSER_LINKS"), "{outcome:?}");
+}

@@ -1,0 +1,95 @@
+//! Starts real jobs under Debian's Open MPI, each in namespaces of its own.
+
+use std::env;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::tree::{Outcome, SOURCE, Tree, finish, succeed, within};
+
+const DEADLINE_SECONDS: u32 = 180;
+
+/// An installed Hawser and the hosts that its jobs run on.
+pub struct Cluster {
+    pub tree: Tree,
+    two_hosts: bool,
+}
+
+impl Cluster {
+    /// `None`, with a message, where namespaces are forbidden. In CI that is a failure.
+    pub fn one_host() -> Option<Self> {
+        Self::new(false)
+    }
+
+    /// Rank 0 runs here, and rank 1 on a host that none of the launcher's variables reach by themselves.
+    pub fn two_hosts() -> Option<Self> {
+        Self::new(true)
+    }
+
+    fn new(two_hosts: bool) -> Option<Self> {
+        let cluster = Self { tree: Tree::install(), two_hosts };
+        let trial = finish(cluster.isolated().arg("true"));
+        if !trial.status.success() {
+            assert!(env::var_os("CI").is_none(), "cannot make network namespaces: {}", trial.stderr);
+            // The test harness would hide an `eprintln!`.
+            let notice = format!("SKIPPED: cannot make network namespaces: {}", trial.stderr);
+            io::stderr().write_all(notice.as_bytes()).expect("standard error is open");
+            return None;
+        }
+        Some(cluster)
+    }
+
+    /// Builds a C program, named by its path in the source tree.
+    pub fn compile(&self, source: &str) -> PathBuf {
+        let source = Path::new(SOURCE).join(source);
+        let program = self.tree.scratch().join(source.file_stem().expect("a file name"));
+        let mut mpicc = within(DEADLINE_SECONDS, open_mpi("mpicc"));
+        succeed(
+            mpicc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"]).arg(&program).arg(source).arg("-lm"),
+        );
+        program
+    }
+
+    /// `hawser run -- mpiexec -n RANKS`, to which the caller adds options and a program.
+    pub fn job(&self, ranks: usize) -> Command {
+        let mut job = self.isolated();
+        job.arg(self.tree.hawser()).args(["run", "--"]).arg(open_mpi("mpiexec"));
+        job.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--tag-output"]);
+        job.args(["-n", &ranks.to_string()]).env("HAWSER_LOG", "info");
+        if self.two_hosts {
+            job.args(["--host", "198.51.100.1,198.51.100.2", "--mca", "plm_rsh_agent", "fake-ssh"]);
+        }
+        job
+    }
+
+    fn isolated(&self) -> Command {
+        let scripts = Path::new(SOURCE).join("tests/mpi");
+        let mut command = within(DEADLINE_SECONDS, scripts.join(if self.two_hosts { "two-hosts" } else { "isolate" }));
+        // Open MPI splits an agent's name at spaces, so `fake-ssh` is found through PATH.
+        command.env("PATH", format!("{}:{}", scripts.display(), env::var("PATH").expect("PATH is set")));
+        command.current_dir(self.tree.scratch()).env("HOME", self.tree.scratch());
+        command
+    }
+}
+
+/// Debian's suffixed names reach Open MPI even where another MPI is the default.
+fn open_mpi(tool: &str) -> PathBuf {
+    which::which(format!("{tool}.openmpi")).unwrap_or_else(|_| tool.into())
+}
+
+/// The lines that `rank` wrote, out of a job's tagged output.
+pub fn lines_of(rank: usize, output: &str) -> Vec<&str> {
+    let tag = format!(",{rank}]<");
+    output.lines().filter_map(|line| Some(line.split_once(&tag)?.1.split_once(">:")?.1)).collect()
+}
+
+/// Every rank must have said that `link` carries its peers, and none that another does.
+#[track_caller]
+pub fn assert_carried_by(link: &str, ranks: usize, outcome: &Outcome) {
+    for rank in 0..ranks {
+        let lines = lines_of(rank, &outcome.stderr);
+        let links: Vec<_> = lines.iter().filter_map(|line| Some(line.split_once("is carried by ")?.1)).collect();
+        let proven = !links.is_empty() && links.iter().all(|named| named.starts_with(link));
+        assert!(proven, "rank {rank} did not use {link} alone:\n{}", outcome.stderr);
+    }
+}
