@@ -115,7 +115,8 @@ void test_formats(void)
         EQUAL(fi_cq_readfrom(b.rx, entries + 2 * size, 2, sources), 1);
         CHECK(sources[0] == FI_ADDR_NOTAVAIL && sources[1] == 0);
         for (int i = 0; i < 3; i++) {
-            struct fi_cq_tagged_entry expected = {&in[i], FI_RECV | FI_TAGGED | FI_REMOTE_CQ_DATA, 1, NULL, 70 + i, 80 + i};
+            uint64_t flags = FI_RECV | FI_TAGGED | FI_REMOTE_CQ_DATA;
+            struct fi_cq_tagged_entry expected = {&in[i], flags, 1, NULL, 70 + i, 80 + i};
             OK(memcmp(entries + i * size, &expected, size));
         }
         close_node(&a), close_node(&b);

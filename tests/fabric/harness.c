@@ -17,7 +17,8 @@ void check_equal(long long actual, long long expected, const char *what, const c
     }
 }
 
-static void bind_side(struct node *node, struct options options, uint64_t side, struct fid_cq **cq, struct fid_cntr **counter)
+static void bind_side(struct node *node, struct options options, uint64_t side, struct fid_cq **cq,
+                      struct fid_cntr **counter)
 {
     struct fi_cq_attr attr = {.size = 4, .format = options.format ?: FI_CQ_FORMAT_TAGGED, .wait_obj = FI_WAIT_UNSPEC};
     OK(fi_cq_open(node->domain, &attr, cq, NULL));

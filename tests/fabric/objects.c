@@ -131,6 +131,8 @@ void test_misuse(void)
     OK(fi_enable(ep));
     EQUAL(fi_ep_bind(ep, &a.sent->fid, FI_SEND), -FI_EOPBADSTATE);
     EQUAL(fi_inject(ep, "", 0, 77), -FI_EINVAL);
+    EQUAL(fi_inject(ep, NULL, 1, a.peer), -FI_EFAULT);
+    EQUAL(fi_recvv(ep, &(struct iovec){NULL, 1}, NULL, 1, a.peer, NULL), -FI_EFAULT);
     EQUAL(fi_send(ep, "", 0, NULL, FI_ADDR_UNSPEC, NULL), -FI_EINVAL);
     EQUAL(fi_setopt(&ep->fid, FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE, &(size_t){0}, sizeof(size_t)), -FI_ENOPROTOOPT);
     EQUAL(fi_write(ep, "", 0, NULL, a.peer, 0, 0, NULL), -FI_ENOSYS);

@@ -42,7 +42,12 @@ impl AddressVector {
 
 pub static FID: fi_ops = table!(fi_ops { close: close } unsupported { bind, control, ops_open });
 
-static OPS: fi_ops_av = table!(fi_ops_av { insert: insert, remove: remove, lookup: lookup, straddr: straddr } unsupported {
+static OPS: fi_ops_av = table!(fi_ops_av {
+    insert: insert,
+    remove: remove,
+    lookup: lookup,
+    straddr: straddr,
+} unsupported {
     insertsvc, insertsym, av_set,
 });
 

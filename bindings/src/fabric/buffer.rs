@@ -26,6 +26,8 @@ pub struct Vector(pub *const iovec, pub usize);
 impl Memory for Span {
     #[inline(always)]
     unsafe fn lend(self) -> Result<Buffer> {
+        // Open MPI 4.1 passes `MPI_BOTTOM` on as it is.
+        require(!self.0.is_null() || self.1 == 0, FI_EFAULT)?;
         // SAFETY: as the caller promises.
         Ok(unsafe { Buffer::new(self.0.cast_mut().cast(), self.1) })
     }
@@ -41,10 +43,9 @@ impl Memory for Vector {
         require(count <= IOV_LIMIT && !segments.is_null(), FI_EINVAL)?;
         // SAFETY: as the caller promises, for the array and for each segment.
         unsafe {
-            Ok(match slice::from_raw_parts(segments, count) {
-                [only] => Buffer::new(only.iov_base.cast(), only.iov_len),
-                segments => Buffer::vector(segments.iter().map(|segment| (segment.iov_base.cast(), segment.iov_len))),
-            })
+            let segments = slice::from_raw_parts(segments, count);
+            require(segments.iter().all(|segment| !segment.iov_base.is_null() || segment.iov_len == 0), FI_EFAULT)?;
+            Ok(Buffer::vector(segments.iter().map(|segment| (segment.iov_base.cast(), segment.iov_len))))
         }
     }
 }

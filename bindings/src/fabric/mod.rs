@@ -1,8 +1,8 @@
 //! The libfabric provider `hawser`.
 //!
 //! A `fid_domain` is one transport domain. The state of every object opened on it lives in that domain's sink
-//! ([`objects`]), so the domain's lock covers it all and every threading level takes the same path. What the application
-//! holds is a [`handle`]: libfabric's descriptor, the domain and a key.
+//! ([`objects`]), so the domain's lock covers it all and every threading level takes the same path. What the
+//! application holds is a [`handle`]: libfabric's descriptor, the domain and a key.
 //!
 //! # Safety
 //!
