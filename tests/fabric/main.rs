@@ -114,7 +114,7 @@ fn short_messages_allocate_nothing() {
 
 #[test]
 fn objects_check_their_use() {
-    assert_eq!(run("misuse", "shm,tcp"), "");
+    assert_eq!(run("misuse", "shm,tcp").matches("at address 0").count(), 2);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::slice;
 
 use hawser_transport::raw::Buffer;
 
-use super::error::{Result, require};
+use super::error::{Errno, Result, require};
 use super::info::IOV_LIMIT;
 use super::sys::*;
 
@@ -26,8 +26,7 @@ pub struct Vector(pub *const iovec, pub usize);
 impl Memory for Span {
     #[inline(always)]
     unsafe fn lend(self) -> Result<Buffer> {
-        // Open MPI 4.1 passes `MPI_BOTTOM` on as it is.
-        require(!self.0.is_null() || self.1 == 0, FI_EFAULT)?;
+        check_start(self.0, self.1)?;
         // SAFETY: as the caller promises.
         Ok(unsafe { Buffer::new(self.0.cast_mut().cast(), self.1) })
     }
@@ -44,8 +43,20 @@ impl Memory for Vector {
         // SAFETY: as the caller promises, for the array and for each segment.
         unsafe {
             let segments = slice::from_raw_parts(segments, count);
-            require(segments.iter().all(|segment| !segment.iov_base.is_null() || segment.iov_len == 0), FI_EFAULT)?;
+            segments.iter().try_for_each(|segment| check_start(segment.iov_base, segment.iov_len))?;
             Ok(Buffer::vector(segments.iter().map(|segment| (segment.iov_base.cast(), segment.iov_len))))
         }
     }
+}
+
+#[inline(always)]
+fn check_start(start: *const c_void, len: usize) -> Result {
+    if start.is_null() && len > 0 { Err(null_buffer(len)) } else { Ok(()) }
+}
+
+/// Open MPI 4.1 passes `MPI_BOTTOM` on as it is, and may hang rather than report the error.
+#[cold]
+fn null_buffer(len: usize) -> Errno {
+    tracing::warn!("refused a buffer of {len} bytes at address 0; Open MPI 4.1 passes that for MPI_BOTTOM");
+    Errno(FI_EFAULT)
 }
