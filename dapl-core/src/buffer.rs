@@ -5,21 +5,21 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 
 /// Memory given to an operation: one run of bytes, several, or a box of its own.
+///
+/// It is two words, so that it travels in registers.
 #[derive(Debug)]
 pub struct Buffer {
+    /// The bytes, or for a vector, a `Box<Vec<Segment>>`.
     start: *mut u8,
-    len: usize,
-    shape: Shape,
+    /// The length, with `OWNED` or `VECTOR` if it is one.
+    word: usize,
 }
 
-#[derive(Debug)]
-enum Shape {
-    Lent,
-    /// A box of this length.
-    Owned(usize),
-    #[expect(clippy::box_collection, reason = "a thin pointer keeps the common shapes small")]
-    Vector(Box<Vec<Segment>>),
-}
+/// The bytes are a `Box<[u8]>`.
+const OWNED: usize = 1 << (usize::BITS - 1);
+const VECTOR: usize = OWNED >> 1;
+/// No memory is longer. A receive may claim to be, and is taken to be this long.
+const MAX_LEN: usize = VECTOR - 1;
 
 #[derive(Clone, Copy, Debug)]
 struct Segment {
@@ -41,7 +41,7 @@ impl Buffer {
     /// except through raw pointers while it holds the engine: only a grant's memory is touched at other times.
     #[inline]
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
-        Self { start, len, shape: Shape::Lent }
+        Self { start, word: len.min(MAX_LEN) }
     }
 
     /// Lends several runs of bytes as one buffer.
@@ -52,45 +52,46 @@ impl Buffer {
         let mut runs = runs.into_iter().filter(|(_, len)| *len > 0).peekable();
         let Some(first @ (start, len)) = runs.next() else { return Self::empty() };
         if runs.peek().is_none() {
-            return Self { start, len, shape: Shape::Lent };
+            return Self { start, word: len.min(MAX_LEN) };
         }
         let mut end = 0;
-        let segment = |(start, len)| {
+        let segment = |(start, len): (*mut u8, usize)| {
+            let len = len.min(MAX_LEN - end);
             end += len;
             Segment { start, len, end }
         };
-        let segments = [first].into_iter().chain(runs).map(segment).collect();
-        Self { start, len: end, shape: Shape::Vector(Box::new(segments)) }
+        let segments: Vec<_> = [first].into_iter().chain(runs).map(segment).collect();
+        Self { start: Box::into_raw(Box::new(segments)).cast(), word: end | VECTOR }
     }
 
     /// A buffer of no bytes.
     #[inline]
     pub fn empty() -> Self {
-        Self { start: ptr::dangling_mut(), len: 0, shape: Shape::Lent }
+        Self { start: ptr::dangling_mut(), word: 0 }
     }
 
     /// Its length in bytes.
     #[inline]
     pub fn len(&self) -> usize {
-        self.len
+        self.word & MAX_LEN
     }
 
     /// Whether it has no bytes.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.len() == 0
     }
 
     /// Its first byte, unless it is several runs.
     #[inline]
     pub fn contiguous(&self) -> Option<*mut u8> {
-        (!matches!(self.shape, Shape::Vector(_))).then_some(self.start)
+        (self.word & VECTOR == 0).then_some(self.start)
     }
 
     /// Copies as much of `source` as fits.
     pub fn copy_from(&mut self, source: &Buffer) {
         let mut offset = 0;
-        for (start, len) in source.runs(0, self.len) {
+        for (start, len) in source.runs(0, self.len()) {
             // SAFETY: a run of a buffer that is borrowed for the call.
             self.scatter(offset, unsafe { Span::new(start, len) });
             offset += len;
@@ -98,7 +99,7 @@ impl Buffer {
     }
 
     /// Copies as much of `source` as fits.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from_slice(&mut self, source: &[u8]) {
         self.scatter(0, source.into());
     }
@@ -106,7 +107,7 @@ impl Buffer {
     /// A copy that owns its bytes.
     #[must_use]
     pub fn to_owned(&self) -> Self {
-        let mut bytes = Vec::with_capacity(self.len);
+        let mut bytes = Vec::with_capacity(self.len());
         self.append_to(&mut bytes);
         bytes.into_boxed_slice().into()
     }
@@ -114,24 +115,36 @@ impl Buffer {
     /// Its first `len` bytes, or all if it has no more.
     #[must_use]
     pub fn truncated(mut self, len: usize) -> Self {
-        self.len = self.len.min(len);
-        self
+        if len >= self.len() {
+            self
+        } else if self.word & OWNED != 0 {
+            self.into_owned().map_or_else(Self::empty, |bytes| Box::<[u8]>::from(&bytes[..len]).into())
+        } else {
+            self.word = self.word & VECTOR | len;
+            self
+        }
     }
 
-    /// The whole box that it was made from, if any.
+    /// The box that it was made from, if any.
     pub fn into_owned(self) -> Option<Box<[u8]>> {
-        let Shape::Owned(len) = self.shape else { return None };
+        if self.word & OWNED == 0 {
+            return None;
+        }
         let this = ManuallyDrop::new(self);
         // SAFETY: an owned buffer came from such a box, and `this` is not dropped.
-        Some(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(this.start, len)) })
+        Some(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(this.start, this.len())) })
     }
 
     /// The runs of bytes that hold up to `limit` bytes from `offset` on.
     pub(crate) fn runs(&self, offset: usize, limit: usize) -> impl Iterator<Item = (*mut u8, usize)> {
-        let stop = self.len.min(offset.saturating_add(limit));
-        let (whole, segments) = match &self.shape {
-            Shape::Vector(all) => (None, &all[all.partition_point(|segment| segment.end <= offset)..]),
-            _ => (Some(Segment { start: self.start, len: self.len, end: self.len }), &[][..]),
+        let stop = self.len().min(offset.saturating_add(limit));
+        let (whole, segments) = match self.contiguous() {
+            Some(start) => (Some(Segment { start, len: self.len(), end: self.len() }), &[][..]),
+            None => {
+                // SAFETY: a vector points to such a box, which it owns.
+                let all = unsafe { &*self.start.cast::<Vec<Segment>>() };
+                (None, &all[all.partition_point(|segment| segment.end <= offset)..])
+            }
         };
         whole.into_iter().chain(segments.iter().copied()).map_while(move |Segment { start, len, end }| {
             let (from, to) = (offset.max(end - len), stop.min(end));
@@ -148,7 +161,7 @@ impl Buffer {
         // SAFETY: the source lies within the buffer, and the caller vouches for `to`.
         unsafe {
             match self.contiguous() {
-                Some(start) => copy(start.wrapping_add(offset), to, len.min(self.len.saturating_sub(offset))),
+                Some(start) => copy(start.wrapping_add(offset), to, len.min(self.len().saturating_sub(offset))),
                 None => self.gather_runs(offset, to, len),
             }
         }
@@ -165,18 +178,18 @@ impl Buffer {
 
     #[inline]
     pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
-        bytes.reserve(self.len);
+        bytes.reserve(self.len());
         // SAFETY: the room was just reserved, and is filled before it is counted.
         unsafe {
-            self.gather(0, bytes.spare_capacity_mut().as_mut_ptr().cast(), self.len);
-            bytes.set_len(bytes.len() + self.len);
+            self.gather(0, bytes.spare_capacity_mut().as_mut_ptr().cast(), self.len());
+            bytes.set_len(bytes.len() + self.len());
         }
     }
 
     /// Copies `source` in at `offset`, dropping what does not fit.
     #[inline(always)]
     pub(crate) fn scatter(&mut self, offset: usize, source: Span<'_>) {
-        let len = source.len.min(self.len.saturating_sub(offset));
+        let len = source.len.min(self.len().saturating_sub(offset));
         match self.contiguous() {
             // SAFETY: `len` bytes lie within both, and a destination is nobody else's memory.
             Some(start) => unsafe { copy(source.start, start.wrapping_add(offset), len) },
@@ -197,16 +210,30 @@ impl Buffer {
 
 impl From<Box<[u8]>> for Buffer {
     fn from(bytes: Box<[u8]>) -> Self {
-        Self { len: bytes.len(), shape: Shape::Owned(bytes.len()), start: Box::into_raw(bytes).cast() }
+        Self { word: bytes.len() | OWNED, start: Box::into_raw(bytes).cast() }
     }
 }
 
 impl Drop for Buffer {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Shape::Owned(len) = self.shape {
-            // SAFETY: an owned buffer came from such a box.
-            drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.start, len)) });
+        if self.word > MAX_LEN {
+            // SAFETY: these are a buffer's parts, and it is not used again.
+            unsafe { free(self.start, self.word) };
+        }
+    }
+}
+
+/// # Safety
+/// The arguments are the fields of an owned buffer or a vector that is not used again.
+#[cold]
+unsafe fn free(start: *mut u8, word: usize) {
+    // SAFETY: each came from such a box.
+    unsafe {
+        if word & OWNED != 0 {
+            drop(Box::from_raw(ptr::slice_from_raw_parts_mut(start, word & MAX_LEN)));
+        } else {
+            drop(Box::from_raw(start.cast::<Vec<Segment>>()));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int, c_void};
 
 use super::error::{Errno, Result, require};
-use super::handle::{self, enter, header};
+use super::handle::{self, enter, enter_quickly, header};
 use super::info::MAX_ERROR_TEXT;
 use super::output::write_text;
 use super::sys::*;
@@ -13,6 +13,7 @@ use super::wait;
 
 /// Marks an entry that has a [`Failure`]. Bits from 60 up belong to providers.
 const FAILED: u64 = 1 << 60;
+const FIRST_CAPACITY: usize = 128;
 
 /// An `fi_cq_tagged_entry`. Every other format is a prefix of it.
 #[derive(Clone, Copy, Default)]
@@ -37,7 +38,9 @@ pub enum Failure {
 }
 
 pub struct Queue {
-    entries: VecDeque<Entry>,
+    /// Those before `taken` have been read.
+    entries: Vec<Entry>,
+    taken: usize,
     /// One for each entry marked [`FAILED`].
     failures: VecDeque<Failure>,
     /// Calls of `fi_cq_signal`, and how many of them had come when a reader last woke for one.
@@ -50,16 +53,30 @@ pub struct Queue {
 impl Queue {
     fn new() -> Self {
         let text = Box::new([0; MAX_ERROR_TEXT]);
-        Self { entries: VecDeque::new(), failures: VecDeque::new(), signals: 0, signals_taken: 0, text }
+        Self { entries: Vec::new(), taken: 0, failures: VecDeque::new(), signals: 0, signals_taken: 0, text }
     }
 
     #[inline(always)]
     pub fn push(&mut self, entry: Entry) {
-        self.entries.push_back(entry);
+        if self.entries.len() == self.entries.capacity() {
+            self.make_room();
+        }
+        let len = self.entries.len();
+        // SAFETY: there is room, and the entry is written before it is counted. `push` would copy it twice.
+        unsafe {
+            self.entries.as_mut_ptr().add(len).write(entry);
+            self.entries.set_len(len + 1);
+        }
+    }
+
+    #[cold]
+    fn make_room(&mut self) {
+        self.entries.drain(..std::mem::take(&mut self.taken));
+        self.entries.reserve(self.entries.len().max(FIRST_CAPACITY));
     }
 
     pub fn push_failure(&mut self, entry: Entry, failure: Failure) {
-        self.entries.push_back(Entry { flags: entry.flags | FAILED, ..entry });
+        self.push(Entry { flags: entry.flags | FAILED, ..entry });
         self.failures.push_back(failure);
     }
 
@@ -70,24 +87,26 @@ impl Queue {
     /// `out` has room for `count` entries, and `F` is one of libfabric's entry formats.
     #[inline(always)]
     unsafe fn take<F: Copy>(&mut self, out: *mut F, count: usize) -> Option<Result<usize>> {
-        if self.entries.front()?.flags & FAILED != 0 {
+        if self.entries.get(self.taken)?.flags & FAILED != 0 {
             return Some(Err(Errno(FI_EAVAIL)));
         }
         let mut taken = 0;
         while taken < count
-            && let Some(entry) = self.entries.front()
+            && let Some(entry) = self.entries.get(self.taken + taken)
             && entry.flags & FAILED == 0
         {
             // SAFETY: as the caller promises; each format is a prefix of `Entry`.
             unsafe { out.add(taken).write(std::ptr::from_ref(entry).cast::<F>().read()) };
-            self.entries.pop_front();
+
             taken += 1;
         }
+        self.taken += taken;
         Some(Ok(taken))
     }
 
     fn take_failure(&mut self) -> Option<(Entry, Failure)> {
-        let entry = self.entries.pop_front_if(|entry| entry.flags & FAILED != 0)?;
+        let entry = *self.entries.get(self.taken).filter(|entry| entry.flags & FAILED != 0)?;
+        self.taken += 1;
         Some((Entry { flags: entry.flags & !FAILED, ..entry }, self.failures.pop_front()?))
     }
 }
@@ -147,14 +166,21 @@ unsafe extern "C" fn close(cq: *mut fid) -> c_int {
 unsafe extern "C" fn read<F: Copy>(cq: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
     // SAFETY: by the caller's contract `out` has room for `count` entries of the queue's format.
     unsafe {
-        enter(cq, |cq| {
-            // Reading no entries is how an application asks for progress, whatever the queue holds.
-            if count == 0 {
-                cq.domain.progress();
-            }
-            let taken = cq.domain.poll(|access| access.sink().queues[cq.key].take(out.cast::<F>(), count));
-            taken.unwrap_or(Err(Errno(FI_EAGAIN)))
-        })
+        enter_quickly(
+            cq,
+            #[inline(always)]
+            move |cq| {
+                // Reading no entries is how an application asks for progress, whatever the queue holds.
+                if count == 0 {
+                    cq.domain.progress();
+                }
+                let taken = cq.domain.poll(
+                    #[inline(always)]
+                    move |access| access.sink().queues[cq.key].take(out.cast::<F>(), count),
+                );
+                taken.unwrap_or(Err(Errno(FI_EAGAIN)))
+            },
+        )
     }
 }
 

@@ -97,7 +97,17 @@ impl Code for isize {
 /// Runs the body of a C call. A panic ends here, as `-FI_EOTHER`.
 #[inline(always)]
 pub fn boundary<T: Success, C: Code>(body: impl FnOnce() -> Result<T>) -> C {
-    C::new(match catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno(FI_EOTHER))) {
+    code(caught(body))
+}
+
+pub fn caught<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno(FI_EOTHER)))
+}
+
+/// What C gets for `result`.
+#[inline(always)]
+pub fn code<T: Success, C: Code>(result: Result<T>) -> C {
+    C::new(match result {
         Ok(success) => success.code(),
         Err(Errno(errno)) => -(errno as isize),
     })

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hawser_transport::raw;
 
-use super::error::{Code, Result, Success, boundary, require};
+use super::error::{Code, Errno, Result, Success, boundary, caught, code, require};
 use super::objects::Objects;
 use super::sys::*;
 use super::table::pointer;
@@ -34,12 +34,24 @@ pub fn header(class: u32, ops: &'static fi_ops, context: *mut c_void) -> fid {
 /// `descriptor` came from [`open`] and is not closed.
 #[inline(always)]
 pub unsafe fn enter<F, T: Success, C: Code>(descriptor: *mut F, call: impl FnOnce(&Handle<F>) -> Result<T>) -> C {
+    // SAFETY: as the caller promises.
+    unsafe { enter_quickly(descriptor, |handle| caught(|| call(handle))) }
+}
+
+/// As [`enter`], for the calls that every message makes. Catching a panic would keep their bodies out of line and add
+/// a fifth to their cost, so here one aborts the process at the `extern "C"` function instead.
+///
+/// # Safety
+///
+/// As for [`enter`].
+#[inline(always)]
+pub unsafe fn enter_quickly<F, T: Success, C: Code>(
+    descriptor: *mut F,
+    call: impl FnOnce(&Handle<F>) -> Result<T>,
+) -> C {
     // SAFETY: the descriptor is the first field of a live handle.
     let handle = unsafe { &*descriptor.cast::<Handle<F>>() };
-    boundary(|| {
-        require(!handle.domain.is_inherited(), FI_EOPBADSTATE)?;
-        call(handle)
-    })
+    code(if handle.domain.is_inherited() { Err(Errno(FI_EOPBADSTATE)) } else { call(handle) })
 }
 
 /// Opens an object on `domain`. `create` adds its state, and gives its descriptor and key.

@@ -104,7 +104,17 @@ impl Objects {
 
     /// Failures are reported even for operations whose success would not be.
     #[cold]
-    fn fail(&mut self, operation: Operation, side: Side, entry: Entry, error: Error) {
+    fn fail(&mut self, operation: Operation, status: Option<&Status>, last: bool, error: Error) {
+        let endpoint = &mut self.endpoints[operation.endpoint as usize];
+        let mut entry = operation.entry(status);
+        let is_receive = entry.flags & FI_RECV != 0;
+        if is_receive && status.is_none() && peer_failure(&error) == Some(FailureKind::Closed) {
+            return endpoint.unanswerable.push(operation);
+        }
+        if !last {
+            entry.flags &= !FI_MULTI_RECV;
+        }
+        let side = if is_receive { endpoint.rx } else { endpoint.tx };
         if let Some(counter) = side.counter {
             self.counters[counter as usize].add_failure();
         }
@@ -124,10 +134,10 @@ impl Sink for Objects {
 
     #[inline(always)]
     fn sent(&mut self, operation: Operation, result: Result<(), Error>) {
-        let side = self.endpoints[operation.endpoint as usize].tx;
         if let Err(error) = result {
-            return self.fail(operation, side, operation.entry(None), error);
+            return self.fail(operation, None, true, error);
         }
+        let side = self.endpoints[operation.endpoint as usize].tx;
         self.count(side);
         if operation.is_reported() {
             self.report(side, operation.entry(None));
@@ -136,16 +146,13 @@ impl Sink for Objects {
 
     #[inline(always)]
     fn received(&mut self, operation: Operation, status: Option<&Status>, result: Result<(), Error>, last: bool) {
+        if let Err(error) = result {
+            return self.fail(operation, status, last, error);
+        }
         let side = self.endpoints[operation.endpoint as usize].rx;
         let mut entry = operation.entry(status);
         if !last {
             entry.flags &= !FI_MULTI_RECV;
-        }
-        if let Err(error) = result {
-            if status.is_none() && peer_failure(&error) == Some(FailureKind::Closed) {
-                return self.endpoints[operation.endpoint as usize].unanswerable.push(operation);
-            }
-            return self.fail(operation, side, entry, error);
         }
         match status {
             Some(_) => self.count(side),

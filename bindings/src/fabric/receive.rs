@@ -9,7 +9,7 @@ use super::buffer::Memory;
 use super::cq::{Entry, Failure};
 use super::endpoint;
 use super::error::{Errno, Result, peer_failure, require};
-use super::handle::{Access, enter};
+use super::handle::{Access, enter, enter_quickly};
 use super::objects::Operation;
 use super::sys::*;
 
@@ -33,25 +33,32 @@ pub unsafe fn post(
     let (kind, applicable) = if selector.tag.is_some() { (FI_TAGGED, !FI_MULTI_RECV) } else { (FI_MSG, !0) };
     // SAFETY: as the caller promises.
     unsafe {
-        enter(ep, |ep| {
-            require(flags.unwrap_or(0) & (REFUSED | !applicable) == 0, FI_EBADFLAGS)?;
-            let buffer = memory.lend()?;
-            ep.domain.with(|access| {
-                let selector = direct(access, ep.key, selector, source)?;
-                let endpoint = &access.sink().endpoints[ep.key];
-                let (id, min_free) = (endpoint.id, endpoint.min_multi_recv);
-                let flags = (flags.unwrap_or(endpoint.rx.op_flags) | endpoint.rx.forced_flags) & applicable;
-                let mut operation =
-                    Operation::new(ep.key, context, FI_RECV | kind | flags & (FI_COMPLETION | FI_MULTI_RECV));
-                let posted = if flags & FI_MULTI_RECV == 0 {
-                    access.receive(id, selector, buffer, operation)
-                } else {
-                    operation.base = buffer.contiguous().ok_or(Errno(FI_EINVAL))?.expose_provenance();
-                    access.receive_many(id, selector, buffer, min_free, operation)
-                };
-                posted.or_else(|error| refused(access, operation, error))
-            })
-        })
+        enter_quickly(
+            ep,
+            #[inline(always)]
+            move |ep| {
+                require(flags.unwrap_or(0) & (REFUSED | !applicable) == 0, FI_EBADFLAGS)?;
+                let buffer = memory.lend()?;
+                ep.domain.with(
+                    #[inline(always)]
+                    move |access| {
+                        let selector = direct(access, ep.key, selector, source)?;
+                        let endpoint = &access.sink().endpoints[ep.key];
+                        let (id, min_free) = (endpoint.id, endpoint.min_multi_recv);
+                        let flags = (flags.unwrap_or(endpoint.rx.op_flags) | endpoint.rx.forced_flags) & applicable;
+                        let mut operation =
+                            Operation::new(ep.key, context, FI_RECV | kind | flags & (FI_COMPLETION | FI_MULTI_RECV));
+                        let posted = if flags & FI_MULTI_RECV == 0 {
+                            access.receive(id, selector, buffer, operation)
+                        } else {
+                            operation.base = buffer.contiguous().ok_or(Errno(FI_EINVAL))?.expose_provenance();
+                            access.receive_many(id, selector, buffer, min_free, operation)
+                        };
+                        posted.or_else(|error| refused(access, operation, error))
+                    },
+                )
+            },
+        )
     }
 }
 

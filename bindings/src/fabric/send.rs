@@ -9,7 +9,7 @@ use hawser_transport::{Completion, Error, Label, Peer};
 use super::buffer::{Memory, Span};
 use super::endpoint;
 use super::error::{Result, require};
-use super::handle::{Access, enter};
+use super::handle::{Access, enter_quickly};
 use super::objects::Operation;
 use super::sys::*;
 
@@ -38,21 +38,28 @@ pub unsafe fn post(
 ) -> isize {
     // SAFETY: as the caller promises.
     unsafe {
-        enter(ep, |ep| {
-            require(flags.unwrap_or(0) & REFUSED == 0, FI_EBADFLAGS)?;
-            let buffer = memory.lend()?;
-            ep.domain.with(|access| {
-                let peer = endpoint::peer(access, ep.key, to)?;
-                let side = access.sink().endpoints[ep.key].tx;
-                let flags = flags.unwrap_or(side.op_flags) | side.forced_flags;
-                let operation = Operation::new(ep.key, context, entry_flags(label) | flags & FI_COMPLETION);
-                if flags & FI_INJECT != 0 {
-                    return send_copy(access, peer, label, &buffer, flags, operation);
-                }
-                let posted = access.send(peer, label, buffer, level(flags), operation);
-                posted.or_else(|error| refused(access, operation, error))
-            })
-        })
+        enter_quickly(
+            ep,
+            #[inline(always)]
+            move |ep| {
+                require(flags.unwrap_or(0) & REFUSED == 0, FI_EBADFLAGS)?;
+                let buffer = memory.lend()?;
+                ep.domain.with(
+                    #[inline(always)]
+                    move |access| {
+                        let peer = endpoint::peer(access, ep.key, to)?;
+                        let side = access.sink().endpoints[ep.key].tx;
+                        let flags = flags.unwrap_or(side.op_flags) | side.forced_flags;
+                        let operation = Operation::new(ep.key, context, entry_flags(label) | flags & FI_COMPLETION);
+                        if flags & FI_INJECT != 0 {
+                            return send_copy(access, peer, label, &buffer, flags, operation);
+                        }
+                        let posted = access.send(peer, label, buffer, level(flags), operation);
+                        posted.or_else(|error| refused(access, operation, error))
+                    },
+                )
+            },
+        )
     }
 }
 
@@ -65,19 +72,26 @@ pub unsafe fn post(
 pub unsafe fn inject(ep: *mut fid_ep, memory: Span, to: fi_addr_t, label: Label) -> isize {
     // SAFETY: as the caller promises.
     unsafe {
-        enter(ep, |ep| {
-            let buffer = memory.lend()?;
-            ep.domain.with(|access| {
-                let peer = endpoint::peer(access, ep.key, to)?;
-                let side = access.sink().endpoints[ep.key].tx;
-                if side.counter.is_some() {
-                    let operation = Operation::new(ep.key, null_mut(), entry_flags(label));
-                    return send_copy(access, peer, label, &buffer, side.op_flags, operation);
-                }
-                // With no context for an error entry to carry, a failed peer is this call's own error.
-                Ok(access.inject(peer, label, &buffer)?)
-            })
-        })
+        enter_quickly(
+            ep,
+            #[inline(always)]
+            move |ep| {
+                let buffer = memory.lend()?;
+                ep.domain.with(
+                    #[inline(always)]
+                    move |access| {
+                        let peer = endpoint::peer(access, ep.key, to)?;
+                        let side = access.sink().endpoints[ep.key].tx;
+                        if side.counter.is_some() {
+                            let operation = Operation::new(ep.key, null_mut(), entry_flags(label));
+                            return send_copy(access, peer, label, &buffer, side.op_flags, operation);
+                        }
+                        // With no context for an error entry to carry, a failed peer is this call's own error.
+                        Ok(access.inject(peer, label, &buffer)?)
+                    },
+                )
+            },
+        )
     }
 }
 

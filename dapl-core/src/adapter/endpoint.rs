@@ -178,8 +178,8 @@ impl Adapter {
     }
 
     pub(super) fn open_connection(&mut self, ep: EpId, link: LinkKind, pipe: Pipe, private_data: Vec<u8>) {
-        match pipe {
-            Pipe::Shm(_) => self.rings.add(ep),
+        match &pipe {
+            Pipe::Shm(pipe) => self.rings.add(ep, pipe),
             Pipe::Stream(_) => self.sockets.add_stream(),
         }
         let Endpoint { context, zone, ref mut life } = self.endpoints[ep];

@@ -39,6 +39,16 @@ impl Adapter {
 
     #[inline(always)]
     fn settle(&mut self, handler: &mut impl Handler) {
+        if self.commons.events.is_empty() {
+            handler.settle(self);
+        }
+        if self.has_leftovers() {
+            self.dispatch(handler);
+        }
+    }
+
+    #[inline(never)]
+    fn dispatch(&mut self, handler: &mut impl Handler) {
         loop {
             while let Some(event) = self.commons.events.pop_front() {
                 handler.event(self, event);

@@ -12,7 +12,7 @@ use super::endpoint::Endpoint;
 use super::{Adapter, EpId};
 use crate::engine::Handler;
 use crate::link::Commons;
-use crate::link::shm::ShmPipe;
+use crate::link::shm::{Lookout, ShmPipe};
 
 const GROUPS: usize = u64::BITS as usize;
 /// So few rings cost less to poll than to summon.
@@ -24,13 +24,38 @@ const NOW_AND_THEN: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Rings {
-    polled: Vec<EpId>,
+    polled: Vec<Polled>,
     /// By bell bit. Empty until a ring is first parked.
     parked: Vec<Vec<EpId>>,
     /// Ended connections whose peers may still be copying from the pool.
     lingering: Vec<ShmPipe>,
     next_sweep: Duration,
     next_review: Option<Duration>,
+}
+
+#[derive(Clone, Copy)]
+struct Polled {
+    ep: EpId,
+    lookout: Lookout,
+    pace: Pace,
+}
+
+/// Looking at the cell after a lone message can cost as much as the message did, so it waits until the caller has
+/// that message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pace {
+    /// The last look found nothing: take one frame.
+    Single,
+    /// One frame was just taken: sit this pass out.
+    Resting,
+    /// Take all there is.
+    Streaming,
+}
+
+impl Polled {
+    fn new(ep: EpId, pipe: &ShmPipe) -> Self {
+        Self { ep, lookout: pipe.lookout(), pace: Pace::Streaming }
+    }
 }
 
 fn group(ep: EpId) -> usize {
@@ -48,12 +73,13 @@ impl Rings {
         !self.polled.is_empty()
     }
 
-    pub fn add(&mut self, ep: EpId) {
-        self.polled.push(ep);
+    pub fn add(&mut self, ep: EpId, pipe: &ShmPipe) {
+        self.polled.push(Polled::new(ep, pipe));
     }
 
     pub fn remove(&mut self, ep: EpId, mut pipe: ShmPipe, commons: &mut Commons) {
-        for list in self.parked.get_mut(group(ep)).into_iter().chain([&mut self.polled]) {
+        self.polled.retain(|ring| ring.ep != ep);
+        if let Some(list) = self.parked.get_mut(group(ep)) {
             list.retain(|listed| *listed != ep);
         }
         if commons.pool.as_mut().is_some_and(|pool| !pipe.is_spent(pool)) {
@@ -77,11 +103,34 @@ impl Adapter {
     pub(super) fn poll_rings(&mut self, handler: &mut impl Handler) -> bool {
         self.answer_summons();
         let (mut index, mut worked) = (0, false);
-        while let Some(&ep) = self.rings.polled.get(index) {
-            if pipe(self.endpoints.get_mut(ep)).is_some_and(|pipe| pipe.has_arrivals()) {
-                worked |= self.serve(ep, |pair, commons| pair.receive(commons, handler));
+        while let Some(ring) = self.rings.polled.get_mut(index) {
+            match ring.pace {
+                Pace::Resting => ring.pace = Pace::Streaming,
+                // SAFETY: a ring leaves the list before its pipe is dropped.
+                _ if unsafe { ring.lookout.sees_arrival() } => worked |= self.take_arrivals(index, handler),
+                _ => ring.pace = Pace::Single,
             }
             index += 1;
+        }
+        worked
+    }
+
+    #[inline(never)]
+    fn take_arrivals(&mut self, index: usize, handler: &mut impl Handler) -> bool {
+        let Polled { ep, mut lookout, pace } = self.rings.polled[index];
+        let greedy = pace == Pace::Streaming;
+        let worked = self.serve(
+            ep,
+            #[inline(always)]
+            |pair, commons| {
+                let worked = pair.receive_cells(commons, handler, greedy);
+                lookout = pair.shm().map_or(lookout, |pipe| pipe.lookout());
+                worked
+            },
+        );
+        if let Some(ring) = self.rings.polled.get_mut(index).filter(|ring| ring.ep == ep) {
+            lookout.prefetch();
+            *ring = Polled { ep, lookout, pace: if greedy { Pace::Streaming } else { Pace::Resting } };
         }
         worked
     }
@@ -99,10 +148,14 @@ impl Adapter {
     fn review(&mut self, groups: u64) {
         let Rings { polled, parked, .. } = &mut self.rings;
         for (_, list) in parked.iter_mut().enumerate().filter(|(group, _)| groups >> group & 1 != 0) {
-            polled.extend(list.extract_if(.., |ep| {
-                let stirring = pipe(self.endpoints.get_mut(*ep)).filter(|pipe| pipe.has_arrivals());
-                stirring.inspect(|pipe| pipe.summon_on_arrival(0)).is_some()
-            }));
+            list.retain(|&ep| {
+                let Some(pipe) = pipe(self.endpoints.get_mut(ep)).filter(|pipe| pipe.has_arrivals()) else {
+                    return true;
+                };
+                pipe.summon_on_arrival(0);
+                polled.push(Polled::new(ep, pipe));
+                false
+            });
         }
     }
 
@@ -110,7 +163,7 @@ impl Adapter {
     fn park(&mut self, now: Duration, quiet: fn(&mut ShmPipe) -> bool) {
         let Rings { polled, parked, .. } = &mut self.rings;
         let before = polled.len();
-        polled.retain(|&ep| {
+        polled.retain(|&Polled { ep, .. }| {
             let Some(pipe) = pipe(self.endpoints.get_mut(ep)) else { return false };
             if !quiet(pipe) {
                 return true;

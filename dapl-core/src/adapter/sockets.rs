@@ -81,7 +81,7 @@ impl Adapter {
             if writable && let Pipe::Stream(pipe) = &mut pair.pipe {
                 pipe.unblock(&mut commons.net)?;
             }
-            streamed = readable && pair.read_socket(commons, handler)?;
+            streamed = readable && pair.receive(commons, handler)?;
             Ok(true)
         });
         if streamed {

@@ -21,17 +21,36 @@ pub enum Sent {
 pub type Grant = [u64; 2];
 
 impl Adapter {
+    /// Sends a message if that takes no more than filling one cache line, and says whether it did.
+    #[inline(always)]
+    pub fn try_inject(&mut self, ep: EpId, head: Head, body: &Buffer) -> bool {
+        self.endpoints.get_mut(ep).and_then(Endpoint::connection).is_some_and(
+            #[inline(always)]
+            |open| open.pair.try_inject(head, body),
+        )
+    }
+
     /// Sends a message with no completion, copying what cannot leave at once. On an endpoint that is not connected
     /// the message is dropped.
     #[inline(always)]
     pub fn inject(&mut self, ep: EpId, head: Head, body: &Buffer) {
-        self.post(ep, None, |pair, commons| pair.inject(commons, head, body));
+        self.post(
+            ep,
+            None,
+            #[inline(always)]
+            |pair, commons| pair.inject(commons, head, body),
+        );
     }
 
     /// Sends a message that completes as soon as its buffer is free.
     #[inline(always)]
     pub fn send(&mut self, ep: EpId, head: Head, body: Buffer, cookie: u64) -> Sent {
-        match self.post(ep, Some(cookie), |pair, commons| pair.send(commons, head, body, cookie)) {
+        match self.post(
+            ep,
+            Some(cookie),
+            #[inline(always)]
+            |pair, commons| pair.send(commons, head, body, cookie),
+        ) {
             Some(true) => Sent::Now,
             _ => Sent::Later,
         }

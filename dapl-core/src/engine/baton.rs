@@ -3,7 +3,7 @@
 //! The *favoured* thread marks its seat busy with a plain store, and checks that it is still favoured. Any other
 //! thread takes a mutex, withdraws the favour, makes every running thread of the process execute a fence with
 //! `membarrier`, and waits for the seat to empty. So the rare side pays. Where `membarrier` is denied nobody is
-//! favoured, and this is a mutex.
+//! favoured, and every thread takes the mutex to sit down.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
@@ -18,8 +18,8 @@ use rustix::thread::{MembarrierCommand, membarrier};
 
 /// A seat is one thread's for good, so that a thread that lost the favour unawares writes to nobody else's flag.
 const SEATS: usize = 16;
-/// The seat that no thread has.
-const NOBODY: usize = 0;
+/// The seat of whoever is not favoured. It is the favoured one while nobody is.
+const GUEST: usize = 0;
 /// Bounds on the takes in a row that earn the favour. The price doubles whenever callers compete for it.
 const LOWEST_PRICE: u32 = 16;
 const HIGHEST_PRICE: u32 = 1 << 14;
@@ -46,13 +46,9 @@ struct Rivalry {
 
 pub(super) struct Held<'a, T> {
     baton: &'a Baton<T>,
-    hold: Hold<'a>,
-    value: PhantomData<&'a mut T>,
-}
-
-enum Hold<'a> {
-    Seat(&'a Seat),
-    Mutex { _guard: MutexGuard<'a, Rivalry> },
+    seat: &'a Seat,
+    /// It is released by the thread that took it, and shared only as the value may be.
+    marker: PhantomData<*mut T>,
 }
 
 // SAFETY: the value is reached only through `Held`, of which there is one at a time.
@@ -61,15 +57,26 @@ unsafe impl<T: Send> Sync for Baton<T> {}
 /// Never 0, and unique among living threads.
 #[inline(always)]
 fn this_thread() -> usize {
-    // SAFETY: the call has no preconditions.
-    unsafe { libc::pthread_self() as usize }
+    let id: usize;
+    // SAFETY: each reads the thread pointer, which the platform's ABI keeps there; a call would cost as much as the lock.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, fs:0", out(reg) id, options(pure, nomem, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) id, options(pure, nomem, nostack, preserves_flags));
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        {
+            id = libc::pthread_self() as usize;
+        }
+    }
+    id
 }
 
 impl<T> Baton<T> {
     pub fn new(value: T) -> Self {
         let can_favour = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
         let rivalry = Mutex::new(Rivalry { can_favour, latest: 0, streak: 0, price: LOWEST_PRICE });
-        Self { favoured: AtomicUsize::new(NOBODY), seats: Default::default(), rivalry, value: UnsafeCell::new(value) }
+        Self { favoured: AtomicUsize::new(GUEST), seats: Default::default(), rivalry, value: UnsafeCell::new(value) }
     }
 
     #[inline(always)]
@@ -82,7 +89,7 @@ impl<T> Baton<T> {
             // A rival's `membarrier` turns this into a real fence.
             compiler_fence(SeqCst);
             if self.favoured.load(Acquire) == favoured {
-                return self.held(Hold::Seat(seat));
+                return self.held(seat);
             }
             seat.busy.store(false, Release);
         }
@@ -93,16 +100,16 @@ impl<T> Baton<T> {
     pub fn borrow(&self) -> Held<'_, T> {
         let (mut rivalry, _) = self.exclude_others(this_thread());
         rivalry.streak = 0;
-        self.held(Hold::Mutex { _guard: rivalry })
+        self.held(self.sit(GUEST))
     }
 
     #[inline(always)]
-    fn held<'a>(&'a self, hold: Hold<'a>) -> Held<'a, T> {
-        Held { baton: self, hold, value: PhantomData }
+    fn held<'a>(&'a self, seat: &'a Seat) -> Held<'a, T> {
+        Held { baton: self, seat, marker: PhantomData }
     }
 
     #[cold]
-    fn take_slowly(&self, me: usize) -> Hold<'_> {
+    fn take_slowly(&self, me: usize) -> &Seat {
         let (mut rivalry, ousted) = self.exclude_others(me);
         if ousted {
             rivalry.price = HIGHEST_PRICE.min(rivalry.price * 2);
@@ -112,36 +119,40 @@ impl<T> Baton<T> {
         let is_available = |index: &usize| [me, 0].contains(&self.seats[*index].thread.load(Relaxed));
         if rivalry.can_favour
             && rivalry.streak >= rivalry.price
-            && let Some(index) = (NOBODY + 1..SEATS).find(is_available)
+            && let Some(index) = (GUEST + 1..SEATS).find(is_available)
         {
-            let seat = &self.seats[index];
-            seat.thread.store(me, Relaxed);
-            seat.busy.store(true, Relaxed);
+            self.seats[index].thread.store(me, Relaxed);
             self.favoured.store(index, Relaxed);
-            return Hold::Seat(seat);
+            return self.sit(index);
         }
-        Hold::Mutex { _guard: rivalry }
+        self.sit(GUEST)
     }
 
-    /// Also says whether a thread lost the favour.
+    /// For a thread that has the mutex, once all seats are empty.
+    fn sit(&self, index: usize) -> &Seat {
+        self.seats[index].busy.store(true, Relaxed);
+        &self.seats[index]
+    }
+
+    /// Waits until all seats are empty. Also says whether a thread lost the favour.
     fn exclude_others(&self, me: usize) -> (MutexGuard<'_, Rivalry>, bool) {
         let mut rivalry = self.rivalry.lock().unwrap_or_else(PoisonError::into_inner);
         let favoured = self.favoured.load(Relaxed);
-        if favoured != NOBODY {
-            let seat = &self.seats[favoured];
+        let seat = &self.seats[favoured];
+        if favoured != GUEST {
             assert!(seat.thread.load(Relaxed) != me || !seat.busy.load(Relaxed), "the engine is locked twice");
-            self.favoured.store(NOBODY, SeqCst);
+            self.favoured.store(GUEST, SeqCst);
             if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
                 // Forbidden after the start. No processor keeps a store to itself across a scheduler tick.
                 rivalry.can_favour = false;
                 thread::sleep(Duration::from_millis(20));
             }
-            let backoff = crossbeam_utils::Backoff::new();
-            while seat.busy.load(Acquire) {
-                if backoff.is_completed() { thread::sleep(Duration::from_micros(20)) } else { backoff.snooze() }
-            }
         }
-        (rivalry, favoured != NOBODY)
+        let backoff = crossbeam_utils::Backoff::new();
+        while seat.busy.load(Acquire) {
+            if backoff.is_completed() { thread::sleep(Duration::from_micros(20)) } else { backoff.snooze() }
+        }
+        (rivalry, favoured != GUEST)
     }
 }
 
@@ -166,9 +177,7 @@ impl<T> DerefMut for Held<'_, T> {
 impl<T> Drop for Held<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Hold::Seat(seat) = self.hold {
-            seat.busy.store(false, Release);
-        }
+        self.seat.busy.store(false, Release);
     }
 }
 
@@ -200,7 +209,7 @@ mod tests {
         let baton = Baton::new(());
         (0..LOWEST_PRICE).for_each(|_| drop(baton.take()));
         let held = baton.take();
-        assert!(matches!(held.hold, Hold::Seat(_)), "membarrier is denied here");
+        assert!(held.seat.thread.load(Relaxed) != 0, "membarrier is denied here");
         baton.take();
     }
 }

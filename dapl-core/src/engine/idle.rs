@@ -6,7 +6,9 @@
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 
-/// Bounds on the empty polls between yields. The counts stay odd, so that two engines polled in turn both get some.
+/// Reaching a thread's own data takes a call, which the poll that follows a completion is spared.
+pub(super) const POLLS_PER_COUNT: u8 = 2;
+/// Bounds on the counts between yields. They stay odd, so that two engines polled in turn both get some.
 const FEWEST: u32 = 3;
 const MOST: u32 = 1023;
 
@@ -20,7 +22,7 @@ thread_local! {
     static IDLENESS: Idleness = const { Idleness { polls: Cell::new(0), limit: Cell::new(FEWEST), switches: Cell::new(0) } };
 }
 
-/// Counts a poll that found nothing. `worked` if its engine has done anything since the last such poll.
+/// Counts some polls that found nothing. `worked` if their engine has done anything since the last count.
 #[inline(always)]
 pub(super) fn is_time_to_yield(worked: bool) -> bool {
     IDLENESS.with(|idleness| {

@@ -87,7 +87,7 @@ impl<H: Handler> Engine<H> {
         self.poll_noting_work(&mut ready).ok()
     }
 
-    /// The error says whether anything happened since the last poll that found nothing.
+    /// The error says whether anything happened since an error last said so.
     #[inline(always)]
     fn poll_noting_work<T>(&self, ready: &mut impl FnMut(&mut State<H>) -> Option<T>) -> Result<T, bool> {
         let mut state = self.lock();
@@ -97,9 +97,14 @@ impl<H: Handler> Engine<H> {
             found = ready(&mut state);
         }
         if let Some(found) = found {
-            state.worked = true;
+            (state.worked, state.vain_polls) = (true, 0);
             return Ok(found);
         }
+        state.vain_polls += 1;
+        if state.vain_polls < idle::POLLS_PER_COUNT {
+            return Err(false);
+        }
+        state.vain_polls = 0;
         let worked = std::mem::take(&mut state.worked);
         drop(state);
         if idle::is_time_to_yield(worked) {

@@ -14,27 +14,35 @@ pub struct State<H> {
     /// The layer above.
     pub handler: H,
     signals: Arc<Signals>,
-    /// Present while the adapter is armed and the helper waits on it.
-    cover: Option<Cover>,
+    /// Whether the adapter is armed and the helper waits on it.
+    covered: bool,
+    /// The adapter's next alarm when the helper last went to sleep.
+    known_alarm: Option<Duration>,
     sleepers: Vec<Thread>,
-    /// Whether anything has happened since a poll last found nothing.
+    /// Whether anything has happened since the thread last counted empty polls.
     pub(super) worked: bool,
-}
-
-/// What the helper knew when it went to sleep.
-struct Cover {
-    next_alarm: Option<Duration>,
+    /// Polls in a row that found nothing, and that the thread has not yet counted.
+    pub(super) vain_polls: u8,
 }
 
 impl<H: Handler> State<H> {
     pub(super) fn new(adapter: Adapter, handler: H, signals: Arc<Signals>) -> Self {
-        Self { adapter, handler, signals, cover: None, sleepers: Vec::new(), worked: false }
+        Self {
+            adapter,
+            handler,
+            signals,
+            covered: false,
+            known_alarm: None,
+            sleepers: Vec::new(),
+            worked: false,
+            vain_polls: 0,
+        }
     }
 
     /// Makes one pass over the links. True if anything happened.
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
-        if self.cover.is_some() {
+        if self.covered {
             self.end_cover();
         }
         let thorough = self.signals.begin_pass();
@@ -51,7 +59,7 @@ impl<H: Handler> State<H> {
 
     /// Says that the caller will not poll for now, so that the helper thread takes over at once.
     pub fn hand_over(&mut self) {
-        if self.cover.is_none() {
+        if !self.covered {
             self.signals.summon();
         }
     }
@@ -87,13 +95,13 @@ impl<H: Handler> State<H> {
     /// The helper's pass. Returns how long it may then sleep, if not for ever.
     pub(super) fn cover(&mut self) -> Option<Duration> {
         let sleep = if self.pass(true) { Some(Duration::ZERO) } else { self.adapter.arm() };
-        self.cover = Some(Cover { next_alarm: self.adapter.next_alarm() });
+        (self.covered, self.known_alarm) = (true, self.adapter.next_alarm());
         sleep
     }
 
     #[cold]
     fn end_cover(&mut self) {
-        self.cover = None;
+        self.covered = false;
         self.adapter.disarm();
         self.signals.dismiss();
     }
@@ -101,15 +109,14 @@ impl<H: Handler> State<H> {
     /// A caller unlocks: if it leaves work of which a sleeping helper knows nothing, that must wake.
     #[inline(always)]
     pub(super) fn leave(&mut self) {
-        if self.cover.is_some() {
+        if self.covered {
             self.brief_helper();
         }
     }
 
     #[cold]
     fn brief_helper(&mut self) {
-        let known = self.cover.as_ref().is_some_and(|cover| cover.next_alarm == self.adapter.next_alarm());
-        if self.adapter.has_leftovers() || !known {
+        if self.adapter.has_leftovers() || self.known_alarm != self.adapter.next_alarm() {
             self.signals.kick();
         }
     }

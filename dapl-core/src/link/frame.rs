@@ -52,6 +52,12 @@ impl Frame {
         (lead >> LEN_SHIFT) as usize
     }
 
+    /// Whether it is a `Message` of at most `WHOLE_BODY` bytes.
+    #[inline]
+    pub fn is_short_message(lead: u64) -> bool {
+        (lead >> 8) as u8 == FrameKind::Message as u8 && Self::body_len(lead) <= WHOLE_BODY
+    }
+
     #[inline]
     pub fn kind(lead: u64) -> Option<FrameKind> {
         use FrameKind::*;
@@ -74,6 +80,9 @@ pub(crate) trait FrameSink {
 
     /// A frame begins, with the first part of its body.
     fn begin(&mut self, lead: u64, head: &Head, part: Span<'_>) -> Result<(), End>;
+
+    /// A `Message` with all its body: the quick form of `begin`.
+    fn message(&mut self, head: &Head, body: Span<'_>) -> Result<(), End>;
 
     /// More of the body.
     fn extend(&mut self, part: Span<'_>) -> Result<(), End>;

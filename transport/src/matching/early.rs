@@ -1,10 +1,8 @@
 //! Messages that arrived before their receive.
 
-use arrayvec::ArrayVec;
-
 use super::index::Index;
-use super::queue::{Key, Queue};
-use super::{Class, Envelope, Pattern, SCAN};
+use super::queue::{Key, Queue, TooDeep};
+use super::{Class, Envelope, Pattern};
 
 /// Each indexed class costs a link per message, so their number is bounded. An MPI uses four to six.
 const MAX_CLASSES: usize = 8;
@@ -12,79 +10,103 @@ const MAX_CLASSES: usize = 8;
 /// How many walks of the whole queue, for classes that found no room, cost about as much as indexing it afresh.
 const WALKS_PER_REBUILD: usize = 16 * MAX_CLASSES;
 
+const FILING_BATCH: usize = 128;
+
 /// Early messages. Each is indexed under every class that searches have used, and a search asks its own class.
 pub(crate) struct Early<T> {
     queue: Queue<Envelope, T>,
-    pub(super) index: Index,
-    /// The indexed classes. Messages with a lower serial than a class's are filed under it.
-    classes: ArrayVec<(Class, u64), MAX_CLASSES>,
+    classes: Vec<(Class, Index)>,
     /// Entries visited on behalf of classes that found no room.
     walked: usize,
 }
 
 impl<T> Default for Early<T> {
     fn default() -> Self {
-        Self { queue: Queue::default(), index: Index::default(), classes: ArrayVec::new(), walked: 0 }
+        Self { queue: Queue::default(), classes: Vec::new(), walked: 0 }
     }
 }
 
 impl<T> Early<T> {
-    #[inline]
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.queue.len() == 0
+    }
+
+    #[inline(always)]
     pub fn push(&mut self, envelope: Envelope, value: T) {
         self.queue.push(envelope, value);
+        if self.queue.len().is_multiple_of(FILING_BATCH) {
+            self.file();
+        }
+    }
+
+    /// Files messages while they are still in the cache, and before a receive is kept waiting for it.
+    #[inline(never)]
+    fn file(&mut self) {
+        for (class, index) in &mut self.classes {
+            index.clear_if_stale(&self.queue);
+            index.catch_up(&self.queue, |envelope| class.bucket(*envelope));
+        }
     }
 
     /// The oldest message that `pattern` accepts.
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, pattern: Pattern) -> Option<Key> {
-        let hit = self.queue.iter().take(SCAN).find(|(_, entry)| pattern.accepts(entry.label)).map(|(key, _)| key);
-        if hit.is_some() || self.queue.len() <= SCAN { hit } else { self.find_indexed(pattern) }
+        match self.queue.scan(|envelope| pattern.accepts(*envelope)) {
+            Ok(found) => found,
+            Err(TooDeep) => self.find_indexed(pattern),
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, key: Key) -> &T {
-        self.queue.get(key)
+        self.queue.entry(key).value()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, key: Key) -> T {
-        let entry = self.queue.remove(key);
+        let value = self.queue.remove(key);
         if self.queue.is_oversized() {
             self.release();
         }
-        entry.value
+        value
     }
 
     /// The messages, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = (Key, &Envelope, &T)> {
-        self.queue.iter().map(|(key, entry)| (key, &entry.label, &entry.value))
+        self.queue.iter().map(|(key, entry)| (key, &entry.label, entry.value()))
     }
 
     #[inline(never)]
     fn find_indexed(&mut self, pattern: Pattern) -> Option<Key> {
-        let len = self.queue.len();
-        if self.index.is_mostly_stale(len * self.classes.len()) || self.walked > len * WALKS_PER_REBUILD {
-            self.index.clear();
+        if self.walked > self.queue.len() * WALKS_PER_REBUILD {
             self.classes.clear();
             self.walked = 0;
         }
         let class = pattern.class();
         let position = self.classes.iter().position(|&(indexed, _)| indexed == class).unwrap_or(self.classes.len());
-        if position == self.classes.len() && self.classes.try_push((class, 0)).is_err() {
+        if position == MAX_CLASSES {
             return self.walk(pattern);
+        } else if position == self.classes.len() {
+            self.classes.push((class, Index::default()));
         }
-        let (_, indexed) = &mut self.classes[position];
-        for (key, entry) in self.queue.since(*indexed) {
-            self.index.file(class.bucket(entry.label), key, entry.serial);
+        let (_, index) = &mut self.classes[position];
+        if index.filed != self.queue.next_serial() {
+            index.clear_if_stale(&self.queue);
+            index.catch_up(&self.queue, |envelope| class.bucket(*envelope));
         }
-        *indexed = self.queue.next_serial();
-        self.index.oldest(pattern.bucket(), &self.queue).map(|(_, key)| key)
+        index.oldest(pattern.bucket(), &self.queue, |envelope| pattern.accepts(*envelope)).map(|(_, key)| key)
     }
 
     /// Searches as a list would. Evicting a class at once would let a rotation of masks rebuild on every search.
     fn walk(&mut self, pattern: Pattern) -> Option<Key> {
         let mut visited = self.queue.iter().inspect(|_| self.walked += 1);
         visited.find(|(_, entry)| pattern.accepts(entry.label)).map(|(key, _)| key)
+    }
+
+    #[cfg(test)]
+    pub(super) fn index_capacity(&self) -> usize {
+        self.classes.iter().map(|(_, index)| index.capacity()).sum()
     }
 
     #[cfg(test)]

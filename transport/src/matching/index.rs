@@ -1,78 +1,116 @@
-//! A hash index over a queue. Removing an entry from the queue costs the index nothing: its links go stale, and are
-//! dropped when a search meets them or when they outnumber the live ones.
+//! A hash index over a queue. Removing an entry from the queue costs the index nothing: its link goes stale, and is
+//! dropped when a search meets it or when stale links outnumber the live ones.
 
-use std::collections::hash_map::Entry;
+use std::hash::BuildHasher;
 
-use foldhash::HashMap;
-use slab::Slab;
+use foldhash::fast::RandomState;
 
 use super::Bucket;
-use super::queue::{Key, Queue};
+use super::queue::{Entry, Key, NIL, Queue};
 
 /// So many stale links are never worth a rebuild.
 const STALE_ALLOWANCE: usize = 64;
+const FEWEST_CHAINS: usize = 64;
 
-/// The links of one bucket, oldest first. Never empty.
+/// The links whose hashes end alike, oldest first.
+#[derive(Clone, Copy)]
 struct Chain {
-    first: usize,
-    last: usize,
+    first: u32,
+    last: u32,
 }
 
+const EMPTY: Chain = Chain { first: NIL, last: NIL };
+
+#[derive(Clone, Copy)]
 struct Link {
-    key: Key,
     serial: u64,
-    /// Meaningless in the last link of a chain.
-    next: usize,
+    key: Key,
+    hash: u32,
+    next: u32,
 }
 
 #[derive(Default)]
 pub(super) struct Index {
-    chains: HashMap<Bucket, Chain>,
-    links: Slab<Link>,
+    /// A power of two of them, and no fewer than links.
+    chains: Vec<Chain>,
+    links: Vec<Link>,
+    hasher: RandomState,
+    /// The entries with a lower serial are filed.
+    pub filed: u64,
 }
 
 impl Index {
-    /// Files an entry that is newer than all others in its bucket.
-    pub fn file(&mut self, bucket: Bucket, key: Key, serial: u64) {
-        let link = self.links.insert(Link { key, serial, next: 0 });
-        self.chains
-            .entry(bucket)
-            .and_modify(|chain| {
-                self.links[chain.last].next = link;
-                chain.last = link;
-            })
-            .or_insert(Chain { first: link, last: link });
+    /// Forgets everything if a rebuild is paid for by the stale links that it drops. True if it did.
+    #[inline]
+    pub fn clear_if_stale<L: Default, T>(&mut self, queue: &Queue<L, T>) -> bool {
+        let all_gone = queue.iter().next().is_none_or(|(_, oldest)| oldest.serial >= self.filed);
+        let stale = all_gone || self.links.len() > 2 * queue.len() + STALE_ALLOWANCE;
+        if stale {
+            // The next use is likely to be as deep as the last.
+            self.chains.truncate(self.links.len().next_power_of_two().max(FEWEST_CHAINS));
+            self.chains.fill(EMPTY);
+            self.links.clear();
+            self.filed = 0;
+        }
+        stale
     }
 
-    /// The serial and key of the oldest entry of `bucket` that is still in `queue`.
-    pub fn oldest<L, T>(&mut self, bucket: Bucket, queue: &Queue<L, T>) -> Option<(u64, Key)> {
-        let Entry::Occupied(mut occupied) = self.chains.entry(bucket) else { return None };
-        let chain = occupied.get_mut();
-        loop {
-            let Link { key, serial, next } = self.links[chain.first];
-            if queue.holds(key, serial) {
-                return Some((serial, key));
-            }
-            self.links.remove(chain.first);
-            if chain.first == chain.last {
-                occupied.remove();
-                return None;
-            }
-            chain.first = next;
+    /// Files the entries that have been pushed since the last call.
+    #[inline(never)]
+    pub fn catch_up<L: Default, T>(&mut self, queue: &Queue<L, T>, mut bucket: impl FnMut(&L) -> Bucket) {
+        if self.filed == queue.next_serial() {
+            return;
+        }
+        let mut unchained = self.links.len();
+        let link = |(key, entry): (Key, &Entry<L, T>)| Link {
+            serial: entry.serial,
+            key,
+            hash: self.hasher.hash_one(bucket(&entry.label)) as u32,
+            next: NIL,
+        };
+        self.links.extend(queue.since(self.filed).map(link));
+        self.filed = queue.next_serial();
+        if self.chains.len() < self.links.len().max(1) {
+            self.chains.clear();
+            self.chains.resize(self.links.len().next_power_of_two().max(FEWEST_CHAINS), EMPTY);
+            unchained = 0;
+        }
+        let mask = self.chains.len() - 1;
+        for number in unchained..self.links.len() {
+            self.links[number].next = NIL;
+            let chain = &mut self.chains[self.links[number].hash as usize & mask];
+            *self.links.get_mut(chain.last as usize).map_or(&mut chain.first, |last| &mut last.next) = number as u32;
+            chain.last = number as u32;
         }
     }
 
-    /// Whether a rebuild is paid for by the stale links it would drop, given that at most `live` are not stale.
-    pub fn is_mostly_stale(&self, live: usize) -> bool {
-        self.links.len() > 2 * live + STALE_ALLOWANCE
-    }
-
-    pub fn clear(&mut self) {
-        // Clearing a table costs its capacity, which a deeper queue may have left far above its use.
-        let used = self.links.len();
-        self.chains.clear();
-        self.chains.shrink_to(4 * used);
-        self.links.clear();
+    /// The serial and key of the oldest entry of `queue` that is filed under `bucket` and `matches`.
+    #[inline(always)]
+    pub fn oldest<L: Default, T>(
+        &mut self,
+        bucket: Bucket,
+        queue: &Queue<L, T>,
+        matches: impl Fn(&L) -> bool,
+    ) -> Option<(u64, Key)> {
+        let hash = self.hasher.hash_one(bucket) as u32;
+        let mask = self.chains.len().checked_sub(1)?;
+        let chain = &mut self.chains[hash as usize & mask];
+        let (mut before, mut number) = (NIL, chain.first);
+        loop {
+            let link = *self.links.get(number as usize)?;
+            match queue.label(link.key, link.serial) {
+                Some(label) if link.hash == hash && matches(label) => return Some((link.serial, link.key)),
+                Some(_) => before = number,
+                None => {
+                    *self.links.get_mut(before as usize).map_or(&mut chain.first, |before| &mut before.next) =
+                        link.next;
+                    if chain.last == number {
+                        chain.last = before;
+                    }
+                }
+            }
+            number = link.next;
+        }
     }
 
     #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Tag matching with MPI's ordering: of all the entries that match, the oldest wins.
 //!
-//! Both queues are lists in arrival order. A search tries the oldest few entries, which settles short and in-order
-//! queues without hashing. Only a miss there brings a hash index up to date, after which a search costs the same at
+//! Both queues are lists in arrival order. A search walks a short queue, and tries the oldest entry of a deep one,
+//! which settles in-order queues without hashing. Only a miss there brings a hash index up to date, after which a search costs the same at
 //! any depth.
 
 mod early;
@@ -15,18 +15,15 @@ pub(crate) use early::Early;
 pub(crate) use posted::Posted;
 pub(crate) use queue::Key;
 
-/// How many of the oldest entries a search tries before it turns to the index.
-const SCAN: usize = 8;
-
 /// What a message is matched by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Envelope {
     pub source: u32,
     pub tag: u64,
 }
 
 /// The messages that a receive accepts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Pattern {
     /// `None` accepts any source.
     pub source: Option<u32>,
@@ -45,6 +42,7 @@ impl Pattern {
         Class { ignore: self.ignore, has_source: self.source.is_some() }
     }
 
+    #[inline(always)]
     fn bucket(&self) -> Bucket {
         self.class().bucket(Envelope { source: self.source.unwrap_or(0), tag: self.tag })
     }
@@ -58,16 +56,16 @@ struct Class {
 }
 
 impl Class {
+    #[inline(always)]
     fn bucket(self, envelope: Envelope) -> Bucket {
         let source = if self.has_source { u64::from(envelope.source) } else { u64::MAX };
-        Bucket { ignore: self.ignore, tag: envelope.tag & !self.ignore, source }
+        Bucket { tag: envelope.tag & !self.ignore, source }
     }
 }
 
-/// A pattern accepts an envelope exactly when the pattern's class puts both in the same bucket.
+/// A pattern accepts an envelope only if the pattern's class puts both in the same bucket.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Bucket {
-    ignore: u64,
     tag: u64,
     source: u64,
 }

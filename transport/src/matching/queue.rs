@@ -1,14 +1,19 @@
 //! A list in arrival order whose entries can be removed from anywhere.
 
-use std::iter;
-
-use slab::Slab;
+use std::{iter, mem};
 
 /// No slot has this number, so looking it up ends a walk.
-const NIL: u32 = u32::MAX;
+pub(super) const NIL: u32 = u32::MAX;
 
 /// A queue that grew beyond this many entries gives its memory back once it is empty.
 const KEPT_ENTRIES: usize = 4096;
+
+/// Up to this depth a walk costs less than an index.
+const SCAN: usize = 8;
+
+const REMOVED: &str = "a key is not used after its entry is removed";
+
+pub(super) struct TooDeep;
 
 /// Names an entry of one queue until it is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,15 +21,25 @@ pub(crate) struct Key(u32);
 
 pub(super) struct Entry<L, T> {
     pub label: L,
-    pub value: T,
+    /// `None` in a vacant slot, whose `newer` is the next vacant one.
+    value: Option<T>,
     /// Orders the entries, and tells apart those that have used the same slot.
     pub serial: u64,
     older: u32,
     newer: u32,
 }
 
+impl<L, T> Entry<L, T> {
+    #[inline(always)]
+    pub fn value(&self) -> &T {
+        self.value.as_ref().expect(REMOVED)
+    }
+}
+
 pub(super) struct Queue<L, T> {
-    entries: Slab<Entry<L, T>>,
+    entries: Vec<Entry<L, T>>,
+    len: usize,
+    vacant: u32,
     oldest: u32,
     newest: u32,
     next_serial: u64,
@@ -32,14 +47,14 @@ pub(super) struct Queue<L, T> {
 
 impl<L, T> Default for Queue<L, T> {
     fn default() -> Self {
-        Self { entries: Slab::new(), oldest: NIL, newest: NIL, next_serial: 0 }
+        Self { entries: Vec::new(), len: 0, vacant: NIL, oldest: NIL, newest: NIL, next_serial: 0 }
     }
 }
 
-impl<L, T> Queue<L, T> {
+impl<L: Default, T> Queue<L, T> {
     #[inline]
     pub fn len(&self) -> usize {
-        self.entries.len()
+        self.len
     }
 
     pub fn next_serial(&self) -> u64 {
@@ -49,50 +64,74 @@ impl<L, T> Queue<L, T> {
     /// Whether the queue is empty, yet holds the memory of a great many entries.
     #[inline]
     pub fn is_oversized(&self) -> bool {
-        self.entries.capacity() > KEPT_ENTRIES && self.entries.is_empty()
+        self.entries.len() > KEPT_ENTRIES && self.len == 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, label: L, value: T) {
-        let slot =
-            self.entries.insert(Entry { label, value, serial: self.next_serial, older: self.newest, newer: NIL });
-        assert!(slot < NIL as usize, "a matching queue holds fewer than 2^32 entries");
-        let slot = slot as u32;
-        match self.entries.get_mut(self.newest as usize) {
-            Some(older) => older.newer = slot,
-            None => self.oldest = slot,
+        if self.vacant == NIL {
+            self.grow();
         }
+        let slot = self.vacant;
+        let entry = &mut self.entries[slot as usize];
+        self.vacant = entry.newer;
+        (entry.label, entry.serial, entry.older, entry.newer) = (label, self.next_serial, self.newest, NIL);
+        // The slot is vacant; saying so spares the code that would drop its value.
+        mem::forget(entry.value.replace(value));
+        *self.entries.get_mut(self.newest as usize).map_or(&mut self.oldest, |older| &mut older.newer) = slot;
         self.newest = slot;
         self.next_serial += 1;
+        self.len += 1;
     }
 
-    #[inline]
-    pub fn remove(&mut self, key: Key) -> Entry<L, T> {
-        let entry = self.entries.remove(key.0 as usize);
-        match self.entries.get_mut(entry.older as usize) {
-            Some(older) => older.newer = entry.newer,
-            None => self.oldest = entry.newer,
-        }
-        match self.entries.get_mut(entry.newer as usize) {
-            Some(newer) => newer.older = entry.older,
-            None => self.newest = entry.older,
-        }
-        entry
+    #[cold]
+    fn grow(&mut self) {
+        assert!(self.entries.len() < NIL as usize, "a matching queue holds fewer than 2^32 entries");
+        self.vacant = self.entries.len() as u32;
+        self.entries.push(Entry { label: L::default(), value: None, serial: 0, older: NIL, newer: NIL });
     }
 
-    #[inline]
-    pub fn get(&self, key: Key) -> &T {
-        &self.entries[key.0 as usize].value
+    #[inline(always)]
+    pub fn remove(&mut self, Key(slot): Key) -> T {
+        let entry = &mut self.entries[slot as usize];
+        let (older, newer) = (entry.older, mem::replace(&mut entry.newer, self.vacant));
+        self.vacant = slot;
+        self.len -= 1;
+        *self.entries.get_mut(older as usize).map_or(&mut self.oldest, |older| &mut older.newer) = newer;
+        *self.entries.get_mut(newer as usize).map_or(&mut self.newest, |newer| &mut newer.older) = older;
+        self.entries[slot as usize].value.take().expect(REMOVED)
     }
 
-    #[inline]
+    #[inline(always)]
+    pub fn entry(&self, key: Key) -> &Entry<L, T> {
+        &self.entries[key.0 as usize]
+    }
+
+    #[inline(always)]
     pub fn get_mut(&mut self, key: Key) -> &mut T {
-        &mut self.entries[key.0 as usize].value
+        self.entries[key.0 as usize].value.as_mut().expect(REMOVED)
     }
 
-    /// Whether the entry that had this key and serial is still here.
-    pub fn holds(&self, key: Key, serial: u64) -> bool {
-        self.entries.get(key.0 as usize).is_some_and(|entry| entry.serial == serial)
+    /// The label of the entry that had this key and serial, if it is still here.
+    #[inline(always)]
+    pub fn label(&self, key: Key, serial: u64) -> Option<&L> {
+        let entry = self.entries.get(key.0 as usize)?;
+        (entry.serial == serial && entry.value.is_some()).then_some(&entry.label)
+    }
+
+    /// The oldest entry that `matches`, if that can be told without an index: `Err` if not.
+    #[inline(always)]
+    pub fn scan(&self, matches: impl Fn(&L) -> bool) -> Result<Option<Key>, TooDeep> {
+        let mut slot = self.oldest;
+        while let Some(entry) = self.entries.get(slot as usize) {
+            if matches(&entry.label) {
+                return Ok(Some(Key(slot)));
+            } else if self.len > SCAN {
+                return Err(TooDeep);
+            }
+            slot = entry.newer;
+        }
+        Ok(None)
     }
 
     /// The entries, oldest first.
@@ -103,6 +142,9 @@ impl<L, T> Queue<L, T> {
 
     /// The entries numbered `serial` or later, oldest first. Older ones cost nothing.
     pub fn since(&self, serial: u64) -> impl Iterator<Item = (Key, &Entry<L, T>)> {
+        if self.iter().next().is_none_or(|(_, oldest)| oldest.serial >= serial) {
+            return self.iter_from(self.oldest);
+        }
         let (mut first, mut slot) = (NIL, self.newest);
         while let Some(entry) = self.entries.get(slot as usize).filter(|entry| entry.serial >= serial) {
             (first, slot) = (slot, entry.older);

@@ -141,7 +141,7 @@ fn filled(depth: u64) -> (Posted<u64>, Early<u64>) {
 fn in_order_queues_are_never_indexed() {
     let (mut posted, mut early) = filled(1000);
     take(&mut posted, &mut early, 0..1000);
-    assert_eq!((posted.index.capacity(), early.index.capacity()), (0, 0));
+    assert_eq!((posted.index.capacity(), early.index_capacity()), (0, 0));
 }
 
 #[test]
@@ -150,14 +150,14 @@ fn stale_links_do_not_pile_up() {
     for tag in 100..20_000 {
         pass_through(&mut posted, &mut early, tag..=tag);
     }
-    assert!(posted.index.capacity() <= 512 && early.index.capacity() <= 512);
+    assert!(posted.index.capacity() <= 512 && early.index_capacity() <= 512);
 }
 
 #[test]
 fn a_huge_queue_drained_backwards_gives_its_memory_back() {
     let (mut posted, mut early) = filled(200_000);
     take(&mut posted, &mut early, (0..200_000).rev());
-    assert_eq!((posted.index.capacity(), early.index.capacity()), (0, 0));
+    assert_eq!((posted.index.capacity(), early.index_capacity()), (0, 0));
 }
 
 #[test]

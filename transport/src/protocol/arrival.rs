@@ -1,7 +1,7 @@
 //! Messages, as they arrive: each goes to the oldest receive that matches, or is stored.
 
 use dapl_core::DtoError;
-use dapl_core::engine::{Buffer, Loan, WHOLE_BODY};
+use dapl_core::engine::{Buffer, Head, Loan, WHOLE_BODY};
 use zerocopy::IntoBytes;
 
 use super::credits::cost;
@@ -23,6 +23,25 @@ pub(super) struct Landing<C> {
 }
 
 impl<S: Sink> Protocol<S> {
+    /// The common case alone, kept apart so that it stays short: all of a message is here, and a plain receive near
+    /// the front has room for it. False if it is any other, and then nothing has changed.
+    #[inline(always)]
+    pub(super) fn try_match(&mut self, index: usize, head: &Head, body: &Loan<'_>) -> bool {
+        let Some((label, credits)) = Header::decode_plain(head).filter(|_| body.is_whole()) else { return false };
+        let peer = &mut self.peers[index];
+        let arrival = Arrival { source: peer.handle, label, len: body.len() };
+        let inbox = &mut self.endpoints[peer.endpoint].inbox;
+        let Some((mut buffer, context)) = inbox.take_plain_receive(&arrival) else { return false };
+        body.copy_to(&mut buffer);
+        drop(buffer);
+        self.sink.received(context, Some(&arrival.status(arrival.len, 0)), Ok(()), true);
+        peer.counts.received += 1;
+        if peer.credits.matched(cost(arrival.len)) | (peer.credits.earn(credits) && !peer.backlog.is_empty()) {
+            self.note_credits(index as u32);
+        }
+        true
+    }
+
     #[inline(always)]
     pub(super) fn eager_arrived(&mut self, index: u32, header: Header, body: &mut Loan<'_>) -> Result<(), DtoError> {
         if body.len() > PEER_WINDOW {
@@ -136,7 +155,7 @@ impl<S: Sink> Protocol<S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn store(&mut self, endpoint: usize, stored: Stored<S::Context>) {
         let (peer, cost, inbox) = (stored.arrival.source.index, stored.cost(), &mut self.endpoints[endpoint].inbox);
         inbox.store(stored);
@@ -154,7 +173,7 @@ impl<S: Sink> Protocol<S> {
     }
 
     /// Gives a stored message to a receive, or with none, drops it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn consume(
         &mut self,
         endpoint: usize,
@@ -166,7 +185,7 @@ impl<S: Sink> Protocol<S> {
         self.deliver(endpoint, stored, buffer, delivery);
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver(
         &mut self,
         endpoint: usize,

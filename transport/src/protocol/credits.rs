@@ -67,6 +67,13 @@ impl Credits {
         credits as u16
     }
 
+    /// A message has been matched. True if that makes the debt worth a message of its own.
+    #[inline(always)]
+    pub fn matched(&mut self, cost: u32) -> bool {
+        self.matched = true;
+        self.owe(cost)
+    }
+
     /// True if this makes the debt worth a message of its own.
     #[inline(always)]
     fn owe(&mut self, cost: u32) -> bool {
@@ -77,18 +84,25 @@ impl Credits {
 }
 
 impl<S: Sink> Protocol<S> {
+    /// Credits have come for a backlog, or many are owed.
+    #[cold]
+    pub(super) fn note_credits(&mut self, peer: u32) {
+        self.chores.push_back(Chore::Backlog { peer });
+        if self.peers[peer as usize].credits.owed >= WINDOW / 2 {
+            self.chores.push_back(Chore::Credits { peer });
+        }
+    }
+
     /// A message has been matched on arrival.
     #[inline(always)]
     pub(super) fn credit_matched(&mut self, peer: u32, cost: u32) {
-        let credits = &mut self.peers[peer as usize].credits;
-        credits.matched = true;
-        if credits.owe(cost) {
+        if self.peers[peer as usize].credits.matched(cost) {
             self.chores.push_back(Chore::Credits { peer });
         }
     }
 
     /// A message has been stored, within the budget or not.
-    #[inline]
+    #[inline(always)]
     pub(super) fn credit_stored(&mut self, peer: u32, cost: u32, within_budget: bool) {
         let credits = &mut self.peers[peer as usize].credits;
         if !within_budget {
@@ -102,7 +116,7 @@ impl<S: Sink> Protocol<S> {
     }
 
     /// A stored message has been matched.
-    #[inline]
+    #[inline(always)]
     pub(super) fn credit_consumed(&mut self, peer: u32, cost: u32) {
         let credits = &mut self.peers[peer as usize].credits;
         let freed = cost.min(credits.withheld);

@@ -86,7 +86,7 @@ impl Arrival {
 }
 
 impl<C> Stored<C> {
-    #[inline]
+    #[inline(always)]
     pub fn cost(&self) -> u32 {
         cost(if matches!(self.body, StoredBody::Short(_) | StoredBody::Copied(_)) { self.arrival.len } else { 0 })
     }
@@ -118,6 +118,22 @@ impl<C: Copy> Inbox<C> {
                 Receive::Many(shelf) => ((queue, key), pattern, self.shelves[shelf].context),
             })
         })
+    }
+
+    /// The oldest receive that matches, if it is quickly found and is one buffer with room for the message.
+    #[inline(always)]
+    pub fn take_plain_receive(&mut self, arrival: &Arrival) -> Option<(Buffer, C)> {
+        let (queue, envelope) = arrival.envelope();
+        let posted = &mut self.posted[queue];
+        let key = posted.find_quickly(envelope)?;
+        let fits = matches!(posted.get_mut(key), Receive::One(buffer, _) if buffer.len() >= arrival.len);
+        if fits && let Receive::One(buffer, context) = posted.remove(key) { Some((buffer, context)) } else { None }
+    }
+
+    /// Whether no early message could match, which is quickly known.
+    #[inline(always)]
+    pub fn has_none_early(&self, selector: Selector) -> bool {
+        self.early[pattern(selector).0].is_empty()
     }
 
     /// The oldest receive that matches.
@@ -175,14 +191,14 @@ impl<C: Copy> Inbox<C> {
         !shelf.open && self.close_shelf(index).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn store(&mut self, stored: Stored<C>) {
         let (queue, envelope) = stored.arrival.envelope();
         self.early_cost += stored.cost() as usize;
         self.early[queue].push(envelope, stored);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self, selector: Selector) -> Option<Arrival> {
         let (queue, pattern) = pattern(selector);
         self.early[queue].find(pattern).map(|key| self.early[queue].get(key).arrival)

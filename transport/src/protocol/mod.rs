@@ -117,6 +117,21 @@ impl<S: Sink> Protocol<S> {
         }
     }
 
+    #[inline(never)]
+    fn sort_arrival(&mut self, context: u64, head: Head, body: &mut Loan<'_>) -> Result<(), DtoError> {
+        let (peer, header) = (context as u32, Header::decode(&head).ok_or(DtoError::BadResponse)?);
+        let state = &mut self.peers[peer as usize];
+        if state.credits.earn(header.credits) && !state.backlog.is_empty() {
+            self.chores.push_back(Chore::Backlog { peer });
+        }
+        match header.kind {
+            Kind::Eager => self.eager_arrived(peer, header, body),
+            Kind::Offer => self.offer_arrived(peer, header, body),
+            Kind::Ack => self.acknowledged(peer, header.ticket),
+            Kind::Credits => Ok(()),
+        }
+    }
+
     fn completed(&mut self, cookie: usize) {
         match self.operations.get_mut(cookie).map(|operation| &mut operation.work) {
             Some(Work::Send(_)) => self.send_left(cookie),
@@ -129,17 +144,7 @@ impl<S: Sink> Protocol<S> {
 impl<S: Sink> Handler for Protocol<S> {
     #[inline(always)]
     fn arrived(&mut self, context: u64, head: &Head, body: &mut Loan<'_>) -> Result<(), DtoError> {
-        let (peer, header) = (context as u32, Header::decode(head).ok_or(DtoError::BadResponse)?);
-        let state = &mut self.peers[peer as usize];
-        if state.credits.earn(header.credits) && !state.backlog.is_empty() {
-            self.chores.push_back(Chore::Backlog { peer });
-        }
-        match header.kind {
-            Kind::Eager => self.eager_arrived(peer, header, body),
-            Kind::Offer => self.offer_arrived(peer, header, body),
-            Kind::Ack => self.acknowledged(peer, header.ticket),
-            Kind::Credits => Ok(()),
-        }
+        if self.try_match(context as usize, head, body) { Ok(()) } else { self.sort_arrival(context, *head, body) }
     }
 
     fn landed(&mut self, context: u64, buffer: Buffer) {

@@ -9,7 +9,7 @@ use super::inbox::{Receive, Shelf, Taken, pattern};
 use super::peer::Tie;
 use crate::matching::{Key, Pattern};
 use crate::raw::{Claim, EndpointId, Sink};
-use crate::{Error, Selector, Status};
+use crate::{Error, Peer, Selector, Status};
 
 /// A receive that has met its message.
 #[derive(Clone, Copy)]
@@ -31,7 +31,24 @@ impl<S: Sink> Protocol<S> {
         context: S::Context,
     ) -> Result<(), Error> {
         check_source(id, selector)?;
-        match self.endpoint(id)?.inbox.take_early(selector) {
+        if self.endpoint(id)?.inbox.has_none_early(selector) {
+            self.post(adapter, id, selector, Receive::One(buffer, context));
+        } else {
+            self.receive_early(adapter, id, selector, buffer, context);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn receive_early(
+        &mut self,
+        adapter: &mut Adapter,
+        id: EndpointId,
+        selector: Selector,
+        buffer: Buffer,
+        context: S::Context,
+    ) {
+        match self.endpoints[id.index as usize].inbox.take_early(selector) {
             Some(stored) => {
                 let delivery = Delivery { context, status: stored.arrival.status(buffer.len(), 0), shelf: None };
                 self.consume(id.index as usize, stored, buffer, Some(delivery));
@@ -39,9 +56,9 @@ impl<S: Sink> Protocol<S> {
             }
             None => self.post(adapter, id, selector, Receive::One(buffer, context)),
         }
-        Ok(())
     }
 
+    #[inline(never)]
     pub fn receive_many(
         &mut self,
         adapter: &mut Adapter,
@@ -84,15 +101,24 @@ impl<S: Sink> Protocol<S> {
     fn post(&mut self, adapter: &mut Adapter, id: EndpointId, selector: Selector, receive: Receive<S::Context>) {
         let (queue, pattern) = pattern(selector);
         self.endpoints[id.index as usize].inbox.posted[queue].push(pattern, receive);
-        if let Err(error) = self.expect(adapter, selector) {
-            self.fail_receives(id.index as usize, &error, |posted| posted.source == pattern.source);
+        if let Some(source) = selector.source
+            && self.peers[source.index as usize].open_ep().is_none()
+        {
+            self.expect_unconnected(adapter, id, source);
+        }
+    }
+
+    #[cold]
+    fn expect_unconnected(&mut self, adapter: &mut Adapter, id: EndpointId, source: Peer) {
+        if let Err(error) = self.expect(adapter, Some(source)) {
+            self.fail_receives(id.index as usize, &error, |posted| posted.source == Some(source.index));
         }
     }
 
     /// The caller waits for a message: makes sure of learning if the peer that it names can never send one.
     #[inline(always)]
-    fn expect(&mut self, adapter: &mut Adapter, selector: Selector) -> Result<(), Error> {
-        let Some(source) = selector.source else { return Ok(()) };
+    fn expect(&mut self, adapter: &mut Adapter, source: Option<Peer>) -> Result<(), Error> {
+        let Some(source) = source else { return Ok(()) };
         let peer = &self.peers[source.index as usize];
         match (&peer.tie, &peer.last_failure) {
             (Tie::Failed(failure), _) => return Err(Error::Peer(Arc::clone(failure))),
@@ -108,7 +134,7 @@ impl<S: Sink> Protocol<S> {
         check_source(id, selector)?;
         match self.endpoint(id)?.inbox.peek(selector) {
             Some(arrival) => Ok(Some(arrival.status(usize::MAX, 0))),
-            None => self.expect(adapter, selector).map(|()| None),
+            None => self.expect(adapter, selector.source).map(|()| None),
         }
     }
 
@@ -120,7 +146,9 @@ impl<S: Sink> Protocol<S> {
     ) -> Result<Option<(Status, Claim)>, Error> {
         check_source(id, selector)?;
         let inbox = &mut self.endpoint(id)?.inbox;
-        let Some(stored) = inbox.take_early(selector) else { return self.expect(adapter, selector).map(|()| None) };
+        let Some(stored) = inbox.take_early(selector) else {
+            return self.expect(adapter, selector.source).map(|()| None);
+        };
         let status = stored.arrival.status(usize::MAX, 0);
         while inbox.claimed.contains_key(&inbox.next_claim) {
             inbox.next_claim = inbox.next_claim.wrapping_add(1);

@@ -58,8 +58,26 @@ impl<C> PeerState<C> {
 }
 
 impl<S: Sink> Protocol<S> {
-    /// Sends a message whose buffer is free when this returns.
+    /// Sends a message if that takes no more than filling one cache line, and says whether it did.
     #[inline(always)]
+    pub fn try_short(&mut self, adapter: &mut Adapter, to: Peer, label: Label, body: &Buffer) -> bool {
+        let Some(peer) = self.peers.get_mut(to.index as usize).filter(|peer| peer.handle == to) else { return false };
+        // On such a link, credits can afford messages of their own.
+        let head = Header { kind: Kind::Eager, credits: 0, ticket: None, label }.encode();
+        let sent = peer.clear_way().is_some_and(
+            #[inline(always)]
+            |ep| adapter.try_inject(ep, head, body),
+        );
+        if sent {
+            peer.credits.spend(cost(body.len()));
+            peer.counts.sent += 1;
+            peer.counts.promised = peer.counts.sent;
+        }
+        sent
+    }
+
+    /// Sends a message whose buffer is free when this returns.
+    #[inline(never)]
     pub fn send_copy(
         &mut self,
         adapter: &mut Adapter,
@@ -83,7 +101,7 @@ impl<S: Sink> Protocol<S> {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub fn send(
         &mut self,
         adapter: &mut Adapter,

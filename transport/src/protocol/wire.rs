@@ -44,13 +44,25 @@ impl Header {
         [first, tag.unwrap_or(0), data.unwrap_or(0)]
     }
 
+    /// The label of an eager message that asks for no ack, and the credits that it returns.
     #[inline(always)]
-    pub fn decode(&[first, tag, data]: &Head) -> Option<Self> {
+    pub fn decode_plain(head: &Head) -> Option<(Label, u16)> {
+        let plain = head[0] as u16 & !((TAGGED | HAS_DATA) as u16) == Kind::Eager as u16;
+        plain.then(|| (Self::label(head), (head[0] >> 16) as u16))
+    }
+
+    #[inline(always)]
+    fn label(&[first, tag, data]: &Head) -> Label {
+        Label { tag: (first & TAGGED != 0).then_some(tag), data: (first & HAS_DATA != 0).then_some(data) }
+    }
+
+    #[inline(always)]
+    pub fn decode(head @ &[first, ..]: &Head) -> Option<Self> {
         Some(Self {
             kind: *[Kind::Eager, Kind::Offer, Kind::Ack, Kind::Credits].get(usize::from(first as u8))?,
             credits: (first >> 16) as u16,
             ticket: (first & HAS_TICKET != 0).then_some((first >> 32) as u32),
-            label: Label { tag: (first & TAGGED != 0).then_some(tag), data: (first & HAS_DATA != 0).then_some(data) },
+            label: Self::label(head),
         })
     }
 }

@@ -54,6 +54,9 @@ impl<S: Sink> Access<'_, S> {
     /// It fails with [`Error::TryAgain`] while too much is queued for the peer.
     #[inline(always)]
     pub fn inject(&mut self, to: Peer, label: Label, body: &Buffer) -> Result<(), Error> {
+        if self.0.handler.try_short(&mut self.0.adapter, to, label, body) {
+            return Ok(());
+        }
         self.post(|protocol, adapter| protocol.send_copy(adapter, to, label, body, None))
     }
 
@@ -80,6 +83,11 @@ impl<S: Sink> Access<'_, S> {
         completion: Completion,
         context: S::Context,
     ) -> Result<(), Error> {
+        if completion == Completion::Buffered && self.0.handler.try_short(&mut self.0.adapter, to, label, &body) {
+            self.notify();
+            self.sink().sent(context, Ok(()));
+            return Ok(());
+        }
         self.post(|protocol, adapter| protocol.send(adapter, to, label, body, (completion, context)))
     }
 
@@ -92,7 +100,10 @@ impl<S: Sink> Access<'_, S> {
         buffer: Buffer,
         context: S::Context,
     ) -> Result<(), Error> {
-        self.post(|protocol, adapter| protocol.receive(adapter, endpoint, selector, buffer, context))
+        self.post(
+            #[inline(always)]
+            |protocol, adapter| protocol.receive(adapter, endpoint, selector, buffer, context),
+        )
     }
 
     /// Receives messages one after another into `buffer`, which is one run of bytes, until fewer than `min_free`

@@ -5,8 +5,9 @@
 
 mod pipe;
 mod pool;
+mod prefetch;
 mod ring;
 mod segment;
 
-pub(crate) use pipe::{Memory, ShmPipe};
+pub(crate) use pipe::{Lookout, Memory, ShmPipe};
 pub(crate) use pool::Pool;

@@ -5,17 +5,17 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use zerocopy::IntoBytes;
-
 use super::pool::{BLOCK, Hub, Pool, ReaderId};
-use super::ring::{Apart, Cursor, Producer, Ring};
+use super::prefetch;
+use super::ring::{Apart, Cell, Cursor, LAP_MASK, Producer, Ring, fill};
 use super::segment::{Segment, Shared};
-use crate::buffer::Buffer;
-use crate::link::{End, Frame, FrameSink, Progress, WHOLE_BODY};
+use crate::buffer::{Buffer, Span};
+use crate::link::{End, Frame, FrameSink, Head, Progress, WHOLE_BODY};
 use crate::net::fork::Private;
 use crate::net::{Net, Socket, is_transient};
 
@@ -23,9 +23,10 @@ use crate::net::{Net, Socket, is_transient};
 const CELLS: usize = 124;
 /// Set in the lead of a cell whose part lies in the pool.
 const POOLED: u64 = 0x80;
-/// Parts are a quarter of their body, within these bounds: short ones start the receiver sooner, long ones cost less.
+/// A body is cut in so many parts, within these bounds: short ones start the receiver sooner, long ones cost less.
+const PARTS: usize = 8;
 const MIN_PART: usize = 2 << 10;
-const MAX_PART: usize = BLOCK / 4;
+const MAX_PART: usize = BLOCK / 2;
 /// The cells in flight beyond which a connection takes nothing from a tight pool.
 const FAIR_SHARE: usize = 8;
 /// The most cells that one pass takes from a ring.
@@ -47,21 +48,34 @@ struct Wishes {
 // SAFETY: nothing but atomics.
 unsafe impl Shared for [Direction; 2] {}
 
-/// A pair's memory, as the side that writes direction `side` sees it.
+/// A pair's memory, as one side sees it.
+#[derive(Clone)]
 pub(super) struct Outlet {
-    directions: Segment<[Direction; 2]>,
-    side: bool,
+    outbound: NonNull<Direction>,
+    inbound: NonNull<Direction>,
+    _memory: Arc<Segment<[Direction; 2]>>,
 }
 
+// SAFETY: it points to atomics, which it keeps mapped.
+unsafe impl Send for Outlet {}
+
 impl Outlet {
+    /// For the side that writes direction `side`.
+    fn new(memory: Segment<[Direction; 2]>, side: bool) -> Self {
+        let [outbound, inbound] = [side, !side].map(|side| NonNull::from(&memory[usize::from(side)]));
+        Self { outbound, inbound, _memory: Arc::new(memory) }
+    }
+
     #[inline(always)]
     fn outbound(&self) -> &Direction {
-        &self.directions[usize::from(self.side)]
+        // SAFETY: the memory is mapped for as long as `self` lives.
+        unsafe { self.outbound.as_ref() }
     }
 
     #[inline(always)]
     fn inbound(&self) -> &Direction {
-        &self.directions[usize::from(!self.side)]
+        // SAFETY: as above.
+        unsafe { self.inbound.as_ref() }
     }
 
     pub fn consumed(&self) -> u64 {
@@ -79,11 +93,11 @@ impl Memory {
     /// New rings, and their descriptor.
     pub fn create() -> io::Result<(Self, Private<OwnedFd>)> {
         let (directions, file) = Segment::create()?;
-        Ok((Self { outlet: Outlet { directions, side: false }, peer_hub: None }, file))
+        Ok((Self { outlet: Outlet::new(directions, false), peer_hub: None }, file))
     }
 
     pub fn attach(rings: &Private<OwnedFd>) -> io::Result<Self> {
-        Ok(Self { outlet: Outlet { directions: Segment::attach(rings)?, side: true }, peer_hub: None })
+        Ok(Self { outlet: Outlet::new(Segment::attach(rings)?, true), peer_hub: None })
     }
 
     pub fn attach_hub(&mut self, hub: &Private<OwnedFd>) -> io::Result<()> {
@@ -92,8 +106,33 @@ impl Memory {
     }
 }
 
+/// Tells whether a ring has an arrival, by one load. It is out of date once its pipe has received.
+#[derive(Clone, Copy)]
+pub(crate) struct Lookout {
+    word: NonNull<AtomicU64>,
+    lap: u64,
+}
+
+// SAFETY: it points to an atomic.
+unsafe impl Send for Lookout {}
+
+impl Lookout {
+    /// # Safety
+    /// Its pipe is alive.
+    #[inline(always)]
+    pub unsafe fn sees_arrival(self) -> bool {
+        // SAFETY: the pipe keeps the ring mapped.
+        unsafe { self.word.as_ref() }.load(Relaxed) & LAP_MASK == self.lap
+    }
+
+    #[inline(always)]
+    pub fn prefetch(self) {
+        prefetch::to_read(self.word.as_ptr());
+    }
+}
+
 pub(crate) struct ShmPipe {
-    outlet: Arc<Outlet>,
+    outlet: Outlet,
     producer: Producer<CELLS>,
     consumer: Cursor<CELLS>,
     peer_hub: Segment<Hub>,
@@ -108,8 +147,8 @@ pub(crate) struct ShmPipe {
 impl ShmPipe {
     /// `None` if the peer's hub is not attached.
     pub fn new(memory: Memory, socket: Socket, pool: &mut Pool) -> Option<Self> {
-        let (outlet, peer_hub) = (Arc::new(memory.outlet), memory.peer_hub?);
-        let reader = pool.add_reader(Arc::clone(&outlet));
+        let Memory { outlet, peer_hub } = memory;
+        let (peer_hub, reader) = (peer_hub?, pool.add_reader(outlet.clone()));
         let (producer, consumer) = (Producer::START, Cursor::START);
         Some(Self { outlet, producer, consumer, peer_hub, reader, leased_until: 0, heard: true, socket })
     }
@@ -119,9 +158,15 @@ impl ShmPipe {
         if body.len() > WHOLE_BODY {
             return self.write_parts(pool, frame, body, progress);
         }
+        self.write_cell(frame, body)
+    }
+
+    /// Writes a frame with a body of at most `WHOLE_BODY` bytes, if there is room.
+    #[inline(always)]
+    pub fn write_cell(&mut self, frame: &Frame, body: &Buffer) -> bool {
         let room = self.producer.is_under(&self.outlet.outbound().ring, CELLS);
         if room {
-            self.publish(frame.lead(body.len()), frame, inline_part(body, 0));
+            self.publish(frame.lead(body.len()), frame, Part::Inline(body, 0));
         }
         room
     }
@@ -142,24 +187,32 @@ impl ShmPipe {
                 // SAFETY: the lease is `len` bytes that no reader needs any more.
                 unsafe { body.gather(progress.offset, place, len) };
                 self.leased_until = cells;
-                self.publish(lead | POOLED, frame, [offset as u64, len as u64, 0, 0]);
+                self.publish(lead | POOLED, frame, Part::Pooled(offset, len));
                 progress.offset += len;
             } else if self.producer.is_under(ring, 1) {
                 // Other peers hold the whole pool, and may be stopped. This one still gets on.
-                self.publish(lead, frame, inline_part(body, progress.offset));
+                self.publish(lead, frame, Part::Inline(body, progress.offset));
                 progress.offset += WHOLE_BODY;
             } else {
                 return false;
             }
             progress.begun = true;
         }
+        pool.iter().for_each(|pool| pool.prepare_for(body.len()));
         true
     }
 
     #[inline(always)]
-    fn publish(&mut self, lead: u64, frame: &Frame, [d, e, f, g]: [u64; 4]) {
+    fn publish(&mut self, lead: u64, frame: &Frame, part: Part<'_>) {
         let (direction, [a, b, c]) = (self.outlet.outbound(), frame.head);
-        self.producer.push(&direction.ring, &[lead, a, b, c, d, e, f, g]);
+        let cell = self.producer.vacant(&direction.ring);
+        match part {
+            // SAFETY: the cell's second half is `WHOLE_BODY` bytes, which the consumer has finished with.
+            Part::Inline(body, offset) => unsafe { body.gather(offset, inline_part(cell), WHOLE_BODY) },
+            Part::Pooled(offset, len) => fill(&cell[4..6], [offset as u64, len as u64]),
+        }
+        fill(&cell[1..4], [a, b, c]);
+        self.producer.publish(&direction.ring, lead);
         // No fence: a peer that parks at this very moment looks again shortly.
         let bit = direction.wishes.0.on_arrival.load(Relaxed);
         if bit != 0 {
@@ -180,34 +233,52 @@ impl ShmPipe {
         self.consumer.peek(&self.outlet.inbound().ring).is_some()
     }
 
-    /// Takes a batch of cells. True if there were any.
-    #[inline]
-    pub fn receive(&mut self, sink: &mut impl FrameSink) -> Result<bool, End> {
-        let direction = self.outlet.inbound();
+    #[inline(always)]
+    pub fn lookout(&self) -> Lookout {
+        let (word, lap) = self.consumer.next(&self.outlet.inbound().ring);
+        Lookout { word: NonNull::from(word).cast(), lap }
+    }
+
+    /// Takes a batch of cells, or if not `greedy`, one frame's. True if there were any.
+    #[inline(always)]
+    pub fn receive(&mut self, sink: &mut impl FrameSink, greedy: bool) -> Result<bool, End> {
         let mut taken = 0;
-        while taken < BATCH
-            && let Some([lead, a, b, c, inline @ ..]) = self.consumer.peek(&direction.ring)
-        {
-            let missing = sink.missing();
-            let part = if lead & POOLED == 0 {
-                let len = if missing == 0 { Frame::body_len(lead) } else { missing };
-                inline.as_bytes()[..len.min(WHOLE_BODY)].into()
+        while let Some((lead, cell)) = self.consumer.peek(&self.outlet.inbound().ring) {
+            if lead & POOLED == 0 && Frame::is_short_message(lead) && sink.missing() == 0 {
+                // SAFETY: the cell holds so many bytes.
+                sink.message(&head(cell), unsafe { Span::new(inline_part(cell), Frame::body_len(lead)) })?;
             } else {
-                self.peer_hub.span(inline[0], inline[1]).ok_or_else(|| End::malformed("a place outside its pool"))?
-            };
-            if missing == 0 { sink.begin(lead, &[a, b, c], part) } else { sink.extend(part) }?;
+                self.take_part(sink, lead, cell)?;
+            }
             self.consumer.advance();
-            self.consumer.release(&direction.ring);
+            self.consumer.release(&self.outlet.inbound().ring);
             taken += 1;
+            if taken == BATCH || !(greedy || sink.missing() > 0) {
+                break;
+            }
         }
         if taken > 0 {
             self.heard = true;
-            let bit = direction.wishes.0.on_room.load(Relaxed);
+            let bit = self.outlet.inbound().wishes.0.on_room.load(Relaxed);
             if bit != 0 {
                 self.summon(bit);
             }
         }
         Ok(taken > 0)
+    }
+
+    #[inline(never)]
+    fn take_part(&self, sink: &mut impl FrameSink, lead: u64, cell: &Cell) -> Result<(), End> {
+        let missing = sink.missing();
+        let part = if lead & POOLED == 0 {
+            let len = if missing == 0 { Frame::body_len(lead) } else { missing };
+            // SAFETY: the cell holds so many bytes.
+            unsafe { Span::new(inline_part(cell), len.min(WHOLE_BODY)) }
+        } else {
+            let part = self.peer_hub.span(cell[4].load(Relaxed), cell[5].load(Relaxed));
+            part.ok_or_else(|| End::malformed("a place outside its pool"))?
+        };
+        if missing == 0 { sink.begin(lead, &head(cell), part) } else { sink.extend(part) }
     }
 
     /// Reads the wake-ups off the socket. If the peer has closed it, takes what the ring still holds, and ends.
@@ -216,7 +287,7 @@ impl ShmPipe {
             return Ok(false);
         }
         for _ in 0..CELLS.div_ceil(BATCH) {
-            self.receive(sink)?;
+            self.receive(sink, true)?;
         }
         Err(End::vanished())
     }
@@ -252,12 +323,22 @@ impl ShmPipe {
     }
 }
 
+/// What the second half of a cell holds.
+enum Part<'a> {
+    /// The bytes of a body from this offset on.
+    Inline(&'a Buffer, usize),
+    /// An offset and a length in the pool.
+    Pooled(usize, usize),
+}
+
 #[inline(always)]
-fn inline_part(body: &Buffer, offset: usize) -> [u64; 4] {
-    let mut words = [0u64; 4];
-    // SAFETY: the words are `WHOLE_BODY` bytes of this frame's own.
-    unsafe { body.gather(offset, words.as_mut_ptr().cast(), WHOLE_BODY) };
-    words
+fn inline_part(cell: &Cell) -> *mut u8 {
+    cell[4..].as_ptr().cast_mut().cast()
+}
+
+#[inline(always)]
+fn head(cell: &Cell) -> Head {
+    [cell[1].load(Relaxed), cell[2].load(Relaxed), cell[3].load(Relaxed)]
 }
 
 #[cfg(all(test, not(loom)))]

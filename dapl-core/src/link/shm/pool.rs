@@ -3,13 +3,14 @@
 use std::cell::UnsafeCell;
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use slotmap::SlotMap;
 
 use super::pipe::Outlet;
+use super::prefetch;
 use super::segment::{Segment, Shared};
 use crate::Error;
 use crate::buffer::Span;
@@ -23,6 +24,8 @@ const ROTATION: usize = 32;
 /// The rotation grows by a block for this many used, so that a quiet process stays small.
 const USES_PER_GROWTH: usize = 8;
 const LINE: usize = 64;
+/// How much of a body is prefetched. Further on, the processor's own prefetcher has caught up.
+const PREFETCH: usize = 1024;
 
 #[repr(C)]
 pub(super) struct Hub {
@@ -48,6 +51,10 @@ impl Hub {
     #[inline]
     pub fn span(&self, offset: u64, len: u64) -> Option<Span<'_>> {
         let inside = offset.checked_add(len)? <= (BLOCKS * BLOCK) as u64;
+        // The first lines travel while the frame is being matched.
+        (0..(len as usize).min(PREFETCH))
+            .step_by(LINE)
+            .for_each(|line| prefetch::to_read(self.at(offset as usize).wrapping_add(line)));
         // SAFETY: just checked to lie within the blocks.
         inside.then(|| unsafe { Span::new(self.at(offset as usize), len as usize) })
     }
@@ -63,7 +70,7 @@ slotmap::new_key_type! { pub(super) struct ReaderId; }
 pub(crate) struct Pool {
     hub: Segment<Hub>,
     file: Private<OwnedFd>,
-    readers: SlotMap<ReaderId, Arc<Outlet>>,
+    readers: SlotMap<ReaderId, Outlet>,
     current: Block,
     filled: usize,
     /// Oldest first.
@@ -98,7 +105,7 @@ impl Pool {
         self.hub.asleep.store(asleep.into(), if asleep { SeqCst } else { Relaxed });
     }
 
-    pub(super) fn add_reader(&mut self, outlet: Arc<Outlet>) -> ReaderId {
+    pub(super) fn add_reader(&mut self, outlet: Outlet) -> ReaderId {
         self.readers.insert(outlet)
     }
 
@@ -129,6 +136,13 @@ impl Pool {
         Some((offset, self.hub.at(offset)))
     }
 
+    /// Takes the lines for the next body from whichever core has them, guessing that it is as long as the last.
+    #[inline]
+    pub(super) fn prepare_for(&self, len: usize) {
+        let lines = (self.filled..BLOCK.min(self.filled + len.min(PREFETCH))).step_by(LINE);
+        lines.for_each(|line| prefetch::to_write(self.hub.at(self.current.offset + line)));
+    }
+
     #[inline(never)]
     fn turn(&mut self) -> Option<()> {
         let count = self.retired.len() + 1;
@@ -150,7 +164,7 @@ impl Pool {
         self.retired.remove(position)
     }
 
-    fn is_free(readers: &SlotMap<ReaderId, Arc<Outlet>>, block: &Block) -> bool {
+    fn is_free(readers: &SlotMap<ReaderId, Outlet>, block: &Block) -> bool {
         block.leases.iter().all(|&(reader, until)| readers.get(reader).is_none_or(|outlet| outlet.consumed() >= until))
     }
 }

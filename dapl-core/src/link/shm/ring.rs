@@ -10,10 +10,22 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 #[cfg(all(test, loom))]
 use loom::sync::atomic::AtomicU64;
 
-/// The contents of a cell. The low seven bits of the first word belong to the ring.
-pub(super) type Words = [u64; 8];
+use super::prefetch;
 
-const LAP_MASK: u64 = 0x7f;
+/// The low seven bits of the first word belong to the ring.
+pub(super) type Cell = [AtomicU64; 8];
+
+pub(super) const LAP_MASK: u64 = 0x7f;
+
+/// The consumer still caches a cell from the last lap, so the producer starts to take it back this much earlier.
+const AHEAD: usize = 2;
+
+#[inline(always)]
+pub(super) fn fill<const N: usize>(words: &[AtomicU64], values: [u64; N]) {
+    for index in 0..N {
+        words[index].store(values[index], Relaxed);
+    }
+}
 
 /// Two lines, as processors fetch them in pairs.
 #[repr(C, align(128))]
@@ -21,7 +33,7 @@ pub(super) struct Apart<T>(pub T);
 
 #[repr(C)]
 pub(super) struct Ring<const N: usize> {
-    cells: [[AtomicU64; 8]; N],
+    cells: [Cell; N],
     consumed: Apart<AtomicU64>,
 }
 
@@ -53,13 +65,18 @@ impl<const N: usize> Cursor<N> {
         }
     }
 
-    /// A copy of the next cell, if it is published.
+    /// The word that publishes the next cell, and what its low bits will then be.
     #[inline(always)]
-    pub fn peek(&self, ring: &Ring<N>) -> Option<Words> {
+    pub fn next<'a>(&self, ring: &'a Ring<N>) -> (&'a AtomicU64, u64) {
+        (&ring.cells[self.index][0], self.lap)
+    }
+
+    /// The next cell and its first word, if it is published.
+    #[inline(always)]
+    pub fn peek<'a>(&self, ring: &'a Ring<N>) -> Option<(u64, &'a Cell)> {
         let cell = &ring.cells[self.index];
         let first = cell[0].load(Acquire);
-        (first & LAP_MASK == self.lap)
-            .then(|| std::array::from_fn(|word| if word == 0 { first } else { cell[word].load(Relaxed) }))
+        (first & LAP_MASK == self.lap).then_some((first, cell))
     }
 
     /// Gives the cells behind the cursor, and the memory they point to, back to the producer.
@@ -92,14 +109,18 @@ impl<const N: usize> Producer<N> {
         }
     }
 
-    /// Publishes a cell, for which there is room.
+    /// The cell to fill, if there is room. Its first word is left to `publish`.
     #[inline(always)]
-    pub fn push(&mut self, ring: &Ring<N>, words: &Words) {
-        let cell = &ring.cells[self.cursor.index];
-        for word in 1..words.len() {
-            cell[word].store(words[word], Relaxed);
+    pub fn vacant<'a>(&self, ring: &'a Ring<N>) -> &'a Cell {
+        &ring.cells[self.cursor.index]
+    }
+
+    #[inline(always)]
+    pub fn publish(&mut self, ring: &Ring<N>, first: u64) {
+        self.vacant(ring)[0].store(first & !LAP_MASK | self.cursor.lap, Release);
+        if let Some(cell) = ring.cells.get(self.cursor.index + AHEAD) {
+            prefetch::to_write(cell);
         }
-        cell[0].store(words[0] & !LAP_MASK | self.cursor.lap, Release);
         self.cursor.advance();
     }
 }
@@ -114,7 +135,7 @@ mod loom_model {
     #[test]
     fn cells_arrive_whole_and_in_order_across_a_lap() {
         const N: usize = 2;
-        let message = |number: u64| [number << 8, number, 0, 0, 0, 0, 0, number];
+
         loom::model(move || {
             let cells = std::array::from_fn(|_| std::array::from_fn(|_| AtomicU64::new(0)));
             let ring = Arc::new(Ring::<N> { cells, consumed: Apart(AtomicU64::new(0)) });
@@ -125,19 +146,19 @@ mod loom_model {
                     while !producer.is_under(&theirs, N) {
                         thread::yield_now();
                     }
-                    producer.push(&theirs, &message(number));
+                    fill(&producer.vacant(&theirs)[6..], [number; 2]);
+                    producer.publish(&theirs, number << 8);
                 }
             });
             let mut consumer = Cursor::START;
             for number in 1..=3 {
-                let mut words = loop {
+                let (first, cell) = loop {
                     match consumer.peek(&ring) {
-                        Some(words) => break words,
+                        Some(found) => break found,
                         None => thread::yield_now(),
                     }
                 };
-                words[0] &= !LAP_MASK;
-                assert_eq!(words, message(number));
+                assert_eq!([first >> 8, cell[6].load(Relaxed), cell[7].load(Relaxed)], [number; 3]);
                 consumer.advance();
                 consumer.release(&ring);
             }

@@ -51,24 +51,19 @@ impl<H: Handler> FrameSink for Receiver<'_, H> {
     }
 
     #[inline(always)]
+    fn message(&mut self, head: &Head, body: Span<'_>) -> Result<(), End> {
+        self.lend(head, body.len, body, false)
+    }
+
+    #[inline(always)]
     fn begin(&mut self, lead: u64, head: &Head, part: Span<'_>) -> Result<(), End> {
-        let (kind, len) = (Frame::kind(lead), Frame::body_len(lead));
-        let confirm = match kind {
-            _ if part.len > len => return Err(End::malformed("more than its frame's length")),
-            Some(FrameKind::Message) => false,
-            Some(FrameKind::ConfirmedMessage) => true,
-            _ => return self.begin_other(kind, head, len, part),
-        };
-        let mut loan = Loan::new(part, len);
-        if let Err(status) = self.handler.arrived(self.work.context, head, &mut loan) {
-            return Err(End::local(status, format!("receive: a message of {len} bytes was refused")));
-        }
-        match loan.into_destination() {
-            None if part.len == len && !confirm => Ok(()),
-            destination => {
-                let purpose = Purpose::Message { awaited: destination.is_some(), confirm };
-                self.land(purpose, destination.unwrap_or_else(Buffer::empty), len, part)
+        let len = Frame::body_len(lead);
+        match Frame::kind(lead) {
+            _ if part.len > len => Err(End::malformed("more than its frame's length")),
+            Some(kind @ (FrameKind::Message | FrameKind::ConfirmedMessage)) => {
+                self.lend(head, len, part, kind != FrameKind::Message)
             }
+            kind => self.begin_other(kind, head, len, part),
         }
     }
 
@@ -110,6 +105,19 @@ impl<H: Handler> FrameSink for Receiver<'_, H> {
 }
 
 impl<H: Handler> Receiver<'_, H> {
+    #[inline(always)]
+    fn lend(&mut self, head: &Head, len: usize, part: Span<'_>, confirm: bool) -> Result<(), End> {
+        let mut loan = Loan::new(part, len);
+        self.handler.arrived(self.work.context, head, &mut loan).map_err(|status| refused(status, len))?;
+        match loan.into_destination() {
+            None if part.len == len && !confirm => Ok(()),
+            destination => {
+                let purpose = Purpose::Message { awaited: destination.is_some(), confirm };
+                self.land(purpose, destination.unwrap_or_else(Buffer::empty), len, part)
+            }
+        }
+    }
+
     #[inline(never)]
     fn begin_other(&mut self, kind: Option<FrameKind>, head: &Head, len: usize, part: Span<'_>) -> Result<(), End> {
         let [key, address, wanted] = *head;
@@ -169,4 +177,9 @@ impl<H: Handler> Receiver<'_, H> {
             End::local(DtoError::RemoteAccess, cause)
         })
     }
+}
+
+#[cold]
+fn refused(status: DtoError, len: usize) -> End {
+    End::local(status, format!("receive: a message of {len} bytes was refused"))
 }

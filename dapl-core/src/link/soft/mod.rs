@@ -78,22 +78,27 @@ impl QueuePair {
         }
     }
 
-    /// Takes what has arrived in the ring or on the stream. True if anything had.
-    #[inline]
+    /// Takes what has arrived in the ring: one frame, or if `greedy`, a batch. True if anything had.
+    #[inline(always)]
+    pub fn receive_cells(
+        &mut self,
+        commons: &mut Commons,
+        handler: &mut impl Handler,
+        greedy: bool,
+    ) -> Result<bool, End> {
+        let (Pipe::Shm(pipe), Commons { events, regions, .. }) = (&mut self.pipe, commons) else { return Ok(false) };
+        pipe.receive(&mut Receiver { work: &mut self.work, events, regions, handler }, greedy)
+    }
+
+    /// Takes what has arrived on the socket. True if any frames had.
+    #[inline(never)]
     pub fn receive(&mut self, commons: &mut Commons, handler: &mut impl Handler) -> Result<bool, End> {
         let Commons { events, regions, scratch, .. } = commons;
         let mut receiver = Receiver { work: &mut self.work, events, regions, handler };
         match &mut self.pipe {
-            Pipe::Shm(pipe) => pipe.receive(&mut receiver),
+            Pipe::Shm(pipe) => pipe.check_socket(&mut receiver),
             Pipe::Stream(pipe) => pipe.receive(scratch, &mut receiver),
         }
-    }
-
-    /// As [`receive`](Self::receive), when the socket is readable.
-    pub fn read_socket(&mut self, commons: &mut Commons, handler: &mut impl Handler) -> Result<bool, End> {
-        let Pipe::Shm(pipe) = &mut self.pipe else { return self.receive(commons, handler) };
-        let Commons { events, regions, .. } = commons;
-        pipe.check_socket(&mut Receiver { work: &mut self.work, events, regions, handler })
     }
 
     /// Whether a transfer that the peer asked for still uses the region `key`.

@@ -2,7 +2,7 @@
 
 use super::{Farewell, QueuePair};
 use crate::engine::{Buffer, Event, Head};
-use crate::link::{Commons, End, Frame, FrameKind, Pipe, Progress};
+use crate::link::{Commons, End, Frame, FrameKind, Pipe, Progress, WHOLE_BODY};
 
 /// A frame that the pipe has not wholly taken.
 pub(super) struct Outgoing {
@@ -70,6 +70,13 @@ impl Outgoing {
 }
 
 impl QueuePair {
+    #[inline(always)]
+    pub fn try_inject(&mut self, head: Head, body: &Buffer) -> bool {
+        let Pipe::Shm(pipe) = &mut self.pipe else { return false };
+        let clear = self.work.queue.is_empty() && self.work.farewell == Farewell::NotAsked;
+        clear && body.len() <= WHOLE_BODY && pipe.write_cell(&Frame { kind: FrameKind::Message, head }, body)
+    }
+
     /// Sends a message, copying what cannot leave now.
     #[inline(always)]
     pub fn inject(&mut self, commons: &mut Commons, head: Head, body: &Buffer) {
