@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use hawser_transport::limits::{EARLY_BUDGET, MAX_INJECT, PEER_WINDOW};
 use hawser_transport::{Completion, FailureKind, LinkKind, Selector};
 
 use crate::harness::remote::Remote;
@@ -12,6 +13,7 @@ test_on!([shm, tcp]:
     dropping_an_endpoint_drains_its_unfinished_sends,
     a_close_ends_what_waits_on_that_peer,
     both_sides_may_close_at_once,
+    closing_delivers_injects_that_a_busy_receiver_has_no_budget_for,
 );
 
 fn sends_arrive_though_their_sender_closes_and_exits(link: LinkKind) {
@@ -71,4 +73,17 @@ fn both_sides_may_close_at_once(link: LinkKind) {
         });
     }
     assert_eq!(log::lines(), [""; 0]);
+}
+
+fn closing_delivers_injects_that_a_busy_receiver_has_no_budget_for(link: LinkKind) {
+    let (a, b) = (open(link), open(link));
+    // The budget and one window reach the receiver, and the rest waits at the sender.
+    let count = (EARLY_BUDGET + PEER_WINDOW + PEER_WINDOW / 4) / (MAX_INJECT + 128);
+    let (to_b, bytes) = (peer(&a, &b), payload(0, MAX_INJECT));
+    for _ in 0..count {
+        while a.inject(to_b, 7, &bytes).is_err() {}
+    }
+    a.close().unwrap();
+    let mut buffer = vec![0; MAX_INJECT];
+    (0..count).for_each(|_| assert_eq!(b.recv(7, &mut buffer).unwrap().len, MAX_INJECT));
 }

@@ -129,6 +129,9 @@ fn classify(error: io::Error) -> Failure {
         WouldBlock | Interrupted | ConnectionReset | ConnectionAborted | BrokenPipe | TimedOut | NotConnected => {
             Failure::Passing(error.to_string())
         }
+        _ if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS)) => {
+            Failure::Passing(Error::system("connect")(error).to_string())
+        }
         _ => Failure::Unusable(Error::system("connect")(error).to_string()),
     }
 }
@@ -231,17 +234,16 @@ impl Adapter {
     }
 
     fn deliver(&mut self, cr: CrId, private_data: Vec<u8>) {
-        let Handshake { role: Role::Answerer { answerer, context, .. }, stream: Some(stream), .. } =
-            &mut self.handshakes[cr]
+        let Handshake { role: Role::Answerer { context, .. }, stream: Some(stream), .. } = &mut self.handshakes[cr]
         else {
             return;
         };
         match stream.attach() {
             Ok(()) => self.commons.events.push_back(Event::Request { context: *context, cr, private_data }),
             Err(error) => {
-                let why = format!("the listener {}", Error::system("map shared memory")(error));
-                let refusal = answerer.reply(Kind::Refuse, &why.as_bytes()[..why.len().min(crate::MAX_PRIVATE_DATA)]);
-                self.send_last(cr, &refusal);
+                // The requester tries again, and in the end tries its other links.
+                tracing::warn!("a peer must wait to connect: {}", Error::system("map its shared memory")(error));
+                self.handshakes.remove(cr);
             }
         }
     }

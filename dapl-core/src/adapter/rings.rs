@@ -78,6 +78,9 @@ impl Rings {
     }
 
     pub fn remove(&mut self, ep: EpId, mut pipe: ShmPipe, commons: &mut Commons) {
+        // A bit set by its peer, whose wake-up goes nowhere, would silence the rest of the group.
+        pipe.summon_on_arrival(0);
+        pipe.summon_on_room(0);
         self.polled.retain(|ring| ring.ep != ep);
         if let Some(list) = self.parked.get_mut(group(ep)) {
             list.retain(|listed| *listed != ep);

@@ -131,7 +131,8 @@ impl<H: Handler> Engine<H> {
             if deadline.is_some_and(|deadline| deadline <= now) {
                 return None;
             }
-            if now - *idle_since.get_or_insert(now) >= SPIN {
+            // A task that the helper has woken may wait on the helper's own thread, and then nobody would cover.
+            if now - *idle_since.get_or_insert(now) >= SPIN && !self.runs_on_helper() {
                 let mut state = self.lock();
                 if let found @ Some(_) = ready(&mut state) {
                     return found;
@@ -142,17 +143,21 @@ impl<H: Handler> Engine<H> {
             }
         }
     }
+
+    fn runs_on_helper(&self) -> bool {
+        self.helper.as_ref().is_some_and(|helper| helper.thread().id() == thread::current().id())
+    }
 }
 
 impl<H: Handler> Drop for Engine<H> {
     fn drop(&mut self) {
-        let helper = self.helper.take();
+        let (joinable, helper) = (!self.runs_on_helper(), self.helper.take());
         if self.is_inherited() {
             return std::mem::forget(helper);
         }
         self.signals.stop();
         // The last owner may be a task that the helper has just woken.
-        if let Some(helper) = helper.filter(|helper| helper.thread().id() != thread::current().id()) {
+        if let Some(helper) = helper.filter(|_| joinable) {
             // A helper that panicked has said so already.
             let _ = helper.join();
         }

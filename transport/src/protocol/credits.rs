@@ -52,6 +52,11 @@ impl Credits {
         self.balance -= i64::from(cost);
     }
 
+    /// Lets a sender that is closing send all that it has accepted.
+    pub fn waive(&mut self) {
+        self.balance = i64::MAX / 2;
+    }
+
     /// True if there were any.
     #[inline(always)]
     pub fn earn(&mut self, credits: u16) -> bool {

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use dapl_core::DtoError;
 use dapl_core::engine::{Adapter, Buffer, EpId, Sent};
+use dapl_core::{DtoError, EpState};
 use zerocopy::IntoBytes;
 
 use super::credits::{UNIT, cost};
@@ -96,7 +96,11 @@ impl<S: Sink> Protocol<S> {
                 }
                 Ok(())
             }
-            _ if peer.backlog_cost as usize * UNIT >= PEER_WINDOW => Err(Error::TryAgain),
+            _ if peer.backlog_cost as usize * UNIT >= PEER_WINDOW => {
+                // A caller that only retries is waiting too, and may be starving the very peer that starves it.
+                self.vain_polls = self.vain_polls.saturating_add(1);
+                Err(Error::TryAgain)
+            }
             _ => self.queue(adapter, to.index, Message { label, body: body.to_owned(), report, copied: true }),
         }
     }
@@ -148,7 +152,9 @@ impl<S: Sink> Protocol<S> {
     pub(super) fn send_backlog(&mut self, adapter: &mut Adapter, index: u32) {
         while let peer = &mut self.peers[index as usize]
             && let Some(ep) = peer.open_ep().filter(|_| peer.credits.can_spend())
-            && let Some(message) = peer.backlog.pop_front()
+            // The news of a connection's end may still be on its way here.
+&& adapter.ep_state(ep) == Some(EpState::Connected)
+&& let Some(message) = peer.backlog.pop_front()
         {
             peer.backlog_cost -= message.backlog_cost();
             match message.report {

@@ -76,24 +76,40 @@ impl<S: Sink> Protocol<S> {
         }
         self.fail_receives(id.index as usize, &Error::Closed, |_| true);
         self.do_chores(adapter);
-        let mut drained = true;
-        for (_, peer) in self.peers.iter_mut().filter(|(_, peer)| peer.handle.serial == id.serial) {
-            let quiet = peer.backlog.is_empty() && peer.operations == 0 && peer.landing.is_none();
-            if let Some(ep) = peer.open_ep().filter(|_| quiet) {
+        self.peers_of(id).into_iter().filter(|index| !self.drain_peer(adapter, *index as u32)).count() == 0
+    }
+
+    fn peers_of(&self, id: EndpointId) -> Vec<usize> {
+        self.peers.iter().filter(|(_, peer)| peer.handle.serial == id.serial).map(|(index, _)| index).collect()
+    }
+
+    fn drain_peer(&mut self, adapter: &mut Adapter, index: u32) -> bool {
+        let peer = &mut self.peers[index as usize];
+        // Only a new connection can tell whether a broken one lost what was reported sent.
+        let in_doubt = peer.last_failure.is_some() && peer.counts.promised > 0 && peer.name.address.is_some();
+        let quiet = peer.backlog.is_empty() && peer.operations == 0 && peer.landing.is_none();
+        match peer.tie {
+            Tie::Open(ep) if quiet => {
                 // It fails only for an endpoint that was never connected.
                 let _ = adapter.disconnect(ep, Close::Graceful);
                 peer.begin_draining();
             }
-            drained &= quiet && !matches!(peer.tie, Tie::Draining(_));
+            Tie::Open(_) => {
+                peer.credits.waive();
+                self.send_backlog(adapter, index);
+            }
+            Tie::Idle if in_doubt && peer.dial_at.is_none() => self.dial(adapter, index),
+            Tie::Idle | Tie::Dialing(_) | Tie::Accepting(_) => return quiet && !in_doubt,
+            Tie::Failed(_) | Tie::Myself => return true,
+            Tie::Draining(_) => {}
         }
-        drained
+        false
     }
 
     /// Frees an endpoint at once, failing whatever is unfinished.
     pub fn free_endpoint(&mut self, adapter: &mut Adapter, id: EndpointId) -> Result<(), Error> {
         adapter.unlisten(self.endpoint(id)?.psp);
-        let mine = self.peers.iter().filter(|(_, peer)| peer.handle.serial == id.serial).map(|(index, _)| index);
-        for index in mine.collect::<Vec<_>>() {
+        for index in self.peers_of(id) {
             let peer = &self.peers[index];
             if !peer.backlog.is_empty() || peer.operations > 0 || matches!(peer.tie, Tie::Draining(_)) {
                 let me = &self.endpoints[peer.endpoint].process;

@@ -174,7 +174,7 @@ impl ShmPipe {
     #[inline(never)]
     fn write_parts(&mut self, pool: &mut Option<Pool>, frame: &Frame, body: &Buffer, progress: &mut Progress) -> bool {
         let lead = frame.lead(body.len());
-        let part = (body.len() / 4).next_power_of_two().clamp(MIN_PART, MAX_PART);
+        let part = (body.len() / PARTS).next_power_of_two().clamp(MIN_PART, MAX_PART);
         while progress.offset < body.len() {
             let ring = &self.outlet.outbound().ring;
             let share = if pool.as_ref().is_some_and(Pool::is_tight) { FAIR_SHARE } else { CELLS };
