@@ -9,7 +9,7 @@ use super::buffer::Memory;
 use super::cq::{Entry, Failure};
 use super::endpoint;
 use super::error::{Errno, Result, peer_failure, require};
-use super::handle::{Access, enter};
+use super::handle::{Access, enter, enter_quickly};
 use super::objects::Operation;
 use super::sys::*;
 
@@ -33,25 +33,32 @@ pub unsafe fn post(
     let (kind, applicable) = if selector.tag.is_some() { (FI_TAGGED, !FI_MULTI_RECV) } else { (FI_MSG, !0) };
     // SAFETY: as the caller promises.
     unsafe {
-        enter(ep, |ep| {
-            require(flags.unwrap_or(0) & (REFUSED | !applicable) == 0, FI_EBADFLAGS)?;
-            let buffer = memory.lend()?;
-            ep.domain.with(|access| {
-                let selector = direct(access, ep.key, selector, source)?;
-                let endpoint = &access.sink().endpoints[ep.key];
-                let (id, min_free) = (endpoint.id, endpoint.min_multi_recv);
-                let flags = (flags.unwrap_or(endpoint.rx.op_flags) | endpoint.rx.forced_flags) & applicable;
-                let mut operation =
-                    Operation::new(ep.key, context, FI_RECV | kind | flags & (FI_COMPLETION | FI_MULTI_RECV));
-                let posted = if flags & FI_MULTI_RECV == 0 {
-                    access.receive(id, selector, buffer, operation)
-                } else {
-                    operation.base = buffer.contiguous().ok_or(Errno(FI_EINVAL))?.expose_provenance();
-                    access.receive_many(id, selector, buffer, min_free, operation)
-                };
-                posted.or_else(|error| refused(access, operation, error))
-            })
-        })
+        enter_quickly(
+            ep,
+            #[inline(always)]
+            move |ep| {
+                require(flags.unwrap_or(0) & (REFUSED | !applicable) == 0, FI_EBADFLAGS)?;
+                let buffer = memory.lend()?;
+                ep.domain.with(
+                    #[inline(always)]
+                    move |access| {
+                        let selector = direct(access, ep.key, selector, source)?;
+                        let endpoint = &access.sink().endpoints[ep.key];
+                        let (id, min_free) = (endpoint.id, endpoint.min_multi_recv);
+                        let flags = (flags.unwrap_or(endpoint.rx.op_flags) | endpoint.rx.forced_flags) & applicable;
+                        let mut operation =
+                            Operation::new(ep.key, context, FI_RECV | kind | flags & (FI_COMPLETION | FI_MULTI_RECV));
+                        let posted = if flags & FI_MULTI_RECV == 0 {
+                            access.receive(id, selector, buffer, operation)
+                        } else {
+                            operation.base = buffer.contiguous().ok_or(Errno(FI_EINVAL))?.expose_provenance();
+                            access.receive_many(id, selector, buffer, min_free, operation)
+                        };
+                        posted.or_else(|error| refused(access, operation, error))
+                    },
+                )
+            },
+        )
     }
 }
 
@@ -67,22 +74,31 @@ pub unsafe fn peek(ep: *mut fid_ep, source: fi_addr_t, selector: Selector, conte
             let keeps_claim = flags & (FI_CLAIM | FI_DISCARD) == FI_CLAIM;
             require(!keeps_claim || !context.is_null(), FI_EINVAL)?;
             let operation = Operation::new(ep.key, context, FI_RECV | FI_TAGGED);
-            let selector = ep.domain.with(|access| direct(access, ep.key, selector, source))?;
-            let found = ep.domain.poll(|access| {
+            let is_hit = ep.domain.with(|access| {
+                let selector = direct(access, ep.key, selector, source)?;
                 let id = access.sink().endpoints[ep.key].id;
-                if flags & (FI_CLAIM | FI_DISCARD) == 0 {
-                    return access.peek(id, selector).transpose();
-                }
-                Some(access.claim(id, selector).transpose()?.and_then(|(status, claim)| {
-                    if keeps_claim {
-                        context.cast::<u64>().write(claim.into_bits());
-                    } else {
-                        access.discard(claim)?;
-                    }
-                    Ok(status)
-                }))
-            });
-            ep.domain.with(|access| report_peek(access, ep.key, operation, found))
+                let found = if flags & (FI_CLAIM | FI_DISCARD) == 0 {
+                    access.peek(id, selector).transpose()
+                } else {
+                    access.claim(id, selector).transpose().map(|claimed| {
+                        let (status, claim) = claimed?;
+                        if keeps_claim {
+                            context.cast::<u64>().write(claim.into_bits());
+                        } else {
+                            access.discard(claim)?;
+                        }
+                        Ok(status)
+                    })
+                };
+                let is_hit = found.is_some();
+                report_peek(access, ep.key, operation, found).map(|()| is_hit)
+            })?;
+            // A read that finds the miss's entry makes no progress, so this must. It comes after the look because
+            // MPICH takes a message that arrives inside a probe to be older than those it has sent to itself.
+            if !is_hit {
+                ep.domain.poll(|_| None::<()>);
+            }
+            Ok(())
         })
     }
 }

@@ -201,8 +201,8 @@ impl Adapter {
         private_data: Vec<u8>,
         tether: Tether,
     ) {
-        match pipe {
-            Pipe::Shm(_) => self.rings.add(ep),
+        match &pipe {
+            Pipe::Shm(pipe) => self.rings.add(ep, pipe),
             Pipe::Stream(_) => self.sockets.add_stream(),
             #[cfg(feature = "verbs")]
             Pipe::Verbs(_) => self.verbs_opened(&tether),
