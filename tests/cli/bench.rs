@@ -13,7 +13,7 @@ use crate::tree::{Tree, succeed};
 #[test]
 fn every_link_gets_a_row_for_every_size() {
     let outcome = succeed(hawser(&Tree::install(), &["bench", "--sizes", "1,1m"]).env("HAWSER_LOG", "info"));
-    let tables: Vec<_> = outcome.stdout.split("\n\n").skip(1).collect();
+    let tables: Vec<_> = outcome.stdout.split("\n\n").skip(1).filter(|table| !table.starts_with("verbs")).collect();
     assert_eq!(tables.len(), 2, "{outcome:?}");
     for (table, link) in tables.into_iter().zip(["shm", "tcp"]) {
         assert!(table.starts_with(link) && outcome.stderr.contains(&format!("is carried by {link}")), "{outcome:?}");
