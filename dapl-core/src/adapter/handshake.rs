@@ -154,6 +154,9 @@ fn classify(error: io::Error) -> Failure {
         WouldBlock | Interrupted | ConnectionReset | ConnectionAborted | BrokenPipe | TimedOut | NotConnected => {
             Failure::Passing(error.to_string())
         }
+        _ if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS)) => {
+            Failure::Passing(Error::system("connect")(error).to_string())
+        }
         _ => Failure::Unusable(Error::system("connect")(error).to_string()),
     }
 }
@@ -316,9 +319,9 @@ impl Adapter {
                 private_data,
             }),
             Err(error) => {
-                let why = format!("the listener {}", Error::system("map shared memory")(error));
-                // It cannot fail, as the request is fresh.
-                let _ = self.scm_decline(id, Kind::Refuse, &why.as_bytes()[..why.len().min(crate::MAX_PRIVATE_DATA)]);
+                // The requester tries again, and in the end tries its other links.
+                tracing::warn!("a peer must wait to connect: {}", Error::system("map its shared memory")(error));
+                self.handshakes.remove(id);
             }
         }
     }

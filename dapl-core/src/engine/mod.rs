@@ -87,7 +87,7 @@ impl<H: Handler> Engine<H> {
         self.poll_noting_work(&mut ready).ok()
     }
 
-    /// The error says whether anything happened since the last poll that found nothing.
+    /// The error says whether anything happened since an error last said so.
     #[inline(always)]
     fn poll_noting_work<T>(&self, ready: &mut impl FnMut(&mut State<H>) -> Option<T>) -> Result<T, bool> {
         let mut state = self.lock();
@@ -97,9 +97,14 @@ impl<H: Handler> Engine<H> {
             found = ready(&mut state);
         }
         if let Some(found) = found {
-            state.worked = true;
+            (state.worked, state.vain_polls) = (true, 0);
             return Ok(found);
         }
+        state.vain_polls += 1;
+        if state.vain_polls < idle::POLLS_PER_COUNT {
+            return Err(false);
+        }
+        state.vain_polls = 0;
         let worked = std::mem::take(&mut state.worked);
         drop(state);
         if idle::is_time_to_yield(worked) {
@@ -126,7 +131,8 @@ impl<H: Handler> Engine<H> {
             if deadline.is_some_and(|deadline| deadline <= now) {
                 return None;
             }
-            if now - *idle_since.get_or_insert(now) >= SPIN {
+            // A task that the helper has woken may wait on the helper's own thread, and then nobody would cover.
+            if now - *idle_since.get_or_insert(now) >= SPIN && !self.runs_on_helper() {
                 let mut state = self.lock();
                 if let found @ Some(_) = ready(&mut state) {
                     return found;
@@ -137,17 +143,21 @@ impl<H: Handler> Engine<H> {
             }
         }
     }
+
+    fn runs_on_helper(&self) -> bool {
+        self.helper.as_ref().is_some_and(|helper| helper.thread().id() == thread::current().id())
+    }
 }
 
 impl<H: Handler> Drop for Engine<H> {
     fn drop(&mut self) {
-        let helper = self.helper.take();
+        let (joinable, helper) = (!self.runs_on_helper(), self.helper.take());
         if self.is_inherited() {
             return std::mem::forget(helper);
         }
         self.signals.stop();
         // The last owner may be a task that the helper has just woken.
-        if let Some(helper) = helper.filter(|helper| helper.thread().id() != thread::current().id()) {
+        if let Some(helper) = helper.filter(|_| joinable) {
             // A helper that panicked has said so already.
             let _ = helper.join();
         }

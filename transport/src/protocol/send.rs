@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use dapl_core::DtoError;
 use dapl_core::engine::{Adapter, Buffer, EpId, Sent};
+use dapl_core::{DtoError, EpState};
 use zerocopy::IntoBytes;
 
 use super::credits::{UNIT, cost};
@@ -58,8 +58,26 @@ impl<C> PeerState<C> {
 }
 
 impl<S: Sink> Protocol<S> {
-    /// Sends a message whose buffer is free when this returns.
+    /// Sends a message if that takes no more than filling one cache line, and says whether it did.
     #[inline(always)]
+    pub fn try_short(&mut self, adapter: &mut Adapter, to: Peer, label: Label, body: &Buffer) -> bool {
+        let Some(peer) = self.peers.get_mut(to.index as usize).filter(|peer| peer.handle == to) else { return false };
+        // On such a link, credits can afford messages of their own.
+        let head = Header { kind: Kind::Eager, credits: 0, ticket: None, label }.encode();
+        let sent = peer.clear_way().is_some_and(
+            #[inline(always)]
+            |ep| adapter.try_inject(ep, head, body),
+        );
+        if sent {
+            peer.credits.spend(cost(body.len()));
+            peer.counts.sent += 1;
+            peer.counts.promised = peer.counts.sent;
+        }
+        sent
+    }
+
+    /// Sends a message whose buffer is free when this returns.
+    #[inline(never)]
     pub fn send_copy(
         &mut self,
         adapter: &mut Adapter,
@@ -78,12 +96,16 @@ impl<S: Sink> Protocol<S> {
                 }
                 Ok(())
             }
-            _ if peer.backlog_cost as usize * UNIT >= PEER_WINDOW => Err(Error::TryAgain),
+            _ if peer.backlog_cost as usize * UNIT >= PEER_WINDOW => {
+                // A caller that only retries is waiting too, and may be starving the very peer that starves it.
+                self.vain_polls = self.vain_polls.saturating_add(1);
+                Err(Error::TryAgain)
+            }
             _ => self.queue(adapter, to.index, Message { label, body: body.to_owned(), report, copied: true }),
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub fn send(
         &mut self,
         adapter: &mut Adapter,
@@ -130,7 +152,9 @@ impl<S: Sink> Protocol<S> {
     pub(super) fn send_backlog(&mut self, adapter: &mut Adapter, index: u32) {
         while let peer = &mut self.peers[index as usize]
             && let Some(ep) = peer.open_ep().filter(|_| peer.credits.can_spend())
-            && let Some(message) = peer.backlog.pop_front()
+            // The news of a connection's end may still be on its way here.
+&& adapter.ep_state(ep) == Some(EpState::Connected)
+&& let Some(message) = peer.backlog.pop_front()
         {
             peer.backlog_cost -= message.backlog_cost();
             match message.report {
