@@ -31,11 +31,13 @@ fn use_once(cache: &mut Cache<NoDevice>, buffer: &Range<usize>) {
 }
 
 fn ten_thousand_entries(criterion: &mut Criterion) {
-    let stride = 2 * rustix::param::page_size();
+    let (page, mut random) = (rustix::param::page_size(), fastrand::Rng::with_seed(1));
+    let stride = 16 * page;
     let memory = Vec::<u8>::with_capacity(ENTRIES * stride);
-    let starts = (0..ENTRIES).map(|index| memory.as_ptr().addr() + index * stride);
+    // Evenly spaced buffers would flatter a hash.
+    let starts = (0..ENTRIES).map(|index| memory.as_ptr().addr() + index * stride + random.usize(..15) * page);
     let mut buffers: Vec<_> = starts.map(|start| start..start + 64).collect();
-    fastrand::Rng::with_seed(1).shuffle(&mut buffers);
+    random.shuffle(&mut buffers);
     let mut cache = Cache::new(NoDevice);
     buffers.iter().for_each(|buffer| use_once(&mut cache, buffer));
     assert!(buffers.iter().all(|buffer| cache.covers(buffer)), "this needs userfaultfd and `ulimit -l 131072`");

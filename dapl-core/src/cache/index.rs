@@ -1,6 +1,9 @@
 //! Finds address ranges by the addresses that they cover.
 
+use std::cell::Cell;
 use std::ops::Range;
+
+const HINT_BITS: u32 = 15;
 
 /// Ranges may overlap, but none lies within another. So they are in order by start and by end alike, and of those
 /// that start at or before an address, the last reaches furthest.
@@ -8,11 +11,13 @@ pub(super) struct Index<T> {
     /// Apart from the rest, so that a search touches few cache lines.
     starts: Vec<usize>,
     ends: Vec<(usize, T)>,
+    /// By a hash of the address, where the last search ended. Each is checked, so none needs keeping up to date.
+    hints: Box<[Cell<u16>]>,
 }
 
 impl<T> Default for Index<T> {
     fn default() -> Self {
-        Self { starts: Vec::new(), ends: Vec::new() }
+        Self { starts: Vec::new(), ends: Vec::new(), hints: vec![Cell::new(0); 1 << HINT_BITS].into() }
     }
 }
 
@@ -24,9 +29,18 @@ impl<T: Copy> Index<T> {
     /// A range that covers all of `range`.
     #[inline]
     pub fn covering(&self, range: &Range<usize>) -> Option<T> {
-        let after = self.starts.partition_point(|&start| start <= range.start);
-        let &(end, value) = self.ends.get(after.wrapping_sub(1))?;
-        (range.end <= end).then_some(value)
+        let covering_at = |at: usize| {
+            let &(end, value) = self.ends.get(at)?;
+            (self.starts[at] <= range.start && range.end <= end).then_some(value)
+        };
+        // Fibonacci hashing, over 4 KiB blocks.
+        let hash = (range.start as u64 >> 12).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (u64::BITS - HINT_BITS);
+        let hint = &self.hints[hash as usize];
+        covering_at(hint.get().into()).or_else(|| {
+            let at = self.starts.partition_point(|&start| start <= range.start).checked_sub(1)?;
+            hint.set(at as u16);
+            covering_at(at)
+        })
     }
 
     /// The ranges that share an address with `range`, lowest first.
