@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use hawser_transport::{LinkKind, Settings, limits};
+use hawser_transport::{LinkKind, Settings, limits, probe_registration_cache};
 use serde::Serialize;
 
 use crate::error::Error;
@@ -22,6 +22,7 @@ struct Report {
     version: &'static str,
     provider: Option<String>,
     links: Vec<Link>,
+    registration_cache: RegistrationCache,
     settings: Vec<Setting>,
     limits: Vec<Limit>,
     launchers: Vec<Installation>,
@@ -33,6 +34,12 @@ struct Report {
 struct Link {
     name: String,
     allowed: bool,
+    available: bool,
+    detail: String,
+}
+
+#[derive(Serialize)]
+struct RegistrationCache {
     available: bool,
     detail: String,
 }
@@ -100,6 +107,7 @@ impl Report {
             version: env!("CARGO_PKG_VERSION"),
             provider: provider.ok().map(|provider| provider.library().display().to_string()),
             links,
+            registration_cache: RegistrationCache::probe(),
             settings: settings.collect(),
             limits: Limit::all(),
             launchers,
@@ -111,6 +119,7 @@ impl Report {
         writeln!(out, "Hawser {}", self.version)?;
         section(out, "Provider", self.provider.iter().map(|path| [path.clone()]))?;
         section(out, "Links", self.links.iter().map(Link::row))?;
+        section(out, "Registration cache", [self.registration_cache.row()].into_iter())?;
         section(out, "Settings", self.settings.iter().map(Setting::row))?;
         section(out, "Limits", self.limits.iter().map(Limit::row))?;
         section(out, "MPI launchers", self.launchers.iter().map(Installation::row))?;
@@ -136,6 +145,21 @@ impl Link {
             (true, true) => "ready",
         };
         [self.name.clone(), state.into(), self.detail.clone()]
+    }
+}
+
+impl RegistrationCache {
+    fn probe() -> Self {
+        let probed = probe_registration_cache();
+        let detail = match &probed {
+            Ok(()) => "on verbs, the buffers of long messages stay registered".into(),
+            Err(reason) => format!("on verbs, each long message registers its buffer, which is slower: {reason}"),
+        };
+        Self { available: probed.is_ok(), detail }
+    }
+
+    fn row(&self) -> [String; 2] {
+        [if self.available { "on" } else { "off" }.into(), self.detail.clone()]
     }
 }
 

@@ -1,8 +1,9 @@
 //! `hawser info`.
 
-use std::fs;
 use std::process::Command;
+use std::{env, fs};
 
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use serde_json::{Value, json};
 
 use crate::tree::{Tree, succeed, within};
@@ -27,6 +28,20 @@ fn json_describes_the_tree_the_settings_and_the_mpi() {
     assert_eq!(entry(&report["links"], "name", "tcp")["available"], true);
     assert_eq!(entry(&report["limits"], "name", "max_inject")["value"], hawser_transport::limits::MAX_INJECT);
     assert_eq!(entry(&report["launchers"], "mpi", "Open MPI")["libfabric"], true);
+}
+
+#[test]
+fn it_says_when_the_registration_cache_is_off_and_why() {
+    let tree = Tree::install();
+    assert_eq!(report(&mut hawser(&tree, &["info", "--json"]))["registration_cache"]["available"], true);
+
+    // The filter binds this test's thread and what it starts.
+    let (rules, refusal) = ([(libc::SYS_userfaultfd, vec![])].into(), SeccompAction::Errno(libc::EPERM as u32));
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, env::consts::ARCH.try_into().unwrap());
+    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    let text = succeed(&mut hawser(&tree, &["info"])).stdout;
+    let state = text.lines().skip_while(|line| *line != "Registration cache").nth(1).expect("a section");
+    assert!(state.starts_with("  off") && state.contains("userfaultfd"), "{state}");
 }
 
 #[test]

@@ -5,8 +5,7 @@ use std::ffi::c_void;
 use std::process::Command;
 use std::{env, fs, ptr, slice, thread};
 
-use dapl_core::probe_registration_cache;
-use hawser_transport::{Endpoint, LinkKind};
+use hawser_transport::{Endpoint, LinkKind, probe_registration_cache};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
