@@ -75,6 +75,7 @@ impl Mailbox {
 }
 
 impl Pair {
+    #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
     pub fn new(adapter: &mut Adapter, ep: EpId) -> Result<Self, Error> {
         #[cfg(feature = "verbs")]
         if let Some(own) = adapter.proxy_details(ep) {
