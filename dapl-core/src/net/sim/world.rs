@@ -35,6 +35,8 @@ pub struct World {
 enum Delivery {
     Packet(SocketId, Packet),
     Datagram(IpAddr, Vec<u8>),
+    /// The probe of a queue pair fails, which it does on a silent host too.
+    Orphaned(SocketId),
 }
 
 #[derive(Default)]
@@ -98,6 +100,10 @@ impl World {
         self.now = time;
         match delivery {
             Some(Delivery::Packet(id, packet)) => self.deliver(id, packet),
+            Some(Delivery::Orphaned(id)) => {
+                self.sockets.entry(id).and_modify(|socket| _ = socket.end.get_or_insert(Err(ErrorKind::TimedOut)));
+                self.stir(id);
+            }
             Some(Delivery::Datagram(ip, datagram)) if !self.host(ip).silent => self.datagrams_of(ip).deliver(datagram),
             _ => {}
         }
@@ -304,7 +310,7 @@ impl World {
     /// The peer of the queue pair `id` is gone.
     fn orphan(&mut self, id: SocketId) {
         if self.sockets.contains_key(&id) {
-            self.schedule(self.now + PROBE_TIME, Delivery::Packet(id, Packet::End(Err(ErrorKind::TimedOut))));
+            self.schedule(self.now + PROBE_TIME, Delivery::Orphaned(id));
         }
     }
 
