@@ -6,9 +6,9 @@ use hawser_transport::limits::{EARLY_BUDGET, MAX_INJECT, PEER_WINDOW};
 use hawser_transport::{Completion, FailureKind, LinkKind, Selector};
 
 use crate::harness::remote::Remote;
-use crate::harness::{LONG, Role, SHORT, failure_of, log, open, payload, peer, tags};
+use crate::harness::{LONG, Role, SHORT, failure_of, log, open, payload, peer, scaled, tags};
 
-test_on!([shm, tcp]:
+test_on!([shm, tcp, verbs]:
     sends_arrive_though_their_sender_closes_and_exits,
     dropping_an_endpoint_drains_its_unfinished_sends,
     a_close_ends_what_waits_on_that_peer,
@@ -60,7 +60,7 @@ fn a_close_ends_what_waits_on_that_peer(link: LinkKind) {
 }
 
 fn both_sides_may_close_at_once(link: LinkKind) {
-    for round in 0..40 {
+    for round in 0..scaled(link, 40) {
         let (a, b) = (open(link), open(link));
         let peers = [peer(&a, &b), peer(&b, &a)];
         a.send_until(peers[0], 7, &[], Completion::Delivered).unwrap();

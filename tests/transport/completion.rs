@@ -7,8 +7,8 @@ use hawser_transport::{Completion, LinkKind};
 use crate::harness::remote::Remote;
 use crate::harness::{LONG, Role, SHORT, World, open, payload, peer, tags};
 
-test_on!([shm, tcp, sim]: a_delivered_message_is_at_its_peer, a_matched_send_waits_for_its_receive);
-test_on!([shm, tcp]: only_a_buffered_send_ends_without_its_peer, a_send_arrives_though_its_sender_never_calls_again);
+test_on!([shm, tcp, verbs, sim]: a_delivered_message_is_at_its_peer, a_matched_send_waits_for_its_receive);
+test_on!([shm, tcp, verbs]: only_a_buffered_send_ends_without_its_peer, a_send_arrives_though_its_sender_never_calls_again);
 
 fn a_delivered_message_is_at_its_peer(link: LinkKind) {
     let world = World::<2>::new(link);

@@ -5,9 +5,9 @@ use std::time::Duration;
 use hawser_transport::{Completion, LinkKind};
 
 use crate::harness::remote::Remote;
-use crate::harness::{LONG, Role, SHORT, World, allocator, open, peer, tags};
+use crate::harness::{LONG, Role, SHORT, World, allocator, open, peer, scaled, tags};
 
-test_on!([shm, tcp]: a_short_message_allocates_nothing, early_messages_cost_memory_in_proportion_to_their_size);
+test_on!([shm, tcp, verbs]: a_short_message_allocates_nothing, early_messages_cost_memory_in_proportion_to_their_size);
 
 fn a_short_message_allocates_nothing(link: LinkKind) {
     let endpoint = open(link);
@@ -16,7 +16,7 @@ fn a_short_message_allocates_nothing(link: LinkKind) {
     let mut allocations = Vec::with_capacity(10);
     while allocations.len() < allocations.capacity() {
         let before = allocator::calls();
-        for _ in 0..200 {
+        for _ in 0..scaled(link, 200) {
             let receive = endpoint.start_recv(tags::DATA, buffers.0);
             let send = endpoint.start_send(remote.peer, tags::DATA, buffers.1, Completion::Buffered);
             buffers = (receive.wait().1, send.wait().1);
@@ -39,7 +39,7 @@ fn early_messages_cost_memory_in_proportion_to_their_size(link: LinkKind) {
     const OVERHEAD: usize = 320;
     let world = World::<2>::new(link);
     let [a, b] = &world.endpoints;
-    for (len, count) in [(1, 20_000), (100, 20_000), (2000, 5000)] {
+    for (len, count) in [(1, 20_000), (100, 20_000), (2000, 5000)].map(|(len, count)| (len, scaled(link, count))) {
         let bytes = vec![0; len];
         world.round_trip(a, b);
         let before = allocator::bytes();

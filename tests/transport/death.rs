@@ -6,9 +6,9 @@ use std::time::Duration;
 use hawser_transport::{Completion, Endpoint, Error, FailureKind, LinkKind, Request, Selector};
 
 use crate::harness::remote::Remote;
-use crate::harness::{Footprint, LONG, Role, SHORT, failure_of, log, open, payload, tags};
+use crate::harness::{Footprint, LONG, Role, SHORT, failure_of, log, open, payload, scaled, tags};
 
-test_on!([shm, tcp]:
+test_on!([shm, tcp, verbs]:
     killing_a_receiver_ends_its_senders_operations,
     killing_a_sender_ends_its_receivers_operations,
     a_full_queue_gives_way_to_an_error,
@@ -38,6 +38,8 @@ fn ended<T>(mut request: Request<'_, T>) -> (Result<T, Error>, Vec<u8>) {
 
 /// Lets `round` kill one victim after another in mid-transfer, while a third peer carries on.
 fn kill_in_turn(link: LinkKind, role: Role, round: impl Fn(&Endpoint, &mut Remote, usize, usize)) {
+    // librdmacm keeps a device open for good, from its first use.
+    drop(open(link));
     let before = Footprint::now();
     let endpoint = open(link);
     let bystander = Remote::spawn(&endpoint, link, Role::Echo, LONG);
@@ -45,10 +47,10 @@ fn kill_in_turn(link: LinkKind, role: Role, round: impl Fn(&Endpoint, &mut Remot
     let connected = Footprint::now();
 
     let mut random = fastrand::Rng::with_seed(1);
-    for len in [SHORT, 4000, LONG, 8 * LONG].repeat(3) {
+    for len in [SHORT, 4000, LONG, 8 * LONG].repeat(scaled(link, 3)) {
         let mut victim = Remote::spawn(&endpoint, link, role, len);
         let unanswered = endpoint.start_recv(from(&victim, tags::UNUSED), vec![]);
-        round(&endpoint, &mut victim, len, 1 + random.usize(..=(4 * LONG / len).min(2000)));
+        round(&endpoint, &mut victim, len, 1 + random.usize(..=(4 * LONG / len).min(scaled(link, 2000))));
         failure_of(victim.peer, &victim.address, ended(unanswered).0);
         let later = endpoint.start_send(victim.peer, tags::DATA, vec![0], Completion::Delivered);
         failure_of(victim.peer, &victim.address, ended(later).0);

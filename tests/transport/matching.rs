@@ -6,7 +6,7 @@ use hawser_transport::{Completion, Error, Label, LinkKind, Selector};
 
 use crate::harness::{LONG, SHORT, World, open, payload, peer};
 
-test_on!([shm, tcp, sim]:
+test_on!([shm, tcp, verbs, sim]:
     a_message_goes_to_the_oldest_receive_that_accepts_it,
     a_receive_takes_the_oldest_message_it_accepts,
     tagged_and_untagged_messages_never_mix,
@@ -16,7 +16,7 @@ test_on!([shm, tcp, sim]:
     only_an_unmatched_receive_can_be_cancelled,
     another_endpoints_peer_is_refused,
 );
-test_on!([shm, tcp]: a_receive_that_times_out_takes_nothing);
+test_on!([shm, tcp, verbs]: a_receive_that_times_out_takes_nothing);
 
 fn any_tag() -> Selector {
     Selector::tagged(0).ignoring(u64::MAX)

@@ -10,7 +10,7 @@ use hawser_transport::{Completion, Error, Label, LinkKind, Selector};
 
 use crate::harness::{LONG, SHORT, World, open, payload, peer};
 
-test_on!([shm, tcp, sim]:
+test_on!([shm, tcp, verbs, sim]:
     every_size_arrives_when_expected,
     every_size_arrives_when_early,
     short_and_long_messages_keep_their_order,
@@ -19,7 +19,8 @@ test_on!([shm, tcp, sim]:
     a_long_message_is_truncated_to_its_buffer,
     injected_bytes_are_copied_at_once,
 );
-test_on!([shm, tcp]: vectors_gather_and_scatter, a_message_beyond_4_gib_arrives);
+test_on!([shm, tcp, verbs]: vectors_gather_and_scatter);
+test_on!([shm, tcp]: a_message_beyond_4_gib_arrives);
 
 /// Protocol boundaries lie at powers of two, or a header short of one.
 fn sizes() -> impl Iterator<Item = usize> {

@@ -5,12 +5,12 @@ use hawser_transport::{Completion, Error, Label, LinkKind, MultiRecv, Selector};
 
 use crate::harness::{LONG, SHORT, World, open, payload, peer};
 
-test_on!([shm, tcp, sim]:
+test_on!([shm, tcp, verbs, sim]:
     messages_fill_the_buffer_until_too_little_is_left,
     only_a_message_too_long_for_the_whole_buffer_is_truncated,
     cancelling_keeps_the_messages_that_matched,
 );
-test_on!([shm, tcp]: messages_can_be_awaited);
+test_on!([shm, tcp, verbs]: messages_can_be_awaited);
 
 /// The remaining messages by offset.
 fn read_all(world: &World<2>, messages: &mut MultiRecv<'_>) -> Vec<Vec<u8>> {

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use hawser_transport::sim::{Faults, Network};
-use hawser_transport::{Address, Completion, Endpoint, Error, FailureKind, LinkKind, Selector, Settings};
+use hawser_transport::{Address, Completion, Endpoint, Error, FailureKind, LinkKind, Manager, Selector};
 
-use crate::harness::{Footprint, LONG, SHORT, World, failure_of, log, open, payload, peer};
+use crate::harness::{
+    Footprint, LONG, SHORT, World, failure_of, is_verbs, log, open, open_with, payload, peer, settings,
+};
 
-test_on!([shm, tcp, sim]: inserting_connects_nothing, a_dto_error_breaks_one_connection_and_the_peers_reconnect);
-test_on!([shm, tcp]:
+test_on!([shm, tcp, verbs, sim]: inserting_connects_nothing, a_dto_error_breaks_one_connection_and_the_peers_reconnect);
+test_on!([shm, tcp, verbs]:
     simultaneous_connects_leave_one_connection,
     the_best_common_link_is_chosen,
     a_peer_with_no_common_link_is_an_error,
@@ -39,7 +41,8 @@ fn simultaneous_connects_leave_one_connection(link: LinkKind) {
             pairs().for_each(|(a, b)| assert_eq!(world.recv(b, Selector::tagged(7).from(peer(b, a)), 1).1, [n]));
         }
         // Both ends of a connection are in this process, so each ordered pair has one socket.
-        world.until(|| Footprint::now().sockets == listeners + pairs().count());
+        let has_sockets = !is_verbs(link) || settings().manager == Manager::Scm;
+        world.until(|| Footprint::now().sockets == listeners + if has_sockets { pairs().count() } else { 0 });
     }
     assert_eq!(log::lines(), [""; 0]);
 }
@@ -49,10 +52,9 @@ fn other_link(link: LinkKind) -> LinkKind {
 }
 
 fn the_best_common_link_is_chosen(link: LinkKind) {
-    let with = |links: &[_]| Endpoint::with_settings(&Settings::default().with_links(links)).unwrap();
     let (best, worse) = (link, other_link(link));
-    let a = with(&[best, worse]);
-    for (b, expected) in [(with(&[best, worse]), best), (with(&[worse]), worse)] {
+    let a = open_with(&[best, worse]);
+    for (b, expected) in [(open_with(&[best, worse]), best), (open_with(&[worse]), worse)] {
         a.send_until(peer(&a, &b), 7, &[], Completion::Delivered).unwrap();
         assert_eq!(a.link(peer(&a, &b)), Some(expected));
     }

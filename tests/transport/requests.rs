@@ -11,12 +11,12 @@ use hawser_transport::{Claimed, Completion, Endpoint, LinkKind, MultiRecv, Reque
 
 use crate::harness::{LONG, SHORT, World, open, payload, peer};
 
-test_on!([shm, tcp, sim]:
+test_on!([shm, tcp, verbs, sim]:
     a_dropped_send_keeps_its_buffer_until_it_ends,
     dropped_receives_take_no_message,
     abandoned_receives_write_only_their_own_memory,
 );
-test_on!([shm, tcp]: tasks_on_one_thread_play_ping_pong, only_the_latest_waker_is_woken, a_waker_may_own_the_endpoint);
+test_on!([shm, tcp, verbs]: tasks_on_one_thread_play_ping_pong, only_the_latest_waker_is_woken, a_waker_may_own_the_endpoint);
 
 const _: () = {
     const fn crosses_threads<T: Send + Sync>() {}

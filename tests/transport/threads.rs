@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use crate::harness::remote::Remote;
 use crate::harness::{LONG, Role, SHORT, failure_of, open, payload, peer, tags};
 
-test_on!([shm, tcp]:
+test_on!([shm, tcp, verbs]:
     many_threads_share_an_endpoint,
     threads_that_compete_for_messages_get_each_once,
     an_endpoint_moves_between_threads,

@@ -15,6 +15,6 @@ pub use address::Address;
 pub use api::{Claimed, Endpoint, MultiRecv, Request, SendBuffer};
 #[cfg(feature = "sim")]
 pub use dapl_core::sim;
-pub use dapl_core::{LinkKind, SettingInfo, Settings, SettingsError};
+pub use dapl_core::{LinkKind, Manager, SettingInfo, Settings, SettingsError};
 pub use error::{Error, FailureKind, PeerFailure};
 pub use message::{Completion, Label, Peer, Selector, Status};

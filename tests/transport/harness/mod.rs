@@ -51,7 +51,25 @@ macro_rules! test_on {
 }
 
 pub fn open(link: LinkKind) -> Endpoint {
-    Endpoint::with_settings(&Settings::default().with_links(&[link])).unwrap()
+    open_with(&[link])
+}
+
+/// On verbs, `HAWSER_CM` chooses the connection manager.
+pub fn open_with(links: &[LinkKind]) -> Endpoint {
+    Endpoint::with_settings(&settings().with_links(links)).unwrap()
+}
+
+pub fn settings() -> Settings {
+    Settings::from_env().unwrap()
+}
+
+pub fn is_verbs(link: LinkKind) -> bool {
+    !matches!(link, LinkKind::Shm | LinkKind::Tcp | LinkKind::Sim)
+}
+
+/// How often to repeat something. A verbs device may be an emulated one, which is a hundred times slower.
+pub fn scaled(link: LinkKind, count: usize) -> usize {
+    if is_verbs(link) { count.div_ceil(8) } else { count }
 }
 
 /// `other`, as `endpoint` names it.
