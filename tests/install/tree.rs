@@ -16,9 +16,13 @@ pub struct Tree {
 
 impl Tree {
     pub fn install() -> Self {
+        Self::install_by(|prefix| drop(succeed(make_install().env("PREFIX", prefix))))
+    }
+
+    pub fn install_by(install: impl FnOnce(&Path)) -> Self {
         let tree = Self { scratch: TempDir::new().expect("a temporary directory") };
         let first = tree.scratch().join("first");
-        succeed(make_install().env("PREFIX", &first));
+        install(&first);
         fs::rename(first, tree.prefix()).expect("the tree moves");
         tree
     }

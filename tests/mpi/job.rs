@@ -12,22 +12,40 @@ const DEADLINE_SECONDS: u32 = 180;
 /// An installed Hawser and the hosts that its jobs run on.
 pub struct Cluster {
     pub tree: Tree,
-    two_hosts: bool,
+    network: Network,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Network {
+    Loopback,
+    TwoHosts,
+    /// The host's own, since an RDMA device's addresses belong to one namespace.
+    #[cfg(feature = "verbs")]
+    Device,
 }
 
 impl Cluster {
     /// `None`, with a message, where namespaces are forbidden. In CI that is a failure.
     pub fn one_host() -> Option<Self> {
-        Self::new(false)
+        Self::new(Network::Loopback)
     }
 
     /// Rank 0 runs here, and rank 1 on a host that none of the launcher's variables reach by themselves.
     pub fn two_hosts() -> Option<Self> {
-        Self::new(true)
+        Self::new(Network::TwoHosts)
     }
 
-    fn new(two_hosts: bool) -> Option<Self> {
-        let cluster = Self { tree: Tree::install(), two_hosts };
+    /// One host with an RDMA device. It may be an emulated one with no cargo, so Hawser must be built already.
+    #[cfg(feature = "verbs")]
+    pub fn with_device() -> Self {
+        let built = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("release");
+        let mut install = within(DEADLINE_SECONDS, Path::new(SOURCE).join("scripts/install"));
+        let tree = Tree::install_by(|prefix| drop(succeed(install.arg(built).arg(prefix).env_remove("DESTDIR"))));
+        Self { tree, network: Network::Device }
+    }
+
+    fn new(network: Network) -> Option<Self> {
+        let cluster = Self { tree: Tree::install(), network };
         let trial = finish(cluster.isolated().arg("true"));
         if !trial.status.success() {
             assert!(env::var_os("CI").is_none(), "cannot make network namespaces: {}", trial.stderr);
@@ -56,7 +74,7 @@ impl Cluster {
         job.arg(self.tree.hawser()).args(["run", "--"]).arg(open_mpi("mpiexec"));
         job.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--tag-output"]);
         job.args(["-n", &ranks.to_string()]).env("HAWSER_LOG", "info");
-        if self.two_hosts {
+        if self.network == Network::TwoHosts {
             job.args(["--host", "198.51.100.1,198.51.100.2", "--mca", "plm_rsh_agent", "fake-ssh"]);
         }
         job
@@ -64,7 +82,16 @@ impl Cluster {
 
     fn isolated(&self) -> Command {
         let scripts = Path::new(SOURCE).join("tests/mpi");
-        let mut command = within(DEADLINE_SECONDS, scripts.join(if self.two_hosts { "two-hosts" } else { "isolate" }));
+        let mut command = match self.network {
+            Network::Loopback => within(DEADLINE_SECONDS, scripts.join("isolate")),
+            Network::TwoHosts => within(DEADLINE_SECONDS, scripts.join("two-hosts")),
+            #[cfg(feature = "verbs")]
+            Network::Device => {
+                let mut command = within(DEADLINE_SECONDS, "env");
+                command.args(["OMPI_MCA_oob_tcp_if_include=lo", "OMPI_MCA_btl_tcp_if_include=lo"]);
+                command
+            }
+        };
         // Open MPI splits an agent's name at spaces, so `fake-ssh` is found through PATH.
         command.env("PATH", format!("{}:{}", scripts.display(), env::var("PATH").expect("PATH is set")));
         command.current_dir(self.tree.scratch()).env("HOME", self.tree.scratch());
@@ -83,13 +110,18 @@ pub fn lines_of(rank: usize, output: &str) -> Vec<&str> {
     output.lines().filter_map(|line| Some(line.split_once(&tag)?.1.split_once(">:")?.1)).collect()
 }
 
+/// The links that `rank` said carry its peers, one for each connection.
+pub fn links_of(rank: usize, outcome: &Outcome) -> Vec<&str> {
+    let lines = lines_of(rank, &outcome.stderr).into_iter();
+    lines.filter_map(|line| line.split_once("is carried by ")?.1.split(':').next()).collect()
+}
+
 /// Every rank must have said that `link` carries its peers, and none that another does.
 #[track_caller]
 pub fn assert_carried_by(link: &str, ranks: usize, outcome: &Outcome) {
     for rank in 0..ranks {
-        let lines = lines_of(rank, &outcome.stderr);
-        let links: Vec<_> = lines.iter().filter_map(|line| Some(line.split_once("is carried by ")?.1)).collect();
-        let proven = !links.is_empty() && links.iter().all(|named| named.starts_with(link));
+        let links = links_of(rank, outcome);
+        let proven = !links.is_empty() && links.iter().all(|named| *named == link);
         assert!(proven, "rank {rank} did not use {link} alone:\n{}", outcome.stderr);
     }
 }

@@ -4,6 +4,8 @@ mod job;
 mod remote;
 #[path = "../install/tree.rs"]
 mod tree;
+#[cfg(feature = "verbs")]
+mod verbs;
 
 use std::fs;
 
@@ -20,6 +22,10 @@ fn conformance(link: &str, ranks: usize, checks: &[&str]) {
 
 fn hpc_challenge(link: &str) {
     let Some(cluster) = Cluster::one_host() else { return };
+    hpc_challenge_on(&cluster, link);
+}
+
+fn hpc_challenge_on(cluster: &Cluster, link: &str) {
     let directory = cluster.tree.scratch();
     fs::write(directory.join("hpccinf.txt"), include_str!("hpccinf.txt")).expect("the input is written");
     let outcome = succeed(cluster.job(4).env("HAWSER_LINKS", link).arg("hpcc"));

@@ -1,0 +1,72 @@
+//! Jobs of four ranks over an RDMA device, which between them use every connection manager.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, Mutex};
+
+use crate::job::{Cluster, assert_carried_by, lines_of, links_of};
+use crate::tree::{Outcome, succeed};
+
+const RANKS: usize = 4;
+
+/// Built once, since a compiler is slow under emulation.
+static CONFORMANCE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let (cluster, kept) = (Cluster::with_device(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("conformance"));
+    fs::copy(cluster.compile("tests/mpi/conformance.c"), &kept).expect("the program is kept");
+    kept
+});
+
+/// Jobs take turns, since they have no network of their own and may have only two cores.
+fn alone<T>(run: impl FnOnce(&Cluster) -> T) -> T {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
+    run(&Cluster::with_device())
+}
+
+#[track_caller]
+fn assert_all_passed(outcome: &Outcome) {
+    assert_eq!(lines_of(0, &outcome.stdout).last(), Some(&"all passed"), "{outcome:?}");
+}
+
+fn conformance(manager: &str, checks: &[&str]) {
+    let settings = [("HAWSER_LINKS", "verbs"), ("HAWSER_CM", manager)];
+    let outcome = alone(|cluster| succeed(cluster.job(RANKS).envs(settings).arg(&*CONFORMANCE).args(checks)));
+    assert_all_passed(&outcome);
+    assert_carried_by("verbs", RANKS, &outcome);
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test-verbs"]
+fn four_ranks_conform() {
+    conformance("cma", &[]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test-verbs"]
+fn threads_converse_at_once() {
+    conformance("ucm", &["threads"]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test-verbs"]
+fn hpc_challenge_succeeds() {
+    alone(|cluster| super::hpc_challenge_on(cluster, "verbs"));
+}
+
+/// Ranks 2 and 3 offer no shm, so to the others they are as ranks on other hosts.
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test-verbs"]
+fn one_job_mixes_shared_memory_and_verbs() {
+    let checks = ["sizes", "wildcards", "collectives"];
+    let outcome = alone(|cluster| {
+        let mut job = cluster.job(2);
+        job.arg(&*CONFORMANCE).args(checks);
+        succeed(job.args([":", "-n", "2", "env", "HAWSER_LINKS=verbs"]).arg(&*CONFORMANCE).args(checks))
+    });
+    assert_all_passed(&outcome);
+    for rank in 0..RANKS {
+        let mut links = links_of(rank, &outcome);
+        links.sort_unstable();
+        assert_eq!(links, [if rank < 2 { "shm" } else { "verbs" }, "verbs", "verbs"], "rank {rank}: {outcome:?}");
+    }
+}
