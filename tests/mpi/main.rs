@@ -22,10 +22,6 @@ fn conformance(link: &str, ranks: usize, checks: &[&str]) {
 
 fn hpc_challenge(link: &str) {
     let Some(cluster) = Cluster::one_host() else { return };
-    hpc_challenge_on(&cluster, link);
-}
-
-fn hpc_challenge_on(cluster: &Cluster, link: &str) {
     let directory = cluster.tree.scratch();
     fs::write(directory.join("hpccinf.txt"), include_str!("hpccinf.txt")).expect("the input is written");
     let outcome = succeed(cluster.job(4).env("HAWSER_LINKS", link).arg("hpcc"));

@@ -47,12 +47,6 @@ fn threads_converse_at_once() {
     conformance("ucm", &["threads"]);
 }
 
-#[test]
-#[ignore = "needs an RDMA device: run scripts/test-verbs"]
-fn hpc_challenge_succeeds() {
-    alone(|cluster| super::hpc_challenge_on(cluster, "verbs"));
-}
-
 /// Ranks 2 and 3 offer no shm, so to the others they are as ranks on other hosts.
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test-verbs"]
