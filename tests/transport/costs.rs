@@ -39,7 +39,7 @@ fn early_messages_cost_memory_in_proportion_to_their_size(link: LinkKind) {
     const OVERHEAD: usize = 320;
     let world = World::<2>::new(link);
     let [a, b] = &world.endpoints;
-    for (len, count) in [(1, 20_000), (100, 20_000), (2000, 5000)].map(|(len, count)| (len, scaled(link, count))) {
+    for (len, count) in [(1, 20_000), (100, 20_000), (2000, 5000)] {
         let bytes = vec![0; len];
         world.round_trip(a, b);
         let before = allocator::bytes();
