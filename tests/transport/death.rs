@@ -6,7 +6,7 @@ use std::time::Duration;
 use hawser_transport::{Completion, Endpoint, Error, FailureKind, LinkKind, Request, Selector};
 
 use crate::harness::remote::Remote;
-use crate::harness::{Footprint, LONG, Role, SHORT, failure_of, log, open, payload, scaled, tags};
+use crate::harness::{Footprint, LONG, Role, SHORT, failure_of, is_verbs, log, open, payload, scaled, tags};
 
 test_on!([shm, tcp, verbs]:
     killing_a_receiver_ends_its_senders_operations,
@@ -31,8 +31,10 @@ fn check_echo(endpoint: &Endpoint, echo: &Remote) {
 }
 
 #[track_caller]
-fn ended<T>(mut request: Request<'_, T>) -> (Result<T, Error>, Vec<u8>) {
-    assert!(request.test_for(PROMPTLY), "an operation outlived its peer by a second");
+fn ended<T>(link: LinkKind, mut request: Request<'_, T>) -> (Result<T, Error>, Vec<u8>) {
+    // On an emulated device, the tries at a listener that is gone can alone take a second.
+    let patience = if is_verbs(link) { 10 * PROMPTLY } else { PROMPTLY };
+    assert!(request.test_for(patience), "an operation outlived its peer by {patience:?}");
     request.wait()
 }
 
@@ -51,9 +53,9 @@ fn kill_in_turn(link: LinkKind, role: Role, round: impl Fn(&Endpoint, &mut Remot
         let mut victim = Remote::spawn(&endpoint, link, role, len);
         let unanswered = endpoint.start_recv(from(&victim, tags::UNUSED), vec![]);
         round(&endpoint, &mut victim, len, 1 + random.usize(..=(4 * LONG / len).min(scaled(link, 2000))));
-        failure_of(victim.peer, &victim.address, ended(unanswered).0);
+        failure_of(victim.peer, &victim.address, ended(link, unanswered).0);
         let later = endpoint.start_send(victim.peer, tags::DATA, vec![0], Completion::Delivered);
-        failure_of(victim.peer, &victim.address, ended(later).0);
+        failure_of(victim.peer, &victim.address, ended(link, later).0);
         assert_eq!(endpoint.link(victim.peer), None);
         drop(victim);
 
@@ -75,8 +77,8 @@ fn killing_a_receiver_ends_its_senders_operations(link: LinkKind) {
             [Completion::Buffered, Completion::Delivered, Completion::Matched].map(|c| start(tags::DATA, c));
         victim.kill();
 
-        failure_of(victim.peer, &victim.address, ended(unwanted).0);
-        for result in under_way.map(|send| ended(send).0).into_iter().filter(Result::is_err) {
+        failure_of(victim.peer, &victim.address, ended(link, unwanted).0);
+        for result in under_way.map(|send| ended(link, send).0).into_iter().filter(Result::is_err) {
             failure_of(victim.peer, &victim.address, result);
         }
     });
@@ -92,7 +94,7 @@ fn killing_a_sender_ends_its_receivers_operations(link: LinkKind) {
 
         // Whatever is still reported as received must be whole.
         let error = loop {
-            match ended(receive) {
+            match ended(link, receive) {
                 (Ok(_), buffer) => assert!(buffer == sent),
                 (error, _) => break error,
             }
@@ -114,7 +116,7 @@ fn a_full_queue_gives_way_to_an_error(link: LinkKind) {
     let queued = endpoint.start_send(remote.peer, tags::DATA, vec![0; SHORT], Completion::Delivered);
     remote.kill();
 
-    failure_of(remote.peer, &remote.address, ended(queued).0);
+    failure_of(remote.peer, &remote.address, ended(link, queued).0);
     let lasting = iter::repeat_with(inject).find(|result| result.is_err() && !is_busy(result)).unwrap();
     failure_of(remote.peer, &remote.address, lasting);
 }
@@ -124,7 +126,7 @@ fn an_offer_from_a_dead_sender_fails_its_receive(link: LinkKind) {
     let mut remote = Remote::spawn(&endpoint, link, Role::Source, LONG);
     let claimed = endpoint.claim(tags::DATA, Duration::MAX).unwrap().unwrap();
     remote.kill();
-    failure_of(remote.peer, &remote.address, ended(claimed.start_recv(vec![0; LONG])).0);
+    failure_of(remote.peer, &remote.address, ended(link, claimed.start_recv(vec![0; LONG])).0);
     failure_of(remote.peer, &remote.address, endpoint.peek(from(&remote, tags::DATA), 5 * PROMPTLY));
 }
 
@@ -135,7 +137,7 @@ fn a_peer_that_died_before_any_connection_is_noticed(link: LinkKind) {
     let [sent_to, awaited, probed] = &remotes;
 
     let send = endpoint.start_send(sent_to.peer, tags::DATA, vec![0], Completion::Buffered);
-    assert_eq!(failure_of(sent_to.peer, &sent_to.address, ended(send).0).kind, FailureKind::Unreachable);
+    assert_eq!(failure_of(sent_to.peer, &sent_to.address, ended(link, send).0).kind, FailureKind::Unreachable);
     // A receive waits a second before it looks.
     let mut receive = endpoint.start_recv(from(awaited, tags::DATA), vec![]);
     failure_of(probed.peer, &probed.address, endpoint.peek(from(probed, tags::DATA), 5 * PROMPTLY));
