@@ -4,6 +4,8 @@ mod job;
 mod remote;
 #[path = "../install/tree.rs"]
 mod tree;
+#[cfg(feature = "verbs")]
+mod verbs;
 
 use std::fs;
 
