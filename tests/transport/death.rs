@@ -3,10 +3,12 @@
 use std::iter;
 use std::time::Duration;
 
-use hawser_transport::{Completion, Endpoint, Error, FailureKind, LinkKind, Request, Selector};
+use hawser_transport::{Completion, Endpoint, Error, FailureKind, LinkKind, Manager, Request, Selector};
 
 use crate::harness::remote::Remote;
-use crate::harness::{Footprint, LONG, Role, SHORT, failure_of, is_verbs, log, open, payload, scaled, tags};
+use crate::harness::{
+    Footprint, LONG, Role, SHORT, failure_of, is_verbs, log, open, payload, promptly, scaled, settings, tags,
+};
 
 test_on!([shm, tcp, verbs]:
     killing_a_receiver_ends_its_senders_operations,
@@ -18,6 +20,15 @@ test_on!([shm, tcp, verbs]:
 );
 
 const PROMPTLY: Duration = Duration::from_secs(1);
+
+/// Under `ucm`, it gives a silent peer up in four seconds instead of half a minute.
+fn open_impatient(link: LinkKind) -> Endpoint {
+    let mut settings = settings().with_links(&[link]);
+    if settings.manager == Manager::Ucm {
+        settings.manager_retries = 5;
+    }
+    Endpoint::with_settings(&settings).unwrap()
+}
 
 fn from(remote: &Remote, tag: u64) -> Selector {
     Selector::tagged(tag).from(remote.peer)
@@ -33,7 +44,7 @@ fn check_echo(endpoint: &Endpoint, echo: &Remote) {
 #[track_caller]
 fn ended<T>(link: LinkKind, mut request: Request<'_, T>) -> (Result<T, Error>, Vec<u8>) {
     // On an emulated device, the tries at a listener that is gone can alone take a second.
-    let patience = if is_verbs(link) { 10 * PROMPTLY } else { PROMPTLY };
+    let patience = if is_verbs(link) { promptly().max(10 * PROMPTLY) } else { PROMPTLY };
     assert!(request.test_for(patience), "an operation outlived its peer by {patience:?}");
     request.wait()
 }
@@ -43,7 +54,7 @@ fn kill_in_turn(link: LinkKind, role: Role, round: impl Fn(&Endpoint, &mut Remot
     // librdmacm keeps a device open for good, from its first use.
     drop(open(link));
     let before = Footprint::now();
-    let endpoint = open(link);
+    let endpoint = open_impatient(link);
     let bystander = Remote::spawn(&endpoint, link, Role::Echo, LONG);
     check_echo(&endpoint, &bystander);
     let connected = Footprint::now();
@@ -105,7 +116,7 @@ fn killing_a_sender_ends_its_receivers_operations(link: LinkKind) {
 }
 
 fn a_full_queue_gives_way_to_an_error(link: LinkKind) {
-    let endpoint = open(link);
+    let endpoint = open_impatient(link);
     let mut remote = Remote::spawn(&endpoint, link, Role::Sink, 0);
     endpoint.send_until(remote.peer, tags::DATA, &[], Completion::Matched).unwrap();
     remote.stop();
@@ -122,16 +133,16 @@ fn a_full_queue_gives_way_to_an_error(link: LinkKind) {
 }
 
 fn an_offer_from_a_dead_sender_fails_its_receive(link: LinkKind) {
-    let endpoint = open(link);
+    let endpoint = open_impatient(link);
     let mut remote = Remote::spawn(&endpoint, link, Role::Source, LONG);
     let claimed = endpoint.claim(tags::DATA, Duration::MAX).unwrap().unwrap();
     remote.kill();
     failure_of(remote.peer, &remote.address, ended(link, claimed.start_recv(vec![0; LONG])).0);
-    failure_of(remote.peer, &remote.address, endpoint.peek(from(&remote, tags::DATA), 5 * PROMPTLY));
+    failure_of(remote.peer, &remote.address, endpoint.peek(from(&remote, tags::DATA), 5 * promptly()));
 }
 
 fn a_peer_that_died_before_any_connection_is_noticed(link: LinkKind) {
-    let endpoint = open(link);
+    let endpoint = open_impatient(link);
     let mut remotes = [(); 3].map(|()| Remote::spawn(&endpoint, link, Role::Idle, 0));
     remotes.iter_mut().for_each(Remote::kill);
     let [sent_to, awaited, probed] = &remotes;
@@ -140,8 +151,8 @@ fn a_peer_that_died_before_any_connection_is_noticed(link: LinkKind) {
     assert_eq!(failure_of(sent_to.peer, &sent_to.address, ended(link, send).0).kind, FailureKind::Unreachable);
     // A receive waits a second before it looks.
     let mut receive = endpoint.start_recv(from(awaited, tags::DATA), vec![]);
-    failure_of(probed.peer, &probed.address, endpoint.peek(from(probed, tags::DATA), 5 * PROMPTLY));
-    assert!(receive.test_for(5 * PROMPTLY));
+    failure_of(probed.peer, &probed.address, endpoint.peek(from(probed, tags::DATA), 5 * promptly()));
+    assert!(receive.test_for(5 * promptly()));
     failure_of(awaited.peer, &awaited.address, receive.wait().0);
 }
 

@@ -7,7 +7,7 @@ use hawser_transport::{Completion, Error, LinkKind, Selector};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 use crate::harness::remote::Remote;
-use crate::harness::{LONG, Role, SHORT, failure_of, open, payload, peer, tags};
+use crate::harness::{LONG, Role, SHORT, failure_of, open, payload, peer, promptly, tags};
 
 test_on!([shm, tcp, verbs]:
     many_threads_share_an_endpoint,
@@ -117,7 +117,7 @@ fn a_forked_child_keeps_no_connection_open(link: LinkKind) {
     endpoint.recv(tags::DATA, &mut orphan).unwrap();
     let mut receive = endpoint.start_recv(Selector::tagged(tags::UNUSED).from(remote.peer), vec![]);
     remote.kill();
-    assert!(receive.test_for(Duration::from_secs(1)));
+    assert!(receive.test_for(promptly()));
     failure_of(remote.peer, &remote.address, receive.wait().0);
     failure_of(remote.peer, &remote.address, endpoint.send_until(remote.peer, 7, &[], Completion::Delivered));
     // This fails unless the child outlived its parent.

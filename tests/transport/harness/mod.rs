@@ -10,8 +10,9 @@ mod world;
 
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::time::Duration;
 
-use hawser_transport::{Address, Endpoint, Error, LinkKind, Peer, PeerFailure, Settings};
+use hawser_transport::{Address, Endpoint, Error, LinkKind, Manager, Peer, PeerFailure, Settings};
 
 pub use footprint::Footprint;
 pub use roles::{Role, tags};
@@ -61,6 +62,11 @@ pub fn open_with(links: &[LinkKind]) -> Endpoint {
 
 pub fn settings() -> Settings {
     Settings::from_env().unwrap()
+}
+
+/// How soon a death is noticed. Under `ucm` no kernel tells of it: a probe must fail, or a request's retries run out.
+pub fn promptly() -> Duration {
+    Duration::from_secs(if settings().manager == Manager::Ucm { 15 } else { 1 })
 }
 
 pub fn is_verbs(link: LinkKind) -> bool {
