@@ -9,8 +9,8 @@ use hawser_transport::{Error, LinkKind};
 
 use crate::harness::{World, open, payload, peer};
 
-test_on!([shm, tcp, verbs, sim]: the_last_of_100_000_messages_can_be_received_first);
-test_on!([shm, tcp, verbs]: a_slow_receivers_memory_levels_off, a_receiver_that_sleeps_for_the_last_message_gets_it);
+test_on!([shm, tcp, verbs_scm, sim]: the_last_of_100_000_messages_can_be_received_first);
+test_on!([shm, tcp, verbs_scm]: a_slow_receivers_memory_levels_off, a_receiver_that_sleeps_for_the_last_message_gets_it);
 
 fn a_slow_receivers_memory_levels_off(link: LinkKind) {
     const LEN: usize = 4000;

@@ -94,6 +94,14 @@ fn registry() -> Registry {
     DESCRIPTORS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Has `prepare` run before every fork from now on. Only the first call counts.
+#[cfg(feature = "verbs")]
+pub(crate) fn before_every_fork(prepare: extern "C" fn()) {
+    static HANDLER: Once = Once::new();
+    // SAFETY: as in `registry`.
+    HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(Some(prepare), None, None) });
+}
+
 extern "C" fn before_fork() {
     FORKING.set(Some(ManuallyDrop::new(DESCRIPTORS.lock().unwrap_or_else(PoisonError::into_inner))));
 }

@@ -36,6 +36,10 @@ macro_rules! test_on {
     (@link verbs $body:ident) => {
         test_on!(@test #[ignore = "needs an RDMA device: run scripts/test-verbs"] verbs $body);
     };
+    // For slow tests in which the connection manager plays no part.
+    (@link verbs_scm $body:ident) => {
+        test_on!(@test #[ignore = "needs an RDMA device: run scripts/test-verbs"] verbs_scm $body);
+    };
     (@link $link:ident $body:ident) => { test_on!(@test $link $body); };
     (@test $(#[$mark:meta])? $link:ident $body:ident) => {
         #[test]
@@ -46,6 +50,7 @@ macro_rules! test_on {
         }
     };
     (@kind verbs) => { hawser_transport::LinkKind::Verbs };
+    (@kind verbs_scm) => { hawser_transport::LinkKind::Verbs };
     (@kind shm) => { hawser_transport::LinkKind::Shm };
     (@kind tcp) => { hawser_transport::LinkKind::Tcp };
     (@kind sim) => { hawser_transport::LinkKind::Sim };

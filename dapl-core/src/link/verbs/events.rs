@@ -9,7 +9,7 @@ use rdma_mummy_sys::*;
 
 use super::Port;
 use super::object::{LibraryFile, Object, check, zeroed};
-use crate::net::fork::Private;
+use crate::net::fork::{self, Private};
 use crate::{DeviceEvent, DtoError, Error};
 
 /// A completion queue whose `file` becomes readable at the first completion after it is armed.
@@ -74,6 +74,7 @@ pub(crate) struct DeviceEvents {
 
 impl DeviceEvents {
     pub fn new(port: &Port) -> Result<Self, Error> {
+        fork::before_every_fork(withhold_device_mappings);
         let context = Arc::clone(&port.context);
         // SAFETY: both descriptors are the context's own.
         let [file, commands] = context
@@ -120,6 +121,19 @@ impl DeviceEvents {
                 }
                 _ => None,
             }
+        }
+    }
+}
+
+/// A driver's queues are mappings of the device's file. A child that inherited one would keep that file open, and with
+/// it the queue pairs of a parent that has died. Verbs does not say where they are.
+extern "C" fn withhold_device_mappings() {
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    for line in String::from_utf8_lossy(&maps).lines().filter(|line| line.contains(" /dev/infiniband/uverbs")) {
+        let mut bounds = line.split(['-', ' ']).map_while(|bound| usize::from_str_radix(bound, 16).ok());
+        if let (Some(start), Some(end)) = (bounds.next(), bounds.next()) {
+            // SAFETY: the advice changes nothing in this process.
+            unsafe { libc::madvise(ptr::without_provenance_mut(start), end - start, libc::MADV_DONTFORK) };
         }
     }
 }
