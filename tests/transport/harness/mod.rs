@@ -10,8 +10,9 @@ mod world;
 
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::time::Duration;
 
-use hawser_transport::{Address, Endpoint, Error, LinkKind, Peer, PeerFailure, Settings};
+use hawser_transport::{Address, Endpoint, Error, LinkKind, Manager, Peer, PeerFailure, Settings};
 
 pub use footprint::Footprint;
 pub use roles::{Role, tags};
@@ -35,6 +36,10 @@ macro_rules! test_on {
     (@link verbs $body:ident) => {
         test_on!(@test #[ignore = "needs an RDMA device: run scripts/test-verbs"] verbs $body);
     };
+    // For slow tests in which the connection manager plays no part.
+    (@link verbs_scm $body:ident) => {
+        test_on!(@test #[ignore = "needs an RDMA device: run scripts/test-verbs"] verbs_scm $body);
+    };
     (@link $link:ident $body:ident) => { test_on!(@test $link $body); };
     (@test $(#[$mark:meta])? $link:ident $body:ident) => {
         #[test]
@@ -45,6 +50,7 @@ macro_rules! test_on {
         }
     };
     (@kind verbs) => { hawser_transport::LinkKind::Verbs };
+    (@kind verbs_scm) => { hawser_transport::LinkKind::Verbs };
     (@kind shm) => { hawser_transport::LinkKind::Shm };
     (@kind tcp) => { hawser_transport::LinkKind::Tcp };
     (@kind sim) => { hawser_transport::LinkKind::Sim };
@@ -61,6 +67,11 @@ pub fn open_with(links: &[LinkKind]) -> Endpoint {
 
 pub fn settings() -> Settings {
     Settings::from_env().unwrap()
+}
+
+/// How soon a death is noticed. Under `ucm` no kernel tells of it: a probe must fail, or a request's retries run out.
+pub fn promptly() -> Duration {
+    Duration::from_secs(if settings().manager == Manager::Ucm { 15 } else { 1 })
 }
 
 pub fn is_verbs(link: LinkKind) -> bool {
