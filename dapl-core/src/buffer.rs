@@ -286,14 +286,48 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             8..=16 => ends(8),
             4..8 => ends(4),
             0 => {}
+            #[cfg(target_arch = "x86_64")]
+            2048..=32768 if is_x86_feature_detected!("avx2") => copy_by_vectors(from, to, len),
             _ => ptr::copy_nonoverlapping(from, to, len),
         }
+    }
+}
+
+/// For a few pages the C library uses `rep movsb`, which on Zen 4 streams through shared memory at little over half
+/// the speed of this loop.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`], and the processor has AVX2.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn copy_by_vectors(from: *const u8, to: *mut u8, len: usize) {
+    const LINE: usize = 64;
+    let lines = len - len % LINE;
+    // SAFETY: every access lies within the first `len` bytes of both.
+    unsafe {
+        for offset in (0..lines).step_by(LINE) {
+            ptr::copy_nonoverlapping(from.add(offset), to.add(offset), LINE);
+            // Keeps the compiler from turning the loop back into a call.
+            std::arch::asm!("", options(nostack, preserves_flags));
+        }
+        ptr::copy_nonoverlapping(from.add(lines), to.add(lines), len - lines);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_copy_of_any_size_class_fills_exactly_its_bytes() {
+        let source: Vec<u8> = (0..40_000).map(|index| (index % 251 + 1) as u8).collect();
+        for len in (0..=40).chain([2047, 2048, 2049, 4159, 32767, 32768, 32769]) {
+            let mut memory = vec![0; len + 2];
+            // SAFETY: the run lies within `memory`, which outlives the buffer.
+            unsafe { Buffer::new(memory[1..].as_mut_ptr(), len) }.copy_from_slice(&source);
+            assert_eq!(memory, [&[0], &source[..len], &[0]].concat());
+        }
+    }
 
     #[test]
     fn every_window_of_a_vector_is_filled_and_read_in_order() {

@@ -7,7 +7,7 @@ use hawser_transport::{Completion, LinkKind};
 use crate::harness::remote::Remote;
 use crate::harness::{LONG, Role, SHORT, World, allocator, open, peer, scaled, tags};
 
-test_on!([shm, tcp, verbs]: a_short_message_allocates_nothing, early_messages_cost_memory_in_proportion_to_their_size);
+test_on!([shm, tcp, verbs_scm]: a_short_message_allocates_nothing, early_messages_cost_memory_in_proportion_to_their_size);
 
 fn a_short_message_allocates_nothing(link: LinkKind) {
     let endpoint = open(link);

@@ -12,7 +12,7 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use crate::harness::remote::Remote;
 use crate::harness::{LONG, Role, log, open, payload, tags};
 
-test_on!([verbs]:
+test_on!([verbs_scm]:
     a_thousand_sends_from_one_buffer_register_it_once,
     the_right_bytes_move_after_every_remapping,
     the_right_bytes_move_after_a_heap_trim,

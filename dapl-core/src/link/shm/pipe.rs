@@ -25,8 +25,8 @@ const CELLS: usize = 124;
 const POOLED: u64 = 0x80;
 /// A body is cut in so many parts, within these bounds: short ones start the receiver sooner, long ones cost less.
 const PARTS: usize = 8;
-const MIN_PART: usize = 2 << 10;
-const MAX_PART: usize = BLOCK / 2;
+const MIN_PART: usize = 4 << 10;
+const MAX_PART: usize = BLOCK / 4;
 /// The cells in flight beyond which a connection takes nothing from a tight pool.
 const FAIR_SHARE: usize = 8;
 /// The most cells that one pass takes from a ring.
@@ -244,6 +244,9 @@ impl ShmPipe {
     pub fn receive(&mut self, sink: &mut impl FrameSink, greedy: bool) -> Result<bool, End> {
         let mut taken = 0;
         while let Some((lead, cell)) = self.consumer.peek(&self.outlet.inbound().ring) {
+            if taken > 0 {
+                self.consumer.read_ahead(&self.outlet.inbound().ring);
+            }
             if lead & POOLED == 0 && Frame::is_short_message(lead) && sink.missing() == 0 {
                 // SAFETY: the cell holds so many bytes.
                 sink.message(&head(cell), unsafe { Span::new(inline_part(cell), Frame::body_len(lead)) })?;

@@ -18,7 +18,8 @@ pub(super) type Cell = [AtomicU64; 8];
 pub(super) const LAP_MASK: u64 = 0x7f;
 
 /// The consumer still caches a cell from the last lap, so the producer starts to take it back this much earlier.
-const AHEAD: usize = 2;
+const WRITE_AHEAD: usize = 2;
+const READ_AHEAD: usize = 8;
 
 #[inline(always)]
 pub(super) fn fill<const N: usize>(words: &[AtomicU64], values: [u64; N]) {
@@ -79,6 +80,14 @@ impl<const N: usize> Cursor<N> {
         (first & LAP_MASK == self.lap).then_some((first, cell))
     }
 
+    /// For a consumer that has fallen behind: starts to fetch a cell that it will soon want.
+    #[inline(always)]
+    pub fn read_ahead(&self, ring: &Ring<N>) {
+        if let Some(cell) = ring.cells.get(self.index + READ_AHEAD) {
+            prefetch::to_read(cell);
+        }
+    }
+
     /// Gives the cells behind the cursor, and the memory they point to, back to the producer.
     #[inline]
     pub fn release(&self, ring: &Ring<N>) {
@@ -118,7 +127,7 @@ impl<const N: usize> Producer<N> {
     #[inline(always)]
     pub fn publish(&mut self, ring: &Ring<N>, first: u64) {
         self.vacant(ring)[0].store(first & !LAP_MASK | self.cursor.lap, Release);
-        if let Some(cell) = ring.cells.get(self.cursor.index + AHEAD) {
+        if let Some(cell) = ring.cells.get(self.cursor.index + WRITE_AHEAD) {
             prefetch::to_write(cell);
         }
         self.cursor.advance();
