@@ -150,7 +150,7 @@ fn without_userfaultfd_each_use_registers_and_the_probe_says_why() {
         let said = warnings(|| {
             let ((mut cache, counter), pages) = (cache(), Pages::map(2));
             assert_eq!([(); 3].map(|()| transfer(&mut cache, pages.all())), [1, 2, 3]);
-            assert_eq!(counter.live(), []);
+            assert!(counter.live().is_empty(), "{:?}", counter.live());
         });
         assert_eq!(said, [""; 0]);
     });

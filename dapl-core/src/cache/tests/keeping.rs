@@ -144,7 +144,7 @@ fn memory_that_can_change_unseen_is_registered_for_each_use() {
             let lease = cache.acquire(bytes.clone(), Use::Granted).unwrap();
             assert_eq!((counter.live(), cache.region(&lease).purpose), (vec![bytes], Use::Granted));
             cache.release(lease);
-            assert_eq!(counter.live(), []);
+            assert!(counter.live().is_empty(), "{:?}", counter.live());
         }
     });
 }

@@ -112,7 +112,7 @@ fn unmapped_memory_is_unpinned_without_another_transfer_but_not_under_one() {
         }
         assert_eq!(counter.live(), [pages.at(2..4)]);
         cache.release(lease);
-        assert_eq!(counter.live(), []);
+        assert!(counter.live().is_empty(), "{:?}", counter.live());
     });
 }
 
