@@ -8,6 +8,20 @@ pub struct Peer {
     pub(crate) serial: u32,
 }
 
+impl Peer {
+    /// The peer as a number, never 0, for a C caller to keep.
+    #[inline]
+    pub fn to_bits(self) -> u64 {
+        u64::from(self.serial) << 32 | u64::from(self.index)
+    }
+
+    /// The peer that [`to_bits`](Self::to_bits) gave. Any other is refused when it is used.
+    #[inline]
+    pub fn from_bits(bits: u64) -> Self {
+        Self { index: bits as u32, serial: (bits >> 32) as u32 }
+    }
+}
+
 /// What a message carries besides its bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Label {
