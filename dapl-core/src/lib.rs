@@ -22,6 +22,7 @@ pub mod evd;
 mod link;
 mod model;
 mod net;
+mod rdma_device;
 mod secret;
 mod settings;
 mod station;
@@ -38,5 +39,6 @@ pub use model::{
 };
 #[cfg(feature = "sim")]
 pub use net::sim;
+pub use rdma_device::{PciAddress, RdmaDevice};
 pub use secret::Secret;
 pub use settings::{LogFilter, Manager, SettingInfo, Settings, SettingsError};

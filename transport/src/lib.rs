@@ -18,6 +18,7 @@ pub use api::{Claimed, Endpoint, MultiRecv, Request, SendBuffer};
 #[cfg(feature = "sim")]
 pub use dapl_core::sim;
 pub use dapl_core::{LinkKind, Manager, SettingInfo, Settings, SettingsError, probe_registration_cache};
+pub use dapl_core::{PciAddress, RdmaDevice};
 pub use datatype::Datatype;
 pub use error::{Error, FailureKind, PeerFailure};
 pub use message::{Completion, Label, Peer, Selector, Status};

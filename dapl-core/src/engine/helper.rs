@@ -4,17 +4,17 @@
 //! needs no clock. When a whole nap goes by without a pass it *covers*: it makes the passes itself, and between them
 //! sleeps on the adapter's sockets, until the caller makes one again.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::baton::Baton;
-use super::{Handler, State, release};
+use super::{Bell, Handler, State, release};
 use crate::Error;
 use crate::net::fork::Private;
 use crate::net::thread::spawn_without_signals;
@@ -36,13 +36,12 @@ pub(super) struct Signals {
     kicked: AtomicBool,
     stopping: AtomicBool,
     /// Wakes the helper. A simulation has neither.
-    doorbell: Option<Private<OwnedFd>>,
+    doorbell: Option<Bell>,
 }
 
 impl Signals {
     pub fn real() -> Result<Self, Error> {
-        let doorbell = Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
-        Ok(Self { doorbell: Some(doorbell.map_err(Error::system("create an eventfd"))?), ..Self::default() })
+        Ok(Self { doorbell: Some(Bell::new()?), ..Self::default() })
     }
 
     /// Counts a caller's pass, under the lock, and says whether it must be thorough.
@@ -94,23 +93,22 @@ impl Signals {
 
     pub fn kick(&self) {
         if let Some(doorbell) = self.doorbell.as_ref().filter(|_| !self.kicked.swap(true, SeqCst)) {
-            // It fails only if the counter is full, which wakes the helper too.
-            let _ = rustix::io::write(doorbell, &1u64.to_ne_bytes());
+            doorbell.ring();
         }
     }
 
     /// Sleeps until a kick, until `sockets` is readable, or for `limit`. True for a kick.
     fn sleep(&self, sockets: Option<&Private<OwnedFd>>, limit: Option<Duration>) -> bool {
         let Some(doorbell) = &self.doorbell else { return false };
-        let mut files = [doorbell, sockets.unwrap_or(doorbell)].map(|file| PollFd::new(file, PollFlags::IN));
+        let files = [doorbell.as_fd(), sockets.map_or(doorbell.as_fd(), AsFd::as_fd)];
+        let mut files = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
         let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
         if poll(&mut files[..1 + usize::from(sockets.is_some())], limit.as_ref()).is_err() {
             thread::sleep(FIRST_NAP);
         }
         let kicked = !files[0].revents().is_empty();
         if kicked {
-            // It fails only if the counter is empty.
-            let _ = rustix::io::read(doorbell, &mut [0; 8]);
+            doorbell.silence();
             self.kicked.store(false, SeqCst);
         }
         kicked

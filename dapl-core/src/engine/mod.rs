@@ -4,6 +4,7 @@
 //! away for a few milliseconds, so that nothing accepted is stranded and peers are always answered.
 
 mod baton;
+mod bell;
 mod handler;
 mod helper;
 mod idle;
@@ -17,6 +18,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use baton::{Baton, Held};
+pub use bell::Bell;
 pub use handler::{Event, Handler};
 use helper::Signals;
 pub use state::State;

@@ -9,7 +9,7 @@ mod domain;
 use std::task::Waker;
 
 pub use access::Access;
-pub use dapl_core::engine::Buffer;
+pub use dapl_core::engine::{Bell, Buffer};
 pub use domain::Domain;
 
 use crate::{Error, Status};

@@ -9,8 +9,8 @@ use std::{fmt, fs, io, ptr, slice};
 use rdma_mummy_sys::*;
 
 use super::object::{Object, check, zeroed};
-use crate::Error;
 use crate::settings::VerbsSettings;
+use crate::{Error, PciAddress, RdmaDevice};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
 /// The bit of a partition key that tells full members from limited ones.
@@ -30,7 +30,7 @@ pub(crate) struct Port {
     pub mtu: u8,
     pub max_message: u32,
     kind: ibv_gid_type,
-    /// Larger is faster.
+    /// In Mbit/s.
     speed: u32,
     service_level: u8,
     pub(super) traffic_class: u8,
@@ -39,6 +39,11 @@ pub(crate) struct Port {
 impl Port {
     /// The fastest active port near this thread. Ranks on different cores spread over equal ones.
     pub fn choose(settings: &VerbsSettings) -> Result<Self, Error> {
+        Ok(Self::ranked(settings)?.swap_remove(0))
+    }
+
+    /// Every usable port: first the one to [`choose`](Self::choose), then the best.
+    pub fn ranked(settings: &VerbsSettings) -> Result<Vec<Self>, Error> {
         let mut faults = Vec::new();
         let mut ports = Vec::new();
         for (name, context) in open_devices(settings, &mut faults)? {
@@ -62,8 +67,21 @@ impl Port {
         ports.sort_by_cached_key(|port| (Reverse(merit(port)), port.name.clone()));
         let class = |port: &Self| (merit(port), port.gid.to_bits() >> 64);
         let best = ports.first().map(class).ok_or_else(|| unavailable(settings, &faults))?;
-        ports.retain(|port| class(port) == best);
-        Ok(ports.swap_remove(cpu % ports.len()))
+        let (mut equals, others): (Vec<_>, Vec<_>) = ports.into_iter().partition(|port| class(port) == best);
+        let turn = cpu % equals.len();
+        equals.rotate_left(turn);
+        Ok(equals.into_iter().chain(others).collect())
+    }
+
+    pub fn describe_device(&self) -> RdmaDevice {
+        let folder = fs::canonicalize(format!("/sys/class/infiniband/{}", self.name));
+        RdmaDevice {
+            name: self.name.clone(),
+            pci: folder.ok().and_then(|folder| PciAddress::above(&folder)),
+            is_infiniband: self.kind == IBV_GID_TYPE_IB,
+            bits_per_second: u64::from(self.speed) * 1_000_000,
+            mtu: 128 << self.mtu,
+        }
     }
 
     fn query(
@@ -104,7 +122,8 @@ impl Port {
             mtu: mtu as u8,
             max_message: state.max_msg_sz,
             kind,
-            speed: lanes.map_or(1, |(_, lanes)| *lanes) * u32::from(state.active_speed).max(state.active_speed_ex),
+            speed: lanes.map_or(1, |(_, lanes)| *lanes)
+                * lane_speed(u32::from(state.active_speed).max(state.active_speed_ex)),
             service_level: settings.service_level,
             traffic_class: settings.traffic_class,
         })
@@ -148,6 +167,16 @@ impl fmt::Display for Port {
             _ => "RoCE v2",
         };
         write!(f, "{name}:{number}, {kind}, GID {gid_index} ({gid}), MTU {}", 128 << mtu)
+    }
+}
+
+/// In Mbit/s, from the code for SDR, DDR, QDR, FDR10, FDR, or EDR and its doublings.
+fn lane_speed(code: u32) -> u32 {
+    match code {
+        ..=4 => 2500 * code,
+        8 => 10_000,
+        16 => 14_000,
+        _ => 25_000 * (code / 32),
     }
 }
 
