@@ -104,6 +104,37 @@ impl Buffer {
         self.scatter(0, source.into());
     }
 
+    /// As [`copy_from`](Self::copy_from), for a source that may overlap it.
+    pub fn move_from(&mut self, source: &Buffer) {
+        match (self.contiguous(), source.contiguous(), self.len().min(source.len())) {
+            (_, _, 0) => {}
+            // SAFETY: so many bytes lie within both.
+            (Some(to), Some(from), len) => unsafe { ptr::copy(from, to, len) },
+            _ => self.copy_from(&source.to_owned()),
+        }
+    }
+
+    /// Copies as much of it as fits `destination`.
+    #[inline(always)]
+    pub fn copy_to_slice(&self, destination: &mut [u8]) {
+        // SAFETY: the slice is writable, and being borrowed mutably, is no part of this buffer.
+        unsafe { self.gather(0, destination.as_mut_ptr(), destination.len()) };
+    }
+
+    /// Another buffer of the same memory.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new), and it does not outlive this one.
+    #[inline(always)]
+    #[must_use]
+    pub unsafe fn alias(&self) -> Self {
+        // SAFETY: as the caller promises.
+        unsafe {
+            self.contiguous()
+                .map_or_else(|| Self::vector(self.runs(0, usize::MAX)), |start| Self::new(start, self.len()))
+        }
+    }
+
     /// A copy that owns its bytes.
     #[must_use]
     pub fn to_owned(&self) -> Self {
@@ -176,8 +207,9 @@ impl Buffer {
         }
     }
 
+    /// Adds its bytes to the end of `bytes`.
     #[inline]
-    pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
+    pub fn append_to(&self, bytes: &mut Vec<u8>) {
         bytes.reserve(self.len());
         // SAFETY: the room was just reserved, and is filled before it is counted.
         unsafe {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Peer, SettingsError};
+use crate::{Peer, Refusal, SettingsError};
 
 /// Why an operation failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -19,6 +19,12 @@ pub enum Error {
         /// The length that was received.
         buffer_len: usize,
     },
+    /// The target of a one-sided operation turned it down.
+    #[error(transparent)]
+    Refused(Arc<Refusal>),
+    /// An open region has the key that was asked for.
+    #[error("an open region already has key {0:#x}: close it, or choose another")]
+    KeyInUse(u64),
     /// The receive was canceled.
     #[error("the receive was canceled")]
     Canceled,

@@ -4,6 +4,7 @@
 
 mod address;
 mod api;
+mod atomic;
 mod datatype;
 mod error;
 pub mod limits;
@@ -12,14 +13,17 @@ mod message;
 mod protocol;
 pub mod raw;
 mod reduce;
+mod remote;
 
 pub use address::Address;
-pub use api::{Claimed, Endpoint, MultiRecv, Request, SendBuffer};
+pub use api::{Atomic, Claimed, Endpoint, MultiRecv, Notice, Region, Request, SendBuffer};
+pub use atomic::AtomicOp;
 #[cfg(feature = "sim")]
 pub use dapl_core::sim;
-pub use dapl_core::{LinkKind, Manager, SettingInfo, Settings, SettingsError, probe_registration_cache};
+pub use dapl_core::{LinkKind, Manager, Rights, SettingInfo, Settings, SettingsError, probe_registration_cache};
 pub use dapl_core::{PciAddress, RdmaDevice};
 pub use datatype::Datatype;
 pub use error::{Error, FailureKind, PeerFailure};
 pub use message::{Completion, Label, Peer, Selector, Status};
 pub use reduce::Reduction;
+pub use remote::{Addressing, Place, Refusal, RefusalKind, RegionOptions};

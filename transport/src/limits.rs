@@ -8,6 +8,9 @@ pub const MAX_MESSAGE: usize = (1 << 48) - 1;
 /// The longest message that can be injected, in bytes.
 pub const MAX_INJECT: usize = 8 << 10;
 
+/// The most bytes of a region that one atomic operation can change.
+pub const MAX_ATOMIC: usize = 16 << 10;
+
 /// The memory for messages that arrive before their receives, in bytes for one endpoint.
 ///
 /// It is soft. Beyond it each sender gets one more [`PEER_WINDOW`], and after that only as much as is received from
@@ -17,5 +20,5 @@ pub const EARLY_BUDGET: usize = 32 << 20;
 /// How many bytes of short messages one peer may have on their way.
 pub const PEER_WINDOW: usize = 2 << 20;
 
-/// How long closing an endpoint waits for its peers to take what was sent.
+/// How long closing an endpoint waits for its peers to take what was sent, and closing a region for them to leave it.
 pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);

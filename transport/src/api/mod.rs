@@ -4,11 +4,15 @@ mod blocking;
 mod claimed;
 mod endpoint;
 mod multi_recv;
+mod one_sided;
 mod operation;
+mod region;
 mod request;
 mod slots;
 
 pub use claimed::Claimed;
 pub use endpoint::Endpoint;
 pub use multi_recv::MultiRecv;
+pub use one_sided::Atomic;
+pub use region::{Notice, Region};
 pub use request::{Request, SendBuffer};

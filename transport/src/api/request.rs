@@ -30,7 +30,7 @@ mod sealed {
     impl Sealed for &'static [u8] {}
 }
 
-/// A send (`T` is `()`) or a receive (`T` is [`Status`]) that is under way.
+/// A receive (`T` is [`Status`]) or another operation (`T` is `()`) that is under way.
 ///
 /// [`wait`](Self::wait) for it, or `.await` it on any executor. Either gives its result and, on error too, its buffer.
 ///
@@ -69,12 +69,8 @@ impl Endpoint {
         bytes: B,
         completion: Completion,
     ) -> Request<'_, (), B> {
-        let (label, bytes) = (label.into(), ManuallyDrop::new(bytes));
-        // SAFETY: the bytes stay in place, and are neither given back nor freed before the operation ends.
-        let lent = unsafe { lend(&bytes) };
-        let operation = Operation::post(self, |access, ticket| access.send(peer, label, lent, completion, ticket));
-        let buffer = Some(ManuallyDrop::into_inner(bytes));
-        Request { endpoint: self, operation, buffer, interpret: operation::sent, is_receive: false }
+        let label = label.into();
+        Request::lending(self, bytes, |access, lent, ticket| access.send(peer, label, lent, completion, ticket))
     }
 
     /// Starts to [receive](Self::recv) a message of up to `buffer.len()` bytes. The buffer comes back with its length
@@ -83,6 +79,33 @@ impl Endpoint {
     pub fn start_recv(&self, selector: impl Into<Selector>, buffer: Vec<u8>) -> Request<'_, Status> {
         let selector = selector.into();
         Request::receive(self, buffer, |access, lent, ticket| access.receive(self.id, selector, lent, ticket))
+    }
+}
+
+impl<'e, B: SendBuffer> Request<'e, (), B> {
+    /// An operation that reads `bytes`.
+    #[inline]
+    pub(super) fn lending(
+        endpoint: &'e Endpoint,
+        bytes: B,
+        post: impl FnOnce(&mut Access<'_, Slots>, Buffer, Ticket) -> Result<(), Error>,
+    ) -> Self {
+        let bytes = ManuallyDrop::new(bytes);
+        // SAFETY: the bytes stay in place, and are neither given back nor freed before the operation ends.
+        let lent = unsafe { lend(&bytes) };
+        Self::keeping(endpoint, bytes, |access, ticket| post(access, lent, ticket))
+    }
+
+    /// An operation that has been lent `buffer`, which a panic must therefore not free.
+    #[inline]
+    pub(super) fn keeping(
+        endpoint: &'e Endpoint,
+        buffer: ManuallyDrop<B>,
+        post: impl FnOnce(&mut Access<'_, Slots>, Ticket) -> Result<(), Error>,
+    ) -> Self {
+        let operation = Operation::post(endpoint, post);
+        let buffer = Some(ManuallyDrop::into_inner(buffer));
+        Self { endpoint, operation, buffer, interpret: operation::sent, is_receive: false }
     }
 }
 

@@ -6,7 +6,8 @@ use std::task::Waker;
 
 use slab::Slab;
 
-use crate::raw::Sink;
+use super::region::Tallies;
+use crate::raw::{Sink, Visit};
 use crate::{Error, Status};
 
 /// One completion. Only a message that was received has a status.
@@ -41,6 +42,7 @@ pub(super) struct Slots {
     /// How many owners are `Asleep`.
     sleepers: usize,
     due: Vec<Waker>,
+    pub tallies: Tallies,
 }
 
 impl Slots {
@@ -131,6 +133,11 @@ impl Sink for Slots {
         if last || !matches!(result, Err(Error::Canceled)) {
             self.complete(ticket, result.map(|()| status.copied()), last);
         }
+    }
+
+    #[inline]
+    fn visited(&mut self, visit: &Visit) {
+        self.tallies.add(visit);
     }
 
     #[inline]

@@ -2,7 +2,6 @@
 
 use dapl_core::DtoError;
 use dapl_core::engine::{Buffer, Head, Loan, WHOLE_BODY};
-use zerocopy::IntoBytes;
 
 use super::credits::cost;
 use super::inbox::{Arrival, Stored, StoredBody, Taken};
@@ -101,11 +100,7 @@ impl<S: Sink> Protocol<S> {
 
     #[inline(never)]
     pub(super) fn offer_arrived(&mut self, index: u32, header: Header, body: &Loan<'_>) -> Result<(), DtoError> {
-        let mut offer = Offer::default();
-        if body.len() != size_of::<Offer>() || !body.is_whole() {
-            return Err(DtoError::BadResponse);
-        }
-        body.copy_to_slice(offer.as_mut_bytes());
+        let offer = Offer::take(body)?;
         self.count_arrival(index, None);
         let peer = &self.peers[index as usize];
         let arrival = Arrival { source: peer.handle, label: header.label, len: offer.message_len() };

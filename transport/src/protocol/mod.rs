@@ -6,6 +6,7 @@ mod arrival;
 mod credits;
 mod endpoint;
 mod inbox;
+mod onesided;
 mod peer;
 mod pool;
 mod receive;
@@ -21,6 +22,7 @@ use std::time::Duration;
 use dapl_core::DtoError;
 use dapl_core::engine::{Adapter, Buffer, Event, Grant, Handler, Head, Loan};
 use endpoint::Endpoint;
+use onesided::{Answer, OneSided, Transfer};
 use peer::PeerState;
 use receive::Delivery;
 use send::Message;
@@ -34,6 +36,7 @@ use crate::{Error, Peer};
 /// The endpoints of one domain, their peers, and their unfinished operations.
 pub(crate) struct Protocol<S: Sink> {
     pub sink: S,
+    pub one_sided: OneSided,
     endpoints: Slab<Endpoint<S::Context>>,
     /// A peer's index is the context of its connection.
     peers: Slab<PeerState<S::Context>>,
@@ -56,6 +59,7 @@ struct Operation<C> {
 
 enum Work<C> {
     Send(Sending<C>),
+    OneSided(Transfer<C>),
     /// With no delivery, the message is being discarded.
     Pull {
         delivery: Option<Delivery<C>>,
@@ -68,6 +72,7 @@ enum Chore {
     Credits { peer: u32 },
     Backlog { peer: u32 },
     WatchForStalls,
+    Answer { peer: u32, answer: Answer },
     Ack { peer: u32, ticket: u32 },
     Pull { peer: u32, into: Buffer, grant: Grant, cookie: u64 },
 }
@@ -75,7 +80,17 @@ enum Chore {
 impl<S: Sink> Protocol<S> {
     pub fn new(sink: S) -> Self {
         let (endpoints, peers, operations, chores, dials) = Default::default();
-        Self { sink, endpoints, peers, operations, chores, dials, stall_check: None, vain_polls: 0 }
+        Self {
+            sink,
+            one_sided: OneSided::default(),
+            endpoints,
+            peers,
+            operations,
+            chores,
+            dials,
+            stall_check: None,
+            vain_polls: 0,
+        }
     }
 
     #[inline(always)]
@@ -112,6 +127,7 @@ impl<S: Sink> Protocol<S> {
                     adapter.pull(ep, into, grant, cookie);
                 }
             }
+            Chore::Answer { peer, answer } => self.send_answer(adapter, peer, answer),
             Chore::Backlog { peer } => self.send_backlog(adapter, peer),
             Chore::WatchForStalls => self.watch_for_stalls(adapter),
         }
@@ -119,6 +135,9 @@ impl<S: Sink> Protocol<S> {
 
     #[inline(never)]
     fn sort_arrival(&mut self, context: u64, head: Head, body: &mut Loan<'_>) -> Result<(), DtoError> {
+        if Self::is_one_sided(&head) {
+            return self.one_sided_arrived(context as u32, &head, body);
+        }
         let (peer, header) = (context as u32, Header::decode(&head).ok_or(DtoError::BadResponse)?);
         let state = &mut self.peers[peer as usize];
         if state.credits.earn(header.credits) && !state.backlog.is_empty() {
@@ -135,6 +154,7 @@ impl<S: Sink> Protocol<S> {
     fn completed(&mut self, cookie: usize) {
         match self.operations.get_mut(cookie).map(|operation| &mut operation.work) {
             Some(Work::Send(_)) => self.send_left(cookie),
+            Some(Work::OneSided(_)) => self.transferred(cookie),
             Some(Work::Pull { .. }) => self.pulled(cookie),
             None => {}
         }
@@ -148,7 +168,9 @@ impl<S: Sink> Handler for Protocol<S> {
     }
 
     fn landed(&mut self, context: u64, buffer: Buffer) {
-        self.eager_landed(context as u32, buffer);
+        if let Some(buffer) = self.one_sided_landed(context as u32, buffer) {
+            self.eager_landed(context as u32, buffer);
+        }
     }
 
     fn event(&mut self, adapter: &mut Adapter, event: Event) {

@@ -5,14 +5,15 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dapl_core::EpState;
 use dapl_core::engine::{Adapter, Buffer, EpId};
 
-use super::Message;
 use super::arrival::Landing;
 use super::credits::Credits;
 use super::wire::{Header, Introduction, Kind, Tally};
+use super::{Message, onesided};
 use crate::address::Identity;
-use crate::{Address, FailureKind, Label, Peer, PeerFailure};
+use crate::{Address, Error, FailureKind, Label, Peer, PeerFailure};
 
 pub(super) struct PeerState<C> {
     pub handle: Peer,
@@ -32,6 +33,7 @@ pub(super) struct PeerState<C> {
     /// How many of the domain's operations are this peer's.
     pub operations: usize,
     pub landing: Option<Landing<C>>,
+    pub one_sided: Option<Box<onesided::Traffic<C>>>,
     /// Counts connections, since an offer dies with the one it came on.
     pub generation: u32,
     pub dial_at: Option<Duration>,
@@ -115,6 +117,7 @@ impl<C> PeerState<C> {
             backlog_cost: 0,
             operations: 0,
             landing: None,
+            one_sided: None,
             generation: 0,
             dial_at: None,
             last_failure: None,
@@ -125,6 +128,20 @@ impl<C> PeerState<C> {
     #[inline(always)]
     pub fn open_ep(&self) -> Option<EpId> {
         if let Tie::Open(ep) = self.tie { Some(ep) } else { None }
+    }
+
+    /// As `open_ep`, for work that would rather wait than fail: the news of a connection's end may still be on its way.
+    pub fn usable_ep(&self, adapter: &Adapter) -> Option<EpId> {
+        self.open_ep().filter(|&ep| adapter.ep_state(ep) == Some(EpState::Connected))
+    }
+
+    /// Fails if nothing can ever be sent to it.
+    pub fn check_reachable(&self) -> Result<(), Error> {
+        match (&self.tie, &self.last_failure) {
+            (Tie::Failed(failure), _) => Err(Error::Peer(Arc::clone(failure))),
+            (Tie::Idle, Some(failure)) if self.name.address.is_none() => Err(Error::Peer(Arc::clone(failure))),
+            _ => Ok(()),
+        }
     }
 
     pub fn shows_a_gap(&self, theirs: &Introduction) -> bool {

@@ -1,9 +1,7 @@
 //! Sending.
 
-use std::sync::Arc;
-
-use dapl_core::engine::{Adapter, Buffer, EpId, Sent};
-use dapl_core::{DtoError, EpState};
+use dapl_core::DtoError;
+use dapl_core::engine::{Adapter, Buffer, EpId, Head, Sent};
 use zerocopy::IntoBytes;
 
 use super::credits::{UNIT, cost};
@@ -131,30 +129,30 @@ impl<S: Sink> Protocol<S> {
     #[inline(never)]
     fn queue(&mut self, adapter: &mut Adapter, index: u32, message: Message<S::Context>) -> Result<(), Error> {
         let peer = &mut self.peers[index as usize];
-        match (&peer.tie, &peer.last_failure) {
-            (Tie::Myself, _) => {
-                self.send_to_self(index, message);
-                return Ok(());
-            }
-            (Tie::Failed(failure), _) => return Err(Error::Peer(Arc::clone(failure))),
-            (Tie::Idle, Some(failure)) if peer.name.address.is_none() => return Err(Error::Peer(Arc::clone(failure))),
-            _ => {}
+        if matches!(peer.tie, Tie::Myself) {
+            self.send_to_self(index, message);
+            return Ok(());
         }
+        peer.check_reachable()?;
         peer.backlog_cost += message.backlog_cost();
         peer.backlog.push_back(message);
-        match peer.tie {
-            Tie::Idle => self.dial(adapter, index),
-            _ => self.send_backlog(adapter, index),
-        }
+        self.get_going(adapter, index);
         Ok(())
     }
 
+    /// Sends what waits for a peer, connecting first if need be.
+    pub(super) fn get_going(&mut self, adapter: &mut Adapter, index: u32) {
+        match self.peers[index as usize].tie {
+            Tie::Idle => self.dial(adapter, index),
+            _ => self.send_backlog(adapter, index),
+        }
+    }
+
     pub(super) fn send_backlog(&mut self, adapter: &mut Adapter, index: u32) {
+        self.release_held(adapter, index);
         while let peer = &mut self.peers[index as usize]
-            && let Some(ep) = peer.open_ep().filter(|_| peer.credits.can_spend())
-            // The news of a connection's end may still be on its way here.
-&& adapter.ep_state(ep) == Some(EpState::Connected)
-&& let Some(message) = peer.backlog.pop_front()
+            && let Some(ep) = peer.usable_ep(adapter).filter(|_| peer.credits.can_spend())
+            && let Some(message) = peer.backlog.pop_front()
         {
             peer.backlog_cost -= message.backlog_cost();
             match message.report {
@@ -195,7 +193,7 @@ impl<S: Sink> Protocol<S> {
             adapter.send(ep, header.encode(), body, cookie as u64) == Sent::Later
         } else {
             let header = peer.stamp(Kind::Offer, label, 0, ticket);
-            offer(adapter, ep, header, body, cookie as u64);
+            offer(adapter, ep, header.encode(), body, cookie as u64);
             true
         };
         if lent || awaits_ack {
@@ -255,14 +253,14 @@ impl<C> Message<C> {
 }
 
 #[inline(never)]
-fn offer(adapter: &mut Adapter, ep: EpId, header: Header, body: Buffer, cookie: u64) {
+pub(super) fn offer(adapter: &mut Adapter, ep: EpId, head: Head, body: Buffer, cookie: u64) {
     let mut offer = Offer::new(body.len(), adapter.grant(ep, body, cookie));
     let bytes = offer.as_mut_bytes();
     // SAFETY: `inject` is done with the bytes when it returns.
-    adapter.inject(ep, header.encode(), &unsafe { Buffer::new(bytes.as_mut_ptr(), bytes.len()) });
+    adapter.inject(ep, head, &unsafe { Buffer::new(bytes.as_mut_ptr(), bytes.len()) });
 }
 
 #[inline(always)]
-fn check_len(body: &Buffer, limit: usize) -> Result<(), Error> {
+pub(super) fn check_len(body: &Buffer, limit: usize) -> Result<(), Error> {
     if body.len() <= limit { Ok(()) } else { Err(Error::TooLong { len: body.len(), limit }) }
 }

@@ -61,11 +61,13 @@ impl<S: Sink> Protocol<S> {
                 Work::Send(sending) => self.sink.sent(sending.context, Err(error.clone())),
                 Work::Pull { delivery: Some(delivery), .. } => self.finish(endpoint, &delivery, Err(error.clone())),
                 Work::Pull { delivery: None, .. } => {}
+                Work::OneSided(transfer) => self.abandon_transfer(transfer, error),
             }
         }
         if let Some(delivery) = landing.and_then(|landing| landing.delivery) {
             self.finish(endpoint, &delivery, Err(error.clone()));
         }
+        self.abandon_one_sided(index, error);
         self.fail_backlog(index, error);
     }
 
@@ -87,7 +89,8 @@ impl<S: Sink> Protocol<S> {
         let peer = &mut self.peers[index as usize];
         // Only a new connection can tell whether a broken one lost what was reported sent.
         let in_doubt = peer.last_failure.is_some() && peer.counts.promised > 0 && peer.name.address.is_some();
-        let quiet = peer.backlog.is_empty() && peer.operations == 0 && peer.landing.is_none();
+        let quiet =
+            peer.backlog.is_empty() && peer.operations == 0 && peer.landing.is_none() && !peer.has_one_sided_work();
         match peer.tie {
             Tie::Open(ep) if quiet => {
                 // It fails only for an endpoint that was never connected.

@@ -2,7 +2,8 @@
 
 use std::mem::offset_of;
 
-use dapl_core::engine::{Grant, Head};
+use dapl_core::DtoError;
+use dapl_core::engine::{Grant, Head, Loan};
 use zerocopy::little_endian::{U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -80,6 +81,12 @@ pub(super) struct Offer {
 impl Offer {
     pub fn new(len: usize, grant: Grant) -> Self {
         Self { len: U64::new(len as u64), grant: grant.map(U64::new) }
+    }
+
+    pub fn take(body: &Loan<'_>) -> Result<Self, DtoError> {
+        let mut offer = Self::default();
+        body.copy_to_slice(offer.as_mut_bytes());
+        (body.len() == size_of::<Self>() && body.is_whole()).then_some(offer).ok_or(DtoError::BadResponse)
     }
 
     pub fn message_len(&self) -> usize {

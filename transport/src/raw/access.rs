@@ -168,7 +168,7 @@ impl<S: Sink> Access<'_, S> {
 
     /// For calls that may complete an operation for which another thread waits.
     #[inline(always)]
-    fn post<T>(&mut self, call: impl FnOnce(&mut Protocol<S>, &mut Adapter) -> T) -> T {
+    pub(super) fn post<T>(&mut self, call: impl FnOnce(&mut Protocol<S>, &mut Adapter) -> T) -> T {
         self.0.notify();
         call(&mut self.0.handler, &mut self.0.adapter)
     }

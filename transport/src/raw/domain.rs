@@ -15,7 +15,7 @@ use crate::{Error, Settings};
 /// but [`is_inherited`](Self::is_inherited) panics, and dropping does nothing.
 pub struct Domain<S: Sink> {
     engine: Engine<Protocol<S>>,
-    close_timeout: Duration,
+    pub(super) close_timeout: Duration,
 }
 
 impl<S: Sink> Domain<S> {

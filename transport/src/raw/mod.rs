@@ -5,12 +5,14 @@
 
 mod access;
 mod domain;
+mod one_sided;
 
 use std::task::Waker;
 
 pub use access::Access;
 pub use dapl_core::engine::{Bell, Buffer};
 pub use domain::Domain;
+pub use one_sided::{Atomic, Visit};
 
 use crate::{Error, Status};
 
@@ -20,7 +22,7 @@ pub trait Sink: Send + 'static {
     /// Tells one operation from another.
     type Context: Copy + Send + 'static;
 
-    /// A send has ended.
+    /// An operation other than a receive has ended.
     fn sent(&mut self, context: Self::Context, result: Result<(), Error>);
 
     /// A receive has ended, or a multi-receive buffer has taken a message.
@@ -28,6 +30,10 @@ pub trait Sink: Send + 'static {
     /// There is no `status` if no message matched: the receive failed, or a multi-receive buffer has no room for the
     /// next. `last` is false while such a buffer is still in use.
     fn received(&mut self, context: Self::Context, status: Option<&Status>, result: Result<(), Error>, last: bool);
+
+    /// A peer's one-sided operation has taken effect in a region.
+    #[inline(always)]
+    fn visited(&mut self, _visit: &Visit) {}
 
     /// The tasks to wake once the domain is unlocked.
     #[inline(always)]
