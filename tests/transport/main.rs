@@ -6,6 +6,7 @@
 #[macro_use]
 mod harness;
 
+mod atomics;
 mod closing;
 mod completion;
 mod costs;
@@ -14,6 +15,7 @@ mod flood;
 mod matching;
 mod messages;
 mod multi_recv;
+mod one_sided;
 mod pool;
 mod registration;
 mod requests;

@@ -1,8 +1,8 @@
 //! What a remote peer does.
 
-use std::process;
+use std::{hint, mem, process, thread};
 
-use hawser_transport::{Completion, Endpoint, Peer};
+use hawser_transport::{Atomic, AtomicOp, Completion, Datatype, Endpoint, Peer, Place, RegionOptions, Request};
 
 use super::payload;
 
@@ -31,15 +31,40 @@ pub enum Role {
     BurstThenExit,
     /// Connects, forks a child that lingers, and sends its process id.
     Fork,
+    /// Offers `len` bytes at `EXPOSED`, and then only computes.
+    ExposeThenSpin,
+    /// Adds to the counter at `EXPOSED` `len` times, and sends what it fetched.
+    Add,
 }
 
 impl Role {
     /// Message `n` of a burst is `payload(n, len)`.
     pub const BURST: u64 = 100;
 
+    pub const EXPOSED: Place = Place { key: 7, address: 0 };
+
+    /// Adds 1 to `owner`'s counter `count` times, some at once, and returns the values fetched.
+    pub fn add(endpoint: &Endpoint, owner: Peer, count: usize) -> Vec<u8> {
+        let one = 1u64.to_ne_bytes();
+        let start = |_| {
+            endpoint.start_atomic(owner, Self::EXPOSED, Atomic::new(AtomicOp::Sum, Datatype::U64, &one), vec![0; 8])
+        };
+        let batches = (0..count / 200).flat_map(|_| (0..200).map(start).collect::<Vec<_>>());
+        batches.map(Request::wait).flat_map(|(result, fetched)| result.map(|()| fetched).unwrap()).collect()
+    }
+
     pub(super) fn named(name: &str) -> Self {
-        let all =
-            [Self::Idle, Self::Echo, Self::Sink, Self::Source, Self::BurstThenCompute, Self::BurstThenExit, Self::Fork];
+        let all = [
+            Self::Idle,
+            Self::Echo,
+            Self::Sink,
+            Self::Source,
+            Self::BurstThenCompute,
+            Self::BurstThenExit,
+            Self::Fork,
+            Self::ExposeThenSpin,
+            Self::Add,
+        ];
         all.into_iter().find(|role| format!("{role:?}") == name).unwrap()
     }
 
@@ -48,6 +73,15 @@ impl Role {
         let burst = || (0..Self::BURST).for_each(|n| endpoint.send(test, tags::DATA, &payload(n, len)).unwrap());
         match self {
             Self::Idle => {}
+            Self::ExposeThenSpin => {
+                mem::forget(endpoint.register(buffer, RegionOptions::default().with_key(Self::EXPOSED.key)).unwrap());
+                thread::spawn(|| {
+                    loop {
+                        hint::spin_loop()
+                    }
+                });
+            }
+            Self::Add => endpoint.send(test, tags::DATA, &Self::add(&endpoint, test, len)).unwrap(),
             Self::Echo => loop {
                 let status = endpoint.recv(tags::DATA, &mut buffer).unwrap();
                 endpoint.send(test, tags::DATA, &buffer[..status.len]).unwrap();
