@@ -121,6 +121,45 @@ impl IaAddress {
         Self::new(LinkKind::ALL, UNKNOWN_HOST, [ip])
     }
 
+    /// The same adapter, for a service point that listens at `ip` alone.
+    #[must_use]
+    pub fn narrowed_to(&self, ip: IpAddr) -> Self {
+        let station = self.station().filter(|_| ip.is_ipv4());
+        Self { links: self.links | ONE_INTERFACE, host: self.host, locators: Self::pack(station, [ip]) }
+    }
+
+    /// The same adapter, to be reached over any link but verbs.
+    #[must_use]
+    pub fn without_verbs(&self) -> Self {
+        let verbs = LinkKind::ALL.iter().find(|link| link.is_verbs()).map_or(0, |link| link.bit());
+        Self { links: self.links & !verbs, ..self.clone() }
+    }
+
+    /// Recognises a `peer` that was made [`from_ip`](Self::from_ip) of this host, so that shm reaches it.
+    #[must_use]
+    pub fn locate(&self, peer: &Self) -> Self {
+        let is_here = |ip: &IpAddr| {
+            let of_an_interface = || if_addrs::get_if_addrs().is_ok_and(|all| all.iter().any(|one| one.ip() == *ip));
+            ip.is_loopback() || ip.is_unspecified() || self.ips().any(|own| own == *ip) || of_an_interface()
+        };
+        match peer.ips().next().filter(|_| peer.host == UNKNOWN_HOST).filter(is_here) {
+            Some(ip) => {
+                let links = peer.links | self.links & MANAGER_BITS | u8::from(!ip.is_unspecified()) * ONE_INTERFACE;
+                Self { links, host: self.host, locators: peer.locators }
+            }
+            None => peer.clone(),
+        }
+    }
+
+    /// Whether both are on one host: by its identity, or if one was made from an IP address, by that.
+    pub fn shares_host_with(&self, other: &Self) -> bool {
+        if self.host == UNKNOWN_HOST || other.host == UNKNOWN_HOST {
+            self.ips().any(|ip| other.ips().any(|theirs| theirs == ip))
+        } else {
+            self.host == other.host
+        }
+    }
+
     /// The address, to hand to a peer.
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
         let mut bytes = [self.links; Self::LEN];
@@ -143,7 +182,8 @@ impl IaAddress {
         self.links & link.bit() != 0
     }
 
-    pub(crate) fn ips(&self) -> impl Iterator<Item = IpAddr> {
+    /// Its IP addresses, best first.
+    pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
         let mut rest = self.split_station().map_or(&self.locators[..], |(_, rest)| rest);
         std::iter::from_fn(move || {
             let (ip, after) = match rest {

@@ -16,6 +16,13 @@ impl Secret {
         Ok(Self(bytes))
     }
 
+    /// The secret that all who know `key` arrive at.
+    pub fn from_key(key: &[u8]) -> Self {
+        let mut bytes = [0; 16];
+        blake3::Hasher::new_derive_key("hawser shared key").update(key).finalize_xof().fill(&mut bytes);
+        Self(bytes)
+    }
+
     /// The secret that [`to_bytes`](Self::to_bytes) gave.
     pub fn from_bytes(bytes: [u8; 16]) -> Self {
         Self(bytes)

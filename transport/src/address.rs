@@ -1,6 +1,7 @@
 //! The address of an endpoint.
 
 use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use dapl_core::engine::Target;
 use dapl_core::{IaAddress, Secret};
@@ -10,16 +11,27 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 use crate::Error;
 
 const VERSION: u8 = 1;
+/// Shares the version's byte.
+const WELL_KNOWN: u8 = 0x80;
 
 /// Where an endpoint is, and the secret that lets its holder connect. Give it only to members of the job.
+///
+/// A [well-known](Self::well_known) address names a place instead, and whichever endpoint listens there.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
-    adapter: IaAddress,
-    port: u16,
+    place: Place,
     secret: Secret,
+    is_well_known: bool,
 }
 
-/// The public name of an endpoint, which follows from its secret.
+/// Where an endpoint listens.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Place {
+    pub adapter: IaAddress,
+    pub port: u16,
+}
+
+/// The public name of an endpoint. It follows from its secret, or at a well-known address is drawn when it opens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Identity(pub u128);
 
@@ -37,13 +49,35 @@ impl Address {
     pub const LEN: usize = 56;
 
     pub(crate) fn new(adapter: IaAddress, port: u16, secret: Secret) -> Self {
-        Self { adapter, port, secret }
+        Self { place: Place { adapter, port }, secret, is_well_known: false }
+    }
+
+    /// The address of whichever endpoint is [opened at](crate::Endpoint::open_at) an IP address and port.
+    ///
+    /// It has no secret, so anyone who can reach the port can connect, unless both sides [have a key](Self::with_key).
+    pub fn well_known(at: SocketAddr) -> Self {
+        let place = Place { adapter: IaAddress::from_ip(at.ip().to_canonical()), port: at.port() };
+        Self { place, secret: Secret::from_key(&[]), is_well_known: true }
+    }
+
+    /// A well-known address with a shared key in place of a secret. An empty key is none, and any other address stays
+    /// as it is. A listener's answer lets a stranger test guesses at the key, so make it long and random.
+    #[must_use]
+    pub fn with_key(self, key: &[u8]) -> Self {
+        if self.is_well_known { Self { secret: Secret::from_key(key), ..self } } else { self }
+    }
+
+    /// The best IP address and the port of a well-known address.
+    pub fn socket_addr(&self) -> Option<SocketAddr> {
+        let ip = self.place.adapter.ips().next().unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+        self.is_well_known.then_some(SocketAddr::new(ip, self.place.port))
     }
 
     /// The address, to hand to peers.
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
-        let (secret, adapter) = (self.secret.to_bytes(), self.adapter.to_bytes());
-        transmute!(Layout { version: VERSION, port: self.port.into(), secret, adapter })
+        let (secret, adapter) = (self.secret.to_bytes(), self.place.adapter.to_bytes());
+        let version = if self.is_well_known { VERSION | WELL_KNOWN } else { VERSION };
+        transmute!(Layout { version, port: self.place.port.into(), secret, adapter })
     }
 
     /// The address that [`to_bytes`](Self::to_bytes) gave.
@@ -51,31 +85,62 @@ impl Address {
         let Ok(Layout { version, port, secret, adapter }) = Layout::read_from_bytes(bytes) else {
             return Err(Error::BadAddress(format!("it has {} bytes, not {}", bytes.len(), Self::LEN)));
         };
+        let (version, is_well_known) = (version & !WELL_KNOWN, version & WELL_KNOWN != 0);
         if version != VERSION {
             let why = format!("its version is {version}, not {VERSION}; every rank must use one release of Hawser");
             return Err(Error::BadAddress(why));
         }
         let adapter = IaAddress::from_bytes(&adapter).map_err(|_| Error::BadAddress("it names no link".into()))?;
-        Ok(Self::new(adapter, port.get(), Secret::from_bytes(secret)))
+        Ok(Self { is_well_known, ..Self::new(adapter, port.get(), Secret::from_bytes(secret)) })
     }
 
-    pub(crate) fn identity(&self) -> Identity {
-        Identity(self.secret.fingerprint())
+    /// Unknown for a well-known address.
+    pub(crate) fn identity(&self) -> Option<Identity> {
+        (!self.is_well_known).then(|| Identity::of(self.secret))
     }
 
-    pub(crate) fn adapter(&self) -> &IaAddress {
-        &self.adapter
+    pub(crate) fn place(&self) -> &Place {
+        &self.place
+    }
+
+    pub(crate) fn moved_to(&self, place: Place) -> Self {
+        Self { place, ..*self }
     }
 
     pub(crate) fn target(&self) -> Target {
-        Target { address: self.adapter.clone(), qualifier: self.port, secret: Some(self.secret) }
+        Target { address: self.place.adapter.clone(), qualifier: self.place.port, secret: Some(self.secret) }
+    }
+}
+
+impl Place {
+    /// Whether one listener is at both.
+    pub fn is(&self, other: &Self) -> bool {
+        self.port == other.port && self.adapter.shares_host_with(&other.adapter)
+    }
+}
+
+impl Identity {
+    /// That of the endpoint at a well-known address, until it has been met.
+    pub const UNKNOWN: Self = Self(0);
+
+    pub fn of(secret: Secret) -> Self {
+        Self(secret.fingerprint())
     }
 }
 
 /// Shows the endpoint's public name and its place, never the secret.
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}@{}:{}", self.identity(), self.adapter, self.port)
+        match self.identity() {
+            Some(identity) => write!(f, "{identity}@{}", self.place),
+            None => self.place.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.adapter, self.port)
     }
 }
 

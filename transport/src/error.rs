@@ -11,6 +11,9 @@ pub enum Error {
     /// The peer that the operation needed has failed.
     #[error(transparent)]
     Peer(Arc<PeerFailure>),
+    /// Of the peers that were to be connected at once, these were not.
+    #[error("{}", describe_unconnected(.0))]
+    Unconnected(Arc<[Arc<PeerFailure>]>),
     /// The message was longer than the buffer, which holds its start.
     #[error("a message of {message_len} bytes was cut to fit a buffer of {buffer_len}")]
     Truncated {
@@ -62,6 +65,20 @@ pub enum Error {
     Core(Arc<dapl_core::Error>),
 }
 
+impl Error {
+    /// Whether an endpoint could not be opened because something on this host listens at its port.
+    pub fn is_address_in_use(&self) -> bool {
+        matches!(self, Self::Core(error) if matches!(**error, dapl_core::Error::QualifierInUse(_)))
+    }
+}
+
+fn describe_unconnected(failures: &[Arc<PeerFailure>]) -> String {
+    const SHOWN: usize = 8;
+    let mut parts: Vec<_> = failures.iter().take(SHOWN).map(ToString::to_string).collect();
+    parts.extend((failures.len() > SHOWN).then(|| format!("and {} more", failures.len() - SHOWN)));
+    format!("{} of the peers did not connect: {}", failures.len(), parts.join("; "))
+}
+
 /// What happened to a peer.
 #[derive(Debug, thiserror::Error)]
 #[error("peer {name} {}: {cause}", kind.predicate())]
@@ -75,7 +92,7 @@ pub struct PeerFailure {
     pub(crate) cause: String,
 }
 
-/// The ways in which a peer fails. All but `Broken` are for good.
+/// The ways in which a peer fails. All but `Broken` are for good, unless its address is a well-known one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FailureKind {

@@ -22,3 +22,6 @@ pub const PEER_WINDOW: usize = 2 << 20;
 
 /// How long closing an endpoint waits for its peers to take what was sent, and closing a region for them to leave it.
 pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A deadline for connecting to all peers that outlasts the attempts at any one, so that each failure has its cause.
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);

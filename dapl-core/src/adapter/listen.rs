@@ -1,6 +1,7 @@
 //! Public service points.
 
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::manager::Attempt;
@@ -23,6 +24,12 @@ pub(super) struct ServicePoint {
     complained: bool,
 }
 
+#[derive(Clone, Copy)]
+struct Binding {
+    ip: Option<IpAddr>,
+    exclusive: bool,
+}
+
 impl Adapter {
     /// Listens on every link, at `qualifier` or a free one, which it returns. On tcp the qualifier is the port.
     ///
@@ -33,13 +40,35 @@ impl Adapter {
         secret: Option<Secret>,
         context: u64,
     ) -> Result<(PspId, u16), Error> {
+        self.listen_as(Binding { ip: self.address.sole_ip(), exclusive: false }, qualifier, secret, context)
+    }
+
+    /// As [`listen`](Self::listen), at `ip` alone if there is one. Whatever the links and the IP addresses, only one
+    /// such service point on a host can have a qualifier.
+    pub fn listen_at(
+        &mut self,
+        ip: Option<IpAddr>,
+        qualifier: Option<u16>,
+        secret: Option<Secret>,
+        context: u64,
+    ) -> Result<(PspId, u16), Error> {
+        self.listen_as(Binding { ip: ip.or(self.address.sole_ip()), exclusive: true }, qualifier, secret, context)
+    }
+
+    fn listen_as(
+        &mut self,
+        binding: Binding,
+        qualifier: Option<u16>,
+        secret: Option<Secret>,
+        context: u64,
+    ) -> Result<(PspId, u16), Error> {
         if qualifier == Some(0) {
             return Err(Error::InvalidParameter("a connection qualifier is from 1 to 65535".into()));
         }
         let in_use = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
         let mut draws = 1;
         loop {
-            match (self.try_listen(qualifier.unwrap_or(0), secret, context), qualifier) {
+            match (self.try_listen(binding, qualifier.unwrap_or(0), secret, context), qualifier) {
                 (Err(error), Some(qualifier)) if in_use(&error) => return Err(Error::QualifierInUse(qualifier)),
                 (Err(error), None) if in_use(&error) && draws < DRAWS => draws += 1,
                 (bound, _) => return bound.map_err(Error::system("listen for connections")),
@@ -47,8 +76,14 @@ impl Adapter {
         }
     }
 
-    fn try_listen(&mut self, qualifier: u16, secret: Option<Secret>, context: u64) -> io::Result<(PspId, u16)> {
-        let (listeners, qualifier) = self.bind(qualifier)?;
+    fn try_listen(
+        &mut self,
+        binding: Binding,
+        qualifier: u16,
+        secret: Option<Secret>,
+        context: u64,
+    ) -> io::Result<(PspId, u16)> {
+        let (listeners, qualifier) = self.bind(binding, qualifier)?;
         let psp = self.service_points.insert(ServicePoint { context, qualifier, secret, listeners, complained: false });
         let listening = self.watch_listeners(psp, true).map(|()| qualifier);
         #[cfg(feature = "verbs")]
@@ -88,11 +123,17 @@ impl Adapter {
     }
 
     /// The network goes first, since the kernel picks a free port and the Unix socket can follow it.
-    fn bind(&self, mut qualifier: u16) -> io::Result<(Vec<(LinkKind, Socket)>, u16)> {
+    fn bind(
+        &self,
+        Binding { ip, exclusive }: Binding,
+        mut qualifier: u16,
+    ) -> io::Result<(Vec<(LinkKind, Socket)>, u16)> {
         let mut listeners = Vec::new();
-        for link in [false, true].into_iter().filter_map(|local| self.links_behind(local).next()) {
+        // The Unix socket's name is what keeps others on the host from the qualifier.
+        let claim = (exclusive && self.commons.net.is_real()).then_some(LinkKind::Shm);
+        for link in self.links_behind(false).next().into_iter().chain(self.links_behind(true).next().or(claim)) {
             let socket;
-            (socket, qualifier) = self.commons.net.listen(link, self.address.sole_ip(), qualifier)?;
+            (socket, qualifier) = self.commons.net.listen(link, ip, qualifier)?;
             listeners.push((link, socket));
         }
         if let Some(ucm) = &self.ucm {

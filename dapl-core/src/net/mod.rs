@@ -78,6 +78,10 @@ impl Net {
         either!(self, net => net.now())
     }
 
+    pub fn is_real(&self) -> bool {
+        matches!(self, Self::Os(_))
+    }
+
     pub fn secret(&self) -> Result<Secret, Error> {
         either!(self, net => net.secret())
     }

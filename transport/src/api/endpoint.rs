@@ -45,7 +45,13 @@ impl Endpoint {
 
     /// Opens an endpoint without reading the environment. Logs go to the program's own `tracing` subscriber.
     pub fn with_settings(settings: &Settings) -> Result<Self, Error> {
-        Self::within(Domain::open(settings, Slots::default())?)
+        Self::within(Domain::open(settings, Slots::default())?, None)
+    }
+
+    /// Opens an endpoint at a [well-known](Address::well_known) address, with that address's key. An unspecified IP
+    /// address stands for every interface, and port 0 for any free port.
+    pub fn open_at(settings: &Settings, at: &Address) -> Result<Self, Error> {
+        Self::within(Domain::open(settings, Slots::default())?, Some(at))
     }
 
     /// Opens an endpoint on a simulated network. It has no helper thread: use requests, call
@@ -53,11 +59,14 @@ impl Endpoint {
     /// it does not wait.
     #[cfg(feature = "sim")]
     pub fn simulated(network: &crate::sim::Network) -> Result<Self, Error> {
-        Self::within(Domain::simulated(network, Slots::default()))
+        Self::within(Domain::simulated(network, Slots::default()), None)
     }
 
-    fn within(domain: Domain<Slots>) -> Result<Self, Error> {
-        let id = domain.with(|access| access.open_endpoint())?;
+    fn within(domain: Domain<Slots>, at: Option<&Address>) -> Result<Self, Error> {
+        let id = domain.with(|access| match at {
+            Some(at) => access.open_endpoint_at(at),
+            None => access.open_endpoint(),
+        })?;
         let address = domain.with(|access| access.address(id))?;
         Ok(Self { domain, id, address })
     }

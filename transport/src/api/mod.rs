@@ -6,6 +6,7 @@ mod endpoint;
 mod multi_recv;
 mod one_sided;
 mod operation;
+mod peers;
 mod region;
 mod request;
 mod slots;

@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::sync::Arc;
 use std::task::Waker;
 
 use slab::Slab;
 
+use super::peers::Failures;
 use super::region::Tallies;
-use crate::raw::{Sink, Visit};
-use crate::{Error, Status};
+use crate::raw::{EndpointId, Sink, Visit};
+use crate::{Error, PeerFailure, Status};
 
 /// One completion. Only a message that was received has a status.
 pub(super) type Outcome = Result<Option<Status>, Error>;
@@ -43,6 +45,7 @@ pub(super) struct Slots {
     sleepers: usize,
     due: Vec<Waker>,
     pub tallies: Tallies,
+    pub failures: Failures,
 }
 
 impl Slots {
@@ -143,6 +146,10 @@ impl Sink for Slots {
     #[inline]
     fn take_wakers(&mut self) -> Option<Vec<Waker>> {
         (!self.due.is_empty()).then(|| mem::take(&mut self.due))
+    }
+
+    fn peer_failed(&mut self, _: EndpointId, failure: &Arc<PeerFailure>) {
+        self.failures.push(failure);
     }
 
     fn has_waiters(&self) -> bool {

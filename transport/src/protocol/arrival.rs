@@ -34,7 +34,7 @@ impl<S: Sink> Protocol<S> {
         body.copy_to(&mut buffer);
         drop(buffer);
         self.sink.received(context, Some(&arrival.status(arrival.len, 0)), Ok(()), true);
-        peer.counts.received += 1;
+        peer.count_received(arrival.len);
         if peer.credits.matched(cost(arrival.len)) | (peer.credits.earn(credits) && !peer.backlog.is_empty()) {
             self.note_credits(index as u32);
         }
@@ -53,13 +53,13 @@ impl<S: Sink> Protocol<S> {
             Some((mut buffer, delivery)) if body.is_whole() => {
                 body.copy_to(&mut buffer);
                 self.credit_matched(index, cost(arrival.len));
-                self.count_arrival(index, header.ticket);
+                self.count_arrival(index, arrival.len, header.ticket);
                 self.finish(endpoint, &delivery, Ok(()));
             }
             None if arrival.len <= WHOLE_BODY && body.is_whole() => {
                 let mut bytes = [0; WHOLE_BODY];
                 body.copy_to_slice(&mut bytes);
-                self.count_arrival(index, header.ticket);
+                self.count_arrival(index, arrival.len, header.ticket);
                 self.store(endpoint, Stored { arrival, body: StoredBody::Short(bytes) });
             }
             receive => self.begin_landing(index, arrival, header.ticket, receive, body),
@@ -86,7 +86,7 @@ impl<S: Sink> Protocol<S> {
         let (endpoint, Some(Landing { arrival, ticket, delivery })) = (peer.endpoint, peer.landing.take()) else {
             return;
         };
-        self.count_arrival(index, ticket);
+        self.count_arrival(index, arrival.len, ticket);
         match delivery {
             Some(delivery) => {
                 drop(buffer);
@@ -101,7 +101,7 @@ impl<S: Sink> Protocol<S> {
     #[inline(never)]
     pub(super) fn offer_arrived(&mut self, index: u32, header: Header, body: &Loan<'_>) -> Result<(), DtoError> {
         let offer = Offer::take(body)?;
-        self.count_arrival(index, None);
+        self.count_arrival(index, offer.message_len(), None);
         let peer = &self.peers[index as usize];
         let arrival = Arrival { source: peer.handle, label: header.label, len: offer.message_len() };
         let body = StoredBody::Offered { grant: offer.grant(), generation: peer.generation, ticket: header.ticket };
@@ -110,7 +110,9 @@ impl<S: Sink> Protocol<S> {
     }
 
     pub(super) fn send_to_self(&mut self, index: u32, Message { label, body, report, copied }: Message<S::Context>) {
-        let peer = &self.peers[index as usize];
+        let peer = &mut self.peers[index as usize];
+        peer.count_received(body.len());
+        (peer.counts.sent, peer.bytes_sent) = (peer.counts.received, peer.bytes_received);
         let (endpoint, arrival) = (peer.endpoint, Arrival { source: peer.handle, label, len: body.len() });
         let receive = self.match_receive(endpoint, &arrival);
         let (body, done) = match report {
@@ -160,8 +162,8 @@ impl<S: Sink> Protocol<S> {
 
     /// The whole of a message, or its offer, is here.
     #[inline(always)]
-    fn count_arrival(&mut self, peer: u32, ticket: Option<u32>) {
-        self.peers[peer as usize].counts.received += 1;
+    fn count_arrival(&mut self, peer: u32, len: usize, ticket: Option<u32>) {
+        self.peers[peer as usize].count_received(len);
         if let Some(ticket) = ticket {
             self.chores.push_back(Chore::Ack { peer, ticket });
         }

@@ -6,12 +6,16 @@ mod arrival;
 mod credits;
 mod endpoint;
 mod inbox;
+mod introduction;
+mod mesh;
 mod onesided;
 mod peer;
 mod pool;
 mod receive;
 mod send;
 mod teardown;
+mod watch;
+mod well_known;
 mod wire;
 
 use std::cmp::Reverse;
@@ -45,6 +49,7 @@ pub(crate) struct Protocol<S: Sink> {
     chores: VecDeque<Chore>,
     /// When to connect to these peers, if no connection exists by then.
     dials: BinaryHeap<Reverse<(Duration, u32)>>,
+    meshes: Vec<mesh::Mesh<S::Context>>,
     /// When to look for senders that a waiting receiver is starving.
     stall_check: Option<Duration>,
     /// The polls that have found nothing since that was last done.
@@ -88,6 +93,7 @@ impl<S: Sink> Protocol<S> {
             operations,
             chores,
             dials,
+            meshes: Vec::new(),
             stall_check: None,
             vain_polls: 0,
         }
@@ -187,6 +193,9 @@ impl<S: Sink> Handler for Protocol<S> {
             }
             // An operation that fails ends its connection, and is failed with that event's cause.
             _ => {}
+        }
+        if !self.meshes.is_empty() {
+            self.advance_meshes(adapter);
         }
     }
 

@@ -10,22 +10,29 @@ use dapl_core::engine::{Adapter, Buffer, EpId};
 
 use super::arrival::Landing;
 use super::credits::Credits;
-use super::wire::{Header, Introduction, Kind, Tally};
+use super::introduction::{Introduction, Tally};
+use super::well_known::Lodging;
+use super::wire::{Header, Kind};
 use super::{Message, onesided};
 use crate::address::Identity;
-use crate::{Address, Error, FailureKind, Label, Peer, PeerFailure};
+use crate::{Address, Error, FailureKind, Label, LinkKind, Peer, PeerFailure};
 
 pub(super) struct PeerState<C> {
     pub handle: Peer,
     /// The index of the local endpoint.
     pub endpoint: usize,
     pub tie: Tie,
+    /// That of the latest connection.
+    pub link: Option<LinkKind>,
     pub credits: Credits,
     /// The longest message that goes eagerly on the present connection.
     pub eager_limit: usize,
     pub counts: Counts,
     /// The same for the bodies of offers, which travel later and in the order of their pulls.
     pub pulls: Counts,
+    /// The lengths of those messages, added up.
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
     /// Messages that wait for a connection or for credits.
     pub backlog: VecDeque<Message<C>>,
     /// The credits that the copies in the backlog will cost.
@@ -37,6 +44,8 @@ pub(super) struct PeerState<C> {
     /// Counts connections, since an offer dies with the one it came on.
     pub generation: u32,
     pub dial_at: Option<Duration>,
+    /// How many want its death noticed without traffic.
+    pub watchers: u32,
     pub last_failure: Option<Arc<PeerFailure>>,
     pub name: Name,
 }
@@ -67,12 +76,12 @@ pub(super) struct Counts {
 
 impl Counts {
     pub fn tally(&self) -> Tally {
-        Tally { promised: self.promised.into(), received: self.received.into() }
+        Tally { promised: self.promised, received: self.received }
     }
 
     /// Whether either side lacks something that the other has reported sent.
     pub fn shows_a_gap(&self, theirs: &Tally) -> bool {
-        theirs.promised.get() > self.received || self.promised > theirs.received.get()
+        theirs.promised > self.received || self.promised > theirs.received
     }
 }
 
@@ -80,15 +89,18 @@ pub(super) struct Name {
     pub identity: Identity,
     /// Unknown for a peer that has connected but is not inserted.
     pub address: Option<Box<Address>>,
+    /// Present if its address is a well-known one.
+    pub lodging: Option<Box<Lodging>>,
     /// Empty until the first connection.
     pub process: Box<str>,
 }
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.address {
-            Some(address) => address.fmt(f)?,
-            None => self.identity.fmt(f)?,
+        match (&self.address, &self.lodging) {
+            (Some(address), _) => address.fmt(f)?,
+            (None, Some(lodging)) => lodging.place.fmt(f)?,
+            (None, None) => self.identity.fmt(f)?,
         }
         if self.process.is_empty() { Ok(()) } else { write!(f, " ({})", self.process) }
     }
@@ -109,10 +121,13 @@ impl<C> PeerState<C> {
             handle,
             endpoint,
             tie,
+            link: None,
             credits: Credits::FRESH,
             eager_limit: 0,
             counts: Counts::default(),
             pulls: Counts::default(),
+            bytes_sent: 0,
+            bytes_received: 0,
             backlog: VecDeque::new(),
             backlog_cost: 0,
             operations: 0,
@@ -120,14 +135,21 @@ impl<C> PeerState<C> {
             one_sided: None,
             generation: 0,
             dial_at: None,
+            watchers: 0,
             last_failure: None,
-            name: Name { identity, address: None, process: Box::default() },
+            name: Name { identity, address: None, lodging: None, process: Box::default() },
         }
     }
 
     #[inline(always)]
     pub fn open_ep(&self) -> Option<EpId> {
         if let Tie::Open(ep) = self.tie { Some(ep) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn count_received(&mut self, len: usize) {
+        self.counts.received += 1;
+        self.bytes_received = self.bytes_received.wrapping_add(len as u64);
     }
 
     /// As `open_ep`, for work that would rather wait than fail: the news of a connection's end may still be on its way.
@@ -144,13 +166,18 @@ impl<C> PeerState<C> {
         }
     }
 
+    /// Whether its latest failure, if any, was only that of a connection.
+    pub fn has_broken(&self) -> bool {
+        self.last_failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Broken)
+    }
+
     pub fn shows_a_gap(&self, theirs: &Introduction) -> bool {
-        self.counts.shows_a_gap(&theirs.messages()) || self.pulls.shows_a_gap(&theirs.pulls())
+        self.counts.shows_a_gap(&theirs.messages) || self.pulls.shows_a_gap(&theirs.pulls)
     }
 
     /// Has a new connection carry on from what the peer has received.
     pub fn resume_counts(&mut self, theirs: &Introduction) {
-        (self.counts.sent, self.pulls.sent) = (theirs.messages().received.get(), theirs.pulls().received.get());
+        (self.counts.sent, self.pulls.sent) = (theirs.messages.received, theirs.pulls.received);
     }
 
     pub fn begin_draining(&mut self) {

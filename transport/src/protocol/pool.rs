@@ -8,13 +8,12 @@ use dapl_core::{ConnectionEvent, LinkKind};
 
 use super::Protocol;
 use super::credits::Credits;
+use super::introduction::{Introduction, Refusal};
 use super::peer::Tie;
-use super::wire::{Introduction, Kind, Refusal};
+use super::wire::Kind;
 use crate::FailureKind;
 use crate::raw::Sink;
 
-/// How long a receive from a named peer waits before it connects, so as to notice that peer's death.
-const WATCH_AFTER: Duration = Duration::from_secs(1);
 /// How long a requester that was turned away as a duplicate waits for the other connection.
 const REDIAL_AFTER: Duration = Duration::from_millis(20);
 const LOST: &str = "a broken connection lost messages that had been reported sent";
@@ -32,7 +31,7 @@ pub(super) fn eager_limit(link: Option<LinkKind>) -> usize {
 impl<S: Sink> Protocol<S> {
     /// Connects to an idle peer.
     pub(super) fn dial(&mut self, adapter: &mut Adapter, index: u32) {
-        let mut introduction = self.introduction(index);
+        let introduction = self.introduction(index);
         let peer = &mut self.peers[index as usize];
         let Some(address) = &peer.name.address else {
             let failure = peer.last_failure.clone();
@@ -40,22 +39,16 @@ impl<S: Sink> Protocol<S> {
                 failure.unwrap_or_else(|| peer.failure(FailureKind::Broken, "its address is not inserted here"));
             return self.tear_down(adapter, index, failure);
         };
-        let target = address.target();
+        let mut target = address.target();
+        if introduction.tenancy.is_some() && adapter.request_room(&target) < Introduction::WITH_TENANCY {
+            target.address = target.address.without_verbs();
+        }
+        let mut introduction = introduction.encode();
         introduction.truncate(adapter.request_room(&target));
         let ep = adapter.create_ep(index.into(), 0);
-        peer.tie = Tie::Dialing(ep);
+        (peer.tie, peer.dial_at) = (Tie::Dialing(ep), None);
         if let Err(error) = adapter.connect(ep, target, &introduction, None) {
             self.fail(adapter, index, FailureKind::Unreachable, error.to_string());
-        }
-    }
-
-    /// Sees to it that the death of a peer with no connection is noticed, since a receive names it.
-    #[cold]
-    pub(super) fn watch(&mut self, adapter: &mut Adapter, index: u32) {
-        let peer = &self.peers[index as usize];
-        if peer.dial_at.is_none() {
-            let suspect = peer.last_failure.is_some();
-            if suspect { self.dial(adapter, index) } else { self.dial_after(adapter, index, WATCH_AFTER) }
         }
     }
 
@@ -82,18 +75,22 @@ impl<S: Sink> Protocol<S> {
     }
 
     pub(super) fn answer(&mut self, adapter: &mut Adapter, endpoint: usize, cr: CrId, private_data: &[u8]) {
-        let Some((theirs, process)) = Introduction::decode(private_data) else { return adapter.refuse(cr) };
-        let index = self.peer_named(endpoint, theirs.identity());
-        if !process.is_empty() {
-            self.peers[index as usize].name.process = process;
-        }
+        let Some(theirs) = Introduction::decode(private_data) else { return adapter.refuse(cr) };
+        let local = &self.endpoints[endpoint];
+        let theirs = theirs.read_by(local.identity);
+        let index = match theirs.place() {
+            Some(place) if !local.peers.contains_key(&theirs.identity) && theirs.identity != local.identity => {
+                self.peer_at(endpoint, place)
+            }
+            _ => self.peer_named(endpoint, theirs.identity),
+        };
         let answered = match self.admit(adapter, index, &theirs) {
             Ok(()) => {
                 let ep = adapter.create_ep(index.into(), 0);
                 self.peers[index as usize].tie = Tie::Accepting(ep);
-                adapter.accept(cr, ep, &self.introduction(index))
+                adapter.accept(cr, ep, &self.introduction(index).encode())
             }
-            Err(refusal) => adapter.reject(cr, &[refusal as u8]),
+            Err(refusal) => adapter.reject(cr, &refusal.encode()),
         };
         // The device may have no queue pair left.
         if let Err(error) = answered {
@@ -103,36 +100,42 @@ impl<S: Sink> Protocol<S> {
     }
 
     fn admit(&mut self, adapter: &mut Adapter, index: u32, theirs: &Introduction) -> Result<(), Refusal> {
+        let peer = &self.peers[index as usize];
+        if peer.name.identity != theirs.identity
+            && matches!(peer.tie, Tie::Accepting(_) | Tie::Open(_) | Tie::Draining(_))
+        {
+            self.fail(adapter, index, FailureKind::Broken, "another endpoint has taken its address");
+        }
         let peer = &mut self.peers[index as usize];
+        let me = self.endpoints[peer.endpoint].identity;
         match &peer.tie {
             Tie::Idle => {}
             // When both dial at once, the request of the lower identity stands.
-            &Tie::Dialing(ep) if theirs.identity() < self.endpoints[peer.endpoint].identity => adapter.free_ep(ep),
+            &Tie::Dialing(ep) if theirs.identity < me => adapter.free_ep(ep),
             Tie::Failed(failure) if failure.kind == FailureKind::MessagesLost => return Err(Refusal::MessagesLost),
             Tie::Failed(_) | Tie::Myself => return Err(Refusal::GivenUp),
             Tie::Dialing(_) | Tie::Accepting(_) | Tie::Open(_) | Tie::Draining(_) => {
                 // If the peer has lost a connection that looks open from here, using it will show that.
                 peer.signal(adapter, Kind::Credits, None);
-                return Err(Refusal::Duplicate);
+                return Err(Refusal::Duplicate(me));
             }
         }
-        if peer.shows_a_gap(theirs) {
-            self.fail(adapter, index, FailureKind::MessagesLost, LOST);
-            return Err(Refusal::MessagesLost);
-        }
-        peer.resume_counts(theirs);
-        Ok(())
+        self.hear(adapter, index, theirs)
     }
 
     pub(super) fn connection_changed(&mut self, adapter: &mut Adapter, index: u32, event: ConnectionEvent) {
         let (kind, cause) = match event {
             ConnectionEvent::Established(private_data) => return self.established(adapter, index, &private_data),
             ConnectionEvent::PeerRejected(private_data) => match Refusal::decode(&private_data) {
-                Refusal::Duplicate => return self.start_over(adapter, index),
+                Refusal::Duplicate(listener) if self.fail_if_alias(adapter, index, listener) => return,
+                Refusal::Duplicate(_) => return self.start_over(adapter, index),
                 Refusal::MessagesLost => (FailureKind::MessagesLost, LOST.into()),
                 Refusal::GivenUp => (FailureKind::Unreachable, "it has given this endpoint up".into()),
             },
             ConnectionEvent::AcceptCompletionError => return self.start_over(adapter, index),
+            ConnectionEvent::NonPeerRejected(_) if self.awaits_listener(adapter.now(), index) => {
+                return self.start_over(adapter, index);
+            }
             ConnectionEvent::NonPeerRejected(why) | ConnectionEvent::Unreachable(why) => {
                 (FailureKind::Unreachable, why)
             }
@@ -156,20 +159,20 @@ impl<S: Sink> Protocol<S> {
     }
 
     fn established(&mut self, adapter: &mut Adapter, index: u32, private_data: &[u8]) {
-        let peer = &mut self.peers[index as usize];
-        let Some(ep) = peer.tie.ep() else { return };
-        if let Some((theirs, process)) = Introduction::decode(private_data) {
-            if peer.shows_a_gap(&theirs) {
-                return self.fail(adapter, index, FailureKind::MessagesLost, LOST);
-            }
-            peer.resume_counts(&theirs);
-            peer.name.process = process;
+        let peer = &self.peers[index as usize];
+        let (Some(ep), me) = (peer.tie.ep(), self.endpoints[peer.endpoint].identity) else { return };
+        if let Some(theirs) = Introduction::decode(private_data).map(|theirs| theirs.read_by(me))
+            && (self.fail_if_alias(adapter, index, theirs.identity) || self.hear(adapter, index, &theirs).is_err())
+        {
+            return;
         }
+        let peer = &mut self.peers[index as usize];
         let link = adapter.ep_link(ep);
         (peer.tie, peer.credits, peer.eager_limit, peer.dial_at) =
             (Tie::Open(ep), Credits::FRESH, eager_limit(link), None);
         if let Some(link) = link {
-            let why = || adapter.explain_link(link, peer.name.address.as_ref().map(|address| address.adapter()));
+            peer.link = Some(link);
+            let why = || adapter.explain_link(link, peer.name.address.as_ref().map(|address| &address.place().adapter));
             tracing::info!(
                 "{}: peer {} is carried by {link}: {}",
                 self.endpoints[peer.endpoint].process,
@@ -180,10 +183,31 @@ impl<S: Sink> Protocol<S> {
         self.send_backlog(adapter, index);
     }
 
-    fn introduction(&self, index: u32) -> Vec<u8> {
+    fn introduction(&self, index: u32) -> Introduction {
         let peer = &self.peers[index as usize];
         let endpoint = &self.endpoints[peer.endpoint];
-        Introduction::encode(endpoint.identity, peer.counts.tally(), peer.pulls.tally(), &endpoint.process)
+        Introduction {
+            identity: endpoint.identity,
+            messages: peer.counts.tally(),
+            pulls: peer.pulls.tally(),
+            tenancy: self.tenancy(index),
+            process: endpoint.process.as_str().into(),
+        }
+    }
+
+    /// Takes a peer's introduction in, or fails the peer for the gap that it shows.
+    fn hear(&mut self, adapter: &mut Adapter, index: u32, theirs: &Introduction) -> Result<(), Refusal> {
+        self.meet(index, theirs.identity, theirs.place());
+        let peer = &mut self.peers[index as usize];
+        if !theirs.process.is_empty() {
+            peer.name.process = theirs.process.clone();
+        }
+        if peer.shows_a_gap(theirs) {
+            self.fail(adapter, index, FailureKind::MessagesLost, LOST);
+            return Err(Refusal::MessagesLost);
+        }
+        peer.resume_counts(theirs);
+        Ok(())
     }
 
     /// Asks the peer for memory that it never granted.

@@ -1,12 +1,9 @@
 //! Receives, as the caller posts them.
 
-use std::sync::Arc;
-
 use dapl_core::engine::{Adapter, Buffer};
 
 use super::Protocol;
 use super::inbox::{Receive, Shelf, Taken, pattern};
-use super::peer::Tie;
 use crate::matching::{Key, Pattern};
 use crate::raw::{Claim, EndpointId, Sink};
 use crate::{Error, Peer, Selector, Status};
@@ -118,15 +115,12 @@ impl<S: Sink> Protocol<S> {
     /// The caller waits for a message: makes sure of learning if the peer that it names can never send one.
     #[inline(always)]
     fn expect(&mut self, adapter: &mut Adapter, source: Option<Peer>) -> Result<(), Error> {
-        let Some(source) = source else { return Ok(()) };
-        let peer = &self.peers[source.index as usize];
-        match (&peer.tie, &peer.last_failure) {
-            (Tie::Failed(failure), _) => return Err(Error::Peer(Arc::clone(failure))),
-            (Tie::Idle, Some(failure)) if peer.name.address.is_none() => return Err(Error::Peer(Arc::clone(failure))),
-            (Tie::Idle, _) => self.watch(adapter, source.index),
-            _ => {}
+        match source {
+            Some(source) if self.peers[source.index as usize].open_ep().is_none() => {
+                self.look_after(adapter, source.index)
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     #[inline]

@@ -52,6 +52,7 @@ impl<C> PeerState<C> {
     fn inject(&mut self, adapter: &mut Adapter, ep: EpId, label: Label, body: &Buffer) {
         adapter.inject(ep, self.stamp(Kind::Eager, label, body.len(), None).encode(), body);
         self.counts.promised = self.counts.sent;
+        self.bytes_sent += body.len() as u64;
     }
 }
 
@@ -69,6 +70,7 @@ impl<S: Sink> Protocol<S> {
         if sent {
             peer.credits.spend(cost(body.len()));
             peer.counts.sent += 1;
+            peer.bytes_sent += body.len() as u64;
             peer.counts.promised = peer.counts.sent;
         }
         sent
@@ -184,6 +186,7 @@ impl<S: Sink> Protocol<S> {
         (completion, context): (Completion, S::Context),
     ) {
         let peer = &mut self.peers[index as usize];
+        peer.bytes_sent = peer.bytes_sent.wrapping_add(body.len() as u64);
         let cookie = self.operations.vacant_key();
         let awaits_ack = completion != Completion::Buffered;
         let ticket = awaits_ack.then_some(cookie as u32);
@@ -247,7 +250,7 @@ impl<S: Sink> Protocol<S> {
 }
 
 impl<C> Message<C> {
-    fn backlog_cost(&self) -> u32 {
+    pub fn backlog_cost(&self) -> u32 {
         if self.copied { cost(self.body.len()) } else { 0 }
     }
 }

@@ -36,13 +36,25 @@ impl<S: Sink> Protocol<S> {
         peer.last_failure = Some(Arc::clone(&failure));
         // What is left of the backlog was injected, so it counts as sent: it goes on the next connection, if any.
         let owes = !peer.backlog.is_empty();
-        if failure.kind != FailureKind::Broken || (owes && peer.name.address.is_none()) {
-            (peer.tie, peer.backlog, peer.backlog_cost) = (Tie::Failed(failure), Default::default(), 0);
-        } else if owes {
+        let can_redial = peer.name.address.is_some();
+        if failure.kind != FailureKind::Broken || (owes && !can_redial) {
+            (peer.backlog, peer.backlog_cost) = Default::default();
+            if peer.name.lodging.is_none() {
+                peer.tie = Tie::Failed(Arc::clone(&failure));
+            } else if owes {
+                // Another endpoint may come to its address, but this one must never carry on past the gap.
+                peer.counts.promised = u64::MAX;
+            }
+        }
+        if let Some(lodging) = &mut peer.name.lodging {
+            (lodging.leftovers, lodging.patient_until) = (peer.backlog.len(), None);
+        }
+        let id = EndpointId { index: peer.endpoint as u32, serial: peer.handle.serial };
+        if failure.kind == FailureKind::Broken && can_redial && (owes || peer.watchers > 0) {
             self.dial_after(adapter, index, Duration::ZERO);
         }
-        let endpoint = self.peers[index as usize].endpoint;
-        self.fail_receives(endpoint, &error, |pattern| pattern.source == Some(index));
+        self.fail_receives(id.index as usize, &error, |pattern| pattern.source == Some(index));
+        self.sink.peer_failed(id, &failure);
     }
 
     /// Frees a peer's connection, and fails the transfers that needed it.
@@ -77,6 +89,7 @@ impl<S: Sink> Protocol<S> {
             return true;
         }
         self.fail_receives(id.index as usize, &Error::Closed, |_| true);
+        self.cancel_meshes(id.index as usize);
         self.do_chores(adapter);
         self.peers_of(id).into_iter().filter(|index| !self.drain_peer(adapter, *index as u32)).count() == 0
     }
@@ -88,7 +101,7 @@ impl<S: Sink> Protocol<S> {
     fn drain_peer(&mut self, adapter: &mut Adapter, index: u32) -> bool {
         let peer = &mut self.peers[index as usize];
         // Only a new connection can tell whether a broken one lost what was reported sent.
-        let in_doubt = peer.last_failure.is_some() && peer.counts.promised > 0 && peer.name.address.is_some();
+        let in_doubt = peer.has_broken() && peer.counts.promised > 0 && peer.name.address.is_some();
         let quiet =
             peer.backlog.is_empty() && peer.operations == 0 && peer.landing.is_none() && !peer.has_one_sided_work();
         match peer.tie {
@@ -112,6 +125,7 @@ impl<S: Sink> Protocol<S> {
     /// Frees an endpoint at once, failing whatever is unfinished.
     pub fn free_endpoint(&mut self, adapter: &mut Adapter, id: EndpointId) -> Result<(), Error> {
         adapter.unlisten(self.endpoint(id)?.psp);
+        self.cancel_meshes(id.index as usize);
         for index in self.peers_of(id) {
             let peer = &self.peers[index];
             if !peer.backlog.is_empty() || peer.operations > 0 || matches!(peer.tie, Tie::Draining(_)) {

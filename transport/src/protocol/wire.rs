@@ -1,14 +1,11 @@
-//! What `transport` puts in a message's head, in an offer's body, and in the private data of a connection.
-
-use std::mem::offset_of;
+//! What `transport` puts in a message's head and in an offer's body.
 
 use dapl_core::DtoError;
 use dapl_core::engine::{Grant, Head, Loan};
-use zerocopy::little_endian::{U64, U128};
+use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Label;
-use crate::address::Identity;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -95,73 +92,6 @@ impl Offer {
 
     pub fn grant(&self) -> Grant {
         self.grant.map(U64::get)
-    }
-}
-
-/// The private data of a request and of an accept. A description of the process follows it, for messages.
-///
-/// A request that has little room ends before `promised`. It then promises nothing, and the requester finds any gap
-/// from the accept.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(super) struct Introduction {
-    identity: U128,
-    /// Of messages, then of pulls.
-    received: [U64; 2],
-    promised: [U64; 2],
-}
-
-/// One side's account of the pair's earlier connections.
-pub(super) struct Tally {
-    /// How many of its own must have arrived, as the last of them was reported sent.
-    pub promised: U64,
-    pub received: U64,
-}
-
-impl Introduction {
-    const MAX_DESCRIPTION: usize = 80;
-
-    pub fn encode(identity: Identity, messages: Tally, pulls: Tally, process: &str) -> Vec<u8> {
-        let (received, promised) = ([messages.received, pulls.received], [messages.promised, pulls.promised]);
-        let fixed = Self { identity: identity.0.into(), received, promised };
-        [fixed.as_bytes(), &process.as_bytes()[..process.len().min(Self::MAX_DESCRIPTION)]].concat()
-    }
-
-    pub fn decode(bytes: &[u8]) -> Option<(Self, Box<str>)> {
-        let mut whole = bytes.to_vec();
-        if bytes.len() == offset_of!(Self, promised) {
-            whole.resize(size_of::<Self>(), 0);
-        }
-        let (fixed, process) = Self::read_from_prefix(&whole).ok()?;
-        Some((fixed, String::from_utf8_lossy(process).replace(char::is_control, "?").into()))
-    }
-
-    pub fn messages(&self) -> Tally {
-        Tally { promised: self.promised[0], received: self.received[0] }
-    }
-
-    pub fn pulls(&self) -> Tally {
-        Tally { promised: self.promised[1], received: self.received[1] }
-    }
-
-    pub fn identity(&self) -> Identity {
-        Identity(self.identity.get())
-    }
-}
-
-/// The private data of a reject.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Refusal {
-    /// The two have, or are about to have, another connection.
-    Duplicate,
-    MessagesLost,
-    /// The listener has given the requester up.
-    GivenUp,
-}
-
-impl Refusal {
-    pub fn decode(bytes: &[u8]) -> Self {
-        [Self::Duplicate, Self::MessagesLost].into_iter().find(|known| bytes == [*known as u8]).unwrap_or(Self::GivenUp)
     }
 }
 

@@ -41,7 +41,7 @@ impl<S: Sink> Access<'_, S> {
 
     /// The peer at `address`, the same one each time. No connection is made until it is needed.
     pub fn insert(&mut self, endpoint: EndpointId, address: &Address) -> Result<Peer, Error> {
-        self.0.handler.insert(endpoint, address)
+        self.0.handler.insert(&self.0.adapter, endpoint, address)
     }
 
     /// The link of the open connection to `peer`, if there is one.

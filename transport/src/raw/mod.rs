@@ -6,7 +6,9 @@
 mod access;
 mod domain;
 mod one_sided;
+mod peers;
 
+use std::sync::Arc;
 use std::task::Waker;
 
 pub use access::Access;
@@ -14,7 +16,7 @@ pub use dapl_core::engine::{Bell, Buffer};
 pub use domain::Domain;
 pub use one_sided::{Atomic, Visit};
 
-use crate::{Error, Status};
+use crate::{Error, PeerFailure, Status};
 
 /// Takes a domain's completions. It is called under the domain's lock, by whichever thread holds that, and possibly
 /// inside the call that posts the operation.
@@ -34,6 +36,12 @@ pub trait Sink: Send + 'static {
     /// A peer's one-sided operation has taken effect in a region.
     #[inline(always)]
     fn visited(&mut self, _visit: &Visit) {}
+
+    /// A peer of `endpoint` has failed or closed, and the operations that waited on it have ended.
+    ///
+    /// A death shows as `Broken`, and then as `Unreachable` once anything connects again, as a
+    /// [watch](Access::watch) does.
+    fn peer_failed(&mut self, _endpoint: EndpointId, _failure: &Arc<PeerFailure>) {}
 
     /// The tasks to wake once the domain is unlocked.
     #[inline(always)]
