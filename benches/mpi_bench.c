@@ -1,6 +1,7 @@
-// The workloads of scripts/race, for two MPI ranks. Received data is checked.
-// Rank 0 prints "RESULT name cost distance" lines, in microseconds. Distance is a cache line's
-// travel time between the two ranks while the cost was measured.
+// MPI workloads for comparing transports. Usage: mpi_bench pair|onesided|busy|collectives|wireup
+// Rank 0 prints "RESULT name cost distance" lines. Costs are microseconds, except where the name
+// ends in _mib. Distance is a cache line's travel time between two ranks while the cost was
+// measured, or 0 with more ranks. Received data is checked.
 #include <fcntl.h>
 #include <mpi.h>
 #include <stdatomic.h>
@@ -15,13 +16,14 @@ enum { WINDOW = 64, BATCHES = 7, MAX_BYTES = 4 << 20, WORDS_PER_LINE = 8 };
 static const double BATCH_SECONDS = 0.02;
 
 typedef void workload(int size);
-static int rank;
+static int rank, ranks;
 static long *out, *in, round_number;
+static MPI_Win exposed;
 static atomic_long *shared_line;
 
 static void require(int ok, const char *what) {
     if (ok) return;
-    fprintf(stderr, "rank %d: %s\n", rank, what);
+    fprintf(stderr, "rank %d: wrong data in %s\n", rank, what);
     MPI_Abort(WORLD, 3);
 }
 
@@ -35,9 +37,8 @@ static void share_a_line(void) {
     snprintf(name, sizeof name, "/mpi_bench-%d", getpid());
     MPI_Bcast(name, sizeof name, MPI_CHAR, 0, WORLD);
     int fd = shm_open(name, O_RDWR | O_CREAT, 0600);
-    require(fd >= 0 && ftruncate(fd, sizeof *shared_line) == 0, "cannot share memory");
+    require(fd >= 0 && ftruncate(fd, sizeof *shared_line) == 0, "shm_open");
     shared_line = mmap(NULL, sizeof *shared_line, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    require(shared_line != MAP_FAILED, "cannot map shared memory");
     MPI_Barrier(WORLD);
     shm_unlink(name);
 }
@@ -45,6 +46,7 @@ static void share_a_line(void) {
 static double distance(void) {
     enum { TRIPS = 2000 };
     static long turn;
+    if (!shared_line) return 0;
     MPI_Barrier(WORLD);
     double start = MPI_Wtime();
     for (int i = 0; i < TRIPS; i++, turn += 2) {
@@ -94,7 +96,7 @@ static void ping_pong(int bytes) {
             long wrong = 0;
             MPI_Recv(in, bytes, MPI_BYTE, !rank, 1, WORLD, MPI_STATUS_IGNORE);
             for (int i = 0; i < words; i += WORDS_PER_LINE) wrong |= in[i] ^ (round_number + i);
-            require(!wrong, "wrong data in ping_pong");
+            require(!wrong, "ping_pong");
         }
     }
 }
@@ -119,8 +121,7 @@ static void stream(int bytes) {
         return;
     }
     for (int i = 0; i < window; i++)
-        require(in[i * words] == round_number + i && in[(i + 1) * words - 1] == round_number + i,
-                "wrong data in stream");
+        require(in[i * words] == round_number + i && in[(i + 1) * words - 1] == round_number + i, "stream");
     MPI_Send(NULL, 0, MPI_BYTE, 0, 3, WORLD);
 }
 
@@ -133,26 +134,91 @@ static void deep_queue(int depth) {
     }
     for (int tag = depth - 1; tag >= 0 && rank == 1; tag--) {
         MPI_Recv(in, 1, MPI_LONG, 0, tag, WORLD, MPI_STATUS_IGNORE);
-        require(*in == round_number + tag, "wrong data in deep_queue");
+        require(*in == round_number + tag, "deep_queue");
     }
     if (rank == 0) MPI_Waitall(depth, requests, MPI_STATUSES_IGNORE);
     MPI_Barrier(WORLD);
     free(requests);
 }
 
-int main(int argc, char **argv) {
-    int ranks;
-    MPI_Init(&argc, &argv);
-    MPI_Comm_rank(WORLD, &rank);
-    MPI_Comm_size(WORLD, &ranks);
-    require(ranks == 2, "the workloads need two ranks");
-    out = aligned_alloc(4096, MAX_BYTES);
-    in = aligned_alloc(4096, MAX_BYTES);
-    require(out && in, "out of memory");
-    share_a_line();
-    memset(out, 0, MAX_BYTES);
-    memset(in, 0, MAX_BYTES);
+// Rank 0 writes to rank 1's window and reads it back, while rank 1 waits inside MPI.
+static void put_get(int bytes) {
+    int last = bytes / sizeof(long) - 1;
+    if (rank != 0) return;
+    out[0] = out[last] = round_number;
+    MPI_Put(out, bytes, MPI_BYTE, 1, 0, bytes, MPI_BYTE, exposed);
+    MPI_Win_flush(1, exposed);
+    MPI_Get(in, bytes, MPI_BYTE, 1, 0, bytes, MPI_BYTE, exposed);
+    MPI_Win_flush(1, exposed);
+    require(in[0] == round_number && in[last] == round_number, "put_get");
+}
 
+static void fetch_add(int unused) {
+    static long expected;
+    long one = 1, before;
+    (void)unused;
+    if (rank != 0) return;
+    MPI_Fetch_and_op(&one, &before, MPI_LONG, 1, 0, MPI_SUM, exposed);
+    MPI_Win_flush(1, exposed);
+    require(before == expected++, "fetch_add");
+}
+
+static void barrier(int unused) {
+    (void)unused;
+    MPI_Barrier(WORLD);
+}
+
+static void allreduce(int bytes) {
+    double *mine = (double *)out, *sum = (double *)in;
+    int last = bytes / sizeof(double) - 1;
+    mine[0] = mine[last] = round_number + rank;
+    MPI_Allreduce(mine, sum, last + 1, MPI_DOUBLE, MPI_SUM, WORLD);
+    double expected = (double)round_number * ranks + ranks * (ranks - 1) / 2;
+    require(sum[0] == expected && sum[last] == expected, "allreduce");
+}
+
+static void broadcast(int bytes) {
+    int root = round_number % ranks, last = bytes / sizeof(long) - 1;
+    if (rank == root) in[0] = in[last] = round_number;
+    MPI_Bcast(in, bytes, MPI_BYTE, root, WORLD);
+    require(in[0] == round_number && in[last] == round_number, "broadcast");
+}
+
+static void alltoall(int bytes) {
+    int words = bytes / sizeof(long);
+    for (int peer = 0; peer < ranks; peer++) out[peer * words] = round_number + rank * ranks + peer;
+    MPI_Alltoall(out, bytes, MPI_BYTE, in, bytes, MPI_BYTE, WORLD);
+    for (int peer = 0; peer < ranks; peer++)
+        require(in[peer * words] == round_number + peer * ranks + rank, "alltoall");
+}
+
+// Point-to-point between every pair, so that each connection is really made.
+static void mesh(int bytes) {
+    MPI_Request *requests = malloc(2 * ranks * sizeof *requests);
+    int words = bytes / sizeof(long);
+    for (int peer = 0; peer < ranks; peer++) {
+        out[peer * words] = round_number + rank * ranks + peer;
+        MPI_Irecv(in + peer * words, bytes, MPI_BYTE, peer, 4, WORLD, &requests[2 * peer]);
+        MPI_Isend(out + peer * words, bytes, MPI_BYTE, peer, 4, WORLD, &requests[2 * peer + 1]);
+    }
+    MPI_Waitall(2 * ranks, requests, MPI_STATUSES_IGNORE);
+    for (int peer = 0; peer < ranks; peer++)
+        require(in[peer * words] == round_number + peer * ranks + rank, "mesh");
+    free(requests);
+}
+
+// This process's proportional share of resident memory, averaged over the ranks.
+static double mean_memory_mib(void) {
+    char line[128];
+    double kib = 0;
+    FILE *file = fopen("/proc/self/smaps_rollup", "r");
+    while (fgets(line, sizeof line, file) && sscanf(line, "Pss: %lf", &kib) != 1) {}
+    fclose(file);
+    MPI_Allreduce(MPI_IN_PLACE, &kib, 1, MPI_DOUBLE, MPI_SUM, WORLD);
+    return kib / 1024 / ranks;
+}
+
+static void pair_suite(void) {
     measure("pingpong_8", ping_pong, 8, 2);
     measure("pingpong_1k", ping_pong, 1 << 10, 2);
     measure("pingpong_16k", ping_pong, 16 << 10, 2);
@@ -162,6 +228,78 @@ int main(int argc, char **argv) {
     measure("stream_4k", stream, 4 << 10, window_of(4 << 10));
     measure("stream_1m", stream, 1 << 20, window_of(1 << 20));
     measure("deep_queue", deep_queue, 4096, 4096);
+}
+
+// The window is the program's own memory, so no MPI can bypass its transport.
+static void one_sided_suite(void) {
+    MPI_Win_create(in, MAX_BYTES, 1, MPI_INFO_NULL, WORLD, &exposed);
+    MPI_Win_lock_all(0, exposed);
+    measure("fetch_add", fetch_add, 0, 1);
+    measure("put_get_8", put_get, 8, 2);
+    measure("put_get_1m", put_get, 1 << 20, 2);
+    MPI_Win_unlock_all(exposed);
+    MPI_Win_free(&exposed);
+}
+
+// Rank 1 computes for five seconds. Rank 0 reports the median put and flush of that time, each after a pause.
+static void busy_suite(void) {
+    enum { SECONDS = 5, MOST = 2000, PAUSE_MICROSECONDS = 2000 };
+    static double costs[MOST];
+    int count = 0;
+    MPI_Win_create(in, MAX_BYTES, 1, MPI_INFO_NULL, WORLD, &exposed);
+    MPI_Win_lock_all(0, exposed);
+    put_get(8);
+    MPI_Barrier(WORLD);
+    double end = MPI_Wtime() + SECONDS;
+    while (rank == 1 && MPI_Wtime() < end) {}
+    while (rank == 0 && count < MOST && MPI_Wtime() < end - 0.1) {
+        usleep(PAUSE_MICROSECONDS);
+        double start = MPI_Wtime();
+        MPI_Put(out, 8, MPI_BYTE, 1, 0, 8, MPI_BYTE, exposed);
+        MPI_Win_flush(1, exposed);
+        costs[count++] = MPI_Wtime() - start;
+    }
+    MPI_Win_unlock_all(exposed);
+    MPI_Win_free(&exposed);
+    qsort(costs, count, sizeof *costs, ascending);
+    result("busy_put", costs[count / 2] * 1e6, 0);
+}
+
+static void collective_suite(void) {
+    measure("barrier", barrier, 0, 1);
+    measure("allreduce_8", allreduce, 8, 1);
+    measure("allreduce_64k", allreduce, 64 << 10, 1);
+    measure("allreduce_4m", allreduce, 4 << 20, 1);
+    measure("broadcast_1m", broadcast, 1 << 20, 1);
+    measure("alltoall_1k", alltoall, 1 << 10, 1);
+}
+
+static void wireup_suite(void) {
+    result("first_mesh", batch(mesh, 1 << 10, 1) * 1e6, 0);
+    round_number++;
+    result("later_mesh", batch(mesh, 1 << 10, 20) * 1e6 / 20, 0);
+    result("memory_mib", mean_memory_mib(), 0);
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &ranks);
+    const char *suite = argc == 2 ? argv[1] : "";
+    out = aligned_alloc(4096, MAX_BYTES);
+    in = aligned_alloc(4096, MAX_BYTES);
+    if (strcmp(suite, "wireup") == 0) {
+        wireup_suite();
+    } else {
+        if (ranks == 2) share_a_line();
+        memset(out, 0, MAX_BYTES);
+        memset(in, 0, MAX_BYTES);
+        if (strcmp(suite, "pair") == 0 && ranks == 2) pair_suite();
+        else if (strcmp(suite, "onesided") == 0 && ranks == 2) one_sided_suite();
+        else if (strcmp(suite, "busy") == 0 && ranks == 2) busy_suite();
+        else if (strcmp(suite, "collectives") == 0) collective_suite();
+        else MPI_Abort(WORLD, 2);
+    }
     MPI_Finalize();
     return 0;
 }
