@@ -3,25 +3,36 @@
 use std::collections::BTreeSet;
 use std::ffi::{c_char, c_int, c_void};
 use std::slice;
+use std::sync::Arc;
 
 use hawser_transport::Address;
 
+use super::eq::{self, Events, Notice};
 use super::error::{Errno, Result, boundary, require};
-use super::handle::{self, enter, header};
+use super::handle::{self, Access, bind_once, enter, header};
 use super::output::{write_bytes, write_text};
 use super::sys::*;
 use super::table::{pointer, table};
+use super::{endpoint, name};
 
 #[derive(Default)]
 pub struct AddressVector {
     addresses: Vec<Option<Address>>,
     /// Indices of removed addresses. A table must hand out the lowest unused one.
     vacant: BTreeSet<usize>,
+    /// Whether it was opened with `FI_EVENT`, so that insertions are reported to `events`.
+    is_asynchronous: bool,
+    events: Option<Arc<Events>>,
 }
 
 impl AddressVector {
     pub fn get(&self, index: fi_addr_t) -> Result<&Address> {
         self.addresses.get(index as usize).and_then(Option::as_ref).ok_or(Errno(FI_EINVAL))
+    }
+
+    /// The indices in use.
+    pub fn indices(&self) -> impl Iterator<Item = fi_addr_t> {
+        (0..).zip(&self.addresses).filter_map(|(index, address)| address.as_ref().map(|_| index))
     }
 
     fn insert(&mut self, address: Address) -> fi_addr_t {
@@ -40,15 +51,17 @@ impl AddressVector {
     }
 }
 
-pub static FID: fi_ops = table!(fi_ops { close: close } unsupported { bind, control, ops_open });
+pub static FID: fi_ops = table!(fi_ops { close: close, bind: bind } unsupported { control, ops_open });
 
 static OPS: fi_ops_av = table!(fi_ops_av {
     insert: insert,
+    insertsvc: insertsvc,
+    insertsym: insertsym,
     remove: remove,
     lookup: lookup,
     straddr: straddr,
 } unsupported {
-    insertsvc, insertsym, av_set,
+    av_set,
 });
 
 pub unsafe extern "C" fn open(
@@ -62,12 +75,13 @@ pub unsafe extern "C" fn open(
         handle::open(domain, out, |domain| {
             let attr = attr.as_mut().ok_or(Errno(FI_EINVAL))?;
             // MPICH takes a named vector that opens for one that another process has filled.
-            require(attr.name.is_null() && attr.flags & !FI_SYMMETRIC == 0, FI_ENOSYS)?;
+            require(attr.name.is_null() && attr.flags & !(FI_SYMMETRIC | FI_EVENT) == 0, FI_ENOSYS)?;
             require(attr.type_ <= FI_AV_TABLE, FI_EINVAL)?;
             if attr.type_ == FI_AV_UNSPEC {
                 attr.type_ = FI_AV_TABLE;
             }
-            let key = domain.with(|access| access.sink().vectors.insert(AddressVector::default()));
+            let vector = AddressVector { is_asynchronous: attr.flags & FI_EVENT != 0, ..Default::default() };
+            let key = domain.with(|access| access.sink().vectors.insert(vector));
             Ok((fid_av { fid: header(FI_CLASS_AV, &FID, context), ops: pointer(&OPS) }, key))
         })
     }
@@ -87,6 +101,20 @@ unsafe extern "C" fn close(av: *mut fid) -> c_int {
     }
 }
 
+unsafe extern "C" fn bind(av: *mut fid, eq: *mut fid, flags: u64) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        enter(av.cast::<fid_av>(), |av| {
+            require(flags == 0, FI_EBADFLAGS)?;
+            let events = eq::events_of(eq)?.clone();
+            av.domain.with(|access| bind_once(&mut access.sink().vectors[av.key].events, events))
+        })
+    }
+}
+
+/// An address, or why the application's is none.
+type Candidate = std::result::Result<Address, String>;
+
 unsafe extern "C" fn insert(
     av: *mut fid_av,
     addresses: *const c_void,
@@ -95,20 +123,83 @@ unsafe extern "C" fn insert(
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
+    // SAFETY: by the caller's contract each array, where given, has `count` elements.
+    unsafe {
+        insert_all(av, indices, flags, context, || {
+            require(count == 0 || !addresses.is_null(), FI_EINVAL)?;
+            let bytes = (0..count).map(|i| &*addresses.cast::<[u8; Address::LEN]>().add(i));
+            Ok(bytes.map(|bytes| Address::from_bytes(bytes).map_err(|error| error.to_string())).collect())
+        })
+    }
+}
+
+unsafe extern "C" fn insertsvc(
+    av: *mut fid_av,
+    node: *const c_char,
+    service: *const c_char,
+    index: *mut fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe { insertsym(av, node, 1, service, 1, index, flags, context) }
+}
+
+unsafe extern "C" fn insertsym(
+    av: *mut fid_av,
+    node: *const c_char,
+    nodes: usize,
+    service: *const c_char,
+    services: usize,
+    indices: *mut fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: by the caller's contract each array, where given, has an element for each service of each node.
+    unsafe {
+        insert_all(av, indices, flags, context, || {
+            let (node, service) = name::text(node).zip(name::text(service)).ok_or(Errno(FI_EINVAL))?;
+            require(nodes.checked_mul(services.max(1)).is_some_and(|count| c_int::try_from(count).is_ok()), FI_EINVAL)?;
+            let mut candidates = Vec::new();
+            for step in 0..nodes {
+                let node = name::nth_node(node, step).ok_or(Errno(FI_EINVAL))?;
+                let place = name::resolve(Some(&node), Some(service), 0);
+                candidates.extend((0..services).map(|ports| name::peer_at(place.clone()?, ports)));
+            }
+            Ok(candidates)
+        })
+    }
+}
+
+/// What every form of insertion comes to. `candidates` runs outside the domain's lock, since it may look names up.
+///
+/// # Safety
+///
+/// `av` is open. `indices`, and with `FI_SYNC_ERR` `context`, are null or have an element for each candidate.
+unsafe fn insert_all(
+    av: *mut fid_av,
+    indices: *mut fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+    candidates: impl FnOnce() -> Result<Vec<Candidate>>,
+) -> c_int {
     let errors = if flags & FI_SYNC_ERR != 0 { context.cast::<c_int>() } else { std::ptr::null_mut() };
-    // SAFETY: by the caller's contract each of the three arrays, where given, has `count` elements.
+    let notice = |data: usize| Notice::new(av, context, data as u64);
+    // SAFETY: as the caller promises.
     unsafe {
         enter(av, |av| {
             require(flags & !(FI_MORE | FI_SYNC_ERR) == 0, FI_EBADFLAGS)?;
-            require(count == 0 || !addresses.is_null(), FI_EINVAL)?;
+            let candidates = candidates()?;
             av.domain.with(|access| {
                 let vector = &mut access.sink().vectors[av.key];
-                let mut inserted = 0;
-                for i in 0..count {
-                    let index = Address::from_bytes(&*addresses.cast::<[u8; Address::LEN]>().add(i))
-                        .map(|address| vector.insert(address))
-                        .inspect_err(|error| tracing::warn!("fi_av_insert skips address {i} of {count}: {error}"));
-                    inserted += usize::from(index.is_ok());
+                let events = vector.is_asynchronous.then(|| vector.events.clone().ok_or(Errno(FI_ENOEQ))).transpose()?;
+                let (count, mut inserted) = (candidates.len(), Vec::new());
+                for (i, candidate) in candidates.into_iter().enumerate() {
+                    let index = candidate.map(|address| vector.insert(address)).map_err(|why| match &events {
+                        Some(events) => events.report_failure(notice(i), Errno(FI_EINVAL), why),
+                        None => tracing::warn!("fi_av_insert skips address {i} of {count}: {why}"),
+                    });
+                    inserted.extend(index);
                     if !errors.is_null() {
                         errors.add(i).write(if index.is_ok() { 0 } else { FI_EINVAL as c_int });
                     }
@@ -116,10 +207,20 @@ unsafe extern "C" fn insert(
                         indices.add(i).write(index.unwrap_or(FI_ADDR_NOTAVAIL));
                     }
                 }
-                Ok(inserted)
+                introduce(access, av.key, &inserted)?;
+                let Some(events) = events else { return Ok(inserted.len()) };
+                events.report(FI_AV_COMPLETE, notice(inserted.len()));
+                Ok(0)
             })
         })
     }
+}
+
+/// Tells the endpoints that use `vector` of its new addresses.
+fn introduce(access: &mut Access, vector: usize, addresses: &[fi_addr_t]) -> Result {
+    let users = access.sink().endpoints.iter().filter(|(_, endpoint)| endpoint.vector == Some(vector));
+    let users: Vec<_> = users.map(|(key, _)| key).collect();
+    users.into_iter().try_for_each(|key| endpoint::meet_sources(access, key, addresses))
 }
 
 unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usize, flags: u64) -> c_int {
@@ -132,7 +233,7 @@ unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usi
                 let objects = access.sink();
                 (0..count).map(|i| indices.add(i).read()).try_for_each(|index| {
                     let users = objects.endpoints.iter_mut().filter(|(_, endpoint)| endpoint.vector == Some(av.key));
-                    users.for_each(|(_, endpoint)| endpoint.forget(index));
+                    users.for_each(|(_, endpoint)| endpoint.peers.forget(index));
                     objects.vectors[av.key].remove(index)
                 })
             })

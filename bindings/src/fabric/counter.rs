@@ -2,30 +2,54 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::error::{Errno, require};
-use super::handle::{self, enter, header};
+use super::error::{Errno, Result, require};
+use super::handle::{self, enter, enter_quickly, header};
+use super::poll::Source;
 use super::sys::*;
 use super::table::{pointer, table};
-use super::wait;
+use super::wait::{self, Alarm};
 
-#[derive(Default)]
-pub struct Counter {
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Counts {
     successes: u64,
     failures: u64,
 }
 
+pub struct Counter {
+    counts: Counts,
+    /// What they were at the last `fi_trywait`.
+    tried: Counts,
+    pub alarm: Alarm,
+}
+
 impl Counter {
     #[inline(always)]
+    fn change(&mut self, change: impl FnOnce(&mut Counts)) {
+        change(&mut self.counts);
+        self.alarm.trip();
+    }
+
+    #[inline(always)]
     pub fn add_success(&mut self) {
-        self.successes = self.successes.wrapping_add(1);
+        self.change(|counts| counts.successes = counts.successes.wrapping_add(1));
     }
 
     pub fn add_failure(&mut self) {
-        self.failures = self.failures.wrapping_add(1);
+        self.change(|counts| counts.failures = counts.failures.wrapping_add(1));
+    }
+
+    /// Whether it has changed since `seen`, which is brought up to date.
+    pub fn differs_from(&self, seen: &mut Counts) -> bool {
+        std::mem::replace(seen, self.counts) != self.counts
+    }
+
+    /// `fi_trywait`. A change keeps the caller awake once, since it may have come after the caller's last read.
+    pub fn set_alarm(&mut self) -> Result {
+        self.alarm.set(std::mem::replace(&mut self.tried, self.counts) != self.counts)
     }
 }
 
-pub static FID: fi_ops = table!(fi_ops { close: close } unsupported { bind, control, ops_open });
+pub static FID: fi_ops = table!(fi_ops { close: close, control: control } unsupported { bind, ops_open });
 
 static OPS: fi_ops_cntr = table!(fi_ops_cntr {
     read: read,
@@ -49,8 +73,9 @@ pub unsafe extern "C" fn open(
             let attr = attr.as_ref().ok_or(Errno(FI_EINVAL))?;
             require(attr.flags == 0, FI_EBADFLAGS)?;
             require(attr.events == FI_CNTR_EVENTS_COMP, FI_ENOSYS)?;
-            wait::check_object(attr.wait_obj)?;
-            let key = domain.with(|access| access.sink().counters.insert(Counter::default()));
+            let (counts, tried) = Default::default();
+            let counter = Counter { counts, tried, alarm: Alarm::new(attr.wait_obj)? };
+            let key = domain.with(|access| access.sink().counters.insert(counter));
             Ok((fid_cntr { fid: header(FI_CLASS_CNTR, &FID, context), ops: pointer(&OPS) }, key))
         })
     }
@@ -61,9 +86,21 @@ unsafe extern "C" fn close(counter: *mut fid) -> c_int {
     unsafe {
         handle::close::<fid_cntr>(counter, |counter| {
             counter.domain.with(|access| {
-                require(!access.sink().any_side(|side| side.counter == Some(counter.key as u32)), FI_EBUSY)?;
+                require(!access.sink().is_in_use(Source::Counter(counter.key)), FI_EBUSY)?;
                 access.sink().counters.remove(counter.key);
                 Ok(())
+            })
+        })
+    }
+}
+
+unsafe extern "C" fn control(counter: *mut fid, command: c_int, out: *mut c_void) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        enter(counter.cast::<fid_cntr>(), |counter| {
+            counter.domain.with(|access| {
+                let Counter { counts, tried, alarm } = &mut access.sink().counters[counter.key];
+                alarm.control(command, out, counts != tried)
             })
         })
     }
@@ -74,14 +111,17 @@ unsafe extern "C" fn close(counter: *mut fid) -> c_int {
 /// # Safety
 ///
 /// `counter` is open.
-unsafe fn observe(counter: *mut fid_cntr, field: impl FnOnce(&Counter) -> u64) -> u64 {
+#[inline(always)]
+unsafe fn observe(counter: *mut fid_cntr, field: impl Fn(Counts) -> u64) -> u64 {
     let mut value = 0;
     // SAFETY: as the caller promises.
     let _: c_int = unsafe {
-        enter(counter, |counter| {
+        enter_quickly(counter, |counter| {
             // Applications spin on this call, so it polls in the way that gives an idle core away.
-            counter.domain.poll(|_| None::<()>);
-            value = counter.domain.with(|access| field(&access.sink().counters[counter.key]));
+            counter.domain.poll(|access| {
+                value = field(access.sink().counters[counter.key].counts);
+                None::<()>
+            });
             Ok(())
         })
     };
@@ -91,12 +131,12 @@ unsafe fn observe(counter: *mut fid_cntr, field: impl FnOnce(&Counter) -> u64) -
 /// # Safety
 ///
 /// `counter` is open.
-unsafe fn update(counter: *mut fid_cntr, change: impl FnOnce(&mut Counter)) -> c_int {
+unsafe fn update(counter: *mut fid_cntr, change: impl FnOnce(&mut Counts)) -> c_int {
     // SAFETY: as the caller promises.
     unsafe {
         enter(counter, |counter| {
             counter.domain.with(|access| {
-                change(&mut access.sink().counters[counter.key]);
+                access.sink().counters[counter.key].change(change);
                 access.notify();
             });
             Ok(())
@@ -140,7 +180,7 @@ unsafe extern "C" fn wait_for(counter: *mut fid_cntr, threshold: u64, timeout: c
         enter(counter, |counter| {
             let mut failures_before = None;
             let outcome = counter.domain.wait(wait::deadline(timeout), |access| {
-                let Counter { successes, failures } = access.sink().counters[counter.key];
+                let Counts { successes, failures } = access.sink().counters[counter.key].counts;
                 let has_failed = *failures_before.get_or_insert(failures) != failures;
                 (successes >= threshold).then_some(Ok(())).or(has_failed.then_some(Err(Errno(FI_EAVAIL))))
             });

@@ -1,22 +1,24 @@
 //! Completion queues. They grow as needed, and failures keep their place among the other entries.
 
 use std::collections::VecDeque;
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::offset_of;
+use std::ptr::null_mut;
 
 use super::error::{Errno, Result, require};
 use super::handle::{self, enter, enter_quickly, header};
-use super::info::MAX_ERROR_TEXT;
-use super::output::write_text;
+use super::output::{ErrorText, explain};
+use super::poll::Source;
 use super::sys::*;
 use super::table::{pointer, table};
-use super::wait;
+use super::wait::{self, Alarm};
 
 /// Marks an entry that has a [`Failure`]. Bits from 60 up belong to providers.
 const FAILED: u64 = 1 << 60;
 const FIRST_CAPACITY: usize = 128;
 
-/// An `fi_cq_tagged_entry`. Every other format is a prefix of it.
-#[derive(Clone, Copy, Default)]
+/// An `fi_cq_tagged_entry` and its source. Every format is a prefix of it.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Entry {
     pub context: usize,
@@ -25,9 +27,23 @@ pub struct Entry {
     pub buf: usize,
     pub data: u64,
     pub tag: u64,
+    pub source: fi_addr_t,
 }
 
-const _: () = assert!(size_of::<Entry>() == size_of::<fi_cq_tagged_entry>());
+impl Entry {
+    pub const EMPTY: Self = Self { context: 0, flags: 0, len: 0, buf: 0, data: 0, tag: 0, source: FI_ADDR_NOTAVAIL };
+
+    /// # Safety
+    ///
+    /// `F` is one of libfabric's entry formats.
+    #[inline(always)]
+    unsafe fn prefix<F: Copy>(&self) -> F {
+        // SAFETY: each format is a prefix of this one.
+        unsafe { std::ptr::from_ref(self).cast::<F>().read() }
+    }
+}
+
+const _: () = assert!(offset_of!(Entry, source) == size_of::<fi_cq_tagged_entry>());
 
 /// Why an operation failed. The routine outcomes carry no text: every probe that misses is one.
 pub enum Failure {
@@ -46,14 +62,24 @@ pub struct Queue {
     /// Calls of `fi_cq_signal`, and how many of them had come when a reader last woke for one.
     signals: u64,
     signals_taken: u64,
-    /// The text of the failure read last, for a reader that brings no buffer.
-    text: Box<[c_char; MAX_ERROR_TEXT]>,
+    text: ErrorText,
+    pub alarm: Alarm,
 }
 
 impl Queue {
-    fn new() -> Self {
-        let text = Box::new([0; MAX_ERROR_TEXT]);
-        Self { entries: Vec::new(), taken: 0, failures: VecDeque::new(), signals: 0, signals_taken: 0, text }
+    fn new(alarm: Alarm) -> Self {
+        let (entries, failures) = Default::default();
+        Self { entries, taken: 0, failures, signals: 0, signals_taken: 0, text: ErrorText::new(), alarm }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.taken == self.entries.len()
+    }
+
+    /// `fi_trywait`. A signal that no reader has woken for keeps the caller awake once.
+    pub fn set_alarm(&mut self) -> Result {
+        let is_signaled = std::mem::replace(&mut self.signals_taken, self.signals) != self.signals;
+        self.alarm.set(is_signaled || !self.is_empty())
     }
 
     #[inline(always)]
@@ -67,6 +93,7 @@ impl Queue {
             self.entries.as_mut_ptr().add(len).write(entry);
             self.entries.set_len(len + 1);
         }
+        self.alarm.trip();
     }
 
     #[cold]
@@ -84,9 +111,9 @@ impl Queue {
     ///
     /// # Safety
     ///
-    /// `out` has room for `count` entries, and `F` is one of libfabric's entry formats.
+    /// `out`, and `sources` unless null, have room for `count` entries, and `F` is one of libfabric's entry formats.
     #[inline(always)]
-    unsafe fn take<F: Copy>(&mut self, out: *mut F, count: usize) -> Option<Result<usize>> {
+    unsafe fn take<F: Copy>(&mut self, out: *mut F, sources: *mut fi_addr_t, count: usize) -> Option<Result<usize>> {
         if self.entries.get(self.taken)?.flags & FAILED != 0 {
             return Some(Err(Errno(FI_EAVAIL)));
         }
@@ -95,9 +122,13 @@ impl Queue {
             && let Some(entry) = self.entries.get(self.taken + taken)
             && entry.flags & FAILED == 0
         {
-            // SAFETY: as the caller promises; each format is a prefix of `Entry`.
-            unsafe { out.add(taken).write(std::ptr::from_ref(entry).cast::<F>().read()) };
-
+            // SAFETY: as the caller promises.
+            unsafe {
+                out.add(taken).write(entry.prefix());
+                if !sources.is_null() {
+                    sources.add(taken).write(entry.source);
+                }
+            }
             taken += 1;
         }
         self.taken += taken;
@@ -111,7 +142,7 @@ impl Queue {
     }
 }
 
-pub static FID: fi_ops = table!(fi_ops { close: close } unsupported { bind, control, ops_open });
+pub static FID: fi_ops = table!(fi_ops { close: close, control: control } unsupported { bind, ops_open });
 
 const fn ops<F: Copy>() -> fi_ops_cq {
     table!(fi_ops_cq {
@@ -136,7 +167,7 @@ pub unsafe extern "C" fn open(
         handle::open(domain, out, |domain| {
             let attr = attr.as_ref().ok_or(Errno(FI_EINVAL))?;
             require(attr.flags & !FI_AFFINITY == 0, FI_EBADFLAGS)?;
-            wait::check_object(attr.wait_obj)?;
+            let alarm = Alarm::new(attr.wait_obj)?;
             let ops = match attr.format {
                 FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => &const { ops::<fi_cq_entry>() },
                 FI_CQ_FORMAT_MSG => &const { ops::<fi_cq_msg_entry>() },
@@ -144,7 +175,7 @@ pub unsafe extern "C" fn open(
                 FI_CQ_FORMAT_TAGGED => &const { ops::<fi_cq_tagged_entry>() },
                 _ => return Err(Errno(FI_EINVAL)),
             };
-            let key = domain.with(|access| access.sink().queues.insert(Queue::new()));
+            let key = domain.with(|access| access.sink().queues.insert(Queue::new(alarm)));
             Ok((fid_cq { fid: header(FI_CLASS_CQ, &FID, context), ops: pointer(ops) }, key))
         })
     }
@@ -155,7 +186,7 @@ unsafe extern "C" fn close(cq: *mut fid) -> c_int {
     unsafe {
         handle::close::<fid_cq>(cq, |cq| {
             cq.domain.with(|access| {
-                require(!access.sink().any_side(|side| side.queue == Some(cq.key as u32)), FI_EBUSY)?;
+                require(!access.sink().is_in_use(Source::Queue(cq.key)), FI_EBUSY)?;
                 access.sink().queues.remove(cq.key);
                 Ok(())
             })
@@ -163,8 +194,39 @@ unsafe extern "C" fn close(cq: *mut fid) -> c_int {
     }
 }
 
+unsafe extern "C" fn control(cq: *mut fid, command: c_int, out: *mut c_void) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        enter(cq.cast::<fid_cq>(), |cq| {
+            cq.domain.with(|access| {
+                let queue = &mut access.sink().queues[cq.key];
+                queue.alarm.control(command, out, !queue.is_empty())
+            })
+        })
+    }
+}
+
 unsafe extern "C" fn read<F: Copy>(cq: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
-    // SAFETY: by the caller's contract `out` has room for `count` entries of the queue's format.
+    // SAFETY: the caller's contract.
+    unsafe { poll::<F>(cq, out, count, null_mut()) }
+}
+
+unsafe extern "C" fn readfrom<F: Copy>(
+    cq: *mut fid_cq,
+    out: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+) -> isize {
+    // SAFETY: the caller's contract.
+    unsafe { poll::<F>(cq, out, count, sources) }
+}
+
+/// # Safety
+///
+/// `cq` is open and has format `F`. `out`, and `sources` unless null, have room for `count` entries.
+#[inline(always)]
+unsafe fn poll<F: Copy>(cq: *mut fid_cq, out: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize {
+    // SAFETY: as the caller promises.
     unsafe {
         enter_quickly(
             cq,
@@ -176,7 +238,7 @@ unsafe extern "C" fn read<F: Copy>(cq: *mut fid_cq, out: *mut c_void, count: usi
                 }
                 let taken = cq.domain.poll(
                     #[inline(always)]
-                    move |access| access.sink().queues[cq.key].take(out.cast::<F>(), count),
+                    move |access| access.sink().queues[cq.key].take(out.cast::<F>(), sources, count),
                 );
                 taken.unwrap_or(Err(Errno(FI_EAGAIN)))
             },
@@ -184,11 +246,23 @@ unsafe extern "C" fn read<F: Copy>(cq: *mut fid_cq, out: *mut c_void, count: usi
     }
 }
 
-/// A threshold in `_condition` is only a hint, so the first entry ends the wait.
 unsafe extern "C" fn sread<F: Copy>(
     cq: *mut fid_cq,
     out: *mut c_void,
     count: usize,
+    condition: *const c_void,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: the caller's contract.
+    unsafe { sreadfrom::<F>(cq, out, count, null_mut(), condition, timeout) }
+}
+
+/// A threshold in `_condition` is only a hint, so the first entry ends the wait.
+unsafe extern "C" fn sreadfrom<F: Copy>(
+    cq: *mut fid_cq,
+    out: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
     _condition: *const c_void,
     timeout: c_int,
 ) -> isize {
@@ -200,7 +274,7 @@ unsafe extern "C" fn sread<F: Copy>(
             let taken = cq.domain.wait(wait::deadline(timeout), |access| {
                 let queue = &mut access.sink().queues[cq.key];
                 let is_signaled = *signals_before.get_or_insert(queue.signals_taken) != queue.signals;
-                queue.take(out.cast::<F>(), count).or_else(|| {
+                queue.take(out.cast::<F>(), sources, count).or_else(|| {
                     queue.signals_taken = queue.signals;
                     is_signaled.then_some(Err(Errno(FI_EAGAIN)))
                 })
@@ -210,41 +284,6 @@ unsafe extern "C" fn sread<F: Copy>(
     }
 }
 
-unsafe extern "C" fn readfrom<F: Copy>(
-    cq: *mut fid_cq,
-    out: *mut c_void,
-    count: usize,
-    sources: *mut fi_addr_t,
-) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { without_sources(read::<F>(cq, out, count), sources) }
-}
-
-unsafe extern "C" fn sreadfrom<F: Copy>(
-    cq: *mut fid_cq,
-    out: *mut c_void,
-    count: usize,
-    sources: *mut fi_addr_t,
-    condition: *const c_void,
-    timeout: c_int,
-) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { without_sources(sread::<F>(cq, out, count, condition, timeout), sources) }
-}
-
-/// Marks the sources of the entries `taken` as unknown, as a provider without `FI_SOURCE` must.
-///
-/// # Safety
-///
-/// `sources` is null or has room for that many.
-unsafe fn without_sources(taken: isize, sources: *mut fi_addr_t) -> isize {
-    if !sources.is_null() {
-        // SAFETY: as the caller promises.
-        (0..taken).for_each(|i| unsafe { sources.offset(i).write(FI_ADDR_NOTAVAIL) });
-    }
-    taken
-}
-
 unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
     // SAFETY: by the caller's contract `out` is writable, and so are the `err_data_size` bytes at its `err_data`. It is
     // written field by field, because its size depends on the headers that the application was built with.
@@ -252,7 +291,7 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
         enter(cq, |cq| {
             require(!out.is_null(), FI_EINVAL)?;
             let taken = cq.domain.poll(|access| {
-                let has_size = access.sink().api_version >= version(1, 5);
+                let api_version = access.sink().terms.api_version;
                 let queue = &mut access.sink().queues[cq.key];
                 let (entry, failure) = queue.take_failure()?;
                 let (errno, excess, text) = match &failure {
@@ -261,20 +300,15 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
                     Failure::Truncated { excess } => (FI_ETRUNC, *excess, None),
                     Failure::Explained(Errno(errno), text) => (*errno, 0, Some(text)),
                 };
-                out.cast::<Entry>().write(entry);
+                out.cast::<fi_cq_tagged_entry>().write(entry.prefix());
                 (*out).olen = excess;
                 (*out).err = errno as c_int;
                 (*out).prov_errno = errno as c_int;
-                // Open MPI reuses its entry, and so passes the queue's own buffer back in.
-                let own = queue.text.as_mut_ptr();
-                let mut room = if has_size { (*out).err_data_size } else { 0 };
-                if room == 0 || (*out).err_data == own.cast() {
-                    (*out).err_data = if text.is_some() { own.cast() } else { std::ptr::null_mut() };
-                    room = MAX_ERROR_TEXT;
-                }
-                let size = text.map_or(0, |text| write_text(text.as_bytes(), (*out).err_data.cast(), room));
-                if has_size {
-                    (*out).err_data_size = size;
+                let size = if api_version >= version(1, 5) { &raw mut (*out).err_data_size } else { null_mut() };
+                queue.text.hand_out(text, &raw mut (*out).err_data, size);
+                if api_version >= version(1, 20) {
+                    // That version appended `src_addr`.
+                    size.add(1).cast::<fi_addr_t>().write(entry.source);
                 }
                 Some(1_usize)
             });
@@ -288,7 +322,9 @@ unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
     unsafe {
         enter(cq, |cq| {
             cq.domain.with(|access| {
-                access.sink().queues[cq.key].signals += 1;
+                let queue = &mut access.sink().queues[cq.key];
+                queue.signals += 1;
+                queue.alarm.trip();
                 access.notify();
             });
             Ok(())
@@ -303,17 +339,6 @@ unsafe extern "C" fn strerror(
     out: *mut c_char,
     room: usize,
 ) -> *const c_char {
-    let text = match prov_errno as u32 {
-        FI_ENOMSG => c"no message matches",
-        FI_ECANCELED => c"the receive was canceled",
-        FI_ETRUNC => c"the message is longer than the receive buffer",
-        _ if err_data.is_null() => c"the operation failed; the entry's err_data says why",
-        // SAFETY: by the caller's contract this is what `readerr` gave, which for other errors is terminated text.
-        _ => unsafe { CStr::from_ptr(err_data.cast()) },
-    };
-    // SAFETY: by the caller's contract `out` is null or has `room` bytes.
-    match unsafe { write_text(text.to_bytes(), out, room) } {
-        0 => text.as_ptr(),
-        _ => out,
-    }
+    // SAFETY: the caller's contract.
+    unsafe { explain(prov_errno, err_data, out, room) }
 }

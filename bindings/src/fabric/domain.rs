@@ -4,27 +4,53 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::error::{Errno, Result, complain, require};
-use super::handle::{self, Domain, Handle, header};
+use super::handle::{self, Domain, Handle, bind_once, enter, header};
 use super::objects::Objects;
 use super::sys::*;
 use super::table::{pointer, table};
-use super::{av, counter, cq, endpoint, info, mr};
+use super::{av, counter, cq, endpoint, eq, info, mr, name, poll};
 
 static DOMAINS: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
 
-static FID: fi_ops = table!(fi_ops { close: close } unsupported { bind, control, ops_open });
+/// What the application chose when it opened a domain.
+pub struct Terms {
+    /// The interface version that it asked for.
+    pub api_version: u32,
+    /// The key of endpoints that have none of their own. It may be empty.
+    pub auth_key: Vec<u8>,
+    /// Whether each registration is reported to the domain's event queue.
+    pub reports_regions: bool,
+}
+
+static FID: fi_ops = table!(fi_ops { close: close, bind: bind } unsupported { control, ops_open });
 
 static OPS: fi_ops_domain = table!(fi_ops_domain {
     av_open: av::open,
     cq_open: cq::open,
     cntr_open: counter::open,
     endpoint: endpoint::open,
+    poll_open: poll::open,
 } unsupported {
-    scalable_ep, poll_open, stx_ctx, srx_ctx, query_atomic, query_collective, endpoint2,
+    scalable_ep, stx_ctx, srx_ctx, query_atomic, query_collective, endpoint2,
 });
 
-pub fn open(objects: Objects, context: *mut c_void) -> Result<*mut fid_domain> {
-    let domain = Arc::new(Domain::open(&info::settings()?, objects).map_err(|error| {
+/// # Safety
+///
+/// The pointers in `attr` are as `fi_domain` takes them.
+pub unsafe fn open(
+    fabric: Arc<()>,
+    api_version: u32,
+    attr: &fi_domain_attr,
+    context: *mut c_void,
+) -> Result<*mut fid_domain> {
+    // SAFETY: as the caller promises.
+    let (device, auth_key) = unsafe { (name::text(attr.name), name::key(attr.auth_key, attr.auth_key_size)?) };
+    let mut settings = info::settings()?;
+    if let Some(device) = device.filter(|device| *device != info::NAME) {
+        settings = settings.with_rdma_device(&device.to_string_lossy());
+    }
+    let objects = Objects::new(fabric, Terms { api_version, auth_key, reports_regions: false });
+    let domain = Arc::new(Domain::open(&settings, objects).map_err(|error| {
         complain(format_args!("cannot open a domain: {error}"));
         Errno::from(error)
     })?);
@@ -39,6 +65,21 @@ pub fn open(objects: Objects, context: *mut c_void) -> Result<*mut fid_domain> {
 unsafe extern "C" fn close(domain: *mut fid) -> c_int {
     // SAFETY: the caller's contract.
     unsafe { handle::close::<fid_domain>(domain, |handle| require(Arc::strong_count(&handle.domain) == 1, FI_EBUSY)) }
+}
+
+unsafe extern "C" fn bind(domain: *mut fid, eq: *mut fid, flags: u64) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        enter(domain.cast::<fid_domain>(), |Handle { domain, .. }| {
+            require(flags & !FI_REG_MR == 0, FI_EBADFLAGS)?;
+            let events = eq::events_of(eq)?.clone();
+            domain.with(|access| {
+                bind_once(&mut access.sink().events, events)?;
+                access.sink().terms.reports_regions = flags != 0;
+                Ok(())
+            })
+        })
+    }
 }
 
 /// Delivers what the endpoints still open have accepted. It frees no handle, since other threads may be in a call.

@@ -109,3 +109,10 @@ impl<F> Handle<F> {
         Ok(other.key)
     }
 }
+
+/// Fills an object's place for a binding of which it takes one.
+pub fn bind_once<T>(place: &mut Option<T>, bound: T) -> Result {
+    require(place.is_none(), FI_EINVAL)?;
+    *place = Some(bound);
+    Ok(())
+}

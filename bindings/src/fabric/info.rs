@@ -2,14 +2,17 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::mem::offset_of;
+use std::ptr::null_mut;
 use std::sync::Once;
 
-use hawser_transport::{Settings, limits};
+use hawser_transport::{RdmaDevice, Settings, limits};
 
+use super::answer::{Answer, Info};
 use super::error::{Errno, Result, boundary, complain, require};
 use super::sys::*;
+use super::{caps, name};
 
-/// The name of the provider, of its fabric and of its domain.
+/// The name of the provider, of its fabric, and of the domain that is tied to no RDMA device.
 pub const NAME: &CStr = c"hawser";
 
 /// The most segments in one vector.
@@ -18,12 +21,7 @@ pub const IOV_LIMIT: usize = 64;
 /// The most bytes of text in an error entry, with the terminator.
 pub const MAX_ERROR_TEXT: usize = 512;
 
-const KINDS: u64 = FI_MSG | FI_TAGGED;
-const DIRECTIONS: u64 = FI_SEND | FI_RECV;
-const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
-const TX_CAPS: u64 = KINDS | FI_SEND;
-const RX_CAPS: u64 = KINDS | FI_RECV | FI_DIRECTED_RECV | FI_MULTI_RECV;
-const CAPS: u64 = TX_CAPS | RX_CAPS | REACH;
+const ORDER: u64 = FI_ORDER_SAS;
 
 const LEVELS: u64 = FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 
@@ -46,18 +44,6 @@ const CORE_PROVIDERS_ONLY: u64 = 1 << 59;
 const MR_BASIC: c_int = 1;
 const MR_SCALABLE: c_int = 2;
 
-/// The size of each structure handed out. A newer libfabric copies its own, longer ones, and finds zeros there.
-const ROOM: usize = 1024;
-
-/// What libfabric 1.20 to 2.5 appended to `fi_domain_attr`.
-#[repr(C)]
-struct DomainTail {
-    max_ep_auth_key: usize,
-    max_group_id: u32,
-    max_cntr_value: u64,
-    max_err_cntr_value: u64,
-}
-
 /// The settings in the environment. What is wrong with them is printed once, however often an MPI retries.
 pub fn settings() -> Result<Settings> {
     static COMPLAINT: Once = Once::new();
@@ -67,16 +53,6 @@ pub fn settings() -> Result<Settings> {
     })?;
     settings.install_logger();
     Ok(settings)
-}
-
-/// The capabilities of an endpoint for which `wanted` was asked. Those that change behaviour are on only by request.
-pub fn granted(wanted: u64) -> Result<u64> {
-    require(wanted & !CAPS == 0, FI_ENODATA)?;
-    let all_unless_named = |group| if wanted & group == 0 { group } else { 0 };
-    Ok(match wanted {
-        0 => CAPS,
-        _ => wanted | all_unless_named(KINDS) | all_unless_named(DIRECTIONS) | FI_MULTI_RECV | REACH,
-    })
 }
 
 pub unsafe extern "C" fn getinfo(
@@ -89,12 +65,32 @@ pub unsafe extern "C" fn getinfo(
 ) -> c_int {
     boundary(|| {
         require(flags & CORE_PROVIDERS_ONLY == 0, FI_ENODATA)?;
-        settings()?;
-        check(node.is_null() && service.is_null(), "a node or service")?;
-        // SAFETY: the caller's contract makes the hints readable and `out` writable.
-        unsafe { out.write(Info::read(hints)?.answer(asked_version)?.allocate()?) };
+        let settings = settings()?;
+        // SAFETY: the caller's contract makes the arguments readable and `out` writable.
+        unsafe {
+            let hints = read(hints);
+            check(name::text(hints.fabric.name).is_none_or(|name| name == NAME), "another fabric")?;
+            let info = answer(&hints, asked_version)?;
+            let (source, destination) = usable(name::ends(node, service, flags, &hints.top), "such an address")?;
+            let endpoint_key = usable(name::key(hints.ep.auth_key, hints.ep.auth_key_size), "such a key")?;
+            let domain_key = usable(name::key(hints.domain.auth_key, hints.domain.auth_key_size), "such a key")?;
+            let answer = Answer { info, source, destination, endpoint_key, domain_key };
+            let domains = domains(&settings, name::text(hints.domain.name));
+            check(!domains.is_empty(), "another domain")?;
+            out.write(domains.iter().rfold(null_mut(), |next, device| answer.allocate(device.as_ref(), next)));
+        }
         Ok(())
     })
+}
+
+/// The devices of the domains that are `wanted`, best first. `None` is the domain that is tied to none.
+fn domains(settings: &Settings, wanted: Option<&CStr>) -> Vec<Option<RdmaDevice>> {
+    let devices = if wanted == Some(NAME) { Vec::new() } else { settings.rdma_devices() };
+    let mut domains = if devices.is_empty() { vec![None] } else { devices.into_iter().map(Some).collect() };
+    if let Some(wanted) = wanted.map(CStr::to_bytes) {
+        domains.retain(|device| wanted == device.as_ref().map_or(NAME.to_bytes(), |device| device.name.as_bytes()));
+    }
+    domains
 }
 
 /// Refuses hints that ask for `what`, unless they are `met`.
@@ -110,98 +106,54 @@ fn or<T: Default + PartialEq>(hint: T, default: T) -> T {
     if hint == T::default() { default } else { hint }
 }
 
-/// An `fi_info` with its parts. In hints, zero leaves a value open.
-#[derive(Default)]
-struct Info {
-    top: fi_info,
-    tx: fi_tx_attr,
-    rx: fi_rx_attr,
-    ep: fi_ep_attr,
-    domain: fi_domain_attr,
-    fabric: fi_fabric_attr,
+/// A hint's value, or a refusal of `what` if it makes no sense.
+fn usable<T>(value: Result<T>, what: &str) -> Result<T> {
+    check(value.is_ok(), what).and(value)
 }
 
-impl Info {
-    /// # Safety
-    ///
-    /// `hints` and each pointer in it is null or readable.
-    unsafe fn read(hints: *const fi_info) -> Result<Self> {
-        // SAFETY: as the caller promises.
-        unsafe {
-            let Some(&top) = hints.as_ref() else { return Ok(Self::default()) };
-            let hints = Self {
-                top,
-                tx: top.tx_attr.as_ref().copied().unwrap_or_default(),
-                rx: top.rx_attr.as_ref().copied().unwrap_or_default(),
-                ep: top.ep_attr.as_ref().copied().unwrap_or_default(),
-                domain: top.domain_attr.as_ref().copied().unwrap_or_default(),
-                fabric: top.fabric_attr.as_ref().copied().unwrap_or_default(),
-            };
-            let is_ours = |name: *mut c_char| name.is_null() || CStr::from_ptr(name) == NAME;
-            check(is_ours(hints.fabric.name) && is_ours(hints.domain.name), "another fabric or domain")?;
-            Ok(hints)
+/// # Safety
+///
+/// `hints` and each pointer in it is null or readable.
+unsafe fn read(hints: *const fi_info) -> Info {
+    // SAFETY: as the caller promises.
+    unsafe {
+        let Some(&top) = hints.as_ref() else { return Info::default() };
+        Info {
+            top,
+            tx: top.tx_attr.as_ref().copied().unwrap_or_default(),
+            rx: top.rx_attr.as_ref().copied().unwrap_or_default(),
+            ep: top.ep_attr.as_ref().copied().unwrap_or_default(),
+            domain: top.domain_attr.as_ref().copied().unwrap_or_default(),
+            fabric: top.fabric_attr.as_ref().copied().unwrap_or_default(),
         }
     }
+}
 
-    fn answer(&self, asked_version: u32) -> Result<Self> {
-        check((self.top.caps | self.tx.caps | self.rx.caps | self.domain.caps) & !CAPS == 0, "other capabilities")?;
-        check(self.top.addr_format == FI_FORMAT_UNSPEC, "an address format")?;
-        check(self.top.src_addr.is_null() && self.top.dest_addr.is_null(), "a source or destination address")?;
-        check((self.tx.msg_order | self.rx.msg_order) & !FI_ORDER_SAS == 0, "an order other than send after send")?;
-        check(self.tx.comp_order | self.rx.comp_order == 0, "ordered completions")?;
-        check(self.tx.iov_limit.max(self.rx.iov_limit) <= IOV_LIMIT, "longer vectors")?;
-        check(self.ep.auth_key_size | self.domain.auth_key_size == 0, "an authorization key")?;
-        let caps = granted(self.top.caps | self.tx.caps & !FI_SEND | self.rx.caps & !FI_RECV)?;
-        Ok(Self {
-            top: fi_info { caps, ..Default::default() },
-            tx: transmit_side(&self.tx, caps)?,
-            rx: receive_side(&self.rx, caps)?,
-            ep: endpoint(&self.ep)?,
-            domain: domain(&self.domain, asked_version)?,
-            fabric: fi_fabric_attr::default(),
-        })
-    }
-
-    /// A copy for `fi_freeinfo`, which hands each piece to `free`.
-    fn allocate(self) -> Result<*mut fi_info> {
-        // SAFETY: every piece is checked for null, then written within its ROOM bytes, which `calloc` aligns.
-        unsafe {
-            let pieces = [(); 8].map(|()| libc::calloc(1, ROOM));
-            if pieces.iter().any(|piece| piece.is_null()) {
-                pieces.into_iter().for_each(|piece| libc::free(piece));
-                return Err(Errno(FI_ENOMEM));
-            }
-            let [top, tx, rx, ep, domain, fabric, domain_name, fabric_name] = pieces;
-            let [domain_name, fabric_name] =
-                [domain_name, fabric_name].map(|to| libc::strcpy(to.cast(), NAME.as_ptr()));
-            let (tx_attr, rx_attr, ep_attr) = (tx.cast(), rx.cast(), ep.cast());
-            let (domain_attr, fabric_attr) = (domain.cast(), fabric.cast());
-            *top.cast() = fi_info { tx_attr, rx_attr, ep_attr, domain_attr, fabric_attr, ..self.top };
-            *tx_attr = self.tx;
-            *rx_attr = self.rx;
-            *ep_attr = self.ep;
-            *domain_attr = fi_domain_attr { name: domain_name, ..self.domain };
-            *fabric_attr = fi_fabric_attr { name: fabric_name, ..self.fabric };
-            let tail =
-                (offset_of!(fi_domain_attr, tclass) + size_of::<u32>()).next_multiple_of(align_of::<DomainTail>());
-            *domain.byte_add(tail).cast() = DomainTail {
-                max_ep_auth_key: 0,
-                max_group_id: 0,
-                max_cntr_value: u64::MAX,
-                max_err_cntr_value: u64::MAX,
-            };
-            Ok(top.cast())
-        }
-    }
+fn answer(hints: &Info, asked_version: u32) -> Result<Info> {
+    let Info { top, tx, rx, .. } = hints;
+    check((top.caps | tx.caps | rx.caps | hints.domain.caps) & !caps::ALL == 0, "other capabilities")?;
+    check(top.addr_format == FI_FORMAT_UNSPEC, "an address format")?;
+    check((tx.msg_order | rx.msg_order) & !ORDER == 0, "another order")?;
+    check(tx.comp_order | rx.comp_order == 0, "ordered completions")?;
+    check(tx.iov_limit.max(rx.iov_limit) <= IOV_LIMIT, "longer vectors")?;
+    let caps = caps::granted(top.caps | (tx.caps | rx.caps) & !caps::DIRECTIONS)?;
+    Ok(Info {
+        top: fi_info { caps, ..Default::default() },
+        tx: transmit_side(tx, caps)?,
+        rx: receive_side(rx, caps)?,
+        ep: endpoint(&hints.ep)?,
+        domain: domain(&hints.domain, asked_version)?,
+        fabric: fi_fabric_attr::default(),
+    })
 }
 
 fn transmit_side(hints: &fi_tx_attr, caps: u64) -> Result<fi_tx_attr> {
     check(hints.op_flags & !TX_OP_FLAGS == 0, "other flags on sends")?;
     check(hints.inject_size <= limits::MAX_INJECT, "a larger inject size")?;
     Ok(fi_tx_attr {
-        caps: caps & TX_CAPS,
+        caps: caps & caps::TRANSMIT,
         op_flags: hints.op_flags,
-        msg_order: FI_ORDER_SAS,
+        msg_order: ORDER,
         inject_size: limits::MAX_INJECT,
         size: hints.size.max(PLENTY),
         iov_limit: IOV_LIMIT,
@@ -212,9 +164,9 @@ fn transmit_side(hints: &fi_tx_attr, caps: u64) -> Result<fi_tx_attr> {
 fn receive_side(hints: &fi_rx_attr, caps: u64) -> Result<fi_rx_attr> {
     check(hints.op_flags & !RX_OP_FLAGS == 0, "other flags on receives")?;
     Ok(fi_rx_attr {
-        caps: caps & RX_CAPS,
+        caps: caps & caps::RECEIVE,
         op_flags: hints.op_flags,
-        msg_order: FI_ORDER_SAS,
+        msg_order: ORDER,
         size: hints.size.max(PLENTY),
         iov_limit: IOV_LIMIT,
         ..Default::default()
@@ -261,7 +213,7 @@ fn domain(hints: &fi_domain_attr, asked_version: u32) -> Result<fi_domain_attr> 
         max_ep_rx_ctx: 1,
         cntr_cnt: hints.cntr_cnt.max(PLENTY),
         mr_iov_limit: IOV_LIMIT,
-        caps: REACH,
+        caps: caps::REACH,
         max_err_data: MAX_ERROR_TEXT,
         mr_cnt: hints.mr_cnt.max(PLENTY),
         ..Default::default()

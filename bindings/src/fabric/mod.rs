@@ -9,19 +9,25 @@
 //! Every `extern "C"` function here requires what libfabric's manual requires of the call that it implements. Safety
 //! comments name that "the caller's contract".
 
+mod answer;
 mod av;
 mod buffer;
+mod caps;
 mod counter;
 mod cq;
 mod domain;
 mod endpoint;
+mod eq;
 mod error;
 mod handle;
 mod info;
 mod mr;
 mod msg;
+mod name;
+mod nic;
 mod objects;
 mod output;
+mod poll;
 mod provider;
 mod receive;
 mod send;

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
+use super::eq::Notice;
 use super::error::{Errno, require};
 use super::handle::{self, header};
 use super::sys::*;
@@ -44,12 +45,21 @@ unsafe extern "C" fn regv(
 unsafe extern "C" fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> c_int {
     // SAFETY: the caller's contract. Only fields that every version of `fi_mr_attr` has are read.
     unsafe {
-        handle::open(domain.cast(), out, |_| {
+        let mut events = None;
+        let code = handle::open(domain.cast(), out, |domain| {
+            events = domain.with(|access| {
+                let objects = access.sink();
+                objects.events.clone().filter(|_| objects.terms.reports_regions)
+            });
             require(!attr.is_null(), FI_EINVAL)?;
             require(flags == 0, FI_EBADFLAGS)?;
             let fid = header(FI_CLASS_MR, &FID, (*attr).context);
             Ok::<_, Errno>((fid_mr { fid, mem_desc: std::ptr::null_mut(), key: (*attr).requested_key }, 0))
-        })
+        });
+        if let Some(events) = events.filter(|_| code == 0) {
+            events.report(FI_MR_COMPLETE, Notice::new(*out, (*attr).context, 0));
+        }
+        code
     }
 }
 

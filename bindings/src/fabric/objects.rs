@@ -10,8 +10,11 @@ use slab::Slab;
 use super::av::AddressVector;
 use super::counter::Counter;
 use super::cq::{Entry, Failure, Queue};
+use super::domain::Terms;
 use super::endpoint::{Endpoint, Side};
+use super::eq::Events;
 use super::error::{Errno, peer_failure};
+use super::poll::{PollSet, Source};
 use super::sys::*;
 
 /// Everything opened on one domain.
@@ -20,8 +23,10 @@ pub struct Objects {
     pub queues: Slab<Queue>,
     pub counters: Slab<Counter>,
     pub vectors: Slab<AddressVector>,
-    /// The interface version that the application asked for.
-    pub api_version: u32,
+    pub poll_sets: Slab<PollSet>,
+    /// The domain's event queue.
+    pub events: Option<Arc<Events>>,
+    pub terms: Terms,
     /// Keeps the fabric from closing.
     _fabric: Arc<()>,
 }
@@ -49,12 +54,13 @@ impl Operation {
         u64::from(self.flags) & FI_COMPLETION != 0
     }
 
-    /// Its entry, with what is known of the message.
+    /// Its entry, with what is known of the message that an endpoint has for it.
     #[inline(always)]
-    pub fn entry(self, status: Option<&Status>) -> Entry {
+    pub fn entry(self, message: Option<(&Status, &Endpoint)>) -> Entry {
         let mut entry =
-            Entry { context: self.context, flags: u64::from(self.flags) & !FI_COMPLETION, ..Entry::default() };
-        if let Some(status) = status {
+            Entry { context: self.context, flags: u64::from(self.flags) & !FI_COMPLETION, ..Entry::EMPTY };
+        if let Some((status, endpoint)) = message {
+            entry.source = endpoint.peers.source(status.source);
             entry.len = status.len;
             entry.buf = self.base + status.offset;
             entry.tag = status.label.tag.unwrap_or(0);
@@ -66,20 +72,27 @@ impl Operation {
 }
 
 impl Objects {
-    pub fn new(fabric: Arc<()>, api_version: u32) -> Self {
+    pub fn new(fabric: Arc<()>, terms: Terms) -> Self {
         Self {
             endpoints: Slab::new(),
             queues: Slab::new(),
             counters: Slab::new(),
             vectors: Slab::new(),
-            api_version,
+            poll_sets: Slab::new(),
+            events: None,
+            terms,
             _fabric: fabric,
         }
     }
 
-    /// Whether `test` holds for the sending or receiving side of any endpoint.
-    pub fn any_side(&self, test: impl Fn(&Side) -> bool) -> bool {
-        self.endpoints.iter().any(|(_, endpoint)| test(&endpoint.tx) || test(&endpoint.rx))
+    /// Whether another object is bound to a queue or a counter, which then cannot close.
+    pub fn is_in_use(&self, source: Source) -> bool {
+        let mut endpoints = self.endpoints.iter().map(|(_, endpoint)| endpoint);
+        let is_bound = match source {
+            Source::Queue(key) => endpoints.any(|endpoint| endpoint.uses_queue(key)),
+            Source::Counter(key) => endpoints.any(|endpoint| endpoint.uses_counter(key)),
+        };
+        is_bound || self.poll_sets.iter().any(|(_, set)| set.holds(source))
     }
 
     #[inline(always)]
@@ -96,9 +109,9 @@ impl Objects {
     }
 
     #[inline(always)]
-    fn count(&mut self, side: Side) {
-        if let Some(counter) = side.counter {
-            self.counters[counter as usize].add_success();
+    fn count(&mut self, counter: Option<usize>) {
+        if let Some(counter) = counter {
+            self.counters[counter].add_success();
         }
     }
 
@@ -106,7 +119,7 @@ impl Objects {
     #[cold]
     fn fail(&mut self, operation: Operation, status: Option<&Status>, last: bool, error: Error) {
         let endpoint = &mut self.endpoints[operation.endpoint as usize];
-        let mut entry = operation.entry(status);
+        let mut entry = operation.entry(status.map(|status| (status, &*endpoint)));
         let is_receive = entry.flags & FI_RECV != 0;
         if is_receive && status.is_none() && peer_failure(&error) == Some(FailureKind::Closed) {
             return endpoint.unanswerable.push(operation);
@@ -115,8 +128,8 @@ impl Objects {
             entry.flags &= !FI_MULTI_RECV;
         }
         let side = if is_receive { endpoint.rx } else { endpoint.tx };
-        if let Some(counter) = side.counter {
-            self.counters[counter as usize].add_failure();
+        if let Some(counter) = endpoint.counter(entry.flags) {
+            self.counters[counter].add_failure();
         }
         let failure = match &error {
             Error::Canceled => Failure::Canceled,
@@ -137,8 +150,9 @@ impl Sink for Objects {
         if let Err(error) = result {
             return self.fail(operation, None, true, error);
         }
-        let side = self.endpoints[operation.endpoint as usize].tx;
-        self.count(side);
+        let endpoint = &self.endpoints[operation.endpoint as usize];
+        let side = endpoint.tx;
+        self.count(endpoint.counter(operation.flags.into()));
         if operation.is_reported() {
             self.report(side, operation.entry(None));
         }
@@ -149,18 +163,24 @@ impl Sink for Objects {
         if let Err(error) = result {
             return self.fail(operation, status, last, error);
         }
-        let side = self.endpoints[operation.endpoint as usize].rx;
-        let mut entry = operation.entry(status);
+        let endpoint = &self.endpoints[operation.endpoint as usize];
+        let side = endpoint.rx;
+        let mut entry = operation.entry(status.map(|status| (status, endpoint)));
         if !last {
             entry.flags &= !FI_MULTI_RECV;
         }
         match status {
-            Some(_) => self.count(side),
+            Some(_) => self.count(endpoint.counter(FI_RECV)),
             // A multi-receive buffer that comes back without a message has this flag alone.
             None => entry.flags = FI_MULTI_RECV,
         }
         if operation.is_reported() || entry.flags & FI_MULTI_RECV != 0 {
             self.report(side, entry);
         }
+    }
+
+    fn has_waiters(&self) -> bool {
+        self.queues.iter().any(|(_, queue)| queue.alarm.is_set())
+            || self.counters.iter().any(|(_, counter)| counter.alarm.is_set())
     }
 }

@@ -4,12 +4,11 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::error::{boundary, require};
+use super::error::{Errno, boundary, require};
 use super::handle::header;
-use super::objects::Objects;
 use super::sys::*;
 use super::table::{pointer, table};
-use super::{domain, info};
+use super::{domain, eq, info, wait};
 
 /// libfabric skips a provider that declares an older interface than the application asks for. Versions only add to the
 /// tables and structures used here, so this covers all of 2.x.
@@ -48,14 +47,18 @@ extern "C" fn cleanup() {
 #[repr(C)]
 struct Fabric {
     descriptor: fid_fabric,
-    /// Cloned by each open domain.
+    /// Cloned by each open domain and event queue.
     users: Arc<()>,
 }
 
 static FID: fi_ops = table!(fi_ops { close: close_fabric } unsupported { bind, control, ops_open });
 
-static OPS: fi_ops_fabric = table!(fi_ops_fabric { domain: open_domain } unsupported {
-    passive_ep, eq_open, wait_open, trywait, domain2,
+static OPS: fi_ops_fabric = table!(fi_ops_fabric {
+    domain: open_domain,
+    eq_open: open_eq,
+    trywait: wait::trywait,
+} unsupported {
+    passive_ep, wait_open, domain2,
 });
 
 unsafe extern "C" fn open_fabric(_: *mut fi_fabric_attr, out: *mut *mut fid_fabric, context: *mut c_void) -> c_int {
@@ -80,7 +83,7 @@ unsafe extern "C" fn close_fabric(fabric: *mut fid) -> c_int {
 
 unsafe extern "C" fn open_domain(
     fabric: *mut fid_fabric,
-    _: *mut fi_info,
+    info: *mut fi_info,
     out: *mut *mut fid_domain,
     context: *mut c_void,
 ) -> c_int {
@@ -88,7 +91,23 @@ unsafe extern "C" fn open_domain(
     boundary(|| unsafe {
         require(!out.is_null(), FI_EINVAL)?;
         let fabric = &*fabric.cast::<Fabric>();
-        out.write(domain::open(Objects::new(fabric.users.clone(), fabric.descriptor.api_version), context)?);
+        let attr = info.as_ref().and_then(|info| info.domain_attr.as_ref()).copied().unwrap_or_default();
+        out.write(domain::open(fabric.users.clone(), fabric.descriptor.api_version, &attr, context)?);
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn open_eq(
+    fabric: *mut fid_fabric,
+    attr: *mut fi_eq_attr,
+    out: *mut *mut fid_eq,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: this table is only on fabrics boxed above, and the caller's contract makes `out` writable.
+    boundary(|| unsafe {
+        require(!out.is_null(), FI_EINVAL)?;
+        let (fabric, attr) = (&*fabric.cast::<Fabric>(), attr.as_ref().ok_or(Errno(FI_EINVAL))?);
+        out.write(eq::open(fabric.users.clone(), fabric.descriptor.api_version, attr, context)?);
         Ok(())
     })
 }

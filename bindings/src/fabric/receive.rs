@@ -113,7 +113,10 @@ fn report_peek(
     let objects = access.sink();
     let side = objects.endpoints[key].rx;
     match found {
-        Some(Ok(status)) => objects.report(side, Entry { len: status.message_len, ..operation.entry(Some(&status)) }),
+        Some(Ok(status)) => {
+            let entry = operation.entry(Some((&status, &objects.endpoints[key])));
+            objects.report(side, Entry { len: status.message_len, ..entry });
+        }
         // A correct MPI program may probe a rank that has finalized, and one never contacted is then unreachable.
         Some(Err(error)) if !matches!(peer_failure(&error), Some(FailureKind::Closed | FailureKind::Unreachable)) => {
             return refused(access, operation, error);

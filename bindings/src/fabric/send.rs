@@ -81,10 +81,11 @@ pub unsafe fn inject(ep: *mut fid_ep, memory: Span, to: fi_addr_t, label: Label)
                     #[inline(always)]
                     move |access| {
                         let peer = endpoint::peer(access, ep.key, to)?;
-                        let side = access.sink().endpoints[ep.key].tx;
-                        if side.counter.is_some() {
+                        let endpoint = &access.sink().endpoints[ep.key];
+                        if endpoint.counter(FI_SEND).is_some() {
+                            let flags = endpoint.tx.op_flags;
                             let operation = Operation::new(ep.key, null_mut(), entry_flags(label));
-                            return send_copy(access, peer, label, &buffer, side.op_flags, operation);
+                            return send_copy(access, peer, label, &buffer, flags, operation);
                         }
                         // With no context for an error entry to carry, a failed peer is this call's own error.
                         Ok(access.inject(peer, label, &buffer)?)

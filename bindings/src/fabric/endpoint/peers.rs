@@ -1,0 +1,90 @@
+//! From an `fi_addr_t` to the transport's peer, and with `FI_SOURCE` back again.
+
+use foldhash::HashMap;
+use hawser_transport::Peer;
+
+use crate::fabric::error::{Errno, Result};
+use crate::fabric::handle::Access;
+use crate::fabric::name;
+use crate::fabric::sys::*;
+
+/// The peers that one endpoint has met.
+#[derive(Default)]
+pub struct Peers {
+    by_address: Vec<Option<Peer>>,
+    /// Kept only for `FI_SOURCE`. An address vector may hold one peer several times.
+    addresses: Option<HashMap<Peer, Vec<fi_addr_t>>>,
+}
+
+impl Peers {
+    pub fn new(names_sources: bool) -> Self {
+        Self { by_address: Vec::new(), addresses: names_sources.then(HashMap::default) }
+    }
+
+    /// What an entry says of a message from `peer`.
+    #[inline(always)]
+    pub fn source(&self, peer: Peer) -> fi_addr_t {
+        self.addresses.as_ref().map_or(FI_ADDR_NOTAVAIL, |addresses| look_up(addresses, peer))
+    }
+
+    /// The name by which the application knows `peer`, for a message. It searches.
+    pub fn find(&self, peer: Peer) -> Option<usize> {
+        self.by_address.iter().position(|known| *known == Some(peer))
+    }
+
+    /// Follows the removal of `address` from the address vector.
+    pub fn forget(&mut self, address: fi_addr_t) {
+        if let Some(peer) = self.by_address.get_mut(address as usize).and_then(Option::take)
+            && let Some(addresses) = &mut self.addresses
+            && let Some(mut others) = addresses.remove(&peer)
+        {
+            others.retain(|other| *other != address);
+            addresses.extend((!others.is_empty()).then_some((peer, others)));
+        }
+    }
+
+    fn learn(&mut self, address: fi_addr_t, peer: Peer) {
+        self.by_address.resize(self.by_address.len().max(address as usize + 1), None);
+        self.by_address[address as usize] = Some(peer);
+        if let Some(addresses) = &mut self.addresses {
+            addresses.entry(peer).or_default().push(address);
+        }
+    }
+}
+
+#[inline(never)]
+fn look_up(addresses: &HashMap<Peer, Vec<fi_addr_t>>, peer: Peer) -> fi_addr_t {
+    addresses.get(&peer).and_then(|addresses| addresses.first()).map_or(FI_ADDR_NOTAVAIL, |address| *address)
+}
+
+/// The peer at `address` of the enabled endpoint `key`.
+#[inline(always)]
+pub fn peer(access: &mut Access, key: usize, address: fi_addr_t) -> Result<Peer> {
+    match access.sink().endpoints[key].peers.by_address.get(address as usize) {
+        Some(&Some(peer)) => Ok(peer),
+        _ => meet(access, key, address),
+    }
+}
+
+/// The transport learns of a peer on first use, so that a large address vector costs only its addresses.
+#[cold]
+fn meet(access: &mut Access, key: usize, index: fi_addr_t) -> Result<Peer> {
+    let objects = access.sink();
+    let endpoint = &objects.endpoints[key];
+    endpoint.check_enabled()?;
+    let id = endpoint.id;
+    let address = objects.vectors[endpoint.vector.ok_or(Errno(FI_ENOAV))?].get(index)?;
+    let address = name::with_key(address.clone(), &endpoint.auth_key);
+    let peer = access.insert(id, &address)?;
+    access.sink().endpoints[key].peers.learn(index, peer);
+    Ok(peer)
+}
+
+/// An endpoint that names sources must know a peer before that sends, so it meets `addresses` at once.
+pub fn meet_sources(access: &mut Access, key: usize, addresses: &[fi_addr_t]) -> Result {
+    let endpoint = &access.sink().endpoints[key];
+    if endpoint.peers.addresses.is_none() || endpoint.check_enabled().is_err() {
+        return Ok(());
+    }
+    addresses.iter().try_for_each(|&address| peer(access, key, address).map(drop))
+}
