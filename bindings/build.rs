@@ -20,6 +20,7 @@ mod fabric {
 
     const HEADERS: &str = "
         #include <rdma/fabric.h>
+        #include <rdma/fi_atomic.h>
         #include <rdma/fi_collective.h>
         #include <rdma/fi_tagged.h>
         #include <rdma/providers/fi_prov.h>

@@ -85,7 +85,7 @@ void test_completion_levels(void)
     expect_empty(a.tx);
     OK(receive_empty(3, CONTEXT(3), 0));
     completed(a.tx, CONTEXT(3));
-    EQUAL(send_empty(5, NULL, FI_FENCE), -FI_EBADFLAGS);
+    EQUAL(send_empty(5, NULL, FI_TRIGGER), -FI_EBADFLAGS);
 }
 
 void test_formats(void)

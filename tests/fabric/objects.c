@@ -20,7 +20,9 @@ void test_getinfo(void)
     OK(ask(&info));
     CHECK(!info->next); /* no utility provider has layered itself on top */
     OK(strcmp(info->fabric_attr->prov_name, "hawser"));
-    EQUAL(info->caps, always | FI_MSG | FI_TAGGED | FI_DIRECTED_RECV);
+    uint64_t one_sided = FI_RMA | FI_ATOMIC | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+    EQUAL(info->caps, always | FI_MSG | FI_TAGGED | FI_DIRECTED_RECV | one_sided | FI_RMA_EVENT | FI_FENCE);
+    CHECK(info->src_addr && info->src_addrlen == NAME_LEN && !info->dest_addr);
     CHECK(info->mode == 0 && info->domain_attr->mr_mode == 0 && info->ep_attr->type == FI_EP_RDM);
     EQUAL(info->domain_attr->threading, FI_THREAD_SAFE);
     EQUAL(info->domain_attr->data_progress, FI_PROGRESS_AUTO);
@@ -55,19 +57,25 @@ void test_getinfo(void)
     EQUAL(info->domain_attr->mr_mode, FI_MR_SCALABLE);
     fi_freeinfo(info);
 
-    REFUSES(caps = FI_RMA);
-    REFUSES(caps = FI_ATOMIC);
+    /* A family's directions are all granted unless some are named. */
+    hints->caps = FI_MSG | FI_RMA | FI_REMOTE_WRITE;
+    OK(ask(&info));
+    EQUAL(info->caps, always | FI_MSG | FI_RMA | FI_REMOTE_WRITE);
+    EQUAL(info->tx_attr->caps, FI_MSG | FI_RMA | FI_SEND);
+    fi_freeinfo(info);
+
+    REFUSES(caps = FI_RMA | FI_RMA_PMEM);
     REFUSES(caps = FI_TAGGED | FI_HMEM);
-    REFUSES(caps = FI_MSG | FI_SOURCE);
+    REFUSES(caps = FI_MSG | FI_SOURCE | FI_SOURCE_ERR);
     REFUSES(addr_format = FI_SOCKADDR_IN);
     REFUSES(ep_attr->type = FI_EP_MSG);
     REFUSES(ep_attr->type = FI_EP_DGRAM);
     REFUSES(tx_attr->inject_size = inject_size + 1);
-    REFUSES(tx_attr->msg_order = FI_ORDER_RAW);
+    REFUSES(tx_attr->msg_order = FI_ORDER_WAR);
+    REFUSES(tx_attr->rma_iov_limit = 2);
     REFUSES(tx_attr->op_flags = FI_COMMIT_COMPLETE);
     REFUSES(domain_attr->cq_data_size = 9);
     REFUSES(domain_attr->name = strdup("eth0"));
-    EQUAL(fi_getinfo(API, "localhost", "1", 0, NULL, &info), -FI_ENODATA);
 }
 
 void test_no_provider(void)
@@ -135,16 +143,13 @@ void test_misuse(void)
     EQUAL(fi_recvv(ep, &(struct iovec){NULL, 1}, NULL, 1, a.peer, NULL), -FI_EFAULT);
     EQUAL(fi_send(ep, "", 0, NULL, FI_ADDR_UNSPEC, NULL), -FI_EINVAL);
     EQUAL(fi_setopt(&ep->fid, FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE, &(size_t){0}, sizeof(size_t)), -FI_ENOPROTOOPT);
-    EQUAL(fi_write(ep, "", 0, NULL, a.peer, 0, 0, NULL), -FI_ENOSYS);
-    EQUAL(fi_atomicvalid(ep, FI_INT32, FI_SUM, &(size_t){0}), -FI_ENOSYS);
+    EQUAL(fi_connect(ep, b.name, NULL, 0), -FI_ENOSYS);
     OK(fi_close(&ep->fid));
 
     struct fid_av *av;
     struct fid_cq *cq;
-    struct fid_eq *eq;
     EQUAL(fi_av_open(a.domain, &(struct fi_av_attr){.name = "shared", .flags = FI_READ}, &av, NULL), -FI_ENOSYS);
-    EQUAL(fi_cq_open(a.domain, &(struct fi_cq_attr){.wait_obj = FI_WAIT_FD}, &cq, NULL), -FI_ENOSYS);
-    EQUAL(fi_eq_open(a.fabric, &(struct fi_eq_attr){0}, &eq, NULL), -FI_ENOSYS);
+    EQUAL(fi_cq_open(a.domain, &(struct fi_cq_attr){.wait_obj = FI_WAIT_MUTEX_COND}, &cq, NULL), -FI_ENOSYS);
 
     struct fid_mr *mr;
     OK(fi_mr_reg(a.domain, a.name, NAME_LEN, FI_SEND | FI_RECV, 0, 42, 0, &mr, NULL));

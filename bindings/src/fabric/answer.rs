@@ -68,7 +68,11 @@ impl Answer {
             dest_addrlen: destination.len(),
             tx_attr: structure(info.tx),
             rx_attr: structure(info.rx),
-            ep_attr: structure(fi_ep_attr { auth_key: bytes(endpoint_key), auth_key_size: endpoint_key.len(), ..info.ep }),
+            ep_attr: structure(fi_ep_attr {
+                auth_key: bytes(endpoint_key),
+                auth_key_size: endpoint_key.len(),
+                ..info.ep
+            }),
             domain_attr,
             fabric_attr: structure(fi_fabric_attr { name: bytes(NAME.to_bytes()), ..info.fabric }),
             nic: device.map_or(null_mut(), nic::describe),

@@ -192,7 +192,8 @@ unsafe fn insert_all(
             let candidates = candidates()?;
             av.domain.with(|access| {
                 let vector = &mut access.sink().vectors[av.key];
-                let events = vector.is_asynchronous.then(|| vector.events.clone().ok_or(Errno(FI_ENOEQ))).transpose()?;
+                let events =
+                    vector.is_asynchronous.then(|| vector.events.clone().ok_or(Errno(FI_ENOEQ))).transpose()?;
                 let (count, mut inserted) = (candidates.len(), Vec::new());
                 for (i, candidate) in candidates.into_iter().enumerate() {
                     let index = candidate.map(|address| vector.insert(address)).map_err(|why| match &events {

@@ -23,6 +23,15 @@ pub struct Span(pub *const c_void, pub usize);
 /// An array of segments and its length.
 pub struct Vector(pub *const iovec, pub usize);
 
+/// Memory that a call counts in elements.
+#[derive(Clone, Copy)]
+pub enum Elements {
+    /// A start and a count.
+    Run(*const c_void, usize),
+    /// An array of runs and its length.
+    Runs(*const fi_ioc, usize),
+}
+
 impl Memory for Span {
     #[inline(always)]
     unsafe fn lend(self) -> Result<Buffer> {
@@ -35,18 +44,54 @@ impl Memory for Span {
 impl Memory for Vector {
     #[inline(always)]
     unsafe fn lend(self) -> Result<Buffer> {
-        let Self(segments, count) = self;
-        if count == 0 {
-            return Ok(Buffer::empty());
-        }
-        require(count <= IOV_LIMIT && !segments.is_null(), FI_EINVAL)?;
         // SAFETY: as the caller promises, for the array and for each segment.
+        unsafe { gather(self.0, self.1, |segment| (segment.iov_base, segment.iov_len)) }
+    }
+}
+
+impl Elements {
+    /// # Safety
+    ///
+    /// As for [`Memory::lend`], with elements of `size` bytes.
+    #[inline(always)]
+    pub unsafe fn lend(self, size: usize) -> Result<Buffer> {
+        // SAFETY: as the caller promises. A length that saturates is refused as too long.
         unsafe {
-            let segments = slice::from_raw_parts(segments, count);
-            segments.iter().try_for_each(|segment| check_start(segment.iov_base, segment.iov_len))?;
-            Ok(Buffer::vector(segments.iter().map(|segment| (segment.iov_base.cast(), segment.iov_len))))
+            match self {
+                Self::Run(start, count) => Span(start, count.saturating_mul(size)).lend(),
+                Self::Runs(runs, count) => gather(runs, count, |run| (run.addr, run.count.saturating_mul(size))),
+            }
         }
     }
+}
+
+/// # Safety
+///
+/// `segments` is null or has `count` elements, and the start and length of each are lent as by [`Memory::lend`].
+#[inline(always)]
+unsafe fn gather<T>(segments: *const T, count: usize, run: impl Fn(&T) -> (*mut c_void, usize)) -> Result<Buffer> {
+    if count == 0 {
+        return Ok(Buffer::empty());
+    }
+    require(count <= IOV_LIMIT && !segments.is_null(), FI_EINVAL)?;
+    // SAFETY: as the caller promises.
+    unsafe {
+        let runs = || slice::from_raw_parts(segments, count).iter().map(&run);
+        runs().try_for_each(|(start, len)| check_start(start, len))?;
+        Ok(Buffer::vector(runs().map(|(start, len)| (start.cast(), len))))
+    }
+}
+
+/// The segment of a vector whose limit is one.
+///
+/// # Safety
+///
+/// `segments` is null or has `count` elements.
+#[inline(always)]
+pub unsafe fn sole<T: Copy>(segments: *const T, count: usize) -> Result<T> {
+    require(count == 1, FI_EINVAL)?;
+    // SAFETY: as the caller promises.
+    unsafe { segments.as_ref().copied().ok_or(Errno(FI_EINVAL)) }
 }
 
 #[inline(always)]

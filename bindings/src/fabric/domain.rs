@@ -8,7 +8,7 @@ use super::handle::{self, Domain, Handle, bind_once, enter, header};
 use super::objects::Objects;
 use super::sys::*;
 use super::table::{pointer, table};
-use super::{av, counter, cq, endpoint, eq, info, mr, name, poll};
+use super::{atomic, av, counter, cq, endpoint, eq, info, mr, name, poll};
 
 static DOMAINS: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
 
@@ -20,6 +20,10 @@ pub struct Terms {
     pub auth_key: Vec<u8>,
     /// Whether each registration is reported to the domain's event queue.
     pub reports_regions: bool,
+    /// Whether peers name a region's bytes by their addresses here, and not from zero.
+    pub addresses_virtually: bool,
+    /// Whether the provider chooses a region's key.
+    pub generates_keys: bool,
 }
 
 static FID: fi_ops = table!(fi_ops { close: close, bind: bind } unsupported { control, ops_open });
@@ -30,8 +34,9 @@ static OPS: fi_ops_domain = table!(fi_ops_domain {
     cntr_open: counter::open,
     endpoint: endpoint::open,
     poll_open: poll::open,
+    query_atomic: atomic::query,
 } unsupported {
-    scalable_ep, stx_ctx, srx_ctx, query_atomic, query_collective, endpoint2,
+    scalable_ep, stx_ctx, srx_ctx, query_collective, endpoint2,
 });
 
 /// # Safety
@@ -49,7 +54,10 @@ pub unsafe fn open(
     if let Some(device) = device.filter(|device| *device != info::NAME) {
         settings = settings.with_rdma_device(&device.to_string_lossy());
     }
-    let objects = Objects::new(fabric, Terms { api_version, auth_key, reports_regions: false });
+    let has_mode = |mode| attr.mr_mode == info::MR_BASIC || attr.mr_mode as u64 & mode != 0;
+    let (addresses_virtually, generates_keys) = (has_mode(FI_MR_VIRT_ADDR), has_mode(FI_MR_PROV_KEY));
+    let terms = Terms { api_version, auth_key, reports_regions: false, addresses_virtually, generates_keys };
+    let objects = Objects::new(fabric, terms);
     let domain = Arc::new(Domain::open(&settings, objects).map_err(|error| {
         complain(format_args!("cannot open a domain: {error}"));
         Errno::from(error)

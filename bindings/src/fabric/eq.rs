@@ -101,7 +101,8 @@ static OPS: fi_ops_eq =
 
 pub fn open(fabric: Arc<()>, api_version: u32, attr: &fi_eq_attr, context: *mut c_void) -> Result<*mut fid_eq> {
     require(attr.flags & !(FI_WRITE | FI_AFFINITY) == 0, FI_EBADFLAGS)?;
-    let state = Mutex::new(State { events: VecDeque::new(), alarm: Alarm::new(attr.wait_obj)?, text: ErrorText::new() });
+    let state =
+        Mutex::new(State { events: VecDeque::new(), alarm: Alarm::new(attr.wait_obj)?, text: ErrorText::new() });
     let events = Arc::new(Events { state, arrived: Condvar::new(), process: process::id() });
     let descriptor = fid_eq { fid: header(FI_CLASS_EQ, &FID, context), ops: pointer(&OPS) };
     let has_error_size = api_version >= version(1, 5);

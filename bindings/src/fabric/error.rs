@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use hawser_transport::{Error, FailureKind};
+use hawser_transport::{Error, FailureKind, RefusalKind};
 
 use super::sys::*;
 
@@ -25,6 +25,9 @@ impl From<&Error> for Errno {
                 FailureKind::Closed => FI_ESHUTDOWN,
                 _ => FI_ECONNABORTED,
             },
+            Error::Refused(refusal) if refusal.kind == RefusalKind::UnknownKey => FI_ENOKEY,
+            Error::Refused(_) => FI_EACCES,
+            Error::KeyInUse(_) => FI_ENOKEY,
             Error::Truncated { .. } => FI_ETRUNC,
             Error::Canceled => FI_ECANCELED,
             Error::Closed => FI_EOPBADSTATE,

@@ -21,7 +21,13 @@ pub const IOV_LIMIT: usize = 64;
 /// The most bytes of text in an error entry, with the terminator.
 pub const MAX_ERROR_TEXT: usize = 512;
 
-const ORDER: u64 = FI_ORDER_SAS;
+/// A write may overtake a read, unless both are atomics. Order between messages and the rest needs `FI_FENCE`.
+const ORDER: u64 = FI_ORDER_SAS
+    | (FI_ORDER_RAR | FI_ORDER_RAW | FI_ORDER_WAW)
+    | (FI_ORDER_RMA_RAR | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAW)
+    | (FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW);
+
+const MAX_LEN: usize = isize::MAX as usize;
 
 const LEVELS: u64 = FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 
@@ -41,7 +47,7 @@ const PLAIN_TAG_FORMAT: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 const CORE_PROVIDERS_ONLY: u64 = 1 << 59;
 
 /// Whole registration modes, from before 1.5 made them bits. Newer headers hide them from bindgen.
-const MR_BASIC: c_int = 1;
+pub const MR_BASIC: c_int = 1;
 const MR_SCALABLE: c_int = 2;
 
 /// The settings in the environment. What is wrong with them is printed once, however often an MPI retries.
@@ -150,6 +156,7 @@ fn answer(hints: &Info, asked_version: u32) -> Result<Info> {
 fn transmit_side(hints: &fi_tx_attr, caps: u64) -> Result<fi_tx_attr> {
     check(hints.op_flags & !TX_OP_FLAGS == 0, "other flags on sends")?;
     check(hints.inject_size <= limits::MAX_INJECT, "a larger inject size")?;
+    check(hints.rma_iov_limit <= 1, "vectors at the target")?;
     Ok(fi_tx_attr {
         caps: caps & caps::TRANSMIT,
         op_flags: hints.op_flags,
@@ -157,6 +164,7 @@ fn transmit_side(hints: &fi_tx_attr, caps: u64) -> Result<fi_tx_attr> {
         inject_size: limits::MAX_INJECT,
         size: hints.size.max(PLENTY),
         iov_limit: IOV_LIMIT,
+        rma_iov_limit: 1,
         ..Default::default()
     })
 }
@@ -176,11 +184,16 @@ fn receive_side(hints: &fi_rx_attr, caps: u64) -> Result<fi_rx_attr> {
 fn endpoint(hints: &fi_ep_attr) -> Result<fi_ep_attr> {
     check(or(hints.type_, FI_EP_RDM) == FI_EP_RDM, "an endpoint type other than FI_EP_RDM")?;
     check(hints.protocol == FI_PROTO_UNSPEC, "another protocol")?;
+    check(hints.max_order_raw_size.max(hints.max_order_waw_size) <= MAX_LEN, "order among longer operations")?;
+    check(hints.max_order_war_size <= limits::MAX_ATOMIC, "order among longer operations")?;
     check(hints.tx_ctx_cnt.max(hints.rx_ctx_cnt) <= 1, "scalable or shared contexts")?;
     Ok(fi_ep_attr {
         type_: FI_EP_RDM,
         protocol_version: 1,
-        max_msg_size: isize::MAX as usize,
+        max_msg_size: MAX_LEN,
+        max_order_raw_size: MAX_LEN,
+        max_order_war_size: limits::MAX_ATOMIC,
+        max_order_waw_size: MAX_LEN,
         mem_tag_format: or(hints.mem_tag_format, PLAIN_TAG_FORMAT),
         tx_ctx_cnt: 1,
         rx_ctx_cnt: 1,
@@ -192,6 +205,7 @@ fn domain(hints: &fi_domain_attr, asked_version: u32) -> Result<fi_domain_attr> 
     check(hints.cq_data_size <= size_of::<u64>(), "more than 8 bytes of immediate data")?;
     check(hints.max_ep_tx_ctx.max(hints.max_ep_rx_ctx) <= 1, "scalable endpoints")?;
     check(hints.max_ep_stx_ctx | hints.max_ep_srx_ctx == 0, "shared contexts")?;
+    check(hints.mr_iov_limit <= 1, "regions of several segments")?;
     // Every level of threading and progress is met, and MPICH insists on getting back the one it named.
     let mut domain = fi_domain_attr {
         threading: or(hints.threading, FI_THREAD_SAFE),
@@ -212,7 +226,7 @@ fn domain(hints: &fi_domain_attr, asked_version: u32) -> Result<fi_domain_attr> 
         max_ep_tx_ctx: 1,
         max_ep_rx_ctx: 1,
         cntr_cnt: hints.cntr_cnt.max(PLENTY),
-        mr_iov_limit: IOV_LIMIT,
+        mr_iov_limit: 1,
         caps: caps::REACH,
         max_err_data: MAX_ERROR_TEXT,
         mr_cnt: hints.mr_cnt.max(PLENTY),

@@ -10,12 +10,14 @@
 //! comments name that "the caller's contract".
 
 mod answer;
+mod atomic;
 mod av;
 mod buffer;
 mod caps;
 mod counter;
 mod cq;
 mod domain;
+mod element;
 mod endpoint;
 mod eq;
 mod error;
@@ -30,9 +32,11 @@ mod output;
 mod poll;
 mod provider;
 mod receive;
+mod rma;
 mod send;
 mod sys;
 mod table;
 mod tagged;
+mod transmit;
 mod unsupported;
 mod wait;

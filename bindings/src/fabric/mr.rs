@@ -1,21 +1,33 @@
-//! Memory registration. Messages need none, so a region only remembers its key.
+//! Memory regions. Only those that peers may reach are registered: local buffers need nothing.
 
 use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
 
+use hawser_transport::{Addressing, RegionOptions, Rights};
+
+use super::buffer::sole;
 use super::eq::Notice;
-use super::error::{Errno, require};
-use super::handle::{self, header};
+use super::error::{Errno, Result, require};
+use super::handle::{self, Access, bind_once, enter, header};
 use super::sys::*;
-use super::table::table;
+use super::table::{pointer, table};
+use super::{counter, endpoint};
+
+pub struct Region {
+    /// The transport's, if peers may reach it.
+    key: Option<u64>,
+    /// Counts the operations that change it.
+    pub counter: Option<usize>,
+}
 
 pub static OPS: fi_ops_mr = table!(fi_ops_mr { reg: reg, regv: regv, regattr: regattr });
 
-static FID: fi_ops = table!(fi_ops { close: close, control: control } unsupported { bind, ops_open });
+static FID: fi_ops = table!(fi_ops { close: close, bind: bind, control: control } unsupported { ops_open });
 
 unsafe extern "C" fn reg(
     domain: *mut fid,
-    _start: *const c_void,
-    _len: usize,
+    start: *const c_void,
+    len: usize,
     access: u64,
     offset: u64,
     key: u64,
@@ -23,38 +35,47 @@ unsafe extern "C" fn reg(
     out: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
+    let segment = iovec { iov_base: start.cast_mut(), iov_len: len };
     // SAFETY: the caller's contract.
-    unsafe { regv(domain, std::ptr::null(), 0, access, offset, key, flags, out, context) }
+    unsafe { regv(domain, &segment, 1, access, offset, key, flags, out, context) }
 }
 
 unsafe extern "C" fn regv(
     domain: *mut fid,
-    _segments: *const iovec,
-    _count: usize,
-    _access: u64,
-    _offset: u64,
-    key: u64,
+    mr_iov: *const iovec,
+    iov_count: usize,
+    access: u64,
+    offset: u64,
+    requested_key: u64,
     flags: u64,
     out: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the caller's contract.
-    unsafe { regattr(domain, &fi_mr_attr { requested_key: key, context, ..Default::default() }, flags, out) }
+    let mut attr = fi_mr_attr { iov_count, access, offset, requested_key, context, ..Default::default() };
+    // SAFETY: the caller's contract. The segments are the first field, which newer headers wrap in a union.
+    unsafe {
+        std::ptr::from_mut(&mut attr).cast::<*const iovec>().write(mr_iov);
+        regattr(domain, &attr, flags, out)
+    }
 }
 
 unsafe extern "C" fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> c_int {
-    // SAFETY: the caller's contract. Only fields that every version of `fi_mr_attr` has are read.
+    let mut events = None;
+    // SAFETY: the caller's contract. Only fields that the application's version of `fi_mr_attr` has are read.
     unsafe {
-        let mut events = None;
         let code = handle::open(domain.cast(), out, |domain| {
-            events = domain.with(|access| {
-                let objects = access.sink();
-                objects.events.clone().filter(|_| objects.terms.reports_regions)
-            });
             require(!attr.is_null(), FI_EINVAL)?;
-            require(flags == 0, FI_EBADFLAGS)?;
-            let fid = header(FI_CLASS_MR, &FID, (*attr).context);
-            Ok::<_, Errno>((fid_mr { fid, mem_desc: std::ptr::null_mut(), key: (*attr).requested_key }, 0))
+            require(flags & !FI_RMA_EVENT == 0, FI_EBADFLAGS)?;
+            domain.with(|access| {
+                let objects = access.sink();
+                events = objects.events.clone().filter(|_| objects.terms.reports_regions);
+                require(objects.terms.api_version < version(1, 5) || (*attr).auth_key_size == 0, FI_EINVAL)?;
+                let place = objects.regions.vacant_key();
+                let key = register(access, attr, place)?;
+                access.sink().regions.insert(Region { key, counter: None });
+                let fid = header(FI_CLASS_MR, &FID, (*attr).context);
+                Ok((fid_mr { fid, mem_desc: null_mut(), key: key.unwrap_or((*attr).requested_key) }, place))
+            })
         });
         if let Some(events) = events.filter(|_| code == 0) {
             events.report(FI_MR_COMPLETE, Notice::new(*out, (*attr).context, 0));
@@ -63,11 +84,64 @@ unsafe extern "C" fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u
     }
 }
 
-unsafe extern "C" fn close(region: *mut fid) -> c_int {
-    // SAFETY: the caller's contract.
-    unsafe { handle::close::<fid_mr>(region, |_| Ok(())) }
+/// Offers the memory to peers if `attr` gives them any right, and gives its key.
+///
+/// # Safety
+///
+/// `attr` is as `fi_mr_regattr` takes it.
+unsafe fn register(access: &mut Access, attr: *const fi_mr_attr, place: usize) -> Result<Option<u64>> {
+    // SAFETY: as the caller promises, which lends the memory to peers until the region is closed.
+    unsafe {
+        let allows = |flag| (*attr).access & flag != 0;
+        let rights = Rights { read: allows(FI_REMOTE_READ), write: allows(FI_REMOTE_WRITE) };
+        if !rights.read && !rights.write {
+            return Ok(None);
+        }
+        require((*attr).offset == 0, FI_EINVAL)?;
+        let segment = sole(attr.cast::<*const iovec>().read(), (*attr).iov_count)?;
+        let terms = &access.sink().terms;
+        let mut options = RegionOptions::new(rights);
+        if terms.addresses_virtually {
+            options = options.with_addressing(Addressing::Virtual);
+        }
+        if !terms.generates_keys {
+            options = options.with_key((*attr).requested_key);
+        }
+        Ok(Some(access.register(segment.iov_base.cast(), segment.iov_len, options, place as u64)?))
+    }
 }
 
+unsafe extern "C" fn close(region: *mut fid) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        handle::close::<fid_mr>(region, |region| {
+            if let Some(key) = region.domain.with(|access| access.sink().regions[region.key].key) {
+                region.domain.close_region(key)?;
+            }
+            region.domain.with(|access| access.sink().regions.remove(region.key));
+            Ok(())
+        })
+    }
+}
+
+unsafe extern "C" fn bind(region: *mut fid, other: *mut fid, flags: u64) -> c_int {
+    // SAFETY: the caller's contract; an object's table proves its type, and that it is this provider's.
+    unsafe {
+        enter(region.cast::<fid_mr>(), |region| {
+            let table = other.as_ref().ok_or(Errno(FI_EINVAL))?.ops;
+            // Every endpoint of the domain serves the region already.
+            if table == pointer(&endpoint::FID) {
+                return region.key_of::<fid_ep>(other).map(drop);
+            }
+            require(table == pointer(&counter::FID), FI_EINVAL)?;
+            require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS)?;
+            let counter = region.key_of::<fid_cntr>(other)?;
+            region.domain.with(|access| bind_once(&mut access.sink().regions[region.key].counter, counter))
+        })
+    }
+}
+
+/// A region is enabled from the start, and follows the pages at its addresses.
 extern "C" fn control(_: *mut fid, command: c_int, _: *mut c_void) -> c_int {
-    if command as u32 == FI_ENABLE { 0 } else { -(FI_ENOSYS as c_int) }
+    if matches!(command as u32, FI_ENABLE | FI_REFRESH) { 0 } else { -(FI_ENOSYS as c_int) }
 }

@@ -7,6 +7,7 @@ use hawser_transport::{Label, Selector};
 use super::buffer::{Span, Vector};
 use super::sys::*;
 use super::table::table;
+use super::transmit::Form;
 use super::{receive, send};
 
 pub static OPS: fi_ops_msg = table!(fi_ops_msg {
@@ -62,7 +63,7 @@ unsafe extern "C" fn send(
     context: *mut c_void,
 ) -> isize {
     // SAFETY: the caller's contract.
-    unsafe { send::post(ep, Span(buf, len), to, Label::untagged(), context, None) }
+    unsafe { send::post(ep, Span(buf, len), to, Label::untagged(), Form::Plain(context)) }
 }
 
 unsafe extern "C" fn sendv(
@@ -74,15 +75,16 @@ unsafe extern "C" fn sendv(
     context: *mut c_void,
 ) -> isize {
     // SAFETY: the caller's contract.
-    unsafe { send::post(ep, Vector(iov, count), to, Label::untagged(), context, None) }
+    unsafe { send::post(ep, Vector(iov, count), to, Label::untagged(), Form::Plain(context)) }
 }
 
 unsafe extern "C" fn sendmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
         let Some(msg) = msg.as_ref() else { return -(FI_EINVAL as isize) };
-        let label = send::with_data_if(flags, Label::untagged(), msg.data);
-        send::post(ep, Vector(msg.msg_iov, msg.iov_count), msg.addr, label, msg.context, Some(flags))
+        let form = Form::Flagged(msg.context, flags);
+        let label = Label { data: form.data(msg.data), ..Label::untagged() };
+        send::post(ep, Vector(msg.msg_iov, msg.iov_count), msg.addr, label, form)
     }
 }
 
@@ -101,7 +103,7 @@ unsafe extern "C" fn senddata(
     context: *mut c_void,
 ) -> isize {
     // SAFETY: the caller's contract.
-    unsafe { send::post(ep, Span(buf, len), to, Label::untagged().with_data(data), context, None) }
+    unsafe { send::post(ep, Span(buf, len), to, Label::untagged().with_data(data), Form::Plain(context)) }
 }
 
 unsafe extern "C" fn injectdata(ep: *mut fid_ep, buf: *const c_void, len: usize, data: u64, to: fi_addr_t) -> isize {

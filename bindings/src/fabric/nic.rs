@@ -31,7 +31,8 @@ pub fn describe(device: &RdmaDevice) -> *mut fid_nic {
         && let Ok(domain_id) = pci.domain.try_into()
     {
         bus_attr.bus_type = FI_BUS_PCI;
-        bus_attr.attr.pci = fi_pci_attr { domain_id, bus_id: pci.bus, device_id: pci.device, function_id: pci.function };
+        bus_attr.attr.pci =
+            fi_pci_attr { domain_id, bus_id: pci.bus, device_id: pci.device, function_id: pci.function };
     }
     let link_attr = fi_link_attr {
         address: null_mut(),
@@ -79,7 +80,8 @@ unsafe extern "C" fn tostr(nic: *const fid, out: *mut c_char, room: usize) -> c_
     boundary(|| unsafe {
         let RdmaDevice { name, pci, bits_per_second, mtu, .. } = &(*nic.cast::<Nic>()).device;
         let pci = pci.map_or("none".into(), |pci| pci.to_string());
-        let fields = format_args!("name: {name}\n        pci: {pci}\n        speed: {bits_per_second}\n        mtu: {mtu}");
+        let fields =
+            format_args!("name: {name}\n        pci: {pci}\n        speed: {bits_per_second}\n        mtu: {mtu}");
         let used = libc::strnlen(out, room);
         write_text(format!("    nic:\n        {fields}\n").as_bytes(), out.add(used), room - used);
         Ok(())

@@ -3,7 +3,8 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use hawser_transport::raw::Sink;
+use foldhash::HashMap;
+use hawser_transport::raw::{EndpointId, Sink, Visit};
 use hawser_transport::{Error, FailureKind, Status};
 use slab::Slab;
 
@@ -14,15 +15,19 @@ use super::domain::Terms;
 use super::endpoint::{Endpoint, Side};
 use super::eq::Events;
 use super::error::{Errno, peer_failure};
+use super::mr::Region;
 use super::poll::{PollSet, Source};
 use super::sys::*;
 
 /// Everything opened on one domain.
 pub struct Objects {
     pub endpoints: Slab<Endpoint>,
+    /// Where each open endpoint is in `endpoints`.
+    pub endpoint_keys: HashMap<EndpointId, usize>,
     pub queues: Slab<Queue>,
     pub counters: Slab<Counter>,
     pub vectors: Slab<AddressVector>,
+    pub regions: Slab<Region>,
     pub poll_sets: Slab<PollSet>,
     /// The domain's event queue.
     pub events: Option<Arc<Events>>,
@@ -57,8 +62,7 @@ impl Operation {
     /// Its entry, with what is known of the message that an endpoint has for it.
     #[inline(always)]
     pub fn entry(self, message: Option<(&Status, &Endpoint)>) -> Entry {
-        let mut entry =
-            Entry { context: self.context, flags: u64::from(self.flags) & !FI_COMPLETION, ..Entry::EMPTY };
+        let mut entry = Entry { context: self.context, flags: u64::from(self.flags) & !FI_COMPLETION, ..Entry::EMPTY };
         if let Some((status, endpoint)) = message {
             entry.source = endpoint.peers.source(status.source);
             entry.len = status.len;
@@ -75,9 +79,11 @@ impl Objects {
     pub fn new(fabric: Arc<()>, terms: Terms) -> Self {
         Self {
             endpoints: Slab::new(),
+            endpoint_keys: HashMap::default(),
             queues: Slab::new(),
             counters: Slab::new(),
             vectors: Slab::new(),
+            regions: Slab::new(),
             poll_sets: Slab::new(),
             events: None,
             terms,
@@ -90,7 +96,10 @@ impl Objects {
         let mut endpoints = self.endpoints.iter().map(|(_, endpoint)| endpoint);
         let is_bound = match source {
             Source::Queue(key) => endpoints.any(|endpoint| endpoint.uses_queue(key)),
-            Source::Counter(key) => endpoints.any(|endpoint| endpoint.uses_counter(key)),
+            Source::Counter(key) => {
+                endpoints.any(|endpoint| endpoint.uses_counter(key))
+                    || self.regions.iter().any(|(_, region)| region.counter == Some(key))
+            }
         };
         is_bound || self.poll_sets.iter().any(|(_, set)| set.holds(source))
     }
@@ -177,6 +186,21 @@ impl Sink for Objects {
         if operation.is_reported() || entry.flags & FI_MULTI_RECV != 0 {
             self.report(side, entry);
         }
+    }
+
+    #[inline(always)]
+    fn visited(&mut self, visit: &Visit) {
+        if visit.wrote {
+            self.count(self.regions[visit.region as usize].counter);
+        }
+        let Some(&key) = self.endpoint_keys.get(&visit.endpoint) else { return };
+        let endpoint = &self.endpoints[key];
+        let counter = endpoint.counter(if visit.fetched { FI_REMOTE_READ } else { FI_REMOTE_WRITE });
+        if let Some(data) = visit.data {
+            let (flags, source) = (FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, endpoint.peers.source(visit.source));
+            self.report(endpoint.rx, Entry { flags, len: visit.len, data, source, ..Entry::EMPTY });
+        }
+        self.count(counter);
     }
 
     fn has_waiters(&self) -> bool {

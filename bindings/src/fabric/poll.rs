@@ -82,7 +82,11 @@ unsafe extern "C" fn add(set: *mut fid_poll, object: *mut fid, _flags: u64) -> c
             set.domain.with(|access| {
                 let set = &mut access.sink().poll_sets[set.key];
                 require(!set.holds(source), FI_EALREADY)?;
-                set.0.push(Member { source, context: (*object).context.expose_provenance(), reported: Counts::default() });
+                set.0.push(Member {
+                    source,
+                    context: (*object).context.expose_provenance(),
+                    reported: Counts::default(),
+                });
                 Ok(())
             })
         })

@@ -7,6 +7,7 @@ use hawser_transport::{Label, Selector};
 use super::buffer::{Span, Vector};
 use super::sys::*;
 use super::table::table;
+use super::transmit::Form;
 use super::{receive, send};
 
 pub static OPS: fi_ops_tagged = table!(fi_ops_tagged {
@@ -75,7 +76,7 @@ unsafe extern "C" fn send(
     context: *mut c_void,
 ) -> isize {
     // SAFETY: the caller's contract.
-    unsafe { send::post(ep, Span(buf, len), to, Label::tagged(tag), context, None) }
+    unsafe { send::post(ep, Span(buf, len), to, Label::tagged(tag), Form::Plain(context)) }
 }
 
 unsafe extern "C" fn sendv(
@@ -88,15 +89,16 @@ unsafe extern "C" fn sendv(
     context: *mut c_void,
 ) -> isize {
     // SAFETY: the caller's contract.
-    unsafe { send::post(ep, Vector(iov, count), to, Label::tagged(tag), context, None) }
+    unsafe { send::post(ep, Vector(iov, count), to, Label::tagged(tag), Form::Plain(context)) }
 }
 
 unsafe extern "C" fn sendmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
         let Some(msg) = msg.as_ref() else { return -(FI_EINVAL as isize) };
-        let label = send::with_data_if(flags, Label::tagged(msg.tag), msg.data);
-        send::post(ep, Vector(msg.msg_iov, msg.iov_count), msg.addr, label, msg.context, Some(flags))
+        let form = Form::Flagged(msg.context, flags);
+        let label = Label { data: form.data(msg.data), ..Label::tagged(msg.tag) };
+        send::post(ep, Vector(msg.msg_iov, msg.iov_count), msg.addr, label, form)
     }
 }
 
@@ -116,7 +118,7 @@ unsafe extern "C" fn senddata(
     context: *mut c_void,
 ) -> isize {
     // SAFETY: the caller's contract.
-    unsafe { send::post(ep, Span(buf, len), to, Label::tagged(tag).with_data(data), context, None) }
+    unsafe { send::post(ep, Span(buf, len), to, Label::tagged(tag).with_data(data), Form::Plain(context)) }
 }
 
 unsafe extern "C" fn injectdata(

@@ -16,12 +16,14 @@ use super::objects::Operation;
 use super::output::write_bytes;
 use super::sys::*;
 use super::table::{pointer, table};
-use super::{av, caps, counter, cq, eq, msg, name, tagged, unsupported};
+use super::{atomic, av, caps, counter, cq, eq, msg, name, rma, tagged, unsupported};
 
 /// Delivers the sends that endpoint `key` has accepted and drops its receives, unless that has been done.
 pub fn drain(domain: &Domain, key: usize) {
     let id = domain.with(|access| {
-        let endpoint = access.sink().endpoints.get_mut(key)?;
+        let objects = access.sink();
+        let endpoint = objects.endpoints.get_mut(key)?;
+        objects.endpoint_keys.remove(&endpoint.id);
         endpoint.retire().then_some(endpoint.id)
     });
     if let Some(id) = id {
@@ -30,7 +32,7 @@ pub fn drain(domain: &Domain, key: usize) {
     }
 }
 
-static FID: fi_ops = table!(fi_ops { close: close, bind: bind, control: control } unsupported { ops_open });
+pub static FID: fi_ops = table!(fi_ops { close: close, bind: bind, control: control } unsupported { ops_open });
 
 static OPS: fi_ops_ep = table!(fi_ops_ep { cancel: cancel, getopt: getopt, setopt: setopt } unsupported {
     tx_ctx, rx_ctx, rx_size_left, tx_size_left,
@@ -58,10 +60,14 @@ pub unsafe extern "C" fn open(
             let source = name::address(info.src_addr, info.src_addrlen)?.unwrap_or_else(name::anywhere);
             let own_key = info.ep_attr.as_ref().map(|attr| name::key(attr.auth_key, attr.auth_key_size)).transpose()?;
             domain.with(|access| {
-                let auth_key = own_key.filter(|key| !key.is_empty()).unwrap_or_else(|| access.sink().terms.auth_key.clone());
+                let auth_key =
+                    own_key.filter(|key| !key.is_empty()).unwrap_or_else(|| access.sink().terms.auth_key.clone());
                 let id = listen(access, source, &auth_key)?;
                 let endpoint = Endpoint::new(id, caps, [tx_flags, rx_flags], auth_key);
-                Ok((descriptor(context), access.sink().endpoints.insert(endpoint)))
+                let objects = access.sink();
+                let key = objects.endpoints.insert(endpoint);
+                objects.endpoint_keys.insert(id, key);
+                Ok((descriptor(context), key))
             })
         })
     }
@@ -69,7 +75,11 @@ pub unsafe extern "C" fn open(
 
 /// Opens the transport's endpoint for `source`.
 fn listen(access: &mut Access, source: Address, auth_key: &[u8]) -> Result<EndpointId> {
-    let opened = if source == name::anywhere() { access.open_endpoint() } else { access.open_endpoint_at(&name::with_key(source, auth_key)) };
+    let opened = if source == name::anywhere() {
+        access.open_endpoint()
+    } else {
+        access.open_endpoint_at(&name::with_key(source, auth_key))
+    };
     opened.map_err(|error| {
         // A server may try one port after another, and the code says it all.
         if error.is_address_in_use() {
@@ -86,9 +96,9 @@ fn descriptor(context: *mut c_void) -> fid_ep {
         ops: pointer(&OPS),
         cm: pointer(&CM),
         msg: pointer(&msg::OPS),
-        rma: pointer(&unsupported::RMA),
+        rma: pointer(&rma::OPS),
         tagged: pointer(&tagged::OPS),
-        atomic: pointer(&unsupported::ATOMIC),
+        atomic: pointer(&atomic::OPS),
         collective: pointer(&unsupported::COLLECTIVE),
     }
 }
@@ -217,7 +227,11 @@ unsafe extern "C" fn setname(ep: *mut fid, address: *mut c_void, len: usize) -> 
                 access.sink().endpoints[ep.key].check_binding()?;
                 let auth_key = access.sink().endpoints[ep.key].auth_key.clone();
                 let id = listen(access, source, &auth_key)?;
-                Ok::<_, Errno>(std::mem::replace(&mut access.sink().endpoints[ep.key].id, id))
+                let objects = access.sink();
+                let old = std::mem::replace(&mut objects.endpoints[ep.key].id, id);
+                objects.endpoint_keys.remove(&old);
+                objects.endpoint_keys.insert(id, ep.key);
+                Ok::<_, Errno>(old)
             })?;
             Ok(ep.domain.close_endpoint(old)?)
         })

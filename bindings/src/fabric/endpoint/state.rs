@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use hawser_transport::raw::EndpointId;
 use hawser_transport::Error;
+use hawser_transport::raw::EndpointId;
 
 use super::peers::Peers;
 use crate::fabric::eq::Events;
@@ -110,6 +110,7 @@ impl Endpoint {
     pub fn explain(&self, error: &Error) -> String {
         let address = match error {
             Error::Peer(failure) => self.peers.find(failure.peer),
+            Error::Refused(refusal) => self.peers.find(refusal.peer),
             _ => None,
         };
         address.map_or_else(|| error.to_string(), |address| format!("fi_addr {address}: {error}"))
