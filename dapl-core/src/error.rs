@@ -12,6 +12,21 @@ pub enum Error {
     /// An argument is wrong.
     #[error("invalid parameter: {0}")]
     InvalidParameter(String),
+    /// An object is used outside its protection zone.
+    #[error("the {0} belongs to another protection zone")]
+    OtherZone(&'static str),
+    /// An operation would write a region that may only be read.
+    #[error("the memory region may not be written")]
+    ReadOnly,
+    /// A queue has no room.
+    #[error("the {0} is full")]
+    QueueFull(&'static str),
+    /// A wait met an EVD that is not waitable.
+    #[error("the EVD is not waitable")]
+    Unwaitable,
+    /// A wait was ended by the closing of what it waited on.
+    #[error("the wait was aborted")]
+    Aborted,
     /// Something else on this host listens on the qualifier.
     #[error("connection qualifier {0} is in use on this host: choose another, or let Hawser pick one")]
     QualifierInUse(u16),

@@ -9,6 +9,12 @@ pub const MAX_PRIVATE_DATA: usize = 256;
 pub enum EpState {
     /// New, or reset: it can connect or accept.
     Unconnected,
+    /// An [`Rsp`](crate::Rsp) keeps it for a request.
+    Reserved,
+    /// That request has come, and awaits its answer.
+    PassiveConnectionPending,
+    /// It is [set aside](crate::Cr::set_aside) for a request that awaits its answer.
+    TentativeConnectionPending,
     /// It has asked for a connection.
     ActiveConnectionPending,
     /// It has accepted a request, and awaits the requester's confirmation.

@@ -1,5 +1,7 @@
 //! The `HAWSER_*` variables, parsed in one place.
 
+mod dapl;
+
 use std::ffi::OsString;
 use std::{env, fmt, io};
 
@@ -28,6 +30,9 @@ pub struct Settings {
     /// How often `cma` and `ucm` repeat a step that gets no answer.
     pub manager_retries: u32,
     pub(crate) verbs: VerbsSettings,
+    /// DAT programs may know a peer by its IP address alone, also under `ucm`.
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
+    pub(crate) serves_dat_programs: bool,
 }
 
 /// A connection manager for the verbs link. Both sides must use the same.
@@ -67,6 +72,42 @@ pub(crate) struct VerbsSettings {
     pub pkey: Option<u16>,
     pub service_level: u8,
     pub traffic_class: u8,
+    pub tuning: Tuning,
+}
+
+/// What only uDAPL's variables change.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "verbs"), allow(dead_code))]
+pub(crate) struct Tuning {
+    /// Lowers the port's MTU, and unlike `mtu` may exceed it.
+    pub highest_mtu: u32,
+    pub hop_limit: u8,
+    /// The exponent in 4.096 µs × 2^n.
+    pub ack_timeout: u8,
+    pub ack_retries: u8,
+    /// InfiniBand's code for the pause before a message that found no receive is sent again.
+    pub rnr_pause: u8,
+    pub rnr_retries: u8,
+    pub address_milliseconds: u16,
+    pub route_milliseconds: u16,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            highest_mtu: 4096,
+            hop_limit: 255,
+            // Half a second, so a silent peer is given up after three seconds or more.
+            ack_timeout: 17,
+            // Soft-RoCE takes 7 to mean for ever.
+            ack_retries: 6,
+            // A peer with no free receive is alive, perhaps in a debugger: retry every 0.64 ms, for ever.
+            rnr_pause: 12,
+            rnr_retries: 7,
+            address_milliseconds: 2000,
+            route_milliseconds: 2000,
+        }
+    }
 }
 
 impl VerbsSettings {
@@ -103,10 +144,12 @@ pub struct SettingInfo {
     pub about: &'static str,
 }
 
+type Setter = fn(&mut Settings, &[&str]) -> Result<(), String>;
+
 struct Variable {
     name: &'static str,
     about: &'static str,
-    set: fn(&mut Settings, &[&str]) -> Result<(), String>,
+    set: Setter,
     show: fn(&Settings) -> String,
 }
 
@@ -228,6 +271,7 @@ impl Default for Settings {
             manager: Manager::default(),
             manager_retries: RETRIES,
             verbs: VerbsSettings::default(),
+            serves_dat_programs: false,
         }
     }
 }
@@ -240,15 +284,20 @@ impl Settings {
 
     fn from_lookup(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self, SettingsError> {
         let mut settings = Self::default();
-        for Variable { name, set, .. } in VARIABLES {
-            let value = lookup(name).unwrap_or_default().to_string_lossy().into_owned();
-            let lowered = value.to_lowercase();
-            let items: Vec<_> = lowered.split(',').map(str::trim).filter(|item| !item.is_empty()).collect();
-            if !items.is_empty() {
-                set(&mut settings, &items).map_err(|problem| SettingsError { name, value, problem })?;
-            }
-        }
+        VARIABLES.iter().try_for_each(|Variable { name, set, .. }| settings.apply(name, lookup(name), *set))?;
         Ok(settings)
+    }
+
+    /// Gives `set` the items of a variable, unless it is unset or blank.
+    fn apply(&mut self, name: &'static str, value: Option<OsString>, set: Setter) -> Result<(), SettingsError> {
+        let value = value.unwrap_or_default().to_string_lossy().into_owned();
+        let lowered = value.to_lowercase();
+        let items: Vec<_> = lowered.split(',').map(str::trim).filter(|item| !item.is_empty()).collect();
+        if items.is_empty() {
+            Ok(())
+        } else {
+            set(self, &items).map_err(|problem| SettingsError { name, value, problem })
+        }
     }
 
     /// These settings with other links, best first.

@@ -4,7 +4,7 @@ use dapl_core::Atomic::{CompareSwap, FetchAdd};
 use dapl_core::ConnectionEvent::Broken;
 use dapl_core::DtoError::RemoteAccess;
 use dapl_core::Error::InvalidParameter;
-use dapl_core::Operation::Atomic;
+use dapl_core::Operation;
 use dapl_core::{Lmr, RemoteBuffer, Rights};
 
 use crate::harness::World;
@@ -37,7 +37,11 @@ fn an_atomic_changes_one_word_and_yields_its_earlier_value(world: &World) {
     for (cookie, (atomic, after)) in (0..).zip(steps) {
         let before = words(&far)[1];
         a.ep.post_atomic(near.segment(8..16), at(&far, 8), atomic, cookie).unwrap();
-        a.completes(Atomic, cookie, Ok(8));
+        a.completes(
+            if matches!(atomic, FetchAdd(_)) { Operation::FetchAdd } else { Operation::CompareSwap },
+            cookie,
+            Ok(8),
+        );
         assert_eq!([words(&near), words(&far)], [[0, before, 0], [0, after, 0]], "{atomic:?}");
     }
     b.hears_no_more();
@@ -59,7 +63,7 @@ fn additions_from_several_peers_each_count_once(world: &World) {
     }
     let mut drawn = Vec::new();
     for (tickets, a, _) in &peers {
-        (0..EACH).for_each(|n| a.completes(Atomic, n as u64, Ok(8)));
+        (0..EACH).for_each(|n| a.completes(Operation::FetchAdd, n as u64, Ok(8)));
         assert!(words(tickets).is_sorted());
         drawn.extend(words(tickets));
     }
@@ -83,7 +87,7 @@ fn an_atomic_needs_both_rights_and_a_word_within_the_region(world: &World) {
         let (a, b) = world.pair();
         let (near, far) = (a.blank(8), Lmr::with_rights(&b.pz, 12, Rights { read, write }).unwrap());
         a.ep.post_atomic(near.segment(..), at(&far, offset), FetchAdd(u64::MAX), 0).unwrap();
-        a.completes(Atomic, 0, Err(RemoteAccess));
+        a.completes(Operation::FetchAdd, 0, Err(RemoteAccess));
         assert_is!(a.connection_event(), Broken(RemoteAccess, why) if why.contains("atomic"));
         b.is_ended_by_peers(RemoteAccess);
         assert_eq!(far.segment(..).to_vec().unwrap(), [0; 12]);

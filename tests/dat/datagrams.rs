@@ -61,7 +61,7 @@ impl<'w> Station<'w> {
     #[track_caller]
     fn outcome(&self, wanted: PeerId) -> ConnectionEvent {
         match self.node.world.next(&self.evd) {
-            Event::Peer { ep, peer, event } if (ep, peer) == (self.ep.id(), wanted) => event,
+            Event::Peer { ep, peer, event, .. } if (ep, peer) == (self.ep.id(), wanted) => event,
             other => panic!("{other:?} is not this peer's event"),
         }
     }
@@ -121,7 +121,7 @@ fn one_endpoint_exchanges_datagrams_with_many_peers(world: &World) {
 fn datagrams_of_every_size_arrive_at_byte_40(world: &World) {
     let [a, b] = stations(world);
     let (peer, _) = a.meet(&b);
-    let longest = a.ep.max_payload(peer).unwrap();
+    let longest = a.ep.peer(peer).unwrap().max_payload;
     assert_is!(longest, 256 | 512 | 1024 | 2048 | 4096);
     let too_long = a.ep.post_send(&[a.node.blank(longest + 1).segment(..)], peer, 0);
     assert_is!(too_long, Err(InvalidParameter(why)) if why.contains(&longest.to_string()));
@@ -193,7 +193,7 @@ fn a_peer_that_is_forgotten_at_once_is_still_established_and_heard(world: &World
     assert_is!(a.outcome(there), Established(_));
 
     Station::new(a.node.clone()).ep.forget(there);
-    assert_is!(a.ep.max_payload(there), Ok(_));
+    assert_is!(a.ep.peer(there), Ok(_));
     (0..2).for_each(|_| a.ep.forget(there));
     assert_is!(a.ep.post_send(&[], there, 0), Err(InvalidParameter(_)));
     assert_is!(b.outcome(back), Established(_));

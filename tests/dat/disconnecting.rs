@@ -251,7 +251,7 @@ fn all_ranks_can_disconnect_and_free_at_once(world: &World) {
     for (kept, evd) in kept.iter().zip(evds) {
         let mut events = HashSet::new();
         while let Some(event) = evd.dequeue().unwrap() {
-            assert_is!(event, Event::Connection { ep, event: Disconnected } if events.insert(ep));
+            assert_is!(event, Event::Connection { ep, event: Disconnected, .. } if events.insert(ep));
         }
         assert!(kept.iter().all(|ep| events.contains(&ep.id())));
     }

@@ -1,7 +1,7 @@
 //! Writes with immediate data.
 
 use dapl_core::DtoError::{Flushed, RemoteAccess};
-use dapl_core::Operation::{Receive, Send, Write};
+use dapl_core::Operation::{Receive, Send, WriteWithImmediate};
 use dapl_core::{Completion, Ep, Srq};
 
 use crate::harness::{Side, World, pattern};
@@ -30,7 +30,7 @@ fn a_write_with_immediate_data_uses_up_a_receive(world: &World) {
         assert_received(&b, (cookie, len, Some(immediate)));
         assert!(far.segment(..).to_vec().unwrap() == bytes, "{len} bytes");
         assert_eq!(inbox.segment(..).to_vec().unwrap(), [0; 4]);
-        a.completes(Write, cookie, Ok(len));
+        a.completes(WriteWithImmediate, cookie, Ok(len));
     }
     a.reaches(&b);
 }
@@ -41,7 +41,7 @@ fn immediate_data_keeps_its_place_among_held_messages(world: &World) {
     a.send(b"one", 0);
     a.ep.post_write_with_immediate(&[a.blank(9).segment(..)], far.remote(), 2, 1).unwrap();
     a.send(b"three", 2);
-    for (operation, cookie, len) in [(Send, 0, 3), (Write, 1, 9), (Send, 2, 5)] {
+    for (operation, cookie, len) in [(Send, 0, 3), (WriteWithImmediate, 1, 9), (Send, 2, 5)] {
         a.completes(operation, cookie, Ok(len));
     }
     b.hears_no_more();
@@ -66,6 +66,6 @@ fn a_refused_write_delivers_no_immediate_data(world: &World) {
     let (a, b) = world.pair();
     let far = b.receive(7, 0);
     a.ep.post_write_with_immediate(&[a.blank(8).segment(..)], far.remote(), 7, 1).unwrap();
-    a.completes(Write, 1, Err(RemoteAccess));
+    a.completes(WriteWithImmediate, 1, Err(RemoteAccess));
     assert_is!(b.completion(), Completion { cookie: 0, result: Err(Flushed), immediate: None, .. });
 }

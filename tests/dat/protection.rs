@@ -2,7 +2,7 @@
 
 use dapl_core::ConnectionEvent::Broken;
 use dapl_core::DtoError::{Flushed, RemoteAccess, Transport};
-use dapl_core::Error::InvalidParameter;
+use dapl_core::Error::{InvalidParameter, OtherZone};
 use dapl_core::Operation::{self, Read, Write};
 use dapl_core::{Ep, Error, Lmr, Psp, Pz, RemoteBuffer, Rights, Srq};
 
@@ -125,11 +125,11 @@ fn a_bad_local_segment_fails_the_call_and_nothing_else(world: &World) {
     let ranges = [own.segment(..9), own.segment(9..), own.segment(backwards), own.segment(..=usize::MAX)];
     for bad in ranges.into_iter().chain([other_zone.segment(..), far.segment(..)]) {
         let segments = [own.segment(..0), bad];
-        assert_is!(a.ep.post_send(&segments, 0), Err(InvalidParameter(_)));
-        assert_is!(a.ep.post_receive(&segments, 0), Err(InvalidParameter(_)));
-        assert_is!(a.ep.post_read(&segments, far.remote(), 0), Err(InvalidParameter(_)));
-        assert_is!(a.ep.post_write(&segments, far.remote(), 0), Err(InvalidParameter(_)));
-        assert_is!(srq.post_receive(&segments, 0), Err(InvalidParameter(_)));
+        assert_is!(a.ep.post_send(&segments, 0), Err(InvalidParameter(_) | OtherZone(_)));
+        assert_is!(a.ep.post_receive(&segments, 0), Err(InvalidParameter(_) | OtherZone(_)));
+        assert_is!(a.ep.post_read(&segments, far.remote(), 0), Err(InvalidParameter(_) | OtherZone(_)));
+        assert_is!(a.ep.post_write(&segments, far.remote(), 0), Err(InvalidParameter(_) | OtherZone(_)));
+        assert_is!(srq.post_receive(&segments, 0), Err(InvalidParameter(_) | OtherZone(_)));
     }
     a.reaches(&b);
     b.reaches(&a);
@@ -142,8 +142,8 @@ fn objects_of_different_ias_or_zones_do_not_mix(world: &World) {
     assert_is!(Ep::new(&a.pz, &b.evd), Err(InvalidParameter(_)));
     assert_is!(builder().receive_evd(&b.evd).build(), Err(InvalidParameter(_)));
     assert_is!(builder().request_evd(&b.evd).build(), Err(InvalidParameter(_)));
-    assert_is!(builder().srq(&other_zone).build(), Err(InvalidParameter(_)));
-    assert_is!(builder().srq(&Srq::new(&b.pz).unwrap()).build(), Err(InvalidParameter(_)));
+    assert_is!(builder().srq(&other_zone).build(), Err(OtherZone(_)));
+    assert_is!(builder().srq(&Srq::new(&b.pz).unwrap()).build(), Err(OtherZone(_)));
     assert_is!(Psp::new(&a.ia, &b.evd, None, None), Err(InvalidParameter(_)));
 
     let psp = b.listen();

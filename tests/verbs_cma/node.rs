@@ -87,7 +87,7 @@ impl Side {
     }
 
     pub fn expect_message(&self) -> Lmr {
-        let inbox = Lmr::new(self.ep.pz(), 4).unwrap();
+        let inbox = Lmr::new(&self.ep.pz(), 4).unwrap();
         self.ep.post_receive(&[inbox.segment(..)], 0).unwrap();
         inbox
     }
@@ -95,7 +95,7 @@ impl Side {
     /// Proves that a message gets to `inbox`, which is `peer`'s oldest receive.
     #[track_caller]
     pub fn reaches(&self, peer: &Side, inbox: &Lmr) {
-        let outbox = Lmr::new(self.ep.pz(), 4).unwrap();
+        let outbox = Lmr::new(&self.ep.pz(), 4).unwrap();
         outbox.write(0, b"ping").unwrap();
         self.ep.post_send(&[outbox.segment(..)], 0).unwrap();
         for side in [self, peer] {

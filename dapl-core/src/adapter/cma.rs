@@ -101,6 +101,10 @@ impl Cma {
         });
     }
 
+    pub fn requester(&self, key: CallId) -> Option<SocketAddr> {
+        self.deciding(key).ok().map(|(id, _)| id.remote())
+    }
+
     pub fn reject(&mut self, key: CallId, private_data: &[u8]) -> Result<(), Error> {
         let (id, answerer) = self.deciding(key)?;
         id.reject(&answerer.answer(Message::Reject, private_data)?);

@@ -76,11 +76,6 @@ impl Adapter {
         );
     }
 
-    /// The length of the longest datagram that `ep` can send to `peer`.
-    pub fn longest_datagram(&self, ep: EpId, peer: PeerId) -> Result<usize, Error> {
-        self.destination(ep, peer).map(|destination| destination.longest)
-    }
-
     /// Sends one datagram, which completes when it has left. On an error no event follows.
     pub fn send_datagram(&mut self, ep: EpId, peer: PeerId, body: Buffer, cookie: u64) -> Result<(), Error> {
         let to = self.destination(ep, peer)?.clone();
@@ -99,13 +94,15 @@ impl Adapter {
         Ok(())
     }
 
-    fn destination(&self, ep: EpId, peer: PeerId) -> Result<&Destination, Error> {
-        match self.peers.all.get(peer).filter(|known| known.ep == ep).map(|known| &known.stage) {
+    /// An address handle serves its whole protection domain, so an endpoint may use the peers of its zone's others.
+    pub(crate) fn destination(&self, ep: EpId, peer: PeerId) -> Result<&Destination, Error> {
+        let zone = |ep| self.endpoints.get(ep).map(|endpoint| endpoint.zone);
+        match self.peers.all.get(peer).filter(|known| zone(known.ep) == zone(ep)).map(|known| &known.stage) {
             Some(Stage::Resolved(destination)) => Ok(destination),
             Some(Stage::Resolving { .. }) => {
                 Err(Error::InvalidState("the peer is not resolved yet; wait for Established"))
             }
-            None => Err(Error::InvalidParameter("this is no peer of this endpoint, or no longer".into())),
+            None => Err(Error::InvalidParameter("this is no peer of this endpoint's zone, or no longer".into())),
         }
     }
 

@@ -57,6 +57,10 @@ impl Handshake {
         if let Role::Answerer { answerer, .. } = &self.role { answerer.asks_for_datagrams() } else { None }
     }
 
+    pub fn peer(&self) -> Option<std::net::SocketAddr> {
+        self.stream.as_ref()?.socket.peer()
+    }
+
     pub fn is_unproven(&self) -> bool {
         matches!(&self.role, Role::Answerer { answerer, .. } if answerer.deadline().is_some())
     }

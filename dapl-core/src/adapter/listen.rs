@@ -118,7 +118,7 @@ impl Adapter {
 
     /// The links that streams to the Unix listener can open, or those to the other.
     fn links_behind(&self, local: bool) -> impl Iterator<Item = LinkKind> {
-        let by_scm = |link: &LinkKind| self.address.manager_of(*link) == Manager::Scm;
+        let by_scm = |link: &LinkKind| self.meets_by_socket || self.address.manager_of(*link) == Manager::Scm;
         self.links.iter().copied().filter(by_scm).filter(move |link| (*link == LinkKind::Shm) == local)
     }
 

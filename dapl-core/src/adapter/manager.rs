@@ -59,6 +59,12 @@ impl Adapter {
         self.check_unconnected(ep)?;
         let is_proxy = self.proxy_details(ep).is_some();
         let links: Vec<_> = self.links.iter().copied().filter(|link| link.is_verbs() || !is_proxy).collect();
+        if let Some(ip) =
+            target.address.ips().next().filter(|_| self.meets_by_socket && target.address.station().is_none())
+        {
+            let routes = links.into_iter().map(|link| Route { link, ip }).collect();
+            return self.scm_connect(ep, routes, &target, private_data, timeout);
+        }
         match self.address.routes_to(&target.address, &links) {
             Ok(routes) if self.address.manager_of(routes[0].link) == Manager::Ucm => {
                 self.ucm_connect(ep, target, private_data, timeout, self.routes_by_scm(routes))?;

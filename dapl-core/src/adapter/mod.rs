@@ -6,6 +6,7 @@ mod cma;
 mod datagram;
 mod endpoint;
 mod handshake;
+mod inquiry;
 mod listen;
 mod manager;
 mod pass;
@@ -56,6 +57,8 @@ pub struct Adapter {
     service_points: SlotMap<PspId, ServicePoint>,
     handshakes: SlotMap<HandshakeId, Handshake>,
     ucm: Option<Box<Ucm>>,
+    /// Under `ucm`, whether a peer that is known by its IP address alone is met over a socket.
+    meets_by_socket: bool,
     /// The endpoints to flush.
     backlogged: Vec<EpId>,
     rings: Rings,
@@ -158,6 +161,7 @@ impl Adapter {
             service_points: SlotMap::default(),
             handshakes: SlotMap::default(),
             ucm: None,
+            meets_by_socket: false,
             backlogged: Vec::new(),
             rings: Rings::default(),
             sockets: Sockets::default(),

@@ -35,6 +35,7 @@ impl Adapter {
         let mailbox = Box::new(Mailbox::open(self.device()?)?);
         self.commons.net.watch_file(mailbox.file(), Token::Mailbox)?;
         self.start_ucm(ucm::Mailbox::Verbs(mailbox), self.new_secret()?, settings.manager_retries);
+        self.meets_by_socket = settings.serves_dat_programs;
         // Listening everywhere instead would go against the setting.
         if settings.interface.is_some() && self.address.sole_ip().is_none() && self.links.contains(&LinkKind::Tcp) {
             return Err(Error::InvalidParameter(

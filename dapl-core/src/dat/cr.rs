@@ -1,10 +1,11 @@
 //! The connection request.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::Ep;
 use super::provider::{Device, Request};
-use crate::Error;
+use crate::{EpId, Error};
 
 /// A connection request, to be accepted or rejected once. It outlives its [`Psp`](crate::Psp).
 ///
@@ -13,7 +14,7 @@ use crate::Error;
 #[derive(Debug)]
 pub struct Cr {
     pub(super) device: Arc<Device>,
-    pub(super) request: Request,
+    pub(super) request: Box<Request>,
 }
 
 impl Cr {
@@ -32,6 +33,34 @@ impl Cr {
         self.request.is_datagram
     }
 
+    /// The requester's IP address, and its port if it has one. Over shm it has neither.
+    pub fn requester(&self) -> Option<SocketAddr> {
+        self.request.requester
+    }
+
+    /// The endpoint that is set aside for it, by an [`Rsp`](crate::Rsp) or by [`Cr::set_aside`].
+    pub fn reserved(&self) -> Option<EpId> {
+        self.request.reserved
+    }
+
+    /// Makes `ep` the only endpoint that can accept it. That is `TentativeConnectionPending` until the answer.
+    ///
+    /// # Errors
+    /// Unless `ep` is an unconnected endpoint of this IA, and the request has none yet.
+    pub fn set_aside(&mut self, ep: &Ep) -> Result<(), Error> {
+        self.admit(ep)?;
+        self.device.with(|state| state.handler.set_aside(&state.adapter, ep.key, self.request.cr))?;
+        self.request.reserved = Some(ep.id());
+        Ok(())
+    }
+
+    fn admit(&self, ep: &Ep) -> Result<(), Error> {
+        if self.reserved().is_some_and(|reserved| reserved != ep.id()) {
+            return Err(Error::InvalidParameter("another endpoint is set aside for this request".into()));
+        }
+        self.device.admit(&ep.device, "endpoint")
+    }
+
     /// Connects `ep` to the requester, which gets `private_data` with its
     /// [`Established`](crate::ConnectionEvent::Established). The outcome comes to the connection EVD of `ep`.
     ///
@@ -40,8 +69,8 @@ impl Cr {
     /// [`MAX_PRIVATE_DATA`](crate::MAX_PRIVATE_DATA), or the request was already answered or is a datagram endpoint's.
     /// `ep` is then unchanged.
     pub fn accept(&self, ep: &Ep, private_data: &[u8]) -> Result<(), Error> {
-        self.device.admit(&ep.pz().device, "endpoint")?;
-        self.device.change(|state| state.adapter.accept(self.request.cr, ep.id(), private_data))
+        self.admit(ep)?;
+        self.device.change(|state| state.handler.accept(&mut state.adapter, self.request.cr, ep.key, private_data))
     }
 
     /// Turns the requester away. It gets `private_data` with its
@@ -50,12 +79,16 @@ impl Cr {
     /// # Errors
     /// If the data is longer than [`MAX_PRIVATE_DATA`](crate::MAX_PRIVATE_DATA), or the request was already answered.
     pub fn reject(&self, private_data: &[u8]) -> Result<(), Error> {
-        self.device.change(|state| state.adapter.reject(self.request.cr, private_data))
+        self.device.change(|state| {
+            state.adapter.reject(self.request.cr, private_data)?;
+            state.handler.drop_claim(&self.request);
+            Ok(())
+        })
     }
 }
 
 impl Drop for Cr {
     fn drop(&mut self) {
-        self.device.release(|state| state.adapter.refuse(self.request.cr));
+        self.device.release(|state| state.handler.refuse(&mut state.adapter, &self.request));
     }
 }

@@ -1,11 +1,11 @@
 //! The datagram endpoint.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
-use super::provider::Transfer;
-use super::{Cr, Ep, EpBuilder, Evd, Operation, Pz, Segment};
+use super::{Cr, Ep, EpBuilder, EpCounters, Evd, Outstanding, Pz, Segment, Work};
 use crate::engine::Adapter;
-use crate::{Close, EpId, Error, PeerId, Target};
+use crate::{Close, EpId, EpState, Error, PeerId, Target};
 
 /// An unreliable datagram (UD) endpoint: one queue pair that serves any number of peers.
 ///
@@ -16,6 +16,18 @@ use crate::{Close, EpId, Error, PeerId, Target};
 #[derive(Debug)]
 pub struct DatagramEp(Ep);
 
+/// Where a resolved peer is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PeerInfo {
+    /// Its port's GID. On RoCE v2 that is its IP address.
+    pub gid: IpAddr,
+    /// The number of its queue pair.
+    pub queue_pair: u32,
+    /// The length of the longest datagram to it: the smaller of the two ports' MTUs.
+    pub max_payload: usize,
+}
+
 impl EpBuilder {
     /// Makes a datagram endpoint, which receives at once.
     ///
@@ -23,7 +35,7 @@ impl EpBuilder {
     /// As [`EpBuilder::build`]; [`Error::LinkUnavailable`] without the verbs link or under `cma`; or if the device
     /// refuses a queue pair.
     pub fn build_datagram(&self) -> Result<DatagramEp, Error> {
-        self.build_with(Adapter::create_datagram_ep).map(DatagramEp)
+        Ep::create(self, Adapter::create_datagram_ep).map(DatagramEp)
     }
 }
 
@@ -45,13 +57,35 @@ impl DatagramEp {
         self.0.id()
     }
 
+    /// `Connected`, unless its device has failed.
+    pub fn state(&self) -> EpState {
+        self.0.state()
+    }
+
+    /// Its operations that have not ended.
+    pub fn outstanding(&self) -> Outstanding {
+        self.0.outstanding()
+    }
+
+    /// What it has done.
+    pub fn counters(&self) -> EpCounters {
+        self.0.counters()
+    }
+
     /// Exchanges addresses with a datagram endpoint behind `target`. One [`Event::Peer`](crate::Event::Peer) follows:
     /// `Established`, or why not.
     ///
     /// # Errors
     /// If the data is longer than [`MAX_PRIVATE_DATA`](crate::MAX_PRIVATE_DATA), or the endpoint has broken.
     pub fn connect(&self, target: &Target, private_data: &[u8], timeout: Option<Duration>) -> Result<PeerId, Error> {
-        self.0.pz().device.change(|state| state.adapter.resolve(self.id(), target.clone(), private_data, timeout))
+        self.0.device.change(|state| {
+            let endpoint = state.handler.endpoint(self.0.key);
+            endpoint.check_free()?;
+            state
+                .adapter
+                .resolve(self.id(), target.clone(), private_data, timeout)
+                .inspect(|_| endpoint.counters.connects += 1)
+        })
     }
 
     /// Accepts a [datagram request](Cr::is_datagram), whose sender gets `private_data`. One
@@ -60,7 +94,7 @@ impl DatagramEp {
     /// # Errors
     /// As [`DatagramEp::connect`], or unless `cr` is an unanswered datagram request of this IA. It is then unchanged.
     pub fn accept(&self, cr: &Cr, private_data: &[u8]) -> Result<PeerId, Error> {
-        let device = &self.0.pz().device;
+        let device = &self.0.device;
         device.admit(&cr.device, "connection request")?;
         device.change(|state| state.adapter.accept_peer(cr.request.cr, self.id(), private_data))
     }
@@ -76,15 +110,18 @@ impl DatagramEp {
     /// Frees what this side holds for `peer`, or gives up resolving it. Posted sends still leave, and a resolved peer
     /// can still send here. Repeating it does nothing.
     pub fn forget(&self, peer: PeerId) {
-        self.0.pz().device.release(|state| state.adapter.forget_peer(self.id(), peer));
+        self.0.device.release(|state| state.adapter.forget_peer(self.id(), peer));
     }
 
-    /// The length of the longest datagram to `peer`: the smaller of the two ports' MTUs.
+    /// Where `peer` is.
     ///
     /// # Errors
-    /// Unless `peer` is an established peer of this endpoint.
-    pub fn max_payload(&self, peer: PeerId) -> Result<usize, Error> {
-        self.0.pz().device.with(|state| state.adapter.longest_datagram(self.id(), peer))
+    /// Unless `peer` is an established peer of a datagram endpoint in this one's zone.
+    pub fn peer(&self, peer: PeerId) -> Result<PeerInfo, Error> {
+        self.0.device.with(|state| {
+            let to = state.adapter.destination(self.id(), peer)?;
+            Ok(PeerInfo { gid: to.station.ip(), queue_pair: to.station.qpn(), max_payload: to.longest })
+        })
     }
 
     /// Offers `segments` for the next datagram from anyone. They and the completion's length include the
@@ -94,22 +131,17 @@ impl DatagramEp {
     ///
     /// # Errors
     /// As [`Ep::post_receive`].
-    pub fn post_receive(&self, segments: &[Segment<'_>], cookie: u64) -> Result<(), Error> {
-        self.0.post_receive(segments, cookie)
+    pub fn post_receive(&self, segments: &[Segment<'_>], work: impl Into<Work>) -> Result<(), Error> {
+        self.0.post_receive(segments, work)
     }
 
     /// Sends `segments` to `peer` as one datagram. It completes when it has left, which says nothing of its arrival.
     ///
     /// # Errors
-    /// If a segment is out of bounds or in another protection zone, or they exceed [`DatagramEp::max_payload`], which
-    /// also says what `peer` must be.
-    pub fn post_send(&self, segments: &[Segment<'_>], peer: PeerId, cookie: u64) -> Result<(), Error> {
-        let (buffer, _lease) = Segment::lend(segments, self.0.pz())?;
-        let transfer = Transfer { operation: Operation::Send, cookie, len: buffer.len(), immediate: None, _lease };
-        self.0.pz().device.with(|state| {
-            let ticket = state.handler.begin_transfer(self.0.key, transfer);
-            let sent = state.adapter.send_datagram(self.id(), peer, buffer, ticket);
-            sent.inspect_err(|_| state.handler.cancel_transfer(self.0.key, ticket))
-        })
+    /// If a segment is out of bounds or in another protection zone, or they exceed [`PeerInfo::max_payload`].
+    /// [`DatagramEp::peer`] says what `peer` must be.
+    pub fn post_send(&self, segments: &[Segment<'_>], peer: PeerId, work: impl Into<Work>) -> Result<(), Error> {
+        let lent = Segment::lend(segments, &self.0.device, self.0.zone())?;
+        self.0.device.with(|state| state.handler.post_datagram(&mut state.adapter, self.0.key, peer, lent, work.into()))
     }
 }

@@ -1,75 +1,36 @@
 //! The endpoint.
 
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::provider::{EndpointKey, HELD_LIMIT, Receive, Routes, Transfer, post_receive};
-use super::{Evd, Operation, Pz, Segment, Srq};
-use crate::engine::{Adapter, Buffer};
+use super::provider::{Device, EndpointKey, HELD_LIMIT, Order, Receive, post_receive};
+use super::{EpBuilder, EpCounters, Evd, Operation, Outstanding, Pz, Segment, Work};
+use crate::engine::Adapter;
 use crate::{Atomic, Close, EpId, EpState, Error, LinkKind, Qualifiers, ReadLimits, RemoteBuffer, Target};
 
 /// An endpoint: one end of a reliable, ordered connection.
 ///
-/// A posting call that succeeds has exactly one [`Completion`](crate::Completion), and one that fails has none. Sends,
+/// A posting call that succeeds has exactly one [`Completion`](crate::Completion), unless it is
+/// [suppressed](Work::suppressed), and one that fails has none. Sends,
 /// reads, writes and atomics complete in the order posted, and so do receives. A failed operation breaks the connection
 /// and flushes those behind it.
 ///
 /// Dropping an endpoint disconnects it abruptly and abandons its operations without events.
 #[derive(Debug)]
 pub struct Ep {
+    pub(super) device: Arc<Device>,
     pub(super) key: EndpointKey,
     id: EpId,
-    parts: EpBuilder,
+    /// That of `parts`, which posting need not lock.
+    zone: AtomicU32,
+    parts: Mutex<EpBuilder>,
+    /// Whom it last asked for a connection, unless it was reset since.
+    target: Mutex<Option<Target>>,
 }
 
-/// The choices for a new [`Ep`], made by [`Ep::builder`].
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct EpBuilder {
-    pz: Pz,
-    receive: Evd,
-    request: Evd,
-    connection: Evd,
-    srq: Option<Srq>,
-}
-
-impl EpBuilder {
-    /// Sends the completions of receives to `evd`.
-    pub fn receive_evd(self, evd: &Evd) -> Self {
-        Self { receive: evd.clone(), ..self }
-    }
-
-    /// Sends the completions of sends, reads, writes and atomics to `evd`.
-    pub fn request_evd(self, evd: &Evd) -> Self {
-        Self { request: evd.clone(), ..self }
-    }
-
-    /// Takes receives from `srq`.
-    pub fn srq(self, srq: &Srq) -> Self {
-        Self { srq: Some(srq.clone()), ..self }
-    }
-
-    /// Makes an unconnected endpoint.
-    ///
-    /// # Errors
-    /// If an EVD belongs to another IA, or the SRQ to another protection zone.
-    pub fn build(&self) -> Result<Ep, Error> {
-        self.build_with(|adapter, context, zone| Ok(adapter.create_ep(context, zone)))
-    }
-
-    /// `create` makes the adapter's endpoint, given its context and zone.
-    pub(super) fn build_with(&self, create: fn(&mut Adapter, u64, u32) -> Result<EpId, Error>) -> Result<Ep, Error> {
-        let Pz { device, zone } = &self.pz;
-        let routes = Routes {
-            receive: self.receive.serve(device)?,
-            request: self.request.serve(device)?,
-            connection: self.connection.serve(device)?,
-        };
-        let srq = self.srq.as_ref().map(|srq| srq.serve(&self.pz)).transpose()?;
-        let (key, id) = device.with(|state| {
-            state.handler.add_endpoint(routes, srq, |context| create(&mut state.adapter, context, *zone))
-        })?;
-        Ok(Ep { key, id, parts: self.clone() })
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Ep {
@@ -88,7 +49,46 @@ impl Ep {
 
     /// Begins an endpoint that reports to `evd` its connection events, and the completions not sent elsewhere.
     pub fn builder(pz: &Pz, evd: &Evd) -> EpBuilder {
-        EpBuilder { pz: pz.clone(), receive: evd.clone(), request: evd.clone(), connection: evd.clone(), srq: None }
+        EpBuilder::new(pz).connection_evd(evd).receive_evd(evd).request_evd(evd)
+    }
+
+    /// `create` makes the adapter's endpoint, given its context and zone.
+    pub(super) fn create(
+        parts: &EpBuilder,
+        create: fn(&mut Adapter, u64, u32) -> Result<EpId, Error>,
+    ) -> Result<Self, Error> {
+        let (Pz { device, zone, .. }, (routes, srq)) = (&parts.pz, parts.resolve()?);
+        let (key, id) = device.with(|state| {
+            state.handler.add_endpoint(routes, srq, |context| create(&mut state.adapter, context, *zone))
+        })?;
+        let (device, zone, parts) = (Arc::clone(device), (*zone).into(), parts.clone().into());
+        Ok(Self { device, key, id, zone, parts, target: Mutex::default() })
+    }
+
+    /// Gives it the zone, EVDs and other choices of `parts`. Its posted receives stay.
+    ///
+    /// # Errors
+    /// As [`EpBuilder::build`]; if the SRQ differs; unless it is unconnected, or set aside; or if it has receives that
+    /// would be left in another zone or with no EVD.
+    pub fn modify(&self, parts: &EpBuilder) -> Result<(), Error> {
+        self.device.admit(&parts.pz.device, "protection zone")?;
+        let mut present = lock(&self.parts);
+        let (routes, srq) = parts.resolve()?;
+        if srq != present.resolve()?.1 {
+            return Err(Error::InvalidParameter("an endpoint's SRQ cannot be changed".into()));
+        }
+        self.device.with(|state| {
+            let strands = parts.pz.zone != self.zone() || routes.receive.is_none();
+            if strands && state.handler.outstanding(self.key).receives > 0 {
+                return Err(Error::InvalidState("the endpoint's posted receives need its zone and a receive EVD"));
+            }
+            state.adapter.set_zone(self.id, parts.pz.zone)?;
+            state.handler.endpoint(self.key).routes = routes;
+            self.zone.store(parts.pz.zone, Ordering::Relaxed);
+            Ok(())
+        })?;
+        *present = parts.clone();
+        Ok(())
     }
 
     /// The name by which events know this endpoint.
@@ -97,13 +97,30 @@ impl Ep {
     }
 
     /// Its protection zone.
-    pub fn pz(&self) -> &Pz {
-        &self.parts.pz
+    pub fn pz(&self) -> Pz {
+        lock(&self.parts).pz.clone()
+    }
+
+    #[inline]
+    pub(super) fn zone(&self) -> u32 {
+        self.zone.load(Ordering::Relaxed)
     }
 
     /// Where it is in its life cycle. In a forked child it is `Disconnected`.
     pub fn state(&self) -> EpState {
-        self.ask(|adapter| adapter.ep_state(self.id)).unwrap_or(EpState::Disconnected)
+        self.device
+            .with(|state| Ok(state.handler.endpoint(self.key).state(&state.adapter)))
+            .unwrap_or(EpState::Disconnected)
+    }
+
+    /// Its operations that have not ended.
+    pub fn outstanding(&self) -> Outstanding {
+        self.device.with(|state| Ok(state.handler.outstanding(self.key))).unwrap_or_default()
+    }
+
+    /// What it has done.
+    pub fn counters(&self) -> EpCounters {
+        self.device.with(|state| Ok(state.handler.endpoint(self.key).counters)).unwrap_or_default()
     }
 
     /// The link that carries its connection, if it has one.
@@ -127,7 +144,7 @@ impl Ep {
     /// # Errors
     /// If the endpoint is not `Unconnected`.
     pub fn set_read_limits(&self, limits: ReadLimits) -> Result<(), Error> {
-        self.pz().device.with(|state| state.adapter.set_read_limits(self.id, limits))
+        self.device.with(|state| state.adapter.set_read_limits(self.id, limits))
     }
 
     /// Asks `target` for a connection. One connection event follows: `Established`, or why not.
@@ -136,7 +153,29 @@ impl Ep {
     /// If the endpoint is not `Unconnected`, or the data is longer than [`MAX_PRIVATE_DATA`](crate::MAX_PRIVATE_DATA)
     /// or than [`Manager::Cma`](crate::Manager::Cma) allows.
     pub fn connect(&self, target: &Target, private_data: &[u8], timeout: Option<Duration>) -> Result<(), Error> {
-        self.pz().device.change(|state| state.adapter.connect(self.id, target.clone(), private_data, timeout))
+        // A CNO's agent may use the endpoint as soon as the events are raised, so they are not raised under this lock.
+        let mut last = lock(&self.target);
+        self.device.with(|state| {
+            let endpoint = state.handler.endpoint(self.key);
+            endpoint.check_free()?;
+            state.adapter.connect(self.id, target.clone(), private_data, timeout)?;
+            endpoint.counters.connects += 1;
+            Ok(())
+        })?;
+        *last = Some(target.clone());
+        drop(last);
+        self.device.change(|_| Ok(()))
+    }
+
+    /// Asks for a connection from the service point that `other` is connected to.
+    ///
+    /// # Errors
+    /// As [`Ep::connect`], or unless `other` is `Connected` by its own request.
+    pub fn dup_connect(&self, other: &Self, private_data: &[u8], timeout: Option<Duration>) -> Result<(), Error> {
+        let target = lock(&other.target).clone().filter(|_| other.state() == EpState::Connected);
+        let target =
+            target.ok_or(Error::InvalidState("the endpoint to duplicate is not connected by its own request"))?;
+        self.connect(&target, private_data, timeout)
     }
 
     /// Ends the connection, or the attempt at one, without waiting for the peer. A `Disconnected` event follows.
@@ -147,7 +186,7 @@ impl Ep {
     /// # Errors
     /// If the endpoint is `Unconnected`. Also if the peer could not be told, though the connection has ended.
     pub fn disconnect(&self, close: Close) -> Result<(), Error> {
-        self.pz().device.change(|state| state.adapter.disconnect(self.id, close))
+        self.device.change(|state| state.handler.disconnect(&mut state.adapter, self.key, close))
     }
 
     /// Makes a `Disconnected` endpoint `Unconnected` again, and discards the messages that it holds.
@@ -155,13 +194,15 @@ impl Ep {
     /// # Errors
     /// If the endpoint is connected, or on its way to or from that.
     pub fn reset(&self) -> Result<(), Error> {
-        self.pz().device.with(|state| {
+        self.device.with(|state| {
             // The end of the old connection must not flush receives posted for the next.
             state.progress();
             state.adapter.reset(self.id)?;
             state.handler.reset_inbox(self.key);
             Ok(())
-        })
+        })?;
+        *lock(&self.target) = None;
+        Ok(())
     }
 
     /// Offers `segments` for the next message, in any state. On a `Disconnected` endpoint the receive takes a message
@@ -170,14 +211,14 @@ impl Ep {
     /// A message longer than the segments fails with [`LocalLength`](crate::DtoError::LocalLength).
     ///
     /// # Errors
-    /// If a segment is out of bounds, in another protection zone, or overlaps another; or the endpoint uses an SRQ.
-    pub fn post_receive(&self, segments: &[Segment<'_>], cookie: u64) -> Result<(), Error> {
-        if self.parts.srq.is_some() {
-            return Err(Error::InvalidState("this endpoint takes its receives from an SRQ; post them there"));
-        }
-        let receive = Receive::new(Segment::lend_to_fill(segments, self.pz())?, cookie);
-        self.pz().device.with(|state| {
-            post_receive(state, state.handler.queue_of(self.key), receive);
+    /// If a segment is out of bounds, in another protection zone, or overlaps another; the endpoint uses an SRQ; or
+    /// [`Error::QueueFull`].
+    pub fn post_receive(&self, segments: &[Segment<'_>], work: impl Into<Work>) -> Result<(), Error> {
+        let receive = Receive::new(Segment::lend_to_fill(segments, &self.device, self.zone())?, work.into());
+        self.device.with(|state| {
+            let len = receive.len();
+            post_receive(state, state.handler.queue_of(self.key)?, receive)?;
+            state.handler.endpoint(self.key).counters.post(Operation::Receive, len);
             if state.adapter.ep_state(self.id) == Some(EpState::Disconnected) {
                 state.handler.flush_receives(self.key);
                 state.notify();
@@ -193,10 +234,8 @@ impl Ep {
     /// # Errors
     /// If a segment is out of bounds or in another protection zone; or unless the endpoint is `Connected`, or
     /// `Disconnected`, when the operation is flushed.
-    pub fn post_send(&self, segments: &[Segment<'_>], cookie: u64) -> Result<(), Error> {
-        self.post(Operation::Send, segments, cookie, |adapter, buffer, ticket| {
-            adapter.send_confirmed(self.id, [0; 3], buffer, ticket);
-        })
+    pub fn post_send(&self, segments: &[Segment<'_>], work: impl Into<Work>) -> Result<(), Error> {
+        self.post(Order::Send, segments, work.into())
     }
 
     /// Writes `segments` to the peer's memory at `to`. It completes when the bytes are in place, or with
@@ -204,10 +243,8 @@ impl Ep {
     ///
     /// # Errors
     /// As [`Ep::post_send`].
-    pub fn post_write(&self, segments: &[Segment<'_>], to: RemoteBuffer, cookie: u64) -> Result<(), Error> {
-        self.post(Operation::Write, segments, cookie, |adapter, buffer, ticket| {
-            adapter.write(self.id, buffer, to, ticket)
-        })
+    pub fn post_write(&self, segments: &[Segment<'_>], to: RemoteBuffer, work: impl Into<Work>) -> Result<(), Error> {
+        self.post(Order::Write(to), segments, work.into())
     }
 
     /// As [`Ep::post_write`], and then uses up one of the peer's receives, whose completion carries
@@ -220,11 +257,9 @@ impl Ep {
         segments: &[Segment<'_>],
         to: RemoteBuffer,
         immediate: u32,
-        cookie: u64,
+        work: impl Into<Work>,
     ) -> Result<(), Error> {
-        self.post(Operation::Write, segments, cookie, |adapter, buffer, ticket| {
-            adapter.write_with_immediate(self.id, buffer, to, immediate, ticket)
-        })
+        self.post(Order::WriteWithImmediate(to, immediate), segments, work.into())
     }
 
     /// Applies `atomic` to the peer's word `at`, and puts the word's earlier value in `result`. The peer's region needs
@@ -232,55 +267,42 @@ impl Ep {
     ///
     /// # Errors
     /// As [`Ep::post_send`], or unless `result` is 8 bytes long and both it and `at` are aligned to 8 bytes.
-    pub fn post_atomic(&self, result: Segment<'_>, at: RemoteBuffer, atomic: Atomic, cookie: u64) -> Result<(), Error> {
+    pub fn post_atomic(
+        &self,
+        result: Segment<'_>,
+        at: RemoteBuffer,
+        atomic: Atomic,
+        work: impl Into<Work>,
+    ) -> Result<(), Error> {
         result.check_word()?;
         if !at.address.is_multiple_of(8) {
             return Err(Error::InvalidParameter(format!("an atomic's address {:#x} is no multiple of 8", at.address)));
         }
-        self.post(Operation::Atomic, &[result], cookie, |adapter, buffer, ticket| {
-            adapter.atomic(self.id, atomic, buffer, at, ticket)
-        })
+        self.post(Order::Atomic(at, atomic), &[result], work.into())
     }
 
     /// Fills `segments` from the peer's memory at `from`. It is checked as [`Ep::post_write`] is.
     ///
     /// # Errors
     /// As [`Ep::post_send`], or if segments overlap.
-    pub fn post_read(&self, segments: &[Segment<'_>], from: RemoteBuffer, cookie: u64) -> Result<(), Error> {
-        self.post(Operation::Read, segments, cookie, |adapter, buffer, ticket| {
-            adapter.read(self.id, buffer, from, ticket)
-        })
+    pub fn post_read(&self, segments: &[Segment<'_>], from: RemoteBuffer, work: impl Into<Work>) -> Result<(), Error> {
+        self.post(Order::Read(from), segments, work.into())
     }
 
-    fn post(
-        &self,
-        operation: Operation,
-        segments: &[Segment<'_>],
-        cookie: u64,
-        start: impl FnOnce(&mut Adapter, Buffer, u64),
-    ) -> Result<(), Error> {
-        let lend = if operation == Operation::Read { Segment::lend_to_fill } else { Segment::lend };
-        let (buffer, _lease) = lend(segments, self.pz())?;
-        let transfer = Transfer { operation, cookie, len: buffer.len(), immediate: None, _lease };
-        self.pz().device.with(|state| {
-            match state.adapter.ep_state(self.id) {
-                Some(EpState::Connected | EpState::Disconnected) => {}
-                Some(EpState::DisconnectPending) => return Err(Error::InvalidState("the endpoint is disconnecting")),
-                _ => return Err(Error::InvalidState("the endpoint is not connected yet; wait for Established")),
-            }
-            start(&mut state.adapter, buffer, state.handler.begin_transfer(self.key, transfer));
-            Ok(())
-        })
+    fn post(&self, order: Order, segments: &[Segment<'_>], work: Work) -> Result<(), Error> {
+        let lend = if order.operation().fetches() { Segment::lend_to_fill } else { Segment::lend };
+        let lent = lend(segments, &self.device, self.zone())?;
+        self.device.with(|state| state.handler.post_request(&mut state.adapter, self.key, order, lent, work))
     }
 
     fn ask<T>(&self, question: impl FnOnce(&Adapter) -> Option<T>) -> Option<T> {
-        self.pz().device.with(|state| Ok(question(&state.adapter))).ok().flatten()
+        self.device.with(|state| Ok(question(&state.adapter))).ok().flatten()
     }
 }
 
 impl Drop for Ep {
     fn drop(&mut self) {
-        self.pz().device.release(|state| {
+        self.device.release(|state| {
             state.handler.remove_endpoint(&mut state.adapter, self.key);
             state.notify();
         });

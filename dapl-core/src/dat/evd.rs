@@ -1,11 +1,11 @@
 //! The event dispatcher.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::provider::{Device, Entry};
-use super::{Cr, EvdId, Event, Ia};
+use super::provider::{Device, Entry, Gate, IaId};
+use super::{Cno, Cr, EvdCounters, EvdId, Event, Ia};
 use crate::Error;
 use crate::evd::{Consumer, ring};
 
@@ -24,7 +24,26 @@ struct Queue {
     device: Arc<Device>,
     id: EvdId,
     entries: Consumer<Entry>,
-    has_waiter: AtomicBool,
+    gate: Arc<Gate>,
+    cno: Mutex<Option<Cno>>,
+    waits: Count,
+    blocked_waits: Count,
+    found: Count,
+    not_found: Count,
+}
+
+/// Counts without a locked instruction.
+#[derive(Debug, Default)]
+struct Count(AtomicU64);
+
+impl Count {
+    fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    fn add_one(&self) {
+        self.0.store(self.get() + 1, Ordering::Relaxed);
+    }
 }
 
 /// What [`Evd::wait`] found.
@@ -46,14 +65,16 @@ impl Evd {
     /// # Errors
     /// Unless the capacity is from 1 to [`Evd::MAX_CAPACITY`].
     pub fn new(ia: &Ia, capacity: usize) -> Result<Self, Error> {
-        Self::on(&ia.device, capacity)
+        Self::on(&ia.device, Some(ia.id()), capacity)
     }
 
-    pub(super) fn on(device: &Arc<Device>, capacity: usize) -> Result<Self, Error> {
+    pub(super) fn on(device: &Arc<Device>, owner: Option<IaId>, capacity: usize) -> Result<Self, Error> {
         check_count("an EVD's capacity", capacity, Self::MAX_CAPACITY)?;
         let (producer, entries) = ring(capacity);
-        let id = device.with(|state| Ok(state.handler.dispatchers.insert(producer)))?;
-        Ok(Self(Arc::new(Queue { device: Arc::clone(device), id, entries, has_waiter: AtomicBool::new(false) })))
+        let (gate, cno, waits, blocked_waits, found, not_found) = Default::default();
+        let id = device.with(|state| Ok(state.handler.dispatchers.insert(producer, Arc::clone(&gate), owner)))?;
+        let device = Arc::clone(device);
+        Ok(Self(Arc::new(Queue { device, id, entries, gate, cno, waits, blocked_waits, found, not_found })))
     }
 
     /// The name by which [`Event::Overflow`] knows this EVD.
@@ -73,32 +94,39 @@ impl Evd {
     pub fn dequeue(&self) -> Result<Option<Event>, Error> {
         let queue = &*self.0;
         let engine = queue.device.engine()?;
-        if queue.has_waiter.load(Ordering::Relaxed) {
+        if queue.gate.has_waiter.load(Ordering::Relaxed) {
             return Err(HAS_WAITER);
         }
         let entry = queue.entries.pop().map(Ok).or_else(|| {
             engine.poll(|state| queue.entries.pop().map(Ok).or_else(|| state.handler.dispatchers.fault(queue.id)))
         });
+        if entry.is_some() { &queue.found } else { &queue.not_found }.add_one();
         Ok(entry.transpose()?.map(|entry| queue.event(entry)))
     }
 
     /// Waits until `threshold` events are queued, and removes the oldest. If `timeout` passes first, removes none.
     ///
     /// # Errors
-    /// [`Error::InvalidParameter`] unless the threshold is from 1 to the capacity; otherwise as [`Evd::dequeue`].
+    /// [`Error::InvalidParameter`] unless the threshold is from 1 to the capacity; [`Error::Unwaitable`];
+    /// [`Error::Aborted`]; otherwise as [`Evd::dequeue`].
     pub fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<Waited, Error> {
         let queue = &*self.0;
         let engine = queue.device.engine()?;
-        if queue.has_waiter.swap(true, Ordering::Acquire) {
+        if queue.gate.has_waiter.swap(true, Ordering::Acquire) {
             return Err(HAS_WAITER);
         }
-        let entry = queue.take_at(threshold).or_else(|| {
-            let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-            engine
-                .wait(deadline, |state| queue.take_at(threshold).or_else(|| state.handler.dispatchers.fault(queue.id)))
+        queue.waits.add_one();
+        let bans = queue.gate.bans.load(Ordering::Relaxed);
+        let entry = queue.eviction(bans).or_else(|| queue.take_at(threshold)).or_else(|| {
+            queue.blocked_waits.add_one();
+            engine.wait(deadline_after(timeout), |state| {
+                let dispatchers = &mut state.handler.dispatchers;
+                let news = || dispatchers.take_news(queue.id).then(|| queue.take_at(threshold))?;
+                queue.eviction(bans).or_else(news).or_else(|| dispatchers.fault(queue.id))
+            })
         });
         let nmore = queue.entries.len();
-        queue.has_waiter.store(false, Ordering::Release);
+        queue.gate.has_waiter.store(false, Ordering::Release);
         Ok(Waited { event: entry.transpose()?.map(|entry| queue.event(entry)), nmore })
     }
 
@@ -111,11 +139,75 @@ impl Evd {
         check_count("an EVD's capacity", capacity, Self::MAX_CAPACITY)?;
         let queue = &*self.0;
         queue.device.with(|state| {
-            if queue.has_waiter.load(Ordering::Relaxed) {
+            if queue.gate.has_waiter.load(Ordering::Relaxed) {
                 return Err(HAS_WAITER);
             }
             state.handler.dispatchers.resize(queue.id, capacity)
         })
+    }
+
+    /// Queues an [`Event::Software`].
+    ///
+    /// # Errors
+    /// [`Error::QueueFull`], which is no overflow.
+    pub fn post(&self, value: u64) -> Result<(), Error> {
+        self.0.device.with(|state| {
+            let queued = state.handler.dispatchers.try_offer(self.id(), Entry::Event(Event::Software(value)), true);
+            state.notify();
+            queued.then_some(()).ok_or(Error::QueueFull("EVD"))
+        })
+    }
+
+    /// While it is not waitable every wait fails with [`Error::Unwaitable`], also one that has begun. Dequeues still work.
+    pub fn set_waitable(&self, is_waitable: bool) {
+        self.0.device.release(|state| {
+            self.0.gate.bans.fetch_add((is_waitable != self.is_waitable()).into(), Ordering::Relaxed);
+            state.notify();
+        });
+    }
+
+    /// Whether waits are allowed.
+    pub fn is_waitable(&self) -> bool {
+        self.0.gate.bans.load(Ordering::Relaxed).is_multiple_of(2)
+    }
+
+    /// Fails every wait, now and later, with [`Error::Aborted`].
+    pub fn abort(&self) {
+        self.0.gate.is_aborted.store(true, Ordering::Relaxed);
+        self.0.device.release(|state| state.notify());
+    }
+
+    /// Has later events trigger `cno`, or none.
+    ///
+    /// # Errors
+    /// If `cno` belongs to another IA.
+    pub fn set_cno(&self, cno: Option<&Cno>) -> Result<(), Error> {
+        let key = cno.map(|cno| cno.serve(&self.0.device)).transpose()?;
+        let mut attached = self.0.cno.lock().unwrap_or_else(PoisonError::into_inner);
+        self.0.device.release(|state| state.handler.dispatchers.set_cno(self.id(), key));
+        *attached = cno.cloned();
+        Ok(())
+    }
+
+    /// While it is disabled its events trigger no CNO. Nothing else changes.
+    pub fn set_enabled(&self, is_enabled: bool) {
+        self.0.device.release(|state| *state.handler.dispatchers.is_enabled(self.id()) = is_enabled);
+    }
+
+    /// Whether its events may trigger a CNO.
+    pub fn is_enabled(&self) -> bool {
+        self.0.device.with(|state| Ok(*state.handler.dispatchers.is_enabled(self.id()))).unwrap_or(false)
+    }
+
+    /// How it has been used.
+    pub fn counters(&self) -> EvdCounters {
+        let Queue { waits, blocked_waits, found, not_found, .. } = &*self.0;
+        EvdCounters {
+            waits: waits.get(),
+            blocked_waits: blocked_waits.get(),
+            found: found.get(),
+            not_found: not_found.get(),
+        }
     }
 
     /// Checks that objects of `device` may report here.
@@ -126,6 +218,14 @@ impl Evd {
 }
 
 impl Queue {
+    /// Why a wait that began at this count of bans must end, if it must.
+    fn eviction(&self, bans: u32) -> Option<Result<Entry, Error>> {
+        if self.gate.is_aborted.load(Ordering::Relaxed) {
+            return Some(Err(Error::Aborted));
+        }
+        (!bans.is_multiple_of(2) || self.gate.bans.load(Ordering::Relaxed) != bans).then_some(Err(Error::Unwaitable))
+    }
+
     /// The threshold is checked at every look, since a resize may slip in as the wait begins.
     fn take_at(&self, threshold: usize) -> Option<Result<Entry, Error>> {
         match check_count("the threshold on this EVD", threshold, self.entries.capacity()) {
@@ -138,12 +238,8 @@ impl Queue {
     /// Must be called without the engine's lock, which a [`Cr`] takes when it is dropped.
     fn event(&self, entry: Entry) -> Event {
         match entry {
-            Entry::Completion(completion) => Event::Completion(completion),
+            Entry::Event(event) => event,
             Entry::Request(request) => Event::Request(Cr { device: Arc::clone(&self.device), request }),
-            Entry::Connection { ep, event } => Event::Connection { ep, event },
-            Entry::Peer { ep, peer, event } => Event::Peer { ep, peer, event },
-            Entry::Overflow { evd } => Event::Overflow { evd },
-            Entry::Device(event) => Event::Device(event),
         }
     }
 }
@@ -154,14 +250,18 @@ impl Drop for Queue {
             state.handler.dispatchers.remove(self.id);
             while let Some(entry) = self.entries.pop() {
                 if let Entry::Request(request) = entry {
-                    state.adapter.refuse(request.cr);
+                    state.handler.refuse(&mut state.adapter, &request);
                 }
             }
         });
     }
 }
 
-fn check_count(what: &str, count: usize, limit: usize) -> Result<(), Error> {
+pub(super) fn deadline_after(timeout: Option<Duration>) -> Option<Instant> {
+    timeout.and_then(|timeout| Instant::now().checked_add(timeout))
+}
+
+pub(super) fn check_count(what: &str, count: usize, limit: usize) -> Result<(), Error> {
     if (1..=limit).contains(&count) {
         return Ok(());
     }

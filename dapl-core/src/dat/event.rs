@@ -20,13 +20,27 @@ pub enum Event {
     Connection {
         /// The endpoint, as [`Ep::id`](crate::Ep::id) gives it.
         ep: EpId,
+        /// The endpoint's [context](crate::EpBuilder::context).
+        context: u64,
         /// What happened.
         event: ConnectionEvent,
     },
+    /// An endpoint's connection has ended, so it fills no more receives. Only an endpoint that
+    /// [asks for it](crate::EpBuilder::release_evd) has this event.
+    Released {
+        /// The endpoint.
+        ep: EpId,
+        /// The endpoint's [context](crate::EpBuilder::context).
+        context: u64,
+    },
+    /// The value given to [`Evd::post`](crate::Evd::post).
+    Software(u64),
     /// A datagram endpoint's peer was resolved, or was not. After any event but `Established` the peer names nothing.
     Peer {
         /// The endpoint.
         ep: EpId,
+        /// The endpoint's [context](crate::EpBuilder::context).
+        context: u64,
         /// The peer, as the endpoint's `connect` or `accept` gave it.
         peer: PeerId,
         /// What happened.
@@ -47,6 +61,8 @@ pub enum Event {
 pub struct Completion {
     /// The endpoint that it ran on, as [`Ep::id`](crate::Ep::id) gives it.
     pub ep: EpId,
+    /// The endpoint's [context](crate::EpBuilder::context).
+    pub context: u64,
     /// What was posted.
     pub operation: Operation,
     /// The value given when it was posted.
@@ -68,8 +84,21 @@ pub enum Operation {
     Receive,
     /// [`Ep::post_read`](crate::Ep::post_read).
     Read,
-    /// [`Ep::post_write`](crate::Ep::post_write), with or without immediate data.
+    /// [`Ep::post_write`](crate::Ep::post_write).
     Write,
-    /// [`Ep::post_atomic`](crate::Ep::post_atomic).
-    Atomic,
+    /// [`Ep::post_write_with_immediate`](crate::Ep::post_write_with_immediate).
+    WriteWithImmediate,
+    /// [`Ep::post_atomic`](crate::Ep::post_atomic) with [`Atomic::FetchAdd`](crate::Atomic::FetchAdd).
+    FetchAdd,
+    /// [`Ep::post_atomic`](crate::Ep::post_atomic) with [`Atomic::CompareSwap`](crate::Atomic::CompareSwap).
+    CompareSwap,
+}
+
+impl Operation {
+    pub(super) const COUNT: usize = Self::CompareSwap as usize + 1;
+
+    /// Whether it fills its segments from the peer's memory.
+    pub(super) fn fetches(self) -> bool {
+        matches!(self, Self::Read | Self::FetchAdd | Self::CompareSwap)
+    }
 }

@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Evd;
-use super::provider::{Device, Provider};
+use super::provider::{Device, IaId, Provider};
 use crate::engine::Engine;
-use crate::{Error, IaAddress, Settings};
+use crate::{Error, IaAddress, LinkKind, Settings};
 
 /// How many events the async EVD holds until it is resized.
 const ASYNC_EVD_CAPACITY: usize = 64;
@@ -31,7 +31,7 @@ impl Ia {
     /// # Errors
     /// If the system refuses a descriptor, memory or the helper thread.
     pub fn open(settings: &Settings) -> Result<Self, Error> {
-        Self::on(Engine::open(settings, Provider::default())?)
+        Self::on(Device::new(Engine::open(settings, Provider::default())?))
     }
 
     /// Opens an IA on a simulated network. It has no helper thread: alternate [`Ia::progress`] with
@@ -41,17 +41,47 @@ impl Ia {
     /// As [`Ia::open`].
     #[cfg(feature = "sim")]
     pub fn simulated(network: &crate::sim::Network) -> Result<Self, Error> {
-        Self::on(Engine::simulated(network, Provider::default()))
+        Self::on(Device::new(Engine::simulated(network, Provider::default())))
     }
 
-    fn on(engine: Engine<Provider>) -> Result<Self, Error> {
-        let device = Device::new(engine);
-        let async_evd = Evd::on(&device, ASYNC_EVD_CAPACITY)?;
-        let address = device.with(|state| {
-            state.handler.dispatchers.report_to(async_evd.id());
-            Ok(state.adapter.address().clone())
-        })?;
+    /// Opens another IA at the same address, which shares this one's links and helper thread.
+    ///
+    /// It has an async EVD of its own, and is [closed](Ia::close) on its own. The objects of the two can be mixed.
+    ///
+    /// # Errors
+    /// In a forked child.
+    pub fn sibling(&self) -> Result<Self, Error> {
+        Self::on(Arc::clone(&self.device))
+    }
+
+    fn on(device: Arc<Device>) -> Result<Self, Error> {
+        let async_evd = Evd::on(&device, None, ASYNC_EVD_CAPACITY)?;
+        let address = device.with(|state| Ok(state.adapter.address().clone()))?;
         Ok(Self { device, address, async_evd })
+    }
+
+    pub(super) fn id(&self) -> IaId {
+        IaId(self.async_evd.id())
+    }
+
+    /// Stops its service points, disconnects its endpoints abruptly, and fails every wait on its EVDs and CNOs, now and
+    /// later, with [`Error::Aborted`]. Queued events can still be dequeued. Dropping its objects then frees them.
+    pub fn close(&self) {
+        self.device.release(|state| {
+            state.handler.close(&mut state.adapter, self.id());
+            state.progress();
+            state.notify();
+        });
+    }
+
+    /// The links that it has opened, best first. In a forked child it has none.
+    pub fn links(&self) -> Vec<LinkKind> {
+        self.device.with(|state| Ok(state.adapter.open_links().to_vec())).unwrap_or_default()
+    }
+
+    /// The MTU of its RDMA port, if it has the verbs link.
+    pub fn mtu(&self) -> Option<usize> {
+        self.device.with(|state| Ok(state.adapter.mtu())).ok().flatten()
     }
 
     /// Where peers reach this IA's service points.

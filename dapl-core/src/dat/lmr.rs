@@ -7,11 +7,11 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use memmap2::{MmapMut, MmapRaw};
 
 use super::Pz;
-use super::provider::Lease;
+use super::provider::{Device, Lease, Memory};
 use crate::engine::Buffer;
 use crate::{Error, RemoteBuffer, Rights};
 
-/// A local memory region: zeroed, page-aligned memory that transfers can use.
+/// A local memory region: memory that transfers can use. Its own is zeroed and page-aligned.
 ///
 /// Transfers may touch it at any time, so it lends no reference to its bytes: copy them in with [`Lmr::write`] and out
 /// with [`Lmr::read`]. Dropping it ends all access by peers. The memory itself stays until the operations posted on it
@@ -22,8 +22,9 @@ use crate::{Error, RemoteBuffer, Rights};
 pub struct Lmr {
     pz: Pz,
     /// Processors read and write it only under the engine's lock. An RDMA card does so at any time.
-    memory: Arc<MmapRaw>,
+    memory: Arc<Memory>,
     remote: RemoteBuffer,
+    is_writable: bool,
 }
 
 impl Lmr {
@@ -41,16 +42,44 @@ impl Lmr {
     /// If the system refuses the memory.
     pub fn with_rights(pz: &Pz, len: usize, rights: Rights) -> Result<Self, Error> {
         let memory = MmapMut::map_anon(len).map_err(Error::system("allocate a memory region"))?;
-        let memory = Arc::new(MmapRaw::from(memory));
+        Self::on(pz, Memory::Owned(MmapRaw::from(memory)), rights, true)
+    }
+
+    /// Makes a region of the caller's own memory. Unless it `is_writable` or peers may write it, it can only be a source.
+    ///
+    /// Dropping it breaks a connection that is still transferring to or from it, and a message that later finds a
+    /// receive on it fails with [`LocalProtection`](crate::DtoError::LocalProtection).
+    ///
+    /// # Safety
+    /// Until the region is dropped the memory stays mapped, and any thread may read it, and write it if that is allowed.
+    /// So no reference to it may exist while a transfer, this side's or a peer's, could write it.
+    ///
+    /// # Errors
+    /// If the range wraps round or starts at null, or an RDMA device refuses it.
+    pub unsafe fn register(
+        pz: &Pz,
+        start: *mut u8,
+        len: usize,
+        rights: Rights,
+        is_writable: bool,
+    ) -> Result<Self, Error> {
+        if len > 0 && (start.is_null() || start.addr().checked_add(len).is_none_or(|end| end > isize::MAX as usize)) {
+            return Err(Error::InvalidParameter(format!("{len} bytes at {start:p} are no memory")));
+        }
+        Self::on(pz, Memory::Lent { start, len }, rights, is_writable || rights.write)
+    }
+
+    fn on(pz: &Pz, memory: Memory, rights: Rights, is_writable: bool) -> Result<Self, Error> {
+        let (start, len) = memory.place();
         // SAFETY: `drop` deregisters the memory before it lets go of it.
-        let buffer = unsafe { Buffer::new(memory.as_mut_ptr(), len) };
+        let buffer = unsafe { Buffer::new(start, len) };
         let remote = pz.device.with(|state| state.adapter.register(buffer, pz.zone, rights))?;
-        Ok(Self { pz: pz.clone(), memory, remote })
+        Ok(Self { pz: pz.clone(), memory: Arc::new(memory), remote, is_writable })
     }
 
     /// The size in bytes.
     pub fn len(&self) -> usize {
-        self.memory.len()
+        self.memory.place().1
     }
 
     /// Whether the size is zero.
@@ -83,6 +112,7 @@ impl Lmr {
     /// # Errors
     /// If they do not fit.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.check_writable()?;
         let (to, len) = self.segment(offset..offset.saturating_add(bytes.len())).locate()?;
         self.pz.device.with(|_| {
             // SAFETY: the range is in bounds, the lock keeps other threads away, and no reference into it exists.
@@ -105,11 +135,25 @@ impl Lmr {
             Ok(())
         })
     }
+
+    fn check_writable(&self) -> Result<(), Error> {
+        if self.is_writable { Ok(()) } else { Err(Error::ReadOnly) }
+    }
 }
 
 impl Drop for Lmr {
     fn drop(&mut self) {
-        self.pz.device.release(|state| state.adapter.deregister(self.remote.key));
+        self.pz.device.release(|state| {
+            let is_in_use = || matches!(*self.memory, Memory::Lent { .. }) && Arc::strong_count(&self.memory) > 1;
+            if is_in_use() {
+                // An operation that has only yet to be reaped is no reason to break its connection.
+                state.progress();
+            }
+            if is_in_use() {
+                state.handler.revoke(&mut state.adapter, &self.memory);
+            }
+            state.adapter.deregister(self.remote.key);
+        });
     }
 }
 
@@ -142,7 +186,7 @@ impl Segment<'_> {
 
     /// Checks that it can take an atomic's result.
     pub(super) fn check_word(self) -> Result<(), Error> {
-        if self.locate()?.1 == 8 && self.start.is_multiple_of(8) {
+        if self.locate()?.1 == 8 && self.place().0.addr().is_multiple_of(8) {
             return Ok(());
         }
         let range = self.start..self.end;
@@ -152,13 +196,13 @@ impl Segment<'_> {
     }
 
     fn place(self) -> (*mut u8, usize) {
-        (self.lmr.memory.as_mut_ptr().wrapping_add(self.start), self.end - self.start)
+        (self.lmr.memory.place().0.wrapping_add(self.start), self.end - self.start)
     }
 
-    /// Checks `segments` and lends them to an operation in `pz`. The lease must outlast every use of the buffer.
-    pub(super) fn lend(segments: &[Self], pz: &Pz) -> Result<(Buffer, Lease), Error> {
+    /// Checks `segments` and lends them to an operation in `zone`. The lease must outlast every use of the buffer.
+    pub(super) fn lend(segments: &[Self], device: &Arc<Device>, zone: u32) -> Result<(Buffer, Lease), Error> {
         for segment in segments {
-            pz.admit(&segment.lmr.pz, "memory region")?;
+            segment.lmr.pz.check(device, zone, "memory region")?;
             segment.locate()?;
         }
         // SAFETY: every range is in bounds, threads touch it only under the engine's lock, and the lease keeps it mapped.
@@ -167,8 +211,9 @@ impl Segment<'_> {
     }
 
     /// As [`Segment::lend`], for an operation that fills the segments, which therefore may not overlap.
-    pub(super) fn lend_to_fill(segments: &[Self], pz: &Pz) -> Result<(Buffer, Lease), Error> {
-        let lent = Self::lend(segments, pz)?;
+    pub(super) fn lend_to_fill(segments: &[Self], device: &Arc<Device>, zone: u32) -> Result<(Buffer, Lease), Error> {
+        let lent = Self::lend(segments, device, zone)?;
+        segments.iter().try_for_each(|segment| segment.lmr.check_writable())?;
         if segments.len() > 1 {
             let mut runs: Vec<_> = segments.iter().map(|segment| segment.place()).filter(|&(_, len)| len > 0).collect();
             runs.sort_unstable();

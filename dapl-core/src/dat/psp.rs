@@ -1,10 +1,9 @@
-//! The public service point.
+//! Service points, public and reserved.
 
 use std::sync::Arc;
 
-use super::provider::{Device, ServiceKey};
-use super::{Evd, Ia};
-use crate::engine::PspId;
+use super::provider::{Device, EndpointKey, Service, ServiceKey};
+use super::{Ep, Evd, Ia};
 use crate::{Error, Secret, Target};
 
 /// A public service point: it listens on a qualifier, and posts an [`Event::Request`](crate::Event::Request) for each
@@ -13,10 +12,16 @@ use crate::{Error, Secret, Target};
 pub struct Psp {
     device: Arc<Device>,
     key: ServiceKey,
-    id: PspId,
     target: Target,
     _evd: Evd,
 }
+
+/// A reserved service point: a [`Psp`] for one request, which only its endpoint can accept. Later ones are refused.
+///
+/// The endpoint is `Reserved` until the request comes, and then `PassiveConnectionPending` until that is answered.
+/// Dropping the service point before then makes it `Unconnected` again.
+#[derive(Debug)]
+pub struct Rsp(Psp);
 
 impl Psp {
     /// Listens on `qualifier`, or on a free one if it is `None`. On tcp the qualifier is the port.
@@ -26,11 +31,22 @@ impl Psp {
     /// # Errors
     /// [`Error::QualifierInUse`]; or if `evd` belongs to another IA, or the system refuses a socket.
     pub fn new(ia: &Ia, evd: &Evd, qualifier: Option<u16>, secret: Option<Secret>) -> Result<Self, Error> {
-        let requests = evd.serve(&ia.device)?;
-        let (key, id, qualifier) =
-            ia.device.with(|state| state.handler.add_service(&mut state.adapter, requests, qualifier, secret))?;
+        Self::listen(ia, evd, qualifier, secret, None)
+    }
+
+    fn listen(
+        ia: &Ia,
+        evd: &Evd,
+        qualifier: Option<u16>,
+        secret: Option<Secret>,
+        reserved: Option<EndpointKey>,
+    ) -> Result<Self, Error> {
+        let service =
+            Service { owner: ia.id(), evd: evd.serve(&ia.device)?, qualifier: 0, id: Default::default(), reserved };
+        let (key, qualifier) =
+            ia.device.with(|state| state.handler.add_service(&mut state.adapter, service, qualifier, secret))?;
         let target = Target { address: ia.address().clone(), qualifier, secret };
-        Ok(Self { device: Arc::clone(&ia.device), key, id, target, _evd: evd.clone() })
+        Ok(Self { device: Arc::clone(&ia.device), key, target, _evd: evd.clone() })
     }
 
     /// The qualifier that it listens on.
@@ -38,17 +54,30 @@ impl Psp {
         self.target.qualifier
     }
 
-    /// What a peer passes to [`Ep::connect`](crate::Ep::connect) to get here.
+    /// What a peer passes to [`Ep::connect`] to get here.
     pub fn target(&self) -> &Target {
         &self.target
     }
 }
 
+impl Rsp {
+    /// Listens as [`Psp::new`] does, and reserves `ep`.
+    ///
+    /// # Errors
+    /// As [`Psp::new`], or unless `ep` is an unconnected endpoint of this IA.
+    pub fn new(ia: &Ia, evd: &Evd, qualifier: Option<u16>, secret: Option<Secret>, ep: &Ep) -> Result<Self, Error> {
+        ia.device.admit(&ep.device, "endpoint")?;
+        Psp::listen(ia, evd, qualifier, secret, Some(ep.key)).map(Self)
+    }
+
+    /// What a peer passes to [`Ep::connect`] to get here.
+    pub fn target(&self) -> &Target {
+        self.0.target()
+    }
+}
+
 impl Drop for Psp {
     fn drop(&mut self) {
-        self.device.release(|state| {
-            state.adapter.unlisten(self.id);
-            state.handler.remove_service(self.key);
-        });
+        self.device.release(|state| state.handler.remove_service(&mut state.adapter, self.key));
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Ia;
-use super::provider::Device;
+use super::provider::{Device, IaId};
 use crate::Error;
 
 /// A protection zone. An endpoint, and the peer behind it, can reach only the memory regions of its own zone.
@@ -11,6 +11,7 @@ use crate::Error;
 pub struct Pz {
     pub(super) device: Arc<Device>,
     pub(super) zone: u32,
+    pub(super) owner: IaId,
 }
 
 impl Pz {
@@ -20,14 +21,12 @@ impl Pz {
     /// If the IA has already made 2<sup>32</sup> − 1 of them.
     pub fn new(ia: &Ia) -> Result<Self, Error> {
         let zone = ia.device.with(|state| state.handler.new_zone())?;
-        Ok(Self { device: Arc::clone(&ia.device), zone })
+        Ok(Self { device: Arc::clone(&ia.device), zone, owner: ia.id() })
     }
 
-    /// Checks that `what`, which lies in `other`, may be used in this zone.
-    pub(super) fn admit(&self, other: &Self, what: &str) -> Result<(), Error> {
-        if Arc::ptr_eq(&self.device, &other.device) && self.zone == other.zone {
-            return Ok(());
-        }
-        Err(Error::InvalidParameter(format!("the {what} belongs to another protection zone")))
+    /// Checks that `what`, which lies in this zone, may be used in `zone` of `device`.
+    #[inline]
+    pub(super) fn check(&self, device: &Arc<Device>, zone: u32, what: &'static str) -> Result<(), Error> {
+        if Arc::ptr_eq(&self.device, device) && self.zone == zone { Ok(()) } else { Err(Error::OtherZone(what)) }
     }
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::provider::{QueueKey, Receive, post_receive};
+use super::evd::check_count;
+use super::provider::{MOST_RECEIVES, QueueKey, Receive, post_receive};
 use super::{Pz, Segment};
 use crate::Error;
 
@@ -20,6 +21,9 @@ struct Queue {
 }
 
 impl Srq {
+    /// The largest capacity, which a new queue has. An endpoint's own queue has it too.
+    pub const MAX_CAPACITY: usize = MOST_RECEIVES;
+
     /// Makes an empty queue for the endpoints and memory regions of `pz`.
     ///
     /// # Errors
@@ -32,18 +36,43 @@ impl Srq {
     /// Offers `segments` for one message to any of the queue's endpoints.
     ///
     /// # Errors
-    /// If a segment is out of bounds, in another protection zone, or overlaps another.
+    /// If a segment is out of bounds, in another protection zone, or overlaps another; or [`Error::QueueFull`].
     pub fn post_receive(&self, segments: &[Segment<'_>], cookie: u64) -> Result<(), Error> {
-        let receive = Receive::new(Segment::lend_to_fill(segments, &self.0.pz)?, cookie);
+        let Queue { pz, key } = &*self.0;
+        let receive = Receive::new(Segment::lend_to_fill(segments, &pz.device, pz.zone)?, cookie.into());
+        pz.device.with(|state| post_receive(state, *key, receive))
+    }
+
+    /// The most receives that it holds.
+    pub fn capacity(&self) -> usize {
+        self.0.pz.device.with(|state| Ok(state.handler.queue(self.0.key).capacity)).unwrap_or(0)
+    }
+
+    /// How many receives wait in it for a message.
+    pub fn available(&self) -> usize {
+        self.0.pz.device.with(|state| Ok(state.handler.queue(self.0.key).len())).unwrap_or(0)
+    }
+
+    /// Changes the capacity and keeps the receives.
+    ///
+    /// # Errors
+    /// [`Error::InvalidParameter`] unless the capacity is from 1 to [`Srq::MAX_CAPACITY`]; [`Error::InvalidState`] if
+    /// it holds more receives than that.
+    pub fn resize(&self, capacity: usize) -> Result<(), Error> {
+        check_count("an SRQ's capacity", capacity, Self::MAX_CAPACITY)?;
         self.0.pz.device.with(|state| {
-            post_receive(state, self.0.key, receive);
+            let queue = state.handler.queue(self.0.key);
+            if queue.len() > capacity {
+                return Err(Error::InvalidState("the SRQ holds more receives than the new capacity"));
+            }
+            queue.capacity = capacity;
             Ok(())
         })
     }
 
     /// Checks that endpoints in `pz` may draw on this queue.
     pub(super) fn serve(&self, pz: &Pz) -> Result<QueueKey, Error> {
-        pz.admit(&self.0.pz, "SRQ")?;
+        self.0.pz.check(&pz.device, pz.zone, "SRQ")?;
         Ok(self.0.key)
     }
 }

@@ -173,6 +173,15 @@ impl Socket {
         either!(self, socket => socket.write_with(bytes, files))
     }
 
+    /// The peer's address, if it is a TCP stream.
+    pub fn peer(&self) -> Option<std::net::SocketAddr> {
+        match self {
+            Self::Os(socket) => socket.peer(),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => None,
+        }
+    }
+
     /// This side's port and the peer's, if it is a TCP stream.
     pub fn ports(&self) -> Option<(u16, u16)> {
         match self {

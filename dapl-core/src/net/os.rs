@@ -211,6 +211,10 @@ impl Socket {
         Ok(rustix::net::sendmsg(self.file.as_fd(), bytes, &mut control, SendFlags::NOSIGNAL)?)
     }
 
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.file.peer_addr().ok()?.as_socket()
+    }
+
     pub fn ports(&self) -> Option<(u16, u16)> {
         let port = |address: io::Result<SockAddr>| Some(address.ok()?.as_socket()?.port());
         port(self.file.local_addr()).zip(port(self.file.peer_addr()))

@@ -126,7 +126,7 @@ impl Side<'_> {
     #[track_caller]
     pub fn connection_event(&self) -> ConnectionEvent {
         match self.world.next(&self.evd) {
-            Event::Connection { ep, event } if ep == self.ep.id() => event,
+            Event::Connection { ep, event, .. } if ep == self.ep.id() => event,
             other => panic!("{other:?} is not this endpoint's connection event"),
         }
     }

@@ -62,6 +62,10 @@ impl Ucm {
         self.requests.get(&id).map(|request| request.details.is_datagram())
     }
 
+    pub fn requester(&self, id: Id) -> Option<std::net::SocketAddr> {
+        self.requests.get(&id).map(|request| (request.details.gid, 0).into())
+    }
+
     pub fn is_handshaking(&self) -> bool {
         !self.handshakes.is_empty()
     }

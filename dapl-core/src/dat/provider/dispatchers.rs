@@ -1,19 +1,24 @@
-//! The producing ends of an IA's EVDs, and the reporting of overflow.
+//! The producing ends of an IA's EVDs: signalling, and the reporting of overflow.
+
+use std::mem;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use slotmap::SlotMap;
 
+use super::notifiers::Notifiers;
+use super::{CnoKey, IaId};
 use crate::engine::CrId;
 use crate::evd::Producer;
-use crate::{Completion, ConnectionEvent, DeviceEvent, EpId, Error, EvdId, PeerId};
+use crate::{DeviceEvent, EpId, Error, EvdId, Event};
 
-/// An [`Event`](crate::Event) as the ring holds it: with no handle, which would keep its own IA alive.
+/// An [`Event`] as the ring holds it: with no handle, which would keep its own IA alive.
 pub(in crate::dat) enum Entry {
-    Completion(Completion),
-    Request(Request),
-    Connection { ep: EpId, event: ConnectionEvent },
-    Peer { ep: EpId, peer: PeerId, event: ConnectionEvent },
-    Overflow { evd: EvdId },
-    Device(DeviceEvent),
+    /// Any but a request.
+    Event(Event),
+    Request(Box<Request>),
 }
 
 #[derive(Debug)]
@@ -22,65 +27,128 @@ pub(in crate::dat) struct Request {
     pub qualifier: u16,
     pub is_datagram: bool,
     pub private_data: Vec<u8>,
+    pub requester: Option<SocketAddr>,
+    pub reserved: Option<EpId>,
+}
+
+/// Who may wait on an EVD. Its handle reads this without the lock.
+#[derive(Debug, Default)]
+pub(in crate::dat) struct Gate {
+    pub has_waiter: AtomicBool,
+    pub is_aborted: AtomicBool,
+    /// Odd while it is unwaitable. It counts, so that a waiter notices a ban that is lifted before it wakes.
+    pub bans: AtomicU32,
 }
 
 #[derive(Default)]
 pub(in crate::dat) struct Dispatchers {
     rings: SlotMap<EvdId, Dispatcher>,
-    async_evd: EvdId,
+    pub notifiers: Notifiers,
 }
 
 struct Dispatcher {
     producer: Producer<Entry>,
+    gate: Arc<Gate>,
+    owner: IaId,
+    cno: Option<CnoKey>,
+    is_enabled: bool,
+    /// A signalled event has come since a waiter last looked.
+    has_news: bool,
     /// The last event was lost. A run of losses is reported once, and on the async EVD it never ends.
     overflowing: bool,
 }
 
 impl Dispatchers {
-    pub fn insert(&mut self, producer: Producer<Entry>) -> EvdId {
-        self.rings.insert(Dispatcher { producer, overflowing: false })
+    /// With no `owner`, it is a new IA's async EVD.
+    pub fn insert(&mut self, producer: Producer<Entry>, gate: Arc<Gate>, owner: Option<IaId>) -> EvdId {
+        self.rings.insert_with_key(|id| {
+            let owner = owner.unwrap_or(IaId(id));
+            Dispatcher { producer, gate, owner, cno: None, is_enabled: true, has_news: false, overflowing: false }
+        })
     }
 
     pub fn remove(&mut self, evd: EvdId) {
+        self.set_cno(evd, None);
         self.rings.remove(evd);
-    }
-
-    pub fn report_to(&mut self, async_evd: EvdId) {
-        self.async_evd = async_evd;
     }
 
     pub fn resize(&mut self, evd: EvdId, capacity: usize) -> Result<(), Error> {
         let resized = self.rings[evd].producer.resize(capacity);
+        // A waiter that has just begun must check its threshold again.
+        self.rings[evd].has_news = true;
         resized.map_err(|_| Error::InvalidState("the EVD holds more events than the new capacity; dequeue some first"))
+    }
+
+    pub fn set_cno(&mut self, evd: EvdId, cno: Option<CnoKey>) {
+        let old = mem::replace(&mut self.rings[evd].cno, cno);
+        self.notifiers.detach(old.filter(|_| old != cno), evd);
+    }
+
+    pub fn is_enabled(&mut self, evd: EvdId) -> &mut bool {
+        &mut self.rings[evd].is_enabled
+    }
+
+    pub fn take_news(&mut self, evd: EvdId) -> bool {
+        mem::take(&mut self.rings[evd].has_news)
     }
 
     /// Why `evd` will never deliver another event, if that is so.
     pub fn fault<T>(&self, evd: EvdId) -> Option<Result<T, Error>> {
-        let unusable = evd == self.async_evd && self.rings[evd].overflowing;
-        unusable.then_some(Err(Error::InvalidState("the async EVD overflowed, so errors have gone unreported")))
+        let ring = &self.rings[evd];
+        (ring.overflowing && ring.owner == IaId(evd))
+            .then_some(Err(Error::InvalidState("the async EVD overflowed, so errors have gone unreported")))
     }
 
-    pub fn post_async(&mut self, entry: Entry) {
-        self.post(self.async_evd, entry);
+    pub(super) fn abort(&mut self, owner: IaId) {
+        self.rings
+            .values()
+            .filter(|ring| ring.owner == owner)
+            .for_each(|ring| ring.gate.is_aborted.store(true, Relaxed));
+        self.notifiers.abort(owner);
     }
 
-    /// Queues `entry`, and tells whether there was room.
-    pub fn post(&mut self, evd: EvdId, entry: Entry) -> bool {
-        // The async EVD goes with the last `Ia` handle, which other objects may outlive.
+    pub(super) fn broadcast(&mut self, event: &DeviceEvent) {
+        let listeners: Vec<_> =
+            self.rings.iter().filter(|(id, ring)| ring.owner == IaId(*id)).map(|(id, _)| id).collect();
+        listeners.into_iter().for_each(|evd| self.post(evd, Event::Device(event.clone())));
+    }
+
+    pub fn post(&mut self, evd: EvdId, event: Event) {
+        self.offer(evd, Entry::Event(event), true);
+    }
+
+    /// Queues `entry`, and tells whether there was room. If not, that is an overflow.
+    #[inline]
+    pub fn offer(&mut self, evd: EvdId, entry: Entry, is_signalled: bool) -> bool {
+        let queued = self.try_offer(evd, entry, is_signalled);
+        if !queued {
+            self.overflow(evd);
+        }
+        queued
+    }
+
+    /// As [`offer`](Self::offer), for a poster who hears of a refusal itself.
+    #[inline]
+    pub fn try_offer(&mut self, evd: EvdId, entry: Entry, is_signalled: bool) -> bool {
+        // An endpoint may have no EVD. The async EVD goes with the last `Ia` handle, which other objects may outlive.
         let Some(ring) = self.rings.get_mut(evd) else { return false };
-        let was_overflowing = ring.overflowing;
-        if was_overflowing && evd == self.async_evd {
+        if (ring.overflowing && ring.owner == IaId(evd)) || ring.producer.push(entry).is_err() {
             return false;
         }
-        ring.overflowing = ring.producer.push(entry).is_err();
-        if !ring.overflowing {
-            return true;
+        ring.overflowing = false;
+        ring.has_news |= is_signalled;
+        if let Some(cno) = ring.cno.filter(|_| is_signalled && ring.is_enabled && !ring.gate.has_waiter.load(Relaxed)) {
+            self.notifiers.trigger(cno, evd);
         }
-        if !was_overflowing {
-            let capacity = ring.producer.capacity();
-            tracing::warn!("an EVD of {capacity} events is full and is losing events; enlarge it or dequeue sooner");
-            self.post_async(Entry::Overflow { evd });
-        }
-        false
+        true
+    }
+
+    #[cold]
+    fn overflow(&mut self, evd: EvdId) {
+        let Some(ring) = self.rings.get_mut(evd).filter(|ring| !ring.overflowing) else { return };
+        ring.overflowing = true;
+        let (capacity, IaId(async_evd)) = (ring.producer.capacity(), ring.owner);
+        tracing::warn!("an EVD of {capacity} events is full and is losing events; enlarge it or dequeue sooner");
+        self.post(async_evd, Event::Overflow { evd });
     }
 }

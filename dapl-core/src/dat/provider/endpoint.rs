@@ -1,54 +1,93 @@
-//! The provider's record of an endpoint, and its requests in flight.
-
-use slab::Slab;
+//! The provider's record of an endpoint.
 
 use super::receive::Inbox;
-use super::{Dispatchers, EndpointKey, Entry, Lease, Provider, QueueKey, context};
+use super::request::Outbox;
+use super::service::Claim;
+use super::{Dispatchers, EndpointKey, Entry, IaId, Lease, Provider, QueueKey, context};
 use crate::engine::Adapter;
-use crate::{Completion, DtoError, EpId, Error, EvdId, Operation};
+use crate::{Completion, DtoError, EpCounters, EpId, EpState, Error, EvdId, Event, Operation, Outstanding, Work};
 
-pub(super) struct Endpoint {
+pub(in crate::dat) struct Endpoint {
     pub id: EpId,
     pub routes: Routes,
-    pub inbox: Inbox,
-    transfers: Slab<Transfer>,
+    pub counters: EpCounters,
+    pub(super) claim: Option<Claim>,
+    pub(super) inbox: Inbox,
+    pub(super) outbox: Outbox,
 }
 
-/// The EVD for each of an endpoint's event streams.
+/// Where and how an endpoint reports. A stream with no EVD has `None`.
 #[derive(Clone, Copy)]
 pub(in crate::dat) struct Routes {
-    pub receive: EvdId,
-    pub request: EvdId,
-    pub connection: EvdId,
+    pub owner: IaId,
+    pub context: u64,
+    pub receive: Option<EvdId>,
+    pub request: Option<EvdId>,
+    pub connection: Option<EvdId>,
+    pub release: Option<EvdId>,
+    pub solicited_wait: bool,
 }
 
 /// An operation whose buffer the engine has.
 pub(in crate::dat) struct Transfer {
     pub operation: Operation,
-    pub cookie: u64,
+    pub work: Work,
     pub len: usize,
     pub immediate: Option<u32>,
-    pub _lease: Lease,
+    pub lease: Lease,
 }
 
 impl Endpoint {
-    pub fn complete(&self, dispatchers: &mut Dispatchers, transfer: Transfer, status: Result<(), DtoError>) {
-        let Transfer { operation, cookie, len, immediate, .. } = transfer;
-        let evd = if operation == Operation::Receive { self.routes.receive } else { self.routes.request };
-        let result = status.map(|()| len);
-        dispatchers.post(evd, Entry::Completion(Completion { ep: self.id, operation, cookie, result, immediate }));
+    pub(super) fn complete(&mut self, dispatchers: &mut Dispatchers, transfer: Transfer, status: Result<(), DtoError>) {
+        let Transfer { operation, work, len, immediate, .. } = transfer;
+        let is_receive = operation == Operation::Receive;
+        if is_receive && status.is_ok() {
+            if immediate.is_some() { &mut self.counters.written } else { &mut self.counters.received }.add(len);
+        }
+        let evd = if is_receive { self.routes.receive } else { self.routes.request };
+        let Some(evd) = evd.filter(|_| !work.is_suppressed || status.is_err()) else { return };
+        let (context, result) = (self.routes.context, status.map(|()| len));
+        let completion = Completion { ep: self.id, context, operation, cookie: work.cookie, result, immediate };
+        dispatchers.offer(evd, Entry::Event(Event::Completion(completion)), !work.is_unsignalled || status.is_err());
+    }
+
+    /// The adapter's state, and what only the provider knows.
+    #[inline]
+    pub fn state(&self, adapter: &Adapter) -> EpState {
+        match adapter.ep_state(self.id).unwrap_or(EpState::Disconnected) {
+            EpState::Unconnected => self.claim.map_or(EpState::Unconnected, Claim::state),
+            EpState::Connected if self.outbox.is_closing() => EpState::DisconnectPending,
+            state => state,
+        }
+    }
+
+    /// Checks that it has somewhere to report a connection to, and is not set aside.
+    pub fn check_free(&self) -> Result<(), Error> {
+        match self.claim {
+            Some(_) => Err(Error::InvalidState("the endpoint is set aside for a service point or a request")),
+            None => self.check_configured(),
+        }
+    }
+
+    pub(super) fn check_configured(&self) -> Result<(), Error> {
+        self.routes.connection.map(drop).ok_or(Error::InvalidState("the endpoint has no connection EVD"))
     }
 }
 
 impl Provider {
+    #[inline]
+    pub fn endpoint(&mut self, key: EndpointKey) -> &mut Endpoint {
+        &mut self.endpoints[key]
+    }
+
     pub fn add_endpoint(
         &mut self,
         routes: Routes,
         srq: Option<QueueKey>,
         create: impl FnOnce(u64) -> Result<EpId, Error>,
     ) -> Result<(EndpointKey, EpId), Error> {
-        let inbox = self.open_inbox(srq);
-        let key = self.endpoints.insert(Endpoint { id: EpId::default(), routes, inbox, transfers: Slab::new() });
+        let (inbox, (id, counters, claim, outbox)) = (self.open_inbox(srq), Default::default());
+        let key = self.endpoints.insert(Endpoint { id, routes, counters, claim, inbox, outbox });
         self.endpoints[key].id = create(context(key)).inspect_err(|_| self.remove_record(key))?;
         Ok((key, self.endpoints[key].id))
     }
@@ -59,26 +98,12 @@ impl Provider {
         self.remove_record(key);
     }
 
+    pub fn outstanding(&self, key: EndpointKey) -> Outstanding {
+        Outstanding { receives: self.outstanding_receives(key), requests: self.endpoints[key].outbox.len() }
+    }
+
     fn remove_record(&mut self, key: EndpointKey) {
         self.close_inbox(key);
         self.endpoints.remove(key);
-    }
-
-    /// Records a request, and gives the cookie by which the engine is to know it.
-    pub fn begin_transfer(&mut self, key: EndpointKey, transfer: Transfer) -> u64 {
-        self.endpoints[key].transfers.insert(transfer) as u64
-    }
-
-    /// Forgets a request that the engine did not take.
-    #[cfg(feature = "verbs")]
-    pub fn cancel_transfer(&mut self, key: EndpointKey, cookie: u64) {
-        self.endpoints[key].transfers.remove(cookie as usize);
-    }
-
-    pub(super) fn end_transfer(&mut self, key: EndpointKey, cookie: u64, status: Result<(), DtoError>) {
-        if let Some(endpoint) = self.endpoints.get_mut(key) {
-            let transfer = endpoint.transfers.remove(cookie as usize);
-            endpoint.complete(&mut self.dispatchers, transfer, status);
-        }
     }
 }

@@ -7,26 +7,40 @@ mod device;
 mod dispatchers;
 mod endpoint;
 mod lease;
+mod notifiers;
 mod receive;
+mod request;
+mod service;
+
+use std::sync::Arc;
+use std::task::Waker;
 
 use slotmap::{Key, KeyData, SlotMap};
 
 pub(super) use self::device::Device;
 use self::dispatchers::Dispatchers;
-pub(super) use self::dispatchers::{Entry, Request};
-use self::endpoint::Endpoint;
-pub(super) use self::endpoint::{Routes, Transfer};
-pub(super) use self::lease::Lease;
+pub(super) use self::dispatchers::{Entry, Gate, Request};
+pub(super) use self::endpoint::Routes;
+use self::endpoint::{Endpoint, Transfer};
+pub(super) use self::lease::{Lease, Memory};
+pub(super) use self::notifiers::Agent;
 use self::receive::ReceiveQueue;
-pub(super) use self::receive::{HELD_LIMIT, Receive, post_receive};
-use crate::engine::{Adapter, Buffer, CrId, Event, Handler, Head, Loan, PspId};
-use crate::{ConnectionEvent, DtoError, EpId, Error, EvdId, Secret};
+pub(super) use self::receive::{HELD_LIMIT, MOST_RECEIVES, Receive, post_receive};
+pub(super) use self::request::Order;
+pub(super) use self::service::Service;
+use crate::engine::{self, Adapter, Buffer, Handler, Head, Loan};
+use crate::{Close, ConnectionEvent, DtoError, EpId, Error, EvdId, Event};
 
 slotmap::new_key_type! {
+    pub(super) struct CnoKey;
     pub(super) struct EndpointKey;
     pub(super) struct QueueKey;
     pub(super) struct ServiceKey;
 }
+
+/// Tells apart the IAs that share an engine, each by its async EVD.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct IaId(pub EvdId);
 
 #[derive(Default)]
 pub(super) struct Provider {
@@ -35,13 +49,8 @@ pub(super) struct Provider {
     queues: SlotMap<QueueKey, ReceiveQueue>,
     services: SlotMap<ServiceKey, Service>,
     last_zone: u32,
-    /// Connections to break because a held message was too long for its receive.
-    overrun: Vec<EpId>,
-}
-
-struct Service {
-    qualifier: u16,
-    evd: EvdId,
+    /// Connections to break because a held message did not fit its receive.
+    overrun: Vec<(EpId, DtoError)>,
 }
 
 impl Provider {
@@ -51,42 +60,46 @@ impl Provider {
         Ok(self.last_zone)
     }
 
-    pub fn add_service(
-        &mut self,
-        adapter: &mut Adapter,
-        evd: EvdId,
-        qualifier: Option<u16>,
-        secret: Option<Secret>,
-    ) -> Result<(ServiceKey, PspId, u16), Error> {
-        let key = self.services.insert(Service { qualifier: 0, evd });
-        let (id, qualifier) =
-            adapter.listen(qualifier, secret, context(key)).inspect_err(|_| self.remove_service(key))?;
-        self.services[key].qualifier = qualifier;
-        Ok((key, id, qualifier))
+    /// Ends an IA's listening, connections and waits.
+    pub fn close(&mut self, adapter: &mut Adapter, ia: IaId) {
+        let services: Vec<_> =
+            self.services.iter().filter(|(_, service)| service.owner == ia).map(|(key, _)| key).collect();
+        services.into_iter().for_each(|key| self.remove_service(adapter, key));
+        for endpoint in self.endpoints.values().filter(|endpoint| endpoint.routes.owner == ia) {
+            // It fails only where there is nothing to disconnect, or no way to tell the peer.
+            let _ = adapter.disconnect(endpoint.id, Close::Abrupt);
+        }
+        self.dispatchers.abort(ia);
     }
 
-    pub fn remove_service(&mut self, key: ServiceKey) {
-        self.services.remove(key);
-    }
-
-    fn request(&mut self, key: ServiceKey, cr: CrId, is_datagram: bool, private_data: Vec<u8>) -> bool {
-        self.services.get(key).is_some_and(|&Service { qualifier, evd }| {
-            self.dispatchers.post(evd, Entry::Request(Request { cr, qualifier, is_datagram, private_data }))
-        })
+    /// Afterwards no operation touches `memory`: a connection that is using it breaks, and receives on it will fail.
+    pub fn revoke(&mut self, adapter: &mut Adapter, memory: &Arc<Memory>) {
+        self.queues.values_mut().for_each(|queue| queue.revoke(memory));
+        for endpoint in self.endpoints.values() {
+            if endpoint.outbox.uses(memory) || endpoint.inbox.uses(memory) {
+                adapter.fail(endpoint.id, DtoError::LocalProtection);
+            }
+        }
     }
 
     fn connection_changed(&mut self, key: EndpointKey, event: ConnectionEvent) {
         let Some(&Endpoint { id: ep, routes, .. }) = self.endpoints.get(key) else { return };
-        if !matches!(event, ConnectionEvent::Established(_)) {
+        let (context, has_ended) = (routes.context, !matches!(event, ConnectionEvent::Established(_)));
+        if has_ended {
             self.flush_receives(key);
         }
-        self.dispatchers.post(routes.connection, Entry::Connection { ep, event });
+        if let Some(evd) = routes.connection {
+            self.dispatchers.post(evd, Event::Connection { ep, context, event });
+        }
+        if let Some(evd) = routes.release.filter(|_| has_ended) {
+            self.dispatchers.post(evd, Event::Released { ep, context });
+        }
     }
 }
 
 impl Handler for Provider {
-    fn arrived(&mut self, context: u64, _: &Head, body: &mut Loan<'_>) -> Result<(), DtoError> {
-        self.begin_message(key(context), body)
+    fn arrived(&mut self, context: u64, &[solicited, ..]: &Head, body: &mut Loan<'_>) -> Result<(), DtoError> {
+        self.begin_message(key(context), solicited != 0, body)
     }
 
     fn landed(&mut self, context: u64, buffer: Buffer) {
@@ -101,27 +114,36 @@ impl Handler for Provider {
         self.take_datagram(key(context), bytes);
     }
 
-    fn event(&mut self, adapter: &mut Adapter, event: Event) {
+    fn event(&mut self, adapter: &mut Adapter, event: engine::Event) {
         match event {
-            Event::Request { context, cr, private_data } => {
-                if !self.request(key(context), cr, adapter.asks_for_datagrams(cr) == Some(true), private_data) {
+            engine::Event::Request { context, cr, private_data } => {
+                if !self.request(adapter, key(context), cr, private_data) {
                     adapter.refuse(cr);
                 }
             }
-            Event::Connection { context, event, .. } => self.connection_changed(key(context), event),
-            Event::Peer { context, ep, peer, event } => {
-                if let Some(endpoint) = self.endpoints.get(key(context)) {
-                    self.dispatchers.post(endpoint.routes.connection, Entry::Peer { ep, peer, event });
+            engine::Event::Connection { context, event, .. } => self.connection_changed(key(context), event),
+            engine::Event::Peer { context, ep, peer, event } => {
+                if let Some(Routes { connection: Some(evd), context, .. }) =
+                    self.endpoints.get(key(context)).map(|endpoint| endpoint.routes)
+                {
+                    self.dispatchers.post(evd, Event::Peer { ep, context, peer, event });
                 }
             }
-            Event::Completion { context, cookie, status } => self.end_transfer(key(context), cookie, status),
-            Event::Device(event) => self.dispatchers.post_async(Entry::Device(event)),
-            Event::Draining { .. } | Event::Timer => {}
+            engine::Event::Completion { context, cookie, status } => {
+                self.end_transfer(adapter, key(context), cookie, status)
+            }
+            engine::Event::Device(event) => self.dispatchers.broadcast(&event),
+            engine::Event::Draining { .. } | engine::Event::Timer => {}
         }
     }
 
     fn settle(&mut self, adapter: &mut Adapter) {
-        self.overrun.drain(..).for_each(|ep| adapter.fail(ep, DtoError::LocalLength));
+        self.overrun.drain(..).for_each(|(ep, status)| adapter.fail(ep, status));
+    }
+
+    #[inline]
+    fn take_wakers(&mut self) -> Option<Vec<Waker>> {
+        self.dispatchers.notifiers.take_due()
     }
 }
 

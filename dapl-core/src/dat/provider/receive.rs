@@ -1,21 +1,33 @@
 //! Pairs messages with posted receives, oldest with oldest, and holds the messages that come first.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use super::{EndpointKey, Lease, Provider, QueueKey, Transfer};
+use super::{EndpointKey, Lease, Memory, Provider, QueueKey, Transfer};
 use crate::engine::{Buffer, Handler, Loan, State};
-use crate::{DtoError, Operation};
+use crate::{DtoError, Error, Operation, Work};
 
 /// The most that one endpoint holds for receives not yet posted.
 pub(in crate::dat) const HELD_LIMIT: usize = 4 << 20;
 /// What a held message counts besides its bytes, so that empty ones are bounded too.
 const HELD_OVERHEAD: usize = 64;
+pub(in crate::dat) const MOST_RECEIVES: usize = 1 << 16;
 
 /// An SRQ, or one endpoint's own receives. Between calls at least one of the two lists is empty.
-#[derive(Default)]
-pub(super) struct ReceiveQueue {
+pub(in crate::dat) struct ReceiveQueue {
+    pub capacity: usize,
     posted: VecDeque<Receive>,
     held: VecDeque<(EndpointKey, Arrival)>,
+}
+
+impl ReceiveQueue {
+    pub fn len(&self) -> usize {
+        self.posted.len()
+    }
+
+    pub(super) fn revoke(&mut self, memory: &Arc<Memory>) {
+        self.posted.iter_mut().for_each(|receive| receive.is_revoked |= receive.lease.covers(memory));
+    }
 }
 
 /// What uses up a receive.
@@ -26,13 +38,27 @@ enum Arrival {
 
 pub(in crate::dat) struct Receive {
     buffer: Buffer,
-    cookie: u64,
+    work: Work,
     lease: Lease,
+    is_revoked: bool,
 }
 
 impl Receive {
-    pub fn new((buffer, lease): (Buffer, Lease), cookie: u64) -> Self {
-        Self { buffer, cookie, lease }
+    pub fn new((buffer, lease): (Buffer, Lease), work: Work) -> Self {
+        Self { buffer, work, lease, is_revoked: false }
+    }
+
+    pub fn len(&self) -> usize {
+        self.buffer.len()
+    }
+
+    /// How it would end with a message of `len` bytes.
+    fn fit(&self, len: usize) -> Result<(), DtoError> {
+        match self.is_revoked {
+            true => Err(DtoError::LocalProtection),
+            false if len > self.len() => Err(DtoError::LocalLength),
+            false => Ok(()),
+        }
     }
 
     /// Gives the receive to a write with immediate data.
@@ -42,8 +68,8 @@ impl Receive {
 
     /// Commits the receive to a message of `len` bytes.
     fn take(self, len: usize) -> (Buffer, Transfer) {
-        let Self { buffer, cookie, lease: _lease } = self;
-        (buffer, Transfer { operation: Operation::Receive, cookie, len, immediate: None, _lease })
+        let Self { buffer, work, lease, .. } = self;
+        (buffer, Transfer { operation: Operation::Receive, work, len, immediate: None, lease })
     }
 }
 
@@ -59,6 +85,10 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
+    pub fn uses(&self, memory: &Arc<Memory>) -> bool {
+        self.filling.as_ref().is_some_and(|transfer| transfer.lease.covers(memory))
+    }
+
     fn make_room(&mut self, len: usize) -> Result<(), DtoError> {
         let cost = len.saturating_add(HELD_OVERHEAD);
         if cost > HELD_LIMIT - self.held_bytes {
@@ -70,8 +100,15 @@ impl Inbox {
 }
 
 /// Posts a receive, which completes at once if a message is held.
-pub(in crate::dat) fn post_receive(state: &mut State<Provider>, queue: QueueKey, receive: Receive) {
+pub(in crate::dat) fn post_receive(
+    state: &mut State<Provider>,
+    queue: QueueKey,
+    receive: Receive,
+) -> Result<(), Error> {
     let receives = &mut state.handler.queues[queue];
+    if receives.len() >= receives.capacity {
+        return Err(Error::QueueFull("receive queue"));
+    }
     receives.posted.push_back(receive);
     if !receives.held.is_empty() {
         state.handler.deliver_held(queue);
@@ -81,19 +118,38 @@ pub(in crate::dat) fn post_receive(state: &mut State<Provider>, queue: QueueKey,
         }
         state.notify();
     }
+    Ok(())
 }
 
 impl Provider {
     pub fn add_queue(&mut self) -> QueueKey {
-        self.queues.insert(ReceiveQueue::default())
+        self.queues.insert(ReceiveQueue { capacity: MOST_RECEIVES, posted: VecDeque::new(), held: VecDeque::new() })
+    }
+
+    pub fn queue(&mut self, queue: QueueKey) -> &mut ReceiveQueue {
+        &mut self.queues[queue]
     }
 
     pub fn remove_queue(&mut self, queue: QueueKey) {
         self.queues.remove(queue);
     }
 
-    pub fn queue_of(&self, key: EndpointKey) -> QueueKey {
-        self.endpoints[key].inbox.queue
+    /// The endpoint's own queue, if it may be given receives.
+    pub fn queue_of(&self, key: EndpointKey) -> Result<QueueKey, Error> {
+        match &self.endpoints[key] {
+            endpoint if endpoint.inbox.is_shared => {
+                Err(Error::InvalidState("this endpoint takes its receives from an SRQ; post them there"))
+            }
+            endpoint if endpoint.routes.receive.is_none() => {
+                Err(Error::InvalidState("the endpoint has no receive EVD"))
+            }
+            endpoint => Ok(endpoint.inbox.queue),
+        }
+    }
+
+    pub(super) fn outstanding_receives(&self, key: EndpointKey) -> usize {
+        let inbox = &self.endpoints[key].inbox;
+        usize::from(inbox.filling.is_some()) + if inbox.is_shared { 0 } else { self.queues[inbox.queue].len() }
     }
 
     pub(super) fn open_inbox(&mut self, srq: Option<QueueKey>) -> Inbox {
@@ -133,17 +189,23 @@ impl Provider {
         }
     }
 
-    pub(super) fn begin_message(&mut self, key: EndpointKey, body: &mut Loan<'_>) -> Result<(), DtoError> {
+    pub(super) fn begin_message(
+        &mut self,
+        key: EndpointKey,
+        is_solicited: bool,
+        body: &mut Loan<'_>,
+    ) -> Result<(), DtoError> {
         let Some(endpoint) = self.endpoints.get_mut(key) else { return Ok(()) };
         if endpoint.inbox.overrun {
             return Err(DtoError::LocalLength);
         }
         let Some(receive) = self.queues[endpoint.inbox.queue].posted.pop_front() else { return self.hold(key, body) };
-        let (mut buffer, transfer) = receive.take(body.len());
-        if body.len() > buffer.len() {
-            endpoint.complete(&mut self.dispatchers, transfer, Err(DtoError::LocalLength));
-            return Err(DtoError::LocalLength);
+        let (status, (mut buffer, mut transfer)) = (receive.fit(body.len()), receive.take(body.len()));
+        if status.is_err() {
+            endpoint.complete(&mut self.dispatchers, transfer, status);
+            return status;
         }
+        transfer.work.is_unsignalled |= endpoint.routes.solicited_wait && !is_solicited;
         if body.is_whole() {
             body.copy_to(&mut buffer);
             endpoint.complete(&mut self.dispatchers, transfer, Ok(()));
@@ -173,11 +235,10 @@ impl Provider {
 
     /// A datagram is never held, and one that is too long harms only its receive.
     pub(super) fn take_datagram(&mut self, key: EndpointKey, bytes: &Loan<'_>) {
-        let Some(endpoint) = self.endpoints.get(key) else { return };
+        let Some(endpoint) = self.endpoints.get_mut(key) else { return };
         let Some(receive) = self.queues[endpoint.inbox.queue].posted.pop_front() else { return };
-        let (mut buffer, transfer) = receive.take(bytes.len());
-        let status = (bytes.len() <= buffer.len()).then(|| bytes.copy_to(&mut buffer)).ok_or(DtoError::LocalLength);
-        endpoint.complete(&mut self.dispatchers, transfer, status);
+        let (status, (mut buffer, transfer)) = (receive.fit(bytes.len()), receive.take(bytes.len()));
+        endpoint.complete(&mut self.dispatchers, transfer, status.map(|()| bytes.copy_to(&mut buffer)));
     }
 
     pub(super) fn note_write(&mut self, key: EndpointKey, immediate: u32, len: usize) -> Result<(), DtoError> {
@@ -198,7 +259,7 @@ impl Provider {
     /// Pairs the oldest held message with the oldest receive, if there are both. One of them is new, so one pair at most
     /// is due.
     fn deliver_held(&mut self, queue: QueueKey) {
-        let ReceiveQueue { posted, held } = &mut self.queues[queue];
+        let ReceiveQueue { posted, held, .. } = &mut self.queues[queue];
         let Some((key, arrival)) = held.pop_front_if(|_| !posted.is_empty()) else { return };
         let Some(receive) = posted.pop_front() else { return };
         let endpoint = &mut self.endpoints[key];
@@ -210,14 +271,12 @@ impl Provider {
             }
         };
         endpoint.inbox.held_bytes -= message.len();
-        let (mut buffer, transfer) = receive.take(message.len());
-        if message.len() <= buffer.len() {
-            buffer.copy_from(&message);
-            return endpoint.complete(&mut self.dispatchers, transfer, Ok(()));
+        let (status, (mut buffer, transfer)) = (receive.fit(message.len()), receive.take(message.len()));
+        endpoint.complete(&mut self.dispatchers, transfer, status.map(|()| buffer.copy_from(&message)));
+        if let Err(status) = status {
+            endpoint.inbox.overrun = true;
+            held.retain(|(owner, _)| *owner != key);
+            self.overrun.push((endpoint.id, status));
         }
-        endpoint.complete(&mut self.dispatchers, transfer, Err(DtoError::LocalLength));
-        endpoint.inbox.overrun = true;
-        held.retain(|(owner, _)| *owner != key);
-        self.overrun.push(endpoint.id);
     }
 }

@@ -186,8 +186,14 @@ impl Memory {
             .filter(|(wanted, _)| *wanted)
             .fold(ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, |all, (_, flag)| all | *flag);
         // SAFETY: the caller's word.
-        let register =
-            |_: &mut Home| unsafe { Registration::new(&zone.domain, start, len, access, &[zone.clone() as _]) };
+        let pin = |access| unsafe { Registration::new(&zone.domain, start, len, access, &[zone.clone() as _]) };
+        let register = |_: &mut Home| match pin(access) {
+            // Pages that are mapped read-only can still be a source.
+            Err(Error::System { source, .. }) if source.raw_os_error() == Some(libc::EFAULT) && !rights.write => {
+                pin(access & ibv_access_flags::IBV_ACCESS_REMOTE_READ)
+            }
+            pinned => pinned,
+        };
         let region = Arc::new(self.cache.with_room(len, register)?);
         self.regions.insert((zone.number, start.addr()), Arc::downgrade(&region));
         Ok(region)

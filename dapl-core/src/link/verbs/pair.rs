@@ -9,25 +9,20 @@ use super::Device;
 use super::memory::Zone;
 use super::object::{Object, check, zeroed};
 use crate::link::PairDetails;
+use crate::settings::Tuning;
 use crate::{Error, ReadLimits};
 
 pub(super) const SEND_DEPTH: usize = 64;
 /// Devices do not report how much they take inline, so these are tried in turn.
 const INLINE_SIZES: [u32; 3] = [MAX_INLINE as u32, 64, 0];
 pub(super) const MAX_INLINE: usize = 192;
-/// 4.096 µs × 2^17 is half a second, so a silent peer is given up after three seconds or more.
-const ACK_TIMEOUT: u8 = 17;
-/// Soft-RoCE takes 7 to mean for ever.
-pub(super) const ACK_RETRIES: u8 = 6;
-/// A peer with no free receive is alive, perhaps in a debugger: retry for ever, every 0.64 ms.
-pub(super) const RNR_FOREVER: u8 = 7;
-const RNR_PAUSE: u8 = 12;
 
 pub(crate) struct Pair {
     queue_pair: ManuallyDrop<Object<ibv_qp>>,
     pub(super) zone: Arc<Zone>,
     pub(super) inline: usize,
     details: PairDetails,
+    pub(super) tuning: Tuning,
     dropped: mpsc::Sender<Object<ibv_qp>>,
 }
 
@@ -88,7 +83,8 @@ impl Pair {
             reads_out: within(reads.outgoing, port.limits.max_qp_init_rd_atom),
             ..PairDetails::default()
         };
-        let pair = Self { queue_pair: ManuallyDrop::new(queue_pair), zone, inline, details, dropped };
+        let pair =
+            Self { queue_pair: ManuallyDrop::new(queue_pair), zone, inline, details, tuning: port.tuning, dropped };
 
         let mut access = ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
         if port.limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE {
@@ -144,7 +140,7 @@ impl Pair {
             dest_qp_num: path.peer_number,
             rq_psn: path.receive_psn,
             max_dest_rd_atomic: self.details.reads_in,
-            min_rnr_timer: RNR_PAUSE,
+            min_rnr_timer: self.tuning.rnr_pause,
             ah_attr: path.address,
             ..state(ibv_qp_state::IBV_QPS_RTR)
         };
@@ -154,9 +150,9 @@ impl Pair {
 
         let sending = ibv_qp_attr {
             sq_psn: path.send_psn,
-            timeout: ACK_TIMEOUT,
-            retry_cnt: ACK_RETRIES,
-            rnr_retry: RNR_FOREVER,
+            timeout: self.tuning.ack_timeout,
+            retry_cnt: self.tuning.ack_retries,
+            rnr_retry: self.tuning.rnr_retries,
             max_rd_atomic: self.details.reads_out,
             ..state(ibv_qp_state::IBV_QPS_RTS)
         };

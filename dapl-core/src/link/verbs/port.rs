@@ -9,7 +9,7 @@ use std::{fmt, fs, io, ptr, slice};
 use rdma_mummy_sys::*;
 
 use super::object::{Object, check, zeroed};
-use crate::settings::VerbsSettings;
+use crate::settings::{Tuning, VerbsSettings};
 use crate::{Error, PciAddress, RdmaDevice};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
@@ -34,6 +34,7 @@ pub(crate) struct Port {
     speed: u32,
     service_level: u8,
     pub(super) traffic_class: u8,
+    pub(super) tuning: Tuning,
 }
 
 impl Port {
@@ -105,7 +106,8 @@ impl Port {
             return Err("has no shared receive queues".into());
         }
         let (gid_index, gid, kind) = choose_gid(context, number, &state, settings.gid_index)?;
-        let mtu = settings.mtu.map_or(state.active_mtu, |bytes| bytes.ilog2() - 7);
+        let code = |bytes: u32| bytes.ilog2() - 7;
+        let mtu = settings.mtu.map_or(state.active_mtu.min(code(settings.tuning.highest_mtu)), code);
         if mtu > state.active_mtu {
             return Err(format!("has an MTU of {}: lower HAWSER_MTU", 128 << state.active_mtu));
         }
@@ -126,6 +128,7 @@ impl Port {
                 * lane_speed(u32::from(state.active_speed).max(state.active_speed_ex)),
             service_level: settings.service_level,
             traffic_class: settings.traffic_class,
+            tuning: settings.tuning,
         })
     }
 
@@ -145,7 +148,7 @@ impl Port {
                 dgid: ibv_gid { raw: gid },
                 flow_label: 0,
                 sgid_index,
-                hop_limit: 255,
+                hop_limit: self.tuning.hop_limit,
                 traffic_class,
             },
             dlid: lid,

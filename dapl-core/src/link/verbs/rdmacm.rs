@@ -11,14 +11,14 @@ use rdma_mummy_sys::*;
 use socket2::{SockAddr, SockAddrStorage};
 
 use super::object::{LibraryFile, Object, Parent, check};
-use super::pair::{ACK_RETRIES, Path, RNR_FOREVER, state};
+use super::pair::{Path, state};
 use super::{Pair, Port};
 use crate::cm::cma::{Input, Offer, Origin};
 use crate::net::fork::Private;
+use crate::settings::Tuning;
 use crate::{Error, ReadLimits};
 
 /// For one try at an address or a route.
-const RESOLVE_MILLISECONDS: c_int = 2000;
 const OPTION_LEVEL_ID: c_int = 0;
 const OPTION_TYPE_OF_SERVICE: c_int = 0;
 
@@ -29,10 +29,11 @@ pub(crate) struct Channel {
     /// The port's IP address, which ties every id to the port.
     ip: IpAddr,
     traffic_class: u8,
+    tuning: Tuning,
 }
 
 /// Dropping it rejects or disconnects as its state demands, waits for no peer, and discards its unread events.
-pub(crate) struct Id(Object<rdma_cm_id>);
+pub(crate) struct Id(Object<rdma_cm_id>, Tuning);
 
 pub(crate) enum Notice {
     /// A request came to the tagged listener, and has an id of its own.
@@ -53,7 +54,13 @@ impl Channel {
         let channel = Arc::new(unsafe { Object::new(action, rdma_create_event_channel(), destroy, &[])? });
         // SAFETY: the descriptor is the channel's.
         let file = unsafe { LibraryFile::adopt(channel.field(|channel| channel.fd), channel.clone())? };
-        let mut channel = Self { file, channel, ip: Ipv4Addr::UNSPECIFIED.into(), traffic_class: port.traffic_class };
+        let mut channel = Self {
+            file,
+            channel,
+            ip: Ipv4Addr::UNSPECIFIED.into(),
+            traffic_class: port.traffic_class,
+            tuning: port.tuning,
+        };
         // On RoCE the chosen GID is one of the addresses.
         ips.sort_by_key(|ip| *ip != port.gid.to_canonical());
         for ip in ips {
@@ -94,7 +101,7 @@ impl Channel {
     unsafe fn own(&self, raw: *mut rdma_cm_id) -> Result<Id, Error> {
         let channel: Parent = self.channel.clone();
         // SAFETY: the caller's word.
-        unsafe { Object::new("create an id", raw, rdma_destroy_id, &[channel]).map(Id) }
+        unsafe { Object::new("create an id", raw, rdma_destroy_id, &[channel]).map(|id| Id(id, self.tuning)) }
     }
 
     /// The next event, and its id's tag. It is acknowledged already, so destroying an id never waits for that.
@@ -200,12 +207,14 @@ impl Id {
     pub fn resolve_address(&self, peer: SocketAddr) -> io::Result<()> {
         let peer = SockAddr::from(peer);
         // SAFETY: the id is alive, and the address is only read.
-        check(unsafe { rdma_resolve_addr(self.0.raw(), ptr::null_mut(), peer.as_ptr() as _, RESOLVE_MILLISECONDS) })
+        check(unsafe {
+            rdma_resolve_addr(self.0.raw(), ptr::null_mut(), peer.as_ptr() as _, self.1.address_milliseconds.into())
+        })
     }
 
     pub fn resolve_route(&self) -> io::Result<()> {
         // SAFETY: the id is alive.
-        check(unsafe { rdma_resolve_route(self.0.raw(), RESOLVE_MILLISECONDS) })
+        check(unsafe { rdma_resolve_route(self.0.raw(), self.1.route_milliseconds.into()) })
     }
 
     pub fn request(&self, pair: &Pair, private_data: &[u8]) -> io::Result<()> {
@@ -262,8 +271,8 @@ fn parameters(pair: &Pair, private_data: &[u8]) -> rdma_conn_param {
         responder_resources: reads.incoming,
         initiator_depth: reads.outgoing,
         flow_control: 0,
-        retry_count: ACK_RETRIES,
-        rnr_retry_count: RNR_FOREVER,
+        retry_count: pair.tuning.ack_retries,
+        rnr_retry_count: pair.tuning.rnr_retries,
         srq: 1,
         qp_num: pair.number(),
     }

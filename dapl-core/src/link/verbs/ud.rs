@@ -47,7 +47,7 @@ pub(crate) struct UdQueue {
 #[derive(Clone)]
 pub(crate) struct Destination {
     path: Arc<AddressHandle>,
-    qpn: u32,
+    pub station: Station,
     /// The length of the longest datagram that both ports take.
     pub longest: usize,
 }
@@ -85,15 +85,16 @@ impl UdQueue {
 
     pub fn resolve(&mut self, device: &Device, peer: &PairDetails) -> Result<Destination, Error> {
         let port @ (gid, lid) = (peer.gid, peer.lid.get());
+        let station = Station::new(gid, lid, peer.qpn.get());
         let path = match self.paths.get(&port).and_then(Weak::upgrade) {
             Some(path) => path,
-            None => Arc::new(AddressHandle::new(&device.port, &self.zone, &Station::new(gid, lid, peer.qpn.get()))?),
+            None => Arc::new(AddressHandle::new(&device.port, &self.zone, &station)?),
         };
         if self.paths.len() == self.paths.capacity() {
             self.paths.retain(|_, path| path.strong_count() > 0);
         }
         self.paths.insert(port, Arc::downgrade(&path));
-        Ok(Destination { path, qpn: peer.qpn.get(), longest: bytes_in(self.mtu.min(peer.mtu)) })
+        Ok(Destination { path, station, longest: bytes_in(self.mtu.min(peer.mtu)) })
     }
 
     /// `body` is no longer than the destination allows. Sends are given to `finish` in order, once they end.
@@ -113,7 +114,7 @@ impl UdQueue {
             // SAFETY: the slot is free and long enough. It and the path are kept until the send completes.
             let sent = unsafe {
                 body.gather(0, start, len);
-                self.pair.send(0, &mut source[..len.min(1)], &to.path, to.qpn)
+                self.pair.send(0, &mut source[..len.min(1)], &to.path, to.station.qpn())
             };
             match sent {
                 Ok(()) => (self.posted, self.next_slot) = (self.posted + 1, (self.next_slot + 1) % SEND_DEPTH),

@@ -1,0 +1,41 @@
+//! What the DAT objects ask of an adapter besides connections and transfers.
+
+use std::net::SocketAddr;
+
+use super::manager::Attempt;
+use super::{Adapter, CrId, EpId};
+use crate::{Error, LinkKind};
+
+impl Adapter {
+    /// The links that are open, best first.
+    pub(crate) fn open_links(&self) -> &[LinkKind] {
+        &self.links
+    }
+
+    /// The MTU of its RDMA port, if it has one.
+    pub(crate) fn mtu(&self) -> Option<usize> {
+        #[cfg(feature = "verbs")]
+        if let Some(device) = &self.commons.device {
+            return Some(128 << device.port.mtu);
+        }
+        None
+    }
+
+    /// Where an unanswered request comes from, unless that is over shm.
+    pub(crate) fn requester(&self, CrId(attempt): CrId) -> Option<SocketAddr> {
+        let address = match attempt {
+            Attempt::Scm(id) => self.handshakes.get(id)?.peer(),
+            #[cfg(feature = "verbs")]
+            Attempt::Cma(key) => self.cma.as_ref()?.requester(key),
+            Attempt::Ucm(id) => self.ucm.as_ref()?.requester(id),
+        };
+        address.map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()))
+    }
+
+    /// Moves an unconnected endpoint to another zone.
+    pub(crate) fn set_zone(&mut self, ep: EpId, zone: u32) -> Result<(), Error> {
+        self.check_unconnected(ep)?;
+        self.endpoints[ep].zone = zone;
+        Ok(())
+    }
+}
