@@ -33,7 +33,7 @@ static void spin(struct fid_cq *cq, struct fid_cq *other, ssize_t expected)
     EQUAL(result, expected);
 }
 
-/* The calls that an MPI makes for a send, an isend and a probe. */
+/* The calls that an MPI makes for a send, an isend, a probe, a put, a get and an atomic. */
 static void round_of_calls(void)
 {
     char in[2][8];
@@ -46,6 +46,11 @@ static void round_of_calls(void)
     spin(b.rx, a.rx, 1);
     OK(fi_trecvmsg(b.ep, &(struct fi_msg_tagged){.addr = b.peer}, FI_PEEK));
     EQUAL(fi_cq_readerr(b.rx, &(struct fi_cq_err_entry){0}, 0), 1);
+    OK(fi_inject_write(a.ep, "a window", 8, a.peer, 0, 0));
+    OK(fi_read(a.ep, in[0], 8, NULL, a.peer, 0, 0, NULL));
+    OK(fi_fetch_atomic(a.ep, &(long){1}, 1, NULL, in[1], NULL, a.peer, 0, 0, FI_INT64, FI_SUM, NULL));
+    spin(a.tx, b.tx, 1);
+    spin(a.tx, b.tx, 1);
 }
 
 /* A helper thread that steps in may cause a few, so the bound is far below one a round rather than zero. */
@@ -53,10 +58,13 @@ void test_no_allocation(void)
 {
     enum { ROUNDS = 10000 };
     open_pair((struct options){0});
+    struct fid_mr *mr;
+    OK(fi_mr_reg(b.domain, &(long){0}, 8, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0, &mr, NULL));
     round_of_calls();
     CHECK(allocations > 0);
     allocations = 0;
     for (int i = 0; i < ROUNDS; i++)
         round_of_calls();
     EQUAL(allocations / (ROUNDS / 100), 0);
+    OK(fi_close(&mr->fid));
 }

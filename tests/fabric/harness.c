@@ -5,8 +5,6 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#define PATIENCE_MS 20000
-
 struct node a, b;
 
 void check_equal(long long actual, long long expected, const char *what, const char *file, int line)
@@ -17,16 +15,17 @@ void check_equal(long long actual, long long expected, const char *what, const c
     }
 }
 
-static void bind_side(struct node *node, struct options options, uint64_t side, struct fid_cq **cq,
-                      struct fid_cntr **counter)
+static void bind_queue(struct node *node, struct options options, uint64_t side, struct fid_cq **cq)
 {
     struct fi_cq_attr attr = {.size = 4, .format = options.format ?: FI_CQ_FORMAT_TAGGED, .wait_obj = FI_WAIT_UNSPEC};
     OK(fi_cq_open(node->domain, &attr, cq, NULL));
     OK(fi_ep_bind(node->ep, &(*cq)->fid, side | options.bind_flags));
-    if (options.counters) {
-        OK(fi_cntr_open(node->domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, counter, NULL));
-        OK(fi_ep_bind(node->ep, &(*counter)->fid, side));
-    }
+}
+
+static void bind_counter(struct node *node, uint64_t flag, struct fid_cntr **counter)
+{
+    OK(fi_cntr_open(node->domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, counter, NULL));
+    OK(fi_ep_bind(node->ep, &(*counter)->fid, flag));
 }
 
 struct node open_node(struct options options)
@@ -37,7 +36,12 @@ struct node open_node(struct options options)
     hints->tx_attr->op_flags = options.tx_flags;
     hints->rx_attr->op_flags = options.rx_flags;
     hints->domain_attr->threading = options.threading ?: FI_THREAD_DOMAIN;
-    OK(fi_getinfo(API, NULL, NULL, 0, hints, &node.info));
+    hints->domain_attr->mr_mode = options.mr_mode;
+    if (options.key) {
+        hints->ep_attr->auth_key = (uint8_t *)strdup(options.key);
+        hints->ep_attr->auth_key_size = strlen(options.key);
+    }
+    OK(fi_getinfo(API, options.node, NULL, options.node ? FI_SOURCE : 0, hints, &node.info));
     fi_freeinfo(hints);
 
     OK(fi_fabric(node.info->fabric_attr, &node.fabric, NULL));
@@ -45,8 +49,13 @@ struct node open_node(struct options options)
     OK(fi_av_open(node.domain, &(struct fi_av_attr){.type = options.av_type}, &node.av, NULL));
     OK(fi_endpoint(node.domain, node.info, &node.ep, NULL));
     OK(fi_ep_bind(node.ep, &node.av->fid, 0));
-    bind_side(&node, options, FI_TRANSMIT, &node.tx, &node.sent);
-    bind_side(&node, options, FI_RECV, &node.rx, &node.received);
+    bind_queue(&node, options, FI_TRANSMIT, &node.tx);
+    bind_queue(&node, options, FI_RECV, &node.rx);
+    if (options.counters) {
+        bind_counter(&node, FI_SEND, &node.sent), bind_counter(&node, FI_RECV, &node.received);
+        bind_counter(&node, FI_READ, &node.reads), bind_counter(&node, FI_REMOTE_READ, &node.read);
+        bind_counter(&node, FI_WRITE, &node.writes), bind_counter(&node, FI_REMOTE_WRITE, &node.written);
+    }
     OK(fi_enable(node.ep));
     OK(fi_getname(&node.ep->fid, node.name, &(size_t){NAME_LEN}));
     return node;
@@ -54,7 +63,8 @@ struct node open_node(struct options options)
 
 void close_node(struct node *node)
 {
-    void *objects[] = {node->ep, node->sent, node->received, node->tx, node->rx, node->av, node->domain, node->fabric};
+    void *objects[] = {node->ep, node->sent, node->received, node->reads, node->writes, node->read, node->written,
+                       node->tx, node->rx, node->av, node->domain, node->fabric};
     for (size_t i = 0; i < sizeof objects / sizeof *objects; i++)
         if (objects[i])
             OK(fi_close(objects[i]));
@@ -92,6 +102,15 @@ struct fi_cq_err_entry failed(struct fid_cq *cq, void *context, int error)
     EQUAL(fi_cq_readerr(cq, &entry, 0), 1);
     EQUAL(entry.op_context, context);
     EQUAL(entry.err, error);
+    return entry;
+}
+
+struct fi_eq_entry announced(struct fid_eq *eq, uint32_t kind)
+{
+    struct fi_eq_entry entry;
+    uint32_t actual;
+    EQUAL(fi_eq_sread(eq, &actual, &entry, sizeof entry, PATIENCE_MS, 0), sizeof entry);
+    EQUAL(actual, kind);
     return entry;
 }
 

@@ -12,6 +12,7 @@
 #define API FI_VERSION(1, 17)
 #define NAME_LEN 56
 #define LONG_LEN (3 * 1024 * 1024 + 5) /* long enough for a rendezvous on every link */
+#define PATIENCE_MS 20000
 #define CONTEXT(n) ((void *)(uintptr_t)(n))
 
 #define EQUAL(actual, expected) check_equal((long long)(actual), (long long)(expected), #actual, __FILE__, __LINE__)
@@ -25,7 +26,9 @@ struct options {
     enum fi_cq_format format;
     enum fi_av_type av_type;
     enum fi_threading threading;
+    int mr_mode;
     bool counters;
+    const char *node, *key; /* where to listen, at a free port; and the auth_key */
 };
 
 /* An endpoint on a domain of its own, so that traffic between two nodes crosses a real link. */
@@ -35,7 +38,8 @@ struct node {
     struct fid_domain *domain;
     struct fid_av *av;
     struct fid_cq *tx, *rx;
-    struct fid_cntr *sent, *received;
+    struct fid_cntr *sent, *received, *reads, *writes;
+    struct fid_cntr *read, *written; /* by peers */
     struct fid_ep *ep;
     char name[NAME_LEN];
     fi_addr_t peer;
@@ -53,6 +57,9 @@ void open_pair(struct options options);
 struct fi_cq_tagged_entry completed(struct fid_cq *cq, void *context);
 struct fi_cq_err_entry failed(struct fid_cq *cq, void *context, int error);
 void expect_empty(struct fid_cq *cq);
+
+/* The next event, which must be of `kind`. */
+struct fi_eq_entry announced(struct fid_eq *eq, uint32_t kind);
 
 /* Returns once b has seen all that a has sent. It leaves no entry. */
 void settle(void);

@@ -97,14 +97,42 @@ on_each_link! {
         undirected_receive_ignores_source, message_before_its_address, send_to_self, truncation, cancel, peek, claim,
         discard, multi_receive, selective_completion, default_flags, completion_levels, formats,
         queue_outgrows_its_size, failures_keep_their_place, blocking_read, signal, counters, counter_wait,
-        removed_index_is_reused, threads, closing_is_silent, forked_child_is_harmless,
+        removed_index_is_reused, threads, closing_is_silent, forked_child_is_harmless, client_and_server,
+        sources_follow_the_address_vector, epoll_wakes_for_each_queue_alone, epoll_wakes_for_counters_and_events,
+        poll_set, rma_forms, long_rma_from_a_stranger, addressing, refusals, remote_data, one_sided_counters,
+        atomic_forms, each_operation_and_type_has_its_meaning, fence,
     }
-    failing { killed_peer, closed_peer, exit_drains }
+    failing { killed_peer, closed_peer, exit_drains, keys }
 }
 
 #[test]
 fn getinfo_answers_and_refuses() {
     assert_eq!(run("getinfo", "shm,tcp"), "");
+}
+
+#[test]
+fn nodes_and_services_are_resolved() {
+    assert!(run("resolution", "shm,tcp").contains("skips address 1 of 2: a peer's port is from 1 to 65535"));
+}
+
+#[test]
+fn without_an_rdma_device_there_is_one_domain() {
+    assert_eq!(run("domains", "shm,tcp"), "hawser: no device\n");
+}
+
+#[test]
+fn event_queues_keep_what_is_written() {
+    assert_eq!(run("event_queue", "shm,tcp"), "");
+}
+
+#[test]
+fn insertions_and_registrations_are_announced() {
+    assert_eq!(run("insertions_and_registrations_are_announced", "shm,tcp"), "");
+}
+
+#[test]
+fn atomics_can_be_queried() {
+    assert_eq!(run("atomic_queries", "shm,tcp"), "");
 }
 
 #[test]
