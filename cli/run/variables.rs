@@ -10,7 +10,7 @@ use crate::provider::Provider;
 pub type Variables = BTreeMap<&'static str, OsString>;
 
 /// These leave an MPI no other way to send a message, so a job that cannot use Hawser fails.
-pub const REQUIRED: [(&str, &str); 7] = [
+pub const REQUIRED: [(&str, &str); 8] = [
     ("FI_PROVIDER", "hawser"),
     ("OMPI_MCA_pml", "cm"),
     ("OMPI_MCA_mtl", "ofi"),
@@ -18,6 +18,7 @@ pub const REQUIRED: [(&str, &str); 7] = [
     ("MPIR_CVAR_CH4_NETMOD", "ofi"),
     ("I_MPI_FABRICS", "ofi"),
     ("I_MPI_OFI_PROVIDER", "hawser"),
+    ("SHMEM_OFI_PROVIDER", "hawser"),
 ];
 
 /// These give way to the user's own values.
