@@ -27,7 +27,7 @@ impl<S: Sink> Protocol<S> {
         buffer: Buffer,
         context: S::Context,
     ) -> Result<(), Error> {
-        check_source(id, selector)?;
+        self.check_source(id, selector)?;
         if self.endpoint(id)?.inbox.has_none_early(selector) {
             self.post(adapter, id, selector, Receive::One(buffer, context));
         } else {
@@ -64,7 +64,7 @@ impl<S: Sink> Protocol<S> {
         (memory, min_free): (Buffer, usize),
         context: S::Context,
     ) -> Result<(), Error> {
-        check_source(id, selector)?;
+        self.check_source(id, selector)?;
         memory.contiguous().ok_or(Error::InvalidArgument("a multi-receive buffer is one run of bytes"))?;
         let shelf = self.endpoint(id)?.inbox.shelves.insert(Shelf {
             context,
@@ -92,6 +92,15 @@ impl<S: Sink> Protocol<S> {
         }
         self.do_chores(adapter);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn check_source(&mut self, id: EndpointId, selector: Selector) -> Result<(), Error> {
+        match selector.source {
+            Some(source) if source.serial != id.serial => Err(Error::UnknownPeer),
+            Some(source) => self.endpoint(id).map(drop).and_then(|()| self.peer(source).map(drop)),
+            None => Ok(()),
+        }
     }
 
     #[inline(always)]
@@ -125,7 +134,7 @@ impl<S: Sink> Protocol<S> {
 
     #[inline]
     pub fn peek(&mut self, adapter: &mut Adapter, id: EndpointId, selector: Selector) -> Result<Option<Status>, Error> {
-        check_source(id, selector)?;
+        self.check_source(id, selector)?;
         match self.endpoint(id)?.inbox.peek(selector) {
             Some(arrival) => Ok(Some(arrival.status(usize::MAX, 0))),
             None => self.expect(adapter, selector.source).map(|()| None),
@@ -138,7 +147,7 @@ impl<S: Sink> Protocol<S> {
         id: EndpointId,
         selector: Selector,
     ) -> Result<Option<(Status, Claim)>, Error> {
-        check_source(id, selector)?;
+        self.check_source(id, selector)?;
         let inbox = &mut self.endpoint(id)?.inbox;
         let Some(stored) = inbox.take_early(selector) else {
             return self.expect(adapter, selector.source).map(|()| None);
@@ -220,9 +229,4 @@ impl<S: Sink> Protocol<S> {
             self.sink.received(context, None, Ok(()), true);
         }
     }
-}
-
-#[inline(always)]
-fn check_source(id: EndpointId, selector: Selector) -> Result<(), Error> {
-    if selector.source.is_none_or(|peer| peer.serial == id.serial) { Ok(()) } else { Err(Error::UnknownPeer) }
 }
