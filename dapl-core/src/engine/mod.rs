@@ -12,13 +12,15 @@ mod state;
 
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
+use std::os::unix::thread::JoinHandleExt;
 use std::sync::Arc;
 use std::task::Waker;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use baton::{Baton, Held};
 pub use bell::Bell;
+use crossbeam_utils::sync::Parker;
 pub use handler::{Event, Handler};
 use helper::Signals;
 pub use state::State;
@@ -28,6 +30,7 @@ pub use crate::buffer::Buffer;
 pub use crate::link::soft::Loan;
 pub use crate::link::{Head, WHOLE_BODY};
 use crate::net::fork::Generation;
+use crate::net::thread::this_thread;
 use crate::{Error, Settings};
 
 /// How long a waiter polls in vain before it sleeps. Waking costs a tenth of this.
@@ -139,15 +142,16 @@ impl<H: Handler> Engine<H> {
                 if let found @ Some(_) = ready(&mut state) {
                     return found;
                 }
-                state.add_sleeper();
+                let parker = Parker::new();
+                state.add_sleeper(parker.unparker().clone());
                 drop(state);
-                deadline.map_or_else(thread::park, |deadline| thread::park_timeout(deadline - now));
+                deadline.map_or_else(|| parker.park(), |deadline| parker.park_deadline(deadline));
             }
         }
     }
 
     fn runs_on_helper(&self) -> bool {
-        self.helper.as_ref().is_some_and(|helper| helper.thread().id() == thread::current().id())
+        self.helper.as_ref().is_some_and(|helper| helper.as_pthread_t() == this_thread())
     }
 }
 

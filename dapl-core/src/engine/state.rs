@@ -1,11 +1,14 @@
 //! What the holder of an engine holds.
 
+use std::os::unix::thread::RawPthread;
 use std::sync::Arc;
-use std::thread::{self, Thread};
 use std::time::Duration;
+
+use crossbeam_utils::sync::Unparker;
 
 use super::helper::Signals;
 use super::{Adapter, Handler};
+use crate::net::thread::this_thread;
 
 /// An adapter and its handler.
 pub struct State<H> {
@@ -18,7 +21,7 @@ pub struct State<H> {
     covered: bool,
     /// The adapter's next alarm when the helper last went to sleep.
     known_alarm: Option<Duration>,
-    sleepers: Vec<Thread>,
+    sleepers: Vec<(RawPthread, Unparker)>,
     /// Whether anything has happened since the thread last counted empty polls.
     pub(super) worked: bool,
     /// Polls in a row that found nothing, and that the thread has not yet counted.
@@ -80,16 +83,16 @@ impl<H: Handler> State<H> {
         self.adapter.has_leftovers() || self.signals.wants_thorough_pass()
     }
 
-    pub(super) fn add_sleeper(&mut self) {
-        let me = thread::current();
-        self.sleepers.retain(|sleeper| sleeper.id() != me.id());
-        self.sleepers.push(me);
+    pub(super) fn add_sleeper(&mut self, unparker: Unparker) {
+        let me = this_thread();
+        self.sleepers.retain(|(sleeper, _)| *sleeper != me);
+        self.sleepers.push((me, unparker));
         self.hand_over();
     }
 
     #[cold]
     fn wake_sleepers(&mut self) {
-        self.sleepers.drain(..).for_each(|sleeper| sleeper.unpark());
+        self.sleepers.drain(..).for_each(|(_, unparker)| unparker.unpark());
     }
 
     /// The helper's pass. Returns how long it may then sleep, if not for ever.

@@ -1,6 +1,7 @@
 //! Threads of Hawser's own.
 
 use std::mem::MaybeUninit;
+use std::os::unix::thread::RawPthread;
 use std::ptr;
 use std::thread::{Builder, JoinHandle};
 
@@ -17,4 +18,10 @@ pub(crate) fn spawn_without_signals(name: &str, run: impl FnOnce() + Send + 'sta
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
         started.map_err(Error::system("start a thread"))
     }
+}
+
+/// Names the calling thread. On a C program's main thread, `std::thread::current` makes a handle that valgrind reports.
+pub(crate) fn this_thread() -> RawPthread {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::pthread_self() as RawPthread }
 }
