@@ -4,6 +4,7 @@
 fn main() {
     // libfabric unloads its providers at exit, while the helper thread may still be running.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libhawser.so.0");
     println!("cargo::rerun-if-changed=build.rs");
     #[cfg(feature = "fabric")]
     if let Err(error) = fabric::generate() {

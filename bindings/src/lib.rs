@@ -1,4 +1,6 @@
 //! Hawser behind foreign ABIs. Each module translates one ABI into calls on the transport and decides nothing itself.
 
+#[cfg(feature = "c")]
+mod c;
 #[cfg(feature = "fabric")]
 mod fabric;

@@ -60,7 +60,7 @@ fn a_provider_that_is_damaged_or_absent_stops_the_job() {
             "{outcome:?}"
         );
     };
-    let library = tree.prefix().join("lib/libhawser.so");
+    let library = tree.prefix().join("lib/libhawser.so.0");
     fs::write(&library, "not a library").unwrap();
     assert_stops("does not load");
     fs::remove_file(&library).unwrap();

@@ -1,5 +1,6 @@
 //! `make install`, and the set-up that precedes it.
 
+mod c_api;
 mod tree;
 
 use std::fs;
@@ -23,12 +24,17 @@ fn destdir_stages_the_whole_tree_and_a_second_install_replaces_it() {
     for _ in 0..2 {
         succeed(make_install().arg("PREFIX=/opt/h").arg(format!("DESTDIR={}", destdir.display())));
     }
-    assert_eq!(
-        files_under(&destdir),
-        ["opt/h/bin/hawser", "opt/h/lib/libfabric/libhawser-fi.so", "opt/h/lib/libhawser.so"]
-    );
+    let expected = [
+        "bin/hawser",
+        "include/hawser.h",
+        "lib/libfabric/libhawser-fi.so",
+        "lib/libhawser.so",
+        "lib/libhawser.so.0",
+        "lib/pkgconfig/hawser.pc",
+    ];
+    assert_eq!(files_under(&destdir), expected.map(|file| format!("opt/h/{file}")));
     let link = fs::read_link(destdir.join("opt/h/lib/libfabric/libhawser-fi.so")).unwrap();
-    assert_eq!(link, Path::new("../libhawser.so"));
+    assert_eq!(link, Path::new("../libhawser.so.0"));
 }
 
 #[test]

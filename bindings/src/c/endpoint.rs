@@ -1,0 +1,115 @@
+//! Opening and closing an endpoint.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::mem::MaybeUninit;
+
+use hawser_transport::raw::{self, EndpointId};
+use hawser_transport::{Address, Error, Settings};
+
+use super::argument::{input, output, outputs, require};
+use super::events::Events;
+use super::result::{Result, boundary, hawser_result};
+
+/// The length of an address, in bytes.
+pub const HAWSER_ADDRESS_LENGTH: usize = 56;
+
+/// A timeout that never ends, as any negative one.
+pub const HAWSER_FOREVER: c_int = -1;
+
+/// A reliable, connectionless endpoint with one queue of events. Any number of threads may share it.
+pub struct hawser_endpoint {
+    pub(super) domain: raw::Domain<Events>,
+    pub(super) id: EndpointId,
+}
+
+/// Where an endpoint is. It holds a secret, and whoever has it can connect. Its bytes mean the same on every host.
+#[repr(C)]
+pub struct hawser_address {
+    /// Opaque.
+    pub bytes: [u8; HAWSER_ADDRESS_LENGTH],
+}
+
+/// cbindgen:ignore
+pub type Access<'a> = raw::Access<'a, Events>;
+
+/// The endpoint behind `endpoint`, unless it is a parent process's.
+///
+/// # Safety
+///
+/// `endpoint` is null, or open for `'a`.
+#[inline(always)]
+pub unsafe fn enter<'a>(endpoint: *const hawser_endpoint) -> Result<&'a hawser_endpoint> {
+    // SAFETY: as the caller promises.
+    let endpoint = unsafe { input(endpoint, "the endpoint is null") }?;
+    if endpoint.domain.is_inherited() { Err(Error::Closed) } else { Ok(endpoint) }
+}
+
+/// The version of the library that is loaded, such as "0.1.0".
+#[unsafe(no_mangle)]
+pub extern "C" fn hawser_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// Gives the value in force of the setting `name`, such as "HAWSER_LINKS", as `hawser info` shows it.
+///
+/// It fails if `capacity` bytes do not hold the value and its terminator.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hawser_setting(name: *const c_char, value: *mut c_char, capacity: usize) -> hawser_result {
+    boundary(|| {
+        require(!name.is_null(), "the name is null")?;
+        // SAFETY: by the rules, `name` is a string and `value` has that capacity.
+        let (name, value) = unsafe { (CStr::from_ptr(name), outputs(value.cast::<u8>(), capacity)?) };
+        let mut settings = Settings::from_env()?.describe().into_iter();
+        let setting = settings.find(|setting| setting.name.as_bytes() == name.to_bytes());
+        let text = setting.ok_or(Error::InvalidArgument("no setting has this name: `hawser info` lists them"))?.value;
+        require(text.len() < capacity, "the setting's value does not fit")?;
+        value.iter_mut().zip(text.bytes().chain([0])).for_each(|(to, byte)| *to = MaybeUninit::new(byte));
+        Ok(())
+    })
+}
+
+/// Opens an endpoint as the `HAWSER_*` variables say.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hawser_endpoint_open(endpoint: *mut *mut hawser_endpoint) -> hawser_result {
+    boundary(|| {
+        // SAFETY: by the rules, an output is writable.
+        let endpoint = unsafe { output(endpoint) }?;
+        let settings = Settings::from_env()?;
+        settings.install_logger();
+        let domain = raw::Domain::open(&settings, Events::default())?;
+        let id = domain.with(|access| access.open_endpoint())?;
+        endpoint.write(Box::into_raw(Box::new(hawser_endpoint { domain, id })));
+        Ok(())
+    })
+}
+
+/// Cancels the endpoint's receives, waits up to 10 seconds for its peers to take what it has sent, and frees it.
+///
+/// Every operation has then ended, and events that were not read are dropped. The endpoint is freed even if this gives
+/// `HAWSER_TIMED_OUT`. Closing null does nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hawser_endpoint_close(endpoint: *mut hawser_endpoint) -> hawser_result {
+    boundary(|| {
+        if endpoint.is_null() {
+            return Ok(());
+        }
+        // SAFETY: it was boxed when it was opened, and by the rules nothing uses it any more.
+        let endpoint = unsafe { Box::from_raw(endpoint) };
+        if endpoint.domain.is_inherited() { Ok(()) } else { endpoint.domain.close_endpoint(endpoint.id) }
+    })
+}
+
+/// Gives the address that others need to reach the endpoint.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hawser_endpoint_address(
+    endpoint: *mut hawser_endpoint,
+    address: *mut hawser_address,
+) -> hawser_result {
+    boundary(|| {
+        // SAFETY: by the rules.
+        let (endpoint, address) = unsafe { (enter(endpoint)?, output(address)?) };
+        let own: Address = endpoint.domain.with(|access| access.address(endpoint.id))?;
+        address.write(hawser_address { bytes: own.to_bytes() });
+        Ok(())
+    })
+}

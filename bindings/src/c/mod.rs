@@ -1,0 +1,21 @@
+//! The API of `hawser.h`, which cbindgen makes from these files. Their public items and rustdoc are the header's, so
+//! they have C's names and speak of C.
+//!
+//! A `hawser_endpoint` is a transport domain with one endpoint, and its sink is the queue of [`events`].
+//!
+//! # Safety
+//!
+//! Every `extern "C"` function here requires what the rules in `docs/c.md` do. Safety comments name that "the rules".
+
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+#![allow(dead_code, reason = "some constants and variants are only ever named by C")]
+
+mod argument;
+mod datatype;
+mod endpoint;
+mod events;
+mod messages;
+mod one_sided;
+mod peers;
+mod regions;
+mod result;

@@ -1,0 +1,157 @@
+//! Result codes, the text of the last error, and the boundary that makes both.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use hawser_transport::{Error, FailureKind, RefusalKind};
+
+use self::hawser_result::*;
+use super::peers::hawser_peer;
+
+/// How a call or an operation ended. Later versions may add failures.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum hawser_result {
+    /// Success.
+    HAWSER_OK = 0,
+    /// There is no room, or nothing to report, yet. Poll, then call again.
+    HAWSER_TRY_AGAIN = 1,
+    /// An argument is null, out of range, or belongs to something else.
+    HAWSER_INVALID_ARGUMENT = 2,
+    /// A `HAWSER_*` variable has a bad value.
+    HAWSER_BAD_SETTING = 3,
+    /// The system or the device refused something.
+    HAWSER_SYSTEM_ERROR = 4,
+    /// The time allowed has passed.
+    HAWSER_TIMED_OUT = 5,
+    /// The message was longer than the buffer, which holds its start.
+    HAWSER_TRUNCATED = 6,
+    /// The receive was canceled.
+    HAWSER_CANCELED = 7,
+    /// The endpoint is closing, or belongs to the parent of this forked process.
+    HAWSER_CLOSED = 8,
+    /// No connection to the peer could be made.
+    HAWSER_PEER_UNREACHABLE = 9,
+    /// The connection to the peer broke, as when it dies. If it lives, the next send makes a new one.
+    HAWSER_PEER_BROKEN = 10,
+    /// The peer closed its endpoint.
+    HAWSER_PEER_CLOSED = 11,
+    /// A broken connection lost a message that had been reported sent, so the peer is given up.
+    HAWSER_PEER_MESSAGES_LOST = 12,
+    /// A bug in Hawser. The endpoint is best left alone.
+    HAWSER_INTERNAL_ERROR = 13,
+    /// The target of a one-sided operation has no open region with that key.
+    HAWSER_UNKNOWN_KEY = 14,
+    /// Some of the bytes lie outside the target's region.
+    HAWSER_OUT_OF_BOUNDS = 15,
+    /// The rights of the target's region do not allow the operation.
+    HAWSER_NO_RIGHT = 16,
+    /// An open region has the key that was asked for.
+    HAWSER_KEY_IN_USE = 17,
+}
+
+pub type Result<T = ()> = std::result::Result<T, Error>;
+
+impl From<FailureKind> for hawser_result {
+    fn from(kind: FailureKind) -> Self {
+        match kind {
+            FailureKind::Broken => HAWSER_PEER_BROKEN,
+            FailureKind::Closed => HAWSER_PEER_CLOSED,
+            FailureKind::MessagesLost => HAWSER_PEER_MESSAGES_LOST,
+            _ => HAWSER_PEER_UNREACHABLE,
+        }
+    }
+}
+
+impl From<&Error> for hawser_result {
+    fn from(error: &Error) -> Self {
+        match error {
+            Error::Peer(failure) => failure.kind.into(),
+            Error::Unconnected(_) => HAWSER_PEER_UNREACHABLE,
+            Error::Refused(refusal) => match refusal.kind {
+                RefusalKind::UnknownKey => HAWSER_UNKNOWN_KEY,
+                RefusalKind::OutOfBounds => HAWSER_OUT_OF_BOUNDS,
+                _ => HAWSER_NO_RIGHT,
+            },
+            Error::KeyInUse(_) => HAWSER_KEY_IN_USE,
+            Error::Truncated { .. } => HAWSER_TRUNCATED,
+            Error::Canceled => HAWSER_CANCELED,
+            Error::Closed => HAWSER_CLOSED,
+            Error::TryAgain => HAWSER_TRY_AGAIN,
+            Error::TimedOut => HAWSER_TIMED_OUT,
+            Error::Settings(_) => HAWSER_BAD_SETTING,
+            Error::Core(_) => HAWSER_SYSTEM_ERROR,
+            _ => HAWSER_INVALID_ARGUMENT,
+        }
+    }
+}
+
+/// The peer that `error` names, or 0.
+pub fn culprit(error: &Error) -> hawser_peer {
+    match error {
+        Error::Peer(failure) => failure.peer.to_bits(),
+        Error::Refused(refusal) => refusal.peer.to_bits(),
+        _ => 0,
+    }
+}
+
+/// An error is put into words only when they are asked for, so that `HAWSER_TRY_AGAIN` allocates nothing.
+enum LastError {
+    Unspoken(Error),
+    Spoken(CString),
+}
+
+thread_local! {
+    static LAST_ERROR: RefCell<LastError> = RefCell::new(LastError::Spoken(CString::default()));
+}
+
+fn remember(error: LastError) {
+    // This fails only in the destructors of an exiting thread.
+    let _ = LAST_ERROR.try_with(|last| last.replace(error));
+}
+
+/// Keeps `error` for [`hawser_last_error`], and gives its code.
+#[cold]
+#[inline(never)]
+pub fn fail(error: Error) -> hawser_result {
+    let code = (&error).into();
+    remember(LastError::Unspoken(error));
+    code
+}
+
+/// What C gets for `result`. The calls that every message makes use this alone: catching a panic would keep their
+/// bodies out of line, so there one aborts the process at the `extern "C"` function.
+#[inline(always)]
+pub fn code(result: Result) -> hawser_result {
+    match result {
+        Ok(()) => HAWSER_OK,
+        Err(error) => fail(error),
+    }
+}
+
+/// Runs the body of a C call. A panic ends here.
+#[inline]
+pub fn boundary(body: impl FnOnce() -> Result) -> hawser_result {
+    catch_unwind(AssertUnwindSafe(|| code(body()))).unwrap_or_else(|_| {
+        remember(LastError::Spoken(c"a bug in Hawser, which standard error describes".into()));
+        HAWSER_INTERNAL_ERROR
+    })
+}
+
+/// Describes the last failure on this thread: that of a call, or of the last event that a poll or a wait gave.
+///
+/// The text is never null, and lasts until the thread's next call into Hawser.
+#[unsafe(no_mangle)]
+pub extern "C" fn hawser_last_error() -> *const c_char {
+    let speak = |last: &RefCell<LastError>| loop {
+        let last = &mut *last.borrow_mut();
+        match last {
+            LastError::Spoken(text) => return text.as_ptr(),
+            LastError::Unspoken(error) => {
+                *last = LastError::Spoken(CString::new(error.to_string().replace('\0', " ")).unwrap_or_default());
+            }
+        }
+    };
+    LAST_ERROR.try_with(speak).unwrap_or(c"".as_ptr())
+}
