@@ -1,28 +1,28 @@
 //! Where an adapter can be reached, and the routes from one adapter to another.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::MetadataExt;
 use std::{fmt, fs};
 
 use arrayvec::ArrayVec;
-use if_addrs::Interface;
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::interfaces::local_ips;
 use crate::station::Station;
 use crate::{Error, LinkKind, Manager, Settings};
 
 const LOCATOR_BYTES: usize = 28;
-/// Besides a bit for each link, the first byte has these: the verbs manager, and whether loopback is not listened on.
+/// Besides a bit for each link, the first byte has these: the verbs manager, whether loopback is not listened on, and
+/// whether it listens in a shared folder.
 const MANAGER_BITS: u8 = 0b1_1000;
 const ONE_INTERFACE: u8 = 0b10_0000;
+const IN_FOLDER: u8 = 0b100_0000;
 const END: u8 = 0;
 const STATION: u8 = 1;
 const V4: u8 = 4;
 const V6: u8 = 6;
 /// The host of an address that was made from an IP address alone.
 const UNKNOWN_HOST: u64 = 0;
-/// Bridges that exist on many hosts of a cluster, often with one address.
-const HOST_ONLY_INTERFACES: [&str; 6] = ["docker", "virbr", "br-", "lxcbr", "lxdbr", "podman"];
 
 /// The address of an interface adapter: its links, its host, and the best of its IP addresses that fit.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,6 +39,8 @@ pub(crate) struct Route {
     pub link: LinkKind,
     /// Unused on shm.
     pub ip: IpAddr,
+    /// On shm through the shared folder: the host under whose name the peer listens there.
+    pub folder: Option<u64>,
 }
 
 impl IaAddress {
@@ -76,7 +78,13 @@ impl IaAddress {
         let mut address = Self::new(links, host_identity()?, ips);
         address.links |= (settings.manager as u8) << MANAGER_BITS.trailing_zeros();
         address.links |= u8::from(settings.interface.is_some()) * ONE_INTERFACE;
+        address.links |= u8::from(settings.shm_dir.is_some() && address.offers(LinkKind::Shm)) * IN_FOLDER;
         Ok(address)
+    }
+
+    /// The host under whose name it listens in the shared folder, if it does.
+    pub(crate) fn in_folder(&self) -> Option<u64> {
+        (self.links & IN_FOLDER != 0).then_some(self.host)
     }
 
     /// Makes `ip` the best of its IP addresses.
@@ -199,19 +207,25 @@ impl IaAddress {
     /// The ways from here to `peer` over the `allowed` links, best first, or why there is none.
     pub(crate) fn routes_to(&self, peer: &Self, allowed: &[LinkKind]) -> Result<Vec<Route>, String> {
         let same_host = self.host == peer.host;
+        let same_kernel = |host: &u64| self.in_folder().is_some_and(|own| own >> 32 == host >> 32);
+        let folder = peer.in_folder().filter(|host| !same_host && same_kernel(host));
         let mut routes = Vec::new();
         let managers_agree = peer.host == UNKNOWN_HOST || peer.manager() == self.manager();
         for &link in allowed.iter().filter(|link| peer.offers(**link) && (managers_agree || !link.is_verbs())) {
             let mut ips: Vec<IpAddr> = match (link == LinkKind::Shm, same_host) {
                 _ if self.manager_of(link) == Manager::Ucm => peer.station().iter().map(Station::ip).collect(),
-                (true, false) => continue,
-                (true, true) => vec![Ipv4Addr::LOCALHOST.into()],
+                (true, false) if folder.is_none() => continue,
+                (true, _) => vec![Ipv4Addr::LOCALHOST.into()],
                 (false, true) => vec![peer.sole_ip().unwrap_or(Ipv4Addr::LOCALHOST.into())],
                 (false, false) => peer.ips().collect(),
             };
             // An address that both hosts have leads back here.
             ips.sort_by_key(|ip| self.ips().any(|own| own == *ip));
-            routes.extend(ips.into_iter().map(|ip| Route { link, ip }));
+            routes.extend(ips.into_iter().map(|ip| Route {
+                link,
+                ip,
+                folder: folder.filter(|_| link == LinkKind::Shm),
+            }));
         }
         if routes.is_empty() {
             let ours = LinkKind::list(allowed.iter().copied());
@@ -219,7 +233,8 @@ impl IaAddress {
             let place = if same_host { "this host" } else { "another host or network namespace" };
             return Err(format!(
                 "no link reaches it: it is on {place} and offers {theirs}, and this process may use {ours}; \
-                 check HAWSER_LINKS and HAWSER_CM on both, and that both hosts have a network address"
+                 check HAWSER_LINKS and HAWSER_CM on both, that both hosts have a network address, and for containers \
+                 on one host, HAWSER_SHM_DIR"
             ));
         }
         Ok(routes)
@@ -242,34 +257,15 @@ impl fmt::Display for Route {
     }
 }
 
-/// Equal for processes that share a kernel and a network namespace, and so abstract sockets and loopback.
+/// Equal for processes that share a kernel and a network namespace, and so abstract sockets and loopback. Its high
+/// half depends on the kernel alone.
 fn host_identity() -> Result<u64, Error> {
     let boot = fs::read("/proc/sys/kernel/random/boot_id").map_err(Error::system("read the boot id in /proc"))?;
     let namespace = fs::metadata("/proc/thread-self/ns/net").map_err(Error::system("find the network namespace"))?;
-    let mut identity = [0; 8];
-    blake3::Hasher::new().update(&boot).update(&namespace.ino().to_le_bytes()).finalize_xof().fill(&mut identity);
+    let (mut hasher, mut identity) = (blake3::Hasher::new(), [0; 8]);
+    hasher.update(&boot).finalize_xof().fill(&mut identity[4..]);
+    hasher.update(&namespace.ino().to_le_bytes()).finalize_xof().fill(&mut identity[..4]);
     Ok(u64::from_le_bytes(identity))
-}
-
-/// The addresses by which other hosts may reach this one, best first.
-pub(crate) fn local_ips(only: Option<&str>) -> Result<Vec<IpAddr>, Error> {
-    let mut interfaces = if_addrs::get_if_addrs().map_err(Error::system("list the network interfaces"))?;
-    // A link-local IPv6 address is no use without the peer's interface index.
-    let needs_scope = |ip| matches!(ip, IpAddr::V6(ip) if Ipv6Addr::is_unicast_link_local(&ip));
-    let wanted = |interface: &Interface| {
-        only.map_or(!interface.is_loopback(), |name| name.eq_ignore_ascii_case(&interface.name))
-    };
-    interfaces.retain(|interface| wanted(interface) && !needs_scope(interface.ip()));
-    if let Some(name) = only.filter(|_| interfaces.is_empty()) {
-        return Err(Error::InvalidParameter(format!(
-            "HAWSER_INTERFACE: {name} is missing or has no address; see `ip address`"
-        )));
-    }
-    interfaces.sort_by_key(|interface| {
-        let host_only = HOST_ONLY_INTERFACES.iter().any(|prefix| interface.name.starts_with(prefix));
-        (host_only, interface.is_link_local(), !interface.is_oper_up(), interface.ip().is_ipv6())
-    });
-    Ok(interfaces.iter().map(Interface::ip).take(if only.is_some() { 1 } else { usize::MAX }).collect())
 }
 
 #[cfg(test)]

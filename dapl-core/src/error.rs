@@ -61,7 +61,8 @@ impl Error {
 
 fn advice(source: &io::Error) -> &'static str {
     match source.raw_os_error() {
-        Some(libc::EMFILE) => "; raise `ulimit -n`",
+        Some(libc::EADDRNOTAVAIL) => "; the address is not this host's, or net.ipv4.ip_local_port_range is used up",
+        Some(libc::EMFILE | libc::ETOOMANYREFS) => "; raise `ulimit -n`",
         Some(libc::ENOMEM) => "; check free memory, `ulimit -v` and vm.max_map_count",
         Some(libc::ENOSYS | libc::EPERM) => "; a container's system-call filter may forbid it",
         _ => "",

@@ -19,6 +19,7 @@ mod dat;
 pub mod engine;
 mod error;
 pub mod evd;
+mod interfaces;
 mod link;
 mod model;
 mod net;

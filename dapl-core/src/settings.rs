@@ -3,6 +3,9 @@
 mod dapl;
 
 use std::ffi::OsString;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
 use std::{env, fmt, io};
 
 use tracing::level_filters::LevelFilter;
@@ -10,10 +13,14 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::LinkKind;
+use crate::interfaces::Choice;
 
 const PREFIX: &str = "HAWSER_";
 const AUTO: &str = "auto";
 const RETRIES: u32 = 15;
+const SILENCE_SECONDS: u32 = 30;
+/// The one variable that holds a path, whose case, commas and spaces matter.
+const SHM_DIR: &str = "HAWSER_SHM_DIR";
 
 /// Everything a user can set.
 #[derive(Clone, Debug)]
@@ -23,8 +30,16 @@ pub struct Settings {
     pub links: Vec<LinkKind>,
     /// What is logged.
     pub log: LogFilter,
-    /// The network interface to listen on, or `None` for all.
+    /// The network interface to listen on, by its name or its subnet, or `None` for all.
     pub interface: Option<String>,
+    /// The TCP ports to choose from, or `None` for any.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// A folder through which shm reaches processes in this host's other network namespaces.
+    pub shm_dir: Option<PathBuf>,
+    /// The time within which a host that has gone silent is declared dead. It is at least six seconds.
+    pub host_timeout: Duration,
+    /// Whether a job's peers are connected as soon as they are known, rather than on first use.
+    pub connect_all: bool,
     /// How connections on verbs are made.
     pub manager: Manager,
     /// How often `cma` and `ucm` repeat a step that gets no answer.
@@ -175,9 +190,56 @@ const VARIABLES: &[Variable] = &[
     },
     Variable {
         name: "HAWSER_INTERFACE",
-        about: "The one network interface to listen on",
-        set: |settings, items| single(items).map(|name| settings.interface = name.map(Into::into)),
+        about: "The one network interface to listen on, by name or by subnet",
+        set: |settings, items| {
+            settings.interface = single(items)?.map(Into::into);
+            settings.interface.iter().try_for_each(|text| Choice::parse(text).map(drop))
+        },
         show: |settings| or_auto(settings.interface.as_ref()),
+    },
+    Variable {
+        name: "HAWSER_PORTS",
+        about: "The TCP ports to listen on, as first-last",
+        set: |settings, items| single(items)?.map(port_range).transpose().map(|ports| settings.ports = ports),
+        show: |settings| or_auto(settings.ports.as_ref().map(|ports| format!("{}-{}", ports.start(), ports.end()))),
+    },
+    Variable {
+        name: SHM_DIR,
+        about: "A folder that containers on one host share, so that shm reaches across them",
+        set: |settings, items| {
+            settings.shm_dir = items.first().filter(|path| !path.eq_ignore_ascii_case("none")).map(Into::into);
+            settings
+                .shm_dir
+                .as_ref()
+                .is_none_or(|path| path.is_absolute())
+                .then_some(())
+                .ok_or("give an absolute path".into())
+        },
+        show: |settings| settings.shm_dir.as_ref().map_or("none".into(), |path| path.display().to_string()),
+    },
+    Variable {
+        name: "HAWSER_HOST_TIMEOUT",
+        about: "The seconds within which a silent host is declared dead",
+        set: |settings, items| {
+            let seconds = number(items, 36_000).ok().map(|seconds| seconds.unwrap_or(SILENCE_SECONDS));
+            let seconds = seconds.filter(|seconds| *seconds >= 6).ok_or("give whole seconds, from 6 to 36000")?;
+            settings.host_timeout = Duration::from_secs(seconds.into());
+            Ok(())
+        },
+        show: |settings| settings.host_timeout.as_secs().to_string(),
+    },
+    Variable {
+        name: "HAWSER_CONNECT",
+        about: "When a job's ranks connect: lazy, on first use, or all, at the start",
+        set: |settings, items| {
+            settings.connect_all = match single(items)? {
+                None | Some("lazy") => false,
+                Some("all") => true,
+                Some(_) => return Err("use lazy or all".into()),
+            };
+            Ok(())
+        },
+        show: |settings| if settings.connect_all { "all" } else { "lazy" }.into(),
     },
     Variable {
         name: "HAWSER_CM",
@@ -258,6 +320,14 @@ fn number<T: TryFrom<u32> + PartialOrd + fmt::Display>(items: &[&str], most: T) 
     single(items)?.map(parse).transpose()
 }
 
+fn port_range(text: &str) -> Result<RangeInclusive<u16>, String> {
+    let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first @ 1..), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err("give a range of ports from 1 to 65535, such as 50000-50999".into()),
+    }
+}
+
 fn or_auto(value: Option<impl ToString>) -> String {
     value.map_or(AUTO.into(), |value| value.to_string())
 }
@@ -268,6 +338,10 @@ impl Default for Settings {
             links: LinkKind::ALL.to_vec(),
             log: LogFilter(Targets::new().with_default(LevelFilter::WARN)),
             interface: None,
+            ports: None,
+            shm_dir: None,
+            host_timeout: Duration::from_secs(SILENCE_SECONDS.into()),
+            connect_all: false,
             manager: Manager::default(),
             manager_retries: RETRIES,
             verbs: VerbsSettings::default(),
@@ -292,7 +366,9 @@ impl Settings {
     fn apply(&mut self, name: &'static str, value: Option<OsString>, set: Setter) -> Result<(), SettingsError> {
         let value = value.unwrap_or_default().to_string_lossy().into_owned();
         let lowered = value.to_lowercase();
-        let items: Vec<_> = lowered.split(',').map(str::trim).filter(|item| !item.is_empty()).collect();
+        let mut items: Vec<_> =
+            if name == SHM_DIR { vec![&*value] } else { lowered.split(',').map(str::trim).collect() };
+        items.retain(|item| !item.trim().is_empty());
         if items.is_empty() {
             Ok(())
         } else {
@@ -397,6 +473,24 @@ mod tests {
         assert_eq!((verbs.device.as_deref(), verbs.port), (Some("mlx5_0"), Some(2)));
         assert_eq!(with("HAWSER_PKEY", "0X80FF").unwrap().verbs.pkey, Some(0x80ff));
         assert_eq!(with("HAWSER_CM", "UCM").unwrap().manager, Manager::Ucm);
+    }
+
+    #[test]
+    fn network_settings_are_read_as_people_type_them() {
+        assert_eq!(with("HAWSER_PORTS", " 5000 - 5009 ").unwrap().ports, Some(5000..=5009));
+        assert_eq!(with("HAWSER_PORTS", "5000").unwrap().ports, Some(5000..=5000));
+        assert_eq!(with("HAWSER_SHM_DIR", "/Jobs/a, b").unwrap().shm_dir, Some("/Jobs/a, b".into()));
+        assert!(with("HAWSER_CONNECT", " ALL").unwrap().connect_all);
+        for (name, value) in [
+            ("HAWSER_PORTS", "9-5"),
+            ("HAWSER_PORTS", "0-70000"),
+            ("HAWSER_SHM_DIR", "here"),
+            ("HAWSER_HOST_TIMEOUT", "5"),
+            ("HAWSER_CONNECT", "some"),
+            ("HAWSER_INTERFACE", "192.0.2.0/33"),
+        ] {
+            assert!(with(name, value).unwrap_err().to_string().starts_with(name));
+        }
     }
 
     #[test]

@@ -13,6 +13,7 @@ test_on!([shm, tcp, verbs]:
     dropping_an_endpoint_drains_its_unfinished_sends,
     a_close_ends_what_waits_on_that_peer,
     both_sides_may_close_at_once,
+    long_sends_to_a_closing_endpoint_do_not_hold_its_own_up,
     closing_delivers_injects_that_a_busy_receiver_has_no_budget_for,
 );
 
@@ -73,6 +74,30 @@ fn both_sides_may_close_at_once(link: LinkKind) {
         });
     }
     assert_eq!(log::lines(), [""; 0]);
+}
+
+fn long_sends_to_a_closing_endpoint_do_not_hold_its_own_up(link: LinkKind) {
+    for both_close in [true, false] {
+        let (a, b) = (open(link), open(link));
+        let (to_a, address) = (peer(&b, &a), a.address().clone());
+        drop(a.start_send(peer(&a, &b), 7, payload(0, LONG), Completion::Buffered));
+        let sends =
+            [Completion::Buffered, Completion::Matched].map(|until| b.start_send(to_a, 7, vec![0; LONG], until));
+        b.send_until(to_a, 8, &[], Completion::Delivered).unwrap();
+        // A close that ran out of time would fail.
+        let closing = thread::spawn(|| a.close());
+        if both_close {
+            drop(sends);
+        } else {
+            for send in sends {
+                assert_eq!(failure_of(to_a, &address, send.wait().0).kind, FailureKind::Closed);
+            }
+            let mut buffer = vec![0; LONG];
+            assert!(b.recv(7, &mut buffer).is_ok() && buffer == payload(0, LONG));
+        }
+        b.close().unwrap();
+        closing.join().unwrap().unwrap();
+    }
 }
 
 fn closing_delivers_injects_that_a_busy_receiver_has_no_budget_for(link: LinkKind) {

@@ -104,6 +104,8 @@ pub enum FailureKind {
     Closed,
     /// A broken connection lost a message that had been reported sent.
     MessagesLost,
+    /// It sent more than flow control allowed.
+    Faulty,
 }
 
 impl FailureKind {
@@ -112,7 +114,7 @@ impl FailureKind {
             Self::Unreachable => "cannot be reached",
             Self::Broken => "lost its connection",
             Self::Closed => "has left",
-            Self::MessagesLost => "is given up",
+            Self::MessagesLost | Self::Faulty => "is given up",
         }
     }
 }

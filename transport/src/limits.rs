@@ -25,3 +25,6 @@ pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A deadline for connecting to all peers that outlasts the attempts at any one, so that each failure has its cause.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// How many incoming connections may be waiting to prove that they hold an endpoint's secret, for one domain.
+pub const PENDING_HANDSHAKES: usize = dapl_core::engine::MAX_UNPROVEN;

@@ -190,7 +190,7 @@ unsafe fn insert_all(
         enter(av, |av| {
             require(flags & !(FI_MORE | FI_SYNC_ERR) == 0, FI_EBADFLAGS)?;
             let candidates = candidates()?;
-            av.domain.with(|access| {
+            let (events, inserted) = av.domain.with(|access| {
                 let vector = &mut access.sink().vectors[av.key];
                 let events =
                     vector.is_asynchronous.then(|| vector.events.clone().ok_or(Errno(FI_ENOEQ))).transpose()?;
@@ -208,20 +208,27 @@ unsafe fn insert_all(
                         indices.add(i).write(index.unwrap_or(FI_ADDR_NOTAVAIL));
                     }
                 }
-                introduce(access, av.key, &inserted)?;
-                let Some(events) = events else { return Ok(inserted.len()) };
-                events.report(FI_AV_COMPLETE, notice(inserted.len()));
-                Ok(0)
-            })
+                introduce(access, av.key, &inserted).map(|()| (events, inserted))
+            })?;
+            for key in av.domain.with(|access| users(access, av.key)) {
+                endpoint::wire_up(&av.domain, key, &inserted)?;
+            }
+            let Some(events) = events else { return Ok(inserted.len()) };
+            events.report(FI_AV_COMPLETE, notice(inserted.len()));
+            Ok(0)
         })
     }
 }
 
 /// Tells the endpoints that use `vector` of its new addresses.
 fn introduce(access: &mut Access, vector: usize, addresses: &[fi_addr_t]) -> Result {
-    let users = access.sink().endpoints.iter().filter(|(_, endpoint)| endpoint.vector == Some(vector));
-    let users: Vec<_> = users.map(|(key, _)| key).collect();
-    users.into_iter().try_for_each(|key| endpoint::meet_sources(access, key, addresses))
+    users(access, vector).into_iter().try_for_each(|key| endpoint::meet_sources(access, key, addresses))
+}
+
+/// The endpoints that are bound to `vector`.
+fn users(access: &mut Access, vector: usize) -> Vec<usize> {
+    let endpoints = access.sink().endpoints.iter();
+    endpoints.filter(|(_, endpoint)| endpoint.vector == Some(vector)).map(|(key, _)| key).collect()
 }
 
 unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usize, flags: u64) -> c_int {

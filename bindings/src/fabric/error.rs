@@ -28,6 +28,7 @@ impl From<&Error> for Errno {
             Error::Refused(refusal) if refusal.kind == RefusalKind::UnknownKey => FI_ENOKEY,
             Error::Refused(_) => FI_EACCES,
             Error::KeyInUse(_) => FI_ENOKEY,
+            Error::Unconnected(_) => FI_EHOSTUNREACH,
             Error::Truncated { .. } => FI_ETRUNC,
             Error::Canceled => FI_ECANCELED,
             Error::Closed => FI_EOPBADSTATE,

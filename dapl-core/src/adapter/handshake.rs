@@ -1,5 +1,6 @@
 //! Does the I/O for the socket connection manager, and hands each finished stream to its link.
 
+use std::cmp::Reverse;
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
@@ -12,13 +13,14 @@ use super::{Adapter, Alarm, CrId, EpId, HandshakeId, PspId, stale};
 use crate::address::Route;
 use crate::cm::scm::{Action, Answerer, Dialer, Failure, GREETING_LEN, Greeting, Input, Kind, check_preamble};
 use crate::engine::Event;
+use crate::interfaces::common_prefix;
 use crate::link::shm::{Memory, Pool, ShmPipe};
 use crate::link::stream::StreamPipe;
 #[cfg(feature = "verbs")]
 use crate::link::verbs::{Pair, VerbsPipe};
 use crate::link::{Commons, Pipe};
 use crate::net::fork::Private;
-use crate::net::{Interest, Socket, Token, is_transient};
+use crate::net::{Interest, Purpose, Socket, Token, is_shortage, is_transient};
 use crate::{ConnectionEvent, Error, LinkKind, Qualifiers};
 
 pub(super) struct Handshake {
@@ -59,6 +61,10 @@ impl Handshake {
 
     pub fn peer(&self) -> Option<std::net::SocketAddr> {
         self.stream.as_ref()?.socket.peer()
+    }
+
+    pub fn socket(&self) -> Option<&Socket> {
+        self.stream.as_ref().map(|stream| &stream.socket)
     }
 
     pub fn is_unproven(&self) -> bool {
@@ -158,7 +164,9 @@ fn classify(error: io::Error) -> Failure {
         WouldBlock | Interrupted | ConnectionReset | ConnectionAborted | BrokenPipe | TimedOut | NotConnected => {
             Failure::Passing(error.to_string())
         }
-        _ if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS)) => {
+        _ if is_shortage(&error) => Failure::Short(Error::system("connect")(error).to_string()),
+        // The last means that this user has more descriptors on their way through Unix sockets than one process may hold.
+        _ if matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::ENOBUFS | libc::ETOOMANYREFS)) => {
             Failure::Passing(Error::system("connect")(error).to_string())
         }
         _ => Failure::Unusable(Error::system("connect")(error).to_string()),
@@ -169,13 +177,19 @@ impl Adapter {
     pub(super) fn scm_connect(
         &mut self,
         ep: EpId,
-        routes: Vec<Route>,
+        mut routes: Vec<Route>,
         target: &Target,
         private_data: &[u8],
         timeout: Option<Duration>,
     ) -> Result<(), Error> {
+        // The network that led to one host is likely to lead to the next, which saves waiting for the others again.
+        if let Some(detour) = self.detour {
+            for ways in routes.chunk_by_mut(|a, b| a.link == b.link) {
+                ways.sort_by_key(|route| Reverse(common_prefix(route.ip, detour)));
+            }
+        }
         let nonce = self.new_secret()?.to_bytes();
-        let dialer = Dialer::new(routes, target.secret, nonce, private_data, self.now(), timeout);
+        let dialer = Dialer::new(routes, target.secret, nonce, private_data, self.now(), timeout, self.silence.limit);
         let role = Role::Dialer { dialer, qualifier: target.qualifier };
         let id = self.handshakes.insert(Handshake { role, ep: Some(ep), stream: None, alarm: None });
         self.endpoints[ep].life = Life::Requesting(Attempt::Scm(id));
@@ -191,12 +205,16 @@ impl Adapter {
         qualifier: u16,
         link: LinkKind,
         socket: Socket,
-    ) {
+    ) -> HandshakeId {
+        if link != LinkKind::Shm {
+            self.watch_for_silence();
+        }
         let role = Role::Answerer { answerer, psp, context, qualifier };
         let stream = |id| Some(Stream::new(socket, link, id));
         let id = self.handshakes.insert_with_key(|id| Handshake { role, ep: None, stream: stream(id), alarm: None });
         self.step(id, Input::Connected);
         self.serve_handshake(id, true);
+        id
     }
 
     pub(super) fn scm_accept(&mut self, id: HandshakeId, ep: EpId, private_data: &[u8]) -> Result<(), Error> {
@@ -251,6 +269,9 @@ impl Adapter {
     /// Gives the manager one input, and does what it asks.
     pub(super) fn step(&mut self, id: HandshakeId, input: Input<'_>) {
         let now = self.now();
+        if let Input::Failed(Failure::Short(_)) = input {
+            self.note_shortage();
+        }
         let Some(handshake) = self.handshakes.get_mut(id) else { return };
         if let Input::Failed(failure) = &input {
             tracing::debug!("a handshake's stream failed: {failure:?}");
@@ -291,6 +312,10 @@ impl Adapter {
     }
 
     fn open_stream(&mut self, id: HandshakeId, route: Route) -> Result<Option<Box<Stream>>, Failure> {
+        self.commons.net.check_room(Purpose::Dial).map_err(classify)?;
+        if route.link != LinkKind::Shm {
+            self.watch_for_silence();
+        }
         #[cfg(feature = "verbs")]
         let (pair, proxied) = {
             let ep = self.handshakes[id].ep.filter(|_| route.link.is_verbs());
@@ -322,6 +347,10 @@ impl Adapter {
                 cr: CrId(Attempt::Scm(id)),
                 private_data,
             }),
+            Err(error) if is_shortage(&error) => {
+                self.handshakes.remove(id);
+                self.note_shortage();
+            }
             Err(error) => {
                 // The requester tries again, and in the end tries its other links.
                 tracing::warn!("a peer must wait to connect: {}", Error::system("map its shared memory")(error));
@@ -361,6 +390,7 @@ impl Adapter {
             && !setbacks.is_empty()
         {
             tracing::info!("connected over {link} after better routes failed: {setbacks}");
+            self.detour = Some(dialer.route().ip).filter(|ip| !ip.is_loopback()).or(self.detour);
         }
         match stream.into_pipe(self.commons.pool.as_mut(), Token::Endpoint(ep)) {
             Some((pipe, tether)) => self.open_connection(ep, link, pipe, private_data, tether),

@@ -62,7 +62,7 @@ impl Adapter {
         if let Some(ip) =
             target.address.ips().next().filter(|_| self.meets_by_socket && target.address.station().is_none())
         {
-            let routes = links.into_iter().map(|link| Route { link, ip }).collect();
+            let routes = links.into_iter().map(|link| Route { link, ip, folder: None }).collect();
             return self.scm_connect(ep, routes, &target, private_data, timeout);
         }
         match self.address.routes_to(&target.address, &links) {

@@ -11,6 +11,7 @@ mod listen;
 mod manager;
 mod pass;
 mod rings;
+mod silence;
 mod sockets;
 mod transfer;
 mod ucm;
@@ -19,14 +20,17 @@ mod verbs;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use endpoint::Endpoint;
 pub use endpoint::Target;
 use handshake::Handshake;
-use listen::ServicePoint;
+pub use listen::MAX_UNPROVEN;
+use listen::{Reception, ServicePoint};
 pub use manager::CrId;
 use rings::Rings;
+use silence::Silence;
 use slotmap::SlotMap;
 use sockets::Sockets;
 pub use transfer::{Grant, Sent};
@@ -56,6 +60,10 @@ pub struct Adapter {
     endpoints: SlotMap<EpId, Endpoint>,
     service_points: SlotMap<PspId, ServicePoint>,
     handshakes: SlotMap<HandshakeId, Handshake>,
+    reception: Reception,
+    silence: Silence,
+    /// The address that last served after a peer's better ones had failed.
+    detour: Option<IpAddr>,
     ucm: Option<Box<Ucm>>,
     /// Under `ucm`, whether a peer that is known by its IP address alone is met over a socket.
     meets_by_socket: bool,
@@ -81,6 +89,7 @@ pub struct Adapter {
 enum Alarm {
     Handshake(HandshakeId),
     ResumeListening(PspId),
+    Silence,
     Ucm,
     #[cfg(feature = "verbs")]
     Probe,
@@ -91,7 +100,8 @@ enum Alarm {
 
 impl Adapter {
     pub(crate) fn open(settings: &Settings) -> Result<Self, Error> {
-        let mut adapter = Self::new(IaAddress::NOWHERE, Vec::new(), Commons::new(Net::Os(Os::new()?)));
+        let mut adapter = Self::new(IaAddress::NOWHERE, Vec::new(), Commons::new(Net::Os(Os::new(settings)?)));
+        (adapter.reception.ports, adapter.silence.limit) = (settings.ports.clone(), settings.host_timeout);
         let mut refusal = Error::InvalidParameter("no link is allowed".into());
         for &link in &settings.links {
             match adapter.start_link(link, settings) {
@@ -160,6 +170,9 @@ impl Adapter {
             endpoints: SlotMap::default(),
             service_points: SlotMap::default(),
             handshakes: SlotMap::default(),
+            reception: Reception::default(),
+            silence: Silence::default(),
+            detour: None,
             ucm: None,
             meets_by_socket: false,
             backlogged: Vec::new(),

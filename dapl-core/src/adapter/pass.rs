@@ -81,11 +81,8 @@ impl Adapter {
             self.alarms.pop();
             match alarm {
                 Alarm::Handshake(id) => self.step(id, Input::Timer),
-                Alarm::ResumeListening(psp) => {
-                    // If it fails, accepting fails too, and sets another alarm.
-                    let _ = self.watch_listeners(psp, true);
-                    self.accept_streams(psp);
-                }
+                Alarm::ResumeListening(psp) => self.resume_listening(psp),
+                Alarm::Silence => self.end_silent_streams(),
                 #[cfg(feature = "verbs")]
                 Alarm::Probe => self.probe_peers(),
                 #[cfg(feature = "verbs")]

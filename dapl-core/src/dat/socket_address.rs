@@ -7,7 +7,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 use super::Ia;
-use crate::address::local_ips;
+use crate::interfaces::local_ips;
 use crate::station::Station;
 use crate::{IaAddress, LinkKind};
 

@@ -25,7 +25,7 @@ pub use handler::{Event, Handler};
 use helper::Signals;
 pub use state::State;
 
-pub use crate::adapter::{Adapter, CrId, EpId, Grant, PspId, Sent, Target};
+pub use crate::adapter::{Adapter, CrId, EpId, Grant, MAX_UNPROVEN, PspId, Sent, Target};
 pub use crate::buffer::Buffer;
 pub use crate::link::soft::Loan;
 pub use crate::link::{Head, WHOLE_BODY};

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::shm::Pool;
-use crate::address::local_ips;
+use crate::interfaces::local_ips;
 use crate::net::Os;
 use crate::{Error, Settings};
 
@@ -35,7 +35,7 @@ impl LinkKind {
 
     /// What the link offers here, or why it cannot be used.
     pub fn probe(self, settings: &Settings) -> Result<String, Error> {
-        let listen = || Os::new()?.listen(self, None, 0).map_err(Error::system("listen for connections"));
+        let listen = || Os::new(settings)?.listen(self, None, 0).map_err(Error::system("listen for connections"));
         match self {
             Self::Shm => {
                 listen()?;

@@ -80,6 +80,10 @@ impl StreamPipe {
         Self { socket, token, blocked: !unsent.is_empty(), batch: unsent.into(), sent: 0, burst, carry }
     }
 
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
     #[inline]
     pub fn holds_bytes(&self) -> bool {
         !self.batch.is_empty()
@@ -233,7 +237,7 @@ mod tests {
 
     #[test]
     fn a_stranded_batch_stops_batching_for_a_while() {
-        let net = Net::Os(Os::new().unwrap());
+        let net = Net::Os(Os::new(&crate::Settings::default()).unwrap());
         let mut burst = Burst { waiting_since: Some(Duration::ZERO), ..Burst::default() };
         while net.now() <= STRANDED {}
         burst.leaving(&net);

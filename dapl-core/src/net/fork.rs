@@ -87,6 +87,11 @@ impl<T: AsFd> Drop for Private<T> {
     }
 }
 
+/// How many descriptors Hawser holds in this process.
+pub(super) fn descriptors() -> usize {
+    registry().len()
+}
+
 fn registry() -> Registry {
     static HANDLERS: Once = Once::new();
     // SAFETY: the handlers are plain functions, which the C library forgets if this library is unloaded.

@@ -1,5 +1,7 @@
 //! Byte streams, readiness, time and randomness: the real ones, or a simulation's.
 
+mod descriptors;
+mod folder;
 pub(crate) mod fork;
 mod os;
 #[cfg(feature = "sim")]
@@ -12,6 +14,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use descriptors::Purpose;
+pub(crate) use folder::SocketFile;
 use fork::Private;
 pub(crate) use os::Os;
 #[cfg(feature = "verbs")]
@@ -86,6 +90,11 @@ impl Net {
         either!(self, net => net.secret())
     }
 
+    /// Fails with `EMFILE` if no descriptor can be spared for `purpose`.
+    pub fn check_room(&self, purpose: Purpose) -> io::Result<()> {
+        either!(self, net => net.check_room(purpose))
+    }
+
     /// Starts to connect. The socket becomes writable once that has worked.
     pub fn dial(&self, route: Route, qualifier: u16) -> io::Result<Socket> {
         either!(self, net => net.dial(route, qualifier).map(Socket::from))
@@ -94,6 +103,15 @@ impl Net {
     /// Listens on `qualifier`, or on a free one if that is 0.
     pub fn listen(&self, link: LinkKind, ip: Option<IpAddr>, qualifier: u16) -> io::Result<(Socket, u16)> {
         either!(self, net => net.listen(link, ip, qualifier).map(|(socket, qualifier)| (socket.into(), qualifier)))
+    }
+
+    /// Listens in the shared folder, at a qualifier that this process holds on `host`.
+    pub fn listen_in_folder(&self, host: u64, qualifier: u16) -> io::Result<(Socket, SocketFile)> {
+        match self {
+            Self::Os(net) => net.listen_in_folder(host, qualifier).map(|(socket, file)| (socket.into(), file)),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
     }
 
     /// Has [`ready`](Self::ready) report `socket`, until it is dropped or `wanted` is `None`.
@@ -191,6 +209,15 @@ impl Socket {
         }
     }
 
+    /// How long the host at the other end of a TCP stream has not been heard from, if it owes an answer.
+    pub fn silence(&self) -> Option<Duration> {
+        match self {
+            Self::Os(socket) => socket.silence(),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => None,
+        }
+    }
+
     /// Lets the peer read the end of the stream, while this side can still read.
     pub fn finish(&self) {
         either!(self, socket => socket.finish());
@@ -201,4 +228,9 @@ impl Socket {
 #[inline]
 pub(crate) fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+/// Whether the call failed for want of a descriptor.
+pub(crate) fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }

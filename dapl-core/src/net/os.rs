@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,22 +15,24 @@ use rustix::net::{
 use socket2::{Domain, SockAddr, TcpKeepalive, Type};
 
 use super::fork::Private;
-use super::{Interest, Ready, Token};
+use super::{Interest, Purpose, Ready, SocketFile, Token, descriptors, folder};
 use crate::address::Route;
-use crate::{Error, LinkKind, Secret};
+use crate::{Error, LinkKind, Secret, Settings};
 
-/// A silent host is given up after 30 seconds. Its kernel answers the probes, so a stopped process stays alive.
-const KEEPALIVE: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5)).with_retries(3);
 /// The most descriptors that come with one greeting.
 const MAX_FILES: usize = 2;
 const EVENTS_PER_CALL: usize = 64;
+/// The kernel lowers it to its own limit.
+const BACKLOG: i32 = i32::MAX;
 
 pub(crate) struct Os {
     epoll: Arc<Private<OwnedFd>>,
     /// By descriptor, so that a socket changes owner without a system call.
     tokens: Vec<Option<Token>>,
     started: Instant,
+    /// Gives up a silent host on an idle stream. Its kernel answers the probes, so a stopped process stays alive.
+    keepalive: TcpKeepalive,
+    folder: PathBuf,
 }
 
 pub(crate) struct Socket {
@@ -38,10 +41,14 @@ pub(crate) struct Socket {
 }
 
 impl Os {
-    pub fn new() -> Result<Self, Error> {
+    pub fn new(settings: &Settings) -> Result<Self, Error> {
         let epoll = Private::open(|| epoll::create(epoll::CreateFlags::CLOEXEC));
         let epoll = Arc::new(epoll.map_err(Error::system("create an epoll instance"))?);
-        Ok(Self { epoll, tokens: Vec::new(), started: Instant::now() })
+        let interval = Duration::from_secs((settings.host_timeout.as_secs() / 6).max(1));
+        let idle = settings.host_timeout.saturating_sub(3 * interval).max(interval);
+        let keepalive = TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(3);
+        let folder = settings.shm_dir.clone().unwrap_or_default();
+        Ok(Self { epoll, tokens: Vec::new(), started: Instant::now(), keepalive, folder })
     }
 
     pub fn now(&self) -> Duration {
@@ -52,13 +59,20 @@ impl Os {
         Secret::random()
     }
 
+    pub fn check_room(&self, purpose: Purpose) -> io::Result<()> {
+        descriptors::check_room(self.epoll.as_fd(), purpose)
+    }
+
     pub fn dial(&self, route: Route, qualifier: u16) -> io::Result<Socket> {
-        let address = if route.link == LinkKind::Shm {
-            local_name(qualifier)?
-        } else {
-            SocketAddr::new(route.ip, qualifier).into()
+        let address = match (route.link, route.folder) {
+            (LinkKind::Shm, Some(host)) => SockAddr::unix(folder::path(&self.folder, host, qualifier))?,
+            (LinkKind::Shm, None) => local_name(qualifier)?,
+            _ => SocketAddr::new(route.ip, qualifier).into(),
         };
         let socket = Socket::new(address.domain())?;
+        if !address.is_unix() {
+            self.tune(&socket)?;
+        }
         match socket.file.connect(&address) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => Ok(socket),
@@ -67,9 +81,24 @@ impl Os {
 
     pub fn listen(&self, link: LinkKind, ip: Option<IpAddr>, qualifier: u16) -> io::Result<(Socket, u16)> {
         let (socket, qualifier) = if link == LinkKind::Shm { bind_local(qualifier)? } else { bind_tcp(ip, qualifier)? };
-        // The kernel lowers the backlog to its own limit.
-        socket.file.listen(i32::MAX)?;
+        if link != LinkKind::Shm {
+            self.tune(&socket)?;
+        }
+        socket.file.listen(BACKLOG)?;
         Ok((socket, qualifier))
+    }
+
+    pub fn listen_in_folder(&self, host: u64, qualifier: u16) -> io::Result<(Socket, SocketFile)> {
+        let socket = Socket::new(Domain::UNIX)?;
+        let file = SocketFile::bind(&socket.file, folder::path(&self.folder, host, qualifier))?;
+        socket.file.listen(BACKLOG)?;
+        Ok((socket, file))
+    }
+
+    /// Sets a TCP socket's options. Accepted sockets inherit a listener's.
+    fn tune(&self, socket: &Socket) -> io::Result<()> {
+        socket.file.set_tcp_nodelay(true)?;
+        socket.file.set_tcp_keepalive(&self.keepalive)
     }
 
     pub fn watch(&mut self, socket: &mut Socket, wanted: Option<(Token, Interest)>) -> io::Result<()> {
@@ -158,13 +187,8 @@ fn bind_tcp(ip: Option<IpAddr>, port: u16) -> io::Result<(Socket, u16)> {
 }
 
 impl Socket {
-    /// Accepted sockets inherit a listener's options.
     fn new(domain: Domain) -> io::Result<Self> {
         let file = Private::open(|| socket2::Socket::new(domain, Type::STREAM.nonblocking(), None))?;
-        if domain != Domain::UNIX {
-            file.set_tcp_nodelay(true)?;
-            file.set_tcp_keepalive(&KEEPALIVE)?;
-        }
         Ok(Self { file, interest: None })
     }
 
@@ -218,6 +242,19 @@ impl Socket {
     pub fn ports(&self) -> Option<(u16, u16)> {
         let port = |address: io::Result<SockAddr>| Some(address.ok()?.as_socket()?.port());
         port(self.file.local_addr()).zip(port(self.file.peer_addr()))
+    }
+
+    pub fn silence(&self) -> Option<Duration> {
+        let (mut info, mut len) = (MaybeUninit::<libc::tcp_info>::zeroed(), size_of::<libc::tcp_info>() as _);
+        // SAFETY: the kernel writes at most `len` bytes, and zeroes are a valid value, which reports no silence.
+        let info = unsafe {
+            libc::getsockopt(self.file.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut len);
+            info.assume_init()
+        };
+        // The kernel of a stopped process answers each probe of its full window, however far apart those are.
+        let quiet = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+        let owes = info.tcpi_probes >= 2 || (info.tcpi_retransmits >= 2 && info.tcpi_last_data_sent < quiet);
+        owes.then(|| Duration::from_millis(quiet.into()))
     }
 
     pub fn finish(&self) {

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal
 use super::{log, remote};
 
 /// Names the test that this process is for. Set it by hand to run a test in place, as under a debugger.
-const TEST: &str = "TRANSPORT_TEST";
+pub(super) const TEST: &str = "TRANSPORT_TEST";
 const SHOWN_LINES: usize = 100;
 const DEADLINE: Duration = Duration::from_secs(180);
 

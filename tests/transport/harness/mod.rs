@@ -2,6 +2,7 @@
 
 pub mod allocator;
 mod footprint;
+pub mod hosts;
 pub mod isolate;
 pub mod log;
 pub mod remote;
@@ -54,6 +55,18 @@ macro_rules! test_on {
     (@kind shm) => { hawser_transport::LinkKind::Shm };
     (@kind tcp) => { hawser_transport::LinkKind::Tcp };
     (@kind sim) => { hawser_transport::LinkKind::Sim };
+}
+
+/// Makes each `fn()` a test that runs in a process with a network of its own.
+macro_rules! test_in_private_network {
+    ($($body:ident),+ $(,)?) => {
+        $(mod $body {
+            #[test]
+            fn hosts() {
+                crate::harness::hosts::run(concat!(module_path!(), "::hosts"), super::$body);
+            }
+        })+
+    };
 }
 
 pub fn open(link: LinkKind) -> Endpoint {

@@ -4,7 +4,7 @@ use std::env;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::process::{self, Child, Stdio};
+use std::process::{self, Child, Command, Stdio};
 
 use hawser_transport::{Address, Endpoint, LinkKind, Peer};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
@@ -24,9 +24,21 @@ pub struct Remote {
 impl Remote {
     /// Starts a process that plays `role` towards `endpoint`, with messages of `len` bytes.
     pub fn spawn(endpoint: &Endpoint, link: LinkKind, role: Role, len: usize) -> Self {
+        Self::spawn_with(endpoint, link, role, len, |_| {})
+    }
+
+    /// As [`spawn`](Self::spawn), once `prepare` has changed the command.
+    pub fn spawn_with(
+        endpoint: &Endpoint,
+        link: LinkKind,
+        role: Role,
+        len: usize,
+        prepare: impl FnOnce(&mut Command),
+    ) -> Self {
         let (mut control, theirs) = UnixStream::pair().unwrap();
         let mut command = isolate::rerun_this_test();
         command.env(REMOTE, format!("{link} {role:?} {len}")).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        prepare(&mut command);
         let child = command.spawn().unwrap();
         drop(command);
         let address = swap_addresses(&mut control, endpoint);

@@ -104,7 +104,12 @@ impl<S: Sink> Protocol<S> {
         self.count_arrival(index, offer.message_len(), None);
         let peer = &self.peers[index as usize];
         let arrival = Arrival { source: peer.handle, label: header.label, len: offer.message_len() };
-        let body = StoredBody::Offered { grant: offer.grant(), generation: peer.generation, ticket: header.ticket };
+        let body = StoredBody::Offered {
+            grant: offer.grant(),
+            generation: peer.generation,
+            ticket: offer.ticket(),
+            wants_ack: header.ticket.is_some(),
+        };
         self.match_or_store(peer.endpoint, Stored { arrival, body });
         Ok(())
     }
@@ -199,13 +204,13 @@ impl<S: Sink> Protocol<S> {
                 buffer.copy_from(&body);
                 self.sink.sent(context, Ok(()));
             }
-            StoredBody::Offered { grant, generation, ticket } => {
+            StoredBody::Offered { grant, generation, ticket, wants_ack } => {
                 let peer = &mut self.peers[source.index as usize];
                 match &peer.last_failure {
                     Some(failure) if generation != peer.generation => result = Err(Error::Peer(failure.clone())),
                     _ => {
                         peer.operations += 1;
-                        let (peer, work) = (source.index, Work::Pull { delivery, ticket });
+                        let (peer, work) = (source.index, Work::Pull { delivery, ticket: wants_ack.then_some(ticket) });
                         let cookie = self.operations.insert(Operation { peer, work }) as u64;
                         return self.chores.push_back(Chore::Pull { peer, into: buffer.truncated(len), grant, cookie });
                     }

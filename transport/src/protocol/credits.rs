@@ -10,12 +10,17 @@ use dapl_core::engine::Adapter;
 
 use super::wire::Kind;
 use super::{Chore, Protocol};
+use crate::FailureKind;
 use crate::limits::PEER_WINDOW;
 use crate::raw::Sink;
 
 /// The bytes that one credit stands for.
 pub(super) const UNIT: usize = 64;
 const WINDOW: u32 = (PEER_WINDOW / UNIT) as u32;
+/// What a closing sender may spend beyond its window: enough for the copies that its backlog can hold.
+const OVERDRAFT: u32 = 2 * WINDOW;
+/// No sender that keeps to its credits is owed more, its last message being the longest allowed.
+const MOST_WITHHELD: u32 = WINDOW + OVERDRAFT + 2 * WINDOW;
 const STALL_PERIOD: Duration = Duration::from_millis(20);
 /// The empty polls without a match that show a caller to be waiting, not just passing by.
 const WAITING: u32 = 32;
@@ -35,12 +40,14 @@ pub(super) struct Credits {
     withheld: u32,
     /// Whether a message of this peer has been matched since the last check for stalls.
     matched: bool,
+    is_overdrawn: bool,
     /// The empty polls of all the periods since one was, so that a caller who polls rarely is heard in the end.
     vain_polls: u32,
 }
 
 impl Credits {
-    pub const FRESH: Self = Self { balance: WINDOW as i64, owed: 0, withheld: 0, matched: false, vain_polls: 0 };
+    pub const FRESH: Self =
+        Self { balance: WINDOW as i64, owed: 0, withheld: 0, matched: false, is_overdrawn: false, vain_polls: 0 };
 
     #[inline(always)]
     pub fn can_spend(&self) -> bool {
@@ -53,8 +60,10 @@ impl Credits {
     }
 
     /// Lets a sender that is closing send all that it has accepted.
-    pub fn waive(&mut self) {
-        self.balance = i64::MAX / 2;
+    pub fn overdraw(&mut self) {
+        if !std::mem::replace(&mut self.is_overdrawn, true) {
+            self.balance += i64::from(OVERDRAFT);
+        }
     }
 
     /// True if there were any.
@@ -141,6 +150,10 @@ impl<S: Sink> Protocol<S> {
     pub(super) fn relieve_stalls(&mut self, adapter: &mut Adapter) {
         if self.stall_check.take_if(|time| *time <= adapter.now()).is_none() {
             return;
+        }
+        let flooding = self.peers.iter().filter(|(_, peer)| peer.credits.withheld > MOST_WITHHELD);
+        for index in flooding.map(|(index, _)| index as u32).collect::<Vec<_>>() {
+            self.fail(adapter, index, FailureKind::Faulty, "it sent far more than its credits allowed");
         }
         let mut any_withheld = false;
         for (_, peer) in self.peers.iter_mut().filter(|(_, peer)| peer.credits.withheld > 0) {

@@ -92,8 +92,8 @@ impl<S: Sink> Protocol<S> {
         let state = match peer.tie {
             Tie::Idle => crate::PeerState::Idle,
             Tie::Dialing(_) | Tie::Accepting(_) => crate::PeerState::Connecting,
-            Tie::Open(_) | Tie::Myself => crate::PeerState::Connected,
-            Tie::Draining(_) => crate::PeerState::Closing,
+            Tie::Open(_) | Tie::Pausing(_) | Tie::Myself => crate::PeerState::Connected,
+            Tie::Resting(_) | Tie::Draining(_) => crate::PeerState::Closing,
             Tie::Failed(_) => crate::PeerState::Failed,
         };
         let (sent, received) = peer.name.lodging.as_ref().map_or((0, 0), |lodging| lodging.earlier);

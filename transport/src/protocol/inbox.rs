@@ -59,7 +59,8 @@ pub(super) enum StoredBody<C> {
     Offered {
         grant: Grant,
         generation: u32,
-        ticket: Option<u32>,
+        ticket: u32,
+        wants_ack: bool,
     },
     /// Still in the buffer of a send to self, which has this context.
     Own(Buffer, C),
@@ -211,6 +212,15 @@ impl<C: Copy> Inbox<C> {
         let stored = self.early[queue].find(pattern).map(|key| self.early[queue].remove(key))?;
         self.early_cost -= stored.cost() as usize;
         Some(stored)
+    }
+
+    /// Any early or claimed message.
+    pub fn take_any(&mut self) -> Option<Stored<C>> {
+        let early = [Selector::untagged(), Selector::tagged(0).ignoring(u64::MAX)];
+        early
+            .into_iter()
+            .find_map(|any| self.take_early(any))
+            .or_else(|| Some(self.claimed.extract_if(|_, _| true).next()?.1))
     }
 
     /// The contexts of the sends to self that no receive has taken.

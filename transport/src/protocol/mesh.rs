@@ -5,7 +5,7 @@
 //! dials whichever of the other half have not dialled it.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use dapl_core::engine::Adapter;
@@ -20,10 +20,16 @@ const WINDOW: usize = 16;
 /// A dial that takes longer leaves the window, so that a few silent hosts do not hold up the rest.
 const SLOW: Duration = Duration::from_millis(500);
 
+/// Who waits for such a call.
+pub(crate) enum Caller<C> {
+    Sink(C),
+    Thread(Arc<OnceLock<Result<(), Error>>>),
+}
+
 /// One call that connects to many peers.
 pub(super) struct Mesh<C> {
     endpoint: usize,
-    context: C,
+    caller: Caller<C>,
     timeout: Duration,
     deadline: Duration,
     waiting: VecDeque<u32>,
@@ -34,6 +40,15 @@ pub(super) struct Mesh<C> {
     alarm: Duration,
 }
 
+impl<C> Caller<C> {
+    fn tell(self, sink: &mut impl Sink<Context = C>, result: Result<(), Error>) {
+        match self {
+            Self::Sink(context) => sink.sent(context, result),
+            Self::Thread(outcome) => _ = outcome.set(result),
+        }
+    }
+}
+
 impl<S: Sink> Protocol<S> {
     pub fn connect_all(
         &mut self,
@@ -41,7 +56,7 @@ impl<S: Sink> Protocol<S> {
         id: EndpointId,
         peers: &[Peer],
         timeout: Duration,
-        context: S::Context,
+        caller: Caller<S::Context>,
     ) -> Result<(), Error> {
         let me = self.endpoint(id)?.identity;
         let mut ring = Vec::with_capacity(peers.len());
@@ -64,7 +79,7 @@ impl<S: Sink> Protocol<S> {
         ring[half..].reverse();
         self.meshes.push(Mesh {
             endpoint: id.index as usize,
-            context,
+            caller,
             timeout,
             deadline: adapter.now().saturating_add(timeout),
             waiting: ring.into_iter().map(|(_, index)| index).collect(),
@@ -83,17 +98,17 @@ impl<S: Sink> Protocol<S> {
             if !self.advance(adapter, &mut mesh) {
                 self.meshes.push(mesh);
             } else if mesh.failures.is_empty() {
-                self.sink.sent(mesh.context, Ok(()));
+                mesh.caller.tell(&mut self.sink, Ok(()));
             } else {
                 mesh.failures.sort_by_key(|failure| failure.peer.index);
-                self.sink.sent(mesh.context, Err(Error::Unconnected(mesh.failures.into())));
+                mesh.caller.tell(&mut self.sink, Err(Error::Unconnected(mesh.failures.into())));
             }
         }
     }
 
     pub(super) fn cancel_meshes(&mut self, endpoint: usize) {
         for mesh in self.meshes.extract_if(.., |mesh| mesh.endpoint == endpoint) {
-            self.sink.sent(mesh.context, Err(Error::Closed));
+            mesh.caller.tell(&mut self.sink, Err(Error::Closed));
         }
     }
 
@@ -110,7 +125,7 @@ impl<S: Sink> Protocol<S> {
             && let Some(index) = mesh.waiting.pop_front()
         {
             let peer = &self.peers[index as usize];
-            if matches!(peer.tie, Tie::Idle) && peer.name.address.is_some() {
+            if matches!(peer.tie, Tie::Idle) && !peer.has_rested && peer.name.address.is_some() {
                 self.dial(adapter, index);
             }
             if !self.pursue(adapter, index, &mut mesh.failures) {
@@ -131,7 +146,8 @@ impl<S: Sink> Protocol<S> {
     fn pursue(&mut self, adapter: &mut Adapter, index: u32, failures: &mut Vec<Arc<PeerFailure>>) -> bool {
         let peer = &self.peers[index as usize];
         match (&peer.tie, &peer.last_failure) {
-            (Tie::Open(_) | Tie::Draining(_) | Tie::Myself, _) => return true,
+            _ if peer.has_connected() => return true,
+            (Tie::Myself, _) => return true,
             (Tie::Dialing(_) | Tie::Accepting(_), _) => {}
             (Tie::Idle, _) if peer.dial_at.is_some() => {}
             // It connected, and was quicker to finish.
@@ -152,7 +168,7 @@ impl<S: Sink> Protocol<S> {
         for (index, why) in dialled.chain(mesh.waiting.iter().map(|&index| (index, "its turn had not come"))) {
             let peer = &self.peers[index as usize];
             match &peer.tie {
-                Tie::Open(_) | Tie::Draining(_) => {}
+                _ if peer.has_connected() => {}
                 Tie::Failed(failure) if failure.kind == FailureKind::Closed => {}
                 Tie::Failed(failure) => mesh.failures.push(Arc::clone(failure)),
                 _ => mesh

@@ -12,6 +12,7 @@ mod onesided;
 mod peer;
 mod pool;
 mod receive;
+mod recycling;
 mod send;
 mod teardown;
 mod watch;
@@ -26,6 +27,7 @@ use std::time::Duration;
 use dapl_core::DtoError;
 use dapl_core::engine::{Adapter, Buffer, Event, Grant, Handler, Head, Loan};
 use endpoint::Endpoint;
+pub(crate) use mesh::Caller;
 use onesided::{Answer, OneSided, Transfer};
 use peer::PeerState;
 use receive::Delivery;
@@ -50,6 +52,8 @@ pub(crate) struct Protocol<S: Sink> {
     /// When to connect to these peers, if no connection exists by then.
     dials: BinaryHeap<Reverse<(Duration, u32)>>,
     meshes: Vec<mesh::Mesh<S::Context>>,
+    /// When more connections may be put to rest.
+    next_recycling: Duration,
     /// When to look for senders that a waiting receiver is starving.
     stall_check: Option<Duration>,
     /// The polls that have found nothing since that was last done.
@@ -77,6 +81,8 @@ enum Chore {
     Credits { peer: u32 },
     Backlog { peer: u32 },
     WatchForStalls,
+    Rest { peer: u32 },
+    Stay { peer: u32 },
     Answer { peer: u32, answer: Answer },
     Ack { peer: u32, ticket: u32 },
     Pull { peer: u32, into: Buffer, grant: Grant, cookie: u64 },
@@ -94,6 +100,7 @@ impl<S: Sink> Protocol<S> {
             chores,
             dials,
             meshes: Vec::new(),
+            next_recycling: Duration::ZERO,
             stall_check: None,
             vain_polls: 0,
         }
@@ -129,12 +136,14 @@ impl<S: Sink> Protocol<S> {
             Chore::Credits { peer } => self.peers[peer as usize].signal(adapter, Kind::Credits, None),
             Chore::Ack { peer, ticket } => self.peers[peer as usize].signal(adapter, Kind::Ack, Some(ticket)),
             Chore::Pull { peer, into, grant, cookie } => {
-                if let Some(ep) = self.peers[peer as usize].open_ep() {
+                if let Some(ep) = self.peers[peer as usize].answering_ep() {
                     adapter.pull(ep, into, grant, cookie);
                 }
             }
             Chore::Answer { peer, answer } => self.send_answer(adapter, peer, answer),
             Chore::Backlog { peer } => self.send_backlog(adapter, peer),
+            Chore::Rest { peer } => self.asked_to_rest(adapter, peer),
+            Chore::Stay { peer } => self.asked_to_stay(adapter, peer),
             Chore::WatchForStalls => self.watch_for_stalls(adapter),
         }
     }
@@ -154,6 +163,15 @@ impl<S: Sink> Protocol<S> {
             Kind::Offer => self.offer_arrived(peer, header, body),
             Kind::Ack => self.acknowledged(peer, header.ticket),
             Kind::Credits => Ok(()),
+            Kind::Decline => self.declined(peer, header.ticket),
+            Kind::Rest | Kind::Stay => {
+                self.chores.push_back(if header.kind == Kind::Rest {
+                    Chore::Rest { peer }
+                } else {
+                    Chore::Stay { peer }
+                });
+                Ok(())
+            }
         }
     }
 
@@ -187,6 +205,7 @@ impl<S: Sink> Handler for Protocol<S> {
             Event::Connection { context, event, .. } => self.connection_changed(adapter, context as u32, event),
             Event::Draining { context, .. } => self.peers[context as usize].begin_draining(),
             Event::Completion { cookie, status: Ok(()), .. } => self.completed(cookie as usize),
+            Event::Shortage => self.recycle(adapter),
             Event::Timer => {
                 self.dial_due_peers(adapter);
                 self.relieve_stalls(adapter);

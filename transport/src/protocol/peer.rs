@@ -11,6 +11,7 @@ use dapl_core::engine::{Adapter, Buffer, EpId};
 use super::arrival::Landing;
 use super::credits::Credits;
 use super::introduction::{Introduction, Tally};
+use super::recycling::Idleness;
 use super::well_known::Lodging;
 use super::wire::{Header, Kind};
 use super::{Message, onesided};
@@ -46,6 +47,9 @@ pub(super) struct PeerState<C> {
     pub dial_at: Option<Duration>,
     /// How many want its death noticed without traffic.
     pub watchers: u32,
+    /// Whether it is idle because its last connection was put to rest.
+    pub has_rested: bool,
+    pub idleness: Idleness,
     pub last_failure: Option<Arc<PeerFailure>>,
     pub name: Name,
 }
@@ -57,6 +61,10 @@ pub(super) enum Tie {
     Dialing(EpId),
     Accepting(EpId),
     Open(EpId),
+    /// This side has proposed a rest. It starts nothing on the connection, and still answers.
+    Pausing(EpId),
+    /// Both have agreed to it.
+    Resting(EpId),
     /// One side is closing its endpoint.
     Draining(EpId),
     /// For good.
@@ -109,7 +117,12 @@ impl fmt::Display for Name {
 impl Tie {
     pub fn ep(&self) -> Option<EpId> {
         match *self {
-            Self::Dialing(ep) | Self::Accepting(ep) | Self::Open(ep) | Self::Draining(ep) => Some(ep),
+            Self::Dialing(ep)
+            | Self::Accepting(ep)
+            | Self::Open(ep)
+            | Self::Pausing(ep)
+            | Self::Resting(ep)
+            | Self::Draining(ep) => Some(ep),
             Self::Idle | Self::Failed(_) | Self::Myself => None,
         }
     }
@@ -136,6 +149,8 @@ impl<C> PeerState<C> {
             generation: 0,
             dial_at: None,
             watchers: 0,
+            has_rested: false,
+            idleness: Idleness::default(),
             last_failure: None,
             name: Name { identity, address: None, lodging: None, process: Box::default() },
         }
@@ -152,6 +167,22 @@ impl<C> PeerState<C> {
         self.bytes_received = self.bytes_received.wrapping_add(len as u64);
     }
 
+    /// As `open_ep`, for what the peer has asked for.
+    #[inline(always)]
+    pub fn answering_ep(&self) -> Option<EpId> {
+        if let Tie::Open(ep) | Tie::Pausing(ep) = self.tie { Some(ep) } else { None }
+    }
+
+    /// Whether it is connected, or would be if descriptors were not short.
+    pub fn has_connected(&self) -> bool {
+        self.has_rested || matches!(self.tie, Tie::Open(_) | Tie::Pausing(_) | Tie::Resting(_) | Tie::Draining(_))
+    }
+
+    /// Whether nothing here needs a connection to it.
+    pub fn is_quiet(&self) -> bool {
+        self.backlog.is_empty() && self.operations == 0 && self.landing.is_none() && !self.has_one_sided_work()
+    }
+
     /// As `open_ep`, for work that would rather wait than fail: the news of a connection's end may still be on its way.
     pub fn usable_ep(&self, adapter: &Adapter) -> Option<EpId> {
         self.open_ep().filter(|&ep| adapter.ep_state(ep) == Some(EpState::Connected))
@@ -161,14 +192,18 @@ impl<C> PeerState<C> {
     pub fn check_reachable(&self) -> Result<(), Error> {
         match (&self.tie, &self.last_failure) {
             (Tie::Failed(failure), _) => Err(Error::Peer(Arc::clone(failure))),
+            (Tie::Idle, _) if self.name.address.is_none() && self.has_rested => {
+                let cause = "descriptors ran short, and its address is not inserted here, so it cannot be dialled";
+                Err(Error::Peer(self.failure(FailureKind::Broken, cause)))
+            }
             (Tie::Idle, Some(failure)) if self.name.address.is_none() => Err(Error::Peer(Arc::clone(failure))),
             _ => Ok(()),
         }
     }
 
-    /// Whether its latest failure, if any, was only that of a connection.
+    /// Whether its last connection broke, and nothing worse has happened since.
     pub fn has_broken(&self) -> bool {
-        self.last_failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Broken)
+        !self.has_rested && self.last_failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Broken)
     }
 
     pub fn shows_a_gap(&self, theirs: &Introduction) -> bool {
@@ -181,14 +216,14 @@ impl<C> PeerState<C> {
     }
 
     pub fn begin_draining(&mut self) {
-        if let Tie::Open(ep) = self.tie {
+        if let Some(ep) = self.answering_ep() {
             self.tie = Tie::Draining(ep);
         }
     }
 
     /// Sends a control message, which needs no credits, if the connection is open.
     pub fn signal(&mut self, adapter: &mut Adapter, kind: Kind, ticket: Option<u32>) {
-        if let Some(ep) = self.open_ep() {
+        if let Some(ep) = self.answering_ep() {
             let header = Header { kind, credits: self.credits.take_owed(), ticket, label: Label::untagged() };
             adapter.inject(ep, header.encode(), &Buffer::empty());
         }

@@ -101,9 +101,7 @@ impl<S: Sink> Protocol<S> {
 
     fn admit(&mut self, adapter: &mut Adapter, index: u32, theirs: &Introduction) -> Result<(), Refusal> {
         let peer = &self.peers[index as usize];
-        if peer.name.identity != theirs.identity
-            && matches!(peer.tie, Tie::Accepting(_) | Tie::Open(_) | Tie::Draining(_))
-        {
+        if peer.name.identity != theirs.identity && peer.tie.ep().is_some() && !matches!(peer.tie, Tie::Dialing(_)) {
             self.fail(adapter, index, FailureKind::Broken, "another endpoint has taken its address");
         }
         let peer = &mut self.peers[index as usize];
@@ -114,7 +112,7 @@ impl<S: Sink> Protocol<S> {
             &Tie::Dialing(ep) if theirs.identity < me => adapter.free_ep(ep),
             Tie::Failed(failure) if failure.kind == FailureKind::MessagesLost => return Err(Refusal::MessagesLost),
             Tie::Failed(_) | Tie::Myself => return Err(Refusal::GivenUp),
-            Tie::Dialing(_) | Tie::Accepting(_) | Tie::Open(_) | Tie::Draining(_) => {
+            _ => {
                 // If the peer has lost a connection that looks open from here, using it will show that.
                 peer.signal(adapter, Kind::Credits, None);
                 return Err(Refusal::Duplicate(me));
@@ -141,6 +139,9 @@ impl<S: Sink> Protocol<S> {
             }
             ConnectionEvent::Disconnected if matches!(self.peers[index as usize].tie, Tie::Draining(_)) => {
                 (FailureKind::Closed, "it closed its endpoint".into())
+            }
+            ConnectionEvent::Disconnected if matches!(self.peers[index as usize].tie, Tie::Resting(_)) => {
+                return self.rested(adapter, index);
             }
             ConnectionEvent::Disconnected => (FailureKind::Broken, "it disconnected without a goodbye".into()),
             ConnectionEvent::Broken(status, why) => (FailureKind::Broken, format!("{status}: {why}")),
@@ -170,6 +171,7 @@ impl<S: Sink> Protocol<S> {
         let link = adapter.ep_link(ep);
         (peer.tie, peer.credits, peer.eager_limit, peer.dial_at) =
             (Tie::Open(ep), Credits::FRESH, eager_limit(link), None);
+        (peer.has_rested, peer.idleness) = Default::default();
         if let Some(link) = link {
             peer.link = Some(link);
             let why = || adapter.explain_link(link, peer.name.address.as_ref().map(|address| &address.place().adapter));

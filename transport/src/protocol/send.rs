@@ -10,7 +10,7 @@ use super::wire::{Header, Kind, Offer};
 use super::{Operation, Protocol, Work};
 use crate::limits::{MAX_INJECT, MAX_MESSAGE, PEER_WINDOW};
 use crate::raw::Sink;
-use crate::{Completion, Error, Label, Peer};
+use crate::{Completion, Error, FailureKind, Label, Peer};
 
 /// A message that has been accepted and not yet handed to a connection.
 pub(super) struct Message<C> {
@@ -31,6 +31,7 @@ pub(super) struct Sending<C> {
     /// Whether the link still needs the buffer.
     lent: bool,
     awaits_ack: bool,
+    declined: bool,
 }
 
 impl<C> PeerState<C> {
@@ -201,7 +202,7 @@ impl<S: Sink> Protocol<S> {
         };
         if lent || awaits_ack {
             peer.operations += 1;
-            let sending = Sending { context, number: peer.counts.sent, offered, lent, awaits_ack };
+            let sending = Sending { context, number: peer.counts.sent, offered, lent, awaits_ack, declined: false };
             self.operations.insert(Operation { peer: index, work: Work::Send(sending) });
         } else {
             peer.counts.promised = peer.counts.sent;
@@ -235,13 +236,30 @@ impl<S: Sink> Protocol<S> {
         }
     }
 
+    /// The peer will end an offer's grant without taking the message.
+    #[cold]
+    pub(super) fn declined(&mut self, index: u32, ticket: Option<u32>) -> Result<(), DtoError> {
+        match ticket.and_then(|cookie| self.operations.get_mut(cookie as usize)) {
+            Some(Operation { peer, work: Work::Send(sending) }) if *peer == index && sending.offered => {
+                (sending.awaits_ack, sending.declined) = (false, true);
+                Ok(())
+            }
+            _ => Err(DtoError::BadResponse),
+        }
+    }
+
     fn complete_if_done(&mut self, cookie: usize) {
         if let Operation { peer, work: Work::Send(ref sending) } = self.operations[cookie]
-            && let Sending { context, number, offered, lent: false, awaits_ack: false } = *sending
+            && let Sending { context, number, offered, lent: false, awaits_ack: false, declined } = *sending
         {
             self.operations.remove(cookie);
             let peer = &mut self.peers[peer as usize];
             peer.operations -= 1;
+            if declined {
+                return self
+                    .sink
+                    .sent(context, Err(Error::Peer(peer.failure(FailureKind::Closed, "it is closing its endpoint"))));
+            }
             let counts = if offered { &mut peer.pulls } else { &mut peer.counts };
             counts.promised = counts.promised.max(number);
             self.sink.sent(context, Ok(()));
@@ -257,7 +275,7 @@ impl<C> Message<C> {
 
 #[inline(never)]
 pub(super) fn offer(adapter: &mut Adapter, ep: EpId, head: Head, body: Buffer, cookie: u64) {
-    let mut offer = Offer::new(body.len(), adapter.grant(ep, body, cookie));
+    let mut offer = Offer::new(body.len(), adapter.grant(ep, body, cookie), cookie as u32);
     let bytes = offer.as_mut_bytes();
     // SAFETY: `inject` is done with the bytes when it returns.
     adapter.inject(ep, head, &unsafe { Buffer::new(bytes.as_mut_ptr(), bytes.len()) });

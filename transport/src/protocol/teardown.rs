@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dapl_core::Close;
-use dapl_core::engine::Adapter;
+use dapl_core::engine::{Adapter, Buffer};
 
 use super::credits::Credits;
+use super::inbox::StoredBody;
 use super::peer::Tie;
+use super::wire::Kind;
 use super::{Protocol, Work};
 use crate::raw::{EndpointId, Sink};
 use crate::{Error, FailureKind, PeerFailure};
@@ -19,7 +21,8 @@ impl<S: Sink> Protocol<S> {
         let peer = &self.peers[index as usize];
         let (failure, me) = (peer.failure(kind, cause), &self.endpoints[peer.endpoint].process);
         // A failed call says the same, so only what may otherwise pass unseen is worth a warning.
-        let news = matches!(kind, FailureKind::Broken | FailureKind::MessagesLost) || !peer.backlog.is_empty();
+        let news = matches!(kind, FailureKind::Broken | FailureKind::MessagesLost | FailureKind::Faulty)
+            || !peer.backlog.is_empty();
         if news {
             tracing::warn!("{me}: {failure}")
         } else {
@@ -64,7 +67,7 @@ impl<S: Sink> Protocol<S> {
             adapter.free_ep(ep);
         }
         peer.generation = peer.generation.wrapping_add(1);
-        (peer.credits, peer.dial_at) = (Credits::FRESH, None);
+        (peer.credits, peer.dial_at, peer.has_rested) = (Credits::FRESH, None, false);
         let (endpoint, landing) = (peer.endpoint, peer.landing.take());
 
         let mine = self.operations.iter().filter(|(_, operation)| operation.peer == index).map(|(cookie, _)| cookie);
@@ -91,7 +94,34 @@ impl<S: Sink> Protocol<S> {
         self.fail_receives(id.index as usize, &Error::Closed, |_| true);
         self.cancel_meshes(id.index as usize);
         self.do_chores(adapter);
-        self.peers_of(id).into_iter().filter(|index| !self.drain_peer(adapter, *index as u32)).count() == 0
+        let unfinished = self.peers_of(id).into_iter().filter(|index| !self.drain_peer(adapter, *index as u32)).count();
+        if unfinished > 0 {
+            self.drop_early_messages(adapter, id.index as usize);
+        }
+        unfinished == 0
+    }
+
+    /// No receive will take them now. Their senders may be waiting for that, and this endpoint for those senders.
+    fn drop_early_messages(&mut self, adapter: &mut Adapter, endpoint: usize) {
+        while let Some(mut stored) = self.endpoints[endpoint].inbox.take_any() {
+            let peer = &mut self.peers[stored.arrival.source.index as usize];
+            match &mut stored.body {
+                StoredBody::Short(_) | StoredBody::Copied(_) => {}
+                StoredBody::Offered { generation, ticket, wants_ack, .. }
+                    if *generation == peer.generation && peer.answering_ep().is_some() =>
+                {
+                    *wants_ack = false;
+                    peer.signal(adapter, Kind::Decline, Some(*ticket));
+                }
+                StoredBody::Offered { .. } => continue,
+                StoredBody::Own(_, context) => {
+                    self.sink.sent(*context, Err(Error::Closed));
+                    continue;
+                }
+            }
+            self.consume(endpoint, stored, Buffer::empty(), None);
+        }
+        self.do_chores(adapter);
     }
 
     fn peers_of(&self, id: EndpointId) -> Vec<usize> {
@@ -102,8 +132,7 @@ impl<S: Sink> Protocol<S> {
         let peer = &mut self.peers[index as usize];
         // Only a new connection can tell whether a broken one lost what was reported sent.
         let in_doubt = peer.has_broken() && peer.counts.promised > 0 && peer.name.address.is_some();
-        let quiet =
-            peer.backlog.is_empty() && peer.operations == 0 && peer.landing.is_none() && !peer.has_one_sided_work();
+        let quiet = peer.is_quiet();
         match peer.tie {
             Tie::Open(ep) if quiet => {
                 // It fails only for an endpoint that was never connected.
@@ -111,13 +140,14 @@ impl<S: Sink> Protocol<S> {
                 peer.begin_draining();
             }
             Tie::Open(_) => {
-                peer.credits.waive();
+                peer.credits.overdraw();
                 self.send_backlog(adapter, index);
             }
             Tie::Idle if in_doubt && peer.dial_at.is_none() => self.dial(adapter, index),
-            Tie::Idle | Tie::Dialing(_) | Tie::Accepting(_) => return quiet && !in_doubt,
+            Tie::Idle | Tie::Dialing(_) => return quiet && !in_doubt,
             Tie::Failed(_) | Tie::Myself => return true,
-            Tie::Draining(_) => {}
+            // A peer that has been accepted may be sending already, and is owed a goodbye.
+            Tie::Accepting(_) | Tie::Pausing(_) | Tie::Resting(_) | Tie::Draining(_) => {}
         }
         false
     }

@@ -34,9 +34,13 @@ impl<S: Sink> Protocol<S> {
         let peer = &self.peers[index as usize];
         peer.check_reachable()?;
         if matches!(peer.tie, Tie::Idle) && peer.dial_at.is_none() {
-            let suspect = peer.last_failure.is_some();
-            if suspect { self.dial(adapter, index) } else { self.dial_after(adapter, index, WATCH_AFTER) }
+            let suspect = peer.last_failure.is_some() && !peer.has_rested;
+            if suspect { self.dial(adapter, index) } else { self.dial_to_watch(adapter, index) }
         }
         Ok(())
+    }
+
+    pub(super) fn dial_to_watch(&mut self, adapter: &mut Adapter, index: u32) {
+        self.dial_after(adapter, index, WATCH_AFTER);
     }
 }

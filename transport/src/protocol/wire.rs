@@ -2,7 +2,7 @@
 
 use dapl_core::DtoError;
 use dapl_core::engine::{Grant, Head, Loan};
-use zerocopy::little_endian::U64;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Label;
@@ -17,6 +17,12 @@ pub(super) enum Kind {
     Ack,
     /// Nothing but credits.
     Credits,
+    /// The offer with this ticket will never be received, as the endpoint is closing. A pull of nothing follows.
+    Decline = 5,
+    /// Proposes, or agrees, to close the connection until it is needed again.
+    Rest,
+    /// Refuses that.
+    Stay,
 }
 
 const TAGGED: u64 = 1 << 8;
@@ -58,8 +64,11 @@ impl Header {
 
     #[inline(always)]
     pub fn decode(head @ &[first, ..]: &Head) -> Option<Self> {
+        use Kind::*;
         Some(Self {
-            kind: *[Kind::Eager, Kind::Offer, Kind::Ack, Kind::Credits].get(usize::from(first as u8))?,
+            kind: [Eager, Offer, Ack, Credits, Decline, Rest, Stay]
+                .into_iter()
+                .find(|kind| *kind as u8 == first as u8)?,
             credits: (first >> 16) as u16,
             ticket: (first & HAS_TICKET != 0).then_some((first >> 32) as u32),
             label: Self::label(head),
@@ -73,11 +82,13 @@ impl Header {
 pub(super) struct Offer {
     len: U64,
     grant: [U64; 2],
+    /// Names it in a `Decline`.
+    ticket: U32,
 }
 
 impl Offer {
-    pub fn new(len: usize, grant: Grant) -> Self {
-        Self { len: U64::new(len as u64), grant: grant.map(U64::new) }
+    pub fn new(len: usize, grant: Grant, ticket: u32) -> Self {
+        Self { len: U64::new(len as u64), grant: grant.map(U64::new), ticket: ticket.into() }
     }
 
     pub fn take(body: &Loan<'_>) -> Result<Self, DtoError> {
@@ -88,6 +99,10 @@ impl Offer {
 
     pub fn message_len(&self) -> usize {
         self.len.get() as usize
+    }
+
+    pub fn ticket(&self) -> u32 {
+        self.ticket.get()
     }
 
     pub fn grant(&self) -> Grant {

@@ -16,19 +16,28 @@ use crate::{Error, Settings};
 pub struct Domain<S: Sink> {
     engine: Engine<Protocol<S>>,
     pub(super) close_timeout: Duration,
+    pub(super) connects_all: bool,
 }
 
 impl<S: Sink> Domain<S> {
     /// Opens a domain on the links that `settings` allows.
     pub fn open(settings: &Settings, sink: S) -> Result<Self, Error> {
-        Ok(Self { engine: Engine::open(settings, Protocol::new(sink))?, close_timeout: CLOSE_TIMEOUT })
+        Ok(Self {
+            engine: Engine::open(settings, Protocol::new(sink))?,
+            close_timeout: CLOSE_TIMEOUT,
+            connects_all: settings.connect_all,
+        })
     }
 
     /// Opens a domain on a new host of `network`. Nothing may wait there, so closing does not: to close in good
     /// order, run the network until [`Access::drain`] is done.
     #[cfg(feature = "sim")]
     pub fn simulated(network: &crate::sim::Network, sink: S) -> Self {
-        Self { engine: Engine::simulated(network, Protocol::new(sink)), close_timeout: Duration::ZERO }
+        Self {
+            engine: Engine::simulated(network, Protocol::new(sink)),
+            close_timeout: Duration::ZERO,
+            connects_all: false,
+        }
     }
 
     /// Whether this process is a forked child of the one that opened the domain.

@@ -1,11 +1,39 @@
 //! The operations of a domain that concern connections.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Access, EndpointId, Sink};
+use super::{Access, Domain, EndpointId, Sink};
+use crate::limits::CONNECT_TIMEOUT;
+use crate::protocol::Caller;
 use crate::{Address, Error, Peer, PeerInfo};
 
+impl<S: Sink> Domain<S> {
+    /// Says that the endpoints at `addresses` are members of `endpoint`'s job. Under `HAWSER_CONNECT=all` it inserts
+    /// them and waits, up to [`CONNECT_TIMEOUT`], until [all are connected](Access::connect_all). Otherwise it does
+    /// nothing.
+    pub fn wire_up(&self, endpoint: EndpointId, addresses: &[Address]) -> Result<(), Error> {
+        if !self.connects_all {
+            return Ok(());
+        }
+        let outcome = Arc::default();
+        self.with(|access| {
+            let peers =
+                addresses.iter().map(|address| access.insert(endpoint, address)).collect::<Result<Vec<_>, _>>()?;
+            let caller = Caller::Thread(Arc::clone(&outcome));
+            access.post(|protocol, adapter| protocol.connect_all(adapter, endpoint, &peers, CONNECT_TIMEOUT, caller))
+        })?;
+        self.wait(None, |_| outcome.get().cloned()).unwrap_or(Err(Error::TimedOut))
+    }
+}
+
 impl<S: Sink> Access<'_, S> {
+    /// How many entries the datagram connection manager holds, so that a test can see a leak.
+    #[cfg(feature = "sim")]
+    pub fn ucm_entries(&self) -> usize {
+        self.0.adapter.ucm_entries()
+    }
+
     /// Opens an endpoint at a [well-known](Address::well_known) address, with that address's key. An unspecified IP
     /// address stands for every interface, and port 0 for any free port.
     pub fn open_endpoint_at(&mut self, at: &Address) -> Result<EndpointId, Error> {
@@ -23,7 +51,7 @@ impl<S: Sink> Access<'_, S> {
         timeout: Duration,
         context: S::Context,
     ) -> Result<(), Error> {
-        self.post(|protocol, adapter| protocol.connect_all(adapter, endpoint, peers, timeout, context))
+        self.post(|protocol, adapter| protocol.connect_all(adapter, endpoint, peers, timeout, Caller::Sink(context)))
     }
 
     /// The state of the connection to `peer`, and its counters.

@@ -7,7 +7,7 @@ use std::ffi::{c_int, c_void};
 
 use hawser_transport::raw::{EndpointId, Sink};
 use hawser_transport::{Address, Error};
-pub use peers::{meet_sources, peer};
+pub use peers::{meet_sources, peer, wire_up};
 pub use state::{Endpoint, Side};
 
 use super::error::{Errno, Result, complain, require};
@@ -146,19 +146,22 @@ unsafe extern "C" fn bind(ep: *mut fid, other: *mut fid, flags: u64) -> c_int {
     }
 }
 
-fn enable(access: &mut Access, key: usize) -> Result {
-    let objects = access.sink();
-    objects.endpoints[key].enable()?;
-    let vector = objects.endpoints[key].vector.ok_or(Errno(FI_ENOAV))?;
-    let addresses: Vec<_> = objects.vectors[vector].indices().collect();
-    meet_sources(access, key, &addresses)
+fn enable(domain: &Domain, key: usize) -> Result {
+    let addresses = domain.with(|access| {
+        let objects = access.sink();
+        objects.endpoints[key].enable()?;
+        let vector = objects.endpoints[key].vector.ok_or(Errno(FI_ENOAV))?;
+        let addresses: Vec<_> = objects.vectors[vector].indices().collect();
+        meet_sources(access, key, &addresses).map(|()| addresses)
+    })?;
+    wire_up(domain, key, &addresses)
 }
 
 unsafe extern "C" fn control(ep: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
     // SAFETY: by the caller's contract the argument of both flag commands is a `uint64_t`.
     unsafe {
         if command as u32 == FI_ENABLE {
-            return enter(ep.cast::<fid_ep>(), |ep| ep.domain.with(|access| enable(access, ep.key)));
+            return enter(ep.cast::<fid_ep>(), |ep| enable(&ep.domain, ep.key));
         }
         configure(ep, |endpoint| match command as u32 {
             FI_GETOPSFLAG => {

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use hawser_transport::Peer;
 
 use crate::fabric::error::{Errno, Result};
-use crate::fabric::handle::Access;
+use crate::fabric::handle::{Access, Domain};
 use crate::fabric::name;
 use crate::fabric::sys::*;
 
@@ -87,4 +87,19 @@ pub fn meet_sources(access: &mut Access, key: usize, addresses: &[fi_addr_t]) ->
         return Ok(());
     }
     addresses.iter().try_for_each(|&address| peer(access, key, address).map(drop))
+}
+
+/// Tells the transport that `addresses` are of the job of the endpoint `key`, so that it may connect them at once.
+pub fn wire_up(domain: &Domain, key: usize, addresses: &[fi_addr_t]) -> Result {
+    let job = domain.with(|access| {
+        let objects = access.sink();
+        let endpoint = objects.endpoints.get(key).filter(|endpoint| endpoint.check_enabled().is_ok())?;
+        let known = addresses.iter().filter_map(|&index| objects.vectors[endpoint.vector?].get(index).ok());
+        Some((
+            endpoint.id,
+            known.map(|address| name::with_key(address.clone(), &endpoint.auth_key)).collect::<Vec<_>>(),
+        ))
+    });
+    let Some((id, addresses)) = job else { return Ok(()) };
+    Ok(domain.wire_up(id, &addresses).inspect_err(|error| tracing::error!("HAWSER_CONNECT=all: {error}"))?)
 }

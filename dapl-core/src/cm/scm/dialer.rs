@@ -10,8 +10,8 @@ use crate::{ConnectionEvent, Secret};
 /// Rounds before giving up. They span a quarter of a second, in which a listener that is late may appear.
 const ROUNDS: u32 = 9;
 const MAX_PAUSE: Duration = Duration::from_millis(128);
-/// How long to go on beyond those rounds while failures look passing.
-const PERSISTENCE: Duration = Duration::from_secs(30);
+/// How long to wait for a descriptor.
+const SHORTAGE: Duration = Duration::from_secs(30);
 /// How long a route has to answer in the first round. It doubles twice.
 const PATIENCE: Duration = Duration::from_millis(1500);
 
@@ -20,6 +20,9 @@ pub(crate) struct Dialer {
     signer: Signer,
     private_data: Vec<u8>,
     started: Duration,
+    /// How long to go on beyond the rounds while failures look passing.
+    persistence: Duration,
+    short_since: Option<Duration>,
     /// The consumer's own limit.
     expiry: Option<Duration>,
     round: u32,
@@ -51,12 +54,15 @@ impl Dialer {
         private_data: &[u8],
         now: Duration,
         timeout: Option<Duration>,
+        persistence: Duration,
     ) -> Self {
         Self {
             routes,
             signer: Signer::new(secret, nonce),
             private_data: private_data.to_vec(),
             started: now,
+            persistence,
+            short_since: None,
             expiry: timeout.and_then(|timeout| now.checked_add(timeout)),
             round: 0,
             failures: Vec::new(),
@@ -74,11 +80,16 @@ impl Dialer {
         self.stage_deadline().into_iter().chain(self.expiry).min()
     }
 
+    /// The route that is being tried.
+    pub fn route(&self) -> Route {
+        self.routes[self.failures.len()]
+    }
+
     /// The better routes that failed in this round, and how.
     pub fn setbacks(&self) -> String {
-        let text = |(route, Failure::Absent(why) | Failure::Unusable(why) | Failure::Passing(why)): (_, &Failure)| {
-            format!("{route}: {why}")
-        };
+        use Failure::*;
+        let text =
+            |(route, Absent(why) | Unusable(why) | Passing(why) | Short(why)): (_, &Failure)| format!("{route}: {why}");
         self.routes.iter().zip(&self.failures).map(text).collect::<Vec<_>>().join("; ")
     }
 
@@ -95,12 +106,13 @@ impl Dialer {
                 self.fail(Failure::Passing("no answer; a firewall may drop the packets".into()), now)
             }
             (Input::Connected, &Stage::Connecting { until }) => {
-                let ip = self.routes[self.failures.len()].ip;
+                let ip = self.route().ip;
                 let may_be_a_stranger = !ip.is_loopback() && self.routes.iter().any(|other| other.ip != ip);
                 self.stage = Stage::AwaitingChallenge { until: may_be_a_stranger.then_some(until) };
                 return None;
             }
             (Input::Connected, _) | (_, Stage::Pausing { .. }) => return None,
+            (Input::Failed(Failure::Short(why)), _) => self.await_descriptor(why, now),
             (Input::Failed(failure), _) => self.fail(failure, now),
             (Input::Greeting(greeting), _) => self.hear(greeting).unwrap_or_else(|| {
                 self.fail(Failure::Absent("the listener there lacks this link, or this address's secret".into()), now)
@@ -125,14 +137,24 @@ impl Dialer {
 
     fn dial(&mut self, now: Duration) -> Action {
         self.signer.renew();
-        self.signer.link = self.routes[self.failures.len()].link.bit();
+        self.signer.link = self.route().link.bit();
         self.stage = Stage::Connecting { until: now + PATIENCE * (1 << self.round.min(2)) };
-        Action::Dial(self.routes[self.failures.len()], self.signer.sign(Kind::Hello, &[]))
+        Action::Dial(self.route(), self.signer.sign(Kind::Hello, &[]))
+    }
+
+    fn await_descriptor(&mut self, why: String, now: Duration) -> Action {
+        let waited = now - *self.short_since.get_or_insert(now);
+        if waited >= SHORTAGE {
+            return Action::Fail(ConnectionEvent::Unreachable(why));
+        }
+        self.started = now;
+        self.stage = Stage::Pausing { until: now + (waited / 2).clamp(MAX_PAUSE / 64, MAX_PAUSE) };
+        Action::HangUp
     }
 
     fn fail(&mut self, failure: Failure, now: Duration) -> Action {
         // A crowded listener on this host is no reason to take a slower link to it.
-        let crowded = matches!(failure, Failure::Passing(_)) && self.routes[self.failures.len()].ip.is_loopback();
+        let crowded = matches!(failure, Failure::Passing(_)) && self.route().ip.is_loopback();
         self.failures.push(failure);
         if self.failures.len() < self.routes.len() && !(crowded && self.round < ROUNDS) {
             return self.dial(now);
@@ -142,7 +164,7 @@ impl Dialer {
         let absent = any(|failure| matches!(failure, Failure::Absent(_)));
         let hopeful = any(|failure| matches!(failure, Failure::Passing(_)));
         let exhausted = self.round >= ROUNDS;
-        if if hopeful { self.round >= 3 && now - self.started >= PERSISTENCE } else { exhausted } {
+        if if hopeful { self.round >= 3 && now - self.started >= self.persistence } else { exhausted } {
             let event = if absent { ConnectionEvent::NonPeerRejected } else { ConnectionEvent::Unreachable };
             return Action::Fail(event(self.setbacks()));
         }

@@ -45,6 +45,8 @@ pub(crate) enum Failure {
     Unusable(String),
     /// It was lost or crowded out, and another try may work.
     Passing(String),
+    /// This process is short of descriptors, and would be on any other route.
+    Short(String),
 }
 
 /// What the adapter must do for a handshake.

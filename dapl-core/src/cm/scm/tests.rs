@@ -13,8 +13,8 @@ fn secret(byte: u8) -> Option<Secret> {
 }
 
 fn dialer(key: u8) -> (Dialer, Greeting) {
-    let route = Route { link: LinkKind::Tcp, ip: Ipv4Addr::LOCALHOST.into() };
-    let mut dialer = Dialer::new(vec![route], secret(key), [1; 16], b"ask", START, None);
+    let route = Route { link: LinkKind::Tcp, ip: Ipv4Addr::LOCALHOST.into(), folder: None };
+    let mut dialer = Dialer::new(vec![route], secret(key), [1; 16], b"ask", START, None, Duration::from_secs(30));
     let Some(Action::Dial(_, hello)) = dialer.handle(Input::Timer, START) else { panic!("it dials at once") };
     assert!(dialer.handle(Input::Connected, START).is_none());
     (dialer, hello)
@@ -70,6 +70,21 @@ fn an_absent_listener_is_reported_well_within_a_second() {
         assert!(matches!(dialer.handle(Input::Timer, now), Some(Action::Dial(..))));
     }
     assert_eq!(now, Duration::from_millis(255));
+}
+
+#[test]
+fn a_shortage_is_waited_out_on_the_same_route_and_then_named() {
+    let (mut dialer, _) = dialer(7);
+    let mut now = START;
+    let end = loop {
+        match dialer.handle(Input::Failed(Failure::Short("raise the limit".into())), now) {
+            Some(Action::HangUp) => now = dialer.deadline().unwrap(),
+            end => break end,
+        }
+        assert!(matches!(dialer.handle(Input::Timer, now), Some(Action::Dial(..))));
+    };
+    assert!(matches!(end, Some(Action::Fail(ConnectionEvent::Unreachable(why))) if why.contains("raise the limit")));
+    assert_eq!(now.as_secs(), 30);
 }
 
 #[test]

@@ -133,7 +133,7 @@ impl Handler for Provider {
                 self.end_transfer(adapter, key(context), cookie, status)
             }
             engine::Event::Device(event) => self.dispatchers.broadcast(&event),
-            engine::Event::Draining { .. } | engine::Event::Timer => {}
+            engine::Event::Draining { .. } | engine::Event::Timer | engine::Event::Shortage => {}
         }
     }
 

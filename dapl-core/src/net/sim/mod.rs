@@ -47,6 +47,18 @@ impl Network {
         self
     }
 
+    /// Gives each node descriptors for only so many streams.
+    #[must_use]
+    pub fn with_descriptors(self, count: usize) -> Self {
+        self.world().descriptors = count;
+        self
+    }
+
+    /// How many datagrams the nodes have sent.
+    pub fn datagrams_sent(&self) -> u64 {
+        self.world().datagrams_sent
+    }
+
     /// Decides what becomes of the next datagrams that the node at `address` sends.
     pub fn script_datagrams(&self, address: &IaAddress, fates: impl IntoIterator<Item = Fate>) {
         self.world().datagrams_of(host_of(address)).fates = fates.into_iter().collect();

@@ -11,7 +11,7 @@ use super::{Mailbox, Network};
 use crate::address::Route;
 use crate::link::PairDetails;
 use crate::net::fork::Private;
-use crate::net::{Interest, Ready, Token};
+use crate::net::{Interest, Purpose, Ready, Token};
 use crate::{Error, IaAddress, LinkKind, Secret};
 
 pub(crate) struct Node {
@@ -42,6 +42,10 @@ impl Node {
 
     pub fn secret(&self) -> Result<Secret, Error> {
         Ok(Secret::from_bytes(self.network.world().random.u128(..).to_le_bytes()))
+    }
+
+    pub fn check_room(&self, purpose: Purpose) -> io::Result<()> {
+        self.network.world().check_room(self.ip, purpose)
     }
 
     pub fn dial(&self, route: Route, qualifier: u16) -> io::Result<Socket> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::datagram::Queues;
 use super::{Datagrams, Fate, Faults};
-use crate::net::{Interest, Ready, Token};
+use crate::net::{Interest, Purpose, Ready, Token};
 
 pub type SocketId = u64;
 
@@ -24,6 +24,8 @@ pub struct World {
     pub doomed_connects: u32,
     /// Present if new nodes use `ucm`.
     pub datagrams: Option<Datagrams>,
+    pub datagrams_sent: u64,
+    pub descriptors: usize,
     faults: Faults,
     serial: u64,
     hosts: BTreeMap<IpAddr, Host>,
@@ -44,6 +46,8 @@ struct Host {
     listeners: BTreeMap<u16, SocketId>,
     /// Sockets that may be ready.
     stirred: BTreeSet<SocketId>,
+    /// Its sockets, those that wait to be accepted included.
+    sockets: usize,
     datagrams: Queues,
     silent: bool,
 }
@@ -76,6 +80,8 @@ impl World {
             random: fastrand::Rng::with_seed(seed),
             doomed_connects: 0,
             datagrams: None,
+            datagrams_sent: 0,
+            descriptors: usize::MAX,
             faults,
             serial: 0,
             hosts: BTreeMap::new(),
@@ -155,6 +161,13 @@ impl World {
         Ok((id, port))
     }
 
+    pub fn check_room(&self, ip: IpAddr, purpose: Purpose) -> io::Result<()> {
+        let host = &self.hosts[&ip];
+        let waiting: usize = host.listeners.values().map(|id| 1 + self.sockets[id].backlog.len()).sum();
+        let has_room = host.sockets - waiting + purpose as usize <= self.descriptors;
+        if has_room { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EMFILE)) }
+    }
+
     pub fn dial(&mut self, from: IpAddr, to: IpAddr, port: u16) -> SocketId {
         let id = self.open(from, None);
         let doomed = self.doomed_connects > 0 || self.random.f64() < self.faults.connect_failure_rate;
@@ -187,6 +200,7 @@ impl World {
 
     pub fn send_datagram(&mut self, from: IpAddr, to: IpAddr, datagram: Vec<u8>) -> io::Result<()> {
         let Datagrams { loss_rate, duplication_rate, max_delay, .. } = self.datagrams.unwrap_or_default();
+        self.datagrams_sent += 1;
         let Host { datagrams: queues, silent, .. } = self.host(from);
         let copies = match queues.fates.pop_front() {
             Some(Fate::Refused) => return Err(ErrorKind::NetworkDown.into()),
@@ -282,6 +296,7 @@ impl World {
     pub fn close(&mut self, id: SocketId) {
         self.finish(id);
         if let Some(socket) = self.sockets.remove(&id) {
+            self.host(socket.ip).sockets -= 1;
             self.host(socket.ip).listeners.retain(|_, listener| *listener != id);
             socket.backlog.into_iter().for_each(|waiting| self.close(waiting));
         }
@@ -289,6 +304,7 @@ impl World {
 
     fn open(&mut self, ip: IpAddr, peer: Option<SocketId>) -> SocketId {
         self.serial += 1;
+        self.host(ip).sockets += 1;
         let (backlog, inbox) = Default::default();
         let socket =
             Socket { ip, pair: false, watch: None, backlog, peer, inbox, unread: 0, last_arrival: self.now, end: None };

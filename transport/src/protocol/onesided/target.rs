@@ -223,7 +223,7 @@ impl<S: Sink> Protocol<S> {
     #[inline(always)]
     pub(in crate::protocol) fn send_answer(&mut self, adapter: &mut Adapter, index: u32, mut answer: Answer) {
         let peer = &self.peers[index as usize];
-        let Some(ep) = peer.open_ep() else { return };
+        let Some(ep) = peer.answering_ep() else { return };
         let (reply, bytes): (_, &mut [u8]) = match answer {
             Answer::Done(count) => (Reply::Done(count), &mut []),
             Answer::Refused(kind) => (Reply::Refused(kind), &mut []),
