@@ -3,12 +3,12 @@
 //! A cell holds a frame's lead and head, then either 32 bytes of body or the place of a part of it in the sender's
 //! pool. A long body takes many cells, so the receiver copies one part out while the sender copies the next in.
 
-use std::io;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::{io, mem};
 
 use super::pool::{BLOCK, Hub, Pool, ReaderId};
 use super::prefetch;
@@ -139,6 +139,8 @@ pub(crate) struct ShmPipe {
     reader: ReaderId,
     /// The peer may read the pool until it has consumed this many cells.
     leased_until: u64,
+    /// How many cells had arrived when a long body last left.
+    taken_at_last_body: u64,
     /// Whether anything has arrived since this was last cleared.
     pub heard: bool,
     socket: Socket,
@@ -150,7 +152,17 @@ impl ShmPipe {
         let Memory { outlet, peer_hub } = memory;
         let (peer_hub, reader) = (peer_hub?, pool.add_reader(outlet.clone()));
         let (producer, consumer) = (Producer::START, Cursor::START);
-        Some(Self { outlet, producer, consumer, peer_hub, reader, leased_until: 0, heard: true, socket })
+        Some(Self {
+            outlet,
+            producer,
+            consumer,
+            peer_hub,
+            reader,
+            leased_until: 0,
+            taken_at_last_body: 0,
+            heard: true,
+            socket,
+        })
     }
 
     #[inline(always)]
@@ -198,7 +210,11 @@ impl ShmPipe {
             }
             progress.begun = true;
         }
-        pool.iter().for_each(|pool| pool.prepare_for(body.len()));
+        if let Some(pool) = pool {
+            let is_conversation =
+                mem::replace(&mut self.taken_at_last_body, self.consumer.count()) != self.consumer.count();
+            if is_conversation { pool.prepare_apart_for(body.len()) } else { pool.prepare_for(body.len()) }
+        }
         true
     }
 

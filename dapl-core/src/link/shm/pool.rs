@@ -26,6 +26,9 @@ const USES_PER_GROWTH: usize = 8;
 const LINE: usize = 64;
 /// How much of a body is prefetched. Further on, the processor's own prefetcher has caught up.
 const PREFETCH: usize = 1024;
+const PREFETCH_AT_LEISURE: usize = 16 << 10;
+/// How far a prefetcher runs past the end of what was read.
+const GAP: usize = 2048;
 
 #[repr(C)]
 pub(super) struct Hub {
@@ -139,7 +142,23 @@ impl Pool {
     /// Takes the lines for the next body from whichever core has them, guessing that it is as long as the last.
     #[inline]
     pub(super) fn prepare_for(&self, len: usize) {
-        let lines = (self.filled..BLOCK.min(self.filled + len.min(PREFETCH))).step_by(LINE);
+        self.claim_lines(len.min(PREFETCH));
+    }
+
+    /// As [`prepare_for`](Self::prepare_for), in a conversation: there is time until the answer comes, and meanwhile
+    /// the reader's prefetcher runs past the end of this body. It would take back the lines of one that lay there.
+    #[inline]
+    pub(super) fn prepare_apart_for(&mut self, len: usize) {
+        let len = len.min(PREFETCH_AT_LEISURE);
+        self.filled += GAP;
+        if self.filled + len <= BLOCK || self.turn().is_some() {
+            self.claim_lines(len);
+        }
+    }
+
+    #[inline]
+    fn claim_lines(&self, len: usize) {
+        let lines = (self.filled..BLOCK.min(self.filled + len)).step_by(LINE);
         lines.for_each(|line| prefetch::to_write(self.hub.at(self.current.offset + line)));
     }
 

@@ -57,6 +57,11 @@ impl<const N: usize> Cursor<N> {
     pub const START: Self = Self { count: 0, index: 0, lap: 1 };
 
     #[inline]
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    #[inline]
     pub fn advance(&mut self) {
         self.count += 1;
         self.index += 1;
