@@ -186,6 +186,11 @@ impl IaAddress {
         parse().ok_or_else(|| Error::InvalidParameter(format!("these {} bytes are no adapter's address", bytes.len())))
     }
 
+    /// Its host, if it offers shm. Adapters with the same one can share a segment.
+    pub fn sharing_host(&self) -> Option<u64> {
+        (self.offers(LinkKind::Shm) && self.host != UNKNOWN_HOST).then_some(self.host)
+    }
+
     fn offers(&self, link: LinkKind) -> bool {
         self.links & link.bit() != 0
     }

@@ -307,7 +307,7 @@ impl<'a> From<&'a [u8]> for Span<'a> {
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`], but either pointer may be null if `len` is 0.
 #[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: each arm touches only the first `len` bytes of both.
     unsafe {
         let ends = |width| {

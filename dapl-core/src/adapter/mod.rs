@@ -11,6 +11,7 @@ mod listen;
 mod manager;
 mod pass;
 mod rings;
+mod sharing;
 mod silence;
 mod sockets;
 mod transfer;

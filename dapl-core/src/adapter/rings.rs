@@ -63,7 +63,7 @@ fn group(ep: EpId) -> usize {
 }
 
 #[inline(always)]
-fn pipe(endpoint: Option<&mut Endpoint>) -> Option<&mut ShmPipe> {
+pub(super) fn pipe(endpoint: Option<&mut Endpoint>) -> Option<&mut ShmPipe> {
     endpoint?.connection()?.pair.shm()
 }
 
@@ -197,7 +197,7 @@ impl Adapter {
                 self.park(now, |pipe| !std::mem::take(&mut pipe.heard));
             }
             if let Some(pool) = &mut self.commons.pool {
-                self.rings.lingering.retain(|pipe| !pipe.is_spent(pool));
+                self.rings.lingering.retain_mut(|pipe| !pipe.is_spent(pool));
             }
         }
     }

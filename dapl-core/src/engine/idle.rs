@@ -31,6 +31,15 @@ pub(super) fn is_time_to_yield(worked: bool) -> bool {
     })
 }
 
+/// For a thread that polls something other than an engine: counts a few empty polls, the `first` of a wait or not, and
+/// gives the core away if it is time.
+#[inline]
+pub fn relax(first: bool) {
+    if is_time_to_yield(first) {
+        yield_core();
+    }
+}
+
 pub(super) fn yield_core() {
     std::thread::yield_now();
     IDLENESS.with(|Idleness { polls, limit, switches }| {

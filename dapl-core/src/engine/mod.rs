@@ -23,10 +23,12 @@ pub use bell::Bell;
 use crossbeam_utils::sync::Parker;
 pub use handler::{Event, Handler};
 use helper::Signals;
+pub use idle::relax;
 pub use state::State;
 
 pub use crate::adapter::{Adapter, CrId, EpId, Grant, MAX_UNPROVEN, PspId, Sent, Target};
 pub use crate::buffer::Buffer;
+pub use crate::link::shm::{Chime, SegmentFile, SharedSegment};
 pub use crate::link::soft::Loan;
 pub use crate::link::{Head, WHOLE_BODY};
 use crate::net::fork::Generation;
@@ -136,18 +138,30 @@ impl<H: Handler> Engine<H> {
             if deadline.is_some_and(|deadline| deadline <= now) {
                 return None;
             }
-            // A task that the helper has woken may wait on the helper's own thread, and then nobody would cover.
-            if now - *idle_since.get_or_insert(now) >= SPIN && !self.runs_on_helper() {
-                let mut state = self.lock();
-                if let found @ Some(_) = ready(&mut state) {
-                    return found;
-                }
-                let parker = Parker::new();
-                state.add_sleeper(parker.unparker().clone());
-                drop(state);
-                deadline.map_or_else(|| parker.park(), |deadline| parker.park_deadline(deadline));
+            if now - *idle_since.get_or_insert(now) >= SPIN
+                && let found @ Some(_) = self.sleep(deadline.map(|deadline| deadline - now), &mut ready)
+            {
+                return found;
             }
         }
+    }
+
+    /// Asks `ready`, and if it has nothing, sleeps until something happens or for `limit`. The helper makes the passes.
+    pub fn sleep<T>(&self, limit: Option<Duration>, ready: impl FnOnce(&mut State<H>) -> Option<T>) -> Option<T> {
+        let mut state = self.lock();
+        // A task that the helper has woken may wait on the helper's own thread, and then nobody would cover.
+        if self.runs_on_helper() {
+            state.progress();
+            return ready(&mut state);
+        }
+        let found = ready(&mut state);
+        if found.is_none() {
+            let parker = Parker::new();
+            state.add_sleeper(parker.unparker().clone());
+            drop(state);
+            limit.map_or_else(|| parker.park(), |limit| parker.park_timeout(limit));
+        }
+        found
     }
 
     fn runs_on_helper(&self) -> bool {

@@ -8,6 +8,8 @@ mod pool;
 mod prefetch;
 mod ring;
 mod segment;
+mod shared;
 
 pub(crate) use pipe::{Lookout, Memory, ShmPipe};
 pub(crate) use pool::Pool;
+pub use shared::{Chime, SegmentFile, SharedSegment};

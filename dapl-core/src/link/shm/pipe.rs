@@ -3,7 +3,8 @@
 //! A cell holds a frame's lead and head, then either 32 bytes of body or the place of a part of it in the sender's
 //! pool. A long body takes many cells, so the receiver copies one part out while the sender copies the next in.
 
-use std::os::fd::OwnedFd;
+use std::io::IoSlice;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -144,6 +145,8 @@ pub(crate) struct ShmPipe {
     /// Whether anything has arrived since this was last cleared.
     pub heard: bool,
     socket: Socket,
+    /// Shared segments that the peer has passed, and that nobody has asked for yet.
+    passed: Vec<Private<OwnedFd>>,
 }
 
 impl ShmPipe {
@@ -162,6 +165,7 @@ impl ShmPipe {
             taken_at_last_body: 0,
             heard: true,
             socket,
+            passed: Vec::new(),
         })
     }
 
@@ -311,8 +315,23 @@ impl ShmPipe {
         Err(End::vanished())
     }
 
-    fn peer_has_closed(&self) -> bool {
-        self.socket.read(&mut [0; 256]).map_or_else(|error| !is_transient(&error), |len| len == 0)
+    fn peer_has_closed(&mut self) -> bool {
+        self.read_socket().map_or_else(|error| !is_transient(&error), |len| len == 0)
+    }
+
+    fn read_socket(&mut self) -> io::Result<usize> {
+        self.socket.read_with(&mut [0; 256], &mut self.passed)
+    }
+
+    /// Passes a descriptor, on a byte that the peer takes for a wake-up.
+    pub fn pass(&self, file: BorrowedFd<'_>) -> io::Result<()> {
+        self.socket.write_with(&[IoSlice::new(&[0])], &[file]).map(drop)
+    }
+
+    /// The passed descriptor that `is_it`.
+    pub fn take_passed(&mut self, is_it: impl FnMut(&Private<OwnedFd>) -> bool) -> Option<Private<OwnedFd>> {
+        while self.read_socket().is_ok_and(|len| len > 0) {}
+        self.passed.iter().position(is_it).map(|index| self.passed.swap_remove(index))
     }
 
     /// Asks to be summoned by `bit` when something arrives, or with 0, no longer.
@@ -333,7 +352,7 @@ impl ShmPipe {
     }
 
     /// Whether the peer can no longer copy from the pool, in which case its leases end.
-    pub fn is_spent(&self, pool: &mut Pool) -> bool {
+    pub fn is_spent(&mut self, pool: &mut Pool) -> bool {
         let spent = self.outlet.consumed() >= self.leased_until || self.peer_has_closed();
         if spent {
             pool.remove_reader(self.reader);

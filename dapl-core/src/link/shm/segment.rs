@@ -25,27 +25,32 @@ pub(super) struct Segment<T> {
 impl<T: Shared> Segment<T> {
     /// Zeroed memory, and the descriptor to pass to a peer.
     pub fn create() -> io::Result<(Self, Private<OwnedFd>)> {
-        let file = Private::open(|| fs::memfd_create("hawser", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
-        fs::ftruncate(&file, size_of::<T>() as u64)?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok((Self::map(&file)?, file))
+        let file = create(size_of::<T>())?;
+        Ok((Self::attach(&file)?, file))
     }
 
-    /// Maps a peer's memory. It must be unable to shrink, which would turn an access into `SIGBUS`.
+    /// Maps a peer's memory.
     pub fn attach(file: &Private<OwnedFd>) -> io::Result<Self> {
-        if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) || fs::fstat(file)?.st_size != size_of::<T>() as i64
-        {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "the peer's memory is unsealed or of another size"));
-        }
-        Self::map(file)
+        Ok(Self { map: attach(file, size_of::<T>())?, layout: PhantomData })
     }
+}
 
-    fn map(file: &Private<OwnedFd>) -> io::Result<Self> {
-        let map = MmapOptions::new().len(size_of::<T>()).map_raw(file.as_raw_fd())?;
-        // Without it a forked child only keeps the memory alive for longer.
-        let _ = map.advise(Advice::DontFork);
-        Ok(Self { map, layout: PhantomData })
+pub(super) fn create(len: usize) -> io::Result<Private<OwnedFd>> {
+    let file = Private::open(|| fs::memfd_create("hawser", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// The memory must be unable to shrink, which would turn an access into `SIGBUS`.
+pub(super) fn attach(file: &Private<OwnedFd>, len: usize) -> io::Result<MmapRaw> {
+    if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) || fs::fstat(file)?.st_size != len as i64 {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "the peer's memory is unsealed or of another size"));
     }
+    let map = MmapOptions::new().len(len).map_raw(file.as_raw_fd())?;
+    // Without it a forked child only keeps the memory alive for longer.
+    let _ = map.advise(Advice::DontFork);
+    Ok(map)
 }
 
 impl<T: Shared> Deref for Segment<T> {
