@@ -8,6 +8,7 @@ mod harness;
 
 mod atomics;
 mod closing;
+mod collectives;
 mod completion;
 mod costs;
 mod death;

@@ -14,6 +14,9 @@ pub enum Error {
     /// Of the peers that were to be connected at once, these were not.
     #[error("{}", describe_unconnected(.0))]
     Unconnected(Arc<[Arc<PeerFailure>]>),
+    /// A member has made the group fail.
+    #[error(transparent)]
+    Member(Arc<MemberFailure>),
     /// The message was longer than the buffer, which holds its start.
     #[error("a message of {message_len} bytes was cut to fit a buffer of {buffer_len}")]
     Truncated {
@@ -115,6 +118,43 @@ impl FailureKind {
             Self::Broken => "lost its connection",
             Self::Closed => "has left",
             Self::MessagesLost | Self::Faulty => "is given up",
+        }
+    }
+}
+
+/// Which member made a group fail, and how. The others can make a new group without it.
+#[derive(Debug, thiserror::Error)]
+#[error("member {member} of the group, peer {name}, {}: {cause}", kind.predicate())]
+#[non_exhaustive]
+pub struct MemberFailure {
+    /// Its rank in the group.
+    pub member: usize,
+    /// The member, as a peer.
+    pub peer: Peer,
+    /// What it did.
+    pub kind: MemberFailureKind,
+    pub(crate) name: String,
+    pub(crate) cause: String,
+}
+
+/// The ways in which a member makes a group fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemberFailureKind {
+    /// It died, closed its endpoint or lost a connection while a call needed it.
+    Lost,
+    /// It gave a call up at its deadline.
+    TimedOut,
+    /// Its call does not match another member's. Either may be the wrong one.
+    Mismatch,
+}
+
+impl MemberFailureKind {
+    fn predicate(self) -> &'static str {
+        match self {
+            Self::Lost => "is lost",
+            Self::TimedOut => "gave up",
+            Self::Mismatch => "made a different call",
         }
     }
 }

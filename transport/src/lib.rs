@@ -5,6 +5,7 @@
 mod address;
 mod api;
 mod atomic;
+mod collective;
 mod datatype;
 mod error;
 pub mod limits;
@@ -18,13 +19,14 @@ mod remote;
 
 pub use address::Address;
 pub use api::{Atomic, Claimed, Endpoint, MultiRecv, Notice, Region, Request, SendBuffer};
+pub use api::{Buffers, Collective, Element, Group, GroupRequest, Number, Operator, Parts};
 pub use atomic::AtomicOp;
 #[cfg(feature = "sim")]
 pub use dapl_core::sim;
 pub use dapl_core::{LinkKind, Manager, Rights, SettingInfo, Settings, SettingsError, probe_registration_cache};
 pub use dapl_core::{PciAddress, RdmaDevice};
 pub use datatype::Datatype;
-pub use error::{Error, FailureKind, PeerFailure};
+pub use error::{Error, FailureKind, MemberFailure, MemberFailureKind, PeerFailure};
 pub use message::{Completion, Label, Peer, Selector, Status};
 pub use peer_info::{PeerInfo, PeerState, Traffic};
 pub use reduce::Reduction;

@@ -2,7 +2,10 @@
 
 use std::{hint, mem, process, thread};
 
-use hawser_transport::{Atomic, AtomicOp, Completion, Datatype, Endpoint, Peer, Place, RegionOptions, Request};
+use hawser_transport::{
+    Address, Atomic, AtomicOp, Collective, Completion, Datatype, Endpoint, Operator, Peer, Place, Reduction,
+    RegionOptions, Request,
+};
 
 use super::payload;
 
@@ -31,6 +34,8 @@ pub enum Role {
     BurstThenExit,
     /// Connects, forks a child that lingers, and sends its process id.
     Fork,
+    /// Receives the addresses of a group's members, and sums bytes with them until that fails.
+    Member,
     /// Offers `len` bytes at `EXPOSED`, and then only computes.
     ExposeThenSpin,
     /// Adds to the counter at `EXPOSED` `len` times, and sends what it fetched.
@@ -62,6 +67,7 @@ impl Role {
             Self::BurstThenCompute,
             Self::BurstThenExit,
             Self::Fork,
+            Self::Member,
             Self::ExposeThenSpin,
             Self::Add,
         ];
@@ -93,6 +99,14 @@ impl Role {
                 burst();
                 endpoint.close().unwrap();
                 process::exit(0);
+            }
+            Self::Member => {
+                let mut addresses = vec![0; 1 << 12];
+                let status = endpoint.recv(tags::DATA, &mut addresses).unwrap();
+                let insert = |bytes| endpoint.insert(&Address::from_bytes(bytes).unwrap()).unwrap();
+                let members: Vec<_> = addresses[..status.len].chunks(Address::LEN).map(insert).collect();
+                let (mut group, sum) = (endpoint.group(&members, 0).unwrap(), Operator::new(Reduction::Sum).unwrap());
+                while group.run(Collective::Allreduce(&sum), (&vec![1; len][..], &mut buffer[..])).is_ok() {}
             }
             Self::Fork => {
                 endpoint.send_until(test, tags::GREETING, &[], Completion::Delivered).unwrap();

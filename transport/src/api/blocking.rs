@@ -147,7 +147,7 @@ impl Endpoint {
 }
 
 /// A panic, say in a log subscriber, would end the borrow of memory that a peer may still be writing.
-struct AbortOnUnwind;
+pub(super) struct AbortOnUnwind;
 
 impl Drop for AbortOnUnwind {
     fn drop(&mut self) {

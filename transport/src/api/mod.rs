@@ -2,7 +2,10 @@
 
 mod blocking;
 mod claimed;
+mod collective;
+mod element;
 mod endpoint;
+mod group;
 mod multi_recv;
 mod one_sided;
 mod operation;
@@ -12,7 +15,10 @@ mod request;
 mod slots;
 
 pub use claimed::Claimed;
+pub use collective::{Buffers, Collective, Parts};
+pub use element::{Element, Number, Operator};
 pub use endpoint::Endpoint;
+pub use group::{Group, GroupRequest};
 pub use multi_recv::MultiRecv;
 pub use one_sided::Atomic;
 pub use region::{Notice, Region};

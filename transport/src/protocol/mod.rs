@@ -3,6 +3,7 @@
 //! A short message goes *eagerly*, against credits. A long one is *offered*, and its receiver pulls it under a grant.
 
 mod arrival;
+mod collective;
 mod credits;
 mod endpoint;
 mod inbox;
@@ -36,6 +37,7 @@ use send::Sending;
 use slab::Slab;
 use wire::{Header, Kind};
 
+use crate::collective::roster::Verdict;
 use crate::raw::{EndpointId, Sink};
 use crate::{Error, Peer};
 
@@ -43,6 +45,7 @@ use crate::{Error, Peer};
 pub(crate) struct Protocol<S: Sink> {
     pub sink: S,
     pub one_sided: OneSided,
+    collectives: collective::Collectives<S::Context>,
     endpoints: Slab<Endpoint<S::Context>>,
     /// A peer's index is the context of its connection.
     peers: Slab<PeerState<S::Context>>,
@@ -69,6 +72,8 @@ struct Operation<C> {
 enum Work<C> {
     Send(Sending<C>),
     OneSided(Transfer<C>),
+    /// An offer or a pull for this run of a collective. With none, the piece is being discarded.
+    Piece(Option<usize>),
     /// With no delivery, the message is being discarded.
     Pull {
         delivery: Option<Delivery<C>>,
@@ -83,6 +88,8 @@ enum Chore {
     WatchForStalls,
     Rest { peer: u32 },
     Stay { peer: u32 },
+    Collectives,
+    Verdict { group: (u32, u64), verdict: Verdict },
     Answer { peer: u32, answer: Answer },
     Ack { peer: u32, ticket: u32 },
     Pull { peer: u32, into: Buffer, grant: Grant, cookie: u64 },
@@ -94,6 +101,7 @@ impl<S: Sink> Protocol<S> {
         Self {
             sink,
             one_sided: OneSided::default(),
+            collectives: Default::default(),
             endpoints,
             peers,
             operations,
@@ -144,6 +152,8 @@ impl<S: Sink> Protocol<S> {
             Chore::Backlog { peer } => self.send_backlog(adapter, peer),
             Chore::Rest { peer } => self.asked_to_rest(adapter, peer),
             Chore::Stay { peer } => self.asked_to_stay(adapter, peer),
+            Chore::Collectives => self.advance_due_runs(adapter),
+            Chore::Verdict { group, verdict } => self.hear_verdict(adapter, group, verdict),
             Chore::WatchForStalls => self.watch_for_stalls(adapter),
         }
     }
@@ -152,6 +162,9 @@ impl<S: Sink> Protocol<S> {
     fn sort_arrival(&mut self, context: u64, head: Head, body: &mut Loan<'_>) -> Result<(), DtoError> {
         if Self::is_one_sided(&head) {
             return self.one_sided_arrived(context as u32, &head, body);
+        }
+        if Self::is_collective(&head) {
+            return self.collective_arrived(context as u32, head, body);
         }
         let (peer, header) = (context as u32, Header::decode(&head).ok_or(DtoError::BadResponse)?);
         let state = &mut self.peers[peer as usize];
@@ -179,6 +192,7 @@ impl<S: Sink> Protocol<S> {
         match self.operations.get_mut(cookie).map(|operation| &mut operation.work) {
             Some(Work::Send(_)) => self.send_left(cookie),
             Some(Work::OneSided(_)) => self.transferred(cookie),
+            Some(Work::Piece(_)) => self.piece_moved(cookie),
             Some(Work::Pull { .. }) => self.pulled(cookie),
             None => {}
         }
@@ -192,7 +206,9 @@ impl<S: Sink> Handler for Protocol<S> {
     }
 
     fn landed(&mut self, context: u64, buffer: Buffer) {
-        if let Some(buffer) = self.one_sided_landed(context as u32, buffer) {
+        if let Some(buffer) = self.one_sided_landed(context as u32, buffer)
+            && let Some(buffer) = self.piece_landed(context as u32, buffer)
+        {
             self.eager_landed(context as u32, buffer);
         }
     }
@@ -209,6 +225,7 @@ impl<S: Sink> Handler for Protocol<S> {
             Event::Timer => {
                 self.dial_due_peers(adapter);
                 self.relieve_stalls(adapter);
+                self.expire_runs(adapter);
             }
             // An operation that fails ends its connection, and is failed with that event's cause.
             _ => {}

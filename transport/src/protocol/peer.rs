@@ -14,7 +14,7 @@ use super::introduction::{Introduction, Tally};
 use super::recycling::Idleness;
 use super::well_known::Lodging;
 use super::wire::{Header, Kind};
-use super::{Message, onesided};
+use super::{Message, collective, onesided};
 use crate::address::Identity;
 use crate::{Address, Error, FailureKind, Label, LinkKind, Peer, PeerFailure};
 
@@ -42,6 +42,7 @@ pub(super) struct PeerState<C> {
     pub operations: usize,
     pub landing: Option<Landing<C>>,
     pub one_sided: Option<Box<onesided::Traffic<C>>>,
+    pub pieces: Option<Box<collective::Channel>>,
     /// Counts connections, since an offer dies with the one it came on.
     pub generation: u32,
     pub dial_at: Option<Duration>,
@@ -146,6 +147,7 @@ impl<C> PeerState<C> {
             operations: 0,
             landing: None,
             one_sided: None,
+            pieces: None,
             generation: 0,
             dial_at: None,
             watchers: 0,
@@ -180,7 +182,11 @@ impl<C> PeerState<C> {
 
     /// Whether nothing here needs a connection to it.
     pub fn is_quiet(&self) -> bool {
-        self.backlog.is_empty() && self.operations == 0 && self.landing.is_none() && !self.has_one_sided_work()
+        self.backlog.is_empty()
+            && self.operations == 0
+            && self.landing.is_none()
+            && !self.has_one_sided_work()
+            && self.pieces.as_ref().is_none_or(|pieces| pieces.is_quiet())
     }
 
     /// As `open_ep`, for work that would rather wait than fail: the news of a connection's end may still be on its way.

@@ -64,7 +64,9 @@ impl<S: Sink> Protocol<S> {
     fn is_awaited(&self, index: u32) -> bool {
         let peer = &self.peers[index as usize];
         let mut receives = self.endpoints[peer.endpoint].inbox.receives();
-        peer.watchers > 0 || receives.any(|(_, pattern, _)| pattern.source == Some(index))
+        peer.watchers > 0
+            || self.awaits_piece_from(index)
+            || receives.any(|(_, pattern, _)| pattern.source == Some(index))
     }
 
     #[cold]

@@ -153,6 +153,7 @@ impl<S: Sink> Protocol<S> {
 
     pub(super) fn send_backlog(&mut self, adapter: &mut Adapter, index: u32) {
         self.release_held(adapter, index);
+        self.release_pieces(adapter, index);
         while let peer = &mut self.peers[index as usize]
             && let Some(ep) = peer.usable_ep(adapter).filter(|_| peer.credits.can_spend())
             && let Some(message) = peer.backlog.pop_front()

@@ -75,7 +75,8 @@ impl<S: Sink> Protocol<S> {
             match self.operations.remove(cookie).work {
                 Work::Send(sending) => self.sink.sent(sending.context, Err(error.clone())),
                 Work::Pull { delivery: Some(delivery), .. } => self.finish(endpoint, &delivery, Err(error.clone())),
-                Work::Pull { delivery: None, .. } => {}
+                Work::Pull { delivery: None, .. } | Work::Piece(None) => {}
+                Work::Piece(Some(run)) => self.abandon_piece(run, index, error),
                 Work::OneSided(transfer) => self.abandon_transfer(transfer, error),
             }
         }
@@ -83,6 +84,7 @@ impl<S: Sink> Protocol<S> {
             self.finish(endpoint, &delivery, Err(error.clone()));
         }
         self.abandon_one_sided(index, error);
+        self.abandon_pieces(adapter, index, error);
         self.fail_backlog(index, error);
     }
 
@@ -93,6 +95,7 @@ impl<S: Sink> Protocol<S> {
         }
         self.fail_receives(id.index as usize, &Error::Closed, |_| true);
         self.cancel_meshes(id.index as usize);
+        self.close_groups(adapter, id);
         self.do_chores(adapter);
         let unfinished = self.peers_of(id).into_iter().filter(|index| !self.drain_peer(adapter, *index as u32)).count();
         if unfinished > 0 {
@@ -156,6 +159,7 @@ impl<S: Sink> Protocol<S> {
     pub fn free_endpoint(&mut self, adapter: &mut Adapter, id: EndpointId) -> Result<(), Error> {
         adapter.unlisten(self.endpoint(id)?.psp);
         self.cancel_meshes(id.index as usize);
+        self.close_groups(adapter, id);
         for index in self.peers_of(id) {
             let peer = &self.peers[index];
             if !peer.backlog.is_empty() || peer.operations > 0 || matches!(peer.tie, Tie::Draining(_)) {
@@ -165,6 +169,7 @@ impl<S: Sink> Protocol<S> {
             self.abandon(adapter, index as u32, &Error::Closed);
             self.peers.remove(index);
         }
+        self.forget_groups(adapter, id);
         self.fail_receives(id.index as usize, &Error::Closed, |_| true);
         for context in self.endpoints.remove(id.index as usize).inbox.waiting_senders() {
             self.sink.sent(context, Err(Error::Closed));

@@ -4,9 +4,12 @@
 //! context of the caller's choosing, and complete into its [`Sink`].
 
 mod access;
+mod blocking;
 mod domain;
+mod group;
 mod one_sided;
 mod peers;
+mod sharing;
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -14,8 +17,11 @@ use std::task::Waker;
 pub use access::Access;
 pub use dapl_core::engine::{Bell, Buffer};
 pub use domain::Domain;
+pub use group::Group;
 pub use one_sided::{Atomic, Visit};
 
+pub use crate::collective::{Block, Blocks, Collective, Operands};
+pub use crate::reduce::{CombineFn, Operator};
 use crate::{Error, PeerFailure, Status};
 
 /// Takes a domain's completions. It is called under the domain's lock, by whichever thread holds that, and possibly

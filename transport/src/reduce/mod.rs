@@ -2,6 +2,9 @@
 
 mod kernels;
 mod operations;
+mod operator;
+
+pub use operator::{CombineFn, Operator};
 
 use crate::Datatype;
 

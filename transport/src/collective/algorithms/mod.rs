@@ -1,0 +1,127 @@
+//! The algorithms over messages, and the choice among them.
+//!
+//! A choice rests only on what all members are bound to agree on.
+
+mod doubling;
+mod exchange;
+mod ring;
+mod tree;
+
+use super::call::Span;
+use super::schedule::{Schedule, Writer};
+use super::stages::Team;
+use super::{Blocks, Collective, Operands};
+use crate::reduce::Operator;
+
+/// Up to so many bytes, a further message costs more than sending the same bytes several times.
+const SHORT: usize = 16 << 10;
+/// A ring takes a step for each member, which pays once each step moves so many bytes.
+const RING_STEP: usize = 32 << 10;
+/// Up to so many bytes for each member, blocks are forwarded in bundles.
+const BUNDLED: usize = 512;
+
+/// Adds the steps of one member of `team` to `schedule`.
+pub(crate) fn write(schedule: &mut Schedule, team: Team<'_>, collective: &Collective<'_>) {
+    schedule.operator = collective.operator().copied().or(schedule.operator);
+    let (plan, size) = (&mut Writer::new(schedule, team), team.size);
+    let suits_ring = |len: usize| size > 1 && len / size >= RING_STEP;
+    let total = |blocks: &Blocks<'_>| (0..size).map(|member| blocks.len_of(member)).sum::<usize>();
+    match *collective {
+        Collective::Barrier => doubling::barrier(plan),
+        Collective::Broadcast { root, buffer, len } if size > 2 && suits_ring(len) => {
+            let share = shares(Span::new(buffer, len), size, 1);
+            tree::scatter_in_place(plan, root, share);
+            ring::allgather(plan, Some(root), |member| {
+                share((member + size - root) % size, (member + size - root) % size + 1)
+            });
+        }
+        Collective::Broadcast { root, buffer, len } => tree::broadcast(plan, root, Span::new(buffer, len)),
+        Collective::Reduce { root, operands }
+            if operands.operator.is_commutative() && size > 2 && suits_ring(operands.len) =>
+        {
+            let (input, output) = element_shares(&operands, size);
+            let mine = if plan.me == root { output(root) } else { plan.scratch(input(plan.me).len) };
+            ring::reduce_scatter(plan, input, mine);
+            exchange::gather(plan, root, mine, output);
+        }
+        Collective::Reduce { root, operands } => tree::reduce(plan, root, &operands),
+        Collective::Allreduce(operands) if operands.operator.is_commutative() && suits_ring(operands.len) => {
+            let (input, output) = element_shares(&operands, size);
+            ring::reduce_scatter(plan, input, output(plan.me));
+            ring::allgather(plan, None, output);
+        }
+        Collective::Allreduce(operands) => allreduce_by_doubling(plan, &operands),
+        Collective::Scan(operands) => doubling::scan(plan, &operands, true),
+        Collective::ExclusiveScan(operands) => doubling::scan(plan, &operands, false),
+        Collective::ReduceScatter { input, blocks, output, operator } => {
+            let (block, output) = (|member| blocks.of(input, member), Span::new(output, blocks.len_of(plan.me)));
+            if operator.is_commutative() && size > 1 && total(&blocks) > SHORT.max(size * BUNDLED) {
+                ring::reduce_scatter(plan, block, output);
+            } else {
+                reduce_all_and_keep_one(plan, block, output, operator);
+            }
+        }
+        Collective::Gather { root, input, len, output, blocks } => match blocks {
+            Blocks::Equal(..=BUNDLED) => tree::gather(plan, root, Span::new(input, len), output),
+            _ => exchange::gather(plan, root, Span::new(input, len), |member| blocks.of(output, member)),
+        },
+        Collective::Scatter { root, input, blocks, output, len } => match blocks {
+            Blocks::Equal(..=BUNDLED) => tree::scatter(plan, root, input, Span::new(output, len)),
+            _ => exchange::scatter(plan, root, |member| blocks.of(input, member), Span::new(output, len)),
+        },
+        Collective::Allgather { input, output, blocks } => {
+            let block = |member| blocks.of(output, member);
+            plan.copy(Span::new(input, blocks.len_of(plan.me)), block(plan.me));
+            if size <= 3 || suits_ring(total(&blocks)) {
+                ring::allgather(plan, None, block);
+            } else {
+                exchange::bruck_allgather(plan, block);
+            }
+        }
+        Collective::Alltoall { input, sent: Blocks::Equal(len @ ..=BUNDLED), output, .. } if size >= 8 => {
+            exchange::bruck_alltoall(plan, input, output, len);
+        }
+        Collective::Alltoall { input, sent, output, received } => {
+            exchange::pairwise(
+                plan,
+                |member| sent.of(input, member),
+                |member| received.of(output, member),
+                input == output,
+            );
+        }
+    }
+    plan.wait();
+}
+
+fn allreduce_by_doubling(plan: &mut Writer<'_>, operands: &Operands) {
+    doubling::allreduce(plan, operands, operands.len > SHORT && plan.size > 3);
+}
+
+fn reduce_all_and_keep_one(plan: &mut Writer<'_>, block: impl Fn(usize) -> Span, output: Span, operator: Operator) {
+    let (all, places) = exchange::packed(plan, (0..plan.size).map(|member| block(member).len));
+    plan.copy_all(places.iter().enumerate().map(|(member, place)| (block(member), *place)));
+    allreduce_by_doubling(plan, &Operands { input: all.start, output: all.start, len: all.len, operator });
+    plan.wait();
+    plan.copy(places[plan.me], output);
+}
+
+/// Cuts `whole` into `count` nearly equal shares of whole units, and gives those from a first up to an end.
+fn shares(whole: Span, count: usize, unit: usize) -> impl Fn(usize, usize) -> Span + Copy {
+    let (each, over) = (whole.len / unit / count, whole.len / unit % count);
+    let offset = move |share: usize| (share * each + share.min(over)) * unit;
+    move |first, end| whole.part(offset(first), offset(end) - offset(first))
+}
+
+/// Each member's share of the input, and of the output.
+fn element_shares(operands: &Operands, size: usize) -> (impl Fn(usize) -> Span + Copy, impl Fn(usize) -> Span + Copy) {
+    let by_member = |whole| {
+        let share = shares(whole, size, operands.operator.size());
+        move |member| share(member, member + 1)
+    };
+    (by_member(operands.spans().0), by_member(operands.spans().1))
+}
+
+/// 1, 2, 4 and so on, below `limit`.
+fn powers_below(limit: usize) -> impl DoubleEndedIterator<Item = usize> + Clone {
+    (0..limit.next_power_of_two().ilog2()).map(|exponent| 1 << exponent)
+}

@@ -1,0 +1,246 @@
+//! What a member asks of its group.
+
+use crate::Error;
+use crate::limits::MAX_MESSAGE;
+use crate::reduce::Operator;
+
+/// One member's part of a buffer, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Block {
+    /// From the buffer's address.
+    pub offset: isize,
+    /// Its length.
+    pub len: usize,
+}
+
+/// How a buffer is divided among the members. All use the same variant.
+#[derive(Clone, Copy, Debug)]
+pub enum Blocks<'a> {
+    /// Blocks of this many bytes, one after another in rank order.
+    Equal(usize),
+    /// A block for each member, in any order and with any gaps. The list is read only during the call that takes it.
+    Varied(&'a [Block]),
+}
+
+/// What a reduction works on. It is in place if `input` is `output`.
+#[derive(Clone, Copy, Debug)]
+pub struct Operands {
+    /// This member's elements.
+    pub input: *const u8,
+    /// Takes the result.
+    pub output: *mut u8,
+    /// The bytes of each.
+    pub len: usize,
+    /// Combines them.
+    pub operator: Operator,
+}
+
+/// One member's view of a collective. Lengths are in bytes; a pointer needs no alignment, and may be null if unused.
+///
+/// Each member decides for itself whether it works in place. Otherwise its input and output do not overlap.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Collective<'a> {
+    /// Ends at no member before all have begun it.
+    Barrier,
+    /// Copies the root's buffer to the others'.
+    Broadcast {
+        /// The member that has the bytes.
+        root: usize,
+        /// Where they are, or go.
+        buffer: *mut u8,
+        /// How many there are.
+        len: usize,
+    },
+    /// Combines all inputs into the root's output.
+    Reduce {
+        /// The only member with an output.
+        root: usize,
+        /// What to combine.
+        operands: Operands,
+    },
+    /// Combines all inputs into every output.
+    Allreduce(Operands),
+    /// Gives each member the inputs up to its own, combined.
+    Scan(Operands),
+    /// Gives each member the inputs before its own, combined. The first member's output is left alone.
+    ExclusiveScan(Operands),
+    /// Combines all inputs, and gives each member its block of the result.
+    ReduceScatter {
+        /// This member's elements. In place, it is `output`, and no offset is negative.
+        input: *const u8,
+        /// Divides `input`. The lengths are the same on all members.
+        blocks: Blocks<'a>,
+        /// Takes this member's block.
+        output: *mut u8,
+        /// Combines them.
+        operator: Operator,
+    },
+    /// Puts each member's input in its block of the root's output.
+    Gather {
+        /// The only member with an output.
+        root: usize,
+        /// This member's bytes. In place, it is the root's block of `output`.
+        input: *const u8,
+        /// How many there are.
+        len: usize,
+        /// Takes them all.
+        output: *mut u8,
+        /// Divides `output`. Only the root's list is read.
+        blocks: Blocks<'a>,
+    },
+    /// Gives each member its block of the root's input.
+    Scatter {
+        /// The only member with an input.
+        root: usize,
+        /// The bytes for all.
+        input: *const u8,
+        /// Divides `input`. Only the root's list is read.
+        blocks: Blocks<'a>,
+        /// Takes this member's block. In place, it is the root's block of `input`.
+        output: *mut u8,
+        /// That block's length.
+        len: usize,
+    },
+    /// Puts each member's input in its block of every output.
+    Allgather {
+        /// As long as this member's block. In place, it is that block of `output`.
+        input: *const u8,
+        /// Takes them all.
+        output: *mut u8,
+        /// Divides `output`. The lengths are the same on all members.
+        blocks: Blocks<'a>,
+    },
+    /// Puts block `j` of member `i`'s input in block `i` of member `j`'s output.
+    Alltoall {
+        /// The bytes for all. In place, it is `output`, with the same blocks.
+        input: *const u8,
+        /// Divides `input`.
+        sent: Blocks<'a>,
+        /// Takes the bytes from all.
+        output: *mut u8,
+        /// Divides `output`.
+        received: Blocks<'a>,
+    },
+}
+
+/// A run of the caller's memory, or of scratch memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub start: *mut u8,
+    pub len: usize,
+}
+
+impl Span {
+    pub const EMPTY: Self = Self { start: std::ptr::dangling_mut(), len: 0 };
+
+    #[inline(always)]
+    pub fn new(start: *const u8, len: usize) -> Self {
+        Self { start: start.cast_mut(), len }
+    }
+
+    /// Up to `len` of its bytes, from `offset` on.
+    #[inline(always)]
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        Self { start: self.start.wrapping_add(offset), len: len.min(self.len.saturating_sub(offset)) }
+    }
+}
+
+impl Operands {
+    #[inline(always)]
+    pub(crate) fn spans(&self) -> (Span, Span) {
+        (Span::new(self.input, self.len), Span::new(self.output, self.len))
+    }
+}
+
+impl Blocks<'_> {
+    /// A member's block of the buffer at `base`.
+    #[inline(always)]
+    pub(crate) fn of(&self, base: *const u8, member: usize) -> Span {
+        match *self {
+            Self::Equal(len) => Span::new(base.wrapping_add(member * len), len),
+            Self::Varied(blocks) => Span::new(base.wrapping_offset(blocks[member].offset), blocks[member].len),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn len_of(&self, member: usize) -> usize {
+        self.of(std::ptr::null(), member).len
+    }
+
+    #[inline(always)]
+    pub(crate) fn longest(&self) -> usize {
+        match *self {
+            Self::Equal(len) => len,
+            Self::Varied(blocks) => blocks.iter().map(|block| block.len).max().unwrap_or(0),
+        }
+    }
+
+    /// Whether there is one for each of `size` members, and their lengths can be added up.
+    #[inline(always)]
+    fn suit(&self, size: usize) -> bool {
+        let total = match *self {
+            Self::Equal(len) => len.checked_mul(size),
+            Self::Varied(blocks) if blocks.len() != size => None,
+            Self::Varied(blocks) => blocks.iter().try_fold(0usize, |sum, block| sum.checked_add(block.len)),
+        };
+        total.is_some_and(|total| total <= MAX_MESSAGE)
+    }
+}
+
+impl Collective<'_> {
+    /// Checks what member `rank` of `size` can tell by itself.
+    #[inline(always)]
+    pub(crate) fn check(&self, rank: usize, size: usize) -> Result<(), Error> {
+        const BLOCKS: &str = "there must be one block for each member, and less than 256 TiB in all";
+        const OWN_BLOCK: &str = "this member's own block has two different lengths";
+        let require = |holds: bool, rule| if holds { Ok(()) } else { Err(Error::InvalidArgument(rule)) };
+        let member = |root: usize| require(root < size, "the root is not a member of the group");
+        let length = |len| require(len <= MAX_MESSAGE, "a buffer must be shorter than 256 TiB");
+        let elements = |operator: &Operator, len| {
+            require(operator.count(len) * operator.size() == len, "a length is not a whole number of elements")?;
+            length(len)
+        };
+        match *self {
+            Self::Barrier => Ok(()),
+            Self::Broadcast { root, len, .. } => member(root).and_then(|()| length(len)),
+            Self::Reduce { root, operands } => member(root).and_then(|()| elements(&operands.operator, operands.len)),
+            Self::Allreduce(operands) | Self::Scan(operands) | Self::ExclusiveScan(operands) => {
+                elements(&operands.operator, operands.len)
+            }
+            Self::ReduceScatter { blocks, operator, .. } => {
+                require(blocks.suit(size), BLOCKS)?;
+                (0..size).try_for_each(|member| elements(&operator, blocks.len_of(member)))
+            }
+            Self::Gather { root, len, blocks, .. } | Self::Scatter { root, len, blocks, .. } => {
+                member(root)?;
+                if rank == root || matches!(blocks, Blocks::Equal(_)) {
+                    require(blocks.suit(size), BLOCKS)?;
+                    require(blocks.len_of(rank) == len, OWN_BLOCK)?;
+                }
+                length(len)
+            }
+            Self::Allgather { blocks, .. } => require(blocks.suit(size), BLOCKS),
+            Self::Alltoall { sent, received, .. } => {
+                let alike = matches!(sent, Blocks::Equal(_)) == matches!(received, Blocks::Equal(_));
+                require(alike, "the blocks sent and received must be both equal or both varied")?;
+                require(sent.suit(size) && received.suit(size), BLOCKS)?;
+                require(sent.len_of(rank) == received.len_of(rank), OWN_BLOCK)
+            }
+        }
+    }
+
+    /// The operator, if it reduces.
+    #[inline(always)]
+    pub(crate) fn operator(&self) -> Option<&Operator> {
+        match self {
+            Self::Reduce { operands, .. }
+            | Self::Allreduce(operands)
+            | Self::Scan(operands)
+            | Self::ExclusiveScan(operands) => Some(&operands.operator),
+            Self::ReduceScatter { operator, .. } => Some(operator),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! How a blocking call spends a wait: it polls, and then it sleeps.
+
+use std::time::{Duration, Instant};
+
+/// How long a wait polls. Waking a sleeper costs a tenth of this.
+const POLLING: Duration = Duration::from_micros(500);
+/// A sleep is an eighth of the wait so far, within these bounds. A caller with an `idle` function gets the shorter.
+const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
+const LONGEST_SLEEP: Duration = Duration::from_millis(50);
+
+/// Lasts for one call, and reads no clock until a wait has gone on for a while.
+pub(crate) struct Patience<'a> {
+    timeout: Option<Duration>,
+    idle: Option<&'a mut dyn FnMut()>,
+    first_wait: Option<Instant>,
+    /// Whether the timeout has run out, which is reported once.
+    pub expired: bool,
+}
+
+/// What a wait does next.
+pub(crate) enum Next {
+    Poll,
+    Sleep(Duration),
+    GiveUp,
+}
+
+impl<'a> Patience<'a> {
+    #[inline(always)]
+    pub fn new(timeout: Option<Duration>, idle: Option<&'a mut dyn FnMut()>) -> Self {
+        Self { timeout, idle, first_wait: None, expired: false }
+    }
+
+    /// Follows a sleep, or some microseconds of polling. `since` starts each wait as `None`.
+    pub fn next(&mut self, since: &mut Option<Instant>) -> Next {
+        if let Some(idle) = &mut self.idle {
+            idle();
+        }
+        let now = Instant::now();
+        let (waited, in_all) = (now - *since.get_or_insert(now), now - *self.first_wait.get_or_insert(now));
+        if self.timeout.take_if(|timeout| *timeout <= in_all).is_some() {
+            self.expired = true;
+            return Next::GiveUp;
+        }
+        if waited < POLLING {
+            return Next::Poll;
+        }
+        let longest = if self.idle.is_some() { SHORTEST_SLEEP } else { LONGEST_SLEEP };
+        let left = self.timeout.map_or(Duration::MAX, |timeout| timeout - in_all);
+        Next::Sleep((waited / 8).clamp(SHORTEST_SLEEP, longest).min(left))
+    }
+}
