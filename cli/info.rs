@@ -178,6 +178,18 @@ impl Limit {
             bytes("early_budget", limits::EARLY_BUDGET, "memory for early messages before senders are slowed"),
             bytes("peer_window", limits::PEER_WINDOW, "short messages that one peer may have on their way"),
             Self {
+                name: "connect_timeout",
+                value: limits::CONNECT_TIMEOUT.as_secs(),
+                unit: "seconds",
+                about: "longest wait for all peers under HAWSER_CONNECT=all",
+            },
+            Self {
+                name: "pending_handshakes",
+                value: limits::PENDING_HANDSHAKES as u64,
+                unit: "streams",
+                about: "incoming connections that have yet to prove themselves",
+            },
+            Self {
                 name: "close_timeout",
                 value: limits::CLOSE_TIMEOUT.as_secs(),
                 unit: "seconds",

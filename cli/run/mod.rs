@@ -42,7 +42,7 @@ pub fn run(Options { print, mut command }: Options, settings: &Settings) -> Resu
     overrides::refuse(arguments)?;
 
     let orte = launcher.as_ref().filter(|launcher| launcher.is_orte());
-    let mut variables = variables::for_job(&provider, orte.is_some());
+    let mut variables = variables::for_job(&provider, settings, orte.is_some());
     forwarding::arrange(&mut variables, orte, arguments);
 
     match command.split_first() {

@@ -5,6 +5,8 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
+use hawser_transport::Settings;
+
 use crate::provider::Provider;
 
 pub type Variables = BTreeMap<&'static str, OsString>;
@@ -34,9 +36,13 @@ const DEFAULTS: [(&str, &str); 3] = [
 /// Open MPI 4 never acknowledges a synchronous send that MPI_Mrecv takes, and mpi4py receives objects that way.
 const OPEN_MPI_4_BUGS: [(&str, &str); 1] = [("MPI4PY_RC_RECV_MPROBE", "0")];
 
-pub fn for_job(provider: &Provider, open_mpi_4: bool) -> Variables {
+/// Open MPI otherwise tells the provider of a peer only when it first sends to it.
+const CONNECT_ALL: [(&str, &str); 1] = [("OMPI_MCA_mpi_add_procs_cutoff", "2147483647")];
+
+pub fn for_job(provider: &Provider, settings: &Settings, open_mpi_4: bool) -> Variables {
     let workarounds = OPEN_MPI_4_BUGS.into_iter().filter(|_| open_mpi_4);
-    let defaults = DEFAULTS.into_iter().chain(workarounds);
+    let defaults =
+        DEFAULTS.into_iter().chain(workarounds).chain(CONNECT_ALL.into_iter().filter(|_| settings.connect_all));
     let defaults = defaults.map(|(name, value)| (name, env::var_os(name).unwrap_or_else(|| value.into())));
     let required = REQUIRED.map(|(name, value)| (name, value.into()));
     let search_path = put_first(provider.directory().as_os_str(), &env::var_os("FI_PROVIDER_PATH").unwrap_or_default());

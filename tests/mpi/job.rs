@@ -19,6 +19,7 @@ pub struct Cluster {
 enum Network {
     Loopback,
     TwoHosts,
+    EightHosts,
     /// The host's own, since an RDMA device's addresses belong to one namespace.
     #[cfg(feature = "verbs")]
     Device,
@@ -33,6 +34,11 @@ impl Cluster {
     /// Rank 0 runs here, and rank 1 on a host that none of the launcher's variables reach by themselves.
     pub fn two_hosts() -> Option<Self> {
         Self::new(Network::TwoHosts)
+    }
+
+    /// Four ranks to a host. `LOSS` in a job's environment is the percentage of packets that are dropped.
+    pub fn eight_hosts() -> Option<Self> {
+        Self::new(Network::EightHosts)
     }
 
     /// One host with an RDMA device. It may be an emulated one with no cargo, so Hawser must be built already.
@@ -77,6 +83,12 @@ impl Cluster {
         if self.network == Network::TwoHosts {
             job.args(["--host", "198.51.100.1,198.51.100.2", "--mca", "plm_rsh_agent", "fake-ssh"]);
         }
+        if self.network == Network::EightHosts {
+            let hosts: Vec<_> = (1..=8).map(|host| format!("198.51.100.{host}:4")).collect();
+            job.args(["--host", &hosts.join(","), "--mca", "plm_rsh_agent", "fake-ssh"]);
+            // Open MPI's own daemons would try docker0.
+            job.args(["--mca", "oob_tcp_if_include", "cluster"]);
+        }
         job
     }
 
@@ -85,6 +97,7 @@ impl Cluster {
         let mut command = match self.network {
             Network::Loopback => within(DEADLINE_SECONDS, scripts.join("isolate")),
             Network::TwoHosts => within(DEADLINE_SECONDS, scripts.join("two-hosts")),
+            Network::EightHosts => within(DEADLINE_SECONDS, scripts.join("eight-hosts")),
             #[cfg(feature = "verbs")]
             Network::Device => {
                 let mut command = within(DEADLINE_SECONDS, "env");

@@ -6,6 +6,7 @@ mod remote;
 mod tree;
 #[cfg(feature = "verbs")]
 mod verbs;
+mod wire_up;
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Jobs of four ranks over an RDMA device, which between them use every connection manager.
+//! Jobs over an RDMA device, which between them use every connection manager.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -63,4 +63,15 @@ fn one_job_mixes_shared_memory_and_verbs() {
         links.sort_unstable();
         assert_eq!(links, [if rank < 2 { "shm" } else { "verbs" }, "verbs", "verbs"], "rank {rank}: {outcome:?}");
     }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test-verbs"]
+fn sixteen_ranks_connect_all_pairs_under_each_manager() {
+    alone(|cluster| {
+        for manager in ["scm", "cma", "ucm"] {
+            let settings = [("HAWSER_LINKS", "verbs"), ("HAWSER_CM", manager), ("HAWSER_CONNECT", "all")];
+            crate::wire_up::assert_meshes(cluster, cluster.job(16).envs(settings), &[], &["verbs"; 15]);
+        }
+    });
 }
