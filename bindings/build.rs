@@ -6,9 +6,43 @@ fn main() {
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
     println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libhawser.so.0");
     println!("cargo::rerun-if-changed=build.rs");
+    #[cfg(feature = "dat")]
+    if let Err(error) = dat::generate() {
+        println!("cargo::error=cannot read DAT's headers (Debian: libdapl-dev and libclang-dev): {error}");
+    }
     #[cfg(feature = "fabric")]
     if let Err(error) = fabric::generate() {
         println!("cargo::error=cannot read libfabric's headers (Debian: libfabric-dev and libclang-dev): {error}");
+    }
+}
+
+#[cfg(feature = "dat")]
+mod dat {
+    use std::error::Error;
+    use std::path::PathBuf;
+
+    const HEADERS: &str = "
+        #include <netinet/in.h>
+        #include <dat2/udat.h>
+        #include <dat2/dat_registry.h>
+        #include <dat2/dat_ib_extensions.h>
+    ";
+    const SHIM: &str = "src/dat/extension.c";
+
+    pub fn generate() -> Result<(), Box<dyn Error>> {
+        let bindings = bindgen::builder()
+            .header_contents("dat.h", HEADERS)
+            .allowlist_type("DAT_.*")
+            .allowlist_var("DAT_.*")
+            .prepend_enum_name(false)
+            .derive_default(true)
+            .derive_debug(false)
+            .generate_comments(false)
+            .layout_tests(false)
+            .generate()?;
+        println!("cargo::rerun-if-changed={SHIM}");
+        cc::Build::new().file(SHIM).flag("-fvisibility=hidden").try_compile("dat_extension")?;
+        Ok(bindings.write_to_file(PathBuf::from(std::env::var("OUT_DIR")?).join("dat.rs"))?)
     }
 }
 

@@ -2,5 +2,7 @@
 
 #[cfg(feature = "c")]
 mod c;
+#[cfg(feature = "dat")]
+mod dat;
 #[cfg(feature = "fabric")]
 mod fabric;

@@ -1,5 +1,6 @@
 //! `hawser run`: prepares the environment of an MPI job, then becomes the job.
 
+mod dat;
 mod forwarding;
 mod overrides;
 mod variables;
@@ -43,6 +44,7 @@ pub fn run(Options { print, mut command }: Options, settings: &Settings) -> Resu
 
     let orte = launcher.as_ref().filter(|launcher| launcher.is_orte());
     let mut variables = variables::for_job(&provider, settings, orte.is_some());
+    dat::arrange(&mut variables, &provider);
     forwarding::arrange(&mut variables, orte, arguments);
 
     match command.split_first() {

@@ -26,6 +26,7 @@ fn destdir_stages_the_whole_tree_and_a_second_install_replaces_it() {
     }
     let expected = [
         "bin/hawser",
+        "etc/hawser/dat.conf",
         "include/hawser.h",
         "lib/libfabric/libhawser-fi.so",
         "lib/libhawser.so",

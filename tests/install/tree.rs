@@ -53,7 +53,7 @@ pub fn within(seconds: u32, program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("timeout");
     command.args(["--verbose", "--kill-after=5", &seconds.to_string()]).arg(program).stdin(Stdio::null());
     for (name, _) in env::vars_os() {
-        let prefixes = ["HAWSER_", "FI_", "OMPI_", "PMIX_", "MPI4PY_"];
+        let prefixes = ["HAWSER_", "DAPL_", "DAT_", "FI_", "OMPI_", "PMIX_", "MPI4PY_"];
         if prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())) {
             command.env_remove(name);
         }

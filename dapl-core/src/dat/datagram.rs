@@ -78,7 +78,7 @@ impl DatagramEp {
     /// # Errors
     /// If the data is longer than [`MAX_PRIVATE_DATA`](crate::MAX_PRIVATE_DATA), or the endpoint has broken.
     pub fn connect(&self, target: &Target, private_data: &[u8], timeout: Option<Duration>) -> Result<PeerId, Error> {
-        self.0.device.change(|state| {
+        self.0.device.with(|state| {
             let endpoint = state.handler.endpoint(self.0.key);
             endpoint.check_free()?;
             state
@@ -96,7 +96,7 @@ impl DatagramEp {
     pub fn accept(&self, cr: &Cr, private_data: &[u8]) -> Result<PeerId, Error> {
         let device = &self.0.device;
         device.admit(&cr.device, "connection request")?;
-        device.change(|state| state.adapter.accept_peer(cr.request.cr, self.id(), private_data))
+        device.with(|state| state.adapter.accept_peer(cr.request.cr, self.id(), private_data))
     }
 
     /// Does nothing, as DAT has it: no event follows, and every peer stays.

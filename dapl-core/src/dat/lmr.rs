@@ -176,6 +176,14 @@ impl Segment<'_> {
         Ok(bytes)
     }
 
+    /// Checks its bounds.
+    ///
+    /// # Errors
+    /// If the range is not within its region.
+    pub fn check(self) -> Result<(), Error> {
+        self.locate().map(drop)
+    }
+
     fn locate(self) -> Result<(*mut u8, usize), Error> {
         let (range, len) = (self.start..self.end, self.lmr.len());
         if range.start > range.end || range.end > len {

@@ -1,0 +1,166 @@
+//! Protection zones and local memory regions.
+
+use std::sync::atomic::{Ordering, fence};
+
+use dapl_core::{Lmr, Pz, Rights, Segment};
+
+use super::Plain;
+use super::attributes::MOST_SEGMENTS;
+use super::error::{Failure, Out, Result, answer, boundary, require};
+use super::handle::{self, Body, Handle, Use};
+use super::ia::Adapter;
+use super::sys::*;
+
+pub struct Zone(pub Pz);
+
+impl Body for Zone {
+    const TYPE: DAT_HANDLE_TYPE = DAT_HANDLE_TYPE_PZ;
+    const INVALID: DAT_RETURN_SUBTYPE = DAT_INVALID_HANDLE_PZ;
+    const IN_USE: DAT_RETURN_SUBTYPE = DAT_INVALID_STATE_PZ_IN_USE;
+}
+
+/// Its LMR context is its [`Handle`].
+pub struct Region {
+    core: Lmr,
+    _zone: Use<Zone>,
+    /// All but the IA's handle.
+    parameters: Plain<DAT_LMR_PARAM>,
+}
+
+impl Body for Region {
+    const TYPE: DAT_HANDLE_TYPE = DAT_HANDLE_TYPE_LMR;
+    const INVALID: DAT_RETURN_SUBTYPE = DAT_INVALID_HANDLE_LMR;
+}
+
+pub unsafe extern "C" fn create_zone(ia: DAT_IA_HANDLE, out: *mut DAT_PZ_HANDLE) -> DAT_RETURN {
+    boundary(|| {
+        // SAFETY: the consumer's word.
+        let (ia, out) = (Adapter::get(ia)?, unsafe { Out::required(out, 2) }?);
+        out.set(handle::create(&ia, |_| Ok(Zone(Pz::new(&ia.core)?)))?.handle.raw());
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn query_zone(raw: DAT_PZ_HANDLE, _: DAT_PZ_PARAM_MASK, out: *mut DAT_PZ_PARAM) -> DAT_RETURN {
+    // SAFETY: the consumer's word.
+    unsafe { answer(out, || Ok(DAT_PZ_PARAM { ia_handle: handle::get::<Zone>(raw)?.ia.raw() })) }
+}
+
+pub unsafe extern "C" fn create_region(
+    ia: DAT_IA_HANDLE,
+    mem_type: DAT_MEM_TYPE,
+    region_desc: DAT_REGION_DESCRIPTION,
+    length: DAT_VLEN,
+    pz_handle: DAT_PZ_HANDLE,
+    mem_priv: DAT_MEM_PRIV_FLAGS,
+    va_type: DAT_VA_TYPE,
+    out: *mut DAT_LMR_HANDLE,
+    lmr_context: *mut DAT_LMR_CONTEXT,
+    rmr_context: *mut DAT_RMR_CONTEXT,
+    registered_size: *mut DAT_VLEN,
+    registered_address: *mut DAT_VADDR,
+) -> DAT_RETURN {
+    boundary(|| {
+        // SAFETY: the consumer's word, and every member of the union starts with a pointer.
+        let (out, pointer) = unsafe { (Out::required(out, 8)?, region_desc.for_va) };
+        let (ia, zone) = (Adapter::get(ia)?, Use::new(handle::get::<Zone>(pz_handle)?));
+        require(va_type == DAT_VA_TYPE_VA, Failure(DAT_MODEL_NOT_SUPPORTED, DAT_NO_SUBTYPE))?;
+        let (start, length) = match mem_type {
+            DAT_MEM_TYPE_VIRTUAL | DAT_MEM_TYPE_SHARED_VIRTUAL => (pointer.expose_provenance() as u64, length),
+            DAT_MEM_TYPE_LMR => {
+                handle::get::<Region>(pointer).map(|other| (other.core.remote().address, other.core.len() as u64))?
+            }
+            _ => return Err(Failure::argument(2)),
+        };
+        let len = usize::try_from(length).map_err(|_| Failure::argument(4))?;
+        let allows = |privileges| mem_priv & (privileges | DAT_IB_MEM_PRIV_REMOTE_ATOMIC) != 0;
+        let rights =
+            Rights { read: allows(DAT_MEM_PRIV_REMOTE_READ_FLAG), write: allows(DAT_MEM_PRIV_REMOTE_WRITE_FLAG) };
+        let region = handle::create(&ia, |Handle(lmr_context)| {
+            let pointer = std::ptr::with_exposed_provenance_mut(start as usize);
+            // SAFETY: the consumer keeps the memory until it frees the region.
+            let core = unsafe { Lmr::register(&zone.0, pointer, len, rights, allows(DAT_MEM_PRIV_LOCAL_WRITE_FLAG)) }?;
+            let parameters = DAT_LMR_PARAM {
+                ia_handle: std::ptr::null_mut(),
+                mem_type,
+                region_desc,
+                length,
+                pz_handle,
+                mem_priv,
+                va_type,
+                lmr_context,
+                rmr_context: core.remote().key,
+                registered_size: length,
+                registered_address: start,
+            };
+            Ok(Region { core, _zone: zone, parameters: Plain(parameters) })
+        })?;
+        out.set(region.handle.raw());
+        // SAFETY: the consumer's word.
+        unsafe {
+            Out::optional(lmr_context).set(region.handle.0);
+            Out::optional(rmr_context).set(region.core.remote().key);
+            Out::optional(registered_size).set(length);
+            Out::optional(registered_address).set(start);
+        }
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn query_region(
+    raw: DAT_LMR_HANDLE,
+    _: DAT_LMR_PARAM_MASK,
+    out: *mut DAT_LMR_PARAM,
+) -> DAT_RETURN {
+    let query =
+        || handle::get::<Region>(raw).map(|region| DAT_LMR_PARAM { ia_handle: region.ia.raw(), ..region.parameters.0 });
+    // SAFETY: the consumer's word.
+    unsafe { answer(out, query) }
+}
+
+/// Memory is coherent on every link, so this only checks and orders.
+pub unsafe extern "C" fn sync(ia: DAT_IA_HANDLE, triplets: *const DAT_LMR_TRIPLET, count: DAT_VLEN) -> DAT_RETURN {
+    boundary(|| {
+        Adapter::get(ia)?;
+        let check = |segments: &[Segment<'_>]| {
+            fence(Ordering::SeqCst);
+            segments.iter().try_for_each(|segment| segment.check())
+        };
+        // SAFETY: the consumer's word.
+        unsafe { with_segments(count.try_into().map_err(|_| Failure::argument(3))?, triplets, check) }
+    })
+}
+
+/// Gives `action` the segments that a consumer's triplets name. One of no bytes needs no region.
+///
+/// # Safety
+/// `triplets` is null or points to `count` of them.
+#[inline]
+pub unsafe fn with_segments(
+    count: DAT_COUNT,
+    triplets: *const DAT_LMR_TRIPLET,
+    action: impl FnOnce(&[Segment<'_>]) -> std::result::Result<(), dapl_core::Error>,
+) -> Result {
+    require((0..=MOST_SEGMENTS).contains(&count), Failure::argument(2))?;
+    require(count == 0 || !triplets.is_null(), Failure::argument(3))?;
+    // SAFETY: the caller's word.
+    let triplets = if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(triplets, count as usize) } };
+    let region = |triplet: &DAT_LMR_TRIPLET| {
+        Handle(triplet.lmr_context).object::<Region>().ok_or(Failure(DAT_PRIVILEGES_VIOLATION, DAT_NO_SUBTYPE))
+    };
+    if let [triplet @ DAT_LMR_TRIPLET { segment_length: 1.., .. }] = triplets {
+        return Ok(action(&[region(triplet)?.segment(triplet)])?);
+    }
+    let triplets = triplets.iter().filter(|triplet| triplet.segment_length > 0);
+    let regions = triplets.clone().map(region).collect::<Result<Vec<_>>>()?;
+    Ok(action(&regions.iter().zip(triplets).map(|(region, triplet)| region.segment(triplet)).collect::<Vec<_>>())?)
+}
+
+impl Region {
+    /// An address below the region wraps round, and so is out of bounds.
+    #[inline]
+    fn segment(&self, triplet: &DAT_LMR_TRIPLET) -> Segment<'_> {
+        let start = triplet.virtual_address.wrapping_sub(self.core.remote().address).try_into().unwrap_or(usize::MAX);
+        self.core.segment(start..start.saturating_add(triplet.segment_length as usize))
+    }
+}
