@@ -24,13 +24,16 @@ pub const REQUIRED: [(&str, &str); 8] = [
 ];
 
 /// These give way to the user's own values.
-const DEFAULTS: [(&str, &str); 3] = [
+const DEFAULTS: [(&str, &str); 5] = [
     // Otherwise MPICH keeps the traffic within a node to itself.
     ("MPIR_CVAR_NOLOCAL", "1"),
-    // The provider has no RMA, so Open MPI's windows need its own components. Versions 4 and 5 have different ones
-    // and fail on a name they lack, hence exclusions. The first also lifts Debian's ban on osc/pt2pt.
-    ("OMPI_MCA_osc", "^ucx"),
-    ("OMPI_MCA_btl", "^ofi,openib,uct,usnic"),
+    // Windows go through libfabric too, but for shared ones. Open MPI 4.1 leaves it out of its list for them.
+    ("OMPI_MCA_osc", "rdma,sm"),
+    ("OMPI_MCA_btl", "self,ofi"),
+    ("OMPI_MCA_osc_rdma_btls", "ofi"),
+    // As in Open MPI 5, so that osc/sm takes the windows that are allocated on one node. Those of 4.1's osc/rdma are
+    // shared memory too, but crash on a compare-and-swap.
+    ("OMPI_MCA_osc_rdma_priority", "20"),
 ];
 
 /// Open MPI 4 never acknowledges a synchronous send that MPI_Mrecv takes, and mpi4py receives objects that way.

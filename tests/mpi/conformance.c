@@ -3,8 +3,7 @@
 //
 //     conformance [CHECK...]        the default is every check but "threads"
 //
-// Rank 0 prints "passed CHECK" for each. "threads" asks for MPI_THREAD_MULTIPLE, under which Open MPI 4
-// has no windows on tagged messages, so it runs in a job of its own.
+// Rank 0 prints "passed CHECK" for each. "threads" asks for MPI_THREAD_MULTIPLE, so it runs in a job of its own.
 #include <mpi.h>
 #include <pthread.h>
 #include <stdio.h>

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use crate::tree::{Outcome, SOURCE, Tree, finish, succeed, within};
 
-const DEADLINE_SECONDS: u32 = 180;
+pub const DEADLINE_SECONDS: u32 = 180;
 
 /// An installed Hawser and the hosts that its jobs run on.
 pub struct Cluster {

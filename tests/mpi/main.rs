@@ -1,6 +1,7 @@
 //! Real MPI jobs under `hawser run`, from a tree that was installed and then moved.
 
 mod job;
+mod one_sided;
 mod remote;
 #[path = "../install/tree.rs"]
 mod tree;

@@ -47,6 +47,16 @@ fn threads_converse_at_once() {
     conformance("ucm", &["threads"]);
 }
 
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test-verbs"]
+fn windows_work() {
+    let outcome = alone(|cluster| {
+        succeed(cluster.job(2).env("HAWSER_LINKS", "verbs").arg(cluster.compile("tests/mpi/one_sided.c")))
+    });
+    assert_all_passed(&outcome);
+    assert_carried_by("verbs", 2, &outcome);
+}
+
 /// Ranks 2 and 3 offer no shm, so to the others they are as ranks on other hosts.
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test-verbs"]
