@@ -36,8 +36,12 @@ const DEFAULTS: [(&str, &str); 5] = [
     ("OMPI_MCA_osc_rdma_priority", "20"),
 ];
 
-/// Open MPI 4 never acknowledges a synchronous send that MPI_Mrecv takes, and mpi4py receives objects that way.
-const OPEN_MPI_4_BUGS: [(&str, &str); 1] = [("MPI4PY_RC_RECV_MPROBE", "0")];
+const OPEN_MPI_4_BUGS: [(&str, &str); 2] = [
+    // It never acknowledges a synchronous send that MPI_Mrecv takes, and mpi4py receives objects that way.
+    ("MPI4PY_RC_RECV_MPROBE", "0"),
+    // It turns a short accumulate into atomics, and aborts on those that its own btl/ofi lacks, such as a maximum.
+    ("OMPI_MCA_osc_rdma_network_max_amo", "0"),
+];
 
 /// Open MPI otherwise tells the provider of a peer only when it first sends to it.
 const CONNECT_ALL: [(&str, &str); 1] = [("OMPI_MCA_mpi_add_procs_cutoff", "2147483647")];

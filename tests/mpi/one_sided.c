@@ -88,7 +88,8 @@ static void atomics(void) {
     // Open MPI 4.1.4 crashes, on any transport, if a rank does this to itself.
     if (rank != 0) MPI_Compare_and_swap(&ticket, &zero, &before, MPI_LONG, 0, 1, window);
     fill(3000);
-    MPI_Accumulate(mine, 3000, MPI_LONG, 0, 2, 3000, MPI_LONG, MPI_MAX, window);
+    MPI_Accumulate(mine, 1, MPI_LONG, 0, 2, 1, MPI_LONG, MPI_MAX, window);
+    MPI_Accumulate(mine + 1, 2999, MPI_LONG, 0, 3, 2999, MPI_LONG, MPI_MAX, window);
     MPI_Win_flush(0, window);
     winners = rank != 0 && before == 0;
     MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_LONG, MPI_SUM, WORLD);
