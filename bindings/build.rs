@@ -59,6 +59,7 @@ mod fabric {
         #include <rdma/fi_collective.h>
         #include <rdma/fi_tagged.h>
         #include <rdma/providers/fi_prov.h>
+        typedef char fi_long_double[sizeof(long double)];
     ";
 
     /// Gives every flag the type of the fields that hold it, whatever its value.

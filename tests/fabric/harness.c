@@ -56,6 +56,10 @@ struct node open_node(struct options options)
         bind_counter(&node, FI_READ, &node.reads), bind_counter(&node, FI_REMOTE_READ, &node.read);
         bind_counter(&node, FI_WRITE, &node.writes), bind_counter(&node, FI_REMOTE_WRITE, &node.written);
     }
+    if (options.events) {
+        OK(fi_eq_open(node.fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &node.eq, NULL));
+        OK(fi_ep_bind(node.ep, &node.eq->fid, 0));
+    }
     OK(fi_enable(node.ep));
     OK(fi_getname(&node.ep->fid, node.name, &(size_t){NAME_LEN}));
     return node;
@@ -64,7 +68,7 @@ struct node open_node(struct options options)
 void close_node(struct node *node)
 {
     void *objects[] = {node->ep, node->sent, node->received, node->reads, node->writes, node->read, node->written,
-                       node->tx, node->rx, node->av, node->domain, node->fabric};
+                       node->tx, node->rx, node->av, node->domain, node->eq, node->fabric};
     for (size_t i = 0; i < sizeof objects / sizeof *objects; i++)
         if (objects[i])
             OK(fi_close(objects[i]));

@@ -27,7 +27,7 @@ struct options {
     enum fi_av_type av_type;
     enum fi_threading threading;
     int mr_mode;
-    bool counters;
+    bool counters, events;
     const char *node, *key; /* where to listen, at a free port; and the auth_key */
 };
 
@@ -36,6 +36,7 @@ struct node {
     struct fi_info *info;
     struct fid_fabric *fabric;
     struct fid_domain *domain;
+    struct fid_eq *eq;
     struct fid_av *av;
     struct fid_cq *tx, *rx;
     struct fid_cntr *sent, *received, *reads, *writes;

@@ -100,9 +100,9 @@ on_each_link! {
         removed_index_is_reused, threads, closing_is_silent, forked_child_is_harmless, client_and_server,
         sources_follow_the_address_vector, epoll_wakes_for_each_queue_alone, epoll_wakes_for_counters_and_events,
         poll_set, rma_forms, long_rma_from_a_stranger, addressing, refusals, remote_data, one_sided_counters,
-        atomic_forms, each_operation_and_type_has_its_meaning, fence,
+        atomic_forms, each_operation_and_type_has_its_meaning, fence, every_collective, several_groups,
     }
-    failing { killed_peer, closed_peer, exit_drains, keys }
+    failing { killed_peer, closed_peer, exit_drains, keys, lost_member }
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn nodes_and_services_are_resolved() {
 
 #[test]
 fn without_an_rdma_device_there_is_one_domain() {
-    assert_eq!(run("domains", "shm,tcp"), "hawser: no device\n");
+    assert_eq!(run("one_domain", "shm,tcp"), "");
 }
 
 #[test]
@@ -133,6 +133,11 @@ fn insertions_and_registrations_are_announced() {
 #[test]
 fn atomics_can_be_queried() {
     assert_eq!(run("atomic_queries", "shm,tcp"), "");
+}
+
+#[test]
+fn address_sets_combine_and_collectives_check_their_arguments() {
+    assert_eq!(run("sets_and_queries", "shm,tcp"), "");
 }
 
 #[test]

@@ -21,7 +21,8 @@ void test_getinfo(void)
     CHECK(!info->next); /* no utility provider has layered itself on top */
     OK(strcmp(info->fabric_attr->prov_name, "hawser"));
     uint64_t one_sided = FI_RMA | FI_ATOMIC | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-    EQUAL(info->caps, always | FI_MSG | FI_TAGGED | FI_DIRECTED_RECV | one_sided | FI_RMA_EVENT | FI_FENCE);
+    EQUAL(info->caps, always | FI_MSG | FI_TAGGED | FI_DIRECTED_RECV | one_sided | FI_RMA_EVENT | FI_FENCE |
+                          FI_COLLECTIVE);
     CHECK(info->src_addr && info->src_addrlen == NAME_LEN && !info->dest_addr);
     CHECK(info->mode == 0 && info->domain_attr->mr_mode == 0 && info->ep_attr->type == FI_EP_RDM);
     EQUAL(info->domain_attr->threading, FI_THREAD_SAFE);

@@ -151,21 +151,10 @@ void test_sources_follow_the_address_vector(void)
     EQUAL(source_of_next(), FI_ADDR_NOTAVAIL);
 }
 
-/* Prints each domain's name, and whether it has a device. The first carries a message. */
-void test_domains(void)
+/* The links allowed have no device. */
+void test_one_domain(void)
 {
-    for (struct fi_info *info = resolved(NULL, NULL, 0), *again; info; info = info->next) {
-        struct fi_info *copy = fi_dupinfo(info);
-        OK(fi_getinfo(API, NULL, NULL, 0, copy, &again));
-        CHECK(!again->next && !strcmp(again->domain_attr->name, info->domain_attr->name));
-        if (info->nic) {
-            CHECK(copy->nic != info->nic && copy->nic->link_attr->mtu >= 256);
-            OK(strcmp(copy->nic->device_attr->name, info->domain_attr->name));
-            CHECK(strstr(fi_tostr(copy, FI_TYPE_INFO), "pci: "));
-        }
-        fi_freeinfo(copy);
-        fprintf(stderr, "%s: %s\n", info->domain_attr->name, info->nic ? "device" : "no device");
-    }
-    open_pair((struct options){0});
-    settle();
+    struct fi_info *info = resolved(NULL, NULL, 0);
+    CHECK(!info->next && !info->nic);
+    OK(strcmp(info->domain_attr->name, "hawser"));
 }

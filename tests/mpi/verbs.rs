@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex};
 
 use crate::job::{Cluster, assert_carried_by, lines_of, links_of};
-use crate::tree::{Outcome, succeed};
+use crate::tree::{Outcome, succeed, within};
 
 const RANKS: usize = 4;
 
@@ -84,4 +84,22 @@ fn sixteen_ranks_connect_all_pairs_under_each_manager() {
             crate::wire_up::assert_meshes(cluster, cluster.job(16).envs(settings), &[], &["verbs"; 15]);
         }
     });
+}
+
+/// The jobs above take the first of these domains.
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test-verbs"]
+fn each_device_is_a_domain() {
+    let listing =
+        alone(|cluster| succeed(within(60, cluster.tree.hawser()).args(["run", "--", "fi_info", "-v"]))).stdout;
+    let domains: Vec<_> = listing.split("fi_domain_attr:").skip(1).collect();
+    assert!(!domains.is_empty(), "{listing}");
+    for domain in domains {
+        let values = |field| domain.lines().filter_map(move |line| line.trim().strip_prefix(field));
+        let [name, _fabric, device] = values("name: ").collect::<Vec<_>>()[..] else { panic!("{listing}") };
+        assert_eq!(name, device);
+        let folder = fs::canonicalize(Path::new("/sys/class/infiniband").join(name)).expect("the device exists");
+        let pci = values("pci: ").next().expect("the device is described");
+        assert!(folder.iter().any(|part| part == if pci == "none" { "virtual" } else { pci }), "{folder:?}: {listing}");
+    }
 }

@@ -13,7 +13,7 @@ use super::handle::{self, Access, bind_once, enter, header};
 use super::output::{write_bytes, write_text};
 use super::sys::*;
 use super::table::{pointer, table};
-use super::{endpoint, name};
+use super::{av_set, endpoint, name};
 
 #[derive(Default)]
 pub struct AddressVector {
@@ -60,8 +60,7 @@ static OPS: fi_ops_av = table!(fi_ops_av {
     remove: remove,
     lookup: lookup,
     straddr: straddr,
-} unsupported {
-    av_set,
+    av_set: av_set::open,
 });
 
 pub unsafe extern "C" fn open(
@@ -94,6 +93,7 @@ unsafe extern "C" fn close(av: *mut fid) -> c_int {
             av.domain.with(|access| {
                 let objects = access.sink();
                 require(objects.endpoints.iter().all(|(_, endpoint)| endpoint.vector != Some(av.key)), FI_EBUSY)?;
+                require(objects.sets.iter().all(|(_, set)| set.vector != av.key), FI_EBUSY)?;
                 objects.vectors.remove(av.key);
                 Ok(())
             })

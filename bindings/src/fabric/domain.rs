@@ -8,7 +8,7 @@ use super::handle::{self, Domain, Handle, bind_once, enter, header};
 use super::objects::Objects;
 use super::sys::*;
 use super::table::{pointer, table};
-use super::{atomic, av, counter, cq, endpoint, eq, info, mr, name, poll};
+use super::{atomic, av, collective, counter, cq, endpoint, eq, info, mr, name, poll};
 
 static DOMAINS: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
 
@@ -35,8 +35,9 @@ static OPS: fi_ops_domain = table!(fi_ops_domain {
     endpoint: endpoint::open,
     poll_open: poll::open,
     query_atomic: atomic::query,
+    query_collective: collective::query,
 } unsupported {
-    scalable_ep, stx_ctx, srx_ctx, query_collective, endpoint2,
+    scalable_ep, stx_ctx, srx_ctx, endpoint2,
 });
 
 /// # Safety

@@ -1,6 +1,6 @@
 //! libfabric's names for the types of elements, and for the operations on them.
 
-use hawser_transport::{AtomicOp, Datatype};
+use hawser_transport::{AtomicOp, Datatype, Reduction};
 
 use super::error::{Errno, Result};
 use super::sys::*;
@@ -28,6 +28,31 @@ pub fn datatype(datatype: fi_datatype) -> Result<Datatype> {
         FI_DOUBLE => Datatype::F64,
         FI_FLOAT_COMPLEX => Datatype::ComplexF32,
         FI_DOUBLE_COMPLEX => Datatype::ComplexF64,
+        _ => return Err(Errno(FI_EOPNOTSUPP)),
+    })
+}
+
+/// The size of an element that is only to be moved, which a `long double` can be too.
+pub fn size(of: fi_datatype) -> Result<usize> {
+    match of {
+        FI_LONG_DOUBLE => Ok(size_of::<fi_long_double>()),
+        FI_LONG_DOUBLE_COMPLEX => Ok(2 * size_of::<fi_long_double>()),
+        _ => datatype(of).map(Datatype::size),
+    }
+}
+
+pub fn reduction(op: fi_op) -> Result<Reduction> {
+    Ok(match op {
+        FI_MIN => Reduction::Min,
+        FI_MAX => Reduction::Max,
+        FI_SUM => Reduction::Sum,
+        FI_PROD => Reduction::Prod,
+        FI_LOR => Reduction::LogicalOr,
+        FI_LAND => Reduction::LogicalAnd,
+        FI_BOR => Reduction::BitOr,
+        FI_BAND => Reduction::BitAnd,
+        FI_LXOR => Reduction::LogicalXor,
+        FI_BXOR => Reduction::BitXor,
         _ => return Err(Errno(FI_EOPNOTSUPP)),
     })
 }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use hawser_transport::{Error, FailureKind, RefusalKind};
+use hawser_transport::{Error, FailureKind, MemberFailureKind, RefusalKind};
 
 use super::sys::*;
 
@@ -24,6 +24,11 @@ impl From<&Error> for Errno {
                 FailureKind::Broken => FI_ECONNRESET,
                 FailureKind::Closed => FI_ESHUTDOWN,
                 _ => FI_ECONNABORTED,
+            },
+            Error::Member(failure) => match failure.kind {
+                MemberFailureKind::TimedOut => FI_ETIMEDOUT,
+                MemberFailureKind::Mismatch => FI_EINVAL,
+                _ => FI_ECONNRESET,
             },
             Error::Refused(refusal) if refusal.kind == RefusalKind::UnknownKey => FI_ENOKEY,
             Error::Refused(_) => FI_EACCES,

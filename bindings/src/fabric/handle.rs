@@ -65,11 +65,25 @@ pub unsafe fn open<F>(
     create: impl FnOnce(&Domain) -> Result<(F, usize)>,
 ) -> c_int {
     // SAFETY: as the caller promises.
+    unsafe { open_under(domain, out, |parent| create(&parent.domain)) }
+}
+
+/// As [`open`], on the domain of any object.
+///
+/// # Safety
+///
+/// `parent` is an open object of this provider, and `out` is null or writable.
+pub unsafe fn open_under<P, F>(
+    parent: *mut P,
+    out: *mut *mut F,
+    create: impl FnOnce(&Handle<P>) -> Result<(F, usize)>,
+) -> c_int {
+    // SAFETY: as the caller promises.
     unsafe {
-        enter(domain, |Handle { domain, .. }| {
+        enter(parent, |parent| {
             require(!out.is_null(), FI_EINVAL)?;
-            let (descriptor, key) = create(domain)?;
-            out.write(Box::into_raw(Box::new(Handle::new(descriptor, domain.clone(), key))).cast());
+            let (descriptor, key) = create(parent)?;
+            out.write(Box::into_raw(Box::new(Handle::new(descriptor, parent.domain.clone(), key))).cast());
             Ok(())
         })
     }

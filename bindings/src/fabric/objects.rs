@@ -9,15 +9,20 @@ use hawser_transport::{Error, FailureKind, Status};
 use slab::Slab;
 
 use super::av::AddressVector;
+use super::av_set::AddressSet;
 use super::counter::Counter;
 use super::cq::{Entry, Failure, Queue};
 use super::domain::Terms;
 use super::endpoint::{Endpoint, Side};
 use super::eq::Events;
 use super::error::{Errno, peer_failure};
+use super::group::{self, Membership};
 use super::mr::Region;
 use super::poll::{PollSet, Source};
 use super::sys::*;
+
+/// No entry has this flag.
+const JOIN: u32 = FI_MULTICAST as u32;
 
 /// Everything opened on one domain.
 pub struct Objects {
@@ -27,6 +32,10 @@ pub struct Objects {
     pub queues: Slab<Queue>,
     pub counters: Slab<Counter>,
     pub vectors: Slab<AddressVector>,
+    pub sets: Slab<AddressSet>,
+    pub groups: Slab<Membership>,
+    /// How many groups have been joined.
+    pub joins: usize,
     pub regions: Slab<Region>,
     pub poll_sets: Slab<PollSet>,
     /// The domain's event queue.
@@ -52,6 +61,11 @@ impl Operation {
     #[inline(always)]
     pub fn new(endpoint: usize, context: *mut c_void, flags: u64) -> Self {
         Self { context: context.expose_provenance(), base: 0, endpoint: endpoint as u32, flags: flags as u32 }
+    }
+
+    /// The barrier of a join, which ends in an event. It keeps the group's key and the join's number instead.
+    pub fn join(endpoint: usize, group: usize, number: usize) -> Self {
+        Self { context: number, base: group, endpoint: endpoint as u32, flags: JOIN }
     }
 
     #[inline(always)]
@@ -83,6 +97,9 @@ impl Objects {
             queues: Slab::new(),
             counters: Slab::new(),
             vectors: Slab::new(),
+            sets: Slab::new(),
+            groups: Slab::new(),
+            joins: 0,
             regions: Slab::new(),
             poll_sets: Slab::new(),
             events: None,
@@ -156,6 +173,9 @@ impl Sink for Objects {
 
     #[inline(always)]
     fn sent(&mut self, operation: Operation, result: Result<(), Error>) {
+        if operation.flags & JOIN != 0 {
+            return group::joined(self, operation.base, operation.context, result);
+        }
         if let Err(error) = result {
             return self.fail(operation, None, true, error);
         }

@@ -70,7 +70,7 @@ pub fn start(
 /// A failed peer gives an error entry, whether it failed before the call or after.
 #[cold]
 pub fn refused(access: &mut Access, operation: Operation, error: Error) -> Result {
-    let Error::Peer(_) = error else { return Err(error.into()) };
+    let (Error::Peer(_) | Error::Member(_)) = error else { return Err(error.into()) };
     access.sink().sent(operation, Err(error));
     access.notify();
     Ok(())

@@ -16,7 +16,7 @@ use super::objects::Operation;
 use super::output::write_bytes;
 use super::sys::*;
 use super::table::{pointer, table};
-use super::{atomic, av, caps, counter, cq, eq, msg, name, rma, tagged, unsupported};
+use super::{atomic, av, caps, collective, counter, cq, eq, group, msg, name, rma, tagged};
 
 /// Delivers the sends that endpoint `key` has accepted and drops its receives, unless that has been done.
 pub fn drain(domain: &Domain, key: usize) {
@@ -38,8 +38,8 @@ static OPS: fi_ops_ep = table!(fi_ops_ep { cancel: cancel, getopt: getopt, setop
     tx_ctx, rx_ctx, rx_size_left, tx_size_left,
 });
 
-static CM: fi_ops_cm = table!(fi_ops_cm { getname: getname, setname: setname } unsupported {
-    getpeer, connect, listen, accept, reject, shutdown, join,
+static CM: fi_ops_cm = table!(fi_ops_cm { getname: getname, setname: setname, join: group::join } unsupported {
+    getpeer, connect, listen, accept, reject, shutdown,
 });
 
 pub unsafe extern "C" fn open(
@@ -99,7 +99,7 @@ fn descriptor(context: *mut c_void) -> fid_ep {
         rma: pointer(&rma::OPS),
         tagged: pointer(&tagged::OPS),
         atomic: pointer(&atomic::OPS),
-        collective: pointer(&unsupported::COLLECTIVE),
+        collective: pointer(&collective::OPS),
     }
 }
 
@@ -107,6 +107,9 @@ unsafe extern "C" fn close(ep: *mut fid) -> c_int {
     // SAFETY: the caller's contract.
     unsafe {
         handle::close::<fid_ep>(ep, |ep| {
+            let has_groups =
+                |access: &mut Access| access.sink().groups.iter().any(|(_, group)| group.endpoint == ep.key);
+            require(!ep.domain.with(has_groups), FI_EBUSY)?;
             drain(&ep.domain, ep.key);
             ep.domain.with(|access| access.sink().endpoints.remove(ep.key));
             Ok(())

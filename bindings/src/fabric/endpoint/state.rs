@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use hawser_transport::Error;
+use foldhash::HashMap;
 use hawser_transport::raw::EndpointId;
+use hawser_transport::{Error, Peer};
 
 use super::peers::Peers;
 use crate::fabric::eq::Events;
@@ -48,6 +49,8 @@ pub struct Endpoint {
     /// For well-known addresses, its own and its peers'. It may be empty.
     pub auth_key: Vec<u8>,
     pub peers: Peers,
+    /// How many groups of each list of members it has joined.
+    pub joins: HashMap<Vec<Peer>, u64>,
     /// Receives from peers that have closed their endpoints. They wait to be canceled rather than fail, because a
     /// correct MPI program may still have one posted when the other rank finalizes.
     pub unanswerable: Vec<Operation>,
@@ -73,6 +76,7 @@ impl Endpoint {
             phase: Phase::Binding,
             auth_key,
             peers: Peers::new(caps & FI_SOURCE != 0),
+            joins: HashMap::default(),
             unanswerable: Vec::new(),
         }
     }
@@ -110,6 +114,7 @@ impl Endpoint {
     pub fn explain(&self, error: &Error) -> String {
         let address = match error {
             Error::Peer(failure) => self.peers.find(failure.peer),
+            Error::Member(failure) => self.peers.find(failure.peer),
             Error::Refused(refusal) => self.peers.find(refusal.peer),
             _ => None,
         };
@@ -149,7 +154,10 @@ impl Endpoint {
                 || kinds.iter().all(|kind| self.caps & kind == 0)
                 || kinds.iter().any(|&kind| self.counter(kind).is_some())
         };
-        require(is_served(self.tx, &[FI_SEND, FI_READ, FI_WRITE]) && is_served(self.rx, &[FI_RECV]), FI_ENOCQ)?;
+        require(
+            is_served(self.tx, &[FI_SEND, FI_READ, FI_WRITE, FI_COLLECTIVE]) && is_served(self.rx, &[FI_RECV]),
+            FI_ENOCQ,
+        )?;
         self.phase = Phase::Enabled;
         Ok(())
     }
