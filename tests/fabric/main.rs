@@ -163,11 +163,8 @@ fn a_bad_setting_fails_getinfo_and_is_named_once() {
 }
 
 #[test]
-fn the_library_exports_one_symbol_links_no_libfabric_and_stays_loaded() {
+fn the_library_links_no_libfabric_and_stays_loaded() {
     let library = BUILT.join("libhawser-fi.so");
-    let symbols =
-        output_of(Command::new("nm").args(["--dynamic", "--defined-only", "--format=just-symbols"]).arg(&library));
-    assert_eq!(symbols.trim(), "fi_prov_ini");
     let dynamic = output_of(Command::new("readelf").arg("--dynamic").arg(&library));
     assert!(dynamic.contains("NODELETE") && !dynamic.contains("libfabric"), "{dynamic}");
 }

@@ -28,6 +28,9 @@ void test_getinfo(void)
     EQUAL(info->domain_attr->threading, FI_THREAD_SAFE);
     EQUAL(info->domain_attr->data_progress, FI_PROGRESS_AUTO);
 
+    CHECK(info->ep_attr->max_order_raw_size && info->ep_attr->max_order_war_size && info->ep_attr->max_order_waw_size);
+    size_t ordered = info->ep_attr->max_order_war_size;
+
     /* An answer serves as hints. */
     fi_freeinfo(hints);
     hints = info;
@@ -74,6 +77,7 @@ void test_getinfo(void)
     REFUSES(tx_attr->inject_size = inject_size + 1);
     REFUSES(tx_attr->msg_order = FI_ORDER_WAR);
     REFUSES(tx_attr->rma_iov_limit = 2);
+    REFUSES(ep_attr->max_order_war_size = ordered + 1);
     REFUSES(tx_attr->op_flags = FI_COMMIT_COMPLETE);
     REFUSES(domain_attr->cq_data_size = 9);
     REFUSES(domain_attr->name = strdup("eth0"));
