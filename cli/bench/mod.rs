@@ -1,5 +1,6 @@
-//! `hawser bench`: starts two local ranks on each link and prints what they measure.
+//! `hawser bench`: starts local ranks on each link and prints what they measure.
 
+mod collectives;
 mod cores;
 mod rank;
 mod sizes;
@@ -19,43 +20,63 @@ use crate::provider::own_executable;
 #[derive(clap::Args)]
 #[command(
     after_help = "Latency is half a round trip. Bandwidth and rate are for messages sent one way, many at a time.\n\
+                        A collective's time is that of one call, in microseconds, on doubles; the size is that of its\n\
+                        longer buffer, and the ranks take turns as root.\n\
                         Every link in HAWSER_LINKS is measured."
 )]
 pub struct Options {
     /// Message sizes in bytes; k, m and g are powers of 1024
     #[arg(long, default_value = "8,64,512,4k,32k,256k,1m,4m")]
     sizes: Sizes,
+    /// Time the collectives, in place of messages
+    #[arg(long)]
+    collectives: bool,
+    /// How many ranks to start for the collectives
+    #[arg(long, default_value_t = 2, requires = "collectives", value_parser = clap::value_parser!(u16).range(2..=1024))]
+    ranks: u16,
 }
 
 pub fn measure(options: &Options, settings: &Settings) -> Result<(), Error> {
     let mut out = io::stdout().lock();
-    let cpus = cores::two_apart();
-    match cpus {
-        Some([first, second]) => writeln!(out, "Two ranks, on CPUs {first} and {second}")?,
-        None => writeln!(out, "Two ranks that share one CPU: expect far better figures from two")?,
+    let cpus = cores::two_apart().filter(|_| options.ranks == 2);
+    match (cpus, options.ranks) {
+        (Some([first, second]), _) => writeln!(out, "Two ranks, on CPUs {first} and {second}")?,
+        (None, 2) => writeln!(out, "Two ranks that share one CPU: expect far better figures from two")?,
+        (None, ranks) => writeln!(out, "{ranks} ranks, on any CPUs")?,
     }
     for &link in &settings.links {
         if let Err(reason) = link.probe(settings) {
             writeln!(out, "\n{link} is unavailable: {reason}")?;
             continue;
         }
-        writeln!(out, "\n{:<5}     bytes   latency (us)   bandwidth (MB/s)     messages/s", link.to_string())?;
-        let start = |rank: usize| Rank::start(link, rank, cpus.map(|cpus| cpus[rank]), &options.sizes);
-        measure_link(link, [start(0)?, start(1)?], &mut out)?;
+        let start = |rank: usize| Rank::start(link, rank, cpus.map(|cpus| cpus[rank]), options);
+        let mut ranks = (0..options.ranks.into()).map(start).collect::<Result<Vec<_>, _>>()?;
+        // A pipe fails only if its rank has ended, and the rank's status says more than that error.
+        match introduce(&mut ranks) {
+            Ok(mut table) if options.collectives => {
+                writeln!(out, "\n{link}")?;
+                io::copy(&mut table, &mut out)?;
+            }
+            Ok(reports) => print_messages(link, reports, &mut out)?,
+            Err(_) => {}
+        }
+        await_ranks(link, ranks)?;
     }
     Ok(())
 }
 
-fn measure_link(link: LinkKind, mut ranks: [Rank; 2], out: &mut impl Write) -> Result<(), Error> {
-    // A pipe fails only if its rank has ended, and the rank's status says more than that error.
-    if let Ok(reports) = introduce(&mut ranks) {
-        for figures in serde_json::Deserializer::from_reader(reports).into_iter().map_while(Result::ok) {
-            let Figures { bytes, latency_seconds, messages_per_second } = figures;
-            let (latency, bandwidth) = (latency_seconds * 1e6, messages_per_second * bytes as f64 / 1e6);
-            writeln!(out, "{bytes:>15}{latency:>15.2}{bandwidth:>19.1}{messages_per_second:>15.0}")?;
-        }
+fn print_messages(link: LinkKind, reports: impl Read, out: &mut impl Write) -> io::Result<()> {
+    writeln!(out, "\n{:<5}     bytes   latency (us)   bandwidth (MB/s)     messages/s", link.to_string())?;
+    for figures in serde_json::Deserializer::from_reader(reports).into_iter().map_while(Result::ok) {
+        let Figures { bytes, latency_seconds, messages_per_second } = figures;
+        let (latency, bandwidth) = (latency_seconds * 1e6, messages_per_second * bytes as f64 / 1e6);
+        writeln!(out, "{bytes:>15}{latency:>15.2}{bandwidth:>19.1}{messages_per_second:>15.0}")?;
     }
-    // A rank that still waits for its peer's address gives up when its input closes.
+    Ok(())
+}
+
+fn await_ranks(link: LinkKind, mut ranks: Vec<Rank>) -> Result<(), Error> {
+    // A rank that still waits for addresses gives up when its input closes.
     ranks.iter_mut().for_each(|rank| drop(rank.0.stdin.take()));
     for rank in &mut ranks {
         let status = rank.0.wait().map_err(|cause| Error::System("wait for a rank", cause))?;
@@ -66,22 +87,27 @@ fn measure_link(link: LinkKind, mut ranks: [Rank; 2], out: &mut impl Write) -> R
     Ok(())
 }
 
-/// Gives each rank the other's address. Returns the pipe on which rank 0 goes on to report.
-fn introduce([first, second]: &mut [Rank; 2]) -> io::Result<impl Read + use<>> {
-    let addresses = [first.read_address()?, second.read_address()?];
-    first.write_address(&addresses[1])?;
-    second.write_address(&addresses[0])?;
-    Ok(BufReader::new(first.0.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?))
+/// Gives each rank everyone's address. Returns the pipe on which rank 0 goes on to report.
+fn introduce(ranks: &mut [Rank]) -> io::Result<impl Read + use<>> {
+    let addresses = ranks.iter_mut().map(Rank::read_address).collect::<Result<Vec<_>, _>>()?;
+    ranks.iter_mut().try_for_each(|rank| rank.write_addresses(addresses.as_flattened()))?;
+    Ok(BufReader::new(ranks[0].0.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?))
 }
 
 /// A child process that does not outlive this value.
 struct Rank(Child);
 
 impl Rank {
-    fn start(link: LinkKind, rank: usize, cpu: Option<usize>, sizes: &Sizes) -> Result<Self, Error> {
+    fn start(link: LinkKind, rank: usize, cpu: Option<usize>, options: &Options) -> Result<Self, Error> {
         let mut command = Command::new(own_executable()?);
-        command.args(["bench-rank", &link.to_string(), &sizes.to_string()]);
-        command.args(cpu.map(|cpu| format!("--cpu={cpu}"))).args((rank == 0).then_some("--leads"));
+        command.args([
+            "bench-rank",
+            &link.to_string(),
+            &options.sizes.to_string(),
+            &rank.to_string(),
+            &options.ranks.to_string(),
+        ]);
+        command.args(cpu.map(|cpu| format!("--cpu={cpu}"))).args(options.collectives.then_some("--collectives"));
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         child.map(Self).map_err(|cause| Error::System("start a rank", cause))
     }
@@ -92,8 +118,8 @@ impl Rank {
         Ok(address)
     }
 
-    fn write_address(&mut self, address: &[u8]) -> io::Result<()> {
-        self.0.stdin.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write_all(address)
+    fn write_addresses(&mut self, addresses: &[u8]) -> io::Result<()> {
+        self.0.stdin.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write_all(addresses)
     }
 }
 

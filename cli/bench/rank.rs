@@ -1,26 +1,28 @@
 //! One rank of `hawser bench`.
 //!
-//! It writes its address to standard output and reads its peer's from standard input. The leading rank then writes
-//! one line of JSON for each size.
+//! It writes its address to standard output and reads everyone's from standard input. Rank 0 then writes one line of
+//! JSON for each size, or the table of the collectives.
 
 use std::io::{self, Read, Write};
 
 use hawser_transport::{Address, Endpoint, LinkKind, Settings};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use super::cores;
 use super::sizes::Sizes;
 use super::workload::Pair;
+use super::{collectives, cores};
 use crate::error::Error;
 
 #[derive(clap::Args)]
 pub struct RankOptions {
     link: LinkKind,
     sizes: Sizes,
+    rank: usize,
+    ranks: usize,
     #[arg(long)]
     cpu: Option<usize>,
     #[arg(long)]
-    leads: bool,
+    collectives: bool,
 }
 
 pub fn be_rank(options: &RankOptions, settings: Settings) -> Result<(), Error> {
@@ -35,12 +37,20 @@ pub fn be_rank(options: &RankOptions, settings: Settings) -> Result<(), Error> {
     let mut out = io::stdout().lock();
     out.write_all(&endpoint.address().to_bytes())?;
     out.flush()?;
-    let mut address = [0; Address::LEN];
-    io::stdin().read_exact(&mut address).map_err(|cause| Error::System("learn the other rank's address", cause))?;
+    let learn = |_| {
+        let mut address = [0; Address::LEN];
+        io::stdin().read_exact(&mut address).map_err(|cause| Error::System("learn the ranks' addresses", cause))?;
+        Ok(endpoint.insert(&Address::from_bytes(&address)?)?)
+    };
+    let peers = (0..options.ranks).map(learn).collect::<Result<Vec<_>, Error>>()?;
+    if options.collectives {
+        collectives::measure(&mut endpoint.group(&peers, 0)?, &options.sizes, &mut out)?;
+        return Ok(endpoint.close()?);
+    }
 
-    let pair = Pair { endpoint: &endpoint, peer: endpoint.insert(&Address::from_bytes(&address)?)? };
+    let pair = Pair { endpoint: &endpoint, peer: peers[usize::from(options.rank == 0)] };
     for &bytes in &options.sizes.0 {
-        if options.leads {
+        if options.rank == 0 {
             serde_json::to_writer(&mut out, &pair.lead(bytes)?).map_err(io::Error::from)?;
             writeln!(out)?;
         } else {

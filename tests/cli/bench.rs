@@ -24,6 +24,17 @@ fn every_link_gets_a_row_for_every_size() {
     }
 }
 
+#[test]
+fn every_collective_gets_a_time() {
+    let arguments = ["bench", "--collectives", "--ranks", "3", "--sizes", "100"];
+    let outcome = succeed(hawser(&Tree::install(), &arguments).env("HAWSER_LINKS", "shm"));
+    let [_, _, "shm", barrier, headings, row] = outcome.stdout.lines().collect::<Vec<_>>()[..] else {
+        panic!("{outcome:?}")
+    };
+    assert!(barrier.starts_with("barrier: ") && headings.split_whitespace().count() == 11, "{outcome:?}");
+    assert_eq!(row.split_whitespace().filter(|cell| cell.parse::<f64>().unwrap() > 0.0).count(), 11, "{row}");
+}
+
 fn children(parent: Pid) -> Vec<Pid> {
     let parent = parent.as_raw_nonzero().to_string();
     let child = |entry: std::io::Result<fs::DirEntry>| {
