@@ -14,6 +14,7 @@ mod costs;
 mod death;
 mod flood;
 mod hosts;
+mod fuzzing;
 mod matching;
 mod messages;
 mod multi_recv;

@@ -185,6 +185,13 @@ impl Adapter {
         }
     }
 
+    /// Lets `edit` change each cell that a shm peer has yet to read, and the counters of its ring.
+    #[cfg(feature = "sim")]
+    pub fn tamper_with_rings(&mut self, mut edit: impl FnMut(&[std::sync::atomic::AtomicU64])) {
+        let pipes = self.endpoints.values_mut().filter_map(|endpoint| pipe(Some(endpoint)));
+        pipes.for_each(|pipe| pipe.unread_words().for_each(&mut edit));
+    }
+
     pub(super) fn tend_rings(&mut self, now: Duration) {
         if self.rings.next_review.is_some_and(|time| time <= now) {
             self.review(u64::MAX);

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "verbs")]
 pub(crate) mod cma;
+#[cfg(feature = "sim")]
+pub(crate) mod forger;
 mod proof;
 pub(crate) mod scm;
 pub(crate) mod ucm;

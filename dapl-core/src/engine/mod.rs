@@ -64,6 +64,12 @@ impl<H: Handler> Engine<H> {
         Self::new(Adapter::simulated(network), handler, Signals::default())
     }
 
+    /// Opens an adapter on real links, but like a [simulated](Self::simulated) one, with no helper thread.
+    #[cfg(feature = "sim")]
+    pub fn unattended(settings: &Settings, handler: H) -> Result<Self, Error> {
+        Ok(Self::new(Adapter::open(settings)?, handler, Signals::default()))
+    }
+
     fn new(adapter: Adapter, handler: H, signals: Signals) -> Self {
         let signals = Arc::new(signals);
         let baton = Arc::new(Baton::new(State::new(adapter, handler, Arc::clone(&signals))));

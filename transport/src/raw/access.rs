@@ -160,6 +160,12 @@ impl<S: Sink> Access<'_, S> {
         self.post(|protocol, adapter| protocol.free_endpoint(adapter, endpoint))
     }
 
+    /// The layer below, for a fuzzer to tamper with.
+    #[cfg(feature = "sim")]
+    pub fn adapter(&mut self) -> &mut Adapter {
+        &mut self.0.adapter
+    }
+
     /// Causes a real remote access error on the open connection to `peer`. False if there is none.
     #[cfg(feature = "sim")]
     pub fn provoke_dto_error(&mut self, peer: Peer) -> bool {

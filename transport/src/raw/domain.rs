@@ -40,6 +40,13 @@ impl<S: Sink> Domain<S> {
         }
     }
 
+    /// Opens a domain on real links that, like a [simulated](Self::simulated) one, moves only when it is polled.
+    #[cfg(feature = "sim")]
+    pub fn unattended(settings: &Settings, sink: S) -> Result<Self, Error> {
+        let engine = Engine::unattended(settings, Protocol::new(sink))?;
+        Ok(Self { engine, close_timeout: Duration::ZERO, connects_all: false })
+    }
+
     /// Whether this process is a forked child of the one that opened the domain.
     #[inline]
     pub fn is_inherited(&self) -> bool {

@@ -11,6 +11,8 @@
 mod answerer;
 mod dialer;
 mod envelope;
+#[cfg(feature = "sim")]
+pub(crate) mod rehearsal;
 
 pub(crate) use answerer::{Answerer, Outcome};
 pub(crate) use dialer::{Action, Dialer};

@@ -35,7 +35,7 @@ pub(crate) struct Greeting {
     /// On verbs, in a request and an accept: the sender's queue pair.
     pub pair: PairDetails,
     /// The sender's.
-    pub(super) nonce: Nonce,
+    pub(in crate::cm) nonce: Nonce,
     private_data: [u8; MAX_PRIVATE_DATA],
     proof: Proof,
 }
@@ -65,7 +65,7 @@ pub(super) struct Signer {
 
 impl Signer {
     pub fn new(secret: Option<Secret>, own_nonce: Nonce) -> Self {
-        let key = Key::new("hawser scm proof", secret);
+        let key = Key::new(super::PURPOSE, secret);
         Self { key, own_nonce, peer_nonce: Nonce::default(), link: 0, pair: PairDetails::default() }
     }
 

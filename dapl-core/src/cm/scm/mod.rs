@@ -24,6 +24,8 @@ pub(crate) use super::proof::check_preamble;
 use crate::ConnectionEvent;
 use crate::address::Route;
 
+pub(super) const PURPOSE: &str = "hawser scm proof";
+
 /// What happened to a handshake.
 #[derive(Debug)]
 pub(crate) enum Input<'a> {

@@ -6,12 +6,10 @@ use std::time::Duration;
 use super::backoff::patience;
 use super::connection::{Connection, Context};
 use super::wire::{Kind, Message, Received, Unreadable};
-use super::{Action, Call, Id, Offer};
+use super::{Action, Call, Id, Offer, PURPOSE};
 use crate::Secret;
 use crate::cm::proof::Key;
 use crate::station::Station;
-
-const PURPOSE: &str = "hawser ucm proof";
 
 /// After each call, take [`next_action`](Self::next_action) until there is none, and heed
 /// [`deadline`](Self::deadline). A call that does not suit a connection's stage does nothing.

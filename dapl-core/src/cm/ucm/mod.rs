@@ -35,6 +35,8 @@ use crate::link::PairDetails;
 use crate::station::Station;
 use crate::{ConnectionEvent, Secret};
 
+pub(super) const PURPOSE: &str = "hawser ucm proof";
+
 /// Names one side of a connection, here and on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Id(u64);

@@ -334,6 +334,18 @@ impl ShmPipe {
         self.passed.iter().position(is_it).map(|index| self.passed.swap_remove(index))
     }
 
+    /// The cells that the peer has yet to read and, if there are any, the ring's counters.
+    #[cfg(feature = "sim")]
+    pub fn unread_words(&self) -> impl Iterator<Item = &[AtomicU64]> {
+        // SAFETY: a direction is mapped memory that is only ever used as atomics.
+        let words = unsafe { self.outlet.outbound.cast::<[AtomicU64; size_of::<Direction>() / 8]>().as_ref() };
+        let (cells, counters) = words.split_at(8 * CELLS);
+        let produced = self.producer.produced();
+        let unread = self.outlet.consumed().max(produced.saturating_sub(CELLS as u64))..produced;
+        let counters = (!unread.is_empty()).then_some(counters);
+        unread.map(|count| &cells[count as usize % CELLS * 8..][..8]).chain(counters)
+    }
+
     /// Asks to be summoned by `bit` when something arrives, or with 0, no longer.
     pub fn summon_on_arrival(&self, bit: u64) {
         self.outlet.inbound().wishes.0.on_arrival.store(bit, SeqCst);

@@ -17,6 +17,9 @@ pub(crate) use socket::{Node, Socket};
 use world::World;
 
 use crate::IaAddress;
+#[cfg(feature = "verbs")]
+pub use crate::cm::cma::rehearsal::rehearse_cma;
+pub use crate::cm::forger::Forger;
 
 /// How badly a [`Network`] behaves.
 #[derive(Clone, Copy, Debug, Default)]
@@ -78,6 +81,11 @@ impl Network {
     /// most rounds of passes.
     pub fn advance_through(&self, span: Duration) -> bool {
         self.world().advance_through(span)
+    }
+
+    /// Lets `edit` change the bytes that the next [`advance`](Self::advance) delivers, if it delivers any.
+    pub fn tamper_with_next(&self, edit: impl FnOnce(&mut Vec<u8>)) {
+        self.world().tamper_with_next(edit);
     }
 
     /// Resets one stream, losing the bytes on their way. False if there is none.

@@ -125,6 +125,21 @@ impl World {
         advanced
     }
 
+    pub fn tamper_with_next(&mut self, edit: impl FnOnce(&mut Vec<u8>)) {
+        match self.agenda.values_mut().next() {
+            Some(Some(Delivery::Datagram(_, datagram))) => edit(datagram),
+            Some(Some(Delivery::Packet(to, Packet::Bytes(bytes)))) => {
+                let writer = self.sockets.get(to).and_then(|reader| reader.peer);
+                let before = bytes.len();
+                edit(bytes);
+                if let Some(writer) = writer.and_then(|writer| self.sockets.get_mut(&writer)) {
+                    writer.unread = writer.unread + bytes.len() - before;
+                }
+            }
+            _ => {}
+        }
+    }
+
     pub fn silence(&mut self, ip: IpAddr) {
         self.host(ip).silent = true;
         let pairs = self.sockets.iter().filter(|(_, socket)| socket.pair && socket.ip == ip);
@@ -262,7 +277,7 @@ impl World {
     pub fn write(&mut self, id: SocketId, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let socket = self.socket(id)?;
         socket.end.unwrap_or(Ok(()))?;
-        let (ip, room) = (socket.ip, WINDOW - socket.unread);
+        let (ip, room) = (socket.ip, WINDOW.saturating_sub(socket.unread));
         let peer = socket.peer.filter(|_| room > 0).ok_or(ErrorKind::WouldBlock)?;
         let mut len = room.min(slices.iter().map(|slice| slice.len()).sum());
         if self.faults.short_writes && len > 1 && self.random.bool() {
