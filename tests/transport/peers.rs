@@ -5,13 +5,14 @@ use std::time::Duration;
 use hawser_transport::{Completion, Error, FailureKind, LinkKind, PeerState};
 
 use crate::harness::remote::Remote;
-use crate::harness::{LONG, Role, SHORT, World, log, open, peer, promptly};
+use crate::harness::{LONG, Role, SHORT, World, log, open, open_with, peer, promptly};
 
 test_on!([shm, tcp, verbs, sim]: all_pairs_connect_at_once, counters_count_each_message_once);
 test_on!([shm, tcp]:
     connecting_all_names_who_is_missing_and_why,
     a_watched_peers_death_is_noticed_without_traffic,
 );
+test_on!([tcp]: a_slower_link_is_explained_and_a_demanded_one_is_never_replaced);
 
 fn all_pairs_connect_at_once(link: LinkKind) {
     let world = World::<5>::new(link);
@@ -88,4 +89,18 @@ fn a_watched_peers_death_is_noticed_without_traffic(link: LinkKind) {
     assert_eq!(endpoint.peer_info(connected).unwrap().state, PeerState::Failed);
     assert_eq!(endpoint.peer_info(unwatched).unwrap().state, PeerState::Idle);
     assert!(endpoint.watch(connected).is_err() && endpoint.next_failure(Duration::ZERO).is_none());
+}
+
+fn a_slower_link_is_explained_and_a_demanded_one_is_never_replaced(link: LinkKind) {
+    let (free, bound) = (open_with(&[LinkKind::Shm, link]), open(link));
+    free.send_until(peer(&free, &bound), 7, &[], Completion::Delivered).unwrap();
+    for (at, other, reason) in [(&free, &bound, "allows no better link"), (&bound, &free, "HAWSER_LINKS here is tcp")] {
+        let info = at.peer_info(peer(at, other)).unwrap();
+        assert!(info.link == Some(link) && info.link_reason.as_ref().unwrap().contains(reason), "{info:?}");
+    }
+    #[cfg(feature = "verbs")]
+    match hawser_transport::Endpoint::with_settings(&crate::harness::settings().with_links(&[LinkKind::Verbs])) {
+        Ok(demanding) => assert!(demanding.send(peer(&demanding, &free), 7, &[]).is_err()),
+        Err(error) => assert!(error.to_string().contains("RDMA"), "{error}"),
+    }
 }

@@ -12,6 +12,8 @@ pub struct PeerInfo {
     pub state: PeerState,
     /// The link of its latest connection, even if that has ended.
     pub link: Option<LinkKind>,
+    /// Why it has that link, and not a better one.
+    pub link_reason: Option<String>,
     /// The messages that have been handed to a connection, or for a long one, announced on it.
     pub sent: Traffic,
     /// The messages that have arrived or been announced, whether or not a receive has taken them.

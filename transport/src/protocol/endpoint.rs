@@ -87,7 +87,7 @@ impl<S: Sink> Protocol<S> {
         adapter.ep_link(self.peer(peer).ok()?.open_ep()?)
     }
 
-    pub fn peer_info(&mut self, handle: Peer) -> Result<PeerInfo, Error> {
+    pub fn peer_info(&mut self, adapter: &Adapter, handle: Peer) -> Result<PeerInfo, Error> {
         let peer = self.peer(handle)?;
         let state = match peer.tie {
             Tie::Idle => crate::PeerState::Idle,
@@ -100,6 +100,7 @@ impl<S: Sink> Protocol<S> {
         Ok(PeerInfo {
             state,
             link: peer.link,
+            link_reason: peer.link.map(|link| peer.explain(adapter, link)),
             sent: Traffic { messages: sent + peer.counts.sent, bytes: peer.bytes_sent },
             received: Traffic { messages: received + peer.counts.received, bytes: peer.bytes_received },
             failure: peer.last_failure.clone(),

@@ -194,6 +194,11 @@ impl<C> PeerState<C> {
         self.open_ep().filter(|&ep| adapter.ep_state(ep) == Some(EpState::Connected))
     }
 
+    /// Why `link` is the one that carries it.
+    pub fn explain(&self, adapter: &Adapter, link: LinkKind) -> String {
+        adapter.explain_link(link, self.name.address.as_ref().map(|address| &address.place().adapter))
+    }
+
     /// Fails if nothing can ever be sent to it.
     pub fn check_reachable(&self) -> Result<(), Error> {
         match (&self.tie, &self.last_failure) {

@@ -174,12 +174,11 @@ impl<S: Sink> Protocol<S> {
         (peer.has_rested, peer.idleness) = Default::default();
         if let Some(link) = link {
             peer.link = Some(link);
-            let why = || adapter.explain_link(link, peer.name.address.as_ref().map(|address| &address.place().adapter));
             tracing::info!(
                 "{}: peer {} is carried by {link}: {}",
                 self.endpoints[peer.endpoint].process,
                 peer.name,
-                why()
+                peer.explain(adapter, link)
             );
         }
         self.send_backlog(adapter, index);

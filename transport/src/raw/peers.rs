@@ -56,7 +56,7 @@ impl<S: Sink> Access<'_, S> {
 
     /// The state of the connection to `peer`, and its counters.
     pub fn peer_info(&mut self, peer: Peer) -> Result<PeerInfo, Error> {
-        self.0.handler.peer_info(peer)
+        self.0.handler.peer_info(&self.0.adapter, peer)
     }
 
     /// Keeps a connection to `peer`, made after a second if nothing else makes one, so that its death reaches
