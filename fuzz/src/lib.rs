@@ -3,6 +3,6 @@
 mod edit;
 mod input;
 mod job;
-mod ledger;
+pub mod ledger;
 pub mod parsers;
 pub mod peers;

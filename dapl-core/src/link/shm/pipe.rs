@@ -299,7 +299,12 @@ impl ShmPipe {
             unsafe { Span::new(inline_part(cell), len.min(WHOLE_BODY)) }
         } else {
             let part = self.peer_hub.span(cell[4].load(Relaxed), cell[5].load(Relaxed));
-            part.ok_or_else(|| End::malformed("a place outside its pool"))?
+            let part = part.ok_or_else(|| End::malformed("a place outside its pool"))?;
+            // Handlers rely on a short body being whole.
+            if missing == 0 && part.len < Frame::body_len(lead).min(WHOLE_BODY) {
+                return Err(End::malformed("too short a first part"));
+            }
+            part
         };
         if missing == 0 { sink.begin(lead, &head(cell), part) } else { sink.extend(part) }
     }
