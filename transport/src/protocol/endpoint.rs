@@ -101,7 +101,7 @@ impl<S: Sink> Protocol<S> {
             state,
             link: peer.link,
             link_reason: peer.link.map(|link| peer.explain(adapter, link)),
-            sent: Traffic { messages: sent + peer.counts.sent, bytes: peer.bytes_sent },
+            sent: Traffic { messages: sent.wrapping_add(peer.counts.sent), bytes: peer.bytes_sent },
             received: Traffic { messages: received + peer.counts.received, bytes: peer.bytes_received },
             failure: peer.last_failure.clone(),
         })

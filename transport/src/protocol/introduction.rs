@@ -10,6 +10,8 @@ use crate::address::{Identity, Place};
 
 /// What every manager can carry in an accept.
 const ROOM: usize = 128;
+/// A century of messages, at one each nanosecond.
+const MOST_RECEIVED: u64 = 1 << 62;
 
 /// The private data of a request and of an accept.
 #[derive(Debug, PartialEq, Eq)]
@@ -93,6 +95,10 @@ impl Introduction {
             _ => (None, rest),
         };
         let [messages, pulls] = [0, 1].map(|n| Tally { promised: promised[n].get(), received: received[n].get() });
+        // Counting goes on from these.
+        if messages.received.max(pulls.received) > MOST_RECEIVED {
+            return None;
+        }
         let process = String::from_utf8_lossy(process).replace(char::is_control, "?").into();
         Some(Self { identity: Identity(identity.get()), messages, pulls, tenancy, process })
     }
@@ -152,5 +158,14 @@ fn an_introduction_survives_the_wire_within_its_room() {
         assert_eq!(Introduction::decode(&sent.encode()).as_ref(), Some(&sent));
         sent.process = "x".repeat(200).into();
         assert_eq!(sent.encode().len(), ROOM);
+    }
+}
+
+#[test]
+fn a_count_that_could_overflow_is_refused() {
+    let (messages, pulls) = (Tally { promised: 0, received: u64::MAX }, Tally::default());
+    for (messages, pulls) in [(messages, pulls), (pulls, messages)] {
+        let sent = Introduction { identity: Identity(9), messages, pulls, tenancy: None, process: "".into() };
+        assert_eq!(Introduction::decode(&sent.encode()), None);
     }
 }

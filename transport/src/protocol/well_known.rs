@@ -63,7 +63,8 @@ impl<S: Sink> Protocol<S> {
             lodging.place = place.clone();
         }
         if peer.name.identity != identity {
-            lodging.earlier = (lodging.earlier.0 + peer.counts.sent, lodging.earlier.1 + peer.counts.received);
+            lodging.earlier =
+                (lodging.earlier.0.wrapping_add(peer.counts.sent), lodging.earlier.1 + peer.counts.received);
             (peer.counts, peer.pulls) = (Counts::default(), Counts::default());
             peer.backlog_cost -= peer.backlog.drain(..leftovers).map(|message| message.backlog_cost()).sum::<u32>();
             let known = &mut self.endpoints[peer.endpoint].peers;
