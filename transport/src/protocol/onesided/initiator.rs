@@ -357,7 +357,8 @@ fn hand_over(
     if offered {
         offer(adapter, ep, head, body, cookie);
         true
-    } else if copied {
+    } else if copied || body.is_empty() {
+        // A get must have no completion of its own, which could pass for that of its pull.
         adapter.inject(ep, head, &body);
         false
     } else {
