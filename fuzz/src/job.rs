@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use dapl_core::Secret;
-use hawser_transport::raw::{Access, Buffer, Domain, EndpointId};
+use hawser_transport::raw::{Access, Buffer, Domain, EndpointId, Group};
 use hawser_transport::sim::{Datagrams, Faults, Forger, Network};
 use hawser_transport::{Address, Completion, Error, Label, LinkKind, Peer, RegionOptions, Rights, Settings};
 
@@ -16,6 +16,7 @@ use super::ledger::Ledger;
 pub const RANKS: usize = 3;
 pub const REGION_KEY: u64 = 1;
 const REGION_LEN: usize = 70_000;
+const DESCRIPTORS: usize = 2;
 /// Timers can keep a network going for ever.
 const MOST_ROUNDS: usize = 200;
 
@@ -24,6 +25,8 @@ pub struct Job {
     /// Without one, the ranks talk through real shm rings.
     pub network: Option<Network>,
     pub liar: Liar,
+    /// Whether a newcomer is sure to find a descriptor, whatever the liar has tied up.
+    has_room: bool,
 }
 
 pub struct Rank {
@@ -31,6 +34,7 @@ pub struct Rank {
     pub endpoint: EndpointId,
     pub address: Address,
     pub peers: Vec<Peer>,
+    pub group: Option<Group>,
     pub is_closing: bool,
     /// The address of a region of `dapl-core`'s own, which only a forged frame can reach.
     pub landmark: u64,
@@ -92,7 +96,7 @@ impl Rank {
             (endpoint, access.address(endpoint).unwrap(), remote.unwrap(), context)
         });
         let (landmark, region) = (remote.address, (remote.key, context));
-        Self { domain, endpoint, address, peers: Vec::new(), is_closing: false, landmark, region }
+        Self { domain, endpoint, address, peers: Vec::new(), group: None, is_closing: false, landmark, region }
     }
 
     /// Posts an operation on `len` bytes, and returns its context.
@@ -128,10 +132,13 @@ impl Rank {
 impl Job {
     pub fn choose(input: &mut Input<'_>) -> Self {
         let simulated = |short_writes| Network::new(0, Faults { short_writes, ..Faults::default() });
-        let network = match input.below(6) {
+        let wiring = input.below(7);
+        let network = match wiring {
             0 | 1 => Some(simulated(false)),
             2 => Some(simulated(true)),
             3 => Some(simulated(false).with_ucm(Datagrams { retries: 3, ..Datagrams::default() })),
+            // So few that connections are closed and made again.
+            4 => Some(simulated(false).with_descriptors(DESCRIPTORS)),
             _ => None,
         };
         let well_known = if network.is_some() { input.below(RANKS + 1) } else { 0 };
@@ -142,8 +149,9 @@ impl Job {
             liar.forger.learn(Secret::from_bytes(*rank.address.to_bytes()[3..].first_chunk().unwrap()));
             let insert = |address| rank.domain.with(|access| access.insert(rank.endpoint, address)).unwrap();
             rank.peers = addresses.iter().map(insert).collect();
+            rank.group = rank.domain.with(|access| access.group(rank.endpoint, &rank.peers, 0)).ok();
         }
-        Self { ranks, network, liar }
+        Self { ranks, network, liar, has_room: wiring < 4 }
     }
 
     /// Gives every rank a turn, or if none has anything to do, delivers a packet. False once all is at rest.
@@ -177,7 +185,7 @@ impl Job {
     pub fn finish(mut self) {
         self.run(MOST_ROUNDS);
         self.liar.plans.clear();
-        if self.network.is_some() && !self.ranks[0].is_closing {
+        if self.has_room && !self.ranks[0].is_closing {
             self.check_a_newcomer_is_served();
         }
         for _ in 0..3 {

@@ -1,10 +1,10 @@
 //! The input is a program for three ranks, and the lies that are told between them: in greetings, datagrams,
-//! introductions, stream frames, ring cells and addresses.
+//! introductions, stream frames, ring cells, the heads of messages, one-sided operations and collectives, and addresses.
 
 use std::time::Duration;
 
-use hawser_transport::raw::Atomic;
-use hawser_transport::{Address, AtomicOp, Completion, Datatype, Error, Label, Peer, Place, Selector};
+use hawser_transport::raw::{Atomic, Block, Blocks, Collective, Operands, Operator};
+use hawser_transport::{Address, AtomicOp, Completion, Datatype, Error, Label, Peer, Place, Reduction, Selector};
 
 use super::edit::Edit;
 use super::input::Input;
@@ -47,6 +47,7 @@ fn step(job: &mut Job, input: &mut Input<'_>) {
                 send(rank, peer, input);
             }
         }
+        19..=21 => collective(job, input),
         _ => match input.below(6) {
             0 => _ = job.network.as_ref().map(|network| network.reset_random_connection()),
             1 => _ = rank.domain.with(|access| access.provoke_dto_error(peer)),
@@ -97,4 +98,37 @@ fn reach(rank: &Rank, peer: Peer, input: &mut Input<'_>) {
             access.atomic(peer, at, atomic, input.flag().then_some(buffer), context)
         }
     });
+}
+
+/// Most often all ranks make the same call.
+fn collective(job: &mut Job, input: &mut Input<'_>) {
+    let (kind, root, len, absent) = (input.below(11), input.below(RANKS), input.pick(&LENS), input.below(4 * RANKS));
+    let timeout = input.pick(&[None, None, Some(Duration::from_secs(2))]);
+    let operator = Operator::new(Reduction::Sum, Datatype::U8).unwrap();
+    let reversed = [2, 1, 0].map(|place| Block { offset: place * len as isize, len });
+    let blocks = if input.flag() { Blocks::Varied(&reversed) } else { Blocks::Equal(len) };
+    for (_, rank) in job.ranks.iter_mut().enumerate().filter(|(rank, _)| *rank != absent) {
+        let Some(mut group) = rank.group.take() else { continue };
+        rank.post(2 * RANKS * len, |access, buffer, context| {
+            let input = buffer.contiguous().unwrap().cast_const();
+            let output = input.cast_mut().wrapping_add(RANKS * len);
+            let operands = Operands { input, output, len, operator };
+            let collective = [
+                Collective::Barrier,
+                Collective::Broadcast { root, buffer: output, len },
+                Collective::Reduce { root, operands },
+                Collective::Allreduce(operands),
+                Collective::Scan(operands),
+                Collective::ExclusiveScan(operands),
+                Collective::ReduceScatter { input, blocks, output, operator },
+                Collective::Gather { root, input, len, output, blocks },
+                Collective::Scatter { root, input, blocks, output, len },
+                Collective::Allgather { input, output, blocks },
+                Collective::Alltoall { input, sent: blocks, output, received: blocks },
+            ][kind];
+            // SAFETY: each half of the buffer holds a block for every rank, and the ledger keeps it.
+            unsafe { access.start_collective(&mut group, &collective, timeout, context) }
+        });
+        rank.group = Some(group);
+    }
 }
