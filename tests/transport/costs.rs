@@ -1,13 +1,15 @@
-//! What messages cost in memory.
+//! What messages and connections cost in memory.
 
 use std::time::Duration;
 
-use hawser_transport::{Completion, LinkKind};
+use hawser_transport::{Completion, Endpoint, Error, LinkKind};
 
 use crate::harness::remote::Remote;
-use crate::harness::{LONG, Role, SHORT, World, allocator, open, peer, scaled, tags};
+use crate::harness::{Footprint, LONG, Role, SHORT, World, allocator, open, peer, scaled, tags};
 
 test_on!([shm, tcp, verbs_scm]: a_short_message_allocates_nothing, early_messages_cost_memory_in_proportion_to_their_size);
+test_on!([shm, tcp]: an_idle_connection_is_small_even_among_300);
+test_on!([shm]: a_million_early_bytes_are_held_cheaply_and_given_back);
 
 fn a_short_message_allocates_nothing(link: LinkKind) {
     let endpoint = open(link);
@@ -58,4 +60,50 @@ fn early_messages_cost_memory_in_proportion_to_their_size(link: LinkKind) {
     world.round_trip(a, b);
     assert!(b.early_bytes() <= OVERHEAD, "a long message waits at its sender");
     world.recv(b, 7, LONG);
+}
+
+fn a_million_early_bytes_are_held_cheaply_and_given_back(link: LinkKind) {
+    const COUNT: usize = 1_000_000;
+    let world = World::<2>::new(link);
+    let [a, b] = &world.endpoints;
+    world.round_trip(a, b);
+    let (to_b, resident, allocated) = (peer(a, b), Footprint::memory("Rss"), allocator::bytes());
+    for n in 0..COUNT {
+        while let Err(error) = a.inject(to_b, 7, &[n as u8]) {
+            assert!(matches!(error, Error::TryAgain));
+            b.progress();
+        }
+    }
+    world.round_trip(a, b);
+    let held = Footprint::memory("Rss") - resident;
+    for n in 0..COUNT {
+        let mut byte = [0];
+        assert_eq!((b.recv(7, &mut byte).unwrap().len, byte), (1, [n as u8]));
+    }
+    let kept = Footprint::memory("Rss").saturating_sub(resident);
+    println!("{} resident bytes a message, and {kept} in all once drained", held / COUNT);
+    assert!(held / COUNT <= 200 && kept < held / 8 && allocator::bytes() < allocated + held / 16);
+}
+
+/// Both ends of each connection are in this process, and each bears half of what they share.
+fn an_idle_connection_is_small_even_among_300(link: LinkKind) {
+    const PEERS: usize = 300;
+    let (hub, opener, spokes) = (open(link), open(link), [(); PEERS].map(|()| open(link)));
+    let converse = |a: &Endpoint, b: &Endpoint, count| {
+        for (from, to) in [(a, b), (b, a)].repeat(count) {
+            from.send(peer(from, to), 7, &[0; SHORT]).unwrap();
+            to.recv(7, &mut [0; SHORT]).unwrap();
+        }
+    };
+    // An endpoint's first connection brings buffers that all of them share.
+    spokes.iter().chain([&hub]).for_each(|endpoint| converse(&opener, endpoint, 2));
+    let used = || allocator::bytes() + Footprint::memory("Pss_Shmem");
+    let before = used();
+    // Enough to touch every page of the rings.
+    spokes.iter().for_each(|spoke| converse(&hub, spoke, if link == LinkKind::Shm { 130 } else { 2 }));
+
+    let each = (used() - before) / (2 * PEERS);
+    println!("an idle connection costs each side {each} bytes on {link}");
+    assert!(each <= if link == LinkKind::Shm { 16 << 10 } else { 2 << 10 });
+    assert!(spokes.iter().all(|spoke| hub.link(peer(&hub, spoke)) == Some(link)));
 }

@@ -211,7 +211,15 @@ fn a_dead_target_fails_its_operations(link: LinkKind) {
         _ => endpoint.start_put(target.peer, Role::EXPOSED, vec![], Some(1)),
     };
     let requests: Vec<_> = (0..600).map(start).collect();
+    let add = Atomic::new(AtomicOp::Sum, Datatype::U8, &[1]);
+    let repost = || endpoint.start_atomic(target.peer, Role::EXPOSED, add, vec![]);
+    let is_busy = |result: &Result<(), Error>| matches!(result, Err(Error::TryAgain));
+    let refused = std::iter::repeat_with(repost).find_map(|mut request| request.test().then(|| request.wait().0));
+    assert!(is_busy(&refused.unwrap()));
+    let peer = target.peer;
     target.kill();
+    let mut tries = std::iter::repeat_with(|| endpoint.start_atomic(peer, Role::EXPOSED, add, vec![]).wait().0);
+    failure_of(target.peer, &target.address, tries.find(|result| !is_busy(result)).unwrap());
     endpoint.flush(Some(target.peer), FOR_EVER).unwrap();
     for request in requests {
         failure_of(target.peer, &target.address, request.wait().0);

@@ -1,6 +1,7 @@
 //! What this process holds of the system's.
 
-use std::fs;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 #[derive(Debug, PartialEq)]
 pub struct Footprint {
@@ -12,6 +13,23 @@ pub struct Footprint {
 }
 
 impl Footprint {
+    /// Waits for the process to be back at this, since a helper thread lets go of a dead peer's memory in its own time.
+    #[track_caller]
+    pub fn await_return(&self) {
+        let deadline = Instant::now() + Duration::from_secs(20);
+        while Self::now() != *self {
+            assert!(Instant::now() < deadline, "{:?} is left of {self:?}", Self::now());
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    /// The bytes of a line of `smaps_rollup`, such as `Rss`.
+    pub fn memory(field: &str) -> usize {
+        let text = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+        let line = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+        line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+    }
+
     pub fn now() -> Self {
         let targets = fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
         let targets: Vec<_> = targets.map(|target| target.display().to_string()).collect();

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use super::isolate;
+use super::{isolate, job};
 
 const ISOLATE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mpi/isolate");
 /// Set once the test's process has a network of its own.
@@ -27,7 +27,9 @@ pub fn run(path: &str, body: impl FnOnce()) {
             let program = env::current_exe().unwrap();
             panic!("{}", Command::new(ISOLATE).arg(program).args(env::args().skip(1)).env(INSIDE, "").exec());
         }
-        assert!(Command::new("mount").args(["-t", "tmpfs", "run", "/run"]).status().unwrap().success());
+        if !job::is_a_rank() {
+            assert!(Command::new("mount").args(["-t", "tmpfs", "run", "/run"]).status().unwrap().success());
+        }
         body();
     });
 }

@@ -9,12 +9,11 @@ use std::{env, panic, process, thread};
 
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
-use super::{log, remote};
+use super::{log, remote, variable};
 
 /// Names the test that this process is for. Set it by hand to run a test in place, as under a debugger.
 pub(super) const TEST: &str = "TRANSPORT_TEST";
 const SHOWN_LINES: usize = 100;
-const DEADLINE: Duration = Duration::from_secs(180);
 
 /// Runs `body`, which is the test at `path`, in a new process.
 pub fn run(path: &str, body: impl FnOnce()) {
@@ -35,7 +34,8 @@ pub fn run(path: &str, body: impl FnOnce()) {
         rerun(name).stdout(output.try_clone().unwrap()).stderr(output.try_clone().unwrap()).spawn().unwrap();
     let (pid, (done, wait)) = (Pid::from_child(&child), mpsc::channel());
     thread::spawn(move || done.send(child.wait().unwrap()));
-    let status = wait.recv_timeout(DEADLINE).inspect_err(|_| kill_process(pid, Signal::KILL).unwrap());
+    let deadline = Duration::from_secs(variable("TEST_DEADLINE", 180) as u64);
+    let status = wait.recv_timeout(deadline).inspect_err(|_| kill_process(pid, Signal::KILL).unwrap());
 
     let mut text = String::new();
     output.rewind().unwrap();
@@ -53,9 +53,20 @@ pub(super) fn rerun_this_test() -> Command {
     rerun(&env::var(TEST).unwrap())
 }
 
+/// As [`rerun_this_test`], behind a command that runs its arguments.
+pub(super) fn rerun_this_test_under(wrapper: &[&str]) -> Command {
+    let [program, options @ ..] = wrapper else { return rerun_this_test() };
+    let mut command = Command::new(program);
+    command.args(options).arg(env::current_exe().unwrap());
+    select(command, &env::var(TEST).unwrap())
+}
+
 fn rerun(name: &str) -> Command {
     // A test that has become another user may be shut out of the program's folder.
-    let mut command = Command::new("/proc/self/exe");
+    select(Command::new("/proc/self/exe"), name)
+}
+
+fn select(mut command: Command, name: &str) -> Command {
     command.args(["--exact", name, "--include-ignored", "--nocapture"]).env(TEST, name);
     // SAFETY: one system call, which neither allocates nor locks.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };

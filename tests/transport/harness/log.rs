@@ -26,3 +26,8 @@ pub(super) fn record() {
 pub fn lines() -> Vec<String> {
     TEXT.lock().unwrap().lines().map(String::from).collect()
 }
+
+/// Forgets them, and frees their memory.
+pub fn clear() {
+    *TEXT.lock().unwrap() = String::new();
+}

@@ -4,6 +4,7 @@ pub mod allocator;
 mod footprint;
 pub mod hosts;
 pub mod isolate;
+pub mod job;
 pub mod log;
 pub mod remote;
 mod roles;
@@ -80,6 +81,11 @@ pub fn open_with(links: &[LinkKind]) -> Endpoint {
 
 pub fn settings() -> Settings {
     Settings::from_env().unwrap()
+}
+
+/// The number in the variable `name`, with which a run by hand can ask for more than CI's sample.
+pub fn variable(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |value| value.trim().parse().expect(name))
 }
 
 /// How soon a death is noticed. Under `ucm` no kernel tells of it: a probe must fail, or a request's retries run out.
