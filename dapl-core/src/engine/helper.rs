@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -22,6 +22,10 @@ use crate::net::thread::spawn_without_signals;
 const FIRST_NAP: Duration = Duration::from_millis(1);
 /// Naps double up to this while the caller stays, since each wake-up takes some microseconds from its core.
 const LONGEST_NAP: Duration = Duration::from_millis(4);
+/// A caller that shares its core is off it for a whole turn of the others, and is not absent for that. Covering for it
+/// would only take the core from another caller, who would then look absent too. So a nap lasts several such turns.
+const TURNS_PER_NAP: u32 = 8;
+const LONGEST_CROWDED_NAP: Duration = Duration::from_millis(64);
 
 /// What callers and the helper tell each other without the lock.
 #[derive(Default)]
@@ -31,6 +35,8 @@ pub(super) struct Signals {
     thorough: AtomicBool,
     /// A caller that has given its core away is not absent.
     yielding: AtomicBool,
+    /// The longest that it has lately waited to get the core back, in microseconds.
+    turn: AtomicU32,
     summoned: AtomicBool,
     /// Whether a kick has gone unanswered.
     kicked: AtomicBool,
@@ -68,9 +74,18 @@ impl Signals {
             return;
         }
         self.yielding.store(true, Relaxed);
+        let start = Instant::now();
         yield_core();
+        self.turn.fetch_max(start.elapsed().min(LONGEST_CROWDED_NAP).as_micros() as u32, Relaxed);
         self.yielding.store(false, Relaxed);
         self.thorough.store(true, Relaxed);
+    }
+
+    /// The least nap that the callers' latest turns call for. It halves with each nap, unless they go on as long.
+    fn crowded_nap(&self) -> Duration {
+        let turn = self.turn.load(Relaxed);
+        self.turn.store(turn / 2, Relaxed);
+        LONGEST_CROWDED_NAP.min(Duration::from_micros(turn.into()) * TURNS_PER_NAP)
     }
 
     /// Has the helper cover at once.
@@ -134,7 +149,7 @@ fn watch(signals: &Signals) -> Option<u32> {
             return Some(signals.passes.load(SeqCst));
         }
         signals.thorough.store(true, Relaxed);
-        if !signals.sleep(None, Some(nap)) {
+        if !signals.sleep(None, Some(nap.max(signals.crowded_nap()))) {
             if signals.passes.load(SeqCst) == passes && !signals.yielding.load(Relaxed) {
                 return Some(passes);
             }
