@@ -229,6 +229,14 @@ impl Buffer {
         }
     }
 
+    /// As [`scatter`](Self::scatter), with the last byte last: programs watch that one to learn that a write is whole.
+    pub(crate) fn scatter_in_order(&mut self, offset: usize, source: Span<'_>) {
+        let Some(most) = source.len.checked_sub(1) else { return };
+        self.scatter(offset, Span { len: most, ..source });
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
+        self.scatter(offset + most, Span { start: source.start.wrapping_add(most), len: 1, ..source });
+    }
+
     #[cold]
     fn scatter_runs(&mut self, offset: usize, source: Span<'_>) {
         let mut from = source.start;

@@ -29,6 +29,8 @@ on_links!([sim]: an_abrupt_answer_to_a_graceful_disconnect_is_no_failure);
 
 const CLOSES: [Close; 2] = [Close::Graceful, Close::Abrupt];
 
+on_links!([shm, tcp4, verbs]: a_disconnect_is_reported_after_what_the_peer_established_before_it);
+
 fn a_graceful_disconnect_lets_posted_work_finish(world: &World) {
     let (a, b) = world.pair();
     let bytes = pattern(1, world.bulk(5 << 20));
@@ -255,4 +257,16 @@ fn all_ranks_can_disconnect_and_free_at_once(world: &World) {
         }
         assert!(kept.iter().all(|ep| events.contains(&ep.id())));
     }
+}
+
+fn a_disconnect_is_reported_after_what_the_peer_established_before_it(world: &World) {
+    let (a, b) = world.pair();
+    let (c, d, psp) = (a.node.side(), dapl_core::Ep::new(&b.pz, &b.evd).unwrap(), b.listen());
+    [&c.ep, &d].into_iter().for_each(|ep| ep.prepare().unwrap());
+    c.dial(&psp, &[]);
+    b.request().accept(&d, &[]).unwrap();
+    assert_is!(c.connection_event(), Established(_));
+    a.ep.disconnect(dapl_core::Close::Abrupt).unwrap();
+    assert_is!(world.next(&b.evd), Event::Connection { event: Established(_), .. });
+    assert_eq!(b.connection_event(), Disconnected);
 }

@@ -185,6 +185,7 @@ impl Setup {
             } else {
                 let ep = parts.build()?;
                 ep.set_read_limits(self.read_limits())?;
+                self.zone.iter().try_for_each(|_| ep.prepare())?;
                 Core::Reliable(ep)
             };
             Ok(Endpoint { core, remote: Mutex::default(), baseline: Baseline::default(), setup: self.into() })

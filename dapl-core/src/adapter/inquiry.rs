@@ -32,6 +32,31 @@ impl Adapter {
         address.map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()))
     }
 
+    /// Reads what has come for connections in the making. True if there are events to hand over.
+    pub(crate) fn catch_up_on_handshakes(&mut self) -> bool {
+        if !self.handshakes.is_empty() {
+            self.handshakes.keys().collect::<Vec<_>>().into_iter().for_each(|id| self.serve_handshake(id, false));
+        }
+        #[cfg(feature = "verbs")]
+        self.serve_cma();
+        self.serve_ucm();
+        !self.commons.events.is_empty()
+    }
+
+    /// Makes the queue pair for an unconnected endpoint's next connection, if there is a device.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn prepare(&mut self, ep: EpId) -> Result<(), Error> {
+        self.check_unconnected(ep)?;
+        let (zone, reads) = (self.endpoints[ep].zone, self.endpoints[ep].reads);
+        self.commons.device.as_mut().map_or(Ok(()), |device| device.prepare_pair(ep, zone, reads))
+    }
+
+    /// Frees what [`prepare`](Self::prepare) made, if no connection has taken it.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn unprepare(&mut self, ep: EpId) {
+        self.commons.device.iter_mut().for_each(|device| device.discard_prepared(ep));
+    }
+
     /// Moves an unconnected endpoint to another zone.
     pub(crate) fn set_zone(&mut self, ep: EpId, zone: u32) -> Result<(), Error> {
         self.check_unconnected(ep)?;

@@ -147,6 +147,17 @@ impl Ep {
         self.device.with(|state| state.adapter.set_read_limits(self.id, limits))
     }
 
+    /// Makes now what the RDMA device needs for its next connection, so that connecting is quicker and a shortage shows
+    /// here. Without the verbs link it does nothing.
+    ///
+    /// # Errors
+    /// If the endpoint is not unconnected, or the device refuses a queue pair or locked memory.
+    pub fn prepare(&self) -> Result<(), Error> {
+        #[cfg(feature = "verbs")]
+        self.device.with(|state| state.adapter.prepare(self.id))?;
+        Ok(())
+    }
+
     /// Asks `target` for a connection. One connection event follows: `Established`, or why not.
     ///
     /// # Errors

@@ -51,6 +51,9 @@ pub(super) struct Provider {
     last_zone: u32,
     /// Connections to break because a held message did not fit its receive.
     overrun: Vec<(EpId, DtoError)>,
+    /// Disconnects to report at the end of the pass. A peer that opens one connection and then closes another is seen to
+    /// do so in that order, which programs count on, though the two pieces of news travel apart.
+    disconnected: Vec<EndpointKey>,
 }
 
 impl Provider {
@@ -121,6 +124,9 @@ impl Handler for Provider {
                     adapter.refuse(cr);
                 }
             }
+            engine::Event::Connection { context, event: ConnectionEvent::Disconnected, .. } => {
+                self.disconnected.push(key(context))
+            }
             engine::Event::Connection { context, event, .. } => self.connection_changed(key(context), event),
             engine::Event::Peer { context, ep, peer, event } => {
                 if let Some(Routes { connection: Some(evd), context, .. }) =
@@ -139,6 +145,11 @@ impl Handler for Provider {
 
     fn settle(&mut self, adapter: &mut Adapter) {
         self.overrun.drain(..).for_each(|(ep, status)| adapter.fail(ep, status));
+        if !self.disconnected.is_empty() && !adapter.catch_up_on_handshakes() {
+            std::mem::take(&mut self.disconnected)
+                .into_iter()
+                .for_each(|key| self.connection_changed(key, ConnectionEvent::Disconnected));
+        }
     }
 
     #[inline]

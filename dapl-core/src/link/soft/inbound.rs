@@ -75,7 +75,10 @@ impl<H: Handler> FrameSink for Receiver<'_, H> {
     fn extend(&mut self, part: Span<'_>) -> Result<(), End> {
         match &mut self.work.inbound {
             Some(inbound) if part.len <= inbound.len - inbound.arrived => {
-                inbound.destination.scatter(inbound.arrived, part);
+                match inbound.purpose {
+                    Purpose::Write { .. } => inbound.destination.scatter_in_order(inbound.arrived, part),
+                    _ => inbound.destination.scatter(inbound.arrived, part),
+                }
                 self.advance(part.len)
             }
             _ => Err(End::malformed("more than its frame's length")),

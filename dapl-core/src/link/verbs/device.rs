@@ -1,10 +1,11 @@
 //! An adapter's RDMA device: what all its queue pairs share.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, mpsc};
 
+use foldhash::HashMap;
 use rdma_mummy_sys::*;
 
 use super::events::{CompletionQueue, DeviceEvents};
@@ -28,6 +29,8 @@ pub(crate) struct Device {
     pub(super) memory: Memory,
     /// By queue-pair number.
     owners: HashMap<u32, EpId>,
+    /// Queue pairs made ahead of their connections, with the read limits that were asked for.
+    prepared: HashMap<EpId, (Pair, ReadLimits)>,
     /// Polled and not yet handled, oldest first.
     pending: VecDeque<ibv_wc>,
     /// Arrivals that overtook their connection's handshake.
@@ -46,9 +49,9 @@ impl Device {
         let completions = CompletionQueue::new(&port, count + 8 * SEND_DEPTH)?;
         let events = DeviceEvents::new(&port)?;
         let memory = Memory::new(&port, home);
-        let (owners, pending, early) = Default::default();
+        let (owners, prepared, pending, early) = Default::default();
         let dropped = mpsc::channel();
-        Ok(Self { port, completions, events, receives, sends, memory, owners, pending, early, dropped })
+        Ok(Self { port, completions, events, receives, sends, memory, owners, prepared, pending, early, dropped })
     }
 
     pub fn zone(&mut self, number: u32) -> Result<Arc<Zone>, Error> {
@@ -57,6 +60,11 @@ impl Device {
 
     /// A queue pair for `ep`, ready to be connected.
     pub fn create_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Pair, Error> {
+        if let Some((pair, _)) =
+            self.prepared.remove(&ep).filter(|(pair, asked)| (pair.zone.number, *asked) == (zone, reads))
+        {
+            return Ok(pair);
+        }
         loop {
             match self.try_create_pair(ep, zone, reads) {
                 // Its queues count as locked memory.
@@ -64,6 +72,16 @@ impl Device {
                 result => return result,
             }
         }
+    }
+
+    /// Makes the queue pair that the next [`create_pair`](Self::create_pair) with these arguments gives.
+    pub fn prepare_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<(), Error> {
+        self.create_pair(ep, zone, reads).map(|pair| _ = self.prepared.insert(ep, (pair, reads)))
+    }
+
+    pub fn discard_prepared(&mut self, ep: EpId) {
+        self.prepared.remove(&ep);
+        self.bury();
     }
 
     fn try_create_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Pair, Error> {
