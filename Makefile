@@ -15,7 +15,7 @@ export PREFIX DESTDIR CARGO_TARGET_DIR
 .NOTPARALLEL:
 
 build: setup-build
-	cargo build --release --locked -p hawser-cli -p hawser-bindings
+	cargo build --release --locked -p hawser-cli -p hawser-bindings -p hawser-mpi
 
 # `sudo make install` seldom finds cargo, and then installs what `make` built.
 install: $(if $(and $(SUDO_USER),$(shell command -v cargo >/dev/null || echo absent)),,build)

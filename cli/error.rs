@@ -23,6 +23,8 @@ pub enum Error {
     NoProvider(PathBuf),
     #[error("the libfabric provider does not load; install Hawser again, on this system: {0}")]
     BadProvider(libloading::Error),
+    #[error("the library of MPI collectives does not load; install Hawser again, or use --no-collectives: {0}")]
+    BadCollectives(libloading::Error),
     #[error("libfabric cannot search {0}, because it splits its search path at colons: move the installed tree")]
     ColonInPath(PathBuf),
     #[error("no link in HAWSER_LINKS works here: {0}")]

@@ -24,16 +24,14 @@ impl Provider {
         if provider.directory.as_os_str().as_encoded_bytes().contains(&b':') {
             return Err(Error::ColonInPath(provider.directory));
         }
-        provider.try_loading().map_err(Error::BadProvider)?;
+        // Libfabric passes over a library that does not load, and says why only in its debug log.
+        try_loading(&provider.library(), "fi_prov_ini").map_err(Error::BadProvider)?;
         Ok(provider)
     }
 
-    /// Libfabric passes over a library that does not load, and says why only in its debug log.
-    fn try_loading(&self) -> Result<(), libloading::Error> {
-        // SAFETY: this is Hawser's own library, which does nothing when it is loaded or unloaded.
-        let library = unsafe { Library::open(Some(self.library()), RTLD_NOW) }?;
-        // SAFETY: the symbol is only looked up, never used.
-        unsafe { library.get::<*const ()>(b"fi_prov_ini") }.map(drop)
+    /// Where the tree's other libraries are.
+    pub fn libraries(&self) -> &Path {
+        self.directory.parent().unwrap_or(&self.directory)
     }
 
     pub fn directory(&self) -> &Path {
@@ -43,6 +41,14 @@ impl Provider {
     pub fn library(&self) -> PathBuf {
         self.directory.join("libhawser-fi.so")
     }
+}
+
+/// Checks that one of Hawser's libraries loads, and has its entry point.
+pub fn try_loading(library: &Path, entry: &str) -> Result<(), libloading::Error> {
+    // SAFETY: Hawser's own libraries do nothing when they are loaded or unloaded.
+    let library = unsafe { Library::open(Some(library), RTLD_NOW) }?;
+    // SAFETY: the symbol is only looked up, never used.
+    unsafe { library.get::<*const ()>(entry.as_bytes()) }.map(drop)
 }
 
 pub fn own_executable() -> Result<PathBuf, Error> {

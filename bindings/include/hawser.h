@@ -5,7 +5,7 @@
  * - Outputs come last, and are written only on success. A null pointer is refused, unless its length is 0.
  * - A call with a `context` posts an operation. If the call succeeds, the operation ends with exactly one event, and
  *   its buffers are Hawser's until then. If the call fails, there is no event.
- * - Any thread may make any call, but nothing may use an object during or after its close.
+ * - Any thread may make any call, but only one at a time on a group, and none on an object that is being closed.
  * - Timeouts are in milliseconds, and a negative one never ends.
  *
  * Build with `pkg-config --cflags --libs hawser`. */
@@ -26,6 +26,9 @@
 
 // As the context of a one-sided operation: it is to have no event. If it fails, `hawser_flush` says so.
 #define HAWSER_SILENT (void*)-1
+
+// As the context of a collective: the call is to block until it ends, and give its result in place of an event.
+#define HAWSER_BLOCKING (void*)-2
 
 // The most bytes that can be injected at once.
 #define HAWSER_MAX_INJECT 8192
@@ -83,6 +86,12 @@ typedef enum {
     HAWSER_NO_RIGHT = 16,
     // An open region has the key that was asked for.
     HAWSER_KEY_IN_USE = 17,
+    // A member of the group died, left or lost a connection while a collective needed it.
+    HAWSER_MEMBER_LOST = 18,
+    // Another member gave a collective up at its timeout.
+    HAWSER_MEMBER_TIMED_OUT = 19,
+    // Two members made calls that do not match.
+    HAWSER_MEMBER_MISMATCH = 20,
 } hawser_result;
 
 // What an event tells of. Pass over any kind that you do not know.
@@ -189,8 +198,40 @@ typedef enum {
     HAWSER_LINK_TCP = 3,
 } hawser_link;
 
+// A way of combining elements that Hawser has built in.
+typedef enum {
+    HAWSER_MIN,
+    HAWSER_MAX,
+    HAWSER_SUM,
+    HAWSER_PROD,
+    HAWSER_LOGICAL_AND,
+    HAWSER_LOGICAL_OR,
+    HAWSER_LOGICAL_XOR,
+    HAWSER_BIT_AND,
+    HAWSER_BIT_OR,
+    HAWSER_BIT_XOR,
+    // The pair with the lesser value, or of equals the lesser index.
+    HAWSER_MINLOC,
+    // The pair with the greater value, or of equals the lesser index.
+    HAWSER_MAXLOC,
+} hawser_reduction;
+
 // A reliable, connectionless endpoint with one queue of events. Any number of threads may share it.
 typedef struct hawser_endpoint hawser_endpoint;
+
+// Endpoints that make collective calls together. One thread at a time may use it.
+//
+// All members make the same calls in the same order, and each call is `HAWSER_BLOCKING` at all of them or at none.
+// After any failure but `HAWSER_INVALID_ARGUMENT`, every call on the group fails, at every member.
+typedef struct hawser_group hawser_group;
+
+// One member's part of a buffer. An array of them has one for each member, in any order and with any gaps.
+typedef struct {
+    // In bytes from the buffer's address.
+    ptrdiff_t offset;
+    // In bytes.
+    size_t length;
+} hawser_block;
 
 // Where an endpoint is. It holds a secret, and whoever has it can connect. Its bytes mean the same on every host.
 typedef struct {
@@ -216,6 +257,19 @@ typedef struct {
     // The message's length in bytes. With `HAWSER_TRUNCATED`, that is more than the buffer took.
     size_t length;
 } hawser_event;
+
+// What a thread does now and then while it is blocked in a collective. It may use Hawser, but not that group.
+typedef void (*hawser_idle)(void *data);
+
+// What a member knows of its group.
+typedef struct {
+    // Its place among the members.
+    size_t rank;
+    // How many members there are.
+    size_t size;
+    // The bytes that it has written to the memory that the members on its host share. Its peers' counters have the rest.
+    uint64_t shared_bytes;
+} hawser_group_info;
 
 // A message that has arrived before any receive for it.
 typedef struct {
@@ -267,6 +321,27 @@ typedef struct {
     hawser_traffic received;
 } hawser_peer_info;
 
+// Sets `out[i]` to `left[i]` combined with `right[i]`, for `count` elements. `out` may be `left` or `right`.
+//
+// It must be associative. It may run on any thread, and must not call Hawser.
+typedef void (*hawser_combine)(void *out, const void *left, const void *right, size_t count, void *data);
+
+// How a reduction combines elements. Set the first two fields or the others, and leave the rest 0.
+typedef struct {
+    // The built-in way, if `combine` is null.
+    hawser_reduction reduction;
+    // Its elements.
+    hawser_datatype datatype;
+    // The caller's own way.
+    hawser_combine combine;
+    // What `combine` gets last.
+    void *data;
+    // The bytes of one of its elements.
+    size_t element_size;
+    // 0 if its elements must be combined in rank order.
+    uint32_t commutative;
+} hawser_operator;
+
 // The operations of peers that have taken effect in a region. An atomic that fetches and writes counts as both.
 typedef struct {
     // Gets, and atomics with a result.
@@ -282,6 +357,78 @@ typedef struct {
 extern "C" {
 #endif // __cplusplus
 
+// Ends at no member before all have begun it.
+//
+// Like every collective, it ends with a `HAWSER_EVENT_DONE`, unless `context` is `HAWSER_BLOCKING`. Blocking calls are
+// the quicker within a host. Any number of the others may be under way at once.
+hawser_result hawser_barrier(hawser_group *group, void *context);
+
+// Copies the root's buffer to the others'.
+hawser_result hawser_broadcast(hawser_group *group, size_t root, void *buffer, size_t length, void *context);
+
+// Puts each member's `length` bytes in the root's output, in rank order. Only the root needs one.
+//
+// The root works in place if its `input` is its own block of `output`.
+hawser_result hawser_gather(hawser_group *group,
+                            size_t root,
+                            const void *input,
+                            void *output,
+                            size_t length,
+                            void *context);
+
+// As `hawser_gather`, with a length for each member. Only the root needs `blocks`, which divides its output.
+hawser_result hawser_gatherv(hawser_group *group,
+                             size_t root,
+                             const void *input,
+                             size_t length,
+                             void *output,
+                             const hawser_block *blocks,
+                             void *context);
+
+// Gives each member `length` bytes of the root's input, in rank order. Only the root needs one.
+//
+// The root works in place if its `output` is its own block of `input`.
+hawser_result hawser_scatter(hawser_group *group,
+                             size_t root,
+                             const void *input,
+                             void *output,
+                             size_t length,
+                             void *context);
+
+// As `hawser_scatter`, with a length for each member. Only the root needs `blocks`, which divides its input.
+hawser_result hawser_scatterv(hawser_group *group,
+                              size_t root,
+                              const void *input,
+                              const hawser_block *blocks,
+                              void *output,
+                              size_t length,
+                              void *context);
+
+// Puts each member's `length` bytes in every output, in rank order.
+//
+// A member works in place if its `input` is its own block of `output`.
+hawser_result hawser_allgather(hawser_group *group, const void *input, void *output, size_t length, void *context);
+
+// As `hawser_allgather`, with a block of `output` for each member. All members give the same lengths.
+hawser_result hawser_allgatherv(hawser_group *group,
+                                const void *input,
+                                void *output,
+                                const hawser_block *blocks,
+                                void *context);
+
+// Puts block `j` of member `i`'s input in block `i` of member `j`'s output. Each block has `length` bytes.
+//
+// A member works in place if its `input` is its `output`.
+hawser_result hawser_alltoall(hawser_group *group, const void *input, void *output, size_t length, void *context);
+
+// As `hawser_alltoall`, with blocks of any lengths. In place, `sent` and `received` are alike.
+hawser_result hawser_alltoallv(hawser_group *group,
+                               const void *input,
+                               const hawser_block *sent,
+                               void *output,
+                               const hawser_block *received,
+                               void *context);
+
 // The version of the library that is loaded, such as "0.1.0".
 const char *hawser_version(void);
 
@@ -295,8 +442,8 @@ hawser_result hawser_endpoint_open(hawser_endpoint **endpoint);
 
 // Cancels the endpoint's receives, waits up to 10 seconds for its peers to take what it has sent, and frees it.
 //
-// Every operation has then ended, and events that were not read are dropped. The endpoint is freed even if this gives
-// `HAWSER_TIMED_OUT`. Closing null does nothing.
+// Its groups must be closed first. Every operation has then ended, and events that were not read are dropped. The
+// endpoint is freed even if this gives `HAWSER_TIMED_OUT`. Closing null does nothing.
 hawser_result hawser_endpoint_close(hawser_endpoint *endpoint);
 
 // Gives the address that others need to reach the endpoint.
@@ -315,6 +462,34 @@ hawser_result hawser_wait(hawser_endpoint *endpoint,
                           hawser_event *events,
                           size_t capacity,
                           size_t *count);
+
+// Makes a group of `count` peers in rank order, the endpoint's own among them. It sends nothing, and never waits.
+//
+// Every member gives the same members and `id`, which together name the group. So ids need only differ between groups
+// of the same members; never use that of a failed group again with them.
+hawser_result hawser_group_open(hawser_endpoint *endpoint,
+                                const hawser_peer *members,
+                                size_t count,
+                                uint64_t id,
+                                hawser_group **group);
+
+// Frees a group without waiting. Collectives that were started carry on, and slower members finish theirs.
+//
+// Closing null does nothing.
+hawser_result hawser_group_close(hawser_group *group);
+
+// Limits how long each later collective of this member may wait. At first there is no limit.
+//
+// One that runs out fails with `HAWSER_TIMED_OUT`, and at the other members with `HAWSER_MEMBER_TIMED_OUT`.
+hawser_result hawser_group_set_timeout(hawser_group *group, int timeout_ms);
+
+// Has blocking collectives call `idle` once they have waited some microseconds, and then at least every millisecond.
+//
+// That lets a runtime keep its other traffic moving. Null stops it.
+hawser_result hawser_group_set_idle(hawser_group *group, hawser_idle idle, void *data);
+
+// Gives this member's rank, the group's size and a counter.
+hawser_result hawser_group_query(const hawser_group *group, hawser_group_info *info);
 
 // Sends a copy of up to `HAWSER_MAX_INJECT` bytes. The buffer is free at once, and there is no event.
 //
@@ -474,6 +649,58 @@ hawser_result hawser_connect_all(hawser_endpoint *endpoint,
 // Gives a peer's state, link and counters.
 hawser_result hawser_peer_query(hawser_endpoint *endpoint, hawser_peer peer, hawser_peer_info *info);
 
+// Combines the members' inputs of `length` bytes into the root's output. Only the root needs one.
+//
+// This and the other reductions work in place where `input` is `output`. Floating-point results have the same bits
+// at every member, and in every run with the same members on the same hosts.
+hawser_result hawser_reduce(hawser_group *group,
+                            size_t root,
+                            const void *input,
+                            void *output,
+                            size_t length,
+                            const hawser_operator *op,
+                            void *context);
+
+// Combines the members' inputs into every output.
+hawser_result hawser_allreduce(hawser_group *group,
+                               const void *input,
+                               void *output,
+                               size_t length,
+                               const hawser_operator *op,
+                               void *context);
+
+// Gives each member the inputs up to its own, combined.
+hawser_result hawser_scan(hawser_group *group,
+                          const void *input,
+                          void *output,
+                          size_t length,
+                          const hawser_operator *op,
+                          void *context);
+
+// Gives each member the inputs before its own, combined. The first member needs no output.
+hawser_result hawser_exclusive_scan(hawser_group *group,
+                                    const void *input,
+                                    void *output,
+                                    size_t length,
+                                    const hawser_operator *op,
+                                    void *context);
+
+// Combines the members' inputs, which have `length` bytes for each member, and gives each member its block.
+hawser_result hawser_reduce_scatter(hawser_group *group,
+                                    const void *input,
+                                    void *output,
+                                    size_t length,
+                                    const hawser_operator *op,
+                                    void *context);
+
+// As `hawser_reduce_scatter`, with a block of `input` for each member. All members give the same lengths.
+hawser_result hawser_reduce_scatterv(hawser_group *group,
+                                     const void *input,
+                                     const hawser_block *blocks,
+                                     void *output,
+                                     const hawser_operator *op,
+                                     void *context);
+
 // Offers `length` bytes at `start` to the endpoint's peers, and gives the key that names them.
 //
 // `flags` are `HAWSER_REGION_*` bits, and `wanted_key` counts only with `HAWSER_REGION_KEY`. Null and `SIZE_MAX` span
@@ -497,6 +724,9 @@ hawser_result hawser_region_query(hawser_endpoint *endpoint, uint64_t key, hawse
 //
 // The text is never null, and lasts until the thread's next call into Hawser.
 const char *hawser_last_error(void);
+
+// The peer that this thread's last failure names, such as a member that was lost, or 0.
+hawser_peer hawser_last_error_peer(void);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -3,6 +3,7 @@
 mod dat;
 mod forwarding;
 mod overrides;
+mod preload;
 mod variables;
 
 use std::ffi::{OsStr, OsString};
@@ -23,12 +24,18 @@ pub struct Options {
     /// Print the settings, and COMMAND if given, as lines for a job script; run nothing
     #[arg(long)]
     print: bool,
+    /// Leave MPI's collectives to MPI
+    #[arg(long)]
+    no_collectives: bool,
+    /// End the job with a table of its collectives: calls, bytes, time, and how many Hawser carried
+    #[arg(long)]
+    report: bool,
     /// The command that starts the job, usually mpiexec
     #[arg(trailing_var_arg = true, required_unless_present = "print")]
     command: Vec<OsString>,
 }
 
-pub fn run(Options { print, mut command }: Options, settings: &Settings) -> Result<(), Error> {
+pub fn run(Options { print, no_collectives, report, mut command }: Options, settings: &Settings) -> Result<(), Error> {
     let provider = Provider::locate()?;
     // The launcher can follow a wrapper, such as `time`.
     let named = command.iter().enumerate().find_map(|(at, word)| Some((at, Launcher::named(word)?)));
@@ -45,6 +52,13 @@ pub fn run(Options { print, mut command }: Options, settings: &Settings) -> Resu
     let orte = launcher.as_ref().filter(|launcher| launcher.is_orte());
     let mut variables = variables::for_job(&provider, settings, orte.is_some());
     dat::arrange(&mut variables, &provider);
+    variables.extend(no_collectives.then(|| ("HAWSER_COLLECTIVES", "off".into())));
+    variables.extend(report.then(|| ("HAWSER_REPORT", "on".into())));
+    if report || settings.report || !(no_collectives || settings.collectives == Some(false)) {
+        preload::include(provider.libraries(), &mut variables, arguments)?;
+    } else {
+        preload::exclude(&mut variables);
+    }
     forwarding::arrange(&mut variables, orte, arguments);
 
     match command.split_first() {

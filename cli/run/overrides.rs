@@ -1,31 +1,45 @@
 //! Launcher options beat the environment, so some would take a job off Hawser without a word.
 
 use std::ffi::OsString;
+use std::ops::Range;
 
 use super::variables::REQUIRED;
 use crate::error::Error;
 
-/// Fails if the launcher's `arguments` undo a required variable.
-pub fn refuse(arguments: &[OsString]) -> Result<(), Error> {
+/// A variable that a launcher's option gives the ranks.
+pub struct Assignment {
+    pub name: String,
+    /// It ends the option's last word.
+    pub value: String,
+    pub words: Range<usize>,
+}
+
+pub fn assignments(arguments: &[OsString]) -> impl Iterator<Item = Assignment> {
     let words: Vec<_> = arguments.iter().map(|word| word.to_str().unwrap_or_default()).collect();
-    for at in 0..words.len() {
-        let (name, value, len) = match (option_name(words[at]), &words[at + 1..]) {
-            (Some("genvnone" | "envnone" | "genvlist" | "envlist"), _) => {
-                return Err(Error::EnvironmentWithheld(words[at].to_owned()));
-            }
-            (Some("mca" | "gmca" | "omca"), &[name, value, ..]) => (format!("OMPI_MCA_{name}"), value, 3),
-            (Some("x" | "genv" | "env"), &[first, ref rest @ ..]) => match (first.split_once('='), rest) {
+    (0..words.len()).filter_map(move |at| {
+        let (name, value, len) = match (option_name(words[at])?, &words[at + 1..]) {
+            ("mca" | "gmca" | "omca", &[name, value, ..]) => (format!("OMPI_MCA_{name}"), value, 3),
+            ("x" | "genv" | "env", &[first, ref rest @ ..]) => match (first.split_once('='), rest) {
                 (Some((name, value)), _) => (name.to_owned(), value, 2),
                 (None, &[value, ..]) if words[at] != "-x" => (first.to_owned(), value, 3),
-                _ => continue,
+                _ => return None,
             },
-            _ => continue,
+            _ => return None,
         };
-        if REQUIRED.iter().any(|&(required, needed)| required == name && needed != value) {
-            return Err(Error::Overridden(words[at..at + len].join(" ")));
-        }
+        Some(Assignment { name, value: value.to_owned(), words: at..at + len })
+    })
+}
+
+/// Fails if the launcher's `arguments` undo a required variable.
+pub fn refuse(arguments: &[OsString]) -> Result<(), Error> {
+    let withholds = |word: &&str| matches!(option_name(word), Some("genvnone" | "envnone" | "genvlist" | "envlist"));
+    if let Some(option) = arguments.iter().filter_map(|word| word.to_str()).find(withholds) {
+        return Err(Error::EnvironmentWithheld(option.to_owned()));
     }
-    Ok(())
+    let undoes =
+        |given: &Assignment| REQUIRED.iter().any(|&(name, needed)| name == given.name && needed != given.value);
+    let Some(given) = assignments(arguments).find(undoes) else { return Ok(()) };
+    Err(Error::Overridden(arguments[given.words].join(" ".as_ref()).to_string_lossy().into_owned()))
 }
 
 /// Launchers take their options with one dash or two.

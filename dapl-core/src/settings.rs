@@ -44,6 +44,10 @@ pub struct Settings {
     pub manager: Manager,
     /// How often `cma` and `ucm` repeat a step that gets no answer.
     pub manager_retries: u32,
+    /// Whether `libhawser-mpi.so` carries MPI's collectives. With `None` it does, unless the MPI takes GPU buffers.
+    pub collectives: Option<bool>,
+    /// Whether `libhawser-mpi.so` ends a job with a table of its collectives.
+    pub report: bool,
     pub(crate) verbs: VerbsSettings,
     /// DAT programs may know a peer by its IP address alone, also under `ucm`.
     #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
@@ -242,6 +246,18 @@ const VARIABLES: &[Variable] = &[
         show: |settings| if settings.connect_all { "all" } else { "lazy" }.into(),
     },
     Variable {
+        name: "HAWSER_COLLECTIVES",
+        about: "Whether Hawser carries MPI's collectives: on, off, or auto for on unless MPI takes GPU buffers",
+        set: |settings, items| switch(items).map(|choice| settings.collectives = choice),
+        show: |settings| or_auto(settings.collectives.map(on_or_off)),
+    },
+    Variable {
+        name: "HAWSER_REPORT",
+        about: "Whether an MPI job ends with a table of its collectives: on or off",
+        set: |settings, items| switch(items).map(|choice| settings.report = choice == Some(true)),
+        show: |settings| on_or_off(settings.report).into(),
+    },
+    Variable {
         name: "HAWSER_CM",
         about: "The connection manager for verbs: scm, cma or ucm",
         set: |settings, items| {
@@ -328,6 +344,19 @@ fn port_range(text: &str) -> Result<RangeInclusive<u16>, String> {
     }
 }
 
+fn switch(items: &[&str]) -> Result<Option<bool>, String> {
+    let parse = |word| match word {
+        "on" | "yes" | "true" | "1" => Ok(true),
+        "off" | "no" | "false" | "0" => Ok(false),
+        _ => Err("use on or off".into()),
+    };
+    single(items)?.map(parse).transpose()
+}
+
+fn on_or_off(is_on: bool) -> &'static str {
+    if is_on { "on" } else { "off" }
+}
+
 fn or_auto(value: Option<impl ToString>) -> String {
     value.map_or(AUTO.into(), |value| value.to_string())
 }
@@ -344,6 +373,8 @@ impl Default for Settings {
             connect_all: false,
             manager: Manager::default(),
             manager_retries: RETRIES,
+            collectives: None,
+            report: false,
             verbs: VerbsSettings::default(),
             serves_dat_programs: false,
         }

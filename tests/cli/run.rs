@@ -83,3 +83,29 @@ fn a_misspelt_setting_draws_a_warning() {
     let outcome = succeed(hawser(&Tree::install(), &["run", "--", "true"]).env("HAWSER_LINK", "tcp"));
     assert!(outcome.stderr.contains("HAWSER_LINKS"), "{outcome:?}");
 }
+
+#[test]
+fn the_collectives_are_preloaded_last_and_can_be_left_out() {
+    let tree = Tree::install();
+    let preloads = |options: &[&str]| {
+        let mut command = hawser(&tree, &[&["run"], options, &["--", "printenv", "LD_PRELOAD"]].concat());
+        succeed(command.env("LD_PRELOAD", "libm.so.6")).stdout
+    };
+    assert_eq!(preloads(&[]), "libm.so.6:libhawser-mpi.so\n");
+    assert_eq!(preloads(&["--no-collectives"]), "libm.so.6\n");
+    assert_eq!(preloads(&["--no-collectives", "--report"]), "libm.so.6:libhawser-mpi.so\n");
+    let inner = tree.hawser().display().to_string();
+    assert_eq!(preloads(&["--", &inner, "run", "--no-collectives"]), "libm.so.6\n");
+
+    // Only a path with a space needs the search path.
+    let plain = tree.scratch().join("plain");
+    fs::rename(tree.prefix(), &plain).unwrap();
+    let script = "echo $LD_PRELOAD $HAWSER_REPORT $LD_LIBRARY_PATH; grep -c libhawser.so /proc/self/maps || true";
+    let mut command = within(60, plain.join("bin/hawser"));
+    let outcome = succeed(command.args(["run", "--report", "sh", "-c", script]).env_remove("LD_LIBRARY_PATH"));
+    assert_eq!((outcome.stdout, &*outcome.stderr), (format!("{}/lib/libhawser-mpi.so on\n0\n", plain.display()), ""));
+
+    fs::remove_file(plain.join("lib/libhawser-mpi.so")).unwrap();
+    let outcome = finish(within(60, plain.join("bin/hawser")).args(["run", "true"]));
+    assert!(!outcome.status.success() && outcome.stderr.contains("--no-collectives"), "{outcome:?}");
+}

@@ -56,7 +56,7 @@ macro_rules! cases {
     };
 }
 
-cases!(shm: bad_arguments settings forked_child no_allocation bad_one_sided_arguments);
+cases!(shm: bad_arguments settings forked_child no_allocation bad_one_sided_arguments bad_collective_arguments);
 
 macro_rules! over_link {
     ($link:ident) => {
@@ -66,6 +66,7 @@ macro_rules! over_link {
             cases!($link: messages completions truncation probe_and_claim cancel back_pressure threads);
             cases!($link: connect_all killed_peer departed_peer);
             cases!($link: put_and_get vectors notify atomics refusals killed_target);
+            cases!($link: blocking_collectives started_collectives collective_timeout killed_member);
         }
     };
 }

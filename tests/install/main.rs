@@ -29,6 +29,7 @@ fn destdir_stages_the_whole_tree_and_a_second_install_replaces_it() {
         "etc/hawser/dat.conf",
         "include/hawser.h",
         "lib/libfabric/libhawser-fi.so",
+        "lib/libhawser-mpi.so",
         "lib/libhawser.so",
         "lib/libhawser.so.0",
         "lib/pkgconfig/hawser.pc",

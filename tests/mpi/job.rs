@@ -19,6 +19,7 @@ pub struct Cluster {
 enum Network {
     Loopback,
     TwoHosts,
+    ThreeHosts,
     EightHosts,
     /// The host's own, since an RDMA device's addresses belong to one namespace.
     #[cfg(feature = "verbs")]
@@ -34,6 +35,11 @@ impl Cluster {
     /// Rank 0 runs here, and rank 1 on a host that none of the launcher's variables reach by themselves.
     pub fn two_hosts() -> Option<Self> {
         Self::new(Network::TwoHosts)
+    }
+
+    /// Two ranks to a host.
+    pub fn three_hosts() -> Option<Self> {
+        Self::new(Network::ThreeHosts)
     }
 
     /// Four ranks to a host. `LOSS` in a job's environment is the percentage of packets that are dropped.
@@ -83,8 +89,9 @@ impl Cluster {
         if self.network == Network::TwoHosts {
             job.args(["--host", "198.51.100.1,198.51.100.2", "--mca", "plm_rsh_agent", "fake-ssh"]);
         }
-        if self.network == Network::EightHosts {
-            let hosts: Vec<_> = (1..=8).map(|host| format!("198.51.100.{host}:4")).collect();
+        if matches!(self.network, Network::ThreeHosts | Network::EightHosts) {
+            let (count, slots) = if self.network == Network::ThreeHosts { (3, 2) } else { (8, 4) };
+            let hosts: Vec<_> = (1..=count).map(|host| format!("198.51.100.{host}:{slots}")).collect();
             job.args(["--host", &hosts.join(","), "--mca", "plm_rsh_agent", "fake-ssh"]);
             // Open MPI's own daemons would try docker0.
             job.args(["--mca", "oob_tcp_if_include", "cluster"]);
@@ -97,7 +104,7 @@ impl Cluster {
         let mut command = match self.network {
             Network::Loopback => within(DEADLINE_SECONDS, scripts.join("isolate")),
             Network::TwoHosts => within(DEADLINE_SECONDS, scripts.join("two-hosts")),
-            Network::EightHosts => within(DEADLINE_SECONDS, scripts.join("eight-hosts")),
+            Network::ThreeHosts | Network::EightHosts => within(DEADLINE_SECONDS, scripts.join("eight-hosts")),
             #[cfg(feature = "verbs")]
             Network::Device => {
                 let mut command = within(DEADLINE_SECONDS, "env");
@@ -113,7 +120,7 @@ impl Cluster {
 }
 
 /// Debian's suffixed names reach Open MPI even where another MPI is the default.
-fn open_mpi(tool: &str) -> PathBuf {
+pub fn open_mpi(tool: &str) -> PathBuf {
     which::which(format!("{tool}.openmpi")).unwrap_or_else(|_| tool.into())
 }
 

@@ -1,5 +1,6 @@
 //! Real MPI jobs under `hawser run`, from a tree that was installed and then moved.
 
+mod collectives;
 mod job;
 mod one_sided;
 mod remote;
@@ -17,7 +18,9 @@ use tree::{finish, succeed};
 fn conformance(link: &str, ranks: usize, checks: &[&str]) {
     let Some(cluster) = Cluster::one_host() else { return };
     let program = cluster.compile("tests/mpi/conformance.c");
-    let outcome = succeed(cluster.job(ranks).env("HAWSER_LINKS", link).arg(program).args(checks));
+    // MPI's own collectives are part of what the provider must carry.
+    let settings = [("HAWSER_LINKS", link), ("HAWSER_COLLECTIVES", "off")];
+    let outcome = succeed(cluster.job(ranks).envs(settings).arg(program).args(checks));
     assert_eq!(lines_of(0, &outcome.stdout).last(), Some(&"all passed"), "{outcome:?}");
     assert_carried_by(link, ranks, &outcome);
 }
@@ -26,8 +29,10 @@ fn hpc_challenge(link: &str) {
     let Some(cluster) = Cluster::one_host() else { return };
     let directory = cluster.tree.scratch();
     fs::write(directory.join("hpccinf.txt"), include_str!("hpccinf.txt")).expect("the input is written");
-    let outcome = succeed(cluster.job(4).env("HAWSER_LINKS", link).arg("hpcc"));
+    let outcome = succeed(cluster.job(4).envs([("HAWSER_LINKS", link), ("HAWSER_REPORT", "on")]).arg("hpcc"));
     assert_carried_by(link, 4, &outcome);
+    let collectives = collectives::Report::of(&outcome);
+    assert!(["Allreduce", "Alltoall", "Bcast"].iter().all(|&name| collectives.rows[name][1] > 0), "{collectives:?}");
 
     let report = fs::read_to_string(directory.join("hpccoutf.txt")).expect("hpcc writes a report");
     for line in ["Success=1", "HPL_N=600", "MPIRandomAccess_Errors=0", "MPIRandomAccess_LCG_Errors=0"] {

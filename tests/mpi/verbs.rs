@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex};
 
+use crate::collectives;
 use crate::job::{Cluster, assert_carried_by, lines_of, links_of};
 use crate::tree::{Outcome, succeed, within};
 
@@ -29,7 +30,7 @@ fn assert_all_passed(outcome: &Outcome) {
 }
 
 fn conformance(manager: &str, checks: &[&str]) {
-    let settings = [("HAWSER_LINKS", "verbs"), ("HAWSER_CM", manager)];
+    let settings = [("HAWSER_LINKS", "verbs"), ("HAWSER_CM", manager), ("HAWSER_COLLECTIVES", "off")];
     let outcome = alone(|cluster| succeed(cluster.job(RANKS).envs(settings).arg(&*CONFORMANCE).args(checks)));
     assert_all_passed(&outcome);
     assert_carried_by("verbs", RANKS, &outcome);
@@ -64,7 +65,7 @@ fn one_job_mixes_shared_memory_and_verbs() {
     let checks = ["sizes", "wildcards", "collectives"];
     let outcome = alone(|cluster| {
         let mut job = cluster.job(2);
-        job.arg(&*CONFORMANCE).args(checks);
+        job.env("HAWSER_COLLECTIVES", "off").arg(&*CONFORMANCE).args(checks);
         succeed(job.args([":", "-n", "2", "env", "HAWSER_LINKS=verbs"]).arg(&*CONFORMANCE).args(checks))
     });
     assert_all_passed(&outcome);
@@ -102,4 +103,15 @@ fn each_device_is_a_domain() {
         let pci = values("pci: ").next().expect("the device is described");
         assert!(folder.iter().any(|part| part == if pci == "none" { "virtual" } else { pci }), "{folder:?}: {listing}");
     }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test-verbs"]
+fn preloaded_collectives_conform() {
+    let (report, _) = alone(|cluster| {
+        let mut job = cluster.job(3);
+        job.env("HAWSER_LINKS", "verbs").arg(collectives::program(cluster));
+        collectives::passed(job.args(["movers", "reductions", "progress"]))
+    });
+    report.assert_all_carried(&["verbs"]);
 }

@@ -9,6 +9,8 @@ use crate::tree::succeed;
 /// Runs `mesh.c` in `job`. Every rank must finish, warn of nothing, and make one connection to each peer, over `links`.
 #[track_caller]
 pub fn assert_meshes(cluster: &Cluster, job: &mut Command, arguments: &[&str], links: &[&str]) {
+    // The preloaded collectives would add connections of their own.
+    job.env("HAWSER_COLLECTIVES", "off");
     // With this much output, Open MPI would cut lines and mix the pieces.
     job.args(["sh", "-c", r#"exec "$0" "$@" >"$OMPI_COMM_WORLD_RANK.log" 2>&1"#]);
     succeed(job.arg(cluster.compile("tests/mpi/mesh.c")).args(arguments));

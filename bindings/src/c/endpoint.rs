@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hawser_transport::raw::{self, EndpointId};
 use hawser_transport::{Address, Error, Settings};
@@ -20,6 +22,8 @@ pub const HAWSER_FOREVER: c_int = -1;
 pub struct hawser_endpoint {
     pub(super) domain: raw::Domain<Events>,
     pub(super) id: EndpointId,
+    /// How many of its groups are open.
+    pub(super) groups: AtomicUsize,
 }
 
 /// Where an endpoint is. It holds a secret, and whoever has it can connect. Its bytes mean the same on every host.
@@ -78,21 +82,21 @@ pub unsafe extern "C" fn hawser_endpoint_open(endpoint: *mut *mut hawser_endpoin
         settings.install_logger();
         let domain = raw::Domain::open(&settings, Events::default())?;
         let id = domain.with(|access| access.open_endpoint())?;
-        endpoint.write(Box::into_raw(Box::new(hawser_endpoint { domain, id })));
+        endpoint.write(Box::into_raw(Box::new(hawser_endpoint { domain, id, groups: AtomicUsize::new(0) })));
         Ok(())
     })
 }
 
 /// Cancels the endpoint's receives, waits up to 10 seconds for its peers to take what it has sent, and frees it.
 ///
-/// Every operation has then ended, and events that were not read are dropped. The endpoint is freed even if this gives
-/// `HAWSER_TIMED_OUT`. Closing null does nothing.
+/// Its groups must be closed first. Every operation has then ended, and events that were not read are dropped. The
+/// endpoint is freed even if this gives `HAWSER_TIMED_OUT`. Closing null does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_endpoint_close(endpoint: *mut hawser_endpoint) -> hawser_result {
     boundary(|| {
-        if endpoint.is_null() {
-            return Ok(());
-        }
+        // SAFETY: by the rules.
+        let Some(open) = (unsafe { endpoint.as_ref() }) else { return Ok(()) };
+        require(open.groups.load(Relaxed) == 0, "the endpoint has open groups: close them first")?;
         // SAFETY: it was boxed when it was opened, and by the rules nothing uses it any more.
         let endpoint = unsafe { Box::from_raw(endpoint) };
         if endpoint.domain.is_inherited() { Ok(()) } else { endpoint.domain.close_endpoint(endpoint.id) }

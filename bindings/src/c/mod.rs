@@ -11,11 +11,14 @@
 #![allow(dead_code, reason = "some constants and variants are only ever named by C")]
 
 mod argument;
+mod collectives;
 mod datatype;
 mod endpoint;
 mod events;
+mod groups;
 mod messages;
 mod one_sided;
 mod peers;
+mod reductions;
 mod regions;
 mod result;

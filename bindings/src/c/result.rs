@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use hawser_transport::{Error, FailureKind, RefusalKind};
+use hawser_transport::{Error, FailureKind, MemberFailureKind, RefusalKind};
 
 use self::hawser_result::*;
 use super::peers::hawser_peer;
@@ -49,6 +49,12 @@ pub enum hawser_result {
     HAWSER_NO_RIGHT = 16,
     /// An open region has the key that was asked for.
     HAWSER_KEY_IN_USE = 17,
+    /// A member of the group died, left or lost a connection while a collective needed it.
+    HAWSER_MEMBER_LOST = 18,
+    /// Another member gave a collective up at its timeout.
+    HAWSER_MEMBER_TIMED_OUT = 19,
+    /// Two members made calls that do not match.
+    HAWSER_MEMBER_MISMATCH = 20,
 }
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
@@ -74,6 +80,11 @@ impl From<&Error> for hawser_result {
                 RefusalKind::OutOfBounds => HAWSER_OUT_OF_BOUNDS,
                 _ => HAWSER_NO_RIGHT,
             },
+            Error::Member(failure) => match failure.kind {
+                MemberFailureKind::TimedOut => HAWSER_MEMBER_TIMED_OUT,
+                MemberFailureKind::Mismatch => HAWSER_MEMBER_MISMATCH,
+                _ => HAWSER_MEMBER_LOST,
+            },
             Error::KeyInUse(_) => HAWSER_KEY_IN_USE,
             Error::Truncated { .. } => HAWSER_TRUNCATED,
             Error::Canceled => HAWSER_CANCELED,
@@ -92,18 +103,20 @@ pub fn culprit(error: &Error) -> hawser_peer {
     match error {
         Error::Peer(failure) => failure.peer.to_bits(),
         Error::Refused(refusal) => refusal.peer.to_bits(),
+        Error::Member(failure) => failure.peer.to_bits(),
         _ => 0,
     }
 }
 
-/// An error is put into words only when they are asked for, so that `HAWSER_TRY_AGAIN` allocates nothing.
-enum LastError {
-    Unspoken(Error),
-    Spoken(CString),
+#[derive(Default)]
+struct LastError {
+    /// It is put into words only when they are asked for, so that `HAWSER_TRY_AGAIN` allocates nothing.
+    error: Option<Error>,
+    words: Option<CString>,
 }
 
 thread_local! {
-    static LAST_ERROR: RefCell<LastError> = RefCell::new(LastError::Spoken(CString::default()));
+    static LAST_ERROR: RefCell<LastError> = RefCell::default();
 }
 
 fn remember(error: LastError) {
@@ -116,7 +129,7 @@ fn remember(error: LastError) {
 #[inline(never)]
 pub fn fail(error: Error) -> hawser_result {
     let code = (&error).into();
-    remember(LastError::Unspoken(error));
+    remember(LastError { error: Some(error), words: None });
     code
 }
 
@@ -134,7 +147,7 @@ pub fn code(result: Result) -> hawser_result {
 #[inline]
 pub fn boundary(body: impl FnOnce() -> Result) -> hawser_result {
     catch_unwind(AssertUnwindSafe(|| code(body()))).unwrap_or_else(|_| {
-        remember(LastError::Spoken(c"a bug in Hawser, which standard error describes".into()));
+        remember(LastError { error: None, words: Some(c"a bug in Hawser, which standard error describes".into()) });
         HAWSER_INTERNAL_ERROR
     })
 }
@@ -144,14 +157,16 @@ pub fn boundary(body: impl FnOnce() -> Result) -> hawser_result {
 /// The text is never null, and lasts until the thread's next call into Hawser.
 #[unsafe(no_mangle)]
 pub extern "C" fn hawser_last_error() -> *const c_char {
-    let speak = |last: &RefCell<LastError>| loop {
-        let last = &mut *last.borrow_mut();
-        match last {
-            LastError::Spoken(text) => return text.as_ptr(),
-            LastError::Unspoken(error) => {
-                *last = LastError::Spoken(CString::new(error.to_string().replace('\0', " ")).unwrap_or_default());
-            }
-        }
+    let speak = |last: &RefCell<LastError>| {
+        let LastError { error, words } = &mut *last.borrow_mut();
+        let text = || error.as_ref().map(Error::to_string).unwrap_or_default().replace('\0', " ");
+        words.get_or_insert_with(|| CString::new(text()).unwrap_or_default()).as_ptr()
     };
     LAST_ERROR.try_with(speak).unwrap_or(c"".as_ptr())
+}
+
+/// The peer that this thread's last failure names, such as a member that was lost, or 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn hawser_last_error_peer() -> hawser_peer {
+    LAST_ERROR.try_with(|last| last.borrow().error.as_ref().map_or(0, culprit)).unwrap_or(0)
 }

@@ -1,0 +1,159 @@
+//! Groups, and the way a collective call goes into one.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use hawser_transport::raw::{Collective, Group};
+
+use super::argument::{input, output, require, timeout};
+use super::endpoint::{enter, hawser_endpoint};
+use super::events::Context;
+use super::peers::{hawser_peer, peer_list};
+use super::result::{Result, boundary, code, hawser_result};
+
+/// As the context of a collective: the call is to block until it ends, and give its result in place of an event.
+pub const HAWSER_BLOCKING: *mut c_void = -2isize as *mut c_void;
+
+/// What a thread does now and then while it is blocked in a collective. It may use Hawser, but not that group.
+pub type hawser_idle = Option<unsafe extern "C" fn(data: *mut c_void)>;
+
+/// Endpoints that make collective calls together. One thread at a time may use it.
+///
+/// All members make the same calls in the same order, and each call is `HAWSER_BLOCKING` at all of them or at none.
+/// After any failure but `HAWSER_INVALID_ARGUMENT`, every call on the group fails, at every member.
+pub struct hawser_group {
+    endpoint: *const hawser_endpoint,
+    group: Group,
+    timeout: Option<Duration>,
+    idle: hawser_idle,
+    idle_data: *mut c_void,
+}
+
+/// What a member knows of its group.
+#[repr(C)]
+pub struct hawser_group_info {
+    /// Its place among the members.
+    pub rank: usize,
+    /// How many members there are.
+    pub size: usize,
+    /// The bytes that it has written to the memory that the members on its host share. Its peers' counters have the rest.
+    pub shared_bytes: u64,
+}
+
+/// # Safety
+///
+/// `group` is null, or open and this thread's alone for `'a`.
+#[inline(always)]
+unsafe fn exclusive<'a>(group: *mut hawser_group) -> Result<&'a mut hawser_group> {
+    require(!group.is_null(), "the group is null")?;
+    // SAFETY: as the caller promises.
+    Ok(unsafe { &mut *group })
+}
+
+/// Runs or starts the collective that `describe` gives for this member.
+///
+/// # Safety
+///
+/// The rules hold for `group`, and for the memory that the collective names.
+#[inline(always)]
+pub unsafe fn call<'a>(
+    group: *mut hawser_group,
+    context: *mut c_void,
+    describe: impl FnOnce(&Group) -> Result<Collective<'a>>,
+) -> hawser_result {
+    // SAFETY: as the caller promises.
+    code(unsafe { exclusive(group).and_then(|group| group.run(&describe(&group.group)?, context)) })
+}
+
+impl hawser_group {
+    /// # Safety
+    ///
+    /// The rules hold for the memory that `collective` names.
+    unsafe fn run(&mut self, collective: &Collective<'_>, context: *mut c_void) -> Result {
+        let Self { endpoint, ref mut group, timeout, idle, idle_data } = *self;
+        // SAFETY: an endpoint outlives its groups, and the caller of `hawser_group_set_idle` vouched for the function.
+        unsafe {
+            let domain = &enter(endpoint)?.domain;
+            if context == HAWSER_BLOCKING {
+                let mut idle = idle.map(|idle| move || idle(idle_data));
+                domain.collective(group, collective, timeout, idle.as_mut().map(|idle| idle as _))
+            } else {
+                domain.with(|access| access.start_collective(group, collective, timeout, Context::new(context)))
+            }
+        }
+    }
+}
+
+/// Makes a group of `count` peers in rank order, the endpoint's own among them. It sends nothing, and never waits.
+///
+/// Every member gives the same members and `id`, which together name the group. So ids need only differ between groups
+/// of the same members; never use that of a failed group again with them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hawser_group_open(
+    endpoint: *mut hawser_endpoint,
+    members: *const hawser_peer,
+    count: usize,
+    id: u64,
+    group: *mut *mut hawser_group,
+) -> hawser_result {
+    boundary(|| {
+        // SAFETY: by the rules.
+        let (endpoint, members, made) = unsafe { (enter(endpoint)?, peer_list(members, count)?, output(group)?) };
+        let group = endpoint.domain.with(|access| access.group(endpoint.id, &members, id))?;
+        endpoint.groups.fetch_add(1, Relaxed);
+        let group = hawser_group { endpoint, group, timeout: None, idle: None, idle_data: std::ptr::null_mut() };
+        made.write(Box::into_raw(Box::new(group)));
+        Ok(())
+    })
+}
+
+/// Frees a group without waiting. Collectives that were started carry on, and slower members finish theirs.
+///
+/// Closing null does nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hawser_group_close(group: *mut hawser_group) -> hawser_result {
+    boundary(|| {
+        // SAFETY: it was boxed when it was opened, by the rules nothing uses it any more, and its endpoint is open.
+        unsafe {
+            if let Some(endpoint) = group.as_ref().map(|group| &*group.endpoint) {
+                drop(Box::from_raw(group));
+                endpoint.groups.fetch_sub(1, Relaxed);
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Limits how long each later collective of this member may wait. At first there is no limit.
+///
+/// One that runs out fails with `HAWSER_TIMED_OUT`, and at the other members with `HAWSER_MEMBER_TIMED_OUT`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hawser_group_set_timeout(group: *mut hawser_group, timeout_ms: c_int) -> hawser_result {
+    // SAFETY: by the rules.
+    code(unsafe { exclusive(group) }.map(|group| group.timeout = timeout(timeout_ms)))
+}
+
+/// Has blocking collectives call `idle` once they have waited some microseconds, and then at least every millisecond.
+///
+/// That lets a runtime keep its other traffic moving. Null stops it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hawser_group_set_idle(
+    group: *mut hawser_group,
+    idle: hawser_idle,
+    data: *mut c_void,
+) -> hawser_result {
+    // SAFETY: by the rules.
+    code(unsafe { exclusive(group) }.map(|group| (group.idle, group.idle_data) = (idle, data)))
+}
+
+/// Gives this member's rank, the group's size and a counter.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hawser_group_query(group: *const hawser_group, info: *mut hawser_group_info) -> hawser_result {
+    boundary(|| {
+        // SAFETY: by the rules.
+        let (hawser_group { group, .. }, info) = unsafe { (input(group, "the group is null")?, output(info)?) };
+        info.write(hawser_group_info { rank: group.rank(), size: group.size(), shared_bytes: group.shared_bytes() });
+        Ok(())
+    })
+}
