@@ -152,7 +152,7 @@ impl IaAddress {
         };
         match peer.ips().next().filter(|_| peer.host == UNKNOWN_HOST).filter(is_here) {
             Some(ip) => {
-                let links = peer.links | self.links & MANAGER_BITS | u8::from(!ip.is_unspecified()) * ONE_INTERFACE;
+                let links = peer.links | self.links & MANAGER_BITS | (u8::from(!ip.is_unspecified()) * ONE_INTERFACE);
                 Self { links, host: self.host, locators: peer.locators }
             }
             None => peer.clone(),

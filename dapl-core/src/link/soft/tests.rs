@@ -25,9 +25,10 @@ impl Handler for Deaf {
 
 #[test]
 fn a_reply_cannot_complete_a_request_whose_body_is_still_being_sent() {
-    let net = Net::Os(Os::new().unwrap());
+    let net = Net::Os(Os::new(&crate::Settings::default()).unwrap());
     let (listener, qualifier) = net.listen(LinkKind::Shm, None, 0).unwrap();
-    let socket = net.dial(Route { link: LinkKind::Shm, ip: Ipv4Addr::LOCALHOST.into() }, qualifier).unwrap();
+    let socket =
+        net.dial(Route { link: LinkKind::Shm, ip: Ipv4Addr::LOCALHOST.into(), folder: None }, qualifier).unwrap();
     let peer = listener.accept().unwrap();
     let mut commons = Commons::new(net);
     let ep = EpId::default();
