@@ -8,7 +8,8 @@ use dapl_core::DtoError::LocalLength;
 use dapl_core::Error::{InvalidParameter, InvalidState, LinkUnavailable};
 use dapl_core::Operation::{self, Receive, Send};
 use dapl_core::{
-    Close, ConnectionEvent, DatagramEp, DtoError, Ep, Evd, Event, Ia, LinkKind, Lmr, MAX_PRIVATE_DATA, PeerId, Psp, Srq,
+    Close, ConnectionEvent, DatagramEp, DtoError, Ep, Evd, Event, Ia, LinkKind, Lmr, MAX_PRIVATE_DATA, PeerId, Psp, Pz,
+    Srq,
 };
 
 use crate::harness::{Node, World, pattern};
@@ -25,6 +26,7 @@ on_links!([verbs_scm, verbs_ucm]:
     reliable_and_datagram_requests_do_not_mix,
     datagrams_are_resolved_over_verbs_and_can_fill_an_srq,
 );
+on_links!([verbs_scm]: a_datagram_endpoint_can_change_its_evds_but_not_its_zone);
 on_links!([shm, tcp4, sim, verbs_cma]: a_datagram_endpoint_that_cannot_be_had_says_what_it_needs);
 
 const HEADER: usize = DatagramEp::PAYLOAD_OFFSET;
@@ -116,6 +118,15 @@ fn one_endpoint_exchanges_datagrams_with_many_peers(world: &World) {
         hub.delivers(&[n], out, spoke);
         spoke.delivers(&[n, n], back, &hub);
     }
+}
+
+fn a_datagram_endpoint_can_change_its_evds_but_not_its_zone(world: &World) {
+    let [a, mut b] = stations(world);
+    let (peer, _) = a.meet(&b);
+    b.evd = Evd::new(&b.node.ia, 8).unwrap();
+    assert_is!(b.ep.modify(&Ep::builder(&Pz::new(&b.node.ia).unwrap(), &b.evd)), Err(InvalidState(_)));
+    b.ep.modify(&Ep::builder(&b.node.pz, &b.evd)).unwrap();
+    a.delivers(b"to the new EVD", peer, &b);
 }
 
 fn datagrams_of_every_size_arrive_at_byte_40(world: &World) {

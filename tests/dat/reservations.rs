@@ -21,6 +21,7 @@ fn an_rsp_takes_one_request_for_its_own_endpoint(world: &World) {
     let rsp = reserve(&reserved);
     assert_eq!(reserved.ep.state(), Reserved);
     assert_is!(reserved.ep.connect(rsp.target(), &[], None), Err(InvalidState(_)));
+    assert_is!(reserved.ep.reset(), Err(InvalidState(_)));
     assert_is!(Rsp::new(&server.ia, &server.requests, None, None, &reserved.ep), Err(InvalidState(_)));
 
     first.ep.connect(rsp.target(), &[], None).unwrap();

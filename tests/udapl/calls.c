@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -253,8 +254,47 @@ static void notification(void)
     while (dat_evd_dequeue(evd, &event) == DAT_QUEUE_EMPTY)
         sched_yield();
     OK(dat_evd_free(evd));
-    IS(pthread_join(waiter, NULL), 0);
     OK(dat_cno_free(cno));
+    IS(pthread_join(waiter, NULL), 0);
+}
+
+static _Atomic pid_t cno_waiter;
+
+static void *wait_for_no_trigger(void *cno)
+{
+    DAT_EVD_HANDLE found;
+    cno_waiter = syscall(SYS_gettid);
+    FAILS(dat_cno_wait(cno, PATIENCE, &found), DAT_ABORT);
+    return NULL;
+}
+
+/* Only a thread that is parked is in a futex call with a time limit. */
+static int is_parked(pid_t thread)
+{
+    char path[64];
+    long call = 0;
+    unsigned long limit = 0;
+    snprintf(path, sizeof path, "/proc/self/task/%d/syscall", thread);
+    FILE *file = fopen(path, "r");
+    IS(file != NULL, 1);
+    int fields = fscanf(file, "%ld %*x %*x %*x %lx", &call, &limit);
+    fclose(file);
+    return fields == 2 && call == SYS_futex && limit != 0;
+}
+
+static void closing_an_ia_that_shares_its_async_evd(void)
+{
+    DAT_IA_HANDLE second;
+    DAT_CNO_HANDLE cno;
+    pthread_t waiter;
+    OK(dat_ia_open(adapter, 8, &async_evd, &second));
+    OK(dat_cno_create(second, DAT_OS_WAIT_PROXY_AGENT_NULL, &cno));
+    IS(pthread_create(&waiter, NULL, wait_for_no_trigger, cno), 0);
+    while (!cno_waiter || !is_parked(cno_waiter))
+        sched_yield();
+    OK(dat_ia_close(second, DAT_CLOSE_ABRUPT_FLAG));
+    IS(pthread_join(waiter, NULL), 0);
+    OK(post(new_evd(NULL)));
 }
 
 static void reserved_service_point(void)
@@ -334,7 +374,7 @@ static void a_child_opens_its_own(void)
 int main(int argc, char **argv)
 {
     void (*cases[])(void) = {bad_handles, bad_segments, queries, notification, reserved_service_point,
-                             providers_endpoints, a_child_opens_its_own};
+                             providers_endpoints, closing_an_ia_that_shares_its_async_evd, a_child_opens_its_own};
     IS(argc, 2);
     adapter = argv[1];
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {

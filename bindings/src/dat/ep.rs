@@ -260,12 +260,16 @@ pub unsafe extern "C" fn modify(raw: DAT_EP_HANDLE, mask: DAT_EP_PARAM_MASK, giv
         // SAFETY: the consumer's word.
         let (endpoint, given) = (handle::get::<Endpoint>(raw)?, unsafe { given.as_ref() }.ok_or(Failure::argument(3))?);
         require(mask & !(OBJECTS | DAT_EP_FIELD_EP_ATTR_ALL) == 0, Failure::argument(2))?;
-        let (ep, mut present) = (endpoint.reliable()?, lock(&endpoint.setup));
+        let mut present = lock(&endpoint.setup);
         let mut setup = present.clone();
         setup.change(mask, given)?;
-        require(setup.attributes.0.service_type == DAT_SERVICE_TYPE_RC, Failure::argument(3))?;
-        let modified = ep.modify(&setup.parts(&endpoint.ia, endpoint.handle)?);
-        modified.and_then(|()| ep.set_read_limits(setup.read_limits())).map_err(|error| endpoint.blame(error))?;
+        require(setup.attributes.0.service_type == present.attributes.0.service_type, Failure::argument(3))?;
+        let parts = setup.parts(&endpoint.ia, endpoint.handle)?;
+        let modified = match &endpoint.core {
+            Core::Reliable(ep) => ep.modify(&parts).and_then(|()| ep.set_read_limits(setup.read_limits())),
+            Core::Datagram(ep) => ep.modify(&parts),
+        };
+        modified.map_err(|error| endpoint.blame(error))?;
         *present = setup;
         Ok(())
     })

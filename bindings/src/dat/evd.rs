@@ -84,7 +84,11 @@ pub unsafe extern "C" fn create(
 pub extern "C" fn free(raw: DAT_EVD_HANDLE) -> DAT_RETURN {
     boundary(|| {
         let evd = handle::get::<Dispatcher>(raw)?;
-        evd.free().map(|()| evd.core.abort())
+        evd.free()?;
+        // A waiter keeps the object until it wakes, and must not keep the CNO in use.
+        lock(&evd.cno).take();
+        evd.core.abort();
+        Ok(())
     })
 }
 

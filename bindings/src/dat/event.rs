@@ -152,7 +152,7 @@ fn about(context: Context, data: Option<&PrivateData>) -> DAT_EVENT_DATA {
 /// The endpoint keeps the private data, if it is still there.
 fn connected(context: Context, event: &ConnectionEvent) -> DAT_EVENT {
     let (number, data) = outcome(event);
-    let Some(ep) = context.handle.object::<Endpoint>().filter(|_| !data.is_empty()) else {
+    let Some(ep) = (!data.is_empty()).then(|| context.handle.object::<Endpoint>()).flatten() else {
         return new(number, about(context, None), None);
     };
     let mut remote = lock(&ep.remote);

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use dapl_core::{EvdId, Ia, Manager, Pz, Settings};
 
 use super::address::Address;
+use super::cno::Notifier;
 use super::counters::IaCounters;
 use super::error::{Failure, Out, Result, boundary, count, require};
 use super::evd::{self, Dispatcher};
@@ -104,6 +105,7 @@ impl Adapter {
         let members: Vec<_> = lock(&self.members).keys().copied().collect();
         for handle in members {
             handle.object::<Dispatcher>().inspect(|evd| evd.core.abort());
+            handle.object::<Notifier>().inspect(|cno| cno.core.abort());
             handle.revoke();
         }
     }

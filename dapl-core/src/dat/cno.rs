@@ -34,10 +34,18 @@ impl Cno {
     /// Gives the EVD that triggered it first, or `None` if none does within `timeout`. Several threads may wait.
     ///
     /// # Errors
-    /// [`Error::Aborted`] once its IA [is closed](Ia::close).
+    /// [`Error::Aborted`] once it [is aborted](Cno::abort), or its IA [is closed](Ia::close).
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<EvdId>, Error> {
         let engine = self.0.device.engine()?;
         engine.wait(deadline_after(timeout), |state| state.handler.dispatchers.notifiers.take(self.0.key)).transpose()
+    }
+
+    /// Fails every wait, now and later, with [`Error::Aborted`].
+    pub fn abort(&self) {
+        self.0.device.release(|state| {
+            state.handler.dispatchers.notifiers.abort(self.0.key);
+            state.notify();
+        });
     }
 
     /// Has the next trigger call `agent`, once, in place of any earlier agent.

@@ -52,6 +52,15 @@ impl DatagramEp {
         Ep::builder(pz, evd).build_datagram()
     }
 
+    /// Gives it the EVDs and other choices of `parts`. Its peers and posted receives stay.
+    ///
+    /// # Errors
+    /// If an EVD belongs to another IA, the zone or the SRQ differs, or it has receives that would be left with no EVD.
+    pub fn modify(&self, parts: &EpBuilder) -> Result<(), Error> {
+        let moved = Error::InvalidState("a datagram endpoint's queue pair cannot leave its zone");
+        self.0.reshape(parts, |_| (parts.pz.zone == self.0.zone()).then_some(()).ok_or(moved))
+    }
+
     /// The name by which events know this endpoint.
     pub fn id(&self) -> EpId {
         self.0.id()

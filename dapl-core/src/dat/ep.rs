@@ -71,6 +71,15 @@ impl Ep {
     /// As [`EpBuilder::build`]; if the SRQ differs; unless it is unconnected, or set aside; or if it has receives that
     /// would be left in another zone or with no EVD.
     pub fn modify(&self, parts: &EpBuilder) -> Result<(), Error> {
+        self.reshape(parts, |adapter| adapter.set_zone(self.id, parts.pz.zone))
+    }
+
+    /// `move_zone` has the last word, and does the adapter's part.
+    pub(super) fn reshape(
+        &self,
+        parts: &EpBuilder,
+        move_zone: impl FnOnce(&mut Adapter) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         self.device.admit(&parts.pz.device, "protection zone")?;
         let mut present = lock(&self.parts);
         let (routes, srq) = parts.resolve()?;
@@ -82,7 +91,7 @@ impl Ep {
             if strands && state.handler.outstanding(self.key).receives > 0 {
                 return Err(Error::InvalidState("the endpoint's posted receives need its zone and a receive EVD"));
             }
-            state.adapter.set_zone(self.id, parts.pz.zone)?;
+            move_zone(&mut state.adapter)?;
             state.handler.endpoint(self.key).routes = routes;
             self.zone.store(parts.pz.zone, Ordering::Relaxed);
             Ok(())
@@ -203,9 +212,10 @@ impl Ep {
     /// Makes a `Disconnected` endpoint `Unconnected` again, and discards the messages that it holds.
     ///
     /// # Errors
-    /// If the endpoint is connected, or on its way to or from that.
+    /// If the endpoint is connected, on its way to or from that, or set aside.
     pub fn reset(&self) -> Result<(), Error> {
         self.device.with(|state| {
+            state.handler.endpoint(self.key).check_unclaimed()?;
             // The end of the old connection must not flush receives posted for the next.
             state.progress();
             state.adapter.reset(self.id)?;

@@ -104,7 +104,7 @@ impl Dispatchers {
             .values()
             .filter(|ring| ring.owner == owner)
             .for_each(|ring| ring.gate.is_aborted.store(true, Relaxed));
-        self.notifiers.abort(owner);
+        self.notifiers.abort_all(owner);
     }
 
     pub(super) fn broadcast(&mut self, event: &DeviceEvent) {

@@ -63,9 +63,13 @@ impl Endpoint {
 
     /// Checks that it has somewhere to report a connection to, and is not set aside.
     pub fn check_free(&self) -> Result<(), Error> {
+        self.check_unclaimed().and_then(|()| self.check_configured())
+    }
+
+    pub fn check_unclaimed(&self) -> Result<(), Error> {
         match self.claim {
             Some(_) => Err(Error::InvalidState("the endpoint is set aside for a service point or a request")),
-            None => self.check_configured(),
+            None => Ok(()),
         }
     }
 

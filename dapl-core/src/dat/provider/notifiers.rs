@@ -70,7 +70,11 @@ impl Notifiers {
         }
     }
 
-    pub(super) fn abort(&mut self, owner: IaId) {
+    pub fn abort(&mut self, key: CnoKey) {
+        self.all[key].is_aborted = true;
+    }
+
+    pub(super) fn abort_all(&mut self, owner: IaId) {
         self.all
             .values_mut()
             .filter(|notifier| notifier.owner == owner)
