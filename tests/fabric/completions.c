@@ -285,6 +285,23 @@ void test_counter_wait(void)
     OK(wake(&waiter));
 }
 
+/* OpenSHMEM reads the count of failures and then waits. One that comes between the two must end the wait. */
+void test_counter_wait_reports_an_earlier_failure_once(void)
+{
+    open_pair((struct options){.counters = true});
+    OK(fi_write(a.ep, "no such key", 8, NULL, a.peer, 0, 7, CONTEXT(1)));
+    failed(a.tx, CONTEXT(1), FI_ENOKEY);
+    OK(fi_cntr_wait(a.writes, 0, 0));
+    EQUAL(fi_cntr_wait(a.writes, 1, PATIENCE_MS), -FI_EAVAIL);
+    EQUAL(fi_cntr_wait(a.writes, 1, 0), -FI_ETIMEDOUT);
+
+    OK(fi_cntr_adderr(a.writes, 1));
+    EQUAL(fi_cntr_readerr(a.writes), 2);
+    EQUAL(fi_cntr_wait(a.writes, 1, 0), -FI_ETIMEDOUT);
+    OK(fi_cntr_seterr(a.writes, 0));
+    EQUAL(fi_cntr_wait(a.writes, 1, 0), -FI_ETIMEDOUT);
+}
+
 enum { THREADS = 4, ROUNDS = 300 };
 
 /* Reads both queues, for whichever thread, until `pending` is zero. Each context is such a count. */

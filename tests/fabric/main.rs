@@ -102,7 +102,7 @@ on_each_link! {
         poll_set, rma_forms, long_rma_from_a_stranger, addressing, refusals, remote_data, one_sided_counters,
         atomic_forms, each_operation_and_type_has_its_meaning, fence, every_collective, several_groups,
     }
-    failing { killed_peer, closed_peer, exit_drains, keys, lost_member }
+    failing { killed_peer, closed_peer, restarted_server, exit_drains, keys, lost_member }
 }
 
 #[test]
@@ -128,6 +128,16 @@ fn event_queues_keep_what_is_written() {
 #[test]
 fn insertions_and_registrations_are_announced() {
     assert_eq!(run("insertions_and_registrations_are_announced", "shm,tcp"), "");
+}
+
+#[test]
+fn a_counter_wait_reports_an_earlier_failure_once() {
+    assert_eq!(run("counter_wait_reports_an_earlier_failure_once", "shm"), "");
+}
+
+#[test]
+fn a_signal_handler_can_exit_from_inside_a_call() {
+    assert_eq!(run("exit_from_inside_a_call", "shm"), "");
 }
 
 #[test]

@@ -225,6 +225,7 @@ void test_atomic_forms(void)
     EQUAL(fi_atomicmsg(a.ep, &msg, 0), -FI_EOPNOTSUPP);
     msg.op = FI_SUM;
     EQUAL(fi_atomicmsg(a.ep, &msg, FI_REMOTE_CQ_DATA), -FI_EBADFLAGS);
+    EQUAL(fi_atomicmsg(a.ep, &msg, FI_TAGGED), -FI_EBADFLAGS);
     EQUAL(fi_fetch_atomicmsg(a.ep, &msg, result, NULL, 1, 0), -FI_EINVAL);
     at.count = 2;
     EQUAL(fi_atomicmsg(a.ep, &msg, 0), -FI_EINVAL);

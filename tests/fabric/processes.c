@@ -2,6 +2,7 @@
 #include "harness.h"
 
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -102,6 +103,24 @@ void test_exit_drains(void)
         OK(fi_trecv(a.ep, &in, sizeof in, NULL, a.peer, 1, 0, &in));
         completed(a.rx, &in);
         EQUAL(in, i);
+    }
+}
+
+/* A signal's handler calls exit inside a send. A domain's lock takes another form once one thread has used it a lot. */
+void test_exit_from_inside_a_call(void)
+{
+    void *unreadable = mmap(NULL, 8, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (int polls = 0; polls <= 1000; polls += 1000) {
+        pid_t child = fork();
+        if (!child) {
+            open_pair((struct options){0});
+            signal(SIGSEGV, exit);
+            for (int i = 0; i < polls; i++)
+                expect_empty(a.rx);
+            fi_tinject(a.ep, unreadable, 8, a.peer, 1);
+            _exit(1);
+        }
+        expect_status(child, W_EXITCODE(SIGSEGV, 0));
     }
 }
 

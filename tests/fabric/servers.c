@@ -97,6 +97,27 @@ void test_client_and_server(void)
     OK(strcmp(strrchr(text_of(name), ':') + 1, service));
 }
 
+/* A receive that names a server ends when that closes, or the next one's reply would pass it by. */
+void test_restarted_server(void)
+{
+    const char *service = open_server((struct options){0});
+    a = open_node((struct options){0});
+    EQUAL(fi_av_insertsvc(a.av, "127.0.0.1", service, &a.peer, 0, NULL), 1);
+    settle();
+    OK(fi_trecv(a.ep, NULL, 0, NULL, a.peer, 1, 0, CONTEXT(1)));
+    OK(fi_close(&b.ep->fid));
+    failed(a.rx, CONTEXT(1), FI_ESHUTDOWN);
+
+    OK(fi_endpoint(b.domain, resolved("127.0.0.1", service, FI_SOURCE), &b.ep, NULL));
+    OK(fi_ep_bind(b.ep, &b.av->fid, 0));
+    OK(fi_ep_bind(b.ep, &b.rx->fid, FI_TRANSMIT | FI_RECV));
+    OK(fi_enable(b.ep));
+    settle();
+    OK(fi_trecv(a.ep, NULL, 0, NULL, a.peer, 1, 0, CONTEXT(2)));
+    OK(fi_tinject(b.ep, NULL, 0, insert(&b, a.name), 1));
+    completed(a.rx, CONTEXT(2));
+}
+
 void test_keys(void)
 {
     const char *service = open_server((struct options){.key = "the right key"});

@@ -66,6 +66,13 @@ impl Context {
     pub fn new(pointer: *mut c_void) -> Self {
         Self(pointer.expose_provenance())
     }
+
+    /// For an operation that no flush waits for, so that only its event can tell of its end.
+    #[inline(always)]
+    pub fn audible(pointer: *mut c_void) -> Result<Self> {
+        require(pointer != HAWSER_SILENT, "only a one-sided operation can be HAWSER_SILENT")?;
+        Ok(Self::new(pointer))
+    }
 }
 
 impl hawser_event {

@@ -79,7 +79,7 @@ impl hawser_group {
                 let mut idle = idle.map(|idle| move || idle(idle_data));
                 domain.collective(group, collective, timeout, idle.as_mut().map(|idle| idle as _))
             } else {
-                domain.with(|access| access.start_collective(group, collective, timeout, Context::new(context)))
+                domain.with(|access| access.start_collective(group, collective, timeout, Context::audible(context)?))
             }
         }
     }

@@ -91,9 +91,10 @@ pub unsafe extern "C" fn hawser_send(
             HAWSER_DELIVERED => Completion::Delivered,
             HAWSER_MATCHED => Completion::Matched,
         };
+        let context = Context::audible(context)?;
         endpoint.domain.with(
             #[inline(always)]
-            |access| access.send(Peer::from_bits(peer), Label::tagged(tag), body, completion, Context::new(context)),
+            |access| access.send(Peer::from_bits(peer), Label::tagged(tag), body, completion, context),
         )
     })())
 }

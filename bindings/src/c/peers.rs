@@ -151,7 +151,7 @@ pub unsafe extern "C" fn hawser_connect_all(
         // SAFETY: by the rules.
         let (endpoint, peers) = unsafe { (enter(endpoint)?, peer_list(peers, count)?) };
         let timeout = timeout(timeout_ms).unwrap_or(Duration::MAX);
-        endpoint.domain.with(|access| access.connect_all(endpoint.id, &peers, timeout, Context::new(context)))
+        endpoint.domain.with(|access| access.connect_all(endpoint.id, &peers, timeout, Context::audible(context)?))
     })
 }
 

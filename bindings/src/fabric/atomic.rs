@@ -15,6 +15,9 @@ use super::sys::*;
 use super::table::table;
 use super::transmit::{self, Form};
 
+/// With `FI_TAGGED` the key would be a tag, and the target a receive buffer.
+const REFUSED: u64 = FI_TAGGED | FI_REMOTE_CQ_DATA;
+
 pub static OPS: fi_ops_atomic = table!(fi_ops_atomic {
     write: write,
     writev: writev,
@@ -108,7 +111,6 @@ unsafe fn post(
             ep,
             #[inline(always)]
             move |ep| {
-                require(form.data(0).is_none(), FI_EBADFLAGS)?;
                 let (datatype, op) = offered(what.0, what.1, flag)?;
                 let size = datatype.size();
                 // A read's operand may be null.
@@ -138,6 +140,9 @@ unsafe fn post_message(ep: *mut fid_ep, msg: *const fi_msg_atomic, kind: Kind, f
     // SAFETY: as the caller promises.
     unsafe {
         let Some(msg) = msg.as_ref() else { return -(FI_EINVAL as isize) };
+        if flags & REFUSED != 0 {
+            return -(FI_EBADFLAGS as isize);
+        }
         let Ok(remote) = sole(msg.rma_iov, msg.rma_iov_count) else { return -(FI_EINVAL as isize) };
         let to = Target { room: remote.count, ..Target::new(msg.addr, remote.addr, remote.key) };
         post(ep, Runs(msg.msg_iov, msg.iov_count), kind, to, (msg.datatype, msg.op), Form::Flagged(msg.context, flags))

@@ -19,23 +19,32 @@ pub struct Counter {
     counts: Counts,
     /// What they were at the last `fi_trywait`.
     tried: Counts,
+    /// The count of failures that the application last learnt or set. A wait ends at any other, even one that came
+    /// just before the call: with automatic progress, no caller could rule that out.
+    known_failures: u64,
     pub alarm: Alarm,
 }
 
 impl Counter {
     #[inline(always)]
-    fn change(&mut self, change: impl FnOnce(&mut Counts)) {
-        change(&mut self.counts);
+    fn change(&mut self, change: impl FnOnce(&mut Self)) {
+        change(self);
         self.alarm.trip();
     }
 
     #[inline(always)]
     pub fn add_success(&mut self) {
-        self.change(|counts| counts.successes = counts.successes.wrapping_add(1));
+        self.change(|Self { counts, .. }| counts.successes = counts.successes.wrapping_add(1));
     }
 
     pub fn add_failure(&mut self) {
-        self.change(|counts| counts.failures = counts.failures.wrapping_add(1));
+        self.change(|Self { counts, .. }| counts.failures = counts.failures.wrapping_add(1));
+    }
+
+    /// The count of failures, which the application is about to learn.
+    fn tell_failures(&mut self) -> u64 {
+        self.known_failures = self.counts.failures;
+        self.known_failures
     }
 
     /// Whether it has changed since `seen`, which is brought up to date.
@@ -74,7 +83,7 @@ pub unsafe extern "C" fn open(
             require(attr.flags == 0, FI_EBADFLAGS)?;
             require(attr.events == FI_CNTR_EVENTS_COMP, FI_ENOSYS)?;
             let (counts, tried) = Default::default();
-            let counter = Counter { counts, tried, alarm: Alarm::new(attr.wait_obj)? };
+            let counter = Counter { counts, tried, known_failures: 0, alarm: Alarm::new(attr.wait_obj)? };
             let key = domain.with(|access| access.sink().counters.insert(counter));
             Ok((fid_cntr { fid: header(FI_CLASS_CNTR, &FID, context), ops: pointer(&OPS) }, key))
         })
@@ -99,7 +108,7 @@ unsafe extern "C" fn control(counter: *mut fid, command: c_int, out: *mut c_void
     unsafe {
         enter(counter.cast::<fid_cntr>(), |counter| {
             counter.domain.with(|access| {
-                let Counter { counts, tried, alarm } = &mut access.sink().counters[counter.key];
+                let Counter { counts, tried, alarm, .. } = &mut access.sink().counters[counter.key];
                 alarm.control(command, out, counts != tried)
             })
         })
@@ -112,14 +121,14 @@ unsafe extern "C" fn control(counter: *mut fid, command: c_int, out: *mut c_void
 ///
 /// `counter` is open.
 #[inline(always)]
-unsafe fn observe(counter: *mut fid_cntr, field: impl Fn(Counts) -> u64) -> u64 {
+unsafe fn observe(counter: *mut fid_cntr, field: impl Fn(&mut Counter) -> u64) -> u64 {
     let mut value = 0;
     // SAFETY: as the caller promises.
     let _: c_int = unsafe {
         enter_quickly(counter, |counter| {
             // Applications spin on this call, so it polls in the way that gives an idle core away.
             counter.domain.poll(|access| {
-                value = field(access.sink().counters[counter.key].counts);
+                value = field(&mut access.sink().counters[counter.key]);
                 None::<()>
             });
             Ok(())
@@ -131,7 +140,7 @@ unsafe fn observe(counter: *mut fid_cntr, field: impl Fn(Counts) -> u64) -> u64 
 /// # Safety
 ///
 /// `counter` is open.
-unsafe fn update(counter: *mut fid_cntr, change: impl FnOnce(&mut Counts)) -> c_int {
+unsafe fn update(counter: *mut fid_cntr, change: impl FnOnce(&mut Counter)) -> c_int {
     // SAFETY: as the caller promises.
     unsafe {
         enter(counter, |counter| {
@@ -146,43 +155,47 @@ unsafe fn update(counter: *mut fid_cntr, change: impl FnOnce(&mut Counts)) -> c_
 
 unsafe extern "C" fn read(counter: *mut fid_cntr) -> u64 {
     // SAFETY: the caller's contract.
-    unsafe { observe(counter, |counter| counter.successes) }
+    unsafe { observe(counter, |counter| counter.counts.successes) }
 }
 
 unsafe extern "C" fn readerr(counter: *mut fid_cntr) -> u64 {
     // SAFETY: the caller's contract.
-    unsafe { observe(counter, |counter| counter.failures) }
+    unsafe { observe(counter, Counter::tell_failures) }
 }
 
 unsafe extern "C" fn add(counter: *mut fid_cntr, value: u64) -> c_int {
     // SAFETY: the caller's contract.
-    unsafe { update(counter, |counter| counter.successes = counter.successes.wrapping_add(value)) }
+    unsafe { update(counter, |Counter { counts, .. }| counts.successes = counts.successes.wrapping_add(value)) }
 }
 
 unsafe extern "C" fn adderr(counter: *mut fid_cntr, value: u64) -> c_int {
     // SAFETY: the caller's contract.
-    unsafe { update(counter, |counter| counter.failures = counter.failures.wrapping_add(value)) }
+    unsafe { update(counter, |Counter { counts, .. }| counts.failures = counts.failures.wrapping_add(value)) }
 }
 
 unsafe extern "C" fn set(counter: *mut fid_cntr, value: u64) -> c_int {
     // SAFETY: the caller's contract.
-    unsafe { update(counter, |counter| counter.successes = value) }
+    unsafe { update(counter, |counter| counter.counts.successes = value) }
 }
 
 unsafe extern "C" fn seterr(counter: *mut fid_cntr, value: u64) -> c_int {
     // SAFETY: the caller's contract.
-    unsafe { update(counter, |counter| counter.failures = value) }
+    unsafe { update(counter, |counter| (counter.counts.failures, counter.known_failures) = (value, value)) }
 }
 
 unsafe extern "C" fn wait_for(counter: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
     // SAFETY: the caller's contract.
     unsafe {
         enter(counter, |counter| {
-            let mut failures_before = None;
+            // Each waiter keeps its own copy, so that one failure wakes them all.
+            let mut known_failures = None;
             let outcome = counter.domain.wait(wait::deadline(timeout), |access| {
-                let Counts { successes, failures } = access.sink().counters[counter.key].counts;
-                let has_failed = *failures_before.get_or_insert(failures) != failures;
-                (successes >= threshold).then_some(Ok(())).or(has_failed.then_some(Err(Errno(FI_EAVAIL))))
+                let counter = &mut access.sink().counters[counter.key];
+                if counter.counts.successes >= threshold {
+                    return Some(Ok(()));
+                }
+                let known = *known_failures.get_or_insert(counter.known_failures);
+                (counter.tell_failures() != known).then_some(Err(Errno(FI_EAVAIL)))
             });
             outcome.unwrap_or(Err(Errno(FI_ETIMEDOUT)))
         })

@@ -95,7 +95,9 @@ unsafe extern "C" fn bind(domain: *mut fid, eq: *mut fid, flags: u64) -> c_int {
 pub fn drain_all() {
     // In a forked child, the list's holder may be a thread that no longer exists.
     let Ok(domains) = DOMAINS.try_lock() else { return };
-    for domain in domains.iter().filter_map(Weak::upgrade).filter(|domain| !domain.is_inherited()) {
+    // Debian's libfabric loads a library whose handler for SIGINT and SIGTERM calls `exit`, even from inside a call.
+    let is_usable = |domain: &Arc<Domain>| !domain.is_inherited() && !domain.is_locked_here();
+    for domain in domains.iter().filter_map(Weak::upgrade).filter(is_usable) {
         let keys: Vec<_> = domain.with(|access| access.sink().endpoints.iter().map(|(key, _)| key).collect());
         for key in keys {
             endpoint::drain(&domain, key);

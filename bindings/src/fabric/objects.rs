@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use hawser_transport::raw::{EndpointId, Sink, Visit};
-use hawser_transport::{Error, FailureKind, Status};
+use hawser_transport::{Error, Status};
 use slab::Slab;
 
 use super::av::AddressVector;
@@ -15,7 +15,7 @@ use super::cq::{Entry, Failure, Queue};
 use super::domain::Terms;
 use super::endpoint::{Endpoint, Side};
 use super::eq::Events;
-use super::error::{Errno, peer_failure};
+use super::error::Errno;
 use super::group::{self, Membership};
 use super::mr::Region;
 use super::poll::{PollSet, Source};
@@ -147,8 +147,9 @@ impl Objects {
         let endpoint = &mut self.endpoints[operation.endpoint as usize];
         let mut entry = operation.entry(status.map(|status| (status, &*endpoint)));
         let is_receive = entry.flags & FI_RECV != 0;
-        if is_receive && status.is_none() && peer_failure(&error) == Some(FailureKind::Closed) {
-            return endpoint.unanswerable.push(operation);
+        if is_receive && status.is_none() && endpoint.peers.has_left_for_good(&error) {
+            // Unless it is the last, a message still on its way into a multi-receive buffer will release that.
+            return endpoint.unanswerable.extend(last.then_some(operation));
         }
         if !last {
             entry.flags &= !FI_MULTI_RECV;

@@ -5,7 +5,7 @@
 //! `membarrier`, and waits for the seat to empty. So the rare side pays. Where `membarrier` is denied nobody is
 //! favoured, and every thread takes the mutex to sit down.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -24,9 +24,16 @@ const GUEST: usize = 0;
 const LOWEST_PRICE: u32 = 16;
 const HIGHEST_PRICE: u32 = 1 << 14;
 
+thread_local! {
+    /// Whether the thread may have some baton's mutex.
+    static CONTENDING: Cell<bool> = const { Cell::new(false) };
+}
+
 pub(super) struct Baton<T> {
     favoured: AtomicUsize,
     seats: [Seat; SEATS],
+    /// The thread that sat down last.
+    sitter: AtomicUsize,
     rivalry: Mutex<Rivalry>,
     value: UnsafeCell<T>,
 }
@@ -76,7 +83,8 @@ impl<T> Baton<T> {
     pub fn new(value: T) -> Self {
         let can_favour = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
         let rivalry = Mutex::new(Rivalry { can_favour, latest: 0, streak: 0, price: LOWEST_PRICE });
-        Self { favoured: AtomicUsize::new(GUEST), seats: Default::default(), rivalry, value: UnsafeCell::new(value) }
+        let (seats, sitter) = Default::default();
+        Self { favoured: AtomicUsize::new(GUEST), seats, sitter, rivalry, value: UnsafeCell::new(value) }
     }
 
     #[inline(always)]
@@ -96,6 +104,15 @@ impl<T> Baton<T> {
         self.held(self.take_slowly(me))
     }
 
+    /// Whether this thread holds it or is taking it, as it may be when a signal's handler runs.
+    pub fn is_taken_here(&self) -> bool {
+        let is_mine =
+            |seat: &Seat, thread: &AtomicUsize| seat.busy.load(Acquire) && thread.load(Relaxed) == this_thread();
+        CONTENDING.get()
+            || is_mine(&self.seats[GUEST], &self.sitter)
+            || self.seats.iter().any(|seat| is_mine(seat, &seat.thread))
+    }
+
     /// Takes it without competing for the favour.
     pub fn borrow(&self) -> Held<'_, T> {
         let (mut rivalry, _) = self.exclude_others(this_thread());
@@ -110,6 +127,13 @@ impl<T> Baton<T> {
 
     #[cold]
     fn take_slowly(&self, me: usize) -> &Seat {
+        CONTENDING.set(true);
+        let seat = self.contend(me);
+        CONTENDING.set(false);
+        seat
+    }
+
+    fn contend(&self, me: usize) -> &Seat {
         let (mut rivalry, ousted) = self.exclude_others(me);
         if ousted {
             rivalry.price = HIGHEST_PRICE.min(rivalry.price * 2);
@@ -130,7 +154,8 @@ impl<T> Baton<T> {
 
     /// For a thread that has the mutex, once all seats are empty.
     fn sit(&self, index: usize) -> &Seat {
-        self.seats[index].busy.store(true, Relaxed);
+        self.sitter.store(this_thread(), Relaxed);
+        self.seats[index].busy.store(true, Release);
         &self.seats[index]
     }
 

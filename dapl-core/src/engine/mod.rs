@@ -82,6 +82,11 @@ impl<H: Handler> Engine<H> {
         self.born.is_inherited()
     }
 
+    /// Whether this thread has the lock or is taking it. An exit handler must ask, since a signal's may call `exit`.
+    pub fn is_locked_here(&self) -> bool {
+        self.baton.is_taken_here()
+    }
+
     /// Locks the engine. That takes no locked instruction on a thread that keeps doing it.
     ///
     /// # Panics

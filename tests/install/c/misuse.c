@@ -39,6 +39,8 @@ void test_bad_arguments(void)
     REFUSED(hawser_inject(a.endpoint, a.peer, 1, bytes, sizeof bytes), "at most 8192");
     REFUSED(hawser_send(a.endpoint, a.peer, 1, bytes, -1, HAWSER_BUFFERED, NULL), "negative");
     REFUSED(hawser_send(a.endpoint, a.peer, 1, bytes, 1, 99, NULL), "hawser_completion");
+    REFUSED(hawser_send(a.endpoint, a.peer, 1, bytes, 1, HAWSER_BUFFERED, HAWSER_SILENT), "one-sided");
+    REFUSED(hawser_connect_all(a.endpoint, &a.peer, 1, 0, HAWSER_SILENT), "one-sided");
     REFUSED(hawser_receive(a.endpoint, a.peer, 1, 0, NULL, 1, NULL), "null");
     REFUSED(hawser_claim(a.endpoint, a.peer, 1, 0, NULL), "null");
     EQUAL(hawser_receive_claimed(a.endpoint, 12345, bytes, 1, NULL) == HAWSER_OK, false);

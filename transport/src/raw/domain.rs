@@ -53,6 +53,11 @@ impl<S: Sink> Domain<S> {
         self.engine.is_inherited()
     }
 
+    /// Whether this thread has the lock or is taking it. An exit handler must ask, since a signal's may call `exit`.
+    pub fn is_locked_here(&self) -> bool {
+        self.engine.is_locked_here()
+    }
+
     /// Runs `work` under the lock.
     #[inline(always)]
     pub fn with<T>(&self, work: impl FnOnce(&mut Access<'_, S>) -> T) -> T {

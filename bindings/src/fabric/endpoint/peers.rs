@@ -1,7 +1,7 @@
 //! From an `fi_addr_t` to the transport's peer, and with `FI_SOURCE` back again.
 
-use foldhash::HashMap;
-use hawser_transport::Peer;
+use foldhash::{HashMap, HashSet};
+use hawser_transport::{Error, FailureKind, Peer};
 
 use crate::fabric::error::{Errno, Result};
 use crate::fabric::handle::{Access, Domain};
@@ -14,11 +14,13 @@ pub struct Peers {
     by_address: Vec<Option<Peer>>,
     /// Kept only for `FI_SOURCE`. An address vector may hold one peer several times.
     addresses: Option<HashMap<Peer, Vec<fi_addr_t>>>,
+    /// Those met at a well-known address, where another endpoint may take their place.
+    servers: HashSet<Peer>,
 }
 
 impl Peers {
     pub fn new(names_sources: bool) -> Self {
-        Self { by_address: Vec::new(), addresses: names_sources.then(HashMap::default) }
+        Self { addresses: names_sources.then(HashMap::default), ..Self::default() }
     }
 
     /// What an entry says of a message from `peer`.
@@ -30,6 +32,11 @@ impl Peers {
     /// The name by which the application knows `peer`, for a message. It searches.
     pub fn find(&self, peer: Peer) -> Option<usize> {
         self.by_address.iter().position(|known| *known == Some(peer))
+    }
+
+    /// Whether `error` says that a peer has closed its endpoint, and nothing can come from its address again.
+    pub fn has_left_for_good(&self, error: &Error) -> bool {
+        matches!(error, Error::Peer(left) if left.kind == FailureKind::Closed && !self.servers.contains(&left.peer))
     }
 
     /// Follows the removal of `address` from the address vector.
@@ -76,7 +83,9 @@ fn meet(access: &mut Access, key: usize, index: fi_addr_t) -> Result<Peer> {
     let address = objects.vectors[endpoint.vector.ok_or(Errno(FI_ENOAV))?].get(index)?;
     let address = name::with_key(address.clone(), &endpoint.auth_key);
     let peer = access.insert(id, &address)?;
-    access.sink().endpoints[key].peers.learn(index, peer);
+    let peers = &mut access.sink().endpoints[key].peers;
+    peers.learn(index, peer);
+    peers.servers.extend(address.socket_addr().map(|_| peer));
     Ok(peer)
 }
 
