@@ -5,8 +5,10 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use hawser_transport::limits::CONNECT_TIMEOUT;
-use hawser_transport::{Completion, Endpoint, Error, LinkKind, Peer, Selector};
+use hawser_transport::{Collective, Completion, Endpoint, Error, LinkKind, Operator, Peer, Reduction, Selector};
 use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::harness::job::{self, Job, Rank};
 use crate::harness::{Footprint, LONG, SHORT, open, open_with, payload, variable};
@@ -14,6 +16,7 @@ use crate::harness::{Footprint, LONG, SHORT, open, open_with, payload, variable}
 test_on!([shm, tcp]:
     all_pairs_connect_talk_and_part_at_once_though_some_ranks_die,
     all_pairs_talk_in_order_with_too_few_descriptors,
+    ranks_that_share_a_core_do_not_spin_their_turns_away,
 );
 test_in_private_network!(
     all_pairs_talk_within_a_narrow_range_of_ports,
@@ -119,6 +122,35 @@ fn all_pairs_talk_in_order_with_too_few_descriptors(link: LinkKind) {
         talk_to_all(rank, open(link), link, &[SHORT, 4000]);
     });
     assert_eq!(run(variable("TEST_RANKS", 32), 0, &[]), [0; 0]);
+}
+
+/// It counts processor time, which other programs cannot add to.
+fn ranks_that_share_a_core_do_not_spin_their_turns_away(link: LinkKind) {
+    const ROUNDS: u32 = 25;
+    /// A rank that waited by spinning would use a whole one for each call, at the least.
+    const SHORTEST_TIME_SLICE: Duration = Duration::from_micros(700);
+    job::define(|rank| {
+        let (endpoint, sum) = (open(link), Operator::new(Reduction::Sum).unwrap());
+        let mut group = endpoint.group(&rank.join(&endpoint), 0).unwrap();
+        let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+        // The first rounds connect.
+        let [_, each] = [1, ROUNDS].map(|rounds| {
+            let before = cpu_time();
+            for _ in 0..rounds {
+                group.barrier().unwrap();
+                group.run(Collective::Allreduce(&sum), &mut [1u64][..]).unwrap();
+            }
+            (cpu_time() - before) / (2 * rounds)
+        });
+        assert!(each < SHORTEST_TIME_SLICE, "{each:?} a call, with {} ranks", rank.size);
+        rank.meet(&[]);
+    });
+    let mut one_core = CpuSet::new();
+    one_core.set(sched_getcpu());
+    sched_setaffinity(None, &one_core).unwrap();
+    for size in [2, 5, 16] {
+        assert_eq!(run(size, 0, &[]), [0; 0]);
+    }
 }
 
 /// With 100 ranks, there are 200 ports for 4,950 connections.

@@ -1,24 +1,26 @@
 //! Senders that outrun their receiver.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_lite::future::block_on;
 use hawser_transport::limits::{EARLY_BUDGET, PEER_WINDOW};
 use hawser_transport::{Error, LinkKind};
 
-use crate::harness::{World, open, payload, peer};
+use crate::harness::{World, allocator, open, payload, peer, variable};
 
 test_on!([shm, tcp, verbs_scm, sim]: the_last_of_100_000_messages_can_be_received_first);
 test_on!([shm, tcp, verbs_scm]: a_slow_receivers_memory_levels_off, a_receiver_that_sleeps_for_the_last_message_gets_it);
 
+/// `TEST_SECONDS` makes it last so long.
 fn a_slow_receivers_memory_levels_off(link: LinkKind) {
     const LEN: usize = 4000;
     let (a, b) = (open(link), open(link));
     let (to_b, mut buffer) = (peer(&a, &b), [0; LEN]);
     let (mut sent, mut received, mut peak) = (0u64, 0, 0);
+    let (end, memory) = (Instant::now() + Duration::from_secs(variable("TEST_SECONDS", 0) as u64), allocator::bytes());
     // The sender goes as fast as it is let, and the receiver takes one message for each time that it is not.
-    while received < 3 * (EARLY_BUDGET / LEN) as u64 {
+    while received < 3 * (EARLY_BUDGET / LEN) as u64 || Instant::now() < end {
         match a.inject(to_b, sent, &buffer) {
             Err(Error::TryAgain) => {
                 b.progress();
@@ -28,6 +30,7 @@ fn a_slow_receivers_memory_levels_off(link: LinkKind) {
             result => sent += result.map(|()| 1).unwrap(),
         }
         peak = peak.max(b.early_bytes());
+        assert!(allocator::bytes() < memory + EARLY_BUDGET + 6 * PEER_WINDOW, "after {received} messages");
     }
     assert!((EARLY_BUDGET..EARLY_BUDGET + 2 * PEER_WINDOW).contains(&peak), "{peak} bytes");
     (received..sent).for_each(|tag| assert_eq!(b.recv(tag, &mut buffer).unwrap().len, LEN));

@@ -98,22 +98,25 @@ fn containers_that_share_a_folder_use_shm() {
 
 fn a_silent_host_is_given_up_in_time_and_a_stopped_rank_is_not() {
     const LIMIT: Duration = Duration::from_secs(6);
-    let (failing, sound) = (Host::new("failing"), Host::new("sound"));
+    let [failing, sound, later] = ["failing", "sound", "later"].map(Host::new);
+    later.cable("third", "203.0.113.1/24", "203.0.113.2/24");
     failing.cable("first", "192.0.2.1/24", "192.0.2.2/24");
     sound.cable("second", "198.51.100.1/24", "198.51.100.2/24");
     let mut settings = settings().with_links(&[Tcp]);
     settings.host_timeout = LIMIT;
     let endpoint = Endpoint::with_settings(&settings).unwrap();
-    let [idle, busy, stopped] = [&failing, &failing, &sound]
+    let [idle, busy, stopped, stranded] = [&failing, &failing, &sound, &later]
         .map(|host| Remote::spawn_with(&endpoint, Tcp, Role::Sink, LONG, |command| host.enter(command)));
-    endpoint.connect_all(&[idle.peer, busy.peer, stopped.peer], Duration::MAX).unwrap();
+    endpoint.connect_all(&[idle.peer, busy.peer, stopped.peer, stranded.peer], Duration::MAX).unwrap();
 
     stopped.stop();
+    stranded.stop();
     failing.ip("address flush dev first");
     let since = Instant::now();
     // More than a socket takes, so that the stopped rank's window fills.
     let send = |to: &Remote| endpoint.start_send(to.peer, tags::DATA, vec![0; LONG / 2], Completion::Delivered);
     let (lost, mut delayed) = (send(&busy), [(); 4].map(|()| send(&stopped)));
+    let [.., mut stuck] = [(); 4].map(|()| send(&stranded));
     let unanswered = endpoint.start_recv(Selector::tagged(tags::UNUSED).from(idle.peer), vec![]);
     assert_eq!(failure_of(busy.peer, &busy.address, lost.wait().0).kind, FailureKind::Broken);
     assert!(since.elapsed() > LIMIT / 2);
@@ -123,4 +126,11 @@ fn a_silent_host_is_given_up_in_time_and_a_stopped_rank_is_not() {
     assert!(!delayed[3].test_for(LIMIT / 3));
     stopped.resume();
     delayed.into_iter().for_each(|send| send.wait().0.unwrap());
+
+    // Older kernels probe a window that has long been full too rarely to tell in time.
+    if fs::exists("/proc/sys/net/ipv4/tcp_rto_max_ms").unwrap() {
+        later.ip("address flush dev third");
+        assert!(stuck.test_for(LIMIT * 3 / 2));
+        assert_eq!(failure_of(stranded.peer, &stranded.address, stuck.wait().0).kind, FailureKind::Broken);
+    }
 }

@@ -14,6 +14,7 @@ mod costs;
 mod crowds;
 mod death;
 mod flood;
+mod forbidden;
 mod fuzzing;
 mod hosts;
 mod kills;

@@ -1,19 +1,22 @@
-//! Connections that end while both sides live: for want of descriptors, or by a reset.
+//! Connections that end while both sides live: for want of descriptors or queue pairs, or by a reset.
 
 use std::fs;
 use std::net::TcpStream;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use hawser_transport::sim::{Faults, Network};
+use hawser_transport::sim::{Datagrams, Faults, Network};
 use hawser_transport::{Completion, Endpoint, FailureKind, Label, LinkKind, PeerState, Selector};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::harness::remote::Remote;
-use crate::harness::{Footprint, LONG, Role, SHORT, World, failure_of, log, open, payload, peer, tags};
+use crate::harness::{Footprint, LONG, Role, SHORT, World, failure_of, log, open, payload, peer, settings, tags};
 
 test_on!([sim]: recycling_loses_and_reorders_nothing, a_death_is_noticed_after_a_rest);
-test_on!([shm, tcp]: the_soft_limit_is_raised_and_then_connections_are_recycled);
+test_on!([shm, tcp]:
+    the_soft_limit_is_raised_and_then_connections_are_recycled,
+    an_idle_endpoint_gives_descriptors_up_for_another,
+);
 test_on!([tcp]: a_reset_fails_what_is_under_way_and_the_next_send_reconnects);
 
 const RANKS: usize = 8;
@@ -25,7 +28,9 @@ fn recycling_loses_and_reorders_nothing(_: LinkKind) {
         let mut random = fastrand::Rng::with_seed(seed);
         let max_delay = Duration::from_micros(random.u64(..3000));
         let network = Network::new(seed, Faults { max_delay, short_writes: random.bool(), ..Faults::default() });
-        let network = network.with_descriptors(DESCRIPTORS);
+        // Under `ucm` it is queue pairs that are short.
+        let datagrams = Datagrams { max_delay, retries: 15, ..Datagrams::default() };
+        let network = if seed % 3 == 2 { network.with_ucm(datagrams) } else { network }.with_descriptors(DESCRIPTORS);
         let world = World::<RANKS>::simulated(&network);
         let all = &world.endpoints;
         let peers = all.each_ref().map(|at| all.each_ref().map(|other| peer(at, other)));
@@ -92,6 +97,23 @@ fn the_soft_limit_is_raised_and_then_connections_are_recycled(link: LinkKind) {
     assert_eq!(getrlimit(Resource::Nofile).current, Some(hard));
     let lines = log::lines();
     assert!(matches!(&lines[..], [line] if line.contains("ulimit")), "{lines:?}");
+}
+
+/// An MPI process has several: the library's own, and that of the preloaded collectives.
+fn an_idle_endpoint_gives_descriptors_up_for_another(link: LinkKind) {
+    let mut settings = settings().with_links(&[link]);
+    // On tcp, an idle endpoint looks around six times within this.
+    settings.host_timeout = Duration::from_secs(6);
+    let (idle, needy) = (Endpoint::with_settings(&settings).unwrap(), open(link));
+    let echo = Remote::spawn(&needy, link, Role::Echo, SHORT);
+    let others = [(); 8].map(|()| Remote::spawn(&idle, link, Role::Echo, SHORT));
+    idle.connect_all(&others.each_ref().map(|other| other.peer), Duration::MAX).unwrap();
+    let limit = Some(Footprint::now().descriptors as u64 + 2);
+    setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit }).unwrap();
+
+    needy.send(echo.peer, tags::DATA, &[1]).unwrap();
+    needy.recv(tags::DATA, &mut [0]).unwrap();
+    assert!(idle.next_failure(Duration::ZERO).is_none());
 }
 
 /// Has the kernel reset this process's one TCP connection.

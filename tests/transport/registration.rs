@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::process::Command;
-use std::{env, fs, ptr, slice, thread};
+use std::{fs, ptr, slice, thread};
 
 use hawser_transport::{Endpoint, LinkKind, probe_registration_cache};
 use rustix::process::{Resource, Rlimit, setrlimit};
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::harness::remote::Remote;
-use crate::harness::{LONG, Role, log, open, payload, tags};
+use crate::harness::{LONG, Role, forbid, log, open, payload, tags};
 
 test_on!([verbs_scm]:
     a_thousand_sends_from_one_buffer_register_it_once,
@@ -190,9 +189,7 @@ fn a_limit_that_nothing_fits_is_one_message_and_copies(link: LinkKind) {
 }
 
 fn without_userfaultfd_transfers_are_right_and_nothing_stays_registered(link: LinkKind) {
-    let (rules, refusal) = ([(libc::SYS_userfaultfd, vec![])].into(), SeccompAction::Errno(libc::EPERM as u32));
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, env::consts::ARCH.try_into().unwrap());
-    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    forbid(&[libc::SYS_userfaultfd]);
     probe_registration_cache().unwrap_err();
     let (mut echo, buffer) = (Echo::start(link), map(LEN));
     for _ in 0..3 {

@@ -67,6 +67,10 @@ impl Handshake {
         self.stream.as_ref().map(|stream| &stream.socket)
     }
 
+    pub fn is_for_verbs(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| stream.link.is_verbs())
+    }
+
     pub fn is_unproven(&self) -> bool {
         matches!(&self.role, Role::Answerer { answerer, .. } if answerer.deadline().is_some())
     }

@@ -40,7 +40,6 @@ pub(super) struct Reception {
     pub ports: Option<RangeInclusive<u16>>,
     /// Accepted streams and the times of their arrival, oldest first. Some have proved themselves or gone since.
     newcomers: VecDeque<(HandshakeId, Duration)>,
-    has_been_short: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -243,7 +242,7 @@ impl Adapter {
     }
 
     /// Drops the unproven streams whose grace is over, and says how many are left.
-    fn drop_strangers(&mut self) -> usize {
+    pub(super) fn drop_strangers(&mut self) -> usize {
         let now = self.now();
         self.reception.newcomers.retain(|&(id, arrived)| {
             let is_unproven = self.handshakes.get(id).is_some_and(|handshake| handshake.is_unproven());
@@ -253,14 +252,5 @@ impl Adapter {
             is_unproven
         });
         self.reception.newcomers.len()
-    }
-
-    /// A dial or an accept waits for a descriptor.
-    pub(super) fn note_shortage(&mut self) {
-        if !std::mem::replace(&mut self.reception.has_been_short, true) {
-            tracing::warn!("descriptors are short, so new connections wait for others to close; raise `ulimit -Hn`");
-        }
-        self.drop_strangers();
-        self.commons.events.push_back(Event::Shortage);
     }
 }

@@ -12,6 +12,7 @@ mod manager;
 mod pass;
 mod rings;
 mod sharing;
+mod shortage;
 mod silence;
 mod sockets;
 mod transfer;
@@ -31,6 +32,7 @@ pub use listen::MAX_UNPROVEN;
 use listen::{Reception, ServicePoint};
 pub use manager::CrId;
 use rings::Rings;
+use shortage::Shortage;
 use silence::Silence;
 use slotmap::SlotMap;
 use sockets::Sockets;
@@ -62,6 +64,7 @@ pub struct Adapter {
     service_points: SlotMap<PspId, ServicePoint>,
     handshakes: SlotMap<HandshakeId, Handshake>,
     reception: Reception,
+    shortage: Shortage,
     silence: Silence,
     /// The address that last served after a peer's better ones had failed.
     detour: Option<IpAddr>,
@@ -91,6 +94,8 @@ enum Alarm {
     Handshake(HandshakeId),
     ResumeListening(PspId),
     Silence,
+    /// Only brings a thorough pass about.
+    Look,
     Ucm,
     #[cfg(feature = "verbs")]
     Probe,
@@ -172,6 +177,7 @@ impl Adapter {
             service_points: SlotMap::default(),
             handshakes: SlotMap::default(),
             reception: Reception::default(),
+            shortage: Shortage::default(),
             silence: Silence::default(),
             detour: None,
             ucm: None,

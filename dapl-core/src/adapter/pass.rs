@@ -82,6 +82,7 @@ impl Adapter {
             match alarm {
                 Alarm::Handshake(id) => self.step(id, Input::Timer),
                 Alarm::ResumeListening(psp) => self.resume_listening(psp),
+                Alarm::Look => {}
                 Alarm::Silence => self.end_silent_streams(),
                 #[cfg(feature = "verbs")]
                 Alarm::Probe => self.probe_peers(),
@@ -91,6 +92,7 @@ impl Adapter {
                 Alarm::Handler => self.commons.events.push_back(Event::Timer),
             }
         }
+        self.share_shortage(now);
         self.tend_rings(now);
         worked
     }

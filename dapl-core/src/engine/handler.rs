@@ -85,7 +85,7 @@ pub enum Event {
     },
     /// A time given to [`Adapter::wake_at`] has come.
     Timer,
-    /// A connection waits for a descriptor. Closing others lets it go on.
+    /// A connection waits for a descriptor or a queue pair. Closing others lets it go on.
     Shortage,
     /// Something happened to the RDMA device.
     Device(DeviceEvent),

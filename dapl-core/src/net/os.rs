@@ -24,6 +24,7 @@ const MAX_FILES: usize = 2;
 const EVENTS_PER_CALL: usize = 64;
 /// The kernel lowers it to its own limit.
 const BACKLOG: i32 = i32::MAX;
+const TCP_RTO_MAX_MS: libc::c_int = 44;
 
 pub(crate) struct Os {
     epoll: Arc<Private<OwnedFd>>,
@@ -32,6 +33,8 @@ pub(crate) struct Os {
     started: Instant,
     /// Gives up a silent host on an idle stream. Its kernel answers the probes, so a stopped process stays alive.
     keepalive: TcpKeepalive,
+    /// The most milliseconds between the probes of a full window, which would otherwise grow to two minutes.
+    probe_gap: libc::c_int,
     folder: PathBuf,
 }
 
@@ -45,10 +48,12 @@ impl Os {
         let epoll = Private::open(|| epoll::create(epoll::CreateFlags::CLOEXEC));
         let epoll = Arc::new(epoll.map_err(Error::system("create an epoll instance"))?);
         let interval = Duration::from_secs((settings.host_timeout.as_secs() / 6).max(1));
-        let idle = settings.host_timeout.saturating_sub(3 * interval).max(interval);
+        // One interval is to spare, since the kernel's long timers run late.
+        let idle = settings.host_timeout.saturating_sub(4 * interval).max(interval);
+        let probe_gap = interval.as_millis().min(120_000) as libc::c_int;
         let keepalive = TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(3);
         let folder = settings.shm_dir.clone().unwrap_or_default();
-        Ok(Self { epoll, tokens: Vec::new(), started: Instant::now(), keepalive, folder })
+        Ok(Self { epoll, tokens: Vec::new(), started: Instant::now(), keepalive, probe_gap, folder })
     }
 
     pub fn now(&self) -> Duration {
@@ -97,6 +102,9 @@ impl Os {
 
     /// Sets a TCP socket's options. Accepted sockets inherit a listener's.
     fn tune(&self, socket: &Socket) -> io::Result<()> {
+        let (file, gap) = (socket.file.as_raw_fd(), &raw const self.probe_gap);
+        // SAFETY: the kernel reads one integer. Before Linux 6.15 it refuses the option, which is no reason to fail.
+        unsafe { libc::setsockopt(file, libc::SOL_TCP, TCP_RTO_MAX_MS, gap.cast(), size_of::<libc::c_int>() as _) };
         socket.file.set_tcp_nodelay(true)?;
         socket.file.set_tcp_keepalive(&self.keepalive)
     }

@@ -122,3 +122,12 @@ pub fn failure_of(peer: Peer, address: &Address, result: Result<impl Debug, Erro
     assert!(failure.to_string().contains(&address.to_string()), "`{failure}` does not name {address}");
     failure
 }
+
+/// Has these system calls fail from now on, in every thread, as a container's filter does.
+pub fn forbid(calls: &[libc::c_long]) {
+    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+    let rules = calls.iter().map(|&call| (call, vec![])).collect();
+    let (refusal, machine) = (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH.try_into().unwrap());
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, machine).unwrap();
+    seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter).unwrap()).unwrap();
+}

@@ -122,8 +122,8 @@ impl Introduction {
 /// The private data of a reject.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Refusal {
-    /// The requester has, or is about to have, another connection with this listener.
-    Duplicate(Identity),
+    /// The requester has, or is about to have, another connection with this listener, or that awaits a queue pair.
+    NotNow(Identity),
     MessagesLost,
     /// The listener has given the requester up.
     GivenUp,
@@ -132,7 +132,7 @@ pub(super) enum Refusal {
 impl Refusal {
     pub fn encode(self) -> Vec<u8> {
         match self {
-            Self::Duplicate(Identity(listener)) => [&[0][..], &listener.to_le_bytes()].concat(),
+            Self::NotNow(Identity(listener)) => [&[0][..], &listener.to_le_bytes()].concat(),
             Self::MessagesLost => vec![1],
             Self::GivenUp => vec![2],
         }
@@ -141,7 +141,7 @@ impl Refusal {
     pub fn decode(bytes: &[u8]) -> Self {
         match bytes {
             [0, listener @ ..] => {
-                U128::read_from_bytes(listener).map_or(Self::GivenUp, |id| Self::Duplicate(Identity(id.get())))
+                U128::read_from_bytes(listener).map_or(Self::GivenUp, |id| Self::NotNow(Identity(id.get())))
             }
             [1] => Self::MessagesLost,
             _ => Self::GivenUp,

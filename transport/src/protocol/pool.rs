@@ -14,7 +14,7 @@ use super::wire::Kind;
 use crate::FailureKind;
 use crate::raw::Sink;
 
-/// How long a requester that was turned away as a duplicate waits for the other connection.
+/// How long a dial waits for the connection that crossed it, or for a queue pair.
 const REDIAL_AFTER: Duration = Duration::from_millis(20);
 const LOST: &str = "a broken connection lost messages that had been reported sent";
 
@@ -42,6 +42,12 @@ impl<S: Sink> Protocol<S> {
         let mut target = address.target();
         if introduction.tenancy.is_some() && adapter.request_room(&target) < Introduction::WITH_TENANCY {
             target.address = target.address.without_verbs();
+        }
+        if adapter.should_delay_connect(&target) {
+            if peer.dial_at.is_none_or(|time| time > adapter.now() + REDIAL_AFTER) {
+                self.dial_after(adapter, index, REDIAL_AFTER);
+            }
+            return;
         }
         let mut introduction = introduction.encode();
         introduction.truncate(adapter.request_room(&target));
@@ -77,6 +83,11 @@ impl<S: Sink> Protocol<S> {
     pub(super) fn answer(&mut self, adapter: &mut Adapter, endpoint: usize, cr: CrId, private_data: &[u8]) {
         let Some(theirs) = Introduction::decode(private_data) else { return adapter.refuse(cr) };
         let local = &self.endpoints[endpoint];
+        if adapter.should_delay_accept(cr) {
+            return adapter
+                .reject(cr, &Refusal::NotNow(local.identity).encode())
+                .unwrap_or_else(|_| adapter.refuse(cr));
+        }
         let theirs = theirs.read_by(local.identity);
         let index = match theirs.place() {
             Some(place) if !local.peers.contains_key(&theirs.identity) && theirs.identity != local.identity => {
@@ -115,7 +126,7 @@ impl<S: Sink> Protocol<S> {
             _ => {
                 // If the peer has lost a connection that looks open from here, using it will show that.
                 peer.signal(adapter, Kind::Credits, None);
-                return Err(Refusal::Duplicate(me));
+                return Err(Refusal::NotNow(me));
             }
         }
         self.hear(adapter, index, theirs)
@@ -125,8 +136,8 @@ impl<S: Sink> Protocol<S> {
         let (kind, cause) = match event {
             ConnectionEvent::Established(private_data) => return self.established(adapter, index, &private_data),
             ConnectionEvent::PeerRejected(private_data) => match Refusal::decode(&private_data) {
-                Refusal::Duplicate(listener) if self.fail_if_alias(adapter, index, listener) => return,
-                Refusal::Duplicate(_) => return self.start_over(adapter, index),
+                Refusal::NotNow(listener) if self.fail_if_alias(adapter, index, listener) => return,
+                Refusal::NotNow(_) => return self.start_over(adapter, index),
                 Refusal::MessagesLost => (FailureKind::MessagesLost, LOST.into()),
                 Refusal::GivenUp => (FailureKind::Unreachable, "it has given this endpoint up".into()),
             },

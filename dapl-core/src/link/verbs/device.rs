@@ -31,6 +31,8 @@ pub(crate) struct Device {
     owners: HashMap<u32, EpId>,
     /// Queue pairs made ahead of their connections, with the read limits that were asked for.
     prepared: HashMap<EpId, (Pair, ReadLimits)>,
+    /// Queue pairs made ahead for whichever connections come next, in the home zone and with default read limits.
+    stock: Vec<Pair>,
     /// Polled and not yet handled, oldest first.
     pending: VecDeque<ibv_wc>,
     /// Arrivals that overtook their connection's handshake.
@@ -49,9 +51,22 @@ impl Device {
         let completions = CompletionQueue::new(&port, count + 8 * SEND_DEPTH)?;
         let events = DeviceEvents::new(&port)?;
         let memory = Memory::new(&port, home);
-        let (owners, prepared, pending, early) = Default::default();
+        let (owners, prepared, stock, pending, early) = Default::default();
         let dropped = mpsc::channel();
-        Ok(Self { port, completions, events, receives, sends, memory, owners, prepared, pending, early, dropped })
+        Ok(Self {
+            port,
+            completions,
+            events,
+            receives,
+            sends,
+            memory,
+            owners,
+            prepared,
+            stock,
+            pending,
+            early,
+            dropped,
+        })
     }
 
     pub fn zone(&mut self, number: u32) -> Result<Arc<Zone>, Error> {
@@ -65,6 +80,23 @@ impl Device {
         {
             return Ok(pair);
         }
+        if let Some(pair) = self.stock.pop_if(|_| (zone, reads) == (HOME, ReadLimits::default())) {
+            self.assign(pair.number(), ep);
+            return Ok(pair);
+        }
+        self.create_new_pair(ep, zone, reads)
+    }
+
+    /// Makes sure that the next `count` connections with default attributes get queue pairs.
+    pub fn stock_pairs(&mut self, count: usize) -> Result<(), Error> {
+        while self.stock.len() < count {
+            let pair = self.create_new_pair(EpId::default(), HOME, ReadLimits::default())?;
+            self.stock.push(pair);
+        }
+        Ok(())
+    }
+
+    fn create_new_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Pair, Error> {
         loop {
             match self.try_create_pair(ep, zone, reads) {
                 // Its queues count as locked memory.
