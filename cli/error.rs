@@ -44,6 +44,17 @@ pub enum Error {
     RankFailed(LinkKind, ExitStatus),
     #[error("a message of {0} bytes arrived with the wrong contents")]
     WrongData(usize),
+    #[error("--ranks is for a benchmark that starts its own: in a job, every rank takes part")]
+    RanksInJob,
+    #[error("the check found faults")]
+    CheckFailed,
+    #[error("rank {rank} on {host} is cut off from rank 0: {cause}")]
+    CutOff { rank: usize, host: String, cause: String },
+    #[error("another rank is not running this release of `hawser check`: {0}")]
+    Garbled(serde_json::Error),
+    /// It is not printed, or a large job would say it a thousand times.
+    #[error("rank 0 has said what failed")]
+    ToldElsewhere,
 }
 
 impl Error {

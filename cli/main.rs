@@ -1,9 +1,12 @@
 //! The `hawser` command: runs MPI jobs over Hawser, describes the installation and measures it.
 
 mod bench;
+mod check;
 mod error;
+mod host;
 mod info;
 mod launcher;
+mod progress;
 mod provider;
 mod run;
 
@@ -29,7 +32,10 @@ enum Action {
     Run(run::Options),
     /// Show links, settings, limits and MPIs, and what is missing
     Info(info::Options),
-    /// Measure latency, bandwidth and message rate between two local ranks
+    /// Connect all pairs of a job, and show link and latency for each pair of hosts
+    #[command(after_help = check::HELP)]
+    Check,
+    /// Measure latency, bandwidth and message rate, between local ranks or those of a job
     Bench(bench::Options),
     /// One of the two processes that `bench` starts
     #[command(hide = true)]
@@ -41,6 +47,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has seen enough, as in `hawser info | head -1`.
         Err(Error::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(Error::ToldElsewhere) => ExitCode::FAILURE,
         Err(error) => {
             // With standard error closed too, the status alone reports the failure.
             let _ = writeln!(io::stderr(), "hawser: {error}");
@@ -55,6 +62,7 @@ fn perform(action: Action) -> Result<(), Error> {
     match action {
         Action::Run(options) => run::run(options, &settings),
         Action::Info(options) => info::show(&options, &settings),
+        Action::Check => check::check(&settings),
         Action::Bench(options) => bench::measure(&options, &settings),
         Action::BenchRank(options) => bench::be_rank(&options, settings),
     }

@@ -92,6 +92,8 @@ typedef enum {
     HAWSER_MEMBER_TIMED_OUT = 19,
     // Two members made calls that do not match.
     HAWSER_MEMBER_MISMATCH = 20,
+    // The ranks of a job could not meet.
+    HAWSER_JOIN_FAILED = 21,
 } hawser_result;
 
 // What an event tells of. Pass over any kind that you do not know.
@@ -270,6 +272,20 @@ typedef struct {
     // The bytes that it has written to the memory that the members on its host share. Its peers' counters have the rest.
     uint64_t shared_bytes;
 } hawser_group_info;
+
+// This process's part in a parallel job. Only `hawser_leave` may change it, or close what it holds.
+typedef struct {
+    // This process's place among the peers.
+    size_t rank;
+    // How many ranks there are.
+    size_t size;
+    // Every rank in order, this one included.
+    const hawser_peer *peers;
+    // The endpoint that the peers belong to.
+    hawser_endpoint *endpoint;
+    // The group of all ranks. Its id is `UINT64_MAX`.
+    hawser_group *world;
+} hawser_job;
 
 // A message that has arrived before any receive for it.
 typedef struct {
@@ -490,6 +506,18 @@ hawser_result hawser_group_set_idle(hawser_group *group, hawser_idle idle, void 
 
 // Gives this member's rank, the group's size and a counter.
 hawser_result hawser_group_query(const hawser_group *group, hawser_group_info *info);
+
+// Opens an endpoint, and waits for the other ranks of the job to do so.
+//
+// They meet at `HAWSER_MEET` if that is set, and otherwise through the PMIx or PMI of the `mpiexec` or `srun` that
+// started them, which serves each process once. A process that was started alone is a job of one. If several were
+// started and they do not all meet within `HAWSER_JOIN_TIMEOUT`, it gives `HAWSER_JOIN_FAILED`.
+hawser_result hawser_join(hawser_job *job);
+
+// Closes the job's world and, as `hawser_endpoint_close` does, its endpoint. It does not wait for other ranks to finish.
+//
+// Other groups must be closed first. The job is left as zeros, and leaving such a job, or null, does nothing.
+hawser_result hawser_leave(hawser_job *job);
 
 // Sends a copy of up to `HAWSER_MAX_INJECT` bytes. The buffer is free at once, and there is no event.
 //

@@ -1,6 +1,6 @@
 //! The time of each collective, by size.
 
-use std::io::Write;
+use std::io;
 use std::time::{Duration, Instant};
 
 use hawser_transport::{Collective, Group, Operator, Parts, Reduction};
@@ -14,8 +14,17 @@ const BATCHES: usize = 5;
 /// A heading, and the collective for a given root.
 type Column<'a> = (&'static str, &'a dyn Fn(usize) -> Collective<'a, f64>);
 
-/// Every member calls it, and the first prints the table.
-pub fn measure(group: &mut Group<'_>, sizes: &Sizes, out: &mut impl Write) -> Result<(), Error> {
+/// How many lines the table has.
+pub fn lines(sizes: &Sizes) -> usize {
+    2 + sizes.0.len()
+}
+
+/// Every member calls it, and the first prints the table's lines.
+pub fn measure(
+    group: &mut Group<'_>,
+    sizes: &Sizes,
+    mut print: impl FnMut(&str) -> io::Result<()>,
+) -> Result<(), Error> {
     let (sum, parts) = (&Operator::new(Reduction::Sum)?, Parts::Equal);
     let columns: [Column<'_>; 10] = [
         ("broadcast", &|root| Collective::Broadcast { root }),
@@ -30,7 +39,7 @@ pub fn measure(group: &mut Group<'_>, sizes: &Sizes, out: &mut impl Write) -> Re
         ("alltoall", &|_| Collective::Alltoall { sent: parts, received: parts }),
     ];
     let is_first = group.rank() == 0;
-    let mut print = |line: String| if is_first { writeln!(out, "{line}") } else { Ok(()) };
+    let mut print = |line: String| if is_first { print(&line) } else { Ok(()) };
 
     print(format!("barrier: {:.2} us", time(group, |group, _| Ok(group.barrier()?))? * 1e6))?;
     print(columns.iter().fold(format!("{:>10}", "bytes"), |line, (name, _)| format!("{line}{name:>12}")))?;

@@ -1,12 +1,13 @@
-//! `hawser bench`: starts local ranks on each link and prints what they measure.
+//! `hawser bench`: measures between the ranks of its job, or if it is alone, starts local ranks on each link.
 
 mod collectives;
 mod cores;
+mod launched;
 mod rank;
 mod sizes;
 mod workload;
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
 
 use hawser_transport::{Address, LinkKind, Settings};
@@ -15,6 +16,7 @@ pub use self::rank::{RankOptions, be_rank};
 use self::sizes::Sizes;
 use self::workload::Figures;
 use crate::error::Error;
+use crate::progress;
 use crate::provider::own_executable;
 
 #[derive(clap::Args)]
@@ -22,7 +24,9 @@ use crate::provider::own_executable;
     after_help = "Latency is half a round trip. Bandwidth and rate are for messages sent one way, many at a time.\n\
                         A collective's time is that of one call, in microseconds, on doubles; the size is that of its\n\
                         longer buffer, and the ranks take turns as root.\n\
-                        Every link in HAWSER_LINKS is measured."
+                        Started alone, it starts its own ranks and measures every link in HAWSER_LINKS. Under mpiexec or\n\
+                        srun, or with HAWSER_MEET, it measures the job: messages between rank 0 and the first rank on\n\
+                        another host, and collectives among all."
 )]
 pub struct Options {
     /// Message sizes in bytes; k, m and g are powers of 1024
@@ -31,15 +35,30 @@ pub struct Options {
     /// Time the collectives, in place of messages
     #[arg(long)]
     collectives: bool,
-    /// How many ranks to start for the collectives
-    #[arg(long, default_value_t = 2, requires = "collectives", value_parser = clap::value_parser!(u16).range(2..=1024))]
-    ranks: u16,
+    /// How many ranks to start for the collectives [default: 2]
+    #[arg(long, requires = "collectives", value_parser = clap::value_parser!(u16).range(2..=1024))]
+    ranks: Option<u16>,
+}
+
+impl Options {
+    fn ranks(&self) -> usize {
+        self.ranks.map_or(2, usize::from)
+    }
 }
 
 pub fn measure(options: &Options, settings: &Settings) -> Result<(), Error> {
+    let job = progress::join(settings)?;
+    if job.size() > 1 {
+        return launched::measure(job, options);
+    }
+    job.close()?;
+    measure_locally(options, settings)
+}
+
+fn measure_locally(options: &Options, settings: &Settings) -> Result<(), Error> {
     let mut out = io::stdout().lock();
-    let cpus = cores::two_apart().filter(|_| options.ranks == 2);
-    match (cpus, options.ranks) {
+    let cpus = cores::two_apart().filter(|_| options.ranks() == 2);
+    match (cpus, options.ranks()) {
         (Some([first, second]), _) => writeln!(out, "Two ranks, on CPUs {first} and {second}")?,
         (None, 2) => writeln!(out, "Two ranks that share one CPU: expect far better figures from two")?,
         (None, ranks) => writeln!(out, "{ranks} ranks, on any CPUs")?,
@@ -50,14 +69,18 @@ pub fn measure(options: &Options, settings: &Settings) -> Result<(), Error> {
             continue;
         }
         let start = |rank: usize| Rank::start(link, rank, cpus.map(|cpus| cpus[rank]), options);
-        let mut ranks = (0..options.ranks.into()).map(start).collect::<Result<Vec<_>, _>>()?;
+        let mut ranks = (0..options.ranks()).map(start).collect::<Result<Vec<_>, _>>()?;
         // A pipe fails only if its rank has ended, and the rank's status says more than that error.
         match introduce(&mut ranks) {
-            Ok(mut table) if options.collectives => {
+            Ok(table) if options.collectives => {
                 writeln!(out, "\n{link}")?;
-                io::copy(&mut table, &mut out)?;
+                let bar = progress::bar("Measuring", collectives::lines(&options.sizes));
+                table.lines().map_while(Result::ok).try_for_each(|line| progress::print_step(&bar, &mut out, &line))?;
             }
-            Ok(reports) => print_messages(link, reports, &mut out)?,
+            Ok(reports) => {
+                let rows = serde_json::Deserializer::from_reader(reports).into_iter().map_while(Result::ok);
+                print_messages(&link.to_string(), &options.sizes, rows.map(Ok), &mut out)?;
+            }
             Err(_) => {}
         }
         await_ranks(link, ranks)?;
@@ -65,12 +88,19 @@ pub fn measure(options: &Options, settings: &Settings) -> Result<(), Error> {
     Ok(())
 }
 
-fn print_messages(link: LinkKind, reports: impl Read, out: &mut impl Write) -> io::Result<()> {
-    writeln!(out, "\n{:<5}     bytes   latency (us)   bandwidth (MB/s)     messages/s", link.to_string())?;
-    for figures in serde_json::Deserializer::from_reader(reports).into_iter().map_while(Result::ok) {
-        let Figures { bytes, latency_seconds, messages_per_second } = figures;
+fn print_messages(
+    link: &str,
+    sizes: &Sizes,
+    rows: impl Iterator<Item = Result<Figures, Error>>,
+    out: &mut impl Write,
+) -> Result<(), Error> {
+    writeln!(out, "\n{link:<5}     bytes   latency (us)   bandwidth (MB/s)     messages/s")?;
+    let bar = progress::bar("Measuring", sizes.0.len());
+    for figures in rows {
+        let Figures { bytes, latency_seconds, messages_per_second } = figures?;
         let (latency, bandwidth) = (latency_seconds * 1e6, messages_per_second * bytes as f64 / 1e6);
-        writeln!(out, "{bytes:>15}{latency:>15.2}{bandwidth:>19.1}{messages_per_second:>15.0}")?;
+        let row = format!("{bytes:>15}{latency:>15.2}{bandwidth:>19.1}{messages_per_second:>15.0}");
+        progress::print_step(&bar, out, &row)?;
     }
     Ok(())
 }
@@ -88,7 +118,7 @@ fn await_ranks(link: LinkKind, mut ranks: Vec<Rank>) -> Result<(), Error> {
 }
 
 /// Gives each rank everyone's address. Returns the pipe on which rank 0 goes on to report.
-fn introduce(ranks: &mut [Rank]) -> io::Result<impl Read + use<>> {
+fn introduce(ranks: &mut [Rank]) -> io::Result<impl BufRead + use<>> {
     let addresses = ranks.iter_mut().map(Rank::read_address).collect::<Result<Vec<_>, _>>()?;
     ranks.iter_mut().try_for_each(|rank| rank.write_addresses(addresses.as_flattened()))?;
     Ok(BufReader::new(ranks[0].0.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?))
@@ -105,7 +135,7 @@ impl Rank {
             &link.to_string(),
             &options.sizes.to_string(),
             &rank.to_string(),
-            &options.ranks.to_string(),
+            &options.ranks().to_string(),
         ]);
         command.args(cpu.map(|cpu| format!("--cpu={cpu}"))).args(options.collectives.then_some("--collectives"));
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();

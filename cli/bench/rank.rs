@@ -44,7 +44,7 @@ pub fn be_rank(options: &RankOptions, settings: Settings) -> Result<(), Error> {
     };
     let peers = (0..options.ranks).map(learn).collect::<Result<Vec<_>, Error>>()?;
     if options.collectives {
-        collectives::measure(&mut endpoint.group(&peers, 0)?, &options.sizes, &mut out)?;
+        collectives::measure(&mut endpoint.group(&peers, 0)?, &options.sizes, |line| writeln!(out, "{line}"))?;
         return Ok(endpoint.close()?);
     }
 

@@ -46,7 +46,8 @@ pub fn arrange(variables: &mut Variables, orte: Option<&Launcher>, arguments: &m
 fn travellers(variables: &Variables) -> BTreeMap<String, String> {
     let settings = env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
     let ours = variables.iter().map(|(&name, value)| (name.to_owned(), value.clone()));
-    let settings = settings.filter(|(name, _)| name.starts_with("HAWSER_"));
+    // The lists reach command lines, which every user can read, and MPI has no use for the key.
+    let settings = settings.filter(|(name, _)| name.starts_with("HAWSER_") && name != "HAWSER_KEY");
     let ours = ours
         .filter(|(name, _)| ["ASAN_", "FI_", "HAWSER_", "LD_", "MPI4PY_"].iter().any(|start| name.starts_with(start)));
     settings.chain(ours).map(|(name, value)| (name, value.to_string_lossy().into_owned())).collect()

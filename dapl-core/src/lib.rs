@@ -42,4 +42,4 @@ pub use model::{
 pub use net::sim;
 pub use rdma_device::{PciAddress, RdmaDevice};
 pub use secret::Secret;
-pub use settings::{LogFilter, Manager, SettingInfo, Settings, SettingsError};
+pub use settings::{LogFilter, Manager, MeetingPlace, SettingInfo, Settings, SettingsError};

@@ -1,6 +1,7 @@
 //! The `HAWSER_*` variables, parsed in one place.
 
 mod dapl;
+mod meeting;
 
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
@@ -12,15 +13,21 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::LinkKind;
+pub use self::meeting::MeetingPlace;
 use crate::interfaces::Choice;
+use crate::{LinkKind, Secret};
 
 const PREFIX: &str = "HAWSER_";
 const AUTO: &str = "auto";
 const RETRIES: u32 = 15;
 const SILENCE_SECONDS: u32 = 30;
-/// The one variable that holds a path, whose case, commas and spaces matter.
+const JOIN_SECONDS: u32 = 120;
+const MOST_RANKS: usize = 1 << 24;
 const SHM_DIR: &str = "HAWSER_SHM_DIR";
+const MEET: &str = "HAWSER_MEET";
+const KEY: &str = "HAWSER_KEY";
+/// The variables whose case, commas and spaces matter.
+const VERBATIM: [&str; 3] = [SHM_DIR, MEET, KEY];
 
 /// Everything a user can set.
 #[derive(Clone, Debug)]
@@ -40,6 +47,16 @@ pub struct Settings {
     pub host_timeout: Duration,
     /// Whether a job's peers are connected as soon as they are known, rather than on first use.
     pub connect_all: bool,
+    /// Where the ranks of a job meet, or `None` for through their launcher.
+    pub meet: Option<MeetingPlace>,
+    /// This process's rank at the meeting place, or `None` for the one that its launcher gave it.
+    pub rank: Option<usize>,
+    /// How many ranks meet there, or `None` for as many as the launcher started.
+    pub size: Option<usize>,
+    /// What the ranks that meet there share.
+    pub key: Option<Secret>,
+    /// How long a rank waits for the others to join.
+    pub join_timeout: Duration,
     /// How connections on verbs are made.
     pub manager: Manager,
     /// How often `cma` and `ucm` repeat a step that gets no answer.
@@ -246,6 +263,49 @@ const VARIABLES: &[Variable] = &[
         show: |settings| if settings.connect_all { "all" } else { "lazy" }.into(),
     },
     Variable {
+        name: MEET,
+        about: "Where ranks meet without a launcher's help: a shared folder, or rank 0's host:port",
+        set: |settings, items| MeetingPlace::parse(&items.concat()).map(|place| settings.meet = place),
+        show: |settings| or_auto(settings.meet.as_ref()),
+    },
+    Variable {
+        name: "HAWSER_RANK",
+        about: "This process's rank at the meeting place, from 0",
+        set: |settings, items| number(items, MOST_RANKS - 1).map(|rank| settings.rank = rank),
+        show: |settings| or_auto(settings.rank),
+    },
+    Variable {
+        name: "HAWSER_SIZE",
+        about: "How many ranks meet there",
+        set: |settings, items| {
+            let size = number(items, MOST_RANKS).ok().filter(|size| *size != Some(0));
+            size.map(|size| settings.size = size).ok_or(format!("give a number from 1 to {MOST_RANKS}"))
+        },
+        show: |settings| or_auto(settings.size),
+    },
+    Variable {
+        name: KEY,
+        about: "The secret of the ranks that meet there; host:port needs one",
+        // It accepts anything, since an error would show the value.
+        set: |settings, items| {
+            let key = items.first().map(|key| key.trim()).filter(|key| !key.eq_ignore_ascii_case("none"));
+            settings.key = key.map(|key| Secret::from_key(key.as_bytes()));
+            Ok(())
+        },
+        show: |settings| settings.key.map_or("none", |_| "(hidden)").into(),
+    },
+    Variable {
+        name: "HAWSER_JOIN_TIMEOUT",
+        about: "The seconds that a rank waits for the others to join",
+        set: |settings, items| {
+            let seconds = number(items, 86_400).ok().map(|seconds| seconds.unwrap_or(JOIN_SECONDS));
+            let seconds = seconds.filter(|seconds| *seconds > 0).ok_or("give whole seconds, from 1 to 86400")?;
+            settings.join_timeout = Duration::from_secs(seconds.into());
+            Ok(())
+        },
+        show: |settings| settings.join_timeout.as_secs().to_string(),
+    },
+    Variable {
         name: "HAWSER_COLLECTIVES",
         about: "Whether Hawser carries MPI's collectives: on, off, or auto for on unless MPI takes GPU buffers",
         set: |settings, items| switch(items).map(|choice| settings.collectives = choice),
@@ -371,6 +431,11 @@ impl Default for Settings {
             shm_dir: None,
             host_timeout: Duration::from_secs(SILENCE_SECONDS.into()),
             connect_all: false,
+            meet: None,
+            rank: None,
+            size: None,
+            key: None,
+            join_timeout: Duration::from_secs(JOIN_SECONDS.into()),
             manager: Manager::default(),
             manager_retries: RETRIES,
             collectives: None,
@@ -398,7 +463,7 @@ impl Settings {
         let value = value.unwrap_or_default().to_string_lossy().into_owned();
         let lowered = value.to_lowercase();
         let mut items: Vec<_> =
-            if name == SHM_DIR { vec![&*value] } else { lowered.split(',').map(str::trim).collect() };
+            if VERBATIM.contains(&name) { vec![&*value] } else { lowered.split(',').map(str::trim).collect() };
         items.retain(|item| !item.trim().is_empty());
         if items.is_empty() {
             Ok(())
@@ -518,10 +583,20 @@ mod tests {
             ("HAWSER_SHM_DIR", "here"),
             ("HAWSER_HOST_TIMEOUT", "5"),
             ("HAWSER_CONNECT", "some"),
+            ("HAWSER_RANK", "-1"),
+            ("HAWSER_SIZE", "0"),
+            ("HAWSER_JOIN_TIMEOUT", "0"),
             ("HAWSER_INTERFACE", "192.0.2.0/33"),
         ] {
             assert!(with(name, value).unwrap_err().to_string().starts_with(name));
         }
+    }
+
+    #[test]
+    fn a_key_keeps_its_case_and_is_never_shown() {
+        let settings = with("HAWSER_KEY", " Open, Sesame\n").unwrap();
+        assert_eq!(settings.key, Some(Secret::from_key(b"Open, Sesame")));
+        assert!(!format!("{settings:?} {:?}", settings.describe()).contains("Sesame"));
     }
 
     #[test]

@@ -60,6 +60,9 @@ pub enum Error {
     /// The time allowed has passed.
     #[error("timed out")]
     TimedOut,
+    /// The ranks of a job could not meet.
+    #[error("cannot join the job: {0}")]
+    Join(String),
     /// A `HAWSER_*` variable has a bad value.
     #[error(transparent)]
     Settings(Arc<SettingsError>),

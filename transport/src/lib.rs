@@ -1,6 +1,6 @@
 //! Reliable, connectionless messaging between processes, over shared memory and TCP.
 //!
-//! Start with [`Endpoint`]. [`raw`] is the layer under the safe API, for bindings that keep their own requests and buffers.
+//! Start with [`Job`] or [`Endpoint`]. [`raw`] is the layer under the safe API, for bindings that keep their own requests and buffers.
 
 mod address;
 mod api;
@@ -8,6 +8,7 @@ mod atomic;
 mod collective;
 mod datatype;
 mod error;
+mod join;
 pub mod limits;
 mod matching;
 mod message;
@@ -18,13 +19,13 @@ mod reduce;
 mod remote;
 
 pub use address::Address;
-pub use api::{Atomic, Claimed, Endpoint, MultiRecv, Notice, Region, Request, SendBuffer};
+pub use api::{Atomic, Claimed, Endpoint, Job, MultiRecv, Notice, Region, Request, SendBuffer};
 pub use api::{Buffers, Collective, Element, Group, GroupRequest, Number, Operator, Parts};
 pub use atomic::AtomicOp;
 #[cfg(feature = "sim")]
 pub use dapl_core::sim;
 pub use dapl_core::{LinkKind, Manager, Rights, SettingInfo, Settings, SettingsError, probe_registration_cache};
-pub use dapl_core::{PciAddress, RdmaDevice};
+pub use dapl_core::{MeetingPlace, PciAddress, RdmaDevice, Secret};
 pub use datatype::Datatype;
 pub use error::{Error, FailureKind, MemberFailure, MemberFailureKind, PeerFailure};
 pub use message::{Completion, Label, Peer, Selector, Status};

@@ -26,6 +26,14 @@ pub struct hawser_endpoint {
     pub(super) groups: AtomicUsize,
 }
 
+impl hawser_endpoint {
+    pub(super) fn open(settings: &Settings) -> Result<Box<Self>> {
+        let domain = raw::Domain::open(settings, Events::default())?;
+        let id = domain.with(|access| access.open_endpoint())?;
+        Ok(Box::new(Self { domain, id, groups: AtomicUsize::new(0) }))
+    }
+}
+
 /// Where an endpoint is. It holds a secret, and whoever has it can connect. Its bytes mean the same on every host.
 #[repr(C)]
 pub struct hawser_address {
@@ -80,9 +88,7 @@ pub unsafe extern "C" fn hawser_endpoint_open(endpoint: *mut *mut hawser_endpoin
         let endpoint = unsafe { output(endpoint) }?;
         let settings = Settings::from_env()?;
         settings.install_logger();
-        let domain = raw::Domain::open(&settings, Events::default())?;
-        let id = domain.with(|access| access.open_endpoint())?;
-        endpoint.write(Box::into_raw(Box::new(hawser_endpoint { domain, id, groups: AtomicUsize::new(0) })));
+        endpoint.write(Box::into_raw(hawser_endpoint::open(&settings)?));
         Ok(())
     })
 }

@@ -67,6 +67,11 @@ pub unsafe fn call<'a>(
 }
 
 impl hawser_group {
+    pub(super) fn open(endpoint: &hawser_endpoint, group: Group) -> *mut Self {
+        endpoint.groups.fetch_add(1, Relaxed);
+        Box::into_raw(Box::new(Self { endpoint, group, timeout: None, idle: None, idle_data: std::ptr::null_mut() }))
+    }
+
     /// # Safety
     ///
     /// The rules hold for the memory that `collective` names.
@@ -101,9 +106,7 @@ pub unsafe extern "C" fn hawser_group_open(
         // SAFETY: by the rules.
         let (endpoint, members, made) = unsafe { (enter(endpoint)?, peer_list(members, count)?, output(group)?) };
         let group = endpoint.domain.with(|access| access.group(endpoint.id, &members, id))?;
-        endpoint.groups.fetch_add(1, Relaxed);
-        let group = hawser_group { endpoint, group, timeout: None, idle: None, idle_data: std::ptr::null_mut() };
-        made.write(Box::into_raw(Box::new(group)));
+        made.write(hawser_group::open(endpoint, group));
         Ok(())
     })
 }

@@ -16,6 +16,7 @@ mod datatype;
 mod endpoint;
 mod events;
 mod groups;
+mod job;
 mod messages;
 mod one_sided;
 mod peers;

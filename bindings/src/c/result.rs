@@ -55,6 +55,8 @@ pub enum hawser_result {
     HAWSER_MEMBER_TIMED_OUT = 19,
     /// Two members made calls that do not match.
     HAWSER_MEMBER_MISMATCH = 20,
+    /// The ranks of a job could not meet.
+    HAWSER_JOIN_FAILED = 21,
 }
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
@@ -91,6 +93,7 @@ impl From<&Error> for hawser_result {
             Error::Closed => HAWSER_CLOSED,
             Error::TryAgain => HAWSER_TRY_AGAIN,
             Error::TimedOut => HAWSER_TIMED_OUT,
+            Error::Join(_) => HAWSER_JOIN_FAILED,
             Error::Settings(_) => HAWSER_BAD_SETTING,
             Error::Core(_) => HAWSER_SYSTEM_ERROR,
             _ => HAWSER_INVALID_ARGUMENT,

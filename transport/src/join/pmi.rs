@@ -1,0 +1,72 @@
+//! The PMI-1 wire protocol, on the socket that `PMI_FD` names. Servers of PMI-2, such as Slurm's, speak it too.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
+
+use super::{Result, Seat, address_in, key_of};
+use crate::Address;
+
+const LONGEST_LINE: u64 = 4096;
+
+pub(super) struct Pmi {
+    /// Unlike a `File`, it raises no SIGPIPE.
+    socket: BufReader<UnixStream>,
+    seat: Seat,
+}
+
+impl Pmi {
+    pub fn open(descriptor: RawFd, seat: Seat) -> Result<Self> {
+        let closed = || format!("PMI_FD={descriptor} is not the launcher's socket: a wrapper must leave it open");
+        // SAFETY: the call touches no memory, and fails on a number that is not open.
+        let copy = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 3) };
+        if copy < 0 {
+            return Err(format!("{}: {}", closed(), io::Error::last_os_error()));
+        }
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        let file = unsafe { File::from_raw_fd(copy) };
+        if !file.metadata().is_ok_and(|metadata| metadata.file_type().is_socket()) {
+            return Err(closed());
+        }
+        Ok(Self { socket: BufReader::new(OwnedFd::from(file).into()), seat })
+    }
+
+    pub fn exchange(mut self, own: &Address) -> Result<Vec<Address>> {
+        self.ask("init", " pmi_version=1 pmi_subversion=1", "response_to_init")?;
+        let reply = self.ask("get_my_kvsname", "", "my_kvsname")?;
+        let store = field(&reply, "kvsname").ok_or("the launcher's PMI names no store")?;
+        let (key, value) = (key_of(self.seat.rank), hex::encode(own.to_bytes()));
+        self.ask("put", &format!(" kvsname={store} key={key} value={value}"), "put_result")?;
+        self.ask("barrier_in", "", "barrier_out")?;
+        let get = |rank| {
+            let reply = self.ask("get", &format!(" kvsname={store} key={}", key_of(rank)), "get_result");
+            let reply = reply.map_err(|cause| format!("rank {rank} left no address: {cause}"))?;
+            address_in(rank, field(&reply, "value").unwrap_or_default().as_bytes())
+        };
+        let addresses = (0..self.seat.size).map(get).collect::<Result<_>>()?;
+        self.ask("finalize", "", "finalize_ack")?;
+        Ok(addresses)
+    }
+
+    fn ask(&mut self, command: &str, arguments: &str, expected: &str) -> Result<String> {
+        let mut reply = String::new();
+        let sent = self.socket.get_mut().write_all(format!("cmd={command}{arguments}\n").as_bytes());
+        let outcome = sent.and_then(|()| self.socket.by_ref().take(LONGEST_LINE).read_line(&mut reply));
+        let problem = match outcome {
+            Err(cause) => cause.to_string(),
+            Ok(0) => "it hung up; only one program in each rank can use it".into(),
+            Ok(_) if field(&reply, "cmd") != Some(expected) => "it answered out of turn".into(),
+            Ok(_) => match field(&reply, "rc") {
+                None | Some("0") => return Ok(reply),
+                Some(code) => format!("error {code} {}", field(&reply, "msg").unwrap_or_default()),
+            },
+        };
+        Err(format!("the launcher's PMI failed at `{command}`: {problem}"))
+    }
+}
+
+fn field<'r>(reply: &'r str, name: &str) -> Option<&'r str> {
+    reply.split_whitespace().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+}

@@ -1,0 +1,166 @@
+//! The launcher's PMIx, through a libpmix that is opened when it is needed.
+//!
+//! The layouts and constants are those of the PMIx standard's ABI, which has not changed since libpmix 2.
+
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::{mem, ptr};
+
+use libloading::Library;
+
+use super::{Result, Seat, address_in, key_of};
+use crate::Address;
+
+const LIBRARY: &str = "libpmix.so.2";
+const WHOLE_JOB: u32 = u32::MAX - 1;
+const GLOBAL: u8 = 3;
+const BOOL: u16 = 1;
+const STRING: u16 = 3;
+const UINT32: u16 = 14;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Process {
+    namespace: [c_char; 256],
+    rank: u32,
+}
+
+#[repr(C)]
+struct Value {
+    kind: u16,
+    data: Data,
+}
+
+#[repr(C)]
+union Data {
+    flag: bool,
+    string: *const c_char,
+    uint32: u32,
+    /// As large as the members that are not used here.
+    whole: [u64; 3],
+}
+
+#[repr(C)]
+struct Info {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+struct Pmix {
+    init: unsafe extern "C" fn(*mut Process, *mut Info, usize) -> c_int,
+    put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
+    commit: unsafe extern "C" fn() -> c_int,
+    fence: unsafe extern "C" fn(*const Process, usize, *const Info, usize) -> c_int,
+    get: unsafe extern "C" fn(*const Process, *const c_char, *const Info, usize, *mut *mut Value) -> c_int,
+    finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
+    error_string: unsafe extern "C" fn(c_int) -> *const c_char,
+}
+
+enum Found {
+    Number(u32),
+    Text(Vec<u8>),
+    Other,
+}
+
+pub(super) fn exchange(expected: Option<Seat>, own: &Address) -> Result<Vec<Address>> {
+    let pmix = Pmix::load().map_err(|cause| {
+        format!(
+            "the launcher offers PMIx, but {cause}: add its library's folder to LD_LIBRARY_PATH, or set HAWSER_MEET"
+        )
+    })?;
+    let mut me = Process { namespace: [0; 256], rank: 0 };
+    // SAFETY: `me` is writable, and there are no options.
+    pmix.check("PMIx_Init", unsafe { (pmix.init)(&mut me, ptr::null_mut(), 0) })?;
+    let job = Process { rank: WHOLE_JOB, ..me };
+    let Found::Number(size) = pmix.get(&job, "pmix.job.size")? else { return Err("PMIx gives no job size".into()) };
+    // A library that cannot reach its server may carry on as a job of one, in a namespace of its own.
+    let namespace: Vec<_> = me.namespace.iter().map(|letter| *letter as u8).take_while(|byte| *byte != 0).collect();
+    if std::env::var_os("PMIX_NAMESPACE").is_none_or(|given| given.as_encoded_bytes() != namespace)
+        || expected.is_some_and(|seat| seat != Seat { rank: me.rank as usize, size: size as usize })
+    {
+        return Err(format!("{LIBRARY} did not find the launcher's job: put the launcher's own on LD_LIBRARY_PATH"));
+    }
+
+    pmix.put(&key_of(me.rank as usize), &hex::encode(own.to_bytes()))?;
+    pmix.fence(&job, true)?;
+    let get = |rank: u32| match pmix.get(&Process { rank, ..me }, &key_of(rank as usize)) {
+        Ok(Found::Text(text)) => address_in(rank as usize, &text),
+        Ok(_) => Err(format!("rank {rank} left no address")),
+        Err(cause) => Err(format!("rank {rank} left no address: {cause}")),
+    };
+    let addresses = (0..size).map(get).collect::<Result<_>>()?;
+    // A server may drop the data of a process that has finished.
+    pmix.fence(&job, false)?;
+    // SAFETY: it matches the call that began, and there are no options.
+    pmix.check("PMIx_Finalize", unsafe { (pmix.finalize)(ptr::null(), 0) })?;
+    Ok(addresses)
+}
+
+impl Pmix {
+    fn load() -> Result<Self, libloading::Error> {
+        // SAFETY: libpmix has no initialiser with preconditions, the types are its header's, and it stays loaded.
+        unsafe {
+            let library = mem::ManuallyDrop::new(Library::new(LIBRARY)?);
+            Ok(Self {
+                init: *library.get(b"PMIx_Init")?,
+                put: *library.get(b"PMIx_Put")?,
+                commit: *library.get(b"PMIx_Commit")?,
+                fence: *library.get(b"PMIx_Fence")?,
+                get: *library.get(b"PMIx_Get")?,
+                finalize: *library.get(b"PMIx_Finalize")?,
+                error_string: *library.get(b"PMIx_Error_string")?,
+            })
+        }
+    }
+
+    fn check(&self, call: &str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: it gives a static string for any status.
+        Err(format!("{call} failed: {}", unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy()))
+    }
+
+    fn put(&self, key: &str, text: &str) -> Result<()> {
+        let (key, text) = (c_string(key), c_string(text));
+        let mut value = Value { kind: STRING, data: Data { whole: [0; 3] } };
+        value.data.string = text.as_ptr();
+        // SAFETY: both strings outlive the call, which copies them.
+        self.check("PMIx_Put", unsafe { (self.put)(GLOBAL, key.as_ptr(), &mut value) })?;
+        // SAFETY: the library is initialised.
+        self.check("PMIx_Commit", unsafe { (self.commit)() })
+    }
+
+    fn fence(&self, job: &Process, collect: bool) -> Result<()> {
+        const COLLECT: &[u8] = b"pmix.collect";
+        let mut option = Info { key: [0; 512], flags: 0, value: Value { kind: BOOL, data: Data { whole: [0; 3] } } };
+        option.key[..COLLECT.len()].copy_from_slice(COLLECT);
+        option.value.data.flag = collect;
+        // SAFETY: there is one process and one option, and both outlive the call.
+        self.check("PMIx_Fence", unsafe { (self.fence)(job, 1, &option, 1) })
+    }
+
+    fn get(&self, process: &Process, key: &str) -> Result<Found> {
+        let (key, mut value) = (c_string(key), ptr::null_mut());
+        // SAFETY: the arguments outlive the call, and `value` is writable.
+        self.check("PMIx_Get", unsafe { (self.get)(process, key.as_ptr(), ptr::null(), 0, &mut value) })?;
+        // SAFETY: a value's kind says which member is set. It and its string come from `malloc`, and are the caller's.
+        unsafe {
+            let found = match value.as_ref() {
+                Some(Value { kind: UINT32, data }) => Found::Number(data.uint32),
+                Some(Value { kind: STRING, data }) if !data.string.is_null() => {
+                    let text = CStr::from_ptr(data.string).to_bytes().to_vec();
+                    libc::free(data.string.cast_mut().cast());
+                    Found::Text(text)
+                }
+                _ => Found::Other,
+            };
+            libc::free(value.cast());
+            Ok(found)
+        }
+    }
+}
+
+fn c_string(text: &str) -> CString {
+    CString::new(text).expect("keys and hexadecimal digits hold no zero")
+}
