@@ -6,17 +6,17 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use hawser_transport::sim::{Datagrams, Faults, Network};
-use hawser_transport::{Completion, Endpoint, FailureKind, Label, LinkKind, PeerState, Selector};
+use hawser_transport::{Completion, Endpoint, FailureKind, Label, LinkKind, PeerState, RegionOptions, Selector};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::harness::remote::Remote;
 use crate::harness::{Footprint, LONG, Role, SHORT, World, failure_of, log, open, payload, peer, settings, tags};
 
-test_on!([sim]: recycling_loses_and_reorders_nothing, a_death_is_noticed_after_a_rest);
 test_on!([shm, tcp]:
     the_soft_limit_is_raised_and_then_connections_are_recycled,
     an_idle_endpoint_gives_descriptors_up_for_another,
 );
+test_on!([sim]: recycling_loses_and_reorders_nothing, a_death_is_noticed_after_a_rest, one_sided_traffic_keeps_a_connection_in_use);
 test_on!([tcp]: a_reset_fails_what_is_under_way_and_the_next_send_reconnects);
 
 const RANKS: usize = 8;
@@ -74,6 +74,21 @@ fn a_death_is_noticed_after_a_rest(_: LinkKind) {
     assert_eq!(a.peer_info(to_doomed).unwrap().state, PeerState::Idle);
     drop(doomed);
     assert_eq!(failure_of(to_doomed, &address, world.wait(receive)).kind, FailureKind::Unreachable);
+}
+
+/// The peer is not inserted at the initiator, which could therefore never reach it again after a rest.
+fn one_sided_traffic_keeps_a_connection_in_use(_: LinkKind) {
+    let network = Network::new(1, Faults::default()).with_descriptors(4);
+    let world = World::<RANKS>::simulated(&network);
+    let [initiator, target, others @ ..] = &world.endpoints;
+    world.post(target, initiator, 7, &[]);
+    let to = world.recv(initiator, 7, 0).0.source;
+    let region = target.register(vec![0; 8], RegionOptions::default()).unwrap();
+    for other in others {
+        world.wait(initiator.start_put(to, region.start(), vec![1; 8], None)).unwrap();
+        world.round_trip(initiator, other);
+    }
+    assert_eq!(region.wait_for_writes(0, Duration::ZERO), others.len() as u64);
 }
 
 fn the_soft_limit_is_raised_and_then_connections_are_recycled(link: LinkKind) {

@@ -44,7 +44,7 @@ impl<'a> Atomic<'a> {
     }
 }
 
-/// Operations to one peer take effect in the order of posting, except that a write may overtake an earlier get.
+/// Operations to one peer take effect in the order of posting, except that a get may read its bytes later.
 ///
 /// They fail with [`Error::Refused`] if the peer has no such region, range or right, and then nothing has changed.
 impl Endpoint {

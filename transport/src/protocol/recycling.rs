@@ -23,7 +23,7 @@ const PERIOD: Duration = Duration::from_millis(4);
 /// Tells the connections that are least in use, at no cost to messages.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Idleness {
-    /// The low bits of the count of messages at the last look.
+    /// The low bits of the count of messages and one-sided requests at the last look.
     messages: u16,
     /// The looks since that changed.
     looks: u8,
@@ -40,7 +40,9 @@ impl<S: Sink> Protocol<S> {
         self.next_recycling = now + PERIOD;
         let mut idle = Vec::new();
         for (index, peer) in self.peers.iter_mut().filter(|(_, peer)| peer.open_ep().is_some()) {
-            let (before, messages) = (peer.idleness, peer.counts.sent.wrapping_add(peer.counts.received) as u16);
+            let (before, (asked, served)) = (peer.idleness, peer.requests());
+            let messages =
+                [peer.counts.sent, peer.counts.received, asked, served].into_iter().fold(0, u64::wrapping_add) as u16;
             let looks = if before.messages == messages { before.looks.saturating_add(1) } else { 0 };
             peer.idleness = Idleness { messages, looks };
             idle.push((peer.watchers > 0, Reverse(looks), index as u32));
@@ -57,7 +59,8 @@ impl<S: Sink> Protocol<S> {
     /// A peer that cannot be dialled keeps its connection once this side has had a use for it.
     fn can_rest(&self, index: u32) -> bool {
         let peer = &self.peers[index as usize];
-        peer.is_quiet() && (peer.name.address.is_some() || !(peer.counts.sent > 0 || self.is_awaited(index)))
+        let is_of_use = || peer.counts.sent > 0 || peer.requests().0 > 0 || self.is_awaited(index);
+        peer.is_quiet() && (peer.name.address.is_some() || !is_of_use())
     }
 
     /// Whether anything would want to know of the peer's death.
@@ -104,7 +107,7 @@ impl<S: Sink> Protocol<S> {
     pub(super) fn rested(&mut self, adapter: &mut Adapter, index: u32) {
         let peer = &mut self.peers[index as usize];
         // Only a peer that broke the agreement leaves transfers behind.
-        if peer.operations > 0 || peer.landing.is_some() {
+        if peer.operations > 0 || peer.landing.is_some() || peer.has_one_sided_landing() {
             return self.fail(adapter, index, crate::FailureKind::Broken, "it disconnected in mid-transfer");
         }
         peer.tie.ep().into_iter().for_each(|ep| adapter.free_ep(ep));

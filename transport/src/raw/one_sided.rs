@@ -42,7 +42,7 @@ pub struct Visit {
 
 /// Each operation completes through [`Sink::sent`] once it has taken effect at its target, or been refused there.
 ///
-/// Those to one peer take effect in the order of posting, except that a write may overtake an earlier get. They may
+/// Those to one peer take effect in the order of posting, except that a get may read its bytes later. They may
 /// complete in any order.
 impl<S: Sink> Access<'_, S> {
     /// Offers `len` bytes at `start` to the peers of all the domain's endpoints, and gives the region's key.

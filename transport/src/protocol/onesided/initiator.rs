@@ -51,10 +51,11 @@ enum Nature {
 }
 
 impl<C> Traffic<C> {
-    /// Only the pull of another offer is sure to take effect after that of an earlier one.
+    /// Pulls are answered in order but may land in any, so only an `offer` of bytes further on may follow another.
     #[inline(always)]
-    fn has_room(&self, is_offer: bool) -> bool {
-        self.awaited.len() < WINDOW && (self.offers == 0 || is_offer)
+    fn has_room(&self, offer: Option<Place>) -> bool {
+        let is_further_on = |at: Place| at.key == self.offered_up_to.key && at.address >= self.offered_up_to.address;
+        self.awaited.len() < WINDOW && (self.offers == 0 || offer.is_some_and(is_further_on))
     }
 }
 
@@ -176,7 +177,7 @@ impl<S: Sink> Protocol<S> {
             && let Some(next) = traffic.held.front()
             && let Some(ep) = peer.usable_ep(adapter)
             && let offered = peer.offers(adapter, ep, next.request, &next.body)
-            && traffic.has_room(offered)
+            && traffic.has_room(offered.then_some(next.at))
             && let Some(held) = peer.traffic().held.pop_front()
         {
             self.ask(adapter, index, ep, held, false, offered);
@@ -216,7 +217,11 @@ impl<S: Sink> Protocol<S> {
         let traffic = peer.traffic();
         traffic.awaited.push_back(cookie as u32);
         traffic.gets += u32::from(nature == Nature::Get);
-        traffic.offers += u32::from(offered);
+        traffic.asked += 1;
+        if offered {
+            traffic.offers += 1;
+            traffic.offered_up_to = Place { address: at.address.saturating_add(len as u64), ..at };
+        }
         let asked = Asked { context, into, at, len, nature, lent, answer: None };
         self.operations.insert(Operation { peer: index, work: Work::OneSided(Transfer::Asked(asked)) });
     }
@@ -328,7 +333,7 @@ impl<S: Sink> Protocol<S> {
 impl<C> Traffic<C> {
     #[inline(always)]
     fn is_clear(&self) -> bool {
-        self.held.is_empty() && self.has_room(false)
+        self.held.is_empty() && self.has_room(None)
     }
 }
 

@@ -43,6 +43,11 @@ pub(super) struct Traffic<C> {
     unfinished: usize,
     gets: u32,
     offers: u32,
+    /// The end of the latest offered put.
+    offered_up_to: Place,
+    /// Requests so far, in each direction.
+    asked: u64,
+    served: u64,
     landing: Option<Landing>,
     high_data: u64,
 }
@@ -77,15 +82,26 @@ impl<C> PeerState<C> {
 
     /// Whether one-sided requests wait to be sent, or one's body is still coming.
     pub fn has_one_sided_work(&self) -> bool {
-        self.one_sided.as_ref().is_some_and(|traffic| !traffic.held.is_empty() || traffic.landing.is_some())
+        self.one_sided.as_ref().is_some_and(|traffic| !traffic.held.is_empty()) || self.has_one_sided_landing()
+    }
+
+    /// Whether a one-sided operation's body is still coming.
+    pub fn has_one_sided_landing(&self) -> bool {
+        self.one_sided.as_ref().is_some_and(|traffic| traffic.landing.is_some())
+    }
+
+    /// The one-sided requests that have been sent to it, and that have come from it.
+    pub fn requests(&self) -> (u64, u64) {
+        self.one_sided.as_ref().map_or((0, 0), |traffic| (traffic.asked, traffic.served))
     }
 }
 
 impl<C> Traffic<C> {
     #[cold]
     fn new() -> Box<Self> {
-        let (held, awaited) = Default::default();
-        Box::new(Self { held, awaited, unfinished: 0, gets: 0, offers: 0, landing: None, high_data: 0 })
+        let (held, awaited, unfinished, gets, offers, asked, served, landing, high_data) = Default::default();
+        let offered_up_to = Place { key: 0, address: 0 };
+        Box::new(Self { held, awaited, unfinished, gets, offers, offered_up_to, asked, served, landing, high_data })
     }
 }
 
@@ -98,7 +114,10 @@ impl<S: Sink> Protocol<S> {
     #[inline(never)]
     pub(super) fn one_sided_arrived(&mut self, index: u32, head: &Head, body: &mut Loan<'_>) -> Result<(), DtoError> {
         match Frame::decode(head).ok_or(DtoError::BadResponse)? {
-            Frame::Request(at, request) => self.serve(index, at, request, body),
+            Frame::Request(at, request) => {
+                self.peers[index as usize].traffic().served += 1;
+                self.serve(index, at, request, body)
+            }
             Frame::Reply(reply) => self.answered(index, reply, body),
             Frame::HighData(data) => {
                 self.peers[index as usize].traffic().high_data = data;
