@@ -1,7 +1,10 @@
 # make           build the command and the library
 # make install   install them under PREFIX, staged in DESTDIR if that is set
+# make uninstall remove them from PREFIX
+# make deb       build a Debian package in target/
 # make demo      run an MPI program over Hawser and over Open MPI's own transport
 # make test      run every test, those of verbs on Soft-RoCE unless the machine has an RDMA device
+# make bench     race Hawser against the MPI transports that are installed, and draw the results
 # make lint      check formatting, lints and documentation
 #
 # Each first installs the Debian packages that it needs and the machine lacks.
@@ -11,7 +14,7 @@ CARGO_TARGET_DIR ?= target
 # Paths reach the recipes through the environment, so spaces and quotes in them are harmless.
 export PREFIX DESTDIR CARGO_TARGET_DIR
 
-.PHONY: build install demo test lint
+.PHONY: build install uninstall deb demo test bench lint
 .NOTPARALLEL:
 
 build: setup-build
@@ -21,6 +24,12 @@ build: setup-build
 install: $(if $(and $(SUDO_USER),$(shell command -v cargo >/dev/null || echo absent)),,build)
 	@scripts/install "$$CARGO_TARGET_DIR/release" "$$PREFIX"
 
+uninstall:
+	@scripts/uninstall "$$PREFIX"
+
+deb: setup-deb build
+	@scripts/deb "$$CARGO_TARGET_DIR/release" "$$CARGO_TARGET_DIR"
+
 demo: setup-demo build
 	@DESTDIR= scripts/install "$$CARGO_TARGET_DIR/release" "$$CARGO_TARGET_DIR/demo"
 	@scripts/demo "$$CARGO_TARGET_DIR/demo"
@@ -28,8 +37,12 @@ demo: setup-demo build
 # The MPI tests run the release build, as users do. Loom replaces the atomics, so it needs a build of its own.
 test: setup-test build
 	cargo test --locked --workspace
-	RUSTFLAGS="--cfg loom" cargo test --locked --target-dir "$$CARGO_TARGET_DIR/loom" -p dapl-core --lib loom
+	RUSTFLAGS="--cfg loom" cargo test --locked --target-dir "$$CARGO_TARGET_DIR/loom" -p dapl-core --no-default-features --lib loom
 	scripts/test-verbs
+
+bench: setup-bench build
+	@DESTDIR= scripts/install "$$CARGO_TARGET_DIR/release" "$$CARGO_TARGET_DIR/bench"
+	@scripts/bench "$$CARGO_TARGET_DIR/bench"
 
 lint: setup-lint
 	scripts/lint

@@ -1,4 +1,4 @@
-// MPI workloads for comparing transports. Usage: mpi_bench pair|onesided|busy|collectives|wireup
+// MPI workloads for comparing transports. Usage: mpi_bench pair|sizes|onesided|busy|collectives|wireup
 // Rank 0 prints "RESULT name cost distance" lines. Costs are microseconds, except where the name
 // ends in _mib. Distance is a cache line's travel time between two ranks while the cost was
 // measured, or 0 with more ranks. Received data is checked.
@@ -230,6 +230,17 @@ static void pair_suite(void) {
     measure("deep_queue", deep_queue, 4096, 4096);
 }
 
+static void sizes_suite(void) {
+    static const int sizes[] = {8, 32, 128, 512, 2 << 10, 8 << 10, 32 << 10, 128 << 10, 512 << 10, 1 << 20, MAX_BYTES};
+    char name[32];
+    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+        snprintf(name, sizeof name, "pingpong_%d", sizes[i]);
+        measure(name, ping_pong, sizes[i], 2);
+        snprintf(name, sizeof name, "stream_%d", sizes[i]);
+        measure(name, stream, sizes[i], window_of(sizes[i]));
+    }
+}
+
 // The window is the program's own memory, so no MPI can bypass its transport.
 static void one_sided_suite(void) {
     MPI_Win_create(in, MAX_BYTES, 1, MPI_INFO_NULL, WORLD, &exposed);
@@ -295,6 +306,7 @@ int main(int argc, char **argv) {
         memset(out, 0, MAX_BYTES);
         memset(in, 0, MAX_BYTES);
         if (strcmp(suite, "pair") == 0 && ranks == 2) pair_suite();
+        else if (strcmp(suite, "sizes") == 0 && ranks == 2) sizes_suite();
         else if (strcmp(suite, "onesided") == 0 && ranks == 2) one_sided_suite();
         else if (strcmp(suite, "busy") == 0 && ranks == 2) busy_suite();
         else if (strcmp(suite, "collectives") == 0) collective_suite();

@@ -6,19 +6,21 @@ mod error;
 mod host;
 mod info;
 mod launcher;
+mod manual;
 mod progress;
 mod provider;
 mod run;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use hawser_transport::Settings;
 
 use crate::error::Error;
 
-/// Hawser, a transport for MPI over shared memory and TCP.
+/// Hawser, a transport for MPI and PGAS programs over shared memory, RDMA and TCP.
 #[derive(Parser)]
 #[command(name = "hawser", version, after_help = "Settings are HAWSER_* variables; `hawser info` lists them.")]
 struct Cli {
@@ -35,6 +37,14 @@ enum Action {
     /// Connect all pairs of a job, and show link and latency for each pair of hosts
     #[command(after_help = check::HELP)]
     Check,
+    /// Print a shell's completion script
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
     /// Measure latency, bandwidth and message rate, between local ranks or those of a job
     Bench(bench::Options),
     /// One of the two processes that `bench` starts
@@ -63,6 +73,8 @@ fn perform(action: Action) -> Result<(), Error> {
         Action::Run(options) => run::run(options, &settings),
         Action::Info(options) => info::show(&options, &settings),
         Action::Check => check::check(&settings),
+        Action::Completions { shell } => manual::print_completions(shell, Cli::command()),
+        Action::Manual { folder } => manual::write_pages(Cli::command(), &folder),
         Action::Bench(options) => bench::measure(&options, &settings),
         Action::BenchRank(options) => bench::be_rank(&options, settings),
     }

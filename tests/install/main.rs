@@ -1,6 +1,7 @@
 //! `make install`, and the set-up that precedes it.
 
 mod c_api;
+mod packaging;
 mod tree;
 
 use std::fs;
@@ -33,8 +34,16 @@ fn destdir_stages_the_whole_tree_and_a_second_install_replaces_it() {
         "lib/libhawser.so",
         "lib/libhawser.so.0",
         "lib/pkgconfig/hawser.pc",
+        "share/bash-completion/completions/hawser",
+        "share/fish/vendor_completions.d/hawser.fish",
+        "share/man/man1/hawser.1",
+        "share/modulefiles/hawser",
+        "share/zsh/site-functions/_hawser",
     ];
-    assert_eq!(files_under(&destdir), expected.map(|file| format!("opt/h/{file}")));
+    let (subcommands, files): (Vec<_>, Vec<_>) =
+        files_under(&destdir).into_iter().partition(|file| file.contains("/hawser-"));
+    assert!(subcommands.contains(&"opt/h/share/man/man1/hawser-run.1".to_owned()), "{subcommands:?}");
+    assert_eq!(files, expected.map(|file| format!("opt/h/{file}")));
     let link = fs::read_link(destdir.join("opt/h/lib/libfabric/libhawser-fi.so")).unwrap();
     assert_eq!(link, Path::new("../libhawser.so.0"));
 }
