@@ -189,7 +189,7 @@ impl Job {
             self.check_a_newcomer_is_served();
         }
         for _ in 0..3 {
-            if self.ranks.iter_mut().fold(true, |all, rank| rank.drain() && all) {
+            if self.ranks.iter_mut().filter_map(|rank| (!rank.drain()).then_some(())).count() == 0 {
                 break;
             }
             self.run(MOST_ROUNDS / 4);

@@ -60,7 +60,8 @@ fn talk(endpoint: &Endpoint, me: usize, peers: &[Peer], lens: Lens<'_>) -> Vec<(
 /// A rank of a job in which all pairs talk, and nothing fails.
 fn talk_to_all(rank: &mut Rank, endpoint: Endpoint, link: LinkKind, lens: Lens<'_>) {
     let peers = rank.join(&endpoint);
-    talk(&endpoint, rank.number, &peers, lens).iter().for_each(|(_, error)| panic!("{error}"));
+    let failures = talk(&endpoint, rank.number, &peers, lens);
+    assert!(failures.is_empty(), "{failures:?}");
     let links = peers.iter().filter(|&&peer| endpoint.peer_info(peer).unwrap().link == Some(link));
     assert_eq!(links.count(), rank.size - 1);
     rank.meet(&[]);

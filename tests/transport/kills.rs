@@ -140,7 +140,11 @@ fn be_killed(link: LinkKind, rank: &mut Rank) {
     let (plan, endpoint) = (Plan::new(link, rank.seed), open(link));
     let regions = expose(&endpoint);
     let members = rank.join(&endpoint);
-    let doom = |step| (step == plan.grace).then(|| job::die_after(plan.delay)).unwrap_or_default();
+    let doom = |step| {
+        if step == plan.grace {
+            job::die_after(plan.delay);
+        }
+    };
     if plan.phase == Phase::Collective {
         panic!("{}", collaborate(&endpoint, &members, plan, doom));
     }

@@ -102,5 +102,5 @@ pub fn boundary(body: impl FnOnce() -> Result) -> DAT_RETURN {
 /// As for [`Out::required`].
 pub unsafe fn answer<T>(out: *mut T, query: impl FnOnce() -> Result<T>) -> DAT_RETURN {
     // SAFETY: the caller's word.
-    boundary(|| query().and_then(|value| Ok(unsafe { Out::required(out, 3) }?.set(value))))
+    boundary(|| query().and_then(|value| unsafe { Out::required(out, 3) }.map(|out| out.set(value))))
 }

@@ -81,9 +81,10 @@ unsafe extern "C" fn dispatch(raw: DAT_HANDLE, operation: DAT_EXTENDED_OP, next:
                 lock(&handle::get::<Endpoint>(raw)?.remote).peers.remove(&peer(context(next).as_64));
                 Ok(())
             }),
-            DAT_IB_UD_AH_FREE_OP => {
-                boundary(|| Ok(handle::get::<Endpoint>(raw)?.datagram()?.forget(peer_at(pointer(next))?)))
-            }
+            DAT_IB_UD_AH_FREE_OP => boundary(|| {
+                handle::get::<Endpoint>(raw)?.datagram()?.forget(peer_at(pointer(next))?);
+                Ok(())
+            }),
             DAT_IB_QUERY_COUNTERS_OP => {
                 boundary(|| counters::query(raw, int(next), pointer(next).cast(), int(next) != 0))
             }

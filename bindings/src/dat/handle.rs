@@ -230,11 +230,17 @@ pub unsafe extern "C" fn set_context(raw: DAT_HANDLE, context: DAT_CONTEXT) -> D
 }
 
 pub unsafe extern "C" fn get_context(raw: DAT_HANDLE, out: *mut DAT_CONTEXT) -> DAT_RETURN {
-    // SAFETY: the consumer's word.
-    boundary(|| Ok(unsafe { Out::required(out, 2) }?.set(DAT_CONTEXT { as_64: any(raw)?.0.context.load(Relaxed) })))
+    boundary(|| {
+        // SAFETY: the consumer's word.
+        unsafe { Out::required(out, 2) }?.set(DAT_CONTEXT { as_64: any(raw)?.0.context.load(Relaxed) });
+        Ok(())
+    })
 }
 
 pub unsafe extern "C" fn get_type(raw: DAT_HANDLE, out: *mut DAT_HANDLE_TYPE) -> DAT_RETURN {
-    // SAFETY: the consumer's word.
-    boundary(|| Ok(unsafe { Out::required(out, 2) }?.set(any(raw)?.1)))
+    boundary(|| {
+        // SAFETY: the consumer's word.
+        unsafe { Out::required(out, 2) }?.set(any(raw)?.1);
+        Ok(())
+    })
 }

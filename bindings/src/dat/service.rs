@@ -94,8 +94,11 @@ pub unsafe extern "C" fn create_public(
     flags: DAT_PSP_FLAGS,
     out: *mut DAT_PSP_HANDLE,
 ) -> DAT_RETURN {
-    // SAFETY: the consumer's word.
-    boundary(|| Ok(unsafe { Out::required(out, 5) }?.set(public(ia, Some(qualifier), evd, flags)?.handle.raw())))
+    boundary(|| {
+        // SAFETY: the consumer's word.
+        unsafe { Out::required(out, 5) }?.set(public(ia, Some(qualifier), evd, flags)?.handle.raw());
+        Ok(())
+    })
 }
 
 pub unsafe extern "C" fn create_any(

@@ -71,7 +71,8 @@ pub unsafe extern "C" fn open(
             };
             let key = av.domain.with(|access| {
                 let objects = access.sink();
-                let is_named = |address: &u64| range.contains(address) && (address - range.start) % stride == 0;
+                let is_named =
+                    |address: &u64| range.contains(address) && (address - range.start).is_multiple_of(stride);
                 let members: Vec<_> = objects.vectors[av.key].indices().filter(is_named).collect();
                 objects.sets.insert(AddressSet { vector: av.key, index: members.iter().copied().collect(), members })
             });

@@ -30,7 +30,7 @@ pub fn in_own_process(world: &World, body: impl FnOnce()) {
 /// A connected peer that can be stopped or killed. It posts nothing.
 pub enum FarPeer<'w> {
     Process(Child),
-    Simulated(Side<'w>),
+    Simulated(Box<Side<'w>>),
 }
 
 impl<'w> FarPeer<'w> {
@@ -38,7 +38,7 @@ impl<'w> FarPeer<'w> {
     pub fn connect(world: &'w World) -> (Side<'w>, Self) {
         if world.network.is_some() {
             let (peer, near) = world.pair();
-            return (near, Self::Simulated(peer));
+            return (near, Self::Simulated(Box::new(peer)));
         }
         let near = world.node().side();
         if let Ok(target) = env::var(DIAL) {

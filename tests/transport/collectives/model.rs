@@ -176,7 +176,7 @@ impl<T: Sample> Case<T> {
 
     pub fn part(&self, rank: usize) -> Part<T> {
         let Form { kind, size, count, root, seed, varied } = self.form;
-        let in_place = (seed + rank) % 3 == 0 && !(kind == Alltoall && varied && seed % 2 == 1);
+        let in_place = (seed + rank).is_multiple_of(3) && !(kind == Alltoall && varied && seed % 2 == 1);
         let own = |member| self.data(member, 0, self.len(0, member));
         let (mut received, mut preset) = (Vec::new(), None);
         let ((input, ranges), mut expected) = match kind {

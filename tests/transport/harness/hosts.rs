@@ -20,7 +20,7 @@ pub fn run(path: &str, body: impl FnOnce()) {
     if env::var_os(isolate::TEST).is_none() && !Command::new(ISOLATE).arg("true").status().unwrap().success() {
         assert!(env::var_os("CI").is_none(), "cannot make network namespaces");
         // The test harness would hide an `eprintln!`.
-        return writeln!(io::stderr(), "SKIPPED {path}: cannot make network namespaces").unwrap();
+        return io::stderr().write_all(format!("SKIPPED {path}: cannot make network namespaces\n").as_bytes()).unwrap();
     }
     isolate::run(path, || {
         if env::var_os(INSIDE).is_none() {

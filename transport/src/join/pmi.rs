@@ -40,12 +40,13 @@ impl Pmi {
         let (key, value) = (key_of(self.seat.rank), hex::encode(own.to_bytes()));
         self.ask("put", &format!(" kvsname={store} key={key} value={value}"), "put_result")?;
         self.ask("barrier_in", "", "barrier_out")?;
+        let size = self.seat.size;
         let get = |rank| {
             let reply = self.ask("get", &format!(" kvsname={store} key={}", key_of(rank)), "get_result");
             let reply = reply.map_err(|cause| format!("rank {rank} left no address: {cause}"))?;
             address_in(rank, field(&reply, "value").unwrap_or_default().as_bytes())
         };
-        let addresses = (0..self.seat.size).map(get).collect::<Result<_>>()?;
+        let addresses = (0..size).map(get).collect::<Result<_>>()?;
         self.ask("finalize", "", "finalize_ack")?;
         Ok(addresses)
     }
