@@ -29,19 +29,10 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
-/// Cargo builds no `cdylib` for another package's tests, so ask for it.
+/// Cargo builds no `cdylib` for another package's tests, so they take the one that users get.
 fn build_provider() -> PathBuf {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args([
-        "build",
-        "--package",
-        "hawser-bindings",
-        "--message-format=json",
-    ]);
-    let messages = output_of(cargo.args((!cfg!(debug_assertions)).then_some("--release")));
-    let mut messages = messages.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
-    let library = messages.rfind(|message| message["target"]["kind"][0] == "cdylib").unwrap();
-    library["filenames"][0].as_str().unwrap().into()
+    output_of(Command::new("make").args(["-C", env!("CARGO_MANIFEST_DIR"), "build"]).env_remove("MAKEFLAGS"));
+    Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("release").join("libhawser.so")
 }
 
 fn output_of(command: &mut Command) -> String {

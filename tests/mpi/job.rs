@@ -99,7 +99,15 @@ impl Cluster {
         job
     }
 
-    fn isolated(&self) -> Command {
+    /// Debian's MPICH on its own transport, with no part of Hawser.
+    pub fn mpich_job(&self, ranks: usize) -> Command {
+        let mut job = self.isolated();
+        job.args(["mpiexec.mpich", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", "-n", &ranks.to_string()]);
+        job
+    }
+
+    /// Runs whatever the caller adds, on the first host.
+    pub fn isolated(&self) -> Command {
         let scripts = Path::new(SOURCE).join("tests/mpi");
         let mut command = match self.network {
             Network::Loopback => within(DEADLINE_SECONDS, scripts.join("isolate")),

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod job;
+mod joining;
 mod one_sided;
 mod remote;
 #[path = "../install/tree.rs"]
