@@ -513,10 +513,10 @@ impl Settings {
 
 /// The nearest real name, if `name` looks like a setting and is none.
 fn misspelt(name: &str) -> Option<&'static str> {
-    let upper = name.to_uppercase();
+    let upper = Some(name.to_uppercase()).filter(|upper| upper.starts_with(PREFIX))?;
     let nearest =
         VARIABLES.iter().map(|variable| variable.name).min_by_key(|real| strsim::levenshtein(real, &upper))?;
-    (upper.starts_with(PREFIX) && nearest != name).then_some(nearest)
+    (nearest != name).then_some(nearest)
 }
 
 impl LogFilter {

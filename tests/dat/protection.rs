@@ -13,6 +13,7 @@ on_every_link!(
     the_key_of_a_dropped_region_opens_no_other,
     a_range_beyond_the_region_is_refused,
     a_missing_right_is_refused,
+    many_regions_can_lack_all_rights,
     a_region_in_another_zone_is_refused,
     dropping_a_region_ends_the_transfers_under_way,
     a_bad_local_segment_fails_the_call_and_nothing_else,
@@ -65,6 +66,13 @@ fn the_key_of_a_dropped_region_opens_no_other(world: &World) {
         let (far, place) = at_start(owner.blank(len));
         (far, RemoteBuffer { key, ..place })
     });
+}
+
+fn many_regions_can_lack_all_rights(world: &World) {
+    let node = world.node();
+    let regions = [(); 3].map(|()| Lmr::with_rights(&node.pz, 8, Rights { read: false, write: false }).unwrap());
+    let [a, b, c] = regions.each_ref().map(|region| region.remote().key);
+    assert!(a != b && b != c && a != c);
 }
 
 fn a_range_beyond_the_region_is_refused(world: &World) {

@@ -3,7 +3,7 @@
 use dapl_core::ConnectionEvent::{NonPeerRejected, PeerRejected};
 use dapl_core::EpState::{PassiveConnectionPending, Reserved, TentativeConnectionPending, Unconnected};
 use dapl_core::Error::{InvalidParameter, InvalidState};
-use dapl_core::Rsp;
+use dapl_core::{Rsp, Secret};
 
 use crate::harness::{Side, World};
 
@@ -12,7 +12,7 @@ on_links!([shm]: an_endpoint_is_free_again_when_its_rsp_or_request_goes);
 on_links!([tcp4, tcp6]: a_request_names_its_requester);
 
 fn reserve(side: &Side<'_>) -> Rsp {
-    Rsp::new(&side.ia, &side.requests, None, None, &side.ep).unwrap()
+    Rsp::new(&side.ia, &side.requests, None, Some(Secret::random().unwrap()), &side.ep).unwrap()
 }
 
 fn an_rsp_takes_one_request_for_its_own_endpoint(world: &World) {

@@ -178,6 +178,11 @@ fn classify(error: io::Error) -> Failure {
 }
 
 impl Adapter {
+    /// How many connections are being made over sockets, in either direction.
+    pub fn handshakes(&self) -> usize {
+        self.handshakes.len()
+    }
+
     pub(super) fn scm_connect(
         &mut self,
         ep: EpId,
@@ -384,7 +389,7 @@ impl Adapter {
             return self.finish_proxy(ep, &stream.greeting.pair, private_data);
         }
         let link = stream.link;
-        let (local, remote) = stream.socket.ports().unwrap_or_default();
+        let (local, remote) = (link != LinkKind::Shm).then(|| stream.socket.ports()).flatten().unwrap_or_default();
         self.endpoints[ep].qualifiers = match role {
             Role::Dialer { qualifier, .. } => Qualifiers { local, remote: qualifier },
             Role::Answerer { qualifier, .. } => Qualifiers { local: qualifier, remote },

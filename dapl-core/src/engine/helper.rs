@@ -9,11 +9,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::baton::Baton;
+use super::turns::Turns;
 use super::{Bell, Handler, State, release};
 use crate::Error;
 use crate::net::fork::Private;
@@ -35,7 +36,7 @@ pub(super) struct Signals {
     thorough: AtomicBool,
     /// A caller that has given its core away is not absent.
     yielding: AtomicBool,
-    /// The longest that it has lately waited to get the core back, in microseconds.
+    /// How long it has lately waited to get the core back, in microseconds.
     turn: AtomicU32,
     summoned: AtomicBool,
     /// Whether a kick has gone unanswered.
@@ -74,11 +75,17 @@ impl Signals {
             return;
         }
         self.yielding.store(true, Relaxed);
-        let start = Instant::now();
         yield_core();
-        self.turn.fetch_max(start.elapsed().min(LONGEST_CROWDED_NAP).as_micros() as u32, Relaxed);
         self.yielding.store(false, Relaxed);
         self.thorough.store(true, Relaxed);
+    }
+
+    /// Tells the helper how long the calling thread has lately been kept off its core.
+    #[cold]
+    pub fn report_turn(&self, turns: &mut Turns) {
+        if let Some(turn) = self.doorbell.as_ref().and_then(|_| turns.measure()) {
+            self.turn.fetch_max(turn.min(LONGEST_CROWDED_NAP).as_micros() as u32, Relaxed);
+        }
     }
 
     /// The least nap that the callers' latest turns call for. It halves with each nap, unless they go on as long.

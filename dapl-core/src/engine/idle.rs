@@ -4,7 +4,8 @@
 //! else to run yields ever more rarely; one that shares its core yields almost at once.
 
 use std::cell::Cell;
-use std::mem::MaybeUninit;
+
+use super::turns::Usage;
 
 /// Reaching a thread's own data takes a call, which the poll that follows a completion is spared.
 pub(super) const POLLS_PER_COUNT: u8 = 2;
@@ -15,7 +16,7 @@ const MOST: u32 = 1023;
 struct Idleness {
     polls: Cell<u32>,
     limit: Cell<u32>,
-    switches: Cell<i64>,
+    switches: Cell<u32>,
 }
 
 thread_local! {
@@ -43,19 +44,9 @@ pub fn relax(first: bool) {
 pub(super) fn yield_core() {
     std::thread::yield_now();
     IDLENESS.with(|Idleness { polls, limit, switches }| {
-        let count = involuntary_switches();
+        let count = Usage::now().preemptions;
         let crowded = switches.replace(count) != count;
         limit.set((if crowded { limit.get() / 4 } else { limit.get() * 2 } | 1).clamp(FEWEST, MOST));
         polls.set(0);
     });
-}
-
-/// How often the scheduler has run another thread in place of this one, a yield included.
-fn involuntary_switches() -> i64 {
-    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
-    // SAFETY: zeroes are a valid `rusage`, whether or not the call fills it.
-    unsafe {
-        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
-        usage.assume_init().ru_nivcsw
-    }
 }

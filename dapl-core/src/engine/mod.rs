@@ -9,6 +9,7 @@ mod handler;
 mod helper;
 mod idle;
 mod state;
+mod turns;
 
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};

@@ -7,6 +7,7 @@ use std::time::Duration;
 use crossbeam_utils::sync::Unparker;
 
 use super::helper::Signals;
+use super::turns::Turns;
 use super::{Adapter, Handler};
 use crate::net::thread::this_thread;
 
@@ -22,6 +23,7 @@ pub struct State<H> {
     /// The adapter's next alarm when the helper last went to sleep.
     known_alarm: Option<Duration>,
     sleepers: Vec<(RawPthread, Unparker)>,
+    turns: Turns,
     /// Whether anything has happened since the thread last counted empty polls.
     pub(super) worked: bool,
     /// Polls in a row that found nothing, and that the thread has not yet counted.
@@ -37,6 +39,7 @@ impl<H: Handler> State<H> {
             covered: false,
             known_alarm: None,
             sleepers: Vec::new(),
+            turns: Turns::default(),
             worked: false,
             vain_polls: 0,
         }
@@ -49,6 +52,9 @@ impl<H: Handler> State<H> {
             self.end_cover();
         }
         let thorough = self.signals.begin_pass();
+        if thorough {
+            self.signals.report_turn(&mut self.turns);
+        }
         self.pass(thorough)
     }
 
@@ -106,6 +112,7 @@ impl<H: Handler> State<H> {
     fn end_cover(&mut self) {
         self.covered = false;
         self.adapter.disarm();
+        self.signals.report_turn(&mut self.turns);
         self.signals.dismiss();
     }
 

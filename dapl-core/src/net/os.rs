@@ -3,11 +3,12 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use rustix::event::{Timespec, epoll};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
@@ -29,7 +30,7 @@ const TCP_RTO_MAX_MS: libc::c_int = 44;
 pub(crate) struct Os {
     epoll: Arc<Private<OwnedFd>>,
     /// By descriptor, so that a socket changes owner without a system call.
-    tokens: Vec<Option<Token>>,
+    tokens: HashMap<RawFd, Token>,
     started: Instant,
     /// Gives up a silent host on an idle stream. Its kernel answers the probes, so a stopped process stays alive.
     keepalive: TcpKeepalive,
@@ -53,7 +54,7 @@ impl Os {
         let probe_gap = interval.as_millis().min(120_000) as libc::c_int;
         let keepalive = TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(3);
         let folder = settings.shm_dir.clone().unwrap_or_default();
-        Ok(Self { epoll, tokens: Vec::new(), started: Instant::now(), keepalive, probe_gap, folder })
+        Ok(Self { epoll, tokens: HashMap::default(), started: Instant::now(), keepalive, probe_gap, folder })
     }
 
     pub fn now(&self) -> Duration {
@@ -110,7 +111,7 @@ impl Os {
     }
 
     pub fn watch(&mut self, socket: &mut Socket, wanted: Option<(Token, Interest)>) -> io::Result<()> {
-        let descriptor = socket.file.as_raw_fd() as usize;
+        let descriptor = socket.file.as_raw_fd();
         let (token, interest) = wanted.unzip();
         let data = epoll::EventData::new_u64(descriptor as u64);
         let flags = |interest| match interest {
@@ -124,22 +125,15 @@ impl Os {
             _ => {}
         }
         socket.interest = interest;
-        self.assign(descriptor, token);
+        self.tokens.extend(token.map(|token| (descriptor, token)));
         Ok(())
     }
 
     #[cfg(feature = "verbs")]
     pub fn watch_file(&mut self, file: BorrowedFd<'_>, token: Token, events: epoll::EventFlags) -> io::Result<()> {
-        let descriptor = file.as_raw_fd() as usize;
-        self.assign(descriptor, Some(token));
+        let descriptor = file.as_raw_fd();
+        self.tokens.insert(descriptor, token);
         Ok(epoll::add(&self.epoll, file, epoll::EventData::new_u64(descriptor as u64), events)?)
-    }
-
-    fn assign(&mut self, descriptor: usize, token: Option<Token>) {
-        if self.tokens.len() <= descriptor {
-            self.tokens.resize(descriptor + 1, None);
-        }
-        self.tokens[descriptor] = token;
     }
 
     pub fn ready(&mut self, ready: &mut Vec<Ready>) {
@@ -147,7 +141,7 @@ impl Os {
         // With a valid instance the only error is an interruption, and the next pass asks again.
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())) else { return };
         ready.extend(events.iter().filter_map(|&epoll::Event { flags, data, .. }| {
-            let token = (*self.tokens.get(data.u64() as usize)?)?;
+            let token = *self.tokens.get(&(data.u64() as RawFd))?;
             Some(Ready {
                 token,
                 readable: flags != epoll::EventFlags::OUT,

@@ -10,6 +10,7 @@ mod inbox;
 mod introduction;
 mod mesh;
 mod onesided;
+mod pacing;
 mod peer;
 mod pool;
 mod receive;
@@ -54,6 +55,8 @@ pub(crate) struct Protocol<S: Sink> {
     chores: VecDeque<Chore>,
     /// When to connect to these peers, if no connection exists by then.
     dials: BinaryHeap<Reverse<(Duration, u32)>>,
+    /// Peers that are left to dial first.
+    deferred: Vec<u32>,
     meshes: Vec<mesh::Mesh<S::Context>>,
     /// When more connections may be put to rest.
     next_recycling: Duration,
@@ -107,6 +110,7 @@ impl<S: Sink> Protocol<S> {
             operations,
             chores,
             dials,
+            deferred: Vec::new(),
             meshes: Vec::new(),
             next_recycling: Duration::ZERO,
             stall_check: None,
@@ -229,6 +233,9 @@ impl<S: Sink> Handler for Protocol<S> {
             }
             // An operation that fails ends its connection, and is failed with that event's cause.
             _ => {}
+        }
+        if !self.deferred.is_empty() {
+            self.dial_deferred(adapter);
         }
         if !self.meshes.is_empty() {
             self.advance_meshes(adapter);

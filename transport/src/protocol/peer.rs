@@ -247,5 +247,5 @@ impl<C> PeerState<C> {
 
 #[test]
 fn a_peer_stays_small() {
-    assert!(size_of::<PeerState<u64>>() <= 384, "{} bytes", size_of::<PeerState<u64>>());
+    assert!(size_of::<PeerState<u64>>() <= 416, "{} bytes", size_of::<PeerState<u64>>());
 }

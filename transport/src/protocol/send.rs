@@ -146,7 +146,7 @@ impl<S: Sink> Protocol<S> {
     /// Sends what waits for a peer, connecting first if need be.
     pub(super) fn get_going(&mut self, adapter: &mut Adapter, index: u32) {
         match self.peers[index as usize].tie {
-            Tie::Idle => self.dial(adapter, index),
+            Tie::Idle => self.dial_on_use(adapter, index),
             _ => self.send_backlog(adapter, index),
         }
     }

@@ -217,7 +217,11 @@ impl ShmPipe {
         if let Some(pool) = pool {
             let is_conversation =
                 mem::replace(&mut self.taken_at_last_body, self.consumer.count()) != self.consumer.count();
-            if is_conversation { pool.prepare_apart_for(body.len()) } else { pool.prepare_for(body.len()) }
+            if pool.repeats(self.reader) && is_conversation {
+                pool.prepare_apart_for(body.len())
+            } else {
+                pool.prepare_for(body.len())
+            }
         }
         true
     }

@@ -23,6 +23,8 @@ const BLOCKS: usize = 256;
 const ROTATION: usize = 32;
 /// The rotation grows by a block for this many used, so that a quiet process stays small.
 const USES_PER_GROWTH: usize = 8;
+/// A block with so many leases adds nothing to the rotation.
+const CROWD: usize = 8;
 const LINE: usize = 64;
 /// How much of a body is prefetched. Further on, the processor's own prefetcher has caught up.
 const PREFETCH: usize = 1024;
@@ -79,6 +81,8 @@ pub(crate) struct Pool {
     /// Oldest first.
     retired: VecDeque<Block>,
     uses: usize,
+    /// Whose body was the latest.
+    latest_reader: ReaderId,
 }
 
 #[derive(Default)]
@@ -91,8 +95,8 @@ struct Block {
 impl Pool {
     pub fn new() -> Result<Self, Error> {
         let (hub, file) = Segment::create().map_err(Error::system("create shared memory"))?;
-        let (readers, current, retired) = Default::default();
-        Ok(Self { hub, file, readers, current, filled: 0, retired, uses: 0 })
+        let (readers, current, retired, latest_reader) = Default::default();
+        Ok(Self { hub, file, readers, current, filled: 0, retired, uses: 0, latest_reader })
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {
@@ -139,6 +143,12 @@ impl Pool {
         Some((offset, self.hub.at(offset)))
     }
 
+    /// Notes that a body has left for `reader`. True if the one before it did too.
+    #[inline]
+    pub(super) fn repeats(&mut self, reader: ReaderId) -> bool {
+        std::mem::replace(&mut self.latest_reader, reader) == reader
+    }
+
     /// Takes the lines for the next body from whichever core has them, guessing that it is as long as the last.
     #[inline]
     pub(super) fn prepare_for(&self, len: usize) {
@@ -165,7 +175,8 @@ impl Pool {
     #[inline(never)]
     fn turn(&mut self) -> Option<()> {
         let count = self.retired.len() + 1;
-        let grow = count < ROTATION.min(self.uses / USES_PER_GROWTH);
+        // Every reader of a new block pays for mapping it.
+        let grow = self.current.leases.len() < CROWD && count < ROTATION.min(self.uses / USES_PER_GROWTH);
         let mut next = match if grow { None } else { self.reclaim() } {
             Some(block) => block,
             None if count < BLOCKS => Block { offset: count * BLOCK, leases: Vec::new() },

@@ -10,6 +10,9 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use crate::net::fork::Private;
 
+/// So few pages will all be used, and one call maps them for less than a fault each.
+const MAPPED_AT_ONCE: usize = 16 << 10;
+
 /// A layout for shared memory.
 ///
 /// # Safety
@@ -47,7 +50,11 @@ pub(super) fn attach(file: &Private<OwnedFd>, len: usize) -> io::Result<MmapRaw>
     if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) || fs::fstat(file)?.st_size != len as i64 {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "the peer's memory is unsealed or of another size"));
     }
-    let map = MmapOptions::new().len(len).map_raw(file.as_raw_fd())?;
+    let mut options = MmapOptions::new();
+    if len <= MAPPED_AT_ONCE {
+        options.populate();
+    }
+    let map = options.len(len).map_raw(file.as_raw_fd())?;
     // Without it a forked child only keeps the memory alive for longer.
     let _ = map.advise(Advice::DontFork);
     Ok(map)

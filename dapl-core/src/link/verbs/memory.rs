@@ -130,8 +130,9 @@ impl Registration {
         ibv_sge { addr: start.expose_provenance() as u64, length: len as u32, lkey: self.0.field(|region| region.lkey) }
     }
 
+    /// It also names the region, and Soft-RoCE gives 0 to every one that has no remote rights.
     pub fn remote_key(&self) -> u32 {
-        self.0.field(|region| region.rkey)
+        self.0.field(|region| if region.rkey == 0 { region.lkey } else { region.rkey })
     }
 
     fn end(&self) -> usize {
