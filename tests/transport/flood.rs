@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use futures_lite::future::block_on;
 use hawser_transport::limits::{EARLY_BUDGET, PEER_WINDOW};
+use hawser_transport::sim::{Faults, Network};
 use hawser_transport::{Error, LinkKind};
 
 use crate::harness::{World, allocator, open, payload, peer, variable};
 
 test_on!([shm, tcp, verbs_scm, sim]: the_last_of_100_000_messages_can_be_received_first);
+test_on!([sim]: a_sender_that_never_polls_gets_its_credits_back);
 test_on!([shm, tcp, verbs_scm]: a_slow_receivers_memory_levels_off, a_receiver_that_sleeps_for_the_last_message_gets_it);
 
 /// `TEST_SECONDS` makes it last so long.
@@ -35,6 +37,19 @@ fn a_slow_receivers_memory_levels_off(link: LinkKind) {
     assert!((EARLY_BUDGET..EARLY_BUDGET + 2 * PEER_WINDOW).contains(&peak), "{peak} bytes");
     (received..sent).for_each(|tag| assert_eq!(b.recv(tag, &mut buffer).unwrap().len, LEN));
     assert_eq!(b.early_bytes(), 0);
+}
+
+/// A simulated endpoint has no helper thread to poll for it.
+fn a_sender_that_never_polls_gets_its_credits_back(_: LinkKind) {
+    let network = Network::new(1, Faults::default());
+    let world = World::<2>::simulated(&network);
+    let [a, b] = &world.endpoints;
+    world.round_trip(a, b);
+    for tag in 0..4 * PEER_WINDOW as u64 / 1024 {
+        a.inject(peer(a, b), tag, &[0; 1024]).unwrap();
+        network.advance_through(Duration::from_millis(1));
+        b.progress();
+    }
 }
 
 fn the_last_of_100_000_messages_can_be_received_first(link: LinkKind) {

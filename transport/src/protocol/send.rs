@@ -77,6 +77,14 @@ impl<S: Sink> Protocol<S> {
         sent
     }
 
+    /// Whether a send to `to` would wait for credits, and it is time to look for some.
+    #[inline(always)]
+    pub fn awaits_credits(&self, to: Peer) -> bool {
+        const SENDS_PER_LOOK: usize = 64;
+        let peer = self.peers.get(to.index as usize);
+        peer.is_some_and(|peer| !peer.credits.can_spend() && peer.backlog.len().is_multiple_of(SENDS_PER_LOOK))
+    }
+
     /// Sends a message whose buffer is free when this returns.
     #[inline(never)]
     pub fn send_copy(

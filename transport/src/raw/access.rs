@@ -57,6 +57,7 @@ impl<S: Sink> Access<'_, S> {
         if self.0.handler.try_short(&mut self.0.adapter, to, label, body) {
             return Ok(());
         }
+        self.collect_credits(to);
         self.post(|protocol, adapter| protocol.send_copy(adapter, to, label, body, None))
     }
 
@@ -70,6 +71,7 @@ impl<S: Sink> Access<'_, S> {
         completion: Completion,
         context: S::Context,
     ) -> Result<(), Error> {
+        self.collect_credits(to);
         self.post(|protocol, adapter| protocol.send_copy(adapter, to, label, body, Some((completion, context))))
     }
 
@@ -88,7 +90,16 @@ impl<S: Sink> Access<'_, S> {
             self.sink().sent(context, Ok(()));
             return Ok(());
         }
+        self.collect_credits(to);
         self.post(|protocol, adapter| protocol.send(adapter, to, label, body, (completion, context)))
+    }
+
+    /// A caller that only sends would otherwise never see its credits come back.
+    #[inline(never)]
+    fn collect_credits(&mut self, from: Peer) {
+        if self.0.handler.awaits_credits(from) {
+            self.0.progress();
+        }
     }
 
     /// Receives one message.

@@ -180,7 +180,7 @@ impl ShmPipe {
     /// Writes a frame with a body of at most `WHOLE_BODY` bytes, if there is room.
     #[inline(always)]
     pub fn write_cell(&mut self, frame: &Frame, body: &Buffer) -> bool {
-        let room = self.producer.is_under(&self.outlet.outbound().ring, CELLS);
+        let room = self.producer.has_room(&self.outlet.outbound().ring);
         if room {
             self.publish(frame.lead(body.len()), frame, Part::Inline(body, 0));
         }

@@ -3,6 +3,8 @@
 //! A cell is published by the lap number in its own first byte, so a message moves one line between the cores, and
 //! neither side needs a locked instruction. The producer reads the consumer's count only when it runs out of room.
 
+use std::hint::spin_loop;
+use std::mem;
 #[cfg(not(all(test, loom)))]
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -20,6 +22,9 @@ pub(super) const LAP_MASK: u64 = 0x7f;
 /// The consumer still caches a cell from the last lap, so the producer starts to take it back this much earlier.
 const WRITE_AHEAD: usize = 2;
 const READ_AHEAD: usize = 8;
+/// About a microsecond passes between a full ring's looks at its consumer.
+const PAUSES_PER_LOOK: usize = 48;
+const LOOKS_FOR_ROOM: usize = 8;
 
 #[inline(always)]
 pub(super) fn fill<const N: usize>(words: &[AtomicU64], values: [u64; N]) {
@@ -103,17 +108,19 @@ impl<const N: usize> Cursor<N> {
 pub(super) struct Producer<const N: usize> {
     cursor: Cursor<N>,
     consumed: u64,
+    /// The count at which the consumer was last seen to stand still.
+    stalled_at: u64,
 }
 
 impl<const N: usize> Producer<N> {
-    pub const START: Self = Self { cursor: Cursor::START, consumed: 0 };
+    pub const START: Self = Self { cursor: Cursor::START, consumed: 0, stalled_at: u64::MAX };
 
     #[inline]
     pub fn produced(&self) -> u64 {
         self.cursor.count
     }
 
-    /// Whether fewer than `limit` cells are unconsumed. With `N` for the limit, whether there is room.
+    /// Whether fewer than `limit` cells are unconsumed.
     #[inline(always)]
     pub fn is_under(&mut self, ring: &Ring<N>, limit: usize) -> bool {
         let under = |consumed| self.cursor.count.wrapping_sub(consumed) < limit as u64;
@@ -121,6 +128,27 @@ impl<const N: usize> Producer<N> {
             self.consumed = ring.consumed();
             under(self.consumed)
         }
+    }
+
+    /// Whether there is room. A full ring is waited for, but only while its consumer is seen to move.
+    #[inline(always)]
+    pub fn has_room(&mut self, ring: &Ring<N>) -> bool {
+        self.cursor.count.wrapping_sub(self.consumed) < N as u64 || self.await_room(ring)
+    }
+
+    /// Keeping step with a busy consumer costs less than queueing on the heap. Waiting for many cells at a time leaves
+    /// it the line that holds its count.
+    #[inline(never)]
+    fn await_room(&mut self, ring: &Ring<N>) -> bool {
+        self.consumed = ring.consumed();
+        for _ in 0..LOOKS_FOR_ROOM {
+            if self.cursor.count.wrapping_sub(self.consumed) <= (N * 3 / 4) as u64 || self.consumed == self.stalled_at {
+                break;
+            }
+            (0..PAUSES_PER_LOOK).for_each(|_| spin_loop());
+            self.stalled_at = mem::replace(&mut self.consumed, ring.consumed());
+        }
+        self.cursor.count.wrapping_sub(self.consumed) < N as u64
     }
 
     /// The cell to fill, if there is room. Its first word is left to `publish`.
@@ -157,7 +185,7 @@ mod loom_model {
             let producer = thread::spawn(move || {
                 let mut producer = Producer::START;
                 for number in 1..=3 {
-                    while !producer.is_under(&theirs, N) {
+                    while !producer.has_room(&theirs) {
                         thread::yield_now();
                     }
                     fill(&producer.vacant(&theirs)[6..], [number; 2]);
