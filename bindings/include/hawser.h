@@ -494,6 +494,9 @@ hawser_result hawser_group_open(hawser_endpoint *endpoint,
 // Closing null does nothing.
 hawser_result hawser_group_close(hawser_group *group);
 
+// Fails the group at every member, for one that cannot make the next call. The others get `HAWSER_MEMBER_LOST`.
+hawser_result hawser_group_abandon(hawser_group *group);
+
 // Limits how long each later collective of this member may wait. At first there is no limit.
 //
 // One that runs out fails with `HAWSER_TIMED_OUT`, and at the other members with `HAWSER_MEMBER_TIMED_OUT`.

@@ -1,6 +1,7 @@
 //! What every rank does: it connects to all, tells rank 0 how that went, and measures as it is told.
 
 use std::collections::BTreeMap;
+use std::io::{self, Write};
 use std::time::Duration;
 
 use hawser_transport::{Completion, Job, PeerState, Selector};
@@ -84,7 +85,9 @@ impl<'j> Member<'j> {
         let (me, host) = (self.job.rank(), findings.host.name.clone());
         let cut_off = |cause| Error::CutOff { rank: me, host: host.clone(), cause };
         if let Some((0, cause)) = &findings.failure {
-            return Err(cut_off(cause.clone()));
+            // Rank 0 fails the job for this. If this rank did, a launcher might end rank 0 before it has reported.
+            writeln!(io::stderr(), "hawser: {}", cut_off(cause.clone()))?;
+            return Ok(true);
         }
         self.job.endpoint().watch(self.job.peers()[0])?;
         self.tell(0, &Note::Connected(me, findings))?;

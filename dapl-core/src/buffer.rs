@@ -323,8 +323,11 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             ptr::copy_nonoverlapping(from.add(len - width), to.add(len - width), width);
         };
         match len {
-            8..=16 => ends(8),
-            4..8 => ends(4),
+            // A put's target may spin on such a word and reset it, so it is stored only once.
+            8 => ptr::copy_nonoverlapping(from, to, 8),
+            4 => ptr::copy_nonoverlapping(from, to, 4),
+            9..=16 => ends(8),
+            5..8 => ends(4),
             0 => {}
             #[cfg(target_arch = "x86_64")]
             2048..=32768 if is_x86_feature_detected!("avx2") => copy_by_vectors(from, to, len),

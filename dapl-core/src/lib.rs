@@ -1,9 +1,8 @@
-//! The DAT model over shared memory and TCP: reliable connections, registered memory, transfers and events.
+//! The DAT model over shared memory, TCP and verbs: reliable connections, registered memory, transfers and events.
 //!
 //! Open an [`Ia`], then make a [`Pz`], [`Lmr`]s, an [`Evd`] and an [`Ep`] on it; a [`Psp`] listens for other endpoints.
 //!
-//! [`engine`] is the layer under the DAT objects. A library that wants arrivals lent to it where they lie, as
-//! `hawser-transport` does, installs its own handler there.
+//! Hidden modules serve the other Hawser crates of the same version, and may change in any release.
 
 mod adapter;
 mod address;
@@ -16,8 +15,10 @@ pub mod cache;
 mod cache;
 mod cm;
 mod dat;
+#[doc(hidden)]
 pub mod engine;
 mod error;
+#[doc(hidden)]
 pub mod evd;
 mod interfaces;
 mod link;

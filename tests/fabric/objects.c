@@ -76,6 +76,7 @@ void test_getinfo(void)
     REFUSES(ep_attr->type = FI_EP_DGRAM);
     REFUSES(tx_attr->inject_size = inject_size + 1);
     REFUSES(tx_attr->msg_order = FI_ORDER_WAR);
+    REFUSES(tx_attr->msg_order = FI_ORDER_RAR);
     REFUSES(tx_attr->rma_iov_limit = 2);
     REFUSES(ep_attr->max_order_war_size = ordered + 1);
     REFUSES(tx_attr->op_flags = FI_COMMIT_COMPLETE);

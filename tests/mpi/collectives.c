@@ -2,7 +2,7 @@
 //
 //     collectives [CHECK...]        the default is every check that Hawser should carry in full
 //
-// Rank 0 prints "all passed" at the end. The checks "declined" and "dying" run only when they are named.
+// Rank 0 prints "all passed" at the end. The other checks run only when they are named.
 #include <complex.h>
 #include <mpi.h>
 #include <pthread.h>
@@ -286,6 +286,32 @@ static void operations(void) {
     PAIR(MPI_Fint, MPI_Fint, MPI_2INTEGER); PAIR(float, float, MPI_2REAL); PAIR(double, double, MPI_2DOUBLE_PRECISION);
 }
 
+// What lies in a pair's padding is the program's.
+static void padding(void) {
+    struct { double value; int index, mine; } all[MOST_RANKS], own;
+#define KEEPS_PADDING(call) do { \
+        EACH(i, ranks) all[i].value = -rank, all[i].index = all[i].mine = rank; \
+        own.mine = -7 - rank, call; \
+        REQUIRE(own.value == 0 && own.index == 0 && own.mine == -7 - rank); \
+    } while (0)
+    KEEPS_PADDING(MPI_Allreduce(all, &own, 1, MPI_DOUBLE_INT, MPI_MAXLOC, comm));
+    KEEPS_PADDING(MPI_Scan(all, &own, 1, MPI_DOUBLE_INT, MPI_MAXLOC, comm));
+    KEEPS_PADDING(MPI_Reduce_scatter_block(all, &own, 1, MPI_DOUBLE_INT, MPI_MAXLOC, comm));
+    EACH(root, ranks) KEEPS_PADDING((own.value = own.index = 0, MPI_Reduce(all, &own, 1, MPI_DOUBLE_INT, MPI_MAXLOC, root, comm)));
+}
+
+// Each rank gives its buffer's size as the receive count, and is sent less.
+static void roomy_scatter(void) {
+    int counts[MOST_RANKS], at[MOST_RANKS], all[2 * MOST_RANKS];
+    EACH(peer, ranks) counts[peer] = (peer + 2) % 3, at[peer] = 2 * peer, all[2 * peer] = all[2 * peer + 1] = peer;
+    EACH(strided, 2) {
+        int own[8];
+        memset(own, HOLE, sizeof own);
+        MPI_Scatterv(all, counts, at, MPI_INT, own, 4, types[strided ? STRIDED : PLAIN], 0, comm);
+        EACH(i, 8) REQUIRE(own[i] == (i % (1 + strided) == 0 && i / (1 + strided) < counts[rank] ? rank : HOLE));
+    }
+}
+
 // The groups' shared memory shows in the process's map.
 static int shared_mappings(void) {
     char line[512];
@@ -407,6 +433,45 @@ static void declined(void) {
     use(WORLD);
 }
 
+static int count_ranks(MPI_Comm dying, int key, void *value, void *extra) {
+    int one = 1, size;
+    (void)key, (void)value, (void)extra;
+    MPI_Comm_size(dying, &size);
+    MPI_Allreduce(MPI_IN_PLACE, &one, 1, MPI_INT, MPI_SUM, dying);
+    REQUIRE(one == size);
+    return MPI_SUCCESS;
+}
+
+// A communicator's last collective is in a callback, and the next one, of another size, takes its handle.
+static void callbacks(void) {
+    int key, world_rank = rank;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, count_ranks, &key, NULL);
+    EACH(round, 6) {
+        MPI_Comm part;
+        MPI_Comm_split(WORLD, round % 2 && world_rank == 0, 0, &part);
+        MPI_Comm_set_attr(part, key, NULL);
+        use(part), reduce(3, 0, false);
+        MPI_Comm_free(&part);
+    }
+    use(WORLD);
+}
+
+// The root expects more than it is sent: first from the last rank, then from all. Each time every rank must get an
+// error from that call or the next, and not wait for ever.
+static void mismatched(void) {
+    int counts[MOST_RANKS], at[MOST_RANKS], all[2 * MOST_RANKS];
+    EACH(peer, ranks) counts[peer] = 1 + (peer == ranks - 1), at[peer] = 2 * peer;
+    EACH(round, 2) {
+        MPI_Comm fresh;
+        MPI_Comm_dup(WORLD, &fresh);
+        use(fresh), note_errors();
+        int code = round ? MPI_Gather(&rank, 1, MPI_INT, all, 2, MPI_INT, 0, comm)
+                         : MPI_Gatherv(&rank, 1, MPI_INT, all, counts, at, MPI_INT, 0, comm);
+        REQUIRE((rank != 0 || code != MPI_SUCCESS) && MPI_Barrier(comm) != MPI_SUCCESS);
+    }
+    use(WORLD);
+}
+
 // The last rank vanishes. The others print their error, and leave without the finalization that it would hang.
 static void dying(void) {
     char text[MPI_MAX_ERROR_STRING];
@@ -431,6 +496,8 @@ static const struct {
     CHECK(movers, true),        CHECK(absolute_addresses, true), CHECK(reductions, true),
     CHECK(operations, true),    CHECK(communicators, true),      CHECK(progress, true),
     CHECK(threads, true),       CHECK(declined, false),          CHECK(dying, false),
+    CHECK(padding, true),       CHECK(roomy_scatter, true),      CHECK(callbacks, false),
+    CHECK(mismatched, false),
 };
 
 int main(int argc, char **argv) {

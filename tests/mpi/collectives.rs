@@ -21,14 +21,18 @@ pub struct Report {
 impl Report {
     #[track_caller]
     pub fn of(outcome: &Outcome) -> Self {
-        let lines = lines_of(0, &outcome.stderr);
+        Self::in_lines(&lines_of(0, &outcome.stderr))
+    }
+
+    #[track_caller]
+    fn in_lines(lines: &[&str]) -> Self {
         let row = |line: &&str| {
             let mut words = line.strip_prefix("MPI_")?.split_whitespace();
             let name = words.next()?.to_owned();
             Some((name, words.map_while(|word| word.parse().ok()).collect::<Vec<_>>().try_into().ok()?))
         };
         let by_link = lines.iter().find_map(|line| line.split_once("by link: "));
-        let by_link = by_link.unwrap_or_else(|| panic!("there is no report: {outcome:?}")).1.split(", ");
+        let by_link = by_link.unwrap_or_else(|| panic!("there is no report: {lines:#?}")).1.split(", ");
         let used = by_link.filter_map(|entry| entry.split_once(' ')).filter(|(_, bytes)| *bytes != "0");
         Self { rows: lines.iter().filter_map(row).collect(), links: used.map(|(link, _)| link.to_owned()).collect() }
     }
@@ -90,6 +94,33 @@ fn three_hosts_of_two_ranks_conform() {
 fn what_hawser_cannot_carry_goes_to_mpi() {
     let Some(cluster) = Cluster::one_host() else { return };
     passed(cluster.job(3).arg(program(&cluster)).arg("declined")).0.assert_none_carried();
+}
+
+#[test]
+fn a_collective_in_a_callback_of_a_freed_communicator_harms_no_later_one() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    passed(cluster.job(3).arg(program(&cluster)).arg("callbacks"));
+}
+
+#[test]
+fn counts_that_differ_are_an_error_at_every_rank() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    let program = program(&cluster);
+    for link in ["shm", "tcp"] {
+        passed(cluster.job(3).env("HAWSER_LINKS", link).arg(&program).arg("mismatched"));
+    }
+}
+
+/// Debian's MPICH has no libfabric, so only its collectives are Hawser's.
+#[test]
+fn mpichs_abi_is_served() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    let program = build(&cluster, "mpicc.mpich".into(), "tests/mpi/collectives.c", &["-pthread"]);
+    let mut job = cluster.mpich_job(2);
+    job.args(["env", "HAWSER_REPORT=on", "UCX_TLS=self,sm", "LD_PRELOAD=libhawser-mpi.so"]).arg(program);
+    let outcome = succeed(job.env("LD_LIBRARY_PATH", cluster.tree.prefix().join("lib")));
+    assert!(outcome.stdout.contains("all passed"), "{outcome:?}");
+    Report::in_lines(&outcome.stderr.lines().collect::<Vec<_>>()).assert_all_carried(&["shm"]);
 }
 
 #[test]

@@ -65,6 +65,16 @@ impl Call<'_> {
         buffer.addr() == self.layer.abi.in_place
     }
 
+    /// For a rank that sends itself another length than it expects. The others cannot know, so it cannot decline.
+    #[cold]
+    pub fn refuse_lengths<T>(&self, sent: usize, expected: usize) -> Outcome<T> {
+        self.carrier()?;
+        Err(Stop::failed(format!(
+            "this rank sends itself {sent} bytes and expects {expected}: make the counts agree, or use \
+             `hawser run --no-collectives`"
+        )))
+    }
+
     /// The way into Hawser. A communicator's first use of it is collective, so a call is checked beforehand.
     #[inline(always)]
     pub fn carrier(&self) -> Outcome<Carrier> {
@@ -108,6 +118,9 @@ pub unsafe fn carry(
             if let Some(communicator) = found.filter(|communicator| communicator.size > 0) {
                 let call = Call { layer, communicator, bytes: Cell::new(0) };
                 (outcome, bytes) = (attempt(&call), call.bytes.get());
+                if matches!(outcome, Err(Stop::Raised(_) | Stop::Failed(_))) {
+                    communicator.abandon();
+                }
             }
         },
     );

@@ -1,6 +1,6 @@
 //! What is kept of each communicator. It is an attribute, so it is made by the first collective and freed by MPI.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
@@ -92,6 +92,14 @@ impl Communicator {
         Some(!in_world.contains(&UNDEFINED))
     }
 
+    /// Keeps the other ranks from waiting for a call that this one could not make.
+    pub fn abandon(&self) {
+        if let Carrier::Hawser(group) = self.carrier.get() {
+            // SAFETY: the group is open.
+            unsafe { group.api.hawser_group_abandon(group.raw) };
+        }
+    }
+
     /// Closes its group, and gives the bytes that went through that one's shared memory.
     fn leave(&self) -> u64 {
         let bytes = self.shared_bytes();
@@ -112,6 +120,11 @@ impl Communicator {
 struct Shortcut {
     handle: AtomicUsize,
     communicator: AtomicPtr<Communicator>,
+}
+
+thread_local! {
+    /// The communicators whose attribute callbacks this thread may be running.
+    static BEING_FREED: RefCell<Vec<Handle>> = const { RefCell::new(Vec::new()) };
 }
 
 /// The communicators that have the attribute.
@@ -160,7 +173,8 @@ impl Communicators {
 
     #[cold]
     fn ask_mpi(&self, abi: &Abi, handle: Handle) -> Option<NonNull<Communicator>> {
-        if handle.0 == 0 || handle == abi.comm_null || self.is_closed.load(Relaxed) {
+        let is_gone = self.is_closed.load(Relaxed) || BEING_FREED.with_borrow(|freed| freed.contains(&handle));
+        if handle.0 == 0 || handle == abi.comm_null || is_gone {
             return None;
         }
         let mut value = ptr::null_mut();
@@ -214,6 +228,16 @@ impl Communicators {
         self.is_closed.store(true, Relaxed);
         self.shortcuts.iter().for_each(|shortcut| shortcut.handle.store(0, Relaxed));
         self.each(|communicator| _ = communicator.leave());
+    }
+
+    /// Runs `free`, and leaves to MPI the collectives that callbacks make on `handle` meanwhile. One that came after this
+    /// library's own callback would attach anew, and the next communicator with that handle would inherit the group.
+    pub fn while_freeing(&self, handle: Handle, free: impl FnOnce() -> c_int) -> c_int {
+        let _ = self.shortcut(handle).handle.compare_exchange(handle.0, 0, Relaxed, Relaxed);
+        BEING_FREED.with_borrow_mut(|freed| freed.push(handle));
+        let code = free();
+        BEING_FREED.with_borrow_mut(Vec::pop);
+        code
     }
 
     fn forget(&self, communicator: &Communicator) {

@@ -141,6 +141,8 @@ macro_rules! collectives {
 type Buffer = *mut c_void;
 
 export!("Finalize", (), |mpi| Layer::finalize(mpi), absent("MPI_Finalize"));
+export!("Comm_free", (comm: *mut Handle), |mpi| Layer::free(comm, mpi), absent("MPI_Comm_free"));
+export!("Comm_disconnect", (comm: *mut Handle), |mpi| Layer::free(comm, mpi), absent("MPI_Comm_disconnect"));
 
 export!(
     "Barrier",

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::io::Write;
 use std::sync::OnceLock;
 
-use crate::abi::{self, Abi};
+use crate::abi::{self, Abi, Handle};
 use crate::communicator::Communicators;
 use crate::datatype::Datatypes;
 use crate::hawser::{self, Endpoint};
@@ -20,6 +20,7 @@ pub struct Layer {
     pub datatypes: Datatypes,
     pub operations: Operations,
     pub report: Option<Report>,
+    world_rank: c_int,
     endpoint: OnceLock<Option<Endpoint>>,
 }
 
@@ -46,6 +47,8 @@ impl Layer {
             datatypes: Datatypes::new(&abi),
             operations: Operations::new(&abi),
             report: wants_report.then(Report::default),
+            // SAFETY: MPI is running.
+            world_rank: pmpi::output(|rank| unsafe { pmpi::Comm_rank(abi.comm_world, rank) })?,
             endpoint: OnceLock::new(),
             abi,
         })
@@ -63,6 +66,17 @@ impl Layer {
             None
         };
         self.endpoint.get_or_init(|| open().unwrap_or_else(warn)).as_ref()
+    }
+
+    /// Runs `free`, which frees the communicator at `comm`.
+    ///
+    /// # Safety
+    ///
+    /// `comm` is null or readable.
+    pub unsafe fn free(comm: *const Handle, free: impl FnOnce() -> c_int) -> c_int {
+        let Some(layer) = Self::get().filter(|_| !comm.is_null()) else { return free() };
+        // SAFETY: as the caller promises.
+        layer.communicators.while_freeing(unsafe { layer.abi.read(comm, 0) }, free)
     }
 
     /// Prints the report, runs `finalize`, and closes everything. MPI's clean-up may call collectives to the last.
@@ -112,9 +126,11 @@ pub unsafe extern "C" fn poll_mpi(_: *mut c_void) {
     /// The least that MPI allows as the highest tag.
     const TAGS: c_int = 32767;
     thread_local!(static TAG: Cell<c_int> = const { Cell::new(TAGS) });
-    let Some(Layer { abi, .. }) = Layer::get() else { return };
+    let Some(Layer { abi, world_rank, .. }) = Layer::get() else { return };
+    // MPICH makes no progress for a probe of `MPI_COMM_SELF`.
     // SAFETY: the thread is inside an MPI call, and a probe takes nothing from the program.
-    let found = pmpi::output(|found| unsafe { pmpi::Iprobe(0, TAG.get(), abi.comm_self, found, abi.status_ignore) });
+    let found =
+        pmpi::output(|found| unsafe { pmpi::Iprobe(*world_rank, TAG.get(), abi.comm_world, found, abi.status_ignore) });
     // A probe that finds a message makes no progress.
     if found != Some(0) {
         TAG.set((TAG.get() + 1) % TAGS);

@@ -81,6 +81,11 @@ impl Spread {
     }
 
     #[inline(always)]
+    fn is_unseen(&self) -> bool {
+        self.runs().is_empty()
+    }
+
+    #[inline(always)]
     fn runs(&self) -> &[Run] {
         match self {
             Self::Equal(_, all) => slice::from_ref(all),
@@ -113,16 +118,6 @@ impl Spread {
 fn equal_block(call: &Call<'_>, (buffer, count, datatype): Typed) -> Outcome<Run> {
     let run = Run::new(call, buffer, count, datatype)?;
     Stop::unless(run.len <= MOST_PACKED).map(|()| run)
-}
-
-/// This rank's own block, which is `None` if it lies in place in the whole.
-#[inline(always)]
-fn own_block(call: &Call<'_>, (buffer, count, datatype): Typed, whole: &Spread) -> Outcome<Option<Run>> {
-    if call.is_in_place(buffer) {
-        return Ok(None);
-    }
-    let own = Run::new(call, buffer, count, datatype)?;
-    Stop::unless(own.len == whole.len_of(call.rank())).map(|()| Some(own))
 }
 
 #[inline(always)]
@@ -159,6 +154,16 @@ enum Flow {
     Allgather,
 }
 
+/// How much the root of an `MPI_Scatterv` sends this rank. Programs often give their buffer's size as the receive count.
+fn scattered_len(call: &Call<'_>, root: usize, whole: &Spread) -> Outcome<usize> {
+    let (lens, mut own) = (whole.runs().iter().map(|run| run.len).collect::<Vec<_>>(), 0usize);
+    // SAFETY: the root has a length for each rank, and no other rank's are read.
+    call.carrier()?.run(|api, group| unsafe {
+        api.hawser_scatter(group, root, lens.as_ptr().cast(), (&raw mut own).cast(), size_of_val(&own), HAWSER_BLOCKING)
+    })?;
+    Ok(own)
+}
+
 impl Flow {
     /// `whole` is asked only where its arguments matter.
     #[inline(always)]
@@ -169,13 +174,24 @@ impl Flow {
         is_varied: bool,
         whole: impl FnOnce() -> Outcome<Spread>,
     ) -> Outcome {
-        let (own, whole) = match self {
+        let (mut own, whole) = match self {
             Self::Gather { root } | Self::Scatter { root } if root != call.rank() => {
                 let own = Run::new(call, own.0, own.1, own.2)?;
                 (Some(own), if is_varied { Spread::Varied(Vec::new()) } else { Spread::unseen(&own)? })
             }
-            _ => whole().and_then(|whole| Ok((own_block(call, own, &whole)?, whole)))?,
+            // In place, its own block lies in the whole.
+            _ => ((!call.is_in_place(own.0)).then(|| Run::new(call, own.0, own.1, own.2)).transpose()?, whole()?),
         };
+        if let (Self::Scatter { root }, true) = (self, is_varied) {
+            let len = scattered_len(call, root, &whole)?;
+            own = own.map(|own| own.first(len)).transpose()?;
+        } else if let Some(own) = own.filter(|own| !whole.is_unseen() && own.len != whole.len_of(call.rank())) {
+            // All ranks see the same in an allgather of equal blocks.
+            Stop::unless(is_varied || !matches!(self, Self::Allgather))?;
+            let lens = [own.len, whole.len_of(call.rank())];
+            let [sent, expected] = if matches!(self, Self::Scatter { .. }) { [lens[1], lens[0]] } else { lens };
+            return call.refuse_lengths(sent, expected);
+        }
         let (len, gathers) =
             (own.map_or_else(|| whole.len_of(call.rank()), |own| own.len), !matches!(self, Self::Scatter { .. }));
         call.bytes.set(if gathers { len } else { whole.len() });
@@ -314,7 +330,11 @@ unsafe fn exchange(
     let apart = if call.is_in_place(input) { None } else { Some(sent()?) };
     let sent = apart.as_ref().unwrap_or(&received);
     let len = sent.len_of(call.rank());
-    Stop::unless(len == received.len_of(call.rank()))?;
+    if len != received.len_of(call.rank()) {
+        // All ranks see the same of equal blocks.
+        Stop::unless(matches!(received, Spread::Varied(_)))?;
+        return call.refuse_lengths(len, received.len_of(call.rank()));
+    }
     call.bytes.set(sent.len());
     let carrier = call.carrier()?;
     // SAFETY: by MPI's rules.

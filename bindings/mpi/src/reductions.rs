@@ -9,15 +9,18 @@ use std::ffi::{c_int, c_void};
 use crate::abi::Handle;
 use crate::call::{Call, Outcome, Stop};
 use crate::entry::Array;
-use crate::hawser::{HAWSER_BLOCKING, hawser_block, hawser_operator};
+use crate::hawser::{Api, HAWSER_BLOCKING, hawser_block, hawser_group, hawser_operator, hawser_result};
 
 /// The arguments that all reductions have.
 struct Operands {
     input: *mut c_void,
     output: *mut c_void,
     op: hawser_operator,
-    /// The bytes of one element, padding included.
+    /// The elements of the input.
+    count: usize,
+    /// The bytes of one element, with and without its padding.
     stride: usize,
+    size: usize,
 }
 
 impl Operands {
@@ -39,7 +42,46 @@ impl Operands {
         let is_sound = |buffer: *mut c_void| !call.is_in_place(buffer) && (!buffer.is_null() || count == 0);
         let stride = datatype.extent as usize;
         Stop::unless(is_sound(input) && (!has_output || is_sound(output)) && count.checked_mul(stride).is_some())?;
-        Ok(Self { input, output, op, stride })
+        Ok(Self { input, output, op, count, stride, size: datatype.size })
+    }
+
+    fn len(&self) -> usize {
+        self.count * self.stride
+    }
+
+    /// Gives `collective` an input and an output, of which `taken` elements are this rank's result.
+    #[inline(always)]
+    unsafe fn run(
+        &self,
+        call: &Call<'_>,
+        taken: usize,
+        collective: impl FnOnce(&Api, *mut hawser_group, *mut c_void, *mut c_void) -> hawser_result,
+    ) -> Outcome {
+        let carrier = call.carrier()?;
+        if self.size == self.stride {
+            return carrier.run(|api, group| collective(api, group, self.input, self.output));
+        }
+        // A program may keep data of its own in a pair's padding, or end its buffer before that.
+        let mut padded = vec![0u8; self.len()];
+        let copy = padded.as_mut_ptr().cast();
+        // SAFETY: by MPI's rules the buffers hold so many pairs, and so does the copy.
+        unsafe {
+            self.copy_pairs(self.input, copy, self.count);
+            carrier.run(|api, group| collective(api, group, copy, copy))?;
+            self.copy_pairs(copy, self.output, taken);
+        }
+        Ok(())
+    }
+
+    /// Copies the value and the `int` of each of C's pairs.
+    unsafe fn copy_pairs(&self, from: *const c_void, to: *mut c_void, count: usize) {
+        let value = self.size - size_of::<c_int>();
+        let fields = [(0, value), (value.next_multiple_of(align_of::<c_int>()), size_of::<c_int>())];
+        for (offset, len) in (0..count).flat_map(|pair| fields.map(|(offset, len)| (pair * self.stride + offset, len)))
+        {
+            // SAFETY: the caller vouches for both.
+            unsafe { to.byte_add(offset).copy_from_nonoverlapping(from.byte_add(offset), len) };
+        }
     }
 }
 
@@ -55,12 +97,13 @@ pub unsafe fn reduce(
 ) -> Outcome {
     let (count, root) = (count.into(), call.root(root)?);
     let output = if call.rank() == root { output } else { std::ptr::null_mut() };
-    let Operands { input, output, op, stride } =
-        Operands::new(call, (input, output), (count, datatype), op, call.rank() == root)?;
+    let operands = Operands::new(call, (input, output), (count, datatype), op, call.rank() == root)?;
     // SAFETY: by MPI's rules.
-    call.carrier()?.run(|api, group| unsafe {
-        api.hawser_reduce(group, root, input, output, count as usize * stride, &op, HAWSER_BLOCKING)
-    })
+    unsafe {
+        operands.run(call, if call.rank() == root { operands.count } else { 0 }, |api, group, input, output| {
+            api.hawser_reduce(group, root, input, output, operands.len(), &operands.op, HAWSER_BLOCKING)
+        })
+    }
 }
 
 /// Defines the reductions whose output is as long as their input.
@@ -76,12 +119,13 @@ macro_rules! elementwise {
             op: Handle,
         ) -> Outcome {
             let (count, has_output) = (count.into(), ($first..).contains(&call.rank()));
-            let Operands { input, output, op, stride } =
-                Operands::new(call, (input, output), (count, datatype), op, has_output)?;
+            let operands = Operands::new(call, (input, output), (count, datatype), op, has_output)?;
             // SAFETY: by MPI's rules.
-            call.carrier()?.run(|api, group| unsafe {
-                api.$function(group, input, output, count as usize * stride, &op, HAWSER_BLOCKING)
-            })
+            unsafe {
+                operands.run(call, if has_output { operands.count } else { 0 }, |api, group, input, output| {
+                    api.$function(group, input, output, operands.len(), &operands.op, HAWSER_BLOCKING)
+                })
+            }
         }
     )* };
 }
@@ -102,11 +146,14 @@ pub unsafe fn reduce_scatter_block(
 ) -> Outcome {
     let count = count.into();
     let total = count.saturating_mul(call.size() as i64);
-    let Operands { input, output, op, stride } = Operands::new(call, (input, output), (total, datatype), op, true)?;
+    let operands = Operands::new(call, (input, output), (total, datatype), op, true)?;
+    let len = count as usize * operands.stride;
     // SAFETY: by MPI's rules.
-    call.carrier()?.run(|api, group| unsafe {
-        api.hawser_reduce_scatter(group, input, output, count as usize * stride, &op, HAWSER_BLOCKING)
-    })
+    unsafe {
+        operands.run(call, count as usize, |api, group, input, output| {
+            api.hawser_reduce_scatter(group, input, output, len, &operands.op, HAWSER_BLOCKING)
+        })
+    }
 }
 
 pub unsafe fn reduce_scatter(
@@ -121,17 +168,19 @@ pub unsafe fn reduce_scatter(
     let counts: Vec<_> = unsafe { counts.items(call.size()) }?.collect();
     Stop::unless(counts.iter().all(|&count| count >= 0))?;
     let total = counts.iter().fold(0i64, |sum, &count| sum.saturating_add(count));
-    let Operands { input, output, op, stride } =
-        Operands::new(call, (input, output), (total, datatype), op, counts[call.rank()] > 0)?;
+    let taken = counts[call.rank()] as usize;
+    let operands = Operands::new(call, (input, output), (total, datatype), op, taken > 0)?;
     let mut end = 0;
     let block = |count: i64| {
-        let (offset, length) = (end as isize, count as usize * stride);
+        let (offset, length) = (end as isize, count as usize * operands.stride);
         end += length;
         hawser_block { offset, length }
     };
     let blocks: Vec<_> = counts.into_iter().map(block).collect();
     // SAFETY: by MPI's rules.
-    call.carrier()?.run(|api, group| unsafe {
-        api.hawser_reduce_scatterv(group, input, blocks.as_ptr(), output, &op, HAWSER_BLOCKING)
-    })
+    unsafe {
+        operands.run(call, taken, |api, group, input, output| {
+            api.hawser_reduce_scatterv(group, input, blocks.as_ptr(), output, &operands.op, HAWSER_BLOCKING)
+        })
+    }
 }

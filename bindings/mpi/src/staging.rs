@@ -43,6 +43,16 @@ impl Run {
         Ok(Self { start, count, datatype, len })
     }
 
+    /// The elements that a message of `len` bytes fills.
+    pub fn first(self, len: usize) -> Outcome<Self> {
+        if len > self.len || !(self.datatype.is_dense || len.is_multiple_of(self.datatype.size)) {
+            return Err(Stop::failed(format!(
+                "the root sends {len} bytes, which do not fit this rank's count and datatype"
+            )));
+        }
+        Ok(Self { count: len.checked_div(self.datatype.size).unwrap_or(0), len, ..self })
+    }
+
     /// This run and those that follow it, `times` in all.
     #[inline(always)]
     pub fn times(self, times: usize) -> Outcome<Self> {

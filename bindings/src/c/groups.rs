@@ -128,6 +128,18 @@ pub unsafe extern "C" fn hawser_group_close(group: *mut hawser_group) -> hawser_
     })
 }
 
+/// Fails the group at every member, for one that cannot make the next call. The others get `HAWSER_MEMBER_LOST`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hawser_group_abandon(group: *mut hawser_group) -> hawser_result {
+    boundary(|| {
+        // SAFETY: by the rules, and an endpoint outlives its groups.
+        let (group, endpoint) =
+            unsafe { exclusive(group).and_then(|group| Ok((&group.group, enter(group.endpoint)?))) }?;
+        endpoint.domain.with(|access| access.abandon_group(group));
+        Ok(())
+    })
+}
+
 /// Limits how long each later collective of this member may wait. At first there is no limit.
 ///
 /// One that runs out fails with `HAWSER_TIMED_OUT`, and at the other members with `HAWSER_MEMBER_TIMED_OUT`.

@@ -79,6 +79,7 @@ pub unsafe extern "C" fn hawser_region_open(
         let (endpoint, key) = unsafe { (enter(endpoint)?, output(key)?) };
         require(flags & !ALL_FLAGS == 0, "a flag is none of HAWSER_REGION_*")?;
         require(!start.is_null() || matches!(length, 0 | usize::MAX), "the region is null, but its length is not 0")?;
+        require(start.is_null() || isize::try_from(length).is_ok(), "the region's length is negative")?;
         let has = |flag| flags & flag != 0;
         let mut options = RegionOptions::new(Rights { read: has(HAWSER_REGION_READ), write: has(HAWSER_REGION_WRITE) });
         options.key = has(HAWSER_REGION_KEY).then_some(wanted_key);

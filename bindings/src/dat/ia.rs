@@ -167,7 +167,10 @@ pub extern "C" fn close(raw: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETUR
         let is_consumers = |(handle, kind): (&Handle, &DAT_HANDLE_TYPE)| {
             !matches!(*kind, DAT_HANDLE_TYPE_IA | DAT_HANDLE_TYPE_CR) && handle.raw() != handle::raw(&opened.async_evd)
         };
-        let is_in_use = flags == DAT_CLOSE_GRACEFUL_FLAG && lock(&opened.ia.members).iter().any(is_consumers);
+        let owns_evd = opened.async_evd.as_ref().is_some_and(|evd| Arc::ptr_eq(&evd.ia, &opened.ia));
+        let lends_evd = owns_evd && Arc::strong_count(&opened.ia.core) > 1;
+        let is_in_use =
+            flags == DAT_CLOSE_GRACEFUL_FLAG && (lends_evd || lock(&opened.ia.members).iter().any(is_consumers));
         require(!is_in_use, Failure(DAT_INVALID_STATE, DAT_INVALID_STATE_IA_IN_USE))?;
         if Arc::strong_count(&opened.ia.core) == 1 {
             opened.ia.core.close();

@@ -155,6 +155,10 @@ unsafe extern "C" fn msg(
             return -(FI_EINVAL as isize);
         };
         let count = if matches!(msg.coll, FI_SCATTER | FI_REDUCE_SCATTER) { output.count } else { input.count };
+        // A side that this member does not use may be empty.
+        if [input, output].iter().any(|side| !side.addr.is_null() && side.count < count) && msg.coll != FI_BROADCAST {
+            return -(FI_EINVAL as isize);
+        }
         let output = if msg.coll == FI_BROADCAST { input.addr } else { output.addr };
         let call =
             Call { op: msg.op, root: msg.root_addr, ..Call::new(msg.coll, input.addr, output, count, msg.datatype) };

@@ -21,10 +21,10 @@ pub const IOV_LIMIT: usize = 64;
 /// The most bytes of text in an error entry, with the terminator.
 pub const MAX_ERROR_TEXT: usize = 512;
 
-/// A write may overtake a read, unless both are atomics. Order between messages and the rest needs `FI_FENCE`.
+/// Anything may overtake a long read, but not an atomic. Order between messages and the rest needs `FI_FENCE`.
 const ORDER: u64 = FI_ORDER_SAS
-    | (FI_ORDER_RAR | FI_ORDER_RAW | FI_ORDER_WAW)
-    | (FI_ORDER_RMA_RAR | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAW)
+    | (FI_ORDER_RAW | FI_ORDER_WAW)
+    | (FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAW)
     | (FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW);
 
 const MAX_LEN: usize = isize::MAX as usize;

@@ -17,16 +17,20 @@ struct Idleness {
     polls: Cell<u32>,
     limit: Cell<u32>,
     switches: Cell<u32>,
+    has_worked: Cell<bool>,
 }
 
 thread_local! {
-    static IDLENESS: Idleness = const { Idleness { polls: Cell::new(0), limit: Cell::new(FEWEST), switches: Cell::new(0) } };
+    static IDLENESS: Idleness = const {
+        Idleness { polls: Cell::new(0), limit: Cell::new(FEWEST), switches: Cell::new(0), has_worked: Cell::new(false) }
+    };
 }
 
 /// Counts some polls that found nothing. `worked` if their engine has done anything since the last count.
 #[inline(always)]
 pub(super) fn is_time_to_yield(worked: bool) -> bool {
     IDLENESS.with(|idleness| {
+        idleness.has_worked.set(idleness.has_worked.get() | worked);
         idleness.polls.set(if worked { 0 } else { idleness.polls.get() + 1 });
         idleness.polls.get() >= idleness.limit.get()
     })
@@ -41,9 +45,16 @@ pub fn relax(first: bool) {
     }
 }
 
+/// Runs `poll`, and says whether any engine that it polled in vain has lately served a peer.
+pub fn serves_peers(poll: impl FnOnce()) -> bool {
+    IDLENESS.with(|idleness| idleness.has_worked.set(false));
+    poll();
+    IDLENESS.with(|idleness| idleness.has_worked.get())
+}
+
 pub(super) fn yield_core() {
     std::thread::yield_now();
-    IDLENESS.with(|Idleness { polls, limit, switches }| {
+    IDLENESS.with(|Idleness { polls, limit, switches, .. }| {
         let count = Usage::now().preemptions;
         let crowded = switches.replace(count) != count;
         limit.set((if crowded { limit.get() / 4 } else { limit.get() * 2 } | 1).clamp(FEWEST, MOST));

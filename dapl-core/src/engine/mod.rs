@@ -24,7 +24,7 @@ pub use bell::Bell;
 use crossbeam_utils::sync::Parker;
 pub use handler::{Event, Handler};
 use helper::Signals;
-pub use idle::relax;
+pub use idle::{relax, serves_peers};
 pub use state::State;
 
 pub use crate::adapter::{Adapter, CrId, EpId, Grant, MAX_UNPROVEN, PspId, Sent, Target};

@@ -2,8 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use dapl_core::engine::serves_peers;
+
 /// How long a wait polls. Waking a sleeper costs a tenth of this.
 const POLLING: Duration = Duration::from_micros(500);
+/// How long it polls after `idle` has served a peer, whose next request would otherwise wait for a sleep to end.
+const SERVING: Duration = Duration::from_millis(5);
 /// A sleep is an eighth of the wait so far, within these bounds. A caller with an `idle` function gets the shorter.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_millis(50);
@@ -13,6 +17,7 @@ pub(crate) struct Patience<'a> {
     timeout: Option<Duration>,
     idle: Option<&'a mut dyn FnMut()>,
     first_wait: Option<Instant>,
+    last_served: Option<Instant>,
     /// Whether the timeout has run out, which is reported once.
     pub expired: bool,
 }
@@ -27,21 +32,22 @@ pub(crate) enum Next {
 impl<'a> Patience<'a> {
     #[inline(always)]
     pub fn new(timeout: Option<Duration>, idle: Option<&'a mut dyn FnMut()>) -> Self {
-        Self { timeout, idle, first_wait: None, expired: false }
+        Self { timeout, idle, first_wait: None, last_served: None, expired: false }
     }
 
     /// Follows a sleep, or some microseconds of polling. `since` starts each wait as `None`.
     pub fn next(&mut self, since: &mut Option<Instant>) -> Next {
-        if let Some(idle) = &mut self.idle {
-            idle();
-        }
+        let has_served = self.idle.as_mut().is_some_and(serves_peers);
         let now = Instant::now();
+        if has_served {
+            self.last_served = Some(now);
+        }
         let (waited, in_all) = (now - *since.get_or_insert(now), now - *self.first_wait.get_or_insert(now));
         if self.timeout.take_if(|timeout| *timeout <= in_all).is_some() {
             self.expired = true;
             return Next::GiveUp;
         }
-        if waited < POLLING {
+        if waited < POLLING || self.last_served.is_some_and(|time| now - time < SERVING) {
             return Next::Poll;
         }
         let longest = if self.idle.is_some() { SHORTEST_SLEEP } else { LONGEST_SLEEP };

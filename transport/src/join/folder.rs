@@ -39,8 +39,11 @@ fn call(folder: &Folder<'_>, meeting: &Meeting) -> Result<Vec<Address>> {
 
     let mut roll = Roll::new(meeting);
     let addresses = loop {
-        for rank in cards()? {
-            if !roll.has(rank)
+        // When all are there they are read again, since a rank that restarts replaces its own.
+        let cards = cards()?;
+        let is_full = cards.len() + 1 >= meeting.seat.size;
+        for rank in cards {
+            if (is_full || !roll.has(rank))
                 && let Some(card) = folder.read(&format!("{token}.{rank}"), CARD_LEN)?
             {
                 roll.enter(&card)?;

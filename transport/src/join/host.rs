@@ -5,6 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::process::{Resource, getrlimit};
+
 use super::roll::{CARD_LEN, Roll};
 use super::{Meeting, Result};
 use crate::{Address, Completion, Endpoint, Error, LinkKind, Peer, Selector, Settings};
@@ -23,6 +25,11 @@ pub(super) fn meet(host: &str, port: u16, settings: &Settings, meeting: &Meeting
     plain.host_timeout = settings.host_timeout;
 
     if meeting.seat.rank == 0 {
+        if let Some(limit) = getrlimit(Resource::Nofile).maximum.filter(|limit| *limit <= meeting.seat.size as u64) {
+            return Err(format!(
+                "it needs a descriptor for each rank, and `ulimit -Hn` is {limit}: raise that, or use a folder"
+            ));
+        }
         // A host often knows its own name as a loopback address, and a service's address is on no interface.
         let named = if host == "localhost" { Some(Ipv4Addr::LOCALHOST.into()) } else { host.parse().ok() };
         let ip = named.filter(IpAddr::is_loopback).unwrap_or(Ipv4Addr::UNSPECIFIED.into());

@@ -69,7 +69,8 @@ impl<S: Sink> Protocol<S> {
         let mut failures = Vec::new();
         ring.retain(|&(identity, index)| match self.peers[index as usize].check_reachable() {
             Err(Error::Peer(failure)) => {
-                failures.push(failure);
+                // One that has closed was quicker to finish.
+                failures.extend((failure.kind != FailureKind::Closed).then_some(failure));
                 false
             }
             _ => identity != me,

@@ -203,7 +203,9 @@ impl<C> PeerState<C> {
     pub fn check_reachable(&self) -> Result<(), Error> {
         match (&self.tie, &self.last_failure) {
             (Tie::Failed(failure), _) => Err(Error::Peer(Arc::clone(failure))),
-            (Tie::Idle, _) if self.name.address.is_none() && self.has_rested => {
+            (Tie::Idle | Tie::Pausing(_) | Tie::Resting(_), _)
+                if self.name.address.is_none() && (self.has_rested || self.tie.ep().is_some()) =>
+            {
                 let cause = "descriptors ran short, and its address is not inserted here, so it cannot be dialled";
                 Err(Error::Peer(self.failure(FailureKind::Broken, cause)))
             }

@@ -86,8 +86,9 @@ impl<S: Sink> Protocol<S> {
     /// Whether to dial again, though nobody listens at the peer's address.
     pub(super) fn awaits_listener(&mut self, now: Duration, index: u32) -> bool {
         let peer = &mut self.peers[index as usize];
+        let has_other_work = peer.has_one_sided_work() || peer.pieces.as_ref().is_some_and(|pieces| !pieces.is_quiet());
         peer.name.lodging.as_mut().is_some_and(|lodging| {
-            let is_wanted = peer.backlog.len() > lodging.leftovers || !self.meshes.is_empty();
+            let is_wanted = peer.backlog.len() > lodging.leftovers || has_other_work || !self.meshes.is_empty();
             is_wanted && now < *lodging.patient_until.get_or_insert(now + PATIENCE)
         })
     }

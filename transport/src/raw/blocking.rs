@@ -146,8 +146,8 @@ impl<S: Sink> Vigil for Caller<'_, '_, S> {
         self.give_up(self.roster.timed_out(), Some(Roster::TIMED_OUT));
     }
 
-    fn blame_for_mismatch(&mut self, member: usize) {
+    fn blame_for_mismatch(&mut self, member: usize, cause: &str) {
         let verdict = Verdict::new(self.mates[member] as usize, MemberFailureKind::Mismatch);
-        self.give_up(verdict, Some("its collective, root or length is not this member's"));
+        self.give_up(verdict, Some(cause));
     }
 }

@@ -54,6 +54,7 @@ impl<S: Sink> Domain<S> {
     }
 
     /// Whether this thread has the lock or is taking it. An exit handler must ask, since a signal's may call `exit`.
+    #[doc(hidden)]
     pub fn is_locked_here(&self) -> bool {
         self.engine.is_locked_here()
     }

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use super::{Access, Collective, EndpointId, Sink};
 use crate::collective::algorithms;
-use crate::collective::roster::{Hosts, Roster};
+use crate::collective::roster::{Hosts, Roster, Verdict};
 use crate::collective::schedule::{Schedule, Scratch};
 use crate::collective::shared::Board;
 use crate::collective::stages::each_stage;
-use crate::{Error, Peer};
+use crate::{Error, MemberFailureKind, Peer};
 
 /// Endpoints that make collective calls together: the same calls, in the same order, and each blocking at all or at none.
 ///
@@ -79,6 +79,14 @@ impl<S: Sink> Access<'_, S> {
     pub fn group(&mut self, endpoint: EndpointId, members: &[Peer], id: u64) -> Result<Group, Error> {
         let (roster, hosts) = self.post(|protocol, adapter| protocol.make_group(adapter, endpoint, members, id))?;
         Ok(Group { roster, hosts, calls: 0, sharing: Sharing::Untried })
+    }
+
+    /// Fails a group at every member, for one that cannot make the next call. To the others it is lost.
+    pub fn abandon_group(&mut self, group: &Group) {
+        let verdict = Verdict::new(group.rank(), MemberFailureKind::Lost);
+        self.post(|protocol, adapter| {
+            protocol.give_group_up(adapter, &group.roster, verdict, Some("it abandoned the group"))
+        });
     }
 
     /// Starts a collective, which completes through [`Sink::sent`]. Any number may be under way on a group.

@@ -15,21 +15,28 @@ impl Session<'_> {
         })
     }
 
-    /// The greatest of the members' values.
-    pub(super) fn maximum(&mut self, mine: usize) -> Result<usize, Stopped> {
-        let word = |this: &Self, round, member| this.board.post(round, member, size_of::<usize>()).cast::<usize>();
-        let mut greatest = mine;
+    /// The longest block of any member, once all are known to expect the lengths that they are sent. Each member's
+    /// `balance` is a sum over the blocks that it sends, less the same over those that it expects.
+    pub(super) fn settle_lengths(&mut self, mine: usize, balance: u64) -> Result<usize, Stopped> {
+        type Entry = (usize, u64);
+        let entry = |this: &Self, round, member| this.board.post(round, member, size_of::<Entry>()).cast::<Entry>();
+        let (mut longest, mut total) = (mine, balance);
         self.pipeline::<1>(Cut { piece: 0, rounds: 1 }, |this, _, Turn { round, .. }| {
             this.claim(round)?;
             // SAFETY: a cell is aligned, and this one is claimed.
-            unsafe { word(this, round, this.me()).write(mine) };
+            unsafe { entry(this, round, this.me()).write((mine, balance)) };
             this.publish(round);
             this.await_posts(round)?;
             // SAFETY: the cells are published.
-            greatest = this.others().map(|member| unsafe { word(this, round, member).read() }).fold(mine, usize::max);
+            for (len, balance) in this.others().map(|member| unsafe { entry(this, round, member).read() }) {
+                (longest, total) = (longest.max(len), total.wrapping_add(balance));
+            }
             Ok(())
         })?;
-        Ok(greatest)
+        if total != 0 {
+            self.mismatch(self.me(), "it or another member expects a block of another length than it is sent")?;
+        }
+        Ok(longest)
     }
 
     #[inline(never)]

@@ -164,7 +164,10 @@ impl<'a> Session<'a> {
     #[inline(always)]
     pub(super) fn await_post(&mut self, round: u64, member: usize) -> Result<(), Stopped> {
         let stamp = self.await_word(member, |board| board.stamp(round, member), round << SIGNATURE_BITS)?;
-        if stamp == round << SIGNATURE_BITS | self.signature { Ok(()) } else { self.mismatch(member) }
+        if stamp == round << SIGNATURE_BITS | self.signature {
+            return Ok(());
+        }
+        self.mismatch(member, "its collective, root or length is not this member's")
     }
 
     #[inline(always)]
@@ -173,8 +176,8 @@ impl<'a> Session<'a> {
     }
 
     #[cold]
-    fn mismatch(&mut self, member: usize) -> Result<(), Stopped> {
-        self.vigil.blame_for_mismatch(member);
+    pub(super) fn mismatch(&mut self, member: usize, cause: &str) -> Result<(), Stopped> {
+        self.vigil.blame_for_mismatch(member, cause);
         check_verdict(self.board, self.vigil).and(Err(Stopped))
     }
 

@@ -33,7 +33,7 @@ pub(crate) trait Vigil {
 
     fn time_out(&mut self);
 
-    fn blame_for_mismatch(&mut self, member: usize);
+    fn blame_for_mismatch(&mut self, member: usize, cause: &str);
 }
 
 /// Waits until a word that `member` writes has reached `least`, and returns it.

@@ -1,6 +1,8 @@
 //! Carrying out peers' one-sided requests.
 
 use std::mem;
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::fence;
 
 use dapl_core::DtoError;
 use dapl_core::engine::{Adapter, Buffer, Loan, Sent, WHOLE_BODY};
@@ -43,6 +45,8 @@ impl<S: Sink> Protocol<S> {
         request: Request,
         body: &mut Loan<'_>,
     ) -> Result<(), DtoError> {
+        // A target that spins on what one request writes must see what the requests before it wrote.
+        fence(Release);
         match request {
             Request::Put { offered, data } => {
                 let data = data.map(|low| low | mem::take(&mut self.peers[index as usize].traffic().high_data));
