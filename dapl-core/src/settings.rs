@@ -1,13 +1,14 @@
 //! The `HAWSER_*` variables, parsed in one place.
 
 mod dapl;
+mod log;
 mod meeting;
 
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fmt, io};
+use std::{env, fmt};
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -499,8 +500,7 @@ impl Settings {
     /// Sends the log to standard error and warns of unknown `HAWSER_*` variables, unless a `tracing` subscriber is
     /// installed already.
     pub fn install_logger(&self) {
-        let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
-        if tracing_subscriber::registry().with(lines).with(self.log.0.clone()).try_init().is_ok() {
+        if tracing_subscriber::registry().with(log::Lines).with(self.log.0.clone()).try_init().is_ok() {
             for (name, _) in env::vars_os() {
                 let name = name.to_string_lossy();
                 if let Some(meant) = misspelt(&name) {

@@ -132,6 +132,12 @@ fn a_signal_handler_can_exit_from_inside_a_call() {
 }
 
 #[test]
+fn an_exit_handler_can_log() {
+    let printed = run("warning_at_exit", "shm");
+    assert_eq!(printed.lines().map(|line| line.contains("skips address")).collect::<Vec<_>>(), [true; 2], "{printed}");
+}
+
+#[test]
 fn atomics_can_be_queried() {
     assert_eq!(run("atomic_queries", "shm,tcp"), "");
 }

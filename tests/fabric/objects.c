@@ -26,6 +26,7 @@ void test_getinfo(void)
     CHECK(info->src_addr && info->src_addrlen == NAME_LEN && !info->dest_addr);
     CHECK(info->mode == 0 && info->domain_attr->mr_mode == 0 && info->ep_attr->type == FI_EP_RDM);
     EQUAL(info->domain_attr->threading, FI_THREAD_SAFE);
+    EQUAL(info->domain_attr->av_type, FI_AV_UNSPEC); /* told of a table, programs assume that they know its indices */
     EQUAL(info->domain_attr->data_progress, FI_PROGRESS_AUTO);
 
     CHECK(info->ep_attr->max_order_raw_size && info->ep_attr->max_order_war_size && info->ep_attr->max_order_waw_size);

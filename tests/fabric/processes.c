@@ -88,6 +88,21 @@ void test_forked_child_is_harmless(void)
     EQUAL(in, 'p');
 }
 
+static void insert_junk(void)
+{
+    fi_addr_t none;
+    EQUAL(fi_av_insert(a.av, (char[NAME_LEN]){0}, 1, &none, 0, NULL), 0);
+}
+
+/* Exit handlers run after the thread's own storage has been destroyed. */
+void test_warning_at_exit(void)
+{
+    a = open_node((struct options){0});
+    insert_junk();
+    atexit(insert_junk);
+    exit(0);
+}
+
 /* The child exits at once, with no connection open yet and nothing closed. */
 void test_exit_drains(void)
 {

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use crate::abi::Handle;
 use crate::call::{Outcome, Stop, carry};
-use crate::layer::{Layer, say};
+use crate::layer::{Layer, poll_mpi, say};
 use crate::narrow::{self, Narrow};
 use crate::pmpi::{ABSENT, Next, c_name};
 use crate::symbols::Symbol;
@@ -140,9 +140,23 @@ macro_rules! collectives {
 
 type Buffer = *mut c_void;
 
+/// One poll may take just one message.
+const POLLS_TO_CATCH_UP: usize = 4;
+
 export!("Finalize", (), |mpi| Layer::finalize(mpi), absent("MPI_Finalize"));
 export!("Comm_free", (comm: *mut Handle), |mpi| Layer::free(comm, mpi), absent("MPI_Comm_free"));
 export!("Comm_disconnect", (comm: *mut Handle), |mpi| Layer::free(comm, mpi), absent("MPI_Comm_disconnect"));
+
+// Programs take a barrier to have delivered what was sent before it, and MPICH answers this call before it polls.
+export!(
+    "Win_test",
+    (window: Handle, flag: *mut c_int),
+    |mpi| {
+        (0..POLLS_TO_CATCH_UP).for_each(|_| poll_mpi(std::ptr::null_mut()));
+        mpi()
+    },
+    absent("MPI_Win_test")
+);
 
 export!(
     "Barrier",

@@ -211,7 +211,7 @@ fn domain(hints: &fi_domain_attr, asked_version: u32) -> Result<fi_domain_attr> 
         threading: or(hints.threading, FI_THREAD_SAFE),
         control_progress: or(hints.control_progress, FI_PROGRESS_AUTO),
         resource_mgmt: FI_RM_ENABLED,
-        av_type: or(hints.av_type, FI_AV_TABLE),
+        av_type: hints.av_type,
         mr_mode: match hints.mr_mode {
             MR_BASIC | MR_SCALABLE => hints.mr_mode,
             _ if asked_version < version(1, 5) => MR_SCALABLE,
