@@ -35,7 +35,9 @@ demo: setup-demo build
 	@scripts/demo "$$CARGO_TARGET_DIR/demo"
 
 # The MPI tests run the release build, as users do. Loom replaces the atomics, so it needs a build of its own.
-test: setup-test build
+# Each of the first two builds leaves a core idle for long, so they run side by side.
+test: setup-test
+	$(MAKE) build & cargo test --locked --workspace --no-run && wait $$!
 	cargo test --locked --workspace
 	RUSTFLAGS="--cfg loom" cargo test --locked --target-dir "$$CARGO_TARGET_DIR/loom" -p dapl-core --no-default-features --lib loom
 	scripts/test-verbs

@@ -41,7 +41,8 @@ pub struct Regardless;
 
 impl Write for Regardless {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match io::stdout().write(bytes) {
+        // Unlike `write`, this keeps a line whole.
+        match io::stdout().write_all(bytes).map(|()| bytes.len()) {
             Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(bytes.len()),
             outcome => outcome,
         }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let bindings = bindgen::builder()
-        .header("../include/hawser.h")
+        .header("hawser.h")
         .allowlist_item("(hawser|HAWSER)_.*")
         .dynamic_library_name("Api")
         .dynamic_link_require_all(true)

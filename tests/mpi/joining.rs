@@ -121,7 +121,9 @@ fn alone_the_check_tries_each_link() {
 fn the_benchmark_measures_between_hosts() {
     let Some(cluster) = Cluster::two_hosts() else { return };
     let outcome = succeed(cluster.job(2).arg(cluster.tree.hawser()).args(["bench", "--sizes", "8"]));
-    let [hosts, _, headings, row] = lines_of(0, &outcome.stdout)[..] else { panic!("{outcome:?}") };
+    // Open MPI tags each piece of a line.
+    let output = outcome.stdout.replace("[1,0]<stdout>:", "");
+    let [hosts, _, headings, row] = output.lines().collect::<Vec<_>>()[..] else { panic!("{outcome:?}") };
     assert!(
         hosts.ends_with("rank 1 on far2") && headings.starts_with("tcp") && row.trim().starts_with("8 "),
         "{outcome:?}"

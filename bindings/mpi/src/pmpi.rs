@@ -85,6 +85,8 @@ functions! {
     Unpack(input: *const u8, size: c_int, at: *mut c_int, output: *mut u8, count: c_int, datatype: Handle, comm: Handle);
     Type_size_x(datatype: Handle, size: *mut i64);
     Type_get_extent(datatype: Handle, lower: *mut isize, extent: *mut isize);
+    Type_create_hindexed_block(blocks: c_int, count: c_int, at: *const isize, old: Handle, new: *mut Handle);
+    Type_commit(datatype: *mut Handle);
     Type_free(datatype: *mut Handle);
     Type_get_envelope(datatype: Handle, ints: *mut c_int, addresses: *mut c_int, types: *mut c_int, combiner: *mut c_int);
     Type_get_envelope_c(

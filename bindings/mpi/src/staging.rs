@@ -97,7 +97,7 @@ impl<'a> Staged<'a> {
         let staged = Self { runs, start: copy.as_mut_ptr(), copy: Some(copy) };
         if wanted {
             // SAFETY: the caller vouches for the runs, and the copy has room for them.
-            staged.convert(|typed, count, datatype, packed, len| unsafe {
+            staged.convert(call, |typed, count, datatype, packed, len| unsafe {
                 pmpi::Pack(typed, count, datatype, packed, len, &mut 0, call.communicator.handle)
             })?;
         }
@@ -115,14 +115,14 @@ impl<'a> Staged<'a> {
             return Ok(());
         }
         // SAFETY: as the caller promises.
-        self.convert(|typed, count, datatype, packed, len| unsafe {
+        self.convert(call, |typed, count, datatype, packed, len| unsafe {
             pmpi::Unpack(packed, len, &mut 0, typed, count, datatype, call.communicator.handle)
         })
     }
 
     /// Gives `step` the elements, as many at a time as MPI takes, with their place in the copy.
     #[inline(never)]
-    fn convert(&self, step: impl Fn(*mut u8, c_int, Handle, *mut u8, c_int) -> c_int) -> Outcome {
+    fn convert(&self, call: &Call<'_>, step: impl Fn(*mut u8, c_int, Handle, *mut u8, c_int) -> c_int) -> Outcome {
         let mut packed = self.start;
         for &Run { start, count, datatype, .. } in self.runs.iter().filter(|run| run.len > 0) {
             let most = MOST_PACKED / datatype.size;
@@ -132,7 +132,12 @@ impl<'a> Staged<'a> {
             for done in (0..count).step_by(most) {
                 let (typed, count) = (start.wrapping_offset(done as isize * datatype.extent), most.min(count - done));
                 let len = count * datatype.size;
-                Stop::unless_success(step(typed, count as c_int, datatype.handle, packed, len as c_int))?;
+                let step = |typed, count, datatype| step(typed, count, datatype, packed, len as c_int);
+                Stop::unless_success(if typed.is_null() {
+                    from_bottom(call, packed, count as c_int, datatype.handle, step)
+                } else {
+                    step(typed, count as c_int, datatype.handle)
+                })?;
                 packed = packed.wrapping_add(len);
             }
         }
@@ -155,5 +160,26 @@ impl<'a> Staged<'a> {
             hawser_block { offset: offset as isize, length: run.len }
         };
         self.runs.iter().map(block).collect()
+    }
+}
+
+/// MPICH 4.0 refuses to pack at `MPI_BOTTOM`, so `step` is given the same elements as seen from `anchor`.
+#[cold]
+fn from_bottom(
+    call: &Call<'_>,
+    anchor: *mut u8,
+    count: c_int,
+    datatype: Handle,
+    step: impl Fn(*mut u8, c_int, Handle) -> c_int,
+) -> c_int {
+    let (abi, back) = (&call.layer.abi, anchor.addr().cast_signed().wrapping_neg());
+    // SAFETY: the datatype is live, and the new one is used once and freed.
+    unsafe {
+        let shifted = abi.output(|shifted| pmpi::Type_create_hindexed_block(1, count, &back, datatype, shifted));
+        let Some(shifted) = shifted else { return abi.err_other };
+        pmpi::Type_commit(&mut abi.store(shifted));
+        let code = step(anchor, 1, shifted);
+        pmpi::Type_free(&mut abi.store(shifted));
+        code
     }
 }

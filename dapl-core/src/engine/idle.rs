@@ -17,12 +17,12 @@ struct Idleness {
     polls: Cell<u32>,
     limit: Cell<u32>,
     switches: Cell<u32>,
-    has_worked: Cell<bool>,
+    has_served: Cell<bool>,
 }
 
 thread_local! {
     static IDLENESS: Idleness = const {
-        Idleness { polls: Cell::new(0), limit: Cell::new(FEWEST), switches: Cell::new(0), has_worked: Cell::new(false) }
+        Idleness { polls: Cell::new(0), limit: Cell::new(FEWEST), switches: Cell::new(0), has_served: Cell::new(false) }
     };
 }
 
@@ -30,7 +30,6 @@ thread_local! {
 #[inline(always)]
 pub(super) fn is_time_to_yield(worked: bool) -> bool {
     IDLENESS.with(|idleness| {
-        idleness.has_worked.set(idleness.has_worked.get() | worked);
         idleness.polls.set(if worked { 0 } else { idleness.polls.get() + 1 });
         idleness.polls.get() >= idleness.limit.get()
     })
@@ -45,11 +44,16 @@ pub fn relax(first: bool) {
     }
 }
 
+#[cold]
+pub(super) fn note_served() {
+    IDLENESS.with(|idleness| idleness.has_served.set(true));
+}
+
 /// Runs `poll`, and says whether any engine that it polled in vain has lately served a peer.
 pub fn serves_peers(poll: impl FnOnce()) -> bool {
-    IDLENESS.with(|idleness| idleness.has_worked.set(false));
+    IDLENESS.with(|idleness| idleness.has_served.set(false));
     poll();
-    IDLENESS.with(|idleness| idleness.has_worked.get())
+    IDLENESS.with(|idleness| idleness.has_served.get())
 }
 
 pub(super) fn yield_core() {

@@ -125,6 +125,9 @@ impl<H: Handler> Engine<H> {
         }
         state.vain_polls = 0;
         let worked = std::mem::take(&mut state.worked);
+        if worked && std::mem::take(&mut state.served) {
+            idle::note_served();
+        }
         drop(state);
         if idle::is_time_to_yield(worked) {
             self.signals.while_yielding(idle::yield_core);

@@ -26,6 +26,8 @@ pub struct State<H> {
     turns: Turns,
     /// Whether anything has happened since the thread last counted empty polls.
     pub(super) worked: bool,
+    /// The same for the links alone.
+    pub(super) served: bool,
     /// Polls in a row that found nothing, and that the thread has not yet counted.
     pub(super) vain_polls: u8,
 }
@@ -41,6 +43,7 @@ impl<H: Handler> State<H> {
             sleepers: Vec::new(),
             turns: Turns::default(),
             worked: false,
+            served: false,
             vain_polls: 0,
         }
     }
@@ -77,7 +80,7 @@ impl<H: Handler> State<H> {
     fn pass(&mut self, thorough: bool) -> bool {
         let worked = self.adapter.pass(&mut self.handler, thorough);
         if worked {
-            self.worked = true;
+            (self.worked, self.served) = (true, true);
             self.notify();
         }
         worked

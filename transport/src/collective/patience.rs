@@ -25,6 +25,8 @@ pub(crate) struct Patience<'a> {
 /// What a wait does next.
 pub(crate) enum Next {
     Poll,
+    /// Looks just once, since peers wait for `idle`.
+    Glance,
     Sleep(Duration),
     GiveUp,
 }
@@ -47,8 +49,14 @@ impl<'a> Patience<'a> {
             self.expired = true;
             return Next::GiveUp;
         }
-        if waited < POLLING || self.last_served.is_some_and(|time| now - time < SERVING) {
-            return Next::Poll;
+        let is_serving = self.last_served.is_some_and(|time| now - time < SERVING);
+        if waited < POLLING {
+            return if is_serving { Next::Glance } else { Next::Poll };
+        }
+        if is_serving {
+            // A sleep, however short, is when a wait looks for a member's death.
+            *since = Some(now);
+            return Next::Sleep(Duration::ZERO);
         }
         let longest = if self.idle.is_some() { SHORTEST_SLEEP } else { LONGEST_SLEEP };
         let left = self.timeout.map_or(Duration::MAX, |timeout| timeout - in_all);

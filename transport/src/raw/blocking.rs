@@ -102,6 +102,7 @@ impl<S: Sink> Caller<'_, '_, S> {
             let ask = |access: &mut Access<'_, S>| access.0.handler.take_result(run);
             let result = match next {
                 Next::Poll => (0..POLLS).find_map(|_| self.domain.poll(ask)),
+                Next::Glance => self.domain.poll(ask),
                 Next::Sleep(limit) => self.domain.sleep(limit, ask).or_else(|| self.domain.with(ask)),
                 Next::GiveUp => {
                     self.give_up(self.roster.timed_out(), Some(Roster::TIMED_OUT));

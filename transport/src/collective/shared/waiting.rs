@@ -63,6 +63,8 @@ pub(super) fn wait(
         loop {
             match vigil.next(&mut since) {
                 Next::Poll => break,
+                Next::Glance if crowded => thread::yield_now(),
+                Next::Glance => {}
                 Next::Sleep(limit) => sleep(board, vigil, member, limit, &|| look().is_some())?,
                 Next::GiveUp => {
                     vigil.time_out();
