@@ -10,6 +10,7 @@ use crate::harness::{LONG, Role, SHORT, World, log, open, open_with, peer, promp
 test_on!([shm, tcp, verbs, sim]: all_pairs_connect_at_once, counters_count_each_message_once);
 test_on!([shm, tcp]:
     connecting_all_names_who_is_missing_and_why,
+    connecting_all_accepts_a_peer_that_has_been_and_gone,
     a_watched_peers_death_is_noticed_without_traffic,
 );
 test_on!([tcp]: a_slower_link_is_explained_and_a_demanded_one_is_never_replaced);
@@ -46,6 +47,15 @@ fn connecting_all_names_who_is_missing_and_why(link: LinkKind) {
     assert_eq!(endpoint.link(well.peer), Some(link));
     stopped.resume();
     endpoint.connect_all(&[stopped.peer], Duration::MAX).unwrap();
+}
+
+fn connecting_all_accepts_a_peer_that_has_been_and_gone(link: LinkKind) {
+    let (slow, quick) = (open(link), open(link));
+    let to_quick = peer(&slow, &quick);
+    quick.connect_all(&[peer(&quick, &slow)], Duration::MAX).unwrap();
+    quick.close().unwrap();
+    assert_eq!(slow.next_failure(Duration::MAX).unwrap().kind, FailureKind::Closed);
+    slow.connect_all(&[to_quick], Duration::MAX).unwrap();
 }
 
 fn counters_count_each_message_once(link: LinkKind) {

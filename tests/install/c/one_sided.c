@@ -136,6 +136,7 @@ void test_bad_one_sided_arguments(void)
     uint64_t key;
     open_pair();
     REFUSED(hawser_region_open(a.endpoint, NULL, 1, READ_WRITE, 0, NULL, &key), "null");
+    REFUSED(hawser_region_open(a.endpoint, bytes, -8, READ_WRITE, 0, NULL, &key), "negative");
     REFUSED(hawser_region_open(a.endpoint, bytes, 1, 1 << 20, 0, NULL, &key), "flag");
     REFUSED(hawser_region_query(a.endpoint, 1, &(hawser_region_counters){0}), "no open region");
     REFUSED(hawser_put(a.endpoint, b.peer, place, bytes, 1, NULL), "does not belong");
