@@ -1,7 +1,7 @@
 //! `libhawser-mpi.so`: preloaded, it carries MPI's blocking collectives through `hawser.h`.
 //!
-//! A call comes in at an [`entry`], is described in bytes by [`movers`] or [`reductions`], and goes to the group of its
-//! [`communicator`]. At any point before that it may be declined, and goes to MPI untouched. Every rank must decide
+//! A call comes in at an `entry`, is described in bytes by `movers` or `reductions`, and goes to the group of its
+//! `communicator`. At any point before that it may be declined, and goes to MPI untouched. Every rank must decide
 //! alike, so a valid call is declined only for what MPI requires to be equal on all of them.
 //!
 //! # Safety
