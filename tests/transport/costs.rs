@@ -5,9 +5,11 @@ use std::time::Duration;
 use hawser_transport::{Completion, Endpoint, Error, LinkKind};
 
 use crate::harness::remote::Remote;
-use crate::harness::{Footprint, LONG, Role, SHORT, World, allocator, open, peer, scaled, tags};
+use crate::harness::{Footprint, LONG, Role, SHORT, World, allocator, open, peer, tags};
 
-test_on!([shm, tcp, verbs_scm]: a_short_message_allocates_nothing, early_messages_cost_memory_in_proportion_to_their_size);
+// Not on verbs: under emulation a round trip is so slow that its caller sleeps, which allocates.
+test_on!([shm, tcp]: a_short_message_allocates_nothing);
+test_on!([shm, tcp, verbs_scm]: early_messages_cost_memory_in_proportion_to_their_size);
 test_on!([shm, tcp]: an_idle_connection_is_small_even_among_300);
 test_on!([shm]: a_million_early_bytes_are_held_cheaply_and_given_back);
 
@@ -18,7 +20,7 @@ fn a_short_message_allocates_nothing(link: LinkKind) {
     let mut allocations = Vec::with_capacity(10);
     while allocations.len() < allocations.capacity() {
         let before = allocator::calls();
-        for _ in 0..scaled(link, 200) {
+        for _ in 0..200 {
             let receive = endpoint.start_recv(tags::DATA, buffers.0);
             let send = endpoint.start_send(remote.peer, tags::DATA, buffers.1, Completion::Buffered);
             buffers = (receive.wait().1, send.wait().1);

@@ -17,7 +17,10 @@ impl Footprint {
     #[track_caller]
     pub fn await_return(&self) {
         let deadline = Instant::now() + Duration::from_secs(20);
-        while Self::now() != *self {
+        // A spare queue pair, whose queues are mapped, may have been used up meanwhile.
+        let is_back =
+            |now: Self| Self { shared_mappings: now.shared_mappings.max(self.shared_mappings), ..now } == *self;
+        while !is_back(Self::now()) {
             assert!(Instant::now() < deadline, "{:?} is left of {self:?}", Self::now());
             thread::sleep(Duration::from_millis(5));
         }
