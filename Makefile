@@ -37,9 +37,11 @@ demo: setup-demo build
 # The MPI tests run the release build, as users do. Loom replaces the atomics, so it needs a build of its own.
 # Each of the first two builds leaves a core idle for long, so they run side by side.
 test: setup-test
-	$(MAKE) build & cargo test --locked --workspace --no-run && wait $$!
-	cargo test --locked --workspace
-	RUSTFLAGS="--cfg loom" cargo test --locked --target-dir "$$CARGO_TARGET_DIR/loom" -p dapl-core --no-default-features --lib loom
+	$(MAKE) build & cargo test --locked --workspace --tests --no-run && wait $$!
+	cargo test --locked --workspace --tests
+	cargo test --locked --workspace --doc
+	RUSTFLAGS="--cfg loom" CARGO_PROFILE_DEV_OPT_LEVEL=0 \
+		cargo test --locked --target-dir "$$CARGO_TARGET_DIR/loom" -p dapl-core --no-default-features --lib loom
 	scripts/test-verbs
 
 bench: setup-bench build
