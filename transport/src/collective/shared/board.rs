@@ -42,7 +42,9 @@ pub(crate) struct Geometry {
 impl Geometry {
     pub fn new(members: usize, crowded: bool) -> Self {
         let lane = (members.next_power_of_two() << 12).clamp(32 << 10, 128 << 10).max(members * APART);
-        Self { members, crowded, slots: ((1 << 20) / lane).next_power_of_two().max(8), lane }
+        // A line that its reader's own cache still holds costs twice as much to write, so the ring outgrows that cache.
+        let ring = if crowded { 1 << 20 } else { 2 << 20 };
+        Self { members, crowded, slots: (ring / lane).next_power_of_two().max(8), lane }
     }
 
     /// The bytes of the segment.

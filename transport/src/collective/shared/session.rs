@@ -11,8 +11,9 @@ use crate::collective::call::Span;
 
 /// A stamp holds the round, and in so many low bits a hash of the call, by which members that disagree are noticed.
 const SIGNATURE_BITS: u32 = 16;
-/// A long block is cut in so many pieces, so that readers copy one while its writer copies the next.
-const PIECES: usize = 8;
+/// A long block is cut in at least so many pieces, so that readers copy one while its writer copies the next.
+/// Shorter pieces would use less of each lane, and so come round again sooner.
+const PIECES: usize = 2;
 const SHORTEST_PIECE: usize = 4 << 10;
 
 /// One call on a board.
