@@ -20,7 +20,8 @@ const DEADLINE: u32 = 120;
 const SIDE_PORT: &str = ":3DD4";
 const LISTENING: &str = "0A";
 /// Most of the programs end with status 0 whatever has happened, so their lines are searched for these.
-const COMPLAINTS: [&str; 6] = ["error", "err:", "fail", "skipping", "unexpected", " warn "];
+/// The first is what dtest shows if its read has not landed.
+const COMPLAINTS: [&str; 7] = ["blah, blah", "error", "err:", "fail", "skipping", "unexpected", " warn "];
 
 pub struct Host {
     pub tree: Tree,

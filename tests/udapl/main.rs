@@ -39,7 +39,8 @@ on_every_adapter!(dapltest, dtest, dtestcm, dtestsrq, dtestx);
 
 fn dtest(host: &Host) {
     const PASSED: &str = "DAPL Test Complete. PASSED";
-    let whole = [PASSED, "RDMA read data", "Message PingPong"];
+    // Each side reads without waiting for the other to refill its buffer, so the text may be the old one or the new.
+    let whole = [PASSED, "RDMA read buffer contains", "Message PingPong"];
     let modes: [(&str, &[&str]); 5] = [
         ("-B 10 -b 4096", &whole),
         ("-w -B 20 -b 100000", &[PASSED]),
