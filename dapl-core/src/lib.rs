@@ -4,9 +4,6 @@
 //!
 //! Hidden modules serve the other Hawser crates of the same version, and may change in any release.
 
-mod adapter;
-mod address;
-mod buffer;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
 pub mod cache;
@@ -17,30 +14,20 @@ mod cm;
 mod dat;
 #[doc(hidden)]
 pub mod engine;
-mod error;
 #[doc(hidden)]
 pub mod evd;
-mod interfaces;
 mod link;
-mod model;
-mod net;
-mod rdma_device;
-mod secret;
+mod os;
 mod settings;
-mod station;
+#[cfg(feature = "sim")]
+pub mod sim;
+mod types;
 
-pub use adapter::{EpId, PeerId, Target};
-pub use address::IaAddress;
 pub use cache::probe_registration_cache;
 pub use dat::*;
-pub use error::Error;
-pub use link::LinkKind;
-pub use model::{
-    Atomic, Close, ConnectionEvent, DeviceEvent, DtoError, EpState, MAX_PRIVATE_DATA, Qualifiers, ReadLimits,
-    RemoteBuffer, Rights,
+pub use link::{PciAddress, RdmaDevice};
+pub use settings::{LogFilter, MeetingPlace, SettingInfo, Settings, SettingsError};
+pub use types::{
+    Atomic, Close, ConnectionEvent, DeviceEvent, DtoError, EpId, EpState, Error, IaAddress, LinkKind, MAX_PRIVATE_DATA,
+    Manager, PeerId, Qualifiers, ReadLimits, RemoteBuffer, Rights, Secret, Target,
 };
-#[cfg(feature = "sim")]
-pub use net::sim;
-pub use rdma_device::{PciAddress, RdmaDevice};
-pub use secret::Secret;
-pub use settings::{LogFilter, Manager, MeetingPlace, SettingInfo, Settings, SettingsError};

@@ -5,8 +5,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use dapl_core::Secret;
+use dapl_core::engine::Forger;
 use hawser_transport::raw::{Access, Buffer, Domain, EndpointId, Group};
-use hawser_transport::sim::{Datagrams, Faults, Forger, Network};
+use hawser_transport::sim::{Datagrams, Faults, Network};
 use hawser_transport::{Address, Completion, Error, Label, LinkKind, Peer, RegionOptions, Rights, Settings};
 
 use super::edit::Edit;

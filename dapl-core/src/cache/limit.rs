@@ -3,7 +3,7 @@
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::Error;
+use crate::types::Error;
 
 /// `RLIMIT_MEMLOCK`, where it binds.
 pub(super) struct LockLimit(Option<usize>);

@@ -17,8 +17,8 @@ use entries::{Entries, Slot};
 use limit::LockLimit;
 use watch::Watch;
 
-use crate::Error;
-use crate::net::fork::Generation;
+use crate::os::fork::Generation;
+use crate::types::Error;
 
 /// Adding or dropping an entry takes time in proportion to their number.
 const MOST_ENTRIES: usize = 16_384;

@@ -5,7 +5,7 @@ use zerocopy::FromBytes;
 use super::proof::{Key, Proof};
 use super::scm::Greeting;
 use super::{scm, ucm};
-use crate::Secret;
+use crate::types::Secret;
 
 /// Lets a fuzzer's changes to `scm`'s greetings and `ucm`'s datagrams past their proofs.
 #[derive(Default)]

@@ -1,6 +1,6 @@
 //! What the managers' messages share: how they begin, and the proof that their sender holds a secret.
 
-use crate::Secret;
+use crate::types::Secret;
 
 pub(super) const MAGIC: [u8; 4] = *b"HWSR";
 /// Covers all that follows on the connection too: frames, ring layout, and the layers above.

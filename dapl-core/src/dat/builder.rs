@@ -2,7 +2,7 @@
 
 use super::provider::{QueueKey, Routes};
 use super::{Ep, Evd, Pz, Srq};
-use crate::Error;
+use crate::types::Error;
 
 /// The choices for a new [`Ep`], or for [`Ep::modify`].
 ///

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::evd::deadline_after;
 use super::provider::{CnoKey, Device};
 use super::{EvdId, Ia};
-use crate::Error;
+use crate::types::Error;
 
 /// A consumer notification object: one place to wait for any of several EVDs. Clones share it.
 ///

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Ep;
 use super::provider::{Device, Request};
-use crate::{EpId, Error};
+use crate::types::{EpId, Error};
 
 /// A connection request, to be accepted or rejected once. It outlives its [`Psp`](crate::Psp).
 ///

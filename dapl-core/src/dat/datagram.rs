@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Cr, Ep, EpBuilder, EpCounters, Evd, Outstanding, Pz, Segment, Work};
 use crate::engine::Adapter;
-use crate::{Close, EpId, EpState, Error, PeerId, Target};
+use crate::types::{Close, EpId, EpState, Error, PeerId, Target};
 
 /// An unreliable datagram (UD) endpoint: one queue pair that serves any number of peers.
 ///

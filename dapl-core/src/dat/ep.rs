@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::provider::{Device, EndpointKey, HELD_LIMIT, Order, Receive, post_receive};
 use super::{EpBuilder, EpCounters, Evd, Operation, Outstanding, Pz, Segment, Work};
 use crate::engine::Adapter;
-use crate::{Atomic, Close, EpId, EpState, Error, LinkKind, Qualifiers, ReadLimits, RemoteBuffer, Target};
+use crate::types::{Atomic, Close, EpId, EpState, Error, LinkKind, Qualifiers, ReadLimits, RemoteBuffer, Target};
 
 /// An endpoint: one end of a reliable, ordered connection.
 ///

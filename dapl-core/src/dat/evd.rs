@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::provider::{Device, Entry, Gate, IaId};
 use super::{Cno, Cr, EvdCounters, EvdId, Event, Ia};
-use crate::Error;
 use crate::evd::{Consumer, ring};
+use crate::types::Error;
 
 const HAS_WAITER: Error = Error::InvalidState("another thread is waiting on this EVD");
 

@@ -1,7 +1,7 @@
 //! What an [`Evd`](crate::Evd) delivers.
 
 use super::Cr;
-use crate::{ConnectionEvent, DeviceEvent, DtoError, EpId, PeerId};
+use crate::types::{ConnectionEvent, DeviceEvent, DtoError, EpId, PeerId};
 
 slotmap::new_key_type! {
     /// Names an [`Evd`](crate::Evd) among those of its IA.

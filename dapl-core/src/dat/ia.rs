@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::Evd;
 use super::provider::{Device, IaId, Provider};
 use crate::engine::Engine;
-use crate::{Error, IaAddress, LinkKind, Settings};
+use crate::settings::Settings;
+use crate::types::{Error, IaAddress, LinkKind};
 
 /// How many events the async EVD holds until it is resized.
 const ASYNC_EVD_CAPACITY: usize = 64;

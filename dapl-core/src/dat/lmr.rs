@@ -8,8 +8,7 @@ use memmap2::{MmapMut, MmapRaw};
 
 use super::Pz;
 use super::provider::{Device, Lease, Memory};
-use crate::engine::Buffer;
-use crate::{Error, RemoteBuffer, Rights};
+use crate::types::{Buffer, Error, RemoteBuffer, Rights};
 
 /// A local memory region: memory that transfers can use. Its own is zeroed and page-aligned.
 ///

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::provider::{Device, EndpointKey, Service, ServiceKey};
 use super::{Ep, Evd, Ia};
-use crate::{Error, Secret, Target};
+use crate::types::{Error, Secret, Target};
 
 /// A public service point: it listens on a qualifier, and posts an [`Event::Request`](crate::Event::Request) for each
 /// peer that connects. Dropping it frees the qualifier; requests already posted stay valid.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Ia;
 use super::provider::{Device, IaId};
-use crate::Error;
+use crate::types::Error;
 
 /// A protection zone. An endpoint, and the peer behind it, can reach only the memory regions of its own zone.
 #[derive(Clone, Debug)]

@@ -7,9 +7,8 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 use super::Ia;
-use crate::interfaces::local_ips;
-use crate::station::Station;
-use crate::{IaAddress, LinkKind};
+use crate::os::interfaces::local_ips;
+use crate::types::{IaAddress, LinkKind, UdAddress};
 
 /// Above the queue pair's 24 bits. No real flow label has the first.
 const IS_STATION: u32 = 1 << 31;
@@ -51,7 +50,7 @@ fn locate_station(address: SocketAddrV6) -> IaAddress {
     let mut located = IaAddress::from_ip(host.into());
     if !gid.is_unspecified() {
         let lid = if address.port() == NO_LID { 0 } else { address.port() };
-        located.set_station(Station::new(gid.octets(), lid, address.flowinfo()));
+        located.set_station(UdAddress::new(gid.octets(), lid, address.flowinfo()));
     }
     located
 }

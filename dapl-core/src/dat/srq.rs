@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::evd::check_count;
 use super::provider::{MOST_RECEIVES, QueueKey, Receive, post_receive};
 use super::{Pz, Segment};
-use crate::Error;
+use crate::types::Error;
 
 /// A shared receive queue: one supply of receives for many endpoints. Clones share the queue.
 ///

@@ -4,19 +4,19 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::Error;
-use crate::net::fork::Private;
+use crate::os::fork::CloseOnFork;
+use crate::types::Error;
 
 /// A descriptor that is readable from a [`ring`](Self::ring) until the next [`silence`](Self::silence).
 ///
 /// To wait in an event loop, silence it and call [`State::hand_over`](super::State::hand_over), both under the engine's
 /// lock, and have the handler ring it. A forked child does not keep the descriptor, and must leave the bell alone.
-pub struct Bell(Private<OwnedFd>);
+pub struct Bell(CloseOnFork<OwnedFd>);
 
 impl Bell {
     /// A silent bell.
     pub fn new() -> Result<Self, Error> {
-        let file = Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
+        let file = CloseOnFork::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
         Ok(Self(file.map_err(Error::system("create an eventfd"))?))
     }
 

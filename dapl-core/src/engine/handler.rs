@@ -2,8 +2,9 @@
 
 use std::task::Waker;
 
-use super::{Adapter, Buffer, CrId, EpId, Head, Loan};
-use crate::{ConnectionEvent, DeviceEvent, DtoError, PeerId};
+use super::{Adapter, Buffer, Event, Head, Loan};
+use crate::link::qp::MessageSink;
+use crate::types::DtoError;
 
 /// Takes an adapter's arrivals and events, on whichever thread holds the engine.
 pub trait Handler: Send + 'static {
@@ -34,59 +35,19 @@ pub trait Handler: Send + 'static {
     }
 }
 
-/// Something that happened on an adapter. A `context` is the one its endpoint or service point was made with.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Event {
-    /// A peer asks for a connection, and waits until the request is accepted, rejected or refused.
-    Request {
-        /// The service point's.
-        context: u64,
-        /// The request.
-        cr: CrId,
-        /// The requester's.
-        private_data: Vec<u8>,
-    },
-    /// A connection opened, or ended. An end comes after the completions of all its operations.
-    Connection {
-        /// The endpoint's.
-        context: u64,
-        /// The endpoint.
-        ep: EpId,
-        /// What happened.
-        event: ConnectionEvent,
-    },
-    /// A datagram endpoint's peer is resolved, or will never be.
-    Peer {
-        /// The endpoint's.
-        context: u64,
-        /// The endpoint.
-        ep: EpId,
-        /// The peer.
-        peer: PeerId,
-        /// What happened.
-        event: ConnectionEvent,
-    },
-    /// The peer has begun a graceful disconnect, so the endpoint takes no new operations.
-    Draining {
-        /// The endpoint's.
-        context: u64,
-        /// The endpoint.
-        ep: EpId,
-    },
-    /// An operation has ended, and its buffer is free.
-    Completion {
-        /// The endpoint's.
-        context: u64,
-        /// The operation's.
-        cookie: u64,
-        /// How it ended.
-        status: Result<(), DtoError>,
-    },
-    /// A time given to [`Adapter::wake_at`] has come.
-    Timer,
-    /// A connection waits for a descriptor or a queue pair. Closing others lets it go on.
-    Shortage,
-    /// Something happened to the RDMA device.
-    Device(DeviceEvent),
+impl<H: Handler> MessageSink for H {
+    #[inline(always)]
+    fn arrived(&mut self, context: u64, head: &Head, body: &mut Loan<'_>) -> Result<(), DtoError> {
+        Handler::arrived(self, context, head, body)
+    }
+
+    #[inline(always)]
+    fn landed(&mut self, context: u64, buffer: Buffer) {
+        Handler::landed(self, context, buffer);
+    }
+
+    #[inline(always)]
+    fn written(&mut self, context: u64, immediate: u32, len: usize) -> Result<(), DtoError> {
+        Handler::written(self, context, immediate, len)
+    }
 }

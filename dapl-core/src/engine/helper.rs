@@ -16,9 +16,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::baton::Baton;
 use super::turns::Turns;
 use super::{Bell, Handler, State, release};
-use crate::Error;
-use crate::net::fork::Private;
-use crate::net::thread::spawn_without_signals;
+use crate::os::fork::CloseOnFork;
+use crate::os::thread::spawn_without_signals;
+use crate::types::Error;
 
 const FIRST_NAP: Duration = Duration::from_millis(1);
 /// Naps double up to this while the caller stays, since each wake-up takes some microseconds from its core.
@@ -120,7 +120,7 @@ impl Signals {
     }
 
     /// Sleeps until a kick, until `sockets` is readable, or for `limit`. True for a kick.
-    fn sleep(&self, sockets: Option<&Private<OwnedFd>>, limit: Option<Duration>) -> bool {
+    fn sleep(&self, sockets: Option<&CloseOnFork<OwnedFd>>, limit: Option<Duration>) -> bool {
         let Some(doorbell) = &self.doorbell else { return false };
         let files = [doorbell.as_fd(), sockets.map_or(doorbell.as_fd(), AsFd::as_fd)];
         let mut files = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
@@ -166,7 +166,7 @@ fn watch(signals: &Signals) -> Option<u32> {
     None
 }
 
-fn cover<H: Handler>(baton: &Baton<State<H>>, signals: &Signals, sockets: Option<&Private<OwnedFd>>, passes: u32) {
+fn cover<H: Handler>(baton: &Baton<State<H>>, signals: &Signals, sockets: Option<&CloseOnFork<OwnedFd>>, passes: u32) {
     let needed = || signals.passes.load(SeqCst) == passes && !signals.stopping.load(SeqCst);
     while needed() {
         let mut state = baton.borrow();

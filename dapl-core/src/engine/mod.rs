@@ -3,6 +3,7 @@
 //! The caller drives, by [`Engine::poll`] or [`Engine::wait`]. A helper thread takes over when the caller has been
 //! away for a few milliseconds, so that nothing accepted is stranded and peers are always answered.
 
+mod adapter;
 mod baton;
 mod bell;
 mod handler;
@@ -19,22 +20,27 @@ use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+pub use adapter::{Adapter, MAX_UNPROVEN, Sent};
 use baton::{Baton, Held};
 pub use bell::Bell;
 use crossbeam_utils::sync::Parker;
-pub use handler::{Event, Handler};
+pub use handler::Handler;
 use helper::Signals;
 pub use idle::{relax, serves_peers};
 pub use state::State;
 
-pub use crate::adapter::{Adapter, CrId, EpId, Grant, MAX_UNPROVEN, PspId, Sent, Target};
-pub use crate::buffer::Buffer;
+#[cfg(feature = "sim")]
+pub use crate::cm::forger::Forger;
+#[cfg(all(feature = "sim", feature = "verbs"))]
+pub use crate::cm::rdmacm::rehearsal::rehearse_cma;
+pub use crate::link::qp::Loan;
 pub use crate::link::shm::{Chime, SegmentFile, SharedSegment};
-pub use crate::link::soft::Loan;
-pub use crate::link::{Head, WHOLE_BODY};
-use crate::net::fork::Generation;
-use crate::net::thread::this_thread;
-use crate::{Error, Settings};
+pub use crate::link::{Grant, Head, WHOLE_BODY};
+use crate::os::fork::Generation;
+use crate::os::thread::this_thread;
+use crate::settings::Settings;
+use crate::types::Error;
+pub use crate::types::{Buffer, CrId, EpId, Event, PspId, Target};
 
 /// How long a waiter polls in vain before it sleeps. Waking costs a tenth of this.
 const SPIN: Duration = Duration::from_micros(500);

@@ -9,7 +9,7 @@ use crossbeam_utils::sync::Unparker;
 use super::helper::Signals;
 use super::turns::Turns;
 use super::{Adapter, Handler};
-use crate::net::thread::this_thread;
+use crate::os::thread::this_thread;
 
 /// An adapter and its handler.
 pub struct State<H> {

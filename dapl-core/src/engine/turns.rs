@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::os::unix::thread::RawPthread;
 use std::time::{Duration, Instant};
 
-use crate::net::thread::this_thread;
+use crate::os::thread::this_thread;
 
 /// Asking the kernel more often would cost more than it tells.
 const SHORTEST_SPAN: Duration = Duration::from_millis(2);

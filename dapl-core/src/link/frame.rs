@@ -2,8 +2,8 @@
 
 use zerocopy::little_endian::U64;
 
-use crate::DtoError;
-use crate::buffer::{Buffer, Span};
+use crate::types::buffer::Span;
+use crate::types::{Buffer, DtoError};
 
 /// Three words that travel with every message, for the layer above.
 pub type Head = [u64; 3];

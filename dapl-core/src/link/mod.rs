@@ -1,32 +1,34 @@
 //! Links. Each is a pipe of frames under the one software queue pair.
 
-mod details;
 mod frame;
-mod kind;
+mod probe;
+pub(crate) mod qp;
+mod rdma_device;
 pub(crate) mod shm;
-pub(crate) mod soft;
-pub(crate) mod stream;
+pub(crate) mod tcp;
 #[cfg(feature = "verbs")]
 pub(crate) mod verbs;
 
 use std::collections::VecDeque;
 
-pub(crate) use details::PairDetails;
 pub(crate) use frame::{End, Frame, FrameKind, FrameSink, HEADER_LEN, Header, Progress};
 pub use frame::{Head, WHOLE_BODY};
-pub use kind::LinkKind;
+pub use rdma_device::{PciAddress, RdmaDevice};
 
-use crate::engine::{Buffer, Event};
-use crate::net::Net;
+use crate::os::Net;
+use crate::types::{Buffer, Event};
+
+/// Lets the peer of one connection [`pull`](crate::engine::Adapter::pull) one buffer, once. The words mean something to the link.
+pub type Grant = [u64; 2];
 
 /// What the connections of one adapter share, so that an idle one costs little.
-pub(crate) struct Commons {
+pub(crate) struct Resources {
     pub net: Net,
     pub events: VecDeque<Event>,
-    pub regions: soft::Regions,
+    pub regions: qp::Regions,
     /// Absent where shm is not in use.
     pub pool: Option<shm::Pool>,
-    pub scratch: stream::Scratch,
+    pub scratch: tcp::Scratch,
     /// Counts the engine's passes.
     pub pass: u64,
     /// Absent where verbs is not in use.
@@ -34,7 +36,7 @@ pub(crate) struct Commons {
     pub device: Option<Box<verbs::Device>>,
 }
 
-impl Commons {
+impl Resources {
     pub fn new(net: Net) -> Self {
         let (events, regions, scratch) = Default::default();
         Self {
@@ -53,7 +55,7 @@ impl Commons {
 /// Carries frames, whole and in order, until it ends.
 pub(crate) enum Pipe {
     Shm(shm::ShmPipe),
-    Stream(stream::StreamPipe),
+    Stream(tcp::StreamPipe),
     #[cfg(feature = "verbs")]
     Verbs(Box<verbs::VerbsPipe>),
 }
@@ -61,13 +63,13 @@ pub(crate) enum Pipe {
 impl Pipe {
     /// Writes as much of the frame as there is room for. True once the pipe needs no more of it.
     #[inline(always)]
-    pub fn write(&mut self, commons: &mut Commons, frame: &Frame, body: &Buffer, progress: &mut Progress) -> bool {
+    pub fn write(&mut self, resources: &mut Resources, frame: &Frame, body: &Buffer, progress: &mut Progress) -> bool {
         match self {
-            Self::Shm(pipe) => pipe.write(&mut commons.pool, frame, body, progress),
-            Self::Stream(pipe) => pipe.write(commons, frame, body, progress),
+            Self::Shm(pipe) => pipe.write(&mut resources.pool, frame, body, progress),
+            Self::Stream(pipe) => pipe.write(resources, frame, body, progress),
             #[cfg(feature = "verbs")]
             Self::Verbs(pipe) => {
-                commons.device.as_mut().is_some_and(|device| pipe.write(device, frame, body, progress))
+                resources.device.as_mut().is_some_and(|device| pipe.write(device, frame, body, progress))
             }
         }
     }

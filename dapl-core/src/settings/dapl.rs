@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::OsString;
 
 use super::{Manager, Setter, Settings, SettingsError, VARIABLES, number, single};
-use crate::LinkKind;
+use crate::types::LinkKind;
 
 const INSTANCE: &str = "the instance data in dat.conf";
 

@@ -9,8 +9,8 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use super::remapping::check_remappings;
 use super::*;
+use crate::cache::probe_registration_cache;
 use crate::cache::watch::Uffd;
-use crate::probe_registration_cache;
 
 /// The `status` files of the threads that watch memory.
 fn watchers() -> Vec<String> {

@@ -14,7 +14,7 @@ use rustix::param::page_size;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{Cache, Registrar, Use};
-use crate::Error;
+use crate::types::Error;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -103,7 +103,7 @@ fn transfer(cache: &mut Cache<Counter>, range: Range<usize>) -> usize {
     serial
 }
 
-/// Private anonymous pages, which stay until a test unmaps them or its process ends.
+/// CloseOnFork anonymous pages, which stay until a test unmaps them or its process ends.
 #[derive(Clone, Copy)]
 struct Pages {
     start: *mut libc::c_void,

@@ -10,7 +10,7 @@ use linux_raw_sys::general::{procmap_query, procmap_query_flags};
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
-use crate::net::fork::Private;
+use crate::os::fork::CloseOnFork;
 
 const PROCMAP_QUERY: Opcode = opcode::read_write::<procmap_query>(b'f', 17);
 /// The kernel formats only as much of the list as is read, and the heap and the newest mappings come first.
@@ -18,7 +18,7 @@ const READ_SIZE: usize = 1024;
 
 pub(super) struct Maps {
     /// Locked because it has one position.
-    file: Mutex<Private<File>>,
+    file: Mutex<CloseOnFork<File>>,
 }
 
 struct Mapping {
@@ -29,7 +29,7 @@ struct Mapping {
 
 impl Maps {
     pub fn open() -> io::Result<Self> {
-        Ok(Self { file: Mutex::new(Private::open(|| File::open("/proc/self/maps"))?) })
+        Ok(Self { file: Mutex::new(CloseOnFork::open(|| File::open("/proc/self/maps"))?) })
     }
 
     /// The extent of the mappings that hold `pages`, if all are private and anonymous.

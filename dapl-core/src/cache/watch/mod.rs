@@ -19,7 +19,7 @@ use journal::Cursor;
 pub(super) use uffd::Uffd;
 use watcher::{Share, Watcher};
 
-use crate::Error;
+use crate::types::Error;
 
 /// How long a lookup waits for other threads to finish unmapping, before it does without the cache.
 const PATIENCE: Duration = Duration::from_millis(1);

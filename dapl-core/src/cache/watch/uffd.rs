@@ -15,9 +15,9 @@ use rustix::io::{Errno, Result};
 use rustix::ioctl::{Opcode, Updater, ioctl};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
-use crate::net::fork::Private;
+use crate::os::fork::CloseOnFork;
 
-pub(in crate::cache) struct Uffd(Private<OwnedFd>);
+pub(in crate::cache) struct Uffd(CloseOnFork<OwnedFd>);
 
 impl Uffd {
     pub fn open() -> io::Result<Self> {
@@ -26,7 +26,7 @@ impl Uffd {
         let user_mode_only = UserfaultfdFlags::from_bits_retain(UFFD_USER_MODE_ONLY);
         let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK | user_mode_only;
         // SAFETY: it is never used to change memory.
-        let file = Private::open(|| unsafe { userfaultfd(flags) });
+        let file = CloseOnFork::open(|| unsafe { userfaultfd(flags) });
         let uffd =
             Self(file.map_err(|error| if error.raw_os_error() == Some(libc::EINVAL) { too_old() } else { error })?);
 

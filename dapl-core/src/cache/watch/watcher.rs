@@ -18,9 +18,9 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use super::journal::Journal;
 use super::maps::Maps;
 use super::uffd::Uffd;
-use crate::Error;
-use crate::net::fork::{Generation, Private};
-use crate::net::thread::spawn_without_signals;
+use crate::os::fork::{CloseOnFork, Generation};
+use crate::os::thread::spawn_without_signals;
+use crate::types::Error;
 
 /// The bell rings each time that this many bytes have lost their pages.
 const BELL_PERIOD: usize = 16 << 20;
@@ -32,9 +32,9 @@ pub(super) struct Watcher {
     /// The bytes that all caches keep pinned.
     pub kept: AtomicUsize,
     /// Never read, so that each of many polls sees each ring.
-    pub bell: Private<OwnedFd>,
+    pub bell: CloseOnFork<OwnedFd>,
     started: Barrier,
-    stop: Private<OwnedFd>,
+    stop: CloseOnFork<OwnedFd>,
 }
 
 /// Keeps the process's watcher running.
@@ -58,7 +58,8 @@ struct Running {
 
 impl Watcher {
     fn open() -> Result<Self, Error> {
-        let signal = || Private::open(|| eventfd(0, EventfdFlags::CLOEXEC)).map_err(Error::system("create an eventfd"));
+        let signal =
+            || CloseOnFork::open(|| eventfd(0, EventfdFlags::CLOEXEC)).map_err(Error::system("create an eventfd"));
         Ok(Self {
             uffd: Uffd::open().map_err(Error::system("watch memory with userfaultfd"))?,
             maps: Maps::open().map_err(Error::system("open /proc/self/maps"))?,
@@ -135,7 +136,7 @@ impl Watcher {
     }
 }
 
-fn ring(eventfd: &Private<OwnedFd>) -> bool {
+fn ring(eventfd: &CloseOnFork<OwnedFd>) -> bool {
     rustix::io::write(eventfd, &1u64.to_ne_bytes()).is_ok()
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::greeting::{Nonce, Signer};
 use super::{Action, Greeting, Input, Kind};
-use crate::{ConnectionEvent, Secret};
+use crate::types::{ConnectionEvent, Secret};
 
 /// How long a stream may stay without proving itself.
 pub(super) const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -49,7 +49,7 @@ impl Answerer {
 
     /// Gives the queue pair that the accept is to name.
     #[cfg(feature = "verbs")]
-    pub fn set_pair(&mut self, pair: crate::link::PairDetails) {
+    pub fn set_pair(&mut self, pair: crate::types::QpInfo) {
         self.signer.pair = pair;
     }
 

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use super::greeting::{Nonce, Signer};
 use super::{Action, Failure, Greeting, Input, Kind};
-use crate::address::Route;
-use crate::{ConnectionEvent, Secret};
+use crate::types::{ConnectionEvent, Route, Secret};
 
 /// Rounds before giving up. They span a quarter of a second, in which a listener that is late may appear.
 const ROUNDS: u32 = 9;
@@ -72,7 +71,7 @@ impl Dialer {
 
     /// Gives the queue pair that the next request is to name.
     #[cfg(feature = "verbs")]
-    pub fn set_pair(&mut self, pair: crate::link::PairDetails) {
+    pub fn set_pair(&mut self, pair: crate::types::QpInfo) {
         self.signer.pair = pair;
     }
 

@@ -4,8 +4,7 @@ use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::cm::proof::{Key, MAGIC, Proof, VERSION};
-use crate::link::PairDetails;
-use crate::{MAX_PRIVATE_DATA, Secret};
+use crate::types::{MAX_PRIVATE_DATA, QpInfo, Secret};
 
 pub(crate) const GREETING_LEN: usize = size_of::<Greeting>();
 
@@ -33,7 +32,7 @@ pub(crate) struct Greeting {
     /// The bit of the link that is to carry the connection.
     pub link: u8,
     /// On verbs, in a request and an accept: the sender's queue pair.
-    pub pair: PairDetails,
+    pub pair: QpInfo,
     /// The sender's.
     pub(in crate::cm) nonce: Nonce,
     private_data: [u8; MAX_PRIVATE_DATA],
@@ -60,13 +59,13 @@ pub(super) struct Signer {
     pub own_nonce: Nonce,
     pub peer_nonce: Nonce,
     pub link: u8,
-    pub pair: PairDetails,
+    pub pair: QpInfo,
 }
 
 impl Signer {
     pub fn new(secret: Option<Secret>, own_nonce: Nonce) -> Self {
         let key = Key::new(super::PURPOSE, secret);
-        Self { key, own_nonce, peer_nonce: Nonce::default(), link: 0, pair: PairDetails::default() }
+        Self { key, own_nonce, peer_nonce: Nonce::default(), link: 0, pair: QpInfo::default() }
     }
 
     /// Forgets the last stream, with a nonce that only a holder of the secret could foresee.

@@ -21,8 +21,7 @@ pub(crate) use dialer::Dialer;
 pub(crate) use greeting::{GREETING_LEN, Greeting, Kind};
 
 pub(crate) use super::proof::check_preamble;
-use crate::ConnectionEvent;
-use crate::address::Route;
+use crate::types::{ConnectionEvent, Route};
 
 pub(super) const PURPOSE: &str = "hawser scm proof";
 

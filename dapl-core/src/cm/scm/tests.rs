@@ -4,7 +4,7 @@ use std::time::Duration;
 use zerocopy::IntoBytes;
 
 use super::*;
-use crate::{LinkKind, Secret};
+use crate::types::{LinkKind, Secret};
 
 const START: Duration = Duration::ZERO;
 

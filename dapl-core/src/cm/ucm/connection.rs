@@ -14,16 +14,15 @@ use std::time::Duration;
 use super::backoff::{Backoff, patience};
 use super::wire::{Kind, Message, Received};
 use super::{Action, Call, Id, Offer, Service};
-use crate::ConnectionEvent;
 use crate::cm::proof::Key;
-use crate::station::Station;
+use crate::types::{ConnectionEvent, UdAddress};
 
 /// Retries that an absent listener is given, which span a quarter of a second, in case it is only late.
 const RETRIES_IF_ABSENT: u32 = 3;
 
 /// What the connections of one manager share.
 pub(super) struct Context {
-    pub station: Station,
+    pub station: UdAddress,
     pub retries: u32,
     pub now: Duration,
     pub actions: VecDeque<Action>,
@@ -31,7 +30,7 @@ pub(super) struct Context {
 
 pub(super) struct Connection {
     id: Id,
-    pub peer: Station,
+    pub peer: UdAddress,
     pub peer_id: Id,
     pub requester: bool,
     service: Service,

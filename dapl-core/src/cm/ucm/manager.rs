@@ -7,9 +7,8 @@ use super::backoff::patience;
 use super::connection::{Connection, Context};
 use super::wire::{Kind, Message, Received, Unreadable};
 use super::{Action, Call, Id, Offer, PURPOSE};
-use crate::Secret;
 use crate::cm::proof::Key;
-use crate::station::Station;
+use crate::types::{Secret, UdAddress};
 
 /// After each call, take [`next_action`](Self::next_action) until there is none, and heed
 /// [`deadline`](Self::deadline). A call that does not suit a connection's stage does nothing.
@@ -23,13 +22,13 @@ pub(crate) struct Manager {
     listeners: BTreeMap<u16, Key>,
     connections: BTreeMap<Id, Connection>,
     /// The listening side's connections, by their requesters' names for them.
-    requests: BTreeMap<(Id, Station), Id>,
+    requests: BTreeMap<(Id, UdAddress), Id>,
     deadlines: BTreeSet<(Duration, Id)>,
 }
 
 impl Manager {
     /// A manager at `station` that repeats an unanswered message `retries` times. `seed` is its own, and random.
-    pub fn new(station: Station, seed: Secret, retries: u32) -> Self {
+    pub fn new(station: UdAddress, seed: Secret, retries: u32) -> Self {
         let context = Context { station, retries, now: Duration::ZERO, actions: VecDeque::new() };
         let random = Key::new("hawser ucm ids", Some(seed));
         let first_ticket = u64::from_le_bytes(random.draw(b"ticket"));
@@ -163,7 +162,7 @@ impl Manager {
         Message::new(kind, self.context.station, message.to, message.from)
     }
 
-    fn send(&mut self, to: Station, datagram: Vec<u8>) {
+    fn send(&mut self, to: UdAddress, datagram: Vec<u8>) {
         self.context.actions.push_back(Action::Send { id: None, to, datagram });
     }
 

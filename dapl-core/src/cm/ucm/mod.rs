@@ -31,20 +31,10 @@ use std::time::Duration;
 pub(crate) use manager::Manager;
 pub(crate) use wire::OVERHEAD;
 
-use crate::link::PairDetails;
-use crate::station::Station;
-use crate::{ConnectionEvent, Secret};
+pub(crate) use crate::types::UcmId as Id;
+use crate::types::{ConnectionEvent, QpInfo, Secret, UdAddress};
 
 pub(super) const PURPOSE: &str = "hawser ucm proof";
-
-/// Names one side of a connection, here and on the wire.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Id(u64);
-
-impl Id {
-    /// Stands for an id that is not known yet.
-    const NONE: Self = Self(0);
-}
 
 /// What kind of endpoint asks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,14 +47,14 @@ pub(crate) enum Service {
 /// What one side tells the other in a request or a reply.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Offer {
-    pub details: PairDetails,
+    pub details: QpInfo,
     /// At most `MAX_PRIVATE_DATA` bytes.
     pub private_data: Vec<u8>,
 }
 
 /// A connection to ask for.
 pub(crate) struct Call {
-    pub station: Station,
+    pub station: UdAddress,
     pub qualifier: u16,
     pub secret: Option<Secret>,
     pub service: Service,
@@ -76,7 +66,7 @@ pub(crate) struct Call {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Action {
     /// Send a datagram. If that cannot work, tell [`Manager::send_failed`] of the connection, if it has one.
-    Send { id: Option<Id>, to: Station, datagram: Vec<u8> },
+    Send { id: Option<Id>, to: UdAddress, datagram: Vec<u8> },
     /// Tell the consumer of a request, and then call [`Manager::accept`], `reject` or `refuse`.
     Requested { id: Id, qualifier: u16, service: Service, offer: Offer },
     /// The listener accepted. Ready the queue pair, and then call [`Manager::confirm`], or `release` if that failed.

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::backoff::patience;
 use super::wire::{Kind, MAX_DATAGRAM, Message, Received};
 use super::*;
-use crate::MAX_PRIVATE_DATA;
 use crate::cm::proof::Key;
+use crate::types::MAX_PRIVATE_DATA;
 use ConnectionEvent::{AcceptCompletionError, NonPeerRejected, PeerRejected, TimedOut, Unreachable};
 
 const RETRIES: u32 = 15;
@@ -16,8 +16,8 @@ const LISTENER: usize = 1;
 const ALL: u32 = u32::MAX;
 const MINUTE: Duration = Duration::from_secs(60);
 
-fn station(side: usize) -> Station {
-    Station::new([9; 16], 0, side as u32)
+fn station(side: usize) -> UdAddress {
+    UdAddress::new([9; 16], 0, side as u32)
 }
 
 fn secret(byte: u8) -> Option<Secret> {
@@ -25,7 +25,7 @@ fn secret(byte: u8) -> Option<Secret> {
 }
 
 fn offer(byte: u8, len: usize) -> Offer {
-    let details = PairDetails { reads_in: byte, reads_out: 8 * byte, ..PairDetails::default() };
+    let details = QpInfo { reads_in: byte, reads_out: 8 * byte, ..QpInfo::default() };
     Offer { details, private_data: vec![byte; len] }
 }
 

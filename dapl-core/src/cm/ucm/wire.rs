@@ -4,10 +4,8 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::{Id, Service};
-use crate::MAX_PRIVATE_DATA;
 use crate::cm::proof::{Key, MAGIC, Proof, VERSION, check_preamble};
-use crate::link::PairDetails;
-use crate::station::Station;
+use crate::types::{MAX_PRIVATE_DATA, QpInfo, UdAddress};
 
 /// The length of a datagram with no private data.
 pub(crate) const OVERHEAD: usize = size_of::<Envelope>() + size_of::<Terms>() + size_of::<Proof>();
@@ -47,7 +45,7 @@ struct Envelope {
     from: U64,
     to: U64,
     /// A completion does not tell a sender's whole address on every fabric.
-    sender: Station,
+    sender: UdAddress,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -56,7 +54,7 @@ struct Terms {
     service: u8,
     qualifier: U16,
     ticket: U64,
-    details: PairDetails,
+    details: QpInfo,
 }
 
 /// A datagram's meaning. Fields that its kind has no use for are zero.
@@ -65,11 +63,11 @@ pub(super) struct Message<'a> {
     pub kind: Kind,
     pub from: Id,
     pub to: Id,
-    pub sender: Station,
+    pub sender: UdAddress,
     pub service: Service,
     pub qualifier: u16,
     pub ticket: u64,
-    pub details: PairDetails,
+    pub details: QpInfo,
     pub private_data: &'a [u8],
 }
 
@@ -87,7 +85,7 @@ pub(super) enum Unreadable {
 }
 
 impl Message<'_> {
-    pub fn new(kind: Kind, sender: Station, from: Id, to: Id) -> Self {
+    pub fn new(kind: Kind, sender: UdAddress, from: Id, to: Id) -> Self {
         let (qualifier, ticket, details, private_data) = Default::default();
         Self { kind, from, to, sender, service: Service::Reliable, qualifier, ticket, details, private_data }
     }

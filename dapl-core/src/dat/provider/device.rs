@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Provider;
-use crate::Error;
 use crate::engine::{Engine, State};
+use crate::types::Error;
 
 /// What every object of one IA holds alive. All ways to the engine's lock go through here, and stop in a forked child.
 pub(in crate::dat) struct Device {

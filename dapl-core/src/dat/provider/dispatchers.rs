@@ -10,9 +10,9 @@ use slotmap::SlotMap;
 
 use super::notifiers::Notifiers;
 use super::{CnoKey, IaId};
-use crate::engine::CrId;
+use crate::dat::{EvdId, Event};
 use crate::evd::Producer;
-use crate::{DeviceEvent, EpId, Error, EvdId, Event};
+use crate::types::{CrId, DeviceEvent, EpId, Error};
 
 /// An [`Event`] as the ring holds it: with no handle, which would keep its own IA alive.
 pub(in crate::dat) enum Entry {

@@ -4,8 +4,9 @@ use super::receive::Inbox;
 use super::request::Outbox;
 use super::service::Claim;
 use super::{Dispatchers, EndpointKey, Entry, IaId, Lease, Provider, QueueKey, context};
+use crate::dat::{Completion, EpCounters, EvdId, Event, Operation, Outstanding, Work};
 use crate::engine::Adapter;
-use crate::{Completion, DtoError, EpCounters, EpId, EpState, Error, EvdId, Event, Operation, Outstanding, Work};
+use crate::types::{DtoError, EpId, EpState, Error};
 
 pub(in crate::dat) struct Endpoint {
     pub id: EpId,

@@ -28,8 +28,11 @@ use self::receive::ReceiveQueue;
 pub(super) use self::receive::{HELD_LIMIT, MOST_RECEIVES, Receive, post_receive};
 pub(super) use self::request::Order;
 pub(super) use self::service::Service;
-use crate::engine::{self, Adapter, Buffer, Handler, Head, Loan};
-use crate::{Close, ConnectionEvent, DtoError, EpId, Error, EvdId, Event};
+use crate::dat::{EvdId, Event};
+use crate::engine::{self, Adapter, Handler};
+use crate::link::Head;
+use crate::link::qp::Loan;
+use crate::types::{Buffer, Close, ConnectionEvent, DtoError, EpId, Error};
 
 slotmap::new_key_type! {
     pub(super) struct CnoKey;

@@ -7,7 +7,8 @@ use std::task::{Wake, Waker};
 use slotmap::SlotMap;
 
 use super::{CnoKey, IaId};
-use crate::{Error, EvdId};
+use crate::dat::EvdId;
+use crate::types::Error;
 
 pub(in crate::dat) type Agent = Box<dyn FnOnce(EvdId) + Send>;
 

@@ -4,8 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::{EndpointKey, Lease, Memory, Provider, QueueKey, Transfer};
-use crate::engine::{Buffer, Handler, Loan, State};
-use crate::{DtoError, Error, Operation, Work};
+use crate::dat::{Operation, Work};
+use crate::engine::{Handler, State};
+use crate::link::qp::Loan;
+use crate::types::{Buffer, DtoError, Error};
 
 /// The most that one endpoint holds for receives not yet posted.
 pub(in crate::dat) const HELD_LIMIT: usize = 4 << 20;

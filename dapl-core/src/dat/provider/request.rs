@@ -6,8 +6,9 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::{EndpointKey, Lease, Memory, Provider, Transfer};
-use crate::engine::{Adapter, Buffer};
-use crate::{Atomic, Close, DtoError, EpId, EpState, Error, Operation, RemoteBuffer, Work};
+use crate::dat::{Operation, Work};
+use crate::engine::Adapter;
+use crate::types::{Atomic, Buffer, Close, DtoError, EpId, EpState, Error, RemoteBuffer};
 
 /// What a request asks of the peer.
 #[derive(Clone, Copy)]
@@ -112,7 +113,7 @@ impl Provider {
         &mut self,
         adapter: &mut Adapter,
         key: EndpointKey,
-        peer: crate::PeerId,
+        peer: crate::types::PeerId,
         (buffer, lease): (Buffer, Lease),
         work: Work,
     ) -> Result<(), Error> {

@@ -1,8 +1,9 @@
 //! Service points, their requests, and the endpoints that are set aside for either.
 
 use super::{EndpointKey, Entry, IaId, Provider, Request, ServiceKey, context};
-use crate::engine::{Adapter, CrId, PspId};
-use crate::{EpState, Error, EvdId, Secret};
+use crate::dat::EvdId;
+use crate::engine::Adapter;
+use crate::types::{CrId, EpState, Error, PspId, Secret};
 
 pub(in crate::dat) struct Service {
     pub owner: IaId,

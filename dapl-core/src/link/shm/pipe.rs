@@ -15,10 +15,11 @@ use super::pool::{BLOCK, Hub, Pool, ReaderId};
 use super::prefetch;
 use super::ring::{Apart, Cell, Cursor, LAP_MASK, Producer, Ring, fill};
 use super::segment::{Segment, Shared};
-use crate::buffer::{Buffer, Span};
 use crate::link::{End, Frame, FrameSink, Head, Progress, WHOLE_BODY};
-use crate::net::fork::Private;
-use crate::net::{Net, Socket, is_transient};
+use crate::os::fork::CloseOnFork;
+use crate::os::{Net, Socket, is_transient};
+use crate::types::Buffer;
+use crate::types::buffer::Span;
 
 /// With its counters, a direction fills 8 KiB.
 const CELLS: usize = 124;
@@ -92,16 +93,16 @@ pub(crate) struct Memory {
 
 impl Memory {
     /// New rings, and their descriptor.
-    pub fn create() -> io::Result<(Self, Private<OwnedFd>)> {
+    pub fn create() -> io::Result<(Self, CloseOnFork<OwnedFd>)> {
         let (directions, file) = Segment::create()?;
         Ok((Self { outlet: Outlet::new(directions, false), peer_hub: None }, file))
     }
 
-    pub fn attach(rings: &Private<OwnedFd>) -> io::Result<Self> {
+    pub fn attach(rings: &CloseOnFork<OwnedFd>) -> io::Result<Self> {
         Ok(Self { outlet: Outlet::new(Segment::attach(rings)?, true), peer_hub: None })
     }
 
-    pub fn attach_hub(&mut self, hub: &Private<OwnedFd>) -> io::Result<()> {
+    pub fn attach_hub(&mut self, hub: &CloseOnFork<OwnedFd>) -> io::Result<()> {
         self.peer_hub = Some(Segment::attach(hub)?);
         Ok(())
     }
@@ -146,7 +147,7 @@ pub(crate) struct ShmPipe {
     pub heard: bool,
     socket: Socket,
     /// Shared segments that the peer has passed, and that nobody has asked for yet.
-    passed: Vec<Private<OwnedFd>>,
+    passed: Vec<CloseOnFork<OwnedFd>>,
 }
 
 impl ShmPipe {
@@ -338,7 +339,7 @@ impl ShmPipe {
     }
 
     /// The passed descriptor that `is_it`.
-    pub fn take_passed(&mut self, is_it: impl FnMut(&Private<OwnedFd>) -> bool) -> Option<Private<OwnedFd>> {
+    pub fn take_passed(&mut self, is_it: impl FnMut(&CloseOnFork<OwnedFd>) -> bool) -> Option<CloseOnFork<OwnedFd>> {
         while self.read_socket().is_ok_and(|len| len > 0) {}
         self.passed.iter().position(is_it).map(|index| self.passed.swap_remove(index))
     }

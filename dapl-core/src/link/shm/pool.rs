@@ -12,9 +12,9 @@ use slotmap::SlotMap;
 use super::pipe::Outlet;
 use super::prefetch;
 use super::segment::{Segment, Shared};
-use crate::Error;
-use crate::buffer::Span;
-use crate::net::fork::Private;
+use crate::os::fork::CloseOnFork;
+use crate::types::Error;
+use crate::types::buffer::Span;
 
 pub(super) const BLOCK: usize = 64 << 10;
 const BLOCKS: usize = 256;
@@ -74,7 +74,7 @@ slotmap::new_key_type! { pub(super) struct ReaderId; }
 
 pub(crate) struct Pool {
     hub: Segment<Hub>,
-    file: Private<OwnedFd>,
+    file: CloseOnFork<OwnedFd>,
     readers: SlotMap<ReaderId, Outlet>,
     current: Block,
     filled: usize,

@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-use crate::net::fork::Private;
+use crate::os::fork::CloseOnFork;
 
 /// So few pages will all be used, and one call maps them for less than a fault each.
 const MAPPED_AT_ONCE: usize = 16 << 10;
@@ -27,26 +27,26 @@ pub(super) struct Segment<T> {
 
 impl<T: Shared> Segment<T> {
     /// Zeroed memory, and the descriptor to pass to a peer.
-    pub fn create() -> io::Result<(Self, Private<OwnedFd>)> {
+    pub fn create() -> io::Result<(Self, CloseOnFork<OwnedFd>)> {
         let file = create(size_of::<T>())?;
         Ok((Self::attach(&file)?, file))
     }
 
     /// Maps a peer's memory.
-    pub fn attach(file: &Private<OwnedFd>) -> io::Result<Self> {
+    pub fn attach(file: &CloseOnFork<OwnedFd>) -> io::Result<Self> {
         Ok(Self { map: attach(file, size_of::<T>())?, layout: PhantomData })
     }
 }
 
-pub(super) fn create(len: usize) -> io::Result<Private<OwnedFd>> {
-    let file = Private::open(|| fs::memfd_create("hawser", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
+pub(super) fn create(len: usize) -> io::Result<CloseOnFork<OwnedFd>> {
+    let file = CloseOnFork::open(|| fs::memfd_create("hawser", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
     fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
 }
 
 /// The memory must be unable to shrink, which would turn an access into `SIGBUS`.
-pub(super) fn attach(file: &Private<OwnedFd>, len: usize) -> io::Result<MmapRaw> {
+pub(super) fn attach(file: &CloseOnFork<OwnedFd>, len: usize) -> io::Result<MmapRaw> {
     if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) || fs::fstat(file)?.st_size != len as i64 {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "the peer's memory is unsealed or of another size"));
     }

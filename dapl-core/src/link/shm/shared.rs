@@ -11,8 +11,8 @@ use memmap2::MmapRaw;
 use rustix::thread::futex::{self, Flags, Timespec};
 
 use super::{prefetch, segment};
-use crate::net::fork::{Generation, Private};
-use crate::{Error, buffer};
+use crate::os::fork::{CloseOnFork, Generation};
+use crate::types::{Error, buffer};
 
 /// A mapping of nameless memory, zeroed at first, whose pages cost nothing until they are touched.
 pub struct SharedSegment {
@@ -21,7 +21,7 @@ pub struct SharedSegment {
 }
 
 /// What [`pass_segment`](crate::engine::Adapter::pass_segment) needs. The memory outlives it.
-pub struct SegmentFile(Private<OwnedFd>);
+pub struct SegmentFile(CloseOnFork<OwnedFd>);
 
 impl SharedSegment {
     /// Makes a segment of `len` bytes.
@@ -30,7 +30,7 @@ impl SharedSegment {
         Ok((Self::attach(&file, len)?, SegmentFile(file)))
     }
 
-    pub(crate) fn attach(file: &Private<OwnedFd>, len: usize) -> Result<Self, Error> {
+    pub(crate) fn attach(file: &CloseOnFork<OwnedFd>, len: usize) -> Result<Self, Error> {
         let map = segment::attach(file, len).map_err(Error::system("map shared memory"))?;
         Ok(Self { map: ManuallyDrop::new(map), born: Generation::current() })
     }

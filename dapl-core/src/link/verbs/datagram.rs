@@ -8,8 +8,7 @@ use rdma_mummy_sys::*;
 use super::Port;
 use super::memory::Zone;
 use super::object::{Object, Parent, check, zeroed};
-use crate::Error;
-use crate::station::Station;
+use crate::types::{Error, UdAddress};
 
 /// Every receive begins with room for a global routing header, whether one came or not.
 pub(crate) const GRH_LEN: usize = 40;
@@ -19,7 +18,7 @@ pub(crate) struct AddressHandle(Object<ibv_ah>);
 
 impl AddressHandle {
     /// On RoCE the kernel looks up the next hop, which for a host that is down takes a second and times out.
-    pub fn new(port: &Port, zone: &Arc<Zone>, to: &Station) -> Result<Self, Error> {
+    pub fn new(port: &Port, zone: &Arc<Zone>, to: &UdAddress) -> Result<Self, Error> {
         let action = "find a path to the peer's RDMA port (see HAWSER_DEVICE and HAWSER_GID_INDEX)";
         // SAFETY: the domain is alive, and is kept so.
         unsafe {
@@ -32,7 +31,7 @@ impl AddressHandle {
 /// A UD queue pair that is ready to send. All its work is signalled.
 pub(crate) struct DatagramPair {
     queue_pair: Object<ibv_qp>,
-    station: Station,
+    station: UdAddress,
     qkey: u32,
 }
 
@@ -58,7 +57,7 @@ impl DatagramPair {
             let raw = ibv_create_qp(zone.domain.raw(), &mut wanted);
             Object::new("create a datagram queue pair", raw, ibv_destroy_qp, &parents)?
         };
-        let station = Station::new(port.gid.octets(), port.lid, queue_pair.field(|queue_pair| queue_pair.qp_num));
+        let station = UdAddress::new(port.gid.octets(), port.lid, queue_pair.field(|queue_pair| queue_pair.qp_num));
         let pair = Self { queue_pair, station, qkey };
         let steps = [
             (ibv_qp_state::IBV_QPS_INIT, Field::IBV_QP_PKEY_INDEX | Field::IBV_QP_PORT | Field::IBV_QP_QKEY),
@@ -74,7 +73,7 @@ impl DatagramPair {
         Ok(pair)
     }
 
-    pub fn station(&self) -> Station {
+    pub fn station(&self) -> UdAddress {
         self.station
     }
 

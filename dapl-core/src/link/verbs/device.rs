@@ -14,9 +14,8 @@ use super::object::{Object, check};
 use super::pair::SEND_DEPTH;
 use super::slots::{Receives, Slots, receive_count};
 use super::{Pair, Port, Registration};
-use crate::engine::EpId;
 use crate::settings::VerbsSettings;
-use crate::{Error, ReadLimits, Rights};
+use crate::types::{EpId, Error, ReadLimits, Rights};
 
 const POLL_BATCH: usize = 32;
 

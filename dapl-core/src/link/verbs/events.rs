@@ -9,13 +9,13 @@ use rdma_mummy_sys::*;
 
 use super::Port;
 use super::object::{LibraryFile, Object, check, zeroed};
-use crate::net::fork::{self, Private};
-use crate::{DeviceEvent, DtoError, Error};
+use crate::os::fork::{self, CloseOnFork};
+use crate::types::{DeviceEvent, DtoError, Error};
 
 /// A completion queue whose `file` becomes readable at the first completion after it is armed.
 pub(crate) struct CompletionQueue {
     pub queue: Arc<Object<ibv_cq>>,
-    pub file: Private<LibraryFile>,
+    pub file: CloseOnFork<LibraryFile>,
     channel: Arc<Object<ibv_comp_channel>>,
 }
 
@@ -65,9 +65,9 @@ pub(crate) enum Trouble {
 }
 
 pub(crate) struct DeviceEvents {
-    pub file: Private<LibraryFile>,
+    pub file: CloseOnFork<LibraryFile>,
     /// A forked child that kept it would keep this process's queue pairs alive.
-    _commands: Private<LibraryFile>,
+    _commands: CloseOnFork<LibraryFile>,
     context: Arc<Object<ibv_context>>,
     port: u8,
 }

@@ -15,8 +15,7 @@ use super::events::CompletionQueue;
 use super::memory::{Registration, Zone};
 use super::object::zeroed;
 use super::slots::{RECEIVE, map_buffers};
-use crate::Error;
-use crate::station::Station;
+use crate::types::{Error, UdAddress};
 
 /// "HWCM". Whatever else comes to have a stale station's number then never sees these datagrams.
 const QKEY: u32 = 0x4857_434d;
@@ -73,7 +72,7 @@ impl Mailbox {
         Ok(mailbox)
     }
 
-    pub fn station(&self) -> Station {
+    pub fn station(&self) -> UdAddress {
         self.pair.station()
     }
 
@@ -88,7 +87,7 @@ impl Mailbox {
     }
 
     /// A full send queue only delays the datagram.
-    pub fn send(&mut self, device: &Device, to: &Station, datagram: Vec<u8>) -> Result<(), Error> {
+    pub fn send(&mut self, device: &Device, to: &UdAddress, datagram: Vec<u8>) -> Result<(), Error> {
         if datagram.len() > self.longest {
             return Err(Error::InvalidParameter(format!("a datagram holds at most {} bytes", self.longest)));
         }
@@ -120,7 +119,7 @@ impl Mailbox {
         }
     }
 
-    fn path(&mut self, device: &Device, to: &Station) -> Result<Arc<AddressHandle>, Error> {
+    fn path(&mut self, device: &Device, to: &UdAddress) -> Result<Arc<AddressHandle>, Error> {
         let port = (to.gid, to.lid.get());
         if let Some(path) = self.paths.get(&port) {
             return Ok(Arc::clone(path));

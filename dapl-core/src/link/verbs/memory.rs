@@ -12,7 +12,7 @@ use super::Port;
 use super::object::{Object, Parent};
 use super::slots::Slots;
 use crate::cache::{self, Cache, Registrar, Use};
-use crate::{Error, Rights};
+use crate::types::{Error, Rights};
 
 pub(super) const HOME: u32 = 0;
 

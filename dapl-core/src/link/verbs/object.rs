@@ -7,8 +7,8 @@ use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::Error;
-use crate::net::fork::Private;
+use crate::os::fork::CloseOnFork;
+use crate::types::Error;
 
 pub(crate) type Parent = Arc<dyn Any + Send + Sync>;
 
@@ -91,9 +91,9 @@ impl LibraryFile {
     ///
     /// # Safety
     /// It stays open as long as `owner` lives.
-    pub unsafe fn adopt(descriptor: RawFd, owner: Parent) -> Result<Private<Self>, Error> {
+    pub unsafe fn adopt(descriptor: RawFd, owner: Parent) -> Result<CloseOnFork<Self>, Error> {
         let file = Self { descriptor, _owner: owner };
-        Private::open(|| rustix::io::ioctl_fionbio(&file, true).map(|()| file))
+        CloseOnFork::open(|| rustix::io::ioctl_fionbio(&file, true).map(|()| file))
             .map_err(Error::system("set up an RDMA descriptor"))
     }
 }

@@ -8,9 +8,8 @@ use rdma_mummy_sys::*;
 use super::Device;
 use super::memory::Zone;
 use super::object::{Object, check, zeroed};
-use crate::link::PairDetails;
 use crate::settings::Tuning;
-use crate::{Error, ReadLimits};
+use crate::types::{Error, QpInfo, ReadLimits};
 
 pub(super) const SEND_DEPTH: usize = 64;
 /// Devices do not report how much they take inline, so these are tried in turn.
@@ -21,7 +20,7 @@ pub(crate) struct Pair {
     queue_pair: ManuallyDrop<Object<ibv_qp>>,
     pub(super) zone: Arc<Zone>,
     pub(super) inline: usize,
-    details: PairDetails,
+    details: QpInfo,
     pub(super) tuning: Tuning,
     dropped: mpsc::Sender<Object<ibv_qp>>,
 }
@@ -73,7 +72,7 @@ impl Pair {
         let [most, some, none] = INLINE_SIZES;
         let (queue_pair, inline) = create(most).or_else(|_| create(some)).or_else(|_| create(none))?;
         let within = |wanted: u8, limit: i32| i32::from(wanted).min(limit) as u8;
-        let details = PairDetails {
+        let details = QpInfo {
             gid: port.gid.octets(),
             lid: port.lid.into(),
             qpn: queue_pair.field(|queue_pair| queue_pair.qp_num).into(),
@@ -81,7 +80,7 @@ impl Pair {
             mtu: port.mtu,
             reads_in: within(reads.incoming, port.limits.max_qp_rd_atom),
             reads_out: within(reads.outgoing, port.limits.max_qp_init_rd_atom),
-            ..PairDetails::default()
+            ..QpInfo::default()
         };
         let pair =
             Self { queue_pair: ManuallyDrop::new(queue_pair), zone, inline, details, tuning: port.tuning, dropped };
@@ -99,7 +98,7 @@ impl Pair {
     }
 
     /// Once it is connected, the read limits are those in force.
-    pub fn details(&self) -> PairDetails {
+    pub fn details(&self) -> QpInfo {
         self.details
     }
 
@@ -118,7 +117,7 @@ impl Pair {
     }
 
     /// Makes it ready to receive from `peer` and to send to it.
-    pub fn connect(&mut self, device: &Device, peer: &PairDetails) -> Result<(), Error> {
+    pub fn connect(&mut self, device: &Device, peer: &QpInfo) -> Result<(), Error> {
         let path = Path {
             address: device.port.path_to(peer.gid, peer.lid.get()),
             mtu: self.details.mtu.min(peer.mtu).into(),

@@ -15,12 +15,10 @@ use super::pair::{MAX_INLINE, SEND_DEPTH};
 use super::slots::{RECEIVE, SLOT};
 use super::status::failure;
 use super::{Device, Pair};
-use crate::buffer::Buffer;
 use crate::cache::Use;
-use crate::engine::Grant;
-use crate::link::soft::Request;
-use crate::link::{End, Frame, FrameKind, FrameSink, HEADER_LEN, Header, Progress, WHOLE_BODY};
-use crate::{Atomic, DtoError};
+use crate::link::qp::Request;
+use crate::link::{End, Frame, FrameKind, FrameSink, Grant, HEADER_LEN, Header, Progress, WHOLE_BODY};
+use crate::types::{Atomic, Buffer, DtoError};
 
 /// One send in this many is signalled, if no other needs to be.
 const SIGNAL_PERIOD: usize = 16;

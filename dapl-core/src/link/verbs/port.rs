@@ -9,8 +9,9 @@ use std::{fmt, fs, io, ptr, slice};
 use rdma_mummy_sys::*;
 
 use super::object::{Object, check, zeroed};
+use crate::link::{PciAddress, RdmaDevice};
 use crate::settings::{Tuning, VerbsSettings};
-use crate::{Error, PciAddress, RdmaDevice};
+use crate::types::Error;
 
 const LINK_LAYER_ETHERNET: u8 = 2;
 /// The bit of a partition key that tells full members from limited ones.

@@ -13,10 +13,10 @@ use socket2::{SockAddr, SockAddrStorage};
 use super::object::{LibraryFile, Object, Parent, check};
 use super::pair::{Path, state};
 use super::{Pair, Port};
-use crate::cm::cma::{Input, Offer, Origin};
-use crate::net::fork::Private;
+use crate::cm::rdmacm::{Input, Offer, Origin};
+use crate::os::fork::CloseOnFork;
 use crate::settings::Tuning;
-use crate::{Error, ReadLimits};
+use crate::types::{Error, ReadLimits};
 
 /// For one try at an address or a route.
 const OPTION_LEVEL_ID: c_int = 0;
@@ -24,7 +24,7 @@ const OPTION_TYPE_OF_SERVICE: c_int = 0;
 
 pub(crate) struct Channel {
     /// First, so that it is forgotten before it is closed.
-    file: Private<LibraryFile>,
+    file: CloseOnFork<LibraryFile>,
     channel: Arc<Object<rdma_event_channel>>,
     /// The port's IP address, which ties every id to the port.
     ip: IpAddr,

@@ -8,8 +8,8 @@ use slab::Slab;
 
 use super::memory::{Registration, Zone};
 use super::object::{Object, check, zeroed};
-use crate::Error;
-use crate::buffer::Span;
+use crate::types::Error;
+use crate::types::buffer::Span;
 
 /// With a frame's header, a slot holds a message that can be injected.
 pub(super) const SLOT: usize = (8 << 10) + 64;

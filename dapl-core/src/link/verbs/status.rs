@@ -5,8 +5,8 @@ use std::ffi::CStr;
 use rdma_mummy_sys::ibv_wc_status::*;
 use rdma_mummy_sys::{ibv_wc, ibv_wc_status_str};
 
-use crate::DtoError;
 use crate::link::End;
+use crate::types::DtoError;
 
 pub(crate) fn dto_error(status: Type) -> DtoError {
     match status {

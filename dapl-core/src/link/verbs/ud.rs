@@ -15,11 +15,9 @@ use super::memory::{Registration, Zone};
 use super::pair::SEND_DEPTH;
 use super::slots::{RECEIVE, map_buffers};
 use super::status::{describe, dto_error, failure};
-use crate::buffer::{Buffer, Span};
-use crate::engine::EpId;
-use crate::link::{End, PairDetails};
-use crate::station::Station;
-use crate::{DtoError, Error};
+use crate::link::End;
+use crate::types::buffer::Span;
+use crate::types::{Buffer, DtoError, EpId, Error, QpInfo, UdAddress};
 
 /// uDAPL's.
 const QKEY: u32 = 0x7865_4321;
@@ -47,7 +45,7 @@ pub(crate) struct UdQueue {
 #[derive(Clone)]
 pub(crate) struct Destination {
     path: Arc<AddressHandle>,
-    pub station: Station,
+    pub station: UdAddress,
     /// The length of the longest datagram that both ports take.
     pub longest: usize,
 }
@@ -78,14 +76,14 @@ impl UdQueue {
     }
 
     /// What a peer needs in order to send here.
-    pub fn details(&self) -> PairDetails {
-        let station @ Station { gid, lid, .. } = self.pair.station();
-        PairDetails { gid, lid, qpn: station.qpn().into(), mtu: self.mtu, datagram: 1, ..PairDetails::default() }
+    pub fn details(&self) -> QpInfo {
+        let station @ UdAddress { gid, lid, .. } = self.pair.station();
+        QpInfo { gid, lid, qpn: station.qpn().into(), mtu: self.mtu, datagram: 1, ..QpInfo::default() }
     }
 
-    pub fn resolve(&mut self, device: &Device, peer: &PairDetails) -> Result<Destination, Error> {
+    pub fn resolve(&mut self, device: &Device, peer: &QpInfo) -> Result<Destination, Error> {
         let port @ (gid, lid) = (peer.gid, peer.lid.get());
-        let station = Station::new(gid, lid, peer.qpn.get());
+        let station = UdAddress::new(gid, lid, peer.qpn.get());
         let path = match self.paths.get(&port).and_then(Weak::upgrade) {
             Some(path) => path,
             None => Arc::new(AddressHandle::new(&device.port, &self.zone, &station)?),

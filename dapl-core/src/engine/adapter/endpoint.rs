@@ -1,0 +1,242 @@
+//! The life of an endpoint: DAT's state machine.
+
+use std::mem;
+
+use super::manager::ControlPath;
+use super::{Adapter, EpId, stale};
+use crate::link::qp::QueuePair;
+use crate::link::{End, Pipe};
+use crate::types::{
+    Attempt, Close, ConnectionEvent, DtoError, EpState, Error, Event, IaAddress, LinkKind, Qualifiers, ReadLimits,
+};
+
+pub(super) struct Endpoint {
+    pub context: u64,
+    pub zone: u32,
+    pub reads: ReadLimits,
+    /// Set by the time that a connection opens.
+    pub qualifiers: Qualifiers,
+    pub state: ConnState,
+}
+
+#[expect(clippy::large_enum_variant, reason = "the data path reaches an open connection without a further pointer")]
+pub(super) enum ConnState {
+    Unconnected,
+    Requesting(Attempt),
+    Accepting(Attempt),
+    Open(Connection),
+    #[cfg(feature = "verbs")]
+    Datagram(Box<crate::link::verbs::UdQueue>),
+    Disconnected,
+}
+
+pub(super) struct Connection {
+    pub pair: QueuePair,
+    pub link: LinkKind,
+    pub control: ControlPath,
+    /// Whether it is in the adapter's `backlogged`.
+    pub listed: bool,
+}
+
+impl Endpoint {
+    #[inline(always)]
+    pub fn connection(&mut self) -> Option<&mut Connection> {
+        if let ConnState::Open(connection) = &mut self.state { Some(connection) } else { None }
+    }
+}
+
+impl Connection {
+    #[inline(always)]
+    pub fn list_if_backlogged(&mut self, ep: EpId, backlogged: &mut Vec<EpId>) {
+        if self.pair.wants_flush() && !mem::replace(&mut self.listed, true) {
+            backlogged.push(ep);
+        }
+    }
+}
+
+impl Adapter {
+    /// A new, unconnected endpoint. Its events carry `context`, and its peer reaches only regions of `zone`.
+    pub fn create_ep(&mut self, context: u64, zone: u32) -> EpId {
+        let (reads, qualifiers) = Default::default();
+        self.endpoints.insert(Endpoint { context, zone, reads, qualifiers, state: ConnState::Unconnected })
+    }
+
+    /// Frees an endpoint, disconnecting it abruptly. No event of it follows, so give each its own context.
+    pub fn free_ep(&mut self, ep: EpId) {
+        #[cfg(feature = "verbs")]
+        self.end_datagram_ep(ep, &End::Disconnected);
+        // It fails only where there is nothing to disconnect, or no way to tell the peer.
+        let _ = self.disconnect(ep, Close::Abrupt);
+        let Some(Endpoint { context: freed, .. }) = self.endpoints.remove(ep) else { return };
+        self.resources.events.retain(|event| match *event {
+            Event::Connection { ep: subject, .. }
+            | Event::Draining { ep: subject, .. }
+            | Event::Peer { ep: subject, .. } => subject != ep,
+            Event::Completion { context, .. } => context != freed,
+            _ => true,
+        });
+    }
+
+    /// The state of an endpoint, unless it is freed.
+    pub fn ep_state(&self, ep: EpId) -> Option<EpState> {
+        Some(match &self.endpoints.get(ep)?.state {
+            ConnState::Unconnected => EpState::Unconnected,
+            ConnState::Requesting(_) => EpState::ActiveConnectionPending,
+            ConnState::Accepting(_) => EpState::CompletionPending,
+            ConnState::Open(connection) if connection.pair.is_draining() => EpState::DisconnectPending,
+            ConnState::Open(_) => EpState::Connected,
+            #[cfg(feature = "verbs")]
+            ConnState::Datagram(_) => EpState::Connected,
+            ConnState::Disconnected => EpState::Disconnected,
+        })
+    }
+
+    /// The link that carries an endpoint's open connection.
+    pub fn ep_link(&self, ep: EpId) -> Option<LinkKind> {
+        if let ConnState::Open(connection) = &self.endpoints.get(ep)?.state { Some(connection.link) } else { None }
+    }
+
+    /// Why `link` is the one that this adapter uses for the adapter at `peer`, if that is known.
+    pub fn explain_link(&self, link: LinkKind, peer: Option<&IaAddress>) -> String {
+        let best = peer.and_then(|peer| self.address.routes_to(peer, &self.links).ok()).map(|routes| routes[0].link);
+        match best {
+            _ if link == LinkKind::Shm => "it is on this host".into(),
+            _ if self.links[0] == link => {
+                format!("HAWSER_LINKS here is {}", LinkKind::list(self.links.iter().copied()))
+            }
+            Some(best) if best == link => "it is on another host, or allows no better link".into(),
+            Some(best) => format!("{best} failed, or the peer prefers {link}"),
+            None => "the peer chose it".into(),
+        }
+    }
+
+    /// Makes a disconnected endpoint unconnected again.
+    pub fn reset(&mut self, ep: EpId) -> Result<(), Error> {
+        let state = &mut self.endpoints.get_mut(ep).ok_or_else(|| stale("endpoint"))?.state;
+        if !matches!(state, ConnState::Disconnected | ConnState::Unconnected) {
+            return Err(Error::InvalidState("only a disconnected endpoint can be reset"));
+        }
+        *state = ConnState::Unconnected;
+        Ok(())
+    }
+
+    /// Sets the read limits that an unconnected endpoint asks for. The device's and the peer's may lower them.
+    pub fn set_read_limits(&mut self, ep: EpId, limits: ReadLimits) -> Result<(), Error> {
+        self.check_unconnected(ep)?;
+        self.endpoints[ep].reads = limits;
+        Ok(())
+    }
+
+    /// The read limits in force on an endpoint's verbs connection, or else those that it asks for.
+    pub fn read_limits(&self, ep: EpId) -> Option<ReadLimits> {
+        let endpoint = self.endpoints.get(ep)?;
+        #[cfg(feature = "verbs")]
+        if let ConnState::Open(Connection { pair: QueuePair { pipe: Pipe::Verbs(pipe), .. }, .. }) = &endpoint.state {
+            return Some(pipe.pair.reads());
+        }
+        Some(endpoint.reads)
+    }
+
+    /// The qualifiers of an endpoint's open connection.
+    pub fn qualifiers(&self, ep: EpId) -> Option<Qualifiers> {
+        self.ep_link(ep).map(|_| self.endpoints[ep].qualifiers)
+    }
+
+    /// Ends a connection, or the attempt at one. It waits for nothing; `Disconnected` follows, even
+    /// after an error that says that the peer could not be told.
+    pub fn disconnect(&mut self, ep: EpId, close: Close) -> Result<(), Error> {
+        match &mut self.endpoints.get_mut(ep).ok_or_else(|| stale("endpoint"))?.state {
+            ConnState::Unconnected => return Err(Error::InvalidState("the endpoint is not connected")),
+            &mut (ConnState::Requesting(attempt) | ConnState::Accepting(attempt)) => {
+                self.abandon(attempt);
+                self.fail_to_connect(ep, ConnectionEvent::Disconnected);
+            }
+            ConnState::Open(connection) if close == Close::Graceful => {
+                connection.pair.drain();
+                connection.list_if_backlogged(ep, &mut self.backlogged);
+            }
+            ConnState::Open(_) => self.try_end_connection(ep, End::Disconnected)?,
+            #[cfg(feature = "verbs")]
+            ConnState::Datagram(_) => {}
+            ConnState::Disconnected => {}
+        }
+        Ok(())
+    }
+
+    /// Breaks an open connection for an error that the handler found.
+    pub fn fail(&mut self, ep: EpId, status: DtoError) {
+        self.end_connection(ep, End::local(status, "an operation failed on this side"));
+    }
+
+    pub(super) fn check_unconnected(&self, ep: EpId) -> Result<(), Error> {
+        match self.ep_state(ep).ok_or_else(|| stale("endpoint"))? {
+            EpState::Unconnected => Ok(()),
+            _ => Err(Error::InvalidState("the endpoint is in use, or must be reset first")),
+        }
+    }
+
+    pub(super) fn fail_to_connect(&mut self, ep: EpId, event: ConnectionEvent) {
+        #[cfg(feature = "verbs")]
+        let Some(event) = self.fail_proxy(ep, event) else { return };
+        let endpoint = &mut self.endpoints[ep];
+        endpoint.state = ConnState::Disconnected;
+        self.resources.events.push_back(Event::Connection { context: endpoint.context, ep, event });
+    }
+
+    pub(super) fn open_connection(
+        &mut self,
+        ep: EpId,
+        link: LinkKind,
+        pipe: Pipe,
+        private_data: Vec<u8>,
+        control: ControlPath,
+    ) {
+        match &pipe {
+            Pipe::Shm(pipe) => self.rings.add(ep, pipe),
+            Pipe::Stream(_) => self.sockets.add_stream(),
+            #[cfg(feature = "verbs")]
+            Pipe::Verbs(_) => self.verbs_opened(&control),
+        }
+        let Endpoint { context, zone, ref mut state, .. } = self.endpoints[ep];
+        *state =
+            ConnState::Open(Connection { pair: QueuePair::new(pipe, ep, context, zone), link, control, listed: false });
+        self.resources.events.push_back(Event::Connection {
+            context,
+            ep,
+            event: ConnectionEvent::Established(private_data),
+        });
+    }
+
+    #[cold]
+    pub(super) fn end_connection(&mut self, ep: EpId, end: End) {
+        // A peer that cannot be told finds out by its probe.
+        let _ = self.try_end_connection(ep, end);
+    }
+
+    /// The one way out of `ConnState::Open`, so that a connection ends exactly once. It ends even on an error.
+    fn try_end_connection(&mut self, ep: EpId, end: End) -> Result<(), Error> {
+        let Some(endpoint) = self.endpoints.get_mut(ep).filter(|endpoint| matches!(endpoint.state, ConnState::Open(_)))
+        else {
+            return Ok(());
+        };
+        let ConnState::Open(connection) = mem::replace(&mut endpoint.state, ConnState::Disconnected) else {
+            return Ok(());
+        };
+        self.backlogged.retain(|listed| *listed != ep);
+        self.severed.retain(|(listed, _)| *listed != ep);
+        match connection.pair.close(&mut self.resources, end) {
+            Pipe::Shm(pipe) => self.rings.remove(ep, pipe, &mut self.resources),
+            Pipe::Stream(_) => self.sockets.remove_stream(ep),
+            #[cfg(feature = "verbs")]
+            Pipe::Verbs(pipe) => {
+                self.resources.device.iter_mut().zip([pipe]).for_each(|(device, pipe)| pipe.close(device))
+            }
+        }
+        self.release(connection.control)
+    }
+}
+
+#[test]
+fn an_endpoint_stays_small() {
+    assert!(size_of::<Endpoint>() <= 448, "{} bytes", size_of::<Endpoint>());
+}

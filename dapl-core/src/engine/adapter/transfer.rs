@@ -1,0 +1,173 @@
+//! Data transfer operations.
+
+use super::endpoint::Endpoint;
+use super::{Adapter, EpId};
+use crate::link::qp::{QueuePair, Request};
+use crate::link::{End, Grant, Head, Resources};
+use crate::types::{Atomic, Buffer, DtoError, Error, Event, RemoteBuffer, Rights};
+
+/// What became of a [`send`](Adapter::send).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Sent {
+    /// The buffer is free, and no event follows.
+    Now,
+    /// An [`Event::Completion`] will free the buffer.
+    Later,
+}
+
+impl Adapter {
+    /// Sends a message if that takes no more than filling one cache line, and says whether it did.
+    #[inline(always)]
+    pub fn try_inject(&mut self, ep: EpId, head: Head, body: &Buffer) -> bool {
+        self.endpoints.get_mut(ep).and_then(Endpoint::connection).is_some_and(
+            #[inline(always)]
+            |open| open.pair.try_inject(head, body),
+        )
+    }
+
+    /// Sends a message with no completion, copying what cannot leave at once. On an endpoint that is not connected
+    /// the message is dropped.
+    #[inline(always)]
+    pub fn inject(&mut self, ep: EpId, head: Head, body: &Buffer) {
+        self.post(
+            ep,
+            None,
+            #[inline(always)]
+            |pair, resources| pair.inject(resources, head, body),
+        );
+    }
+
+    /// Sends a message that completes as soon as its buffer is free.
+    #[inline(always)]
+    pub fn send(&mut self, ep: EpId, head: Head, body: Buffer, cookie: u64) -> Sent {
+        match self.post(
+            ep,
+            Some(cookie),
+            #[inline(always)]
+            |pair, resources| pair.send(resources, head, body, cookie),
+        ) {
+            Some(true) => Sent::Now,
+            _ => Sent::Later,
+        }
+    }
+
+    /// Sends a message that completes when the peer's handler has taken it.
+    ///
+    /// This, [`write`](Self::write), [`read`](Self::read) and [`pull`](Self::pull) complete in the order of posting.
+    /// On an endpoint that is not connected they are flushed.
+    pub fn send_confirmed(&mut self, ep: EpId, head: Head, body: Buffer, cookie: u64) {
+        self.request(ep, Request::Send(head), body, cookie);
+    }
+
+    /// Writes `source` to the peer's registered memory.
+    pub fn write(&mut self, ep: EpId, source: Buffer, RemoteBuffer { key, address }: RemoteBuffer, cookie: u64) {
+        self.request(ep, Request::Write { key, address, immediate: None }, source, cookie);
+    }
+
+    /// As [`write`](Self::write), and then gives `immediate` to the peer's handler.
+    pub fn write_with_immediate(&mut self, ep: EpId, source: Buffer, to: RemoteBuffer, immediate: u32, cookie: u64) {
+        self.request(
+            ep,
+            Request::Write { key: to.key, address: to.address, immediate: Some(immediate) },
+            source,
+            cookie,
+        );
+    }
+
+    /// Changes a word of the peer's registered memory, and puts its earlier value in `result`, which is 8 bytes.
+    pub fn atomic(
+        &mut self,
+        ep: EpId,
+        atomic: Atomic,
+        result: Buffer,
+        RemoteBuffer { key, address }: RemoteBuffer,
+        cookie: u64,
+    ) {
+        self.request(ep, Request::Atomic { key, address, atomic }, result, cookie);
+    }
+
+    /// Fills `destination` from the peer's registered memory.
+    pub fn read(&mut self, ep: EpId, destination: Buffer, RemoteBuffer { key, address }: RemoteBuffer, cookie: u64) {
+        self.request(ep, Request::Read { key, address }, destination, cookie);
+    }
+
+    /// Offers `source` to the peer. `cookie` completes once the peer has pulled it, or is flushed with the connection.
+    pub fn grant(&mut self, ep: EpId, source: Buffer, cookie: u64) -> Grant {
+        self.post(ep, Some(cookie), |pair, resources| pair.grant(resources, source, cookie)).unwrap_or([u64::MAX, 0])
+    }
+
+    /// Fills `destination` from the start of what the peer granted, and ends the grant.
+    pub fn pull(&mut self, ep: EpId, destination: Buffer, grant: Grant, cookie: u64) {
+        self.request(ep, Request::Pull { grant }, destination, cookie);
+    }
+
+    /// Lets the peers of endpoints in `zone` reach `memory`, which is one run of bytes.
+    pub fn register(&mut self, memory: Buffer, zone: u32, rights: Rights) -> Result<RemoteBuffer, Error> {
+        let start =
+            memory.contiguous().ok_or_else(|| Error::InvalidParameter("a region is one run of bytes".into()))?;
+        let pinned = None;
+        #[cfg(feature = "verbs")]
+        let pinned = match &mut self.resources.device {
+            Some(device) if !memory.is_empty() => {
+                // SAFETY: the region holds the buffer for longer than the registration.
+                let registration = unsafe { device.register(zone, start, memory.len(), rights) }?;
+                Some((registration.remote_key(), registration as _))
+            }
+            _ => pinned,
+        };
+        Ok(RemoteBuffer {
+            key: self.resources.regions.insert(memory, zone, rights, pinned)?,
+            address: start.addr() as u64,
+        })
+    }
+
+    /// Afterwards no peer touches the region: a connection that is still using it breaks.
+    pub fn deregister(&mut self, key: u32) {
+        let uses = |endpoint: &mut Endpoint| endpoint.connection().is_some_and(|open| open.pair.uses_region(key));
+        let users: Vec<_> =
+            self.endpoints.iter_mut().filter_map(|(ep, endpoint)| uses(endpoint).then_some(ep)).collect();
+        for ep in users {
+            self.end_connection(
+                ep,
+                End::local(DtoError::RemoteAccess, "a region was freed during the peer's transfer"),
+            );
+        }
+        let _place = self.resources.regions.remove(key);
+        #[cfg(feature = "verbs")]
+        if let (Some(device), Some((zone, start))) = (&mut self.resources.device, _place) {
+            device.deregistered(zone, start);
+        }
+    }
+
+    fn request(&mut self, ep: EpId, request: Request, local: Buffer, cookie: u64) {
+        self.post(ep, Some(cookie), |pair, resources| pair.request(resources, request, local, cookie));
+    }
+
+    /// Runs `post` if the endpoint is connected, and otherwise flushes `cookie`.
+    #[inline(always)]
+    fn post<T>(
+        &mut self,
+        ep: EpId,
+        cookie: Option<u64>,
+        post: impl FnOnce(&mut QueuePair, &mut Resources) -> T,
+    ) -> Option<T> {
+        match self.endpoints.get_mut(ep)?.connection() {
+            Some(connection) if !connection.pair.is_draining() => {
+                let outcome = post(&mut connection.pair, &mut self.resources);
+                connection.list_if_backlogged(ep, &mut self.backlogged);
+                Some(outcome)
+            }
+            _ => {
+                self.flush_cookie(ep, cookie?);
+                None
+            }
+        }
+    }
+
+    #[cold]
+    fn flush_cookie(&mut self, ep: EpId, cookie: u64) {
+        let context = self.endpoints[ep].context;
+        self.resources.events.push_back(Event::Completion { context, cookie, status: Err(DtoError::Flushed) });
+    }
+}

@@ -1,0 +1,53 @@
+//! The queue pair on an RDMA device, which does some requests by itself.
+
+use super::MessageSink;
+use super::QueuePair;
+use super::inbound::Receiver;
+use super::outbound::Request;
+use crate::link::verbs::Completion;
+use crate::link::{End, FrameKind, Grant, Pipe, Resources};
+use crate::types::Buffer;
+
+impl QueuePair {
+    /// Whether the device, not the peer's reply, will complete `request`; if so, the kind of frame to queue for it.
+    pub(super) fn offload(
+        &mut self,
+        resources: &mut Resources,
+        request: &Request,
+        local: &Buffer,
+    ) -> Option<FrameKind> {
+        let (Pipe::Verbs(pipe), Some(device)) = (&mut self.pipe, &mut resources.device) else { return None };
+        match request {
+            Request::Send(_) => return Some(FrameKind::ConfirmedMessage),
+            Request::Pull { .. } => {}
+            // The device would overtake a request that waits for the peer's processor.
+            _ if self.work.oldest(false).is_some() => return None,
+            _ => {}
+        }
+        pipe.offload(device, request, local).then_some(FrameKind::Offloaded)
+    }
+
+    /// The grant at `index` in a form that the peer's device can read, if there is one.
+    pub(super) fn offload_grant(&mut self, resources: &mut Resources, index: usize) -> Option<Grant> {
+        let Pipe::Verbs(pipe) = &mut self.pipe else { return None };
+        pipe.grant(resources.device.as_mut()?, index as u32, &self.work.grants[index].0)
+    }
+
+    /// Handles one of the device's completions.
+    #[inline]
+    pub fn complete(
+        &mut self,
+        resources: &mut Resources,
+        completion: &Completion,
+        handler: &mut impl MessageSink,
+    ) -> Result<(), End> {
+        let (Pipe::Verbs(pipe), Resources { events, regions, device: Some(device), .. }) = (&mut self.pipe, resources)
+        else {
+            return Ok(());
+        };
+        let outcome =
+            pipe.complete(device, completion, &mut Receiver { work: &mut self.work, events, regions, handler });
+        device.recycle(completion);
+        outcome
+    }
+}

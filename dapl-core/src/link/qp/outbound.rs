@@ -1,0 +1,239 @@
+//! The sending half of the queue pair.
+
+use super::{Farewell, QueuePair};
+use crate::link::{End, Frame, FrameKind, Grant, Head, Pipe, Progress, Resources, WHOLE_BODY};
+use crate::types::{Atomic, Buffer, Event};
+
+/// A frame that the pipe has not wholly taken.
+pub(super) struct Outgoing {
+    frame: Frame,
+    body: Buffer,
+    progress: Progress,
+    origin: Origin,
+}
+
+/// Whose memory a frame's body is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Origin {
+    /// The frame's own.
+    Other,
+    /// The oldest unsent request's, which completes on its reply.
+    Request,
+    /// The operation with this cookie, which completes once the pipe has taken the frame.
+    Operation(u64),
+    Region(u32),
+}
+
+/// Work that completes when the peer replies.
+pub(crate) enum Request {
+    Send(Head),
+    Write { key: u32, address: u64, immediate: Option<u32> },
+    Atomic { key: u32, address: u64, atomic: Atomic },
+    Read { key: u32, address: u64 },
+    Pull { grant: Grant },
+}
+
+impl Request {
+    /// The frame that asks for it, that frame's body, and the destination of the reply's.
+    fn into_frame(self, local: Buffer) -> (Frame, Buffer, Buffer) {
+        let len = local.len() as u64;
+        let frame = |kind, head| Frame { kind, head };
+        match self {
+            Self::Send(head) => (frame(FrameKind::ConfirmedMessage, head), local, Buffer::empty()),
+            Self::Write { key, address, immediate } => {
+                let immediate = immediate.map_or(0, |data| 1 << 32 | u64::from(data));
+                (frame(FrameKind::Write, [key.into(), address, immediate]), local, Buffer::empty())
+            }
+            Self::Atomic { key, address, atomic } => {
+                let (kind, operands) = match atomic {
+                    Atomic::FetchAdd(addend) => (FrameKind::FetchAdd, [addend, 0]),
+                    Atomic::CompareSwap { compare, swap } => (FrameKind::CompareSwap, [compare, swap]),
+                };
+                let operands = Box::<[u8]>::from(operands.map(u64::to_le_bytes).as_flattened());
+                (frame(kind, [key.into(), address, 0]), operands.into(), local)
+            }
+            Self::Read { key, address } => (frame(FrameKind::Read, [key.into(), address, len]), Buffer::empty(), local),
+            Self::Pull { grant: [word, _] } => {
+                (frame(FrameKind::Pull, [(word as u32).into(), 0, len]), Buffer::empty(), local)
+            }
+        }
+    }
+}
+
+pub(super) struct Awaited {
+    pub frame: Frame,
+    pub cookie: u64,
+    /// Takes the reply's body.
+    pub destination: Buffer,
+    /// Whether the pipe has taken all of it. Until then no reply may complete it, as that frees its memory.
+    pub is_sent: bool,
+    /// Whether the device completes it, in place of a reply.
+    pub is_offloaded: bool,
+    pub is_done: bool,
+}
+
+impl Awaited {
+    pub fn name(&self) -> &'static str {
+        match self.frame.kind {
+            FrameKind::FetchAdd | FrameKind::CompareSwap => "remote atomic",
+            FrameKind::Write => "remote write",
+            FrameKind::Read | FrameKind::Pull => "remote read",
+            _ => "send",
+        }
+    }
+}
+
+impl Outgoing {
+    pub fn control(frame: Frame) -> Self {
+        Self { frame, body: Buffer::empty(), progress: Progress::default(), origin: Origin::Other }
+    }
+
+    pub fn reply(body: Buffer, origin: Origin) -> Self {
+        Self { body, origin, ..Self::control(Frame { kind: FrameKind::Reply, head: Head::default() }) }
+    }
+
+    pub fn cookie(&self) -> Option<u64> {
+        if let Origin::Operation(cookie) = self.origin { Some(cookie) } else { None }
+    }
+
+    pub fn reads_from(&self, key: u32) -> bool {
+        self.origin == Origin::Region(key)
+    }
+}
+
+impl QueuePair {
+    #[inline(always)]
+    pub fn try_inject(&mut self, head: Head, body: &Buffer) -> bool {
+        let Pipe::Shm(pipe) = &mut self.pipe else { return false };
+        let clear = self.work.queue.is_empty() && self.work.farewell == Farewell::NotAsked;
+        clear && body.len() <= WHOLE_BODY && pipe.write_cell(&Frame { kind: FrameKind::Message, head }, body)
+    }
+
+    /// Sends a message, copying what cannot leave now.
+    #[inline(always)]
+    pub fn inject(&mut self, resources: &mut Resources, head: Head, body: &Buffer) {
+        let frame = Frame { kind: FrameKind::Message, head };
+        if let Err(progress) = self.write_now(resources, &frame, body) {
+            self.enqueue(frame, body.to_owned(), progress, Origin::Other);
+        }
+    }
+
+    /// Sends a message. True if its body is free already; otherwise `cookie` completes when it is.
+    #[inline(always)]
+    pub fn send(&mut self, resources: &mut Resources, head: Head, body: Buffer, cookie: u64) -> bool {
+        let frame = Frame { kind: FrameKind::Message, head };
+        let Err(progress) = self.write_now(resources, &frame, &body) else { return true };
+        self.enqueue(frame, body, progress, Origin::Operation(cookie));
+        false
+    }
+
+    pub fn request(&mut self, resources: &mut Resources, request: Request, local: Buffer, cookie: u64) {
+        #[cfg(feature = "verbs")]
+        let offloaded = self.offload(resources, &request, &local);
+        #[cfg(not(feature = "verbs"))]
+        let offloaded = None;
+        let (asked, body, destination) = request.into_frame(local);
+        let frame = Frame { kind: offloaded.unwrap_or(asked.kind), ..asked };
+        let written = self.write_now(resources, &frame, &body);
+        let (is_sent, is_offloaded) = (written.is_ok(), offloaded.is_some());
+        self.work.awaited.push_back(Awaited {
+            frame: asked,
+            cookie,
+            destination,
+            is_sent,
+            is_offloaded,
+            is_done: false,
+        });
+        if let Err(progress) = written {
+            self.enqueue(frame, body, progress, Origin::Request);
+        }
+    }
+
+    #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+    pub fn grant(&mut self, resources: &mut Resources, memory: Buffer, cookie: u64) -> Grant {
+        let index = self.work.grants.insert((memory, cookie));
+        #[cfg(feature = "verbs")]
+        if let Some(grant) = self.offload_grant(resources, index) {
+            return grant;
+        }
+        [index as u64, 0]
+    }
+
+    #[inline(always)]
+    fn write_now(&mut self, resources: &mut Resources, frame: &Frame, body: &Buffer) -> Result<(), Progress> {
+        let mut progress = Progress::default();
+        let next = self.work.queue.is_empty() || self.catch_up(resources);
+        if next && self.pipe.write(resources, frame, body, &mut progress) { Ok(()) } else { Err(progress) }
+    }
+
+    /// Keeps the pipe busy for a caller that posts without polling. True if the queue is then empty.
+    #[cold]
+    fn catch_up(&mut self, resources: &mut Resources) -> bool {
+        self.transmit(resources);
+        self.work.queue.is_empty()
+    }
+
+    #[inline(never)]
+    fn enqueue(&mut self, frame: Frame, body: Buffer, progress: Progress, origin: Origin) {
+        self.work.queue.push_back(Outgoing { frame, body, progress, origin });
+    }
+
+    /// Whether a flush could do anything.
+    #[inline(always)]
+    pub fn wants_flush(&self) -> bool {
+        let parting = match self.work.farewell {
+            Farewell::NotAsked => false,
+            Farewell::Due => self.work.awaited.is_empty(),
+            Farewell::Said => self.work.heard_goodbye,
+        };
+        (parting || !self.work.queue.is_empty() || self.pipe.holds_bytes()) && !self.pipe.is_blocked()
+    }
+
+    /// Sends what it can, and carries a graceful disconnect on. True if anything moved.
+    pub fn flush(&mut self, resources: &mut Resources) -> Result<bool, End> {
+        if self.work.farewell == Farewell::Due && self.work.awaited.is_empty() {
+            self.work.farewell = Farewell::Said;
+            self.work.queue.push_back(Outgoing::control(Frame { kind: FrameKind::Goodbye, head: Head::default() }));
+        }
+        let moved = self.transmit(resources);
+        #[cfg(feature = "verbs")]
+        if let Pipe::Verbs(pipe) = &self.pipe {
+            pipe.check()?;
+        }
+        if self.work.has_parted() && self.work.queue.is_empty() && !self.pipe.holds_bytes() {
+            Err(End::Disconnected)
+        } else {
+            Ok(moved)
+        }
+    }
+
+    pub(super) fn transmit(&mut self, resources: &mut Resources) -> bool {
+        let mut moved = matches!(&self.pipe, Pipe::Stream(pipe) if pipe.holds_bytes());
+        while let Some(Outgoing { frame, body, progress, .. }) = self.work.queue.front_mut() {
+            let before = *progress;
+            if !self.pipe.write(resources, frame, body, progress) {
+                moved |= *progress != before;
+                break;
+            }
+            moved = true;
+            match self.work.queue.pop_front().map(|sent| sent.origin) {
+                Some(Origin::Operation(cookie)) => {
+                    resources.events.push_back(Event::Completion {
+                        context: self.work.context,
+                        cookie,
+                        status: Ok(()),
+                    });
+                }
+                Some(Origin::Request) => {
+                    let oldest_unsent = self.work.awaited.partition_point(|request| request.is_sent);
+                    self.work.awaited[oldest_unsent].is_sent = true;
+                }
+                _ => {}
+            }
+        }
+        if let Pipe::Stream(pipe) = &mut self.pipe {
+            pipe.flush(resources);
+        }
+        moved
+    }
+}

@@ -1,0 +1,251 @@
+//! The tcp link, and sim's: frames on a byte stream, each a 32-byte header and then its body.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::time::Duration;
+use std::{mem, slice};
+
+use arrayvec::ArrayVec;
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{End, Frame, FrameSink, HEADER_LEN, Header, Progress, Resources, WHOLE_BODY};
+use crate::os::{Net, Socket, is_transient};
+use crate::types::{Buffer, Interest, Token};
+
+/// Bodies up to this long are copied, which costs less than a system call of their own.
+const COPY_LIMIT: usize = 8 << 10;
+const BATCH_LIMIT: usize = 64 << 10;
+const STAGING_LEN: usize = 128 << 10;
+/// The most runs of a vector in one system call.
+const MAX_RUNS: usize = 64;
+
+/// Sends further apart than this gain little from sharing a system call.
+const BURST_GAP: Duration = Duration::from_micros(10);
+/// How long a batch may wait for more.
+const BATCH_AGE: Duration = Duration::from_micros(50);
+/// A batch that waited this long was left behind by a caller who went off to compute.
+const STRANDED: Duration = Duration::from_micros(200);
+/// Batching then stops for this many times as long, which bounds the share of time lost to it.
+const PENALTY: u32 = 32;
+
+/// Buffers that the streams of an adapter use in turn.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    staging: Vec<u8>,
+    batch: Vec<u8>,
+}
+
+pub(crate) struct StreamPipe {
+    socket: Socket,
+    token: Token,
+    /// Written frames; the socket has taken the first `sent` bytes.
+    batch: Vec<u8>,
+    sent: usize,
+    blocked: bool,
+    burst: Burst,
+    /// The start of a frame that is too short yet to begin.
+    carry: ArrayVec<u8, { HEADER_LEN + WHOLE_BODY }>,
+}
+
+/// Decides which sends may wait for company. The first after a pass never does.
+#[derive(Default)]
+struct Burst {
+    pass: Option<u64>,
+    latest: Duration,
+    waiting_since: Option<Duration>,
+    banned_until: Duration,
+}
+
+impl Burst {
+    fn may_wait(&mut self, pass: u64, now: Duration) -> bool {
+        let continues = self.pass.replace(pass) == Some(pass) && now - self.latest < BURST_GAP;
+        self.latest = now;
+        continues && now >= self.banned_until && now - *self.waiting_since.get_or_insert(now) < BATCH_AGE
+    }
+
+    fn leaving(&mut self, net: &Net) {
+        if let Some(since) = self.waiting_since.take() {
+            let now = net.now();
+            if now - since > STRANDED {
+                self.banned_until = now + ((now - since) * PENALTY).min(Duration::from_secs(1));
+            }
+        }
+    }
+}
+
+impl StreamPipe {
+    /// `unsent` is what the socket has yet to take of the handshake; if there is any, it is watched for writing.
+    pub fn new(socket: Socket, token: Token, unsent: &[u8]) -> Self {
+        let (burst, carry) = Default::default();
+        Self { socket, token, blocked: !unsent.is_empty(), batch: unsent.into(), sent: 0, burst, carry }
+    }
+
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    #[inline]
+    pub fn holds_bytes(&self) -> bool {
+        !self.batch.is_empty()
+    }
+
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        self.blocked
+    }
+
+    #[inline(never)]
+    pub fn write(&mut self, resources: &mut Resources, frame: &Frame, body: &Buffer, progress: &mut Progress) -> bool {
+        if !progress.begun {
+            if self.batch.len() >= BATCH_LIMIT {
+                return false;
+            }
+            if self.batch.is_empty() {
+                self.batch = mem::take(&mut resources.scratch.batch);
+            }
+            self.batch.extend_from_slice(frame.header(body.len()).as_bytes());
+            progress.begun = true;
+            if body.len() <= COPY_LIMIT {
+                body.append_to(&mut self.batch);
+                if !self.burst.may_wait(resources.pass, resources.net.now()) || self.batch.len() >= BATCH_LIMIT {
+                    self.flush(resources);
+                    self.burst.latest = resources.net.now();
+                }
+                return true;
+            }
+        }
+        self.transmit(resources, body, &mut progress.offset)
+    }
+
+    /// Hands the batch to the socket, as far as it takes it.
+    pub fn flush(&mut self, resources: &mut Resources) {
+        self.transmit(resources, &Buffer::empty(), &mut 0);
+    }
+
+    pub fn unblock(&mut self, net: &mut Net) -> Result<(), End> {
+        self.blocked = false;
+        net.watch(&mut self.socket, Some((self.token, Interest::Read))).map_err(|error| End::socket_failed(&error))
+    }
+
+    /// Sends the batch, then `body` from `offset` on. True once the socket has taken both.
+    fn transmit(&mut self, resources: &mut Resources, body: &Buffer, offset: &mut usize) -> bool {
+        self.burst.leaving(&resources.net);
+        while self.holds_bytes() || *offset < body.len() {
+            if self.blocked {
+                return false;
+            }
+            match self.write_once(body, *offset) {
+                Ok(len) => {
+                    let from_batch = len.min(self.batch.len() - self.sent);
+                    self.sent += from_batch;
+                    *offset += len - from_batch;
+                    if from_batch > 0 && self.sent == self.batch.len() {
+                        self.batch.clear();
+                        self.sent = 0;
+                        resources.scratch.batch = mem::take(&mut self.batch);
+                    }
+                }
+                // A dead stream is reported by its reads, after the bytes that the peer sent first.
+                Err(_) => {
+                    self.blocked =
+                        resources.net.watch(&mut self.socket, Some((self.token, Interest::ReadWrite))).is_ok();
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    fn write_once(&self, body: &Buffer, offset: usize) -> io::Result<usize> {
+        let batch = &self.batch[self.sent..];
+        if offset == body.len() {
+            return self.socket.write(batch);
+        }
+        // SAFETY: the runs belong to a borrowed buffer, which nothing writes meanwhile.
+        let runs = body.runs(offset, usize::MAX).map(|(start, len)| unsafe { slice::from_raw_parts(start, len) });
+        let slices: ArrayVec<_, MAX_RUNS> = [batch].into_iter().chain(runs).take(MAX_RUNS).map(IoSlice::new).collect();
+        self.socket.write_with(&slices, &[])
+    }
+
+    /// One read. True if it gave anything.
+    pub fn receive(&mut self, scratch: &mut Scratch, sink: &mut impl FrameSink) -> Result<bool, End> {
+        if scratch.staging.is_empty() {
+            scratch.staging = vec![0; STAGING_LEN];
+        }
+        let carried = self.carry.len();
+        let (direct, staged) = match self.read_once(&mut scratch.staging[carried..], sink) {
+            Ok((0, 0)) => return Err(End::vanished()),
+            Ok(lengths) => lengths,
+            Err(error) if is_transient(&error) => return Ok(false),
+            Err(error) => return Err(End::socket_failed(&error)),
+        };
+        if direct > 0 {
+            sink.advance(direct)?;
+        }
+        scratch.staging[..carried].copy_from_slice(&self.carry);
+        let rest = parse(&scratch.staging[..carried + staged], sink)?;
+        self.carry = rest.iter().copied().collect();
+        Ok(true)
+    }
+
+    /// How many bytes went straight to the current body's destination, and how many into `staging` after them.
+    fn read_once(&self, staging: &mut [u8], sink: &impl FrameSink) -> io::Result<(usize, usize)> {
+        let Some((destination, offset)) = sink.destination() else { return Ok((0, self.socket.read(staging)?)) };
+        let runs = destination.runs(offset, sink.missing()).take(MAX_RUNS - 1);
+        // SAFETY: the runs belong to a destination, which nothing else touches until its operation completes.
+        let runs = runs.map(|(start, len)| IoSliceMut::new(unsafe { slice::from_raw_parts_mut(start, len) }));
+        let mut slices: ArrayVec<_, MAX_RUNS> = runs.collect();
+        let room: usize = slices.iter().map(|slice| slice.len()).sum();
+        slices.push(IoSliceMut::new(staging));
+        let len = self.socket.read_vectored(&mut slices)?;
+        Ok((len.min(room), len.saturating_sub(room)))
+    }
+}
+
+/// Gives `bytes` to `sink`, but for an unfinished start of a frame, which it returns.
+fn parse<'a>(mut bytes: &'a [u8], sink: &mut impl FrameSink) -> Result<&'a [u8], End> {
+    if sink.missing() > 0 && !bytes.is_empty() {
+        let (part, rest) = bytes.split_at(sink.missing().min(bytes.len()));
+        sink.extend(part.into())?;
+        bytes = rest;
+    }
+    while let Ok((header, rest)) = Header::read_from_prefix(bytes) {
+        let [lead, head @ ..] = header.map(U64::get);
+        let len = Frame::body_len(lead);
+        if rest.len() < len.min(WHOLE_BODY) {
+            break;
+        }
+        let (part, rest) = rest.split_at(len.min(rest.len()));
+        sink.begin(lead, &head, part.into())?;
+        bytes = rest;
+    }
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::os::Os;
+
+    #[test]
+    fn only_close_followers_of_a_send_wait() {
+        let (mut burst, at) = (Burst::default(), Duration::from_micros);
+        assert!(!burst.may_wait(0, at(1)), "the first send");
+        assert!(burst.may_wait(0, at(2)));
+        assert!(!burst.may_wait(1, at(3)), "the first after a pass");
+        assert!(!burst.may_wait(1, at(3) + BURST_GAP), "one after a pause");
+    }
+
+    #[test]
+    fn a_stranded_batch_stops_batching_for_a_while() {
+        let net = Net::Os(Os::new(&crate::settings::Settings::default()).unwrap());
+        let mut burst = Burst { waiting_since: Some(Duration::ZERO), ..Burst::default() };
+        while net.now() <= STRANDED {}
+        burst.leaving(&net);
+        let resumed = burst.banned_until;
+        assert!(resumed > STRANDED * PENALTY);
+        burst.may_wait(0, resumed - Duration::from_micros(2));
+        assert!(!burst.may_wait(0, resumed - Duration::from_micros(1)));
+        assert!(burst.may_wait(0, resumed));
+    }
+}

@@ -1,0 +1,223 @@
+//! Byte streams, readiness, time and randomness: the real ones, or a simulation's.
+
+mod descriptors;
+mod folder;
+pub(crate) mod fork;
+mod host;
+pub(crate) mod interfaces;
+mod kernel;
+pub(crate) mod thread;
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::IpAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use folder::SocketFile;
+use fork::CloseOnFork;
+pub(crate) use host::local_address;
+pub(crate) use kernel::Os;
+#[cfg(feature = "verbs")]
+use rustix::event::epoll::EventFlags;
+
+#[cfg(feature = "sim")]
+use crate::sim;
+use crate::types::{Error, Interest, LinkKind, Purpose, Ready, Route, Secret, Token};
+
+pub(crate) enum Net {
+    Os(Os),
+    #[cfg(feature = "sim")]
+    Sim(sim::Node),
+}
+
+/// A stream or a listener. No call on it blocks.
+pub(crate) enum Socket {
+    Os(kernel::Socket),
+    #[cfg(feature = "sim")]
+    Sim(sim::Socket),
+}
+
+/// Makes the same call on whichever variant `$value` is.
+macro_rules! either {
+    ($value:expr, $inner:ident => $call:expr) => {
+        match $value {
+            Self::Os($inner) => $call,
+            #[cfg(feature = "sim")]
+            Self::Sim($inner) => $call,
+        }
+    };
+}
+
+impl Net {
+    pub fn now(&self) -> Duration {
+        either!(self, net => net.now())
+    }
+
+    pub fn is_real(&self) -> bool {
+        matches!(self, Self::Os(_))
+    }
+
+    pub fn secret(&self) -> Result<Secret, Error> {
+        either!(self, net => net.secret())
+    }
+
+    /// Fails with `EMFILE` if no descriptor can be spared for `purpose`.
+    pub fn check_room(&self, purpose: Purpose) -> io::Result<()> {
+        either!(self, net => net.check_room(purpose))
+    }
+
+    /// Starts to connect. The socket becomes writable once that has worked.
+    pub fn dial(&self, route: Route, qualifier: u16) -> io::Result<Socket> {
+        either!(self, net => net.dial(route, qualifier).map(Socket::from))
+    }
+
+    /// Listens on `qualifier`, or on a free one if that is 0.
+    pub fn listen(&self, link: LinkKind, ip: Option<IpAddr>, qualifier: u16) -> io::Result<(Socket, u16)> {
+        either!(self, net => net.listen(link, ip, qualifier).map(|(socket, qualifier)| (socket.into(), qualifier)))
+    }
+
+    /// Listens in the shared folder, at a qualifier that this process holds on `host`.
+    pub fn listen_in_folder(&self, host: u64, qualifier: u16) -> io::Result<(Socket, SocketFile)> {
+        match self {
+            Self::Os(net) => net.listen_in_folder(host, qualifier).map(|(socket, file)| (socket.into(), file)),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    /// Has [`ready`](Self::ready) report `socket`, until it is dropped or `wanted` is `None`.
+    pub fn watch(&mut self, socket: &mut Socket, wanted: Option<(Token, Interest)>) -> io::Result<()> {
+        match (self, socket) {
+            (Self::Os(net), Socket::Os(socket)) => net.watch(socket, wanted),
+            #[cfg(feature = "sim")]
+            (_, Socket::Sim(socket)) => socket.watch(wanted),
+            #[cfg(feature = "sim")]
+            (Self::Sim(_), Socket::Os(_)) => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    /// Has [`ready`](Self::ready) report a library's descriptor while it is readable, until it is closed.
+    #[cfg(feature = "verbs")]
+    pub fn watch_file(&mut self, file: BorrowedFd<'_>, token: Token) -> Result<(), Error> {
+        self.watch_for(EventFlags::IN, file, token)
+    }
+
+    /// Has [`ready`](Self::ready) report an eventfd once after it is written, though nobody reads it.
+    #[cfg(feature = "verbs")]
+    pub fn watch_bell(&mut self, bell: BorrowedFd<'_>, token: Token) -> Result<(), Error> {
+        self.watch_for(EventFlags::IN | EventFlags::ET, bell, token)
+    }
+
+    #[cfg(feature = "verbs")]
+    fn watch_for(&mut self, events: EventFlags, file: BorrowedFd<'_>, token: Token) -> Result<(), Error> {
+        match self {
+            Self::Os(net) => net.watch_file(file, token, events).map_err(Error::system("watch an RDMA descriptor")),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => Err(Error::InvalidState("a simulated adapter has no device")),
+        }
+    }
+
+    /// Appends the sockets that are ready now. A token may be stale, so its owner must bear a false alarm.
+    pub fn ready(&mut self, ready: &mut Vec<Ready>) {
+        either!(self, net => net.ready(ready));
+    }
+
+    /// Says that the adapter has something to do at `deadline`, so that a virtual clock stops there.
+    pub fn expect_pass_at(&self, deadline: Duration) {
+        either!(self, net => net.expect_pass_at(deadline));
+    }
+
+    /// A descriptor that is readable while any socket is ready. A simulation has none.
+    pub fn descriptor(&self) -> Option<Arc<CloseOnFork<OwnedFd>>> {
+        match self {
+            Self::Os(net) => net.descriptor(),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => None,
+        }
+    }
+}
+
+impl Socket {
+    pub fn accept(&self) -> io::Result<Socket> {
+        either!(self, socket => socket.accept().map(Socket::from))
+    }
+
+    #[inline]
+    pub fn read(&self, into: &mut [u8]) -> io::Result<usize> {
+        either!(self, socket => socket.read(into))
+    }
+
+    pub fn read_vectored(&self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        either!(self, socket => socket.read_vectored(into))
+    }
+
+    /// Reads, and appends the descriptors that came with the bytes to `files`.
+    pub fn read_with(&self, into: &mut [u8], files: &mut Vec<CloseOnFork<OwnedFd>>) -> io::Result<usize> {
+        match self {
+            Self::Os(socket) => socket.read_with(into, files),
+            #[cfg(feature = "sim")]
+            Self::Sim(socket) => socket.read(into),
+        }
+    }
+
+    #[inline]
+    pub fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        either!(self, socket => socket.write(bytes))
+    }
+
+    /// Writes, passing `files` along on a Unix socket.
+    pub fn write_with(&self, bytes: &[IoSlice<'_>], files: &[BorrowedFd<'_>]) -> io::Result<usize> {
+        either!(self, socket => socket.write_with(bytes, files))
+    }
+
+    /// The peer's address, if it is a TCP stream.
+    pub fn peer(&self) -> Option<std::net::SocketAddr> {
+        match self {
+            Self::Os(socket) => socket.peer(),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => None,
+        }
+    }
+
+    /// This side's port and the peer's, if it is a TCP stream.
+    pub fn ports(&self) -> Option<(u16, u16)> {
+        match self {
+            Self::Os(socket) => socket.ports(),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => None,
+        }
+    }
+
+    /// How long the host at the other end of a TCP stream has not been heard from, if it owes an answer.
+    pub fn silence(&self) -> Option<Duration> {
+        match self {
+            Self::Os(socket) => socket.silence(),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => None,
+        }
+    }
+
+    /// Lets the peer read the end of the stream, while this side can still read.
+    pub fn finish(&self) {
+        either!(self, socket => socket.finish());
+    }
+}
+
+#[cfg(feature = "sim")]
+impl From<sim::Socket> for Socket {
+    fn from(socket: sim::Socket) -> Self {
+        Self::Sim(socket)
+    }
+}
+
+/// Whether the call that failed so should just be made again later.
+#[inline]
+pub(crate) fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+/// Whether the call failed for want of a descriptor.
+pub(crate) fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}

@@ -1,0 +1,27 @@
+//! Threads of Hawser's own.
+
+use std::mem::MaybeUninit;
+use std::os::unix::thread::RawPthread;
+use std::ptr;
+use std::thread::{Builder, JoinHandle};
+
+use crate::types::Error;
+
+/// Starts a thread that never takes a signal that was meant for the program.
+pub(crate) fn spawn_without_signals(name: &str, run: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, Error> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled by a call before another reads it, and none can fail with these arguments.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let started = Builder::new().name(name.into()).spawn(run);
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
+        started.map_err(Error::system("start a thread"))
+    }
+}
+
+/// Names the calling thread. On a C program's main thread, `std::thread::current` makes a handle that valgrind reports.
+pub(crate) fn this_thread() -> RawPthread {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::pthread_self() as RawPthread }
+}

@@ -1,0 +1,98 @@
+//! Simulated datagrams and queue pairs, shaped like an RDMA device's.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::{Network, Socket};
+use crate::types::UdAddress;
+
+/// Datagrams that a node has not taken. More are dropped, as a full receive queue drops them.
+const DEPTH: usize = 512;
+
+/// How the nodes of a [`Network`] connect when they use the datagram connection manager.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Datagrams {
+    /// The share that is lost.
+    pub loss_rate: f64,
+    /// The share that is sent twice. Each copy is lost or delayed on its own.
+    pub duplication_rate: f64,
+    /// Each takes up to this long, so they overtake each other.
+    pub max_delay: Duration,
+    /// As `HAWSER_CM_RETRIES`.
+    pub retries: u32,
+}
+
+/// What becomes of one datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fate {
+    /// It takes its chances, like any other.
+    Sent,
+    /// It vanishes.
+    Lost,
+    /// The sender's device will not take it.
+    Refused,
+}
+
+/// A host's datagrams.
+#[derive(Default)]
+pub(super) struct Queues {
+    pub arrived: VecDeque<Vec<u8>>,
+    /// Of the next ones that it sends.
+    pub fates: VecDeque<Fate>,
+    pub closed: bool,
+}
+
+impl Queues {
+    pub fn deliver(&mut self, datagram: Vec<u8>) {
+        if !self.closed && self.arrived.len() < DEPTH {
+            self.arrived.push_back(datagram);
+        }
+    }
+
+    pub fn close(&mut self) {
+        *self = Self { closed: true, ..Self::default() };
+    }
+}
+
+/// A node's one datagram queue pair. Its GID is the node's IP address.
+pub(crate) struct Mailbox {
+    network: Network,
+    ip: IpAddr,
+}
+
+impl Mailbox {
+    pub(super) fn new(network: Network, ip: IpAddr) -> Self {
+        Self { network, ip }
+    }
+
+    pub fn station(&self) -> UdAddress {
+        let gid = match self.ip {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        UdAddress::new(gid.octets(), 0, 1)
+    }
+
+    /// One end of a stream, to be joined to another by its details.
+    pub fn create_pair(&self) -> Socket {
+        Socket::new(&self.network, self.network.world().open_pair(self.ip))
+    }
+
+    pub fn send(&mut self, to: &UdAddress, datagram: Vec<u8>) -> io::Result<()> {
+        self.network.world().send_datagram(self.ip, to.ip(), datagram)
+    }
+
+    pub fn receive(&mut self, take: impl FnMut(&[u8])) {
+        let arrived = std::mem::take(&mut self.network.world().datagrams_of(self.ip).arrived);
+        arrived.iter().map(Vec::as_slice).for_each(take);
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        self.network.world().datagrams_of(self.ip).close();
+    }
+}

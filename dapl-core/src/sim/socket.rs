@@ -1,0 +1,115 @@
+//! A simulated host and its sockets, shaped like the kernel's.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use super::world::SocketId;
+use super::{Mailbox, Network};
+use crate::types::{Error, IaAddress, Interest, LinkKind, Purpose, QpInfo, Ready, Route, Secret, Token};
+
+pub(crate) struct Node {
+    network: Network,
+    ip: IpAddr,
+}
+
+pub(crate) struct Socket {
+    network: Network,
+    id: SocketId,
+}
+
+impl Node {
+    pub fn join(network: &Network) -> (Self, IaAddress) {
+        let (host, ip) = network.world().add_host();
+        (Self { network: network.clone(), ip }, IaAddress::new(&[LinkKind::Sim], host, [ip]))
+    }
+
+    /// If the network uses `ucm`: this node's mailbox, its manager's seed, and the retry limit.
+    pub fn ucm(&self) -> Option<(Mailbox, Secret, u32)> {
+        let retries = self.network.world().datagrams?.retries;
+        Some((Mailbox::new(self.network.clone(), self.ip), self.secret().ok()?, retries))
+    }
+
+    pub fn now(&self) -> Duration {
+        self.network.now()
+    }
+
+    pub fn secret(&self) -> Result<Secret, Error> {
+        Ok(Secret::from_bytes(self.network.world().random.u128(..).to_le_bytes()))
+    }
+
+    pub fn check_room(&self, purpose: Purpose) -> io::Result<()> {
+        self.network.world().check_room(self.ip, purpose)
+    }
+
+    pub fn dial(&self, route: Route, qualifier: u16) -> io::Result<Socket> {
+        let to = if route.ip.is_loopback() { self.ip } else { route.ip };
+        let id = self.network.world().dial(self.ip, to, qualifier);
+        Ok(Socket { network: self.network.clone(), id })
+    }
+
+    pub fn listen(&self, _: LinkKind, _: Option<IpAddr>, qualifier: u16) -> io::Result<(Socket, u16)> {
+        let (id, qualifier) = self.network.world().listen(self.ip, qualifier)?;
+        Ok((Socket { network: self.network.clone(), id }, qualifier))
+    }
+
+    pub fn ready(&mut self, ready: &mut Vec<Ready>) {
+        self.network.world().ready(self.ip, ready);
+    }
+
+    pub fn expect_pass_at(&self, deadline: Duration) {
+        self.network.world().stop_clock_at(deadline);
+    }
+}
+
+impl Socket {
+    pub(super) fn new(network: &Network, id: SocketId) -> Self {
+        Self { network: network.clone(), id }
+    }
+
+    /// Names it, as a queue pair.
+    pub fn details(&self) -> QpInfo {
+        QpInfo { gid: u128::from(self.id).to_le_bytes(), ..QpInfo::default() }
+    }
+
+    /// Connects it, as a queue pair, to the one with these details.
+    pub fn join(&self, peer: &QpInfo) -> io::Result<()> {
+        self.network.world().join(self.id, u128::from_le_bytes(peer.gid) as SocketId)
+    }
+
+    pub fn watch(&mut self, wanted: Option<(Token, Interest)>) -> io::Result<()> {
+        self.network.world().watch(self.id, wanted)
+    }
+
+    pub fn accept(&self) -> io::Result<Self> {
+        let id = self.network.world().accept(self.id)?;
+        Ok(Self { network: self.network.clone(), id })
+    }
+
+    pub fn read(&self, into: &mut [u8]) -> io::Result<usize> {
+        self.read_vectored(&mut [IoSliceMut::new(into)])
+    }
+
+    pub fn read_vectored(&self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        self.network.world().read(self.id, into)
+    }
+
+    pub fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_with(&[IoSlice::new(bytes)], &[])
+    }
+
+    pub fn write_with(&self, bytes: &[IoSlice<'_>], _: &[BorrowedFd<'_>]) -> io::Result<usize> {
+        self.network.world().write(self.id, bytes)
+    }
+
+    pub fn finish(&self) {
+        self.network.world().finish(self.id);
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        self.network.world().close(self.id);
+    }
+}

@@ -1,0 +1,36 @@
+//! Plain data that every layer uses: addresses, handles, errors, events and buffers.
+
+mod address;
+pub(crate) mod buffer;
+mod error;
+mod event;
+mod ids;
+mod link_kind;
+mod manager;
+mod model;
+mod qp_info;
+mod readiness;
+mod secret;
+mod subnet;
+mod target;
+mod ud_address;
+
+pub use address::IaAddress;
+pub(crate) use address::Route;
+pub use buffer::Buffer;
+pub use error::Error;
+pub use event::Event;
+pub(crate) use ids::{Attempt, CallId, HandshakeId, UcmId};
+pub use ids::{CrId, EpId, PeerId, PspId};
+pub use link_kind::LinkKind;
+pub use manager::Manager;
+pub use model::{
+    Atomic, Close, ConnectionEvent, DeviceEvent, DtoError, EpState, MAX_PRIVATE_DATA, Qualifiers, ReadLimits,
+    RemoteBuffer, Rights,
+};
+pub(crate) use qp_info::QpInfo;
+pub(crate) use readiness::{Interest, Purpose, Ready, Token};
+pub use secret::Secret;
+pub(crate) use subnet::{Choice, common_prefix};
+pub use target::Target;
+pub(crate) use ud_address::UdAddress;

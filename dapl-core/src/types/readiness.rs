@@ -1,0 +1,38 @@
+//! What the kernel, or a simulation of it, is asked and tells about sockets.
+
+use super::{EpId, HandshakeId, PspId};
+
+/// Whose socket is ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Token {
+    Listener(PspId),
+    Handshake(HandshakeId),
+    Endpoint(EpId),
+    #[cfg_attr(not(any(feature = "verbs", feature = "sim")), expect(dead_code))]
+    Mailbox,
+    #[cfg(feature = "verbs")]
+    Device,
+    #[cfg(feature = "verbs")]
+    Cma,
+}
+
+/// What to report about a socket. An error or a hang-up counts as readable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Interest {
+    Read,
+    ReadWrite,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ready {
+    pub token: Token,
+    pub readable: bool,
+    pub writable: bool,
+}
+
+/// What a descriptor is wanted for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Accept = 1,
+    Dial,
+}
