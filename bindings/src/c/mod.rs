@@ -5,7 +5,7 @@
 //!
 //! # Safety
 //!
-//! Every `extern "C"` function here requires what the rules in `docs/c.md` do. Safety comments name that "the rules".
+//! Every `extern "C"` function here requires what the rules in `docs/embedding/c.md` do. Safety comments name that "the rules".
 
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 #![allow(dead_code, reason = "some constants and variants are only ever named by C")]

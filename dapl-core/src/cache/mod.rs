@@ -1,6 +1,6 @@
 //! Keeps memory registered between transfers, for as long as the same pages stay at its address.
 //!
-//! `docs/registration-cache.md` says what is cached, and why an entry is never stale.
+//! `docs/internals/registration-cache.md` says what is cached, and why an entry is never stale.
 
 mod entries;
 mod index;
