@@ -18,7 +18,7 @@ pub mod engine;
 pub mod evd;
 mod link;
 mod os;
-mod settings;
+pub mod settings;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod types;
@@ -26,7 +26,7 @@ mod types;
 pub use cache::probe_registration_cache;
 pub use dat::*;
 pub use link::{PciAddress, RdmaDevice};
-pub use settings::{LogFilter, MeetingPlace, SettingInfo, Settings, SettingsError};
+pub use settings::{LogFilter, SettingInfo, Settings, SettingsError};
 pub use types::{
     Atomic, Close, ConnectionEvent, DeviceEvent, DtoError, EpId, EpState, Error, IaAddress, LinkKind, MAX_PRIVATE_DATA,
     Manager, PeerId, Qualifiers, ReadLimits, RemoteBuffer, Rights, Secret, Target,

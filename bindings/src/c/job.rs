@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, ptr};
 
-use hawser_transport::raw::{Launch, WORLD};
-use hawser_transport::{Error, Settings};
+use hawser_transport::bootstrap::{Launch, Members, WORLD};
+use hawser_transport::{Endpoint, Error, Settings};
 
 use super::argument::output;
 use super::endpoint::{hawser_endpoint, hawser_endpoint_close};
@@ -41,7 +41,11 @@ pub unsafe extern "C" fn hawser_join(job: *mut hawser_job) -> hawser_result {
         settings.install_logger();
         let launch = Launch::find(&settings)?;
         let endpoint = hawser_endpoint::open(&settings)?;
-        let (rank, peers) = launch.join(&endpoint.domain, endpoint.id)?;
+        let own = endpoint.domain.with(|access| access.address(endpoint.id))?;
+        let Members { rank, addresses } = launch.exchange::<Endpoint>(&own)?;
+        let insert = |address| endpoint.domain.with(|access| access.insert(endpoint.id, address));
+        let peers = addresses.iter().map(insert).collect::<Result<Vec<_>, _>>()?;
+        endpoint.domain.wire_up(endpoint.id, &addresses)?;
         let world = endpoint.domain.with(|access| access.group(endpoint.id, &peers, WORLD))?;
 
         let endpoint = Box::into_raw(endpoint);

@@ -67,7 +67,8 @@ impl Device {
             failure
         };
         let settings = Settings::for_dat(&line.instance_data).map_err(|why| complain(&why, Failure::argument(1)))?;
-        settings.install_logger();
+        // The transport's settings know every variable, so they can tell a misspelt one.
+        hawser_transport::Settings::from(settings.clone()).install_logger();
         let core = Ia::open(&settings)
             .map_err(|why| complain(&why, Failure(DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_DEVICE)))?;
         let (manager, socket_address, (evds, services)) = (settings.manager, core.socket_address(), Default::default());

@@ -1,10 +1,10 @@
 //! The settings of a DAT program: its line in `dat.conf`, and uDAPL's `DAPL_*` variables.
 
 use std::env;
-use std::ffi::OsString;
 
-use super::{Manager, Setter, Settings, SettingsError, VARIABLES, number, single};
-use crate::types::LinkKind;
+use super::variable::{self, Lookup, Setter, Value};
+use super::{Settings, SettingsError, verbs};
+use crate::types::Manager;
 
 const INSTANCE: &str = "the instance data in dat.conf";
 
@@ -15,20 +15,29 @@ const CMA: &[Manager] = &[Manager::Cma];
 /// A setter for a number of at most `$most`.
 macro_rules! set {
     ($($field:ident).+, $most:expr) => {
-        |settings, items| number(items, $most).map(|value| settings.$($field).+ = value.unwrap_or(settings.$($field).+))
+        |settings, value| {
+            if let Some(number) = value.number(0..=$most)? {
+                settings.$($field).+ = number;
+            }
+            Ok(())
+        }
     };
 }
 
-const DAPL_VARIABLES: &[(&str, &[Manager], Setter)] = &[
-    ("DAPL_SCM_NETDEV", &[Manager::Scm], |settings, items| {
-        single(items).map(|name| settings.interface = name.map(Into::into))
+const DAPL_VARIABLES: &[(&str, &[Manager], Setter<Settings>)] = &[
+    ("DAPL_SCM_NETDEV", &[Manager::Scm], |settings, value| {
+        settings.interface = value.word()?;
+        Ok(())
     }),
-    ("DAPL_IB_MTU", ALL, |settings, items| {
-        let mtu = number::<u32>(items, 4096)?.filter(|mtu| *mtu >= 256 && mtu.is_power_of_two());
-        mtu.map(|mtu| settings.verbs.tuning.highest_mtu = mtu).ok_or("use 256, 512, 1024, 2048 or 4096".into())
+    ("DAPL_IB_MTU", ALL, |settings, value| {
+        if let Some(mtu) = verbs::mtu(value)? {
+            settings.verbs.tuning.highest_mtu = mtu;
+        }
+        Ok(())
     }),
-    ("DAPL_IB_PKEY", ALL, |settings, items| {
-        number(items, u16::MAX).map(|pkey| settings.verbs.pkey = pkey.filter(|pkey| *pkey != 0))
+    ("DAPL_IB_PKEY", ALL, |settings, value| {
+        settings.verbs.pkey = value.number(0..=u16::MAX)?.filter(|pkey| *pkey != 0);
+        Ok(())
     }),
     ("DAPL_IB_SL", ALL, set!(verbs.service_level, 15)),
     ("DAPL_TCLASS", ALL, set!(verbs.traffic_class, u8::MAX)),
@@ -53,32 +62,30 @@ impl Settings {
     /// That is `shm`, `tcp [INTERFACE]`, `cma [INTERFACE]`, `scm [DEVICE [PORT]]` or `ucm [DEVICE [PORT]]`. What it names
     /// goes before the `HAWSER_*` variables, and those go before uDAPL's `DAPL_*` variables.
     pub fn for_dat(instance_data: &str) -> Result<Self, SettingsError> {
-        Self::for_dat_with(instance_data, |name| env::var_os(name))
+        Self::for_dat_with(instance_data, &|name| env::var_os(name))
     }
 
-    fn for_dat_with(instance_data: &str, lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self, SettingsError> {
-        let lowered = instance_data.to_lowercase();
-        let words: Vec<_> = lowered.split_whitespace().collect();
-        let choose = |settings: &mut Self| {
-            settings.choose_instance(&words).map_err(|problem| SettingsError {
-                name: INSTANCE,
-                value: instance_data.into(),
-                problem,
-            })
-        };
+    fn for_dat_with(instance_data: &str, lookup: Lookup<'_>) -> Result<Self, SettingsError> {
+        let bad_line = |problem| SettingsError { name: INSTANCE, value: instance_data.into(), problem };
         let mut settings = Self { serves_dat_programs: true, ..Self::default() };
-        choose(&mut settings)?;
-        let manager = settings.manager;
-        for (name, _, set) in DAPL_VARIABLES.iter().filter(|(_, managers, _)| managers.contains(&manager)) {
-            settings.apply(name, lookup(name), *set)?;
+
+        // The line is read first, since its manager decides which of uDAPL's variables apply.
+        settings.read_instance_data(instance_data).map_err(bad_line)?;
+        for (name, managers, set) in DAPL_VARIABLES {
+            if managers.contains(&settings.manager) {
+                variable::read(name, *set, &mut settings, lookup)?;
+            }
         }
-        VARIABLES.iter().try_for_each(|variable| settings.apply(variable.name, lookup(variable.name), variable.set))?;
-        choose(&mut settings)?;
+        settings.read_variables(lookup)?;
+        // It is read again, to override the variables.
+        settings.read_instance_data(instance_data).map_err(bad_line)?;
         Ok(settings)
     }
 
-    fn choose_instance(&mut self, words: &[&str]) -> Result<(), String> {
-        let (link, manager) = match *words {
+    fn read_instance_data(&mut self, instance_data: &str) -> Result<(), String> {
+        let lowered = instance_data.to_lowercase();
+        let words: Vec<_> = lowered.split_whitespace().collect();
+        let (link, manager) = match words[..] {
             ["shm"] => ("shm", Manager::Scm),
             ["tcp"] | ["tcp", _] => ("tcp", Manager::Scm),
             ["cma"] | ["cma", _] => ("verbs", Manager::Cma),
@@ -90,12 +97,13 @@ impl Settings {
                 );
             }
         };
-        (self.links, self.manager) = (vec![link.parse::<LinkKind>()?], manager);
-        match *words {
+        self.set_links(&[link.parse()?]);
+        self.manager = manager;
+        match words[..] {
             ["tcp" | "cma", interface] => self.interface = Some(interface.into()),
             [_, device, ref port @ ..] => {
                 self.verbs.device = Some(device.into());
-                self.verbs.port = if port.is_empty() { None } else { number(port, u8::MAX)? };
+                self.verbs.port = Value(port.first().unwrap_or(&"")).number(0..=u8::MAX)?;
             }
             _ => {}
         }
@@ -106,10 +114,11 @@ impl Settings {
 #[cfg(all(test, feature = "verbs"))]
 mod tests {
     use super::*;
+    use crate::types::LinkKind;
 
     fn with(instance_data: &str, variables: &[(&str, &str)]) -> Result<Settings, SettingsError> {
         let lookup = |asked: &str| variables.iter().find(|(name, _)| *name == asked).map(|(_, value)| value.into());
-        Settings::for_dat_with(instance_data, lookup)
+        Settings::for_dat_with(instance_data, &lookup)
     }
 
     #[test]

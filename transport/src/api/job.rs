@@ -1,12 +1,14 @@
-//! Joining a job.
+//! A job, as the safe API shows it.
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use super::{Endpoint, Group};
-use crate::raw::{Launch, WORLD};
-use crate::{Error, Peer, Settings};
+use crate::bootstrap::{Launch, Members, Messenger, WORLD};
+use crate::{Address, Completion, Error, Peer, Selector, Settings, Status};
 
 /// This process's part in a parallel job: its rank, an endpoint, and a peer for every rank.
 ///
@@ -47,7 +49,9 @@ impl Job {
     pub fn with_settings(settings: &Settings) -> Result<Self, Error> {
         let launch = Launch::find(settings)?;
         let endpoint = Endpoint::with_settings(settings)?;
-        let (rank, peers) = launch.join(&endpoint.domain, endpoint.id)?;
+        let Members { rank, addresses } = launch.exchange::<Endpoint>(endpoint.address())?;
+        let peers = addresses.iter().map(|address| endpoint.insert(address)).collect::<Result<_, _>>()?;
+        endpoint.domain.wire_up(endpoint.id, &addresses)?;
         Ok(Self { endpoint, rank, peers, world_is_taken: AtomicBool::new(false) })
     }
 
@@ -88,5 +92,53 @@ impl Job {
 impl fmt::Debug for Job {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "Job(rank {} of {})", self.rank, self.size())
+    }
+}
+
+impl Messenger for Endpoint {
+    fn open(settings: &Settings, at: Option<&Address>) -> Result<Self, Error> {
+        match at {
+            Some(at) => Self::open_at(settings, at),
+            None => Self::with_settings(settings),
+        }
+    }
+
+    fn insert(&self, address: &Address) -> Result<Peer, Error> {
+        self.insert(address)
+    }
+
+    fn keep(&self, peer: Peer) {
+        // If the peer has failed, the next send to it will tell.
+        let _ = self.watch(peer);
+    }
+
+    fn send(
+        &self,
+        peers: &[Peer],
+        tag: u64,
+        bytes: &[u8],
+        completion: Completion,
+        timeout: Duration,
+    ) -> Vec<Result<(), Error>> {
+        let start = Instant::now();
+        let bytes = Arc::<[u8]>::from(bytes);
+        let sends: Vec<_> = peers.iter().map(|peer| self.start_send(*peer, tag, bytes.clone(), completion)).collect();
+        let mut outcomes = Vec::new();
+        for mut send in sends {
+            let in_time = send.test_for(timeout.saturating_sub(start.elapsed()));
+            outcomes.push(if in_time { send.wait().0 } else { Err(Error::TimedOut) });
+        }
+        outcomes
+    }
+
+    fn receive(&self, selector: Selector, max_len: usize, timeout: Duration) -> Result<(Status, Vec<u8>), Error> {
+        let mut receive = self.start_recv(selector, vec![0; max_len]);
+        if !receive.test_for(timeout) {
+            return Err(Error::TimedOut);
+        }
+        let (status, mut bytes) = receive.wait();
+        let status = status?;
+        bytes.truncate(status.len);
+        Ok((status, bytes))
     }
 }

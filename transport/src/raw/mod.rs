@@ -21,7 +21,6 @@ pub use group::Group;
 pub use one_sided::{Atomic, Visit};
 
 pub use crate::collective::{Block, Blocks, Collective, Operands};
-pub use crate::join::{Launch, WORLD};
 pub use crate::reduce::{CombineFn, Operator};
 use crate::{Error, PeerFailure, Status};
 

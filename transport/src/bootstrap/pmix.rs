@@ -7,8 +7,8 @@ use std::{mem, ptr};
 
 use libloading::Library;
 
-use super::{Result, Seat, address_in, key_of};
-use crate::Address;
+use super::store::KeyValueStore;
+use super::{Position, Result};
 
 const LIBRARY: &str = "libpmix.so.2";
 const WHOLE_JOB: u32 = u32::MAX - 1;
@@ -46,7 +46,7 @@ struct Info {
     value: Value,
 }
 
-struct Pmix {
+struct Functions {
     init: unsafe extern "C" fn(*mut Process, *mut Info, usize) -> c_int,
     put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
@@ -62,41 +62,76 @@ enum Found {
     Other,
 }
 
-pub(super) fn exchange(expected: Option<Seat>, own: &Address) -> Result<Vec<Address>> {
-    let pmix = Pmix::load().map_err(|cause| {
-        format!(
-            "the launcher offers PMIx, but {cause}: add its library's folder to LD_LIBRARY_PATH, or set HAWSER_MEET"
-        )
-    })?;
-    let mut me = Process { namespace: [0; 256], rank: 0 };
-    // SAFETY: `me` is writable, and there are no options.
-    pmix.check("PMIx_Init", unsafe { (pmix.init)(&mut me, ptr::null_mut(), 0) })?;
-    let job = Process { rank: WHOLE_JOB, ..me };
-    let Found::Number(size) = pmix.get(&job, "pmix.job.size")? else { return Err("PMIx gives no job size".into()) };
-    // A library that cannot reach its server may carry on as a job of one, in a namespace of its own.
-    let namespace: Vec<_> = me.namespace.iter().map(|letter| *letter as u8).take_while(|byte| *byte != 0).collect();
-    if std::env::var_os("PMIX_NAMESPACE").is_none_or(|given| given.as_encoded_bytes() != namespace)
-        || expected.is_some_and(|seat| seat != Seat { rank: me.rank as usize, size: size as usize })
-    {
-        return Err(format!("{LIBRARY} did not find the launcher's job: put the launcher's own on LD_LIBRARY_PATH"));
-    }
-
-    pmix.put(&key_of(me.rank as usize), &hex::encode(own.to_bytes()))?;
-    pmix.fence(&job, true)?;
-    let get = |rank: u32| match pmix.get(&Process { rank, ..me }, &key_of(rank as usize)) {
-        Ok(Found::Text(text)) => address_in(rank as usize, &text),
-        Ok(_) => Err(format!("rank {rank} left no address")),
-        Err(cause) => Err(format!("rank {rank} left no address: {cause}")),
-    };
-    let addresses = (0..size).map(get).collect::<Result<_>>()?;
-    // A server may drop the data of a process that has finished.
-    pmix.fence(&job, false)?;
-    // SAFETY: it matches the call that began, and there are no options.
-    pmix.check("PMIx_Finalize", unsafe { (pmix.finalize)(ptr::null(), 0) })?;
-    Ok(addresses)
+/// A connection to the launcher's PMIx server.
+pub(super) struct Pmix {
+    functions: Functions,
+    me: Process,
+    position: Position,
 }
 
 impl Pmix {
+    /// `expected` is the position that the launcher's variables give, if they do.
+    pub fn init(expected: Option<Position>) -> Result<Self> {
+        let functions = Functions::load().map_err(|cause| {
+            let remedy = "add its library's folder to LD_LIBRARY_PATH, or set HAWSER_MEET";
+            format!("the launcher offers PMIx, but {cause}: {remedy}")
+        })?;
+        let mut me = Process { namespace: [0; 256], rank: 0 };
+        // SAFETY: `me` is writable, and there are no options.
+        functions.check("PMIx_Init", unsafe { (functions.init)(&mut me, ptr::null_mut(), 0) })?;
+        let Found::Number(size) = functions.get(&me.whole_job(), "pmix.job.size")? else {
+            return Err("PMIx gives no job size".into());
+        };
+        let position = Position { rank: me.rank as usize, size: size as usize };
+
+        // A library that cannot reach its server may carry on as a job of one, in a namespace of its own.
+        let namespace: Vec<_> = me.namespace.iter().map(|letter| *letter as u8).take_while(|byte| *byte != 0).collect();
+        if std::env::var_os("PMIX_NAMESPACE").is_none_or(|given| given.as_encoded_bytes() != namespace)
+            || expected.is_some_and(|expected| expected != position)
+        {
+            return Err(format!(
+                "{LIBRARY} did not find the launcher's job: put the launcher's own on LD_LIBRARY_PATH"
+            ));
+        }
+        Ok(Self { functions, me, position })
+    }
+}
+
+impl KeyValueStore for Pmix {
+    fn position(&self) -> Position {
+        self.position
+    }
+
+    fn put(&mut self, key: &str, value: &str) -> Result<()> {
+        self.functions.put(key, value)
+    }
+
+    fn fence(&mut self) -> Result<()> {
+        self.functions.fence(&self.me.whole_job(), true)
+    }
+
+    fn get(&mut self, rank: usize, key: &str) -> Result<Vec<u8>> {
+        match self.functions.get(&Process { rank: rank as u32, ..self.me }, key)? {
+            Found::Text(text) => Ok(text),
+            _ => Err(format!("{key} is not a string")),
+        }
+    }
+
+    fn finalize(self) -> Result<()> {
+        // A server may drop the data of a process that has finished, so wait until all have read it.
+        self.functions.fence(&self.me.whole_job(), false)?;
+        // SAFETY: it matches the `PMIx_Init` that made `self`, and there are no options.
+        self.functions.check("PMIx_Finalize", unsafe { (self.functions.finalize)(ptr::null(), 0) })
+    }
+}
+
+impl Process {
+    fn whole_job(self) -> Self {
+        Self { rank: WHOLE_JOB, ..self }
+    }
+}
+
+impl Functions {
     fn load() -> Result<Self, libloading::Error> {
         // SAFETY: libpmix has no initialiser with preconditions, the types are its header's, and it stays loaded.
         unsafe {
@@ -122,7 +157,8 @@ impl Pmix {
     }
 
     fn put(&self, key: &str, text: &str) -> Result<()> {
-        let (key, text) = (c_string(key), c_string(text));
+        let key = c_string(key);
+        let text = c_string(text);
         let mut value = Value { kind: STRING, data: Data { whole: [0; 3] } };
         value.data.string = text.as_ptr();
         // SAFETY: both strings outlive the call, which copies them.
@@ -141,7 +177,8 @@ impl Pmix {
     }
 
     fn get(&self, process: &Process, key: &str) -> Result<Found> {
-        let (key, mut value) = (c_string(key), ptr::null_mut());
+        let key = c_string(key);
+        let mut value = ptr::null_mut();
         // SAFETY: the arguments outlive the call, and `value` is writable.
         self.check("PMIx_Get", unsafe { (self.get)(process, key.as_ptr(), ptr::null(), 0, &mut value) })?;
         // SAFETY: a value's kind says which member is set. It and its string come from `malloc`, and are the caller's.

@@ -1,66 +1,80 @@
-//! What is said at a meeting place: each rank hands rank 0 a card, and gets back a table of everyone's address.
+//! The messages at a meeting place: each rank sends rank 0 a registration, and gets back a table of all addresses.
 
 use std::collections::BTreeMap;
 
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::seal::Seal;
-use super::{Meeting, Result};
-use crate::Address;
+use super::cipher::Cipher;
+use super::deadline::Deadline;
+use super::{Position, Result};
+use crate::address::Address;
 
-pub(super) const CARD_LEN: usize = size_of::<Card>() + Seal::OVERHEAD;
+pub(super) const REGISTRATION_LEN: usize = size_of::<Registration>() + Cipher::OVERHEAD;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Card {
+struct Registration {
     rank: U64,
     size: U64,
     address: [u8; Address::LEN],
 }
 
+/// One rank's side of a meeting.
+pub(super) struct Meeting {
+    pub position: Position,
+    pub own: Address,
+    pub cipher: Cipher,
+    pub deadline: Deadline,
+}
+
 impl Meeting {
-    pub fn card(&self) -> Result<Vec<u8>> {
-        let (rank, size) = ((self.seat.rank as u64).into(), (self.seat.size as u64).into());
-        self.seal.close(Card { rank, size, address: self.own.to_bytes() }.as_bytes())
+    pub fn registration(&self) -> Result<Vec<u8>> {
+        let registration = Registration {
+            rank: U64::new(self.position.rank as u64),
+            size: U64::new(self.position.size as u64),
+            address: self.own.to_bytes(),
+        };
+        self.cipher.encrypt(registration.as_bytes())
     }
 
     pub fn table(&self, addresses: &[Address]) -> Result<Vec<u8>> {
-        self.seal.close(&addresses.iter().flat_map(Address::to_bytes).collect::<Vec<_>>())
+        self.cipher.encrypt(&addresses.iter().flat_map(Address::to_bytes).collect::<Vec<_>>())
     }
 
     pub fn table_len(&self) -> usize {
-        self.seat.size.saturating_mul(Address::LEN).saturating_add(Seal::OVERHEAD)
+        self.position.size.saturating_mul(Address::LEN).saturating_add(Cipher::OVERHEAD)
     }
 
     /// An address is drawn at random, so only a table that was made for this very process has its address in it.
-    pub fn read_table(&self, sealed: &[u8]) -> Option<Vec<Address>> {
-        let bytes = self.seal.open(sealed)?;
+    pub fn read_table(&self, encrypted: &[u8]) -> Option<Vec<Address>> {
+        let bytes = self.cipher.decrypt(encrypted)?;
         let addresses: Vec<_> = bytes.chunks(Address::LEN).map(Address::from_bytes).collect::<Result<_, _>>().ok()?;
-        (addresses.len() == self.seat.size && addresses[self.seat.rank] == self.own).then_some(addresses)
+        (addresses.len() == self.position.size && addresses[self.position.rank] == self.own).then_some(addresses)
     }
 }
 
 /// The ranks that rank 0 has heard from.
-pub(super) struct Roll<'m> {
+pub(super) struct Registry<'m> {
     meeting: &'m Meeting,
     present: BTreeMap<usize, Address>,
 }
 
-impl<'m> Roll<'m> {
+impl<'m> Registry<'m> {
     pub fn new(meeting: &'m Meeting) -> Self {
         Self { meeting, present: [(0, meeting.own.clone())].into() }
     }
 
-    /// Gives the card's rank, or `None` for what is no card. A later card replaces an earlier, as after a restart.
-    pub fn enter(&mut self, sealed: &[u8]) -> Result<Option<usize>> {
-        let card = self.meeting.seal.open(sealed).and_then(|bytes| Card::read_from_bytes(&bytes).ok());
-        let Some(Card { rank, size, address }) = card.filter(|card| (1..card.size.get()).contains(&card.rank.get()))
-        else {
+    /// Gives the rank that registered, or `None` if the bytes are no registration. A rank that restarts replaces its
+    /// earlier entry.
+    pub fn add(&mut self, encrypted: &[u8]) -> Result<Option<usize>> {
+        let Some(bytes) = self.meeting.cipher.decrypt(encrypted) else { return Ok(None) };
+        let Ok(Registration { rank, size, address }) = Registration::read_from_bytes(&bytes) else { return Ok(None) };
+        if !(1..size.get()).contains(&rank.get()) {
             return Ok(None);
-        };
-        if size.get() != self.meeting.seat.size as u64 {
-            return Err(format!("rank {rank} has a size of {size}, and rank 0 of {}", self.meeting.seat.size));
+        }
+        if size.get() != self.meeting.position.size as u64 {
+            return Err(format!("rank {rank} has a size of {size}, and rank 0 of {}", self.meeting.position.size));
         }
         let address = Address::from_bytes(&address).map_err(|cause| format!("rank {rank}: {cause}"))?;
         self.present.insert(rank.get() as usize, address);
@@ -73,12 +87,12 @@ impl<'m> Roll<'m> {
 
     /// Everyone's address, once everyone has come.
     pub fn complete(&self) -> Option<Vec<Address>> {
-        (self.present.len() == self.meeting.seat.size).then(|| self.present.values().cloned().collect())
+        (self.present.len() == self.meeting.position.size).then(|| self.present.values().cloned().collect())
     }
 
     /// The error at the deadline.
-    pub fn absentees(&self) -> String {
-        let absent = name_ranks((0..self.meeting.seat.size).filter(|rank| !self.has(*rank)));
+    pub fn timeout_error(&self) -> String {
+        let absent = name_ranks((0..self.meeting.position.size).filter(|rank| !self.has(*rank)));
         let deadline = self.meeting.deadline;
         format!("{absent} did not come {deadline}; each rank needs its own number, and the same place and key")
     }

@@ -4,8 +4,6 @@ use std::fmt;
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
 
-use super::AUTO;
-
 /// Where the ranks of a job meet, when no launcher introduces them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -19,7 +17,7 @@ pub enum MeetingPlace {
 impl MeetingPlace {
     pub(super) fn parse(text: &str) -> Result<Option<Self>, String> {
         let text = text.trim();
-        if text.eq_ignore_ascii_case(AUTO) {
+        if text.eq_ignore_ascii_case("auto") {
             return Ok(None);
         }
         if text.contains('/') && !text.contains("://") {
@@ -31,10 +29,12 @@ impl MeetingPlace {
 
     fn host(text: &str) -> Option<Self> {
         let (host, port) = text.rsplit_once(':')?;
-        let (host, port) = (host.trim(), port.trim().parse().ok().filter(|port| *port != 0)?);
+        let port = port.trim().parse().ok().filter(|port| *port != 0)?;
+        let host = host.trim();
         let host = match host.strip_prefix('[') {
             Some(rest) => rest.strip_suffix(']').filter(|ip| ip.parse::<Ipv6Addr>().is_ok())?,
-            None => Some(host).filter(|name| !name.is_empty() && !name.contains([':', ' ', ',']))?,
+            None if host.is_empty() || host.contains([':', ' ', ',']) => return None,
+            None => host,
         };
         Some(Self::Host(host.to_lowercase(), port))
     }

@@ -6,19 +6,19 @@ use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 
-use super::{Result, Seat, address_in, key_of};
-use crate::Address;
+use super::store::KeyValueStore;
+use super::{Position, Result};
 
 const LONGEST_LINE: u64 = 4096;
 
 pub(super) struct Pmi {
     /// Unlike a `File`, it raises no SIGPIPE.
     socket: BufReader<UnixStream>,
-    seat: Seat,
+    position: Position,
 }
 
 impl Pmi {
-    pub fn open(descriptor: RawFd, seat: Seat) -> Result<Self> {
+    pub fn open(descriptor: RawFd, position: Position) -> Result<Self> {
         let closed = || format!("PMI_FD={descriptor} is not the launcher's socket: a wrapper must leave it open");
         // SAFETY: the call touches no memory, and fails on a number that is not open.
         let copy = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 3) };
@@ -30,25 +30,15 @@ impl Pmi {
         if !file.metadata().is_ok_and(|metadata| metadata.file_type().is_socket()) {
             return Err(closed());
         }
-        Ok(Self { socket: BufReader::new(OwnedFd::from(file).into()), seat })
+        Ok(Self { socket: BufReader::new(OwnedFd::from(file).into()), position })
     }
 
-    pub fn exchange(mut self, own: &Address) -> Result<Vec<Address>> {
+    /// Greets the launcher, which may block.
+    pub fn init(mut self) -> Result<impl KeyValueStore> {
         self.ask("init", " pmi_version=1 pmi_subversion=1", "response_to_init")?;
         let reply = self.ask("get_my_kvsname", "", "my_kvsname")?;
-        let store = field(&reply, "kvsname").ok_or("the launcher's PMI names no store")?;
-        let (key, value) = (key_of(self.seat.rank), hex::encode(own.to_bytes()));
-        self.ask("put", &format!(" kvsname={store} key={key} value={value}"), "put_result")?;
-        self.ask("barrier_in", "", "barrier_out")?;
-        let size = self.seat.size;
-        let get = |rank| {
-            let reply = self.ask("get", &format!(" kvsname={store} key={}", key_of(rank)), "get_result");
-            let reply = reply.map_err(|cause| format!("rank {rank} left no address: {cause}"))?;
-            address_in(rank, field(&reply, "value").unwrap_or_default().as_bytes())
-        };
-        let addresses = (0..size).map(get).collect::<Result<_>>()?;
-        self.ask("finalize", "", "finalize_ack")?;
-        Ok(addresses)
+        let name = field(&reply, "kvsname").ok_or("the launcher's PMI names no store")?.to_owned();
+        Ok(Store { pmi: self, name })
     }
 
     fn ask(&mut self, command: &str, arguments: &str, expected: &str) -> Result<String> {
@@ -65,6 +55,34 @@ impl Pmi {
             },
         };
         Err(format!("the launcher's PMI failed at `{command}`: {problem}"))
+    }
+}
+
+struct Store {
+    pmi: Pmi,
+    name: String,
+}
+
+impl KeyValueStore for Store {
+    fn position(&self) -> Position {
+        self.pmi.position
+    }
+
+    fn put(&mut self, key: &str, value: &str) -> Result<()> {
+        self.pmi.ask("put", &format!(" kvsname={} key={key} value={value}", self.name), "put_result").map(drop)
+    }
+
+    fn fence(&mut self) -> Result<()> {
+        self.pmi.ask("barrier_in", "", "barrier_out").map(drop)
+    }
+
+    fn get(&mut self, _rank: usize, key: &str) -> Result<Vec<u8>> {
+        let reply = self.pmi.ask("get", &format!(" kvsname={} key={key}", self.name), "get_result")?;
+        Ok(field(&reply, "value").unwrap_or_default().into())
+    }
+
+    fn finalize(mut self) -> Result<()> {
+        self.pmi.ask("finalize", "", "finalize_ack").map(drop)
     }
 }
 

@@ -1,7 +1,8 @@
 //! Meeting in a shared folder.
 //!
-//! Rank 0 writes a *call* that holds a fresh token. The others answer with cards named after that token, so what an
-//! earlier job left is never taken for an answer. Rank 0 then writes the table, and each takes its card back.
+//! Rank 0 writes a fresh token. Every other rank writes its registration under a name with that token, so the files of
+//! an earlier job are never mistaken for this one's. Rank 0 then writes the table, and each rank that has read it
+//! removes its registration.
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
@@ -11,56 +12,57 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::geteuid;
 
-use super::roll::{CARD_LEN, Roll, name_ranks};
-use super::seal::random;
-use super::{Meeting, Result};
-use crate::Address;
+use super::Result;
+use super::cipher::random;
+use super::meeting::{Meeting, REGISTRATION_LEN, Registry, name_ranks};
+use crate::address::Address;
 
-const CALL: &str = "call";
+const TOKEN_FILE: &str = "token";
 const TOKEN_LEN: usize = 8;
 
 pub(super) fn meet(path: &Path, meeting: &Meeting) -> Result<Vec<Address>> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed("make", path))?;
-    let folder = Folder { path, prefix: format!("hawser-{}-{}.", geteuid().as_raw(), meeting.seal.name()) };
-    if meeting.seat.rank == 0 { call(&folder, meeting) } else { answer(&folder, meeting) }
+    let folder = Folder { path, prefix: format!("hawser-{}-{}.", geteuid().as_raw(), meeting.cipher.name()) };
+    if meeting.position.rank == 0 { register_all(&folder, meeting) } else { register(&folder, meeting) }
 }
 
-fn call(folder: &Folder<'_>, meeting: &Meeting) -> Result<Vec<Address>> {
+/// Rank 0's part.
+fn register_all(folder: &Folder<'_>, meeting: &Meeting) -> Result<Vec<Address>> {
     // A draft may be one that a rank of this job is about to rename.
     for stale in folder.names()?.iter().filter(|name| !name.starts_with("draft")) {
         let _ = fs::remove_file(folder.path_of(stale));
     }
     let token = hex::encode(random::<TOKEN_LEN>()?);
-    let call = folder.post(CALL, token.as_bytes())?;
-    let cards = || {
+    let token_file = folder.publish(TOKEN_FILE, token.as_bytes())?;
+    let registrations = || {
         let rank_of = |name: &String| name.strip_prefix(&token)?.strip_prefix('.')?.parse().ok();
         folder.names().map(|names| names.iter().filter_map(rank_of).collect::<BTreeSet<usize>>())
     };
 
-    let mut roll = Roll::new(meeting);
+    let mut registry = Registry::new(meeting);
     let addresses = loop {
         // When all are there they are read again, since a rank that restarts replaces its own.
-        let cards = cards()?;
-        let is_full = cards.len() + 1 >= meeting.seat.size;
-        for rank in cards {
-            if (is_full || !roll.has(rank))
-                && let Some(card) = folder.read(&format!("{token}.{rank}"), CARD_LEN)?
+        let registrations = registrations()?;
+        let is_full = registrations.len() + 1 >= meeting.position.size;
+        for rank in registrations {
+            if (is_full || !registry.has(rank))
+                && let Some(registration) = folder.read(&format!("{token}.{rank}"), REGISTRATION_LEN)?
             {
-                roll.enter(&card)?;
+                registry.add(&registration)?;
             }
         }
-        match roll.complete() {
+        match registry.complete() {
             Some(addresses) => break addresses,
             None if meeting.deadline.pause() => {}
-            None => return Err(roll.absentees()),
+            None => return Err(registry.timeout_error()),
         }
     };
 
-    // First, since a rank that has the table may go straight on to another job here.
-    drop(call);
-    let _table = folder.post(&format!("{token}.table"), &meeting.table(&addresses)?)?;
+    // The token goes first, since a rank that has the table may go straight on to another job in this folder.
+    drop(token_file);
+    let _table = folder.publish(&format!("{token}.table"), &meeting.table(&addresses)?)?;
     loop {
-        let readers = cards()?;
+        let readers = registrations()?;
         if readers.is_empty() {
             return Ok(addresses);
         }
@@ -74,17 +76,19 @@ fn call(folder: &Folder<'_>, meeting: &Meeting) -> Result<Vec<Address>> {
     }
 }
 
-fn answer(folder: &Folder<'_>, meeting: &Meeting) -> Result<Vec<Address>> {
-    let mut answered: Option<(String, Posted)> = None;
+/// The part of every other rank.
+fn register(folder: &Folder<'_>, meeting: &Meeting) -> Result<Vec<Address>> {
+    let mut registered: Option<(String, PublishedFile)> = None;
     loop {
         // NFS forgets that a file was absent when its folder is opened.
         File::open(folder.path).map_err(failed("open", folder.path))?;
-        let token = folder.read(CALL, 2 * TOKEN_LEN)?.and_then(|text| hex::decode(text).ok()).map(hex::encode);
-        if let Some(token) = token.filter(|token| answered.as_ref().is_none_or(|(last, _)| last != token)) {
-            let card = folder.post(&format!("{token}.{}", meeting.seat.rank), &meeting.card()?)?;
-            answered = Some((token, card));
+        let token = folder.read(TOKEN_FILE, 2 * TOKEN_LEN)?.and_then(|text| hex::decode(text).ok()).map(hex::encode);
+        if let Some(token) = token.filter(|token| registered.as_ref().is_none_or(|(last, _)| last != token)) {
+            let registration =
+                folder.publish(&format!("{token}.{}", meeting.position.rank), &meeting.registration()?)?;
+            registered = Some((token, registration));
         }
-        if let Some((token, _)) = &answered
+        if let Some((token, _)) = &registered
             && let Some(table) = folder.read(&format!("{token}.table"), meeting.table_len())?
             && let Some(addresses) = meeting.read_table(&table)
         {
@@ -92,7 +96,7 @@ fn answer(folder: &Folder<'_>, meeting: &Meeting) -> Result<Vec<Address>> {
         }
         if !meeting.deadline.pause() {
             let deadline = meeting.deadline;
-            return Err(match answered {
+            return Err(match registered {
                 None => format!("rank 0 did not come {deadline}; it needs the same folder, user and HAWSER_KEY"),
                 Some(_) => format!("rank 0 did not complete the job {deadline}; if it ran, its error says why"),
             });
@@ -106,12 +110,12 @@ struct Folder<'p> {
     prefix: String,
 }
 
-/// A file that goes when this does.
-struct Posted(PathBuf);
+/// A file that is removed when this is dropped.
+struct PublishedFile(PathBuf);
 
-impl Drop for Posted {
+impl Drop for PublishedFile {
     fn drop(&mut self) {
-        // What stays misleads nobody, and the next job sweeps it up.
+        // A file that stays has an old token in its name, and the next job removes it.
         let _ = fs::remove_file(&self.0);
     }
 }
@@ -128,15 +132,16 @@ impl Folder<'_> {
     }
 
     /// The file appears whole, and only this user can read it.
-    fn post(&self, name: &str, bytes: &[u8]) -> Result<Posted> {
-        let (draft, path) = (self.path_of(&format!("draft-{}", hex::encode(random::<8>()?))), self.path_of(name));
+    fn publish(&self, name: &str, bytes: &[u8]) -> Result<PublishedFile> {
+        let draft = self.path_of(&format!("draft-{}", hex::encode(random::<8>()?)));
+        let path = self.path_of(name);
         let file = File::options().write(true).create_new(true).mode(0o600).open(&draft);
-        let mut posted = Posted(draft);
+        let mut published = PublishedFile(draft);
         file.and_then(|mut file| file.write_all(bytes))
-            .and_then(|()| fs::rename(&posted.0, &path))
+            .and_then(|()| fs::rename(&published.0, &path))
             .map_err(failed("write", &path))?;
-        posted.0 = path;
-        Ok(posted)
+        published.0 = path;
+        Ok(published)
     }
 
     /// Up to `most` bytes, or `None` if the file is absent. Another user's could bring a stranger into the job.
@@ -144,11 +149,13 @@ impl Folder<'_> {
         let path = self.path_of(name);
         let read = || {
             let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(&path)?;
-            let (owner, mut bytes) = (file.metadata()?.uid(), Vec::new());
+            let owner = file.metadata()?.uid();
             if owner != geteuid().as_raw() {
                 return Err(io::Error::other(format!("it belongs to user {owner}; use another folder, or host:port")));
             }
-            file.take(most as u64).read_to_end(&mut bytes).map(|_| bytes)
+            let mut bytes = Vec::new();
+            file.take(most as u64).read_to_end(&mut bytes)?;
+            Ok(bytes)
         };
         match read() {
             Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle) => {
