@@ -6,3 +6,5 @@ mod c;
 mod dat;
 #[cfg(feature = "fabric")]
 mod fabric;
+#[cfg(feature = "mpi")]
+mod mpi;
