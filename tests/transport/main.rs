@@ -18,6 +18,7 @@ mod forbidden;
 mod fuzzing;
 mod hosts;
 mod kills;
+mod layouts;
 mod matching;
 mod messages;
 mod multi_recv;

@@ -40,7 +40,7 @@ use crate::os::fork::Generation;
 use crate::os::thread::this_thread;
 use crate::settings::Settings;
 use crate::types::Error;
-pub use crate::types::{Buffer, CrId, EpId, Event, PspId, Target};
+pub use crate::types::{Buffer, CrId, EpId, Event, Layout, PspId, Target};
 
 /// How long a waiter polls in vain before it sleeps. Waking costs a tenth of this.
 const SPIN: Duration = Duration::from_micros(500);

@@ -114,7 +114,25 @@ impl StreamPipe {
                 return true;
             }
         }
+        if body.has_layout() {
+            return self.pack_and_transmit(resources, body, &mut progress.offset);
+        }
         self.transmit(resources, body, &mut progress.offset)
+    }
+
+    /// Sends `body` from `offset` on through the batch, a batch at a time. True once all of it is packed.
+    fn pack_and_transmit(&mut self, resources: &mut Resources, body: &Buffer, offset: &mut usize) -> bool {
+        while *offset < body.len() {
+            if self.batch.is_empty() {
+                self.batch = mem::take(&mut resources.scratch.batch);
+            }
+            *offset += body.append_part_to(*offset, BATCH_LIMIT.saturating_sub(self.batch.len()), &mut self.batch);
+            self.flush(resources);
+            if self.holds_bytes() {
+                break;
+            }
+        }
+        *offset == body.len()
     }
 
     /// Hands the batch to the socket, as far as it takes it.
@@ -190,7 +208,10 @@ impl StreamPipe {
 
     /// How many bytes went straight to the current body's destination, and how many into `staging` after them.
     fn read_once(&self, staging: &mut [u8], sink: &impl FrameSink) -> io::Result<(usize, usize)> {
-        let Some((destination, offset)) = sink.destination() else { return Ok((0, self.socket.read(staging)?)) };
+        let Some((destination, offset)) = sink.destination().filter(|(destination, _)| !destination.has_layout())
+        else {
+            return Ok((0, self.socket.read(staging)?));
+        };
         let runs = destination.runs(offset, sink.missing()).take(MAX_RUNS - 1);
         // SAFETY: the runs belong to a destination, which nothing else touches until its operation completes.
         let runs = runs.map(|(start, len)| IoSliceMut::new(unsafe { slice::from_raw_parts_mut(start, len) }));

@@ -2,24 +2,53 @@
 
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::ptr;
+use std::sync::Arc;
+use std::{fmt, ptr};
 
-/// Memory given to an operation: one run of bytes, several, or a box of its own.
+/// Says where the bytes of a packed stream lie in memory, as an MPI datatype does.
+///
+/// `offset` and `len` count bytes of the packed stream. They may cut it anywhere, also inside an element, and never
+/// reach past the length given to [`Buffer::with_layout`]. Calls come from any thread, under the engine's lock.
+///
+/// # Safety
+/// Each method touches only the `len` bytes that it is given and their places in the memory at `base`, and `pack`
+/// fills all `len` bytes.
+pub unsafe trait Layout: Send + Sync {
+    /// Copies a part of the stream out of the memory at `base`.
+    ///
+    /// # Safety
+    /// `base` is that of a live buffer with this layout, and `to` is writable for `len` bytes.
+    unsafe fn pack(&self, base: *const u8, offset: usize, to: *mut u8, len: usize);
+
+    /// Copies a part of the stream into the memory at `base`. `from` may be memory that a peer can rewrite.
+    ///
+    /// # Safety
+    /// `base` is that of a live destination with this layout, and `from` is readable for `len` bytes.
+    unsafe fn unpack(&self, base: *mut u8, offset: usize, from: *const u8, len: usize);
+}
+
+/// Memory given to an operation: one run of bytes, several, a [`Layout`], or a box of its own.
 ///
 /// It is two words, so that it travels in registers.
-#[derive(Debug)]
 pub struct Buffer {
-    /// The bytes, or for a vector, a `Box<Vec<Segment>>`.
+    /// The bytes, or with `SCATTERED`, a `Box<Scattered>`.
     start: *mut u8,
-    /// The length, with `OWNED` or `VECTOR` if it is one.
+    /// The length, with `OWNED` or `SCATTERED` if it is one.
     word: usize,
 }
 
 /// The bytes are a `Box<[u8]>`.
 const OWNED: usize = 1 << (usize::BITS - 1);
-const VECTOR: usize = OWNED >> 1;
+const SCATTERED: usize = OWNED >> 1;
 /// No memory is longer. A receive may claim to be, and is taken to be this long.
-const MAX_LEN: usize = VECTOR - 1;
+const MAX_LEN: usize = SCATTERED - 1;
+
+/// Where the bytes of a buffer lie when they are not one run.
+#[derive(Clone)]
+enum Scattered {
+    Runs(Vec<Segment>),
+    Layout { base: *mut u8, layout: Arc<dyn Layout> },
+}
 
 #[derive(Clone, Copy, Debug)]
 struct Segment {
@@ -61,7 +90,31 @@ impl Buffer {
             Segment { start, len, end }
         };
         let segments: Vec<_> = [first].into_iter().chain(runs).map(segment).collect();
-        Self { start: Box::into_raw(Box::new(segments)).cast(), word: end | VECTOR }
+        Self::from_scattered(Scattered::Runs(segments), end)
+    }
+
+    /// Lends memory whose `packed_len` bytes are packed straight into the link's buffers, or unpacked from them.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new), for every byte that `layout` reaches from `base`.
+    pub unsafe fn with_layout(base: *mut u8, packed_len: usize, layout: Arc<dyn Layout>) -> Self {
+        Self::from_scattered(Scattered::Layout { base, layout }, packed_len.min(MAX_LEN))
+    }
+
+    fn from_scattered(scattered: Scattered, len: usize) -> Self {
+        Self { start: Box::into_raw(Box::new(scattered)).cast(), word: len | SCATTERED }
+    }
+
+    #[inline]
+    fn scattered(&self) -> Option<&Scattered> {
+        // SAFETY: with that flag, `start` is such a box, which the buffer owns.
+        (self.word & SCATTERED != 0).then(|| unsafe { &*self.start.cast() })
+    }
+
+    /// Whether its bytes can only be copied, so that [`runs`](Self::runs) has none to show.
+    #[inline]
+    pub(crate) fn has_layout(&self) -> bool {
+        matches!(self.scattered(), Some(Scattered::Layout { .. }))
     }
 
     /// A buffer of no bytes.
@@ -82,19 +135,31 @@ impl Buffer {
         self.len() == 0
     }
 
-    /// Its first byte, unless it is several runs.
+    /// Its first byte, if it is one run of bytes.
     #[inline]
     pub fn contiguous(&self) -> Option<*mut u8> {
-        (self.word & VECTOR == 0).then_some(self.start)
+        (self.word & SCATTERED == 0).then_some(self.start)
     }
 
     /// Copies as much of `source` as fits.
     pub fn copy_from(&mut self, source: &Buffer) {
-        let mut offset = 0;
-        for (start, len) in source.runs(0, self.len()) {
-            // SAFETY: a run of a buffer that is borrowed for the call.
-            self.scatter(offset, unsafe { Span::new(start, len) });
-            offset += len;
+        let len = self.len().min(source.len());
+        match (self.contiguous(), source.contiguous()) {
+            // SAFETY: this buffer has room for `len` bytes, and being a destination, is no part of the source.
+            (Some(to), _) => unsafe { source.gather(0, to, len) },
+            // SAFETY: the source has `len` bytes, and is borrowed for the call.
+            (_, Some(from)) => self.scatter(0, unsafe { Span::new(from, len) }),
+            (None, None) => self.copy_in_pieces(source, len),
+        }
+    }
+
+    fn copy_in_pieces(&mut self, source: &Buffer, len: usize) {
+        const PIECE: usize = 8 << 10;
+        let mut piece = Vec::new();
+        for offset in (0..len).step_by(PIECE) {
+            piece.clear();
+            source.append_part_to(offset, PIECE.min(len - offset), &mut piece);
+            self.scatter(offset, piece[..].into());
         }
     }
 
@@ -128,10 +193,9 @@ impl Buffer {
     #[inline(always)]
     #[must_use]
     pub unsafe fn alias(&self) -> Self {
-        // SAFETY: as the caller promises.
-        unsafe {
-            self.contiguous()
-                .map_or_else(|| Self::vector(self.runs(0, usize::MAX)), |start| Self::new(start, self.len()))
+        match self.scattered() {
+            Some(scattered) => Self::from_scattered(scattered.clone(), self.len()),
+            None => Self { start: self.start, word: self.len() },
         }
     }
 
@@ -151,7 +215,7 @@ impl Buffer {
         } else if self.word & OWNED != 0 {
             self.into_owned().map_or_else(Self::empty, |bytes| Box::<[u8]>::from(&bytes[..len]).into())
         } else {
-            self.word = self.word & VECTOR | len;
+            self.word = self.word & SCATTERED | len;
             self
         }
     }
@@ -166,16 +230,13 @@ impl Buffer {
         Some(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(this.start, this.len())) })
     }
 
-    /// The runs of bytes that hold up to `limit` bytes from `offset` on.
+    /// The runs of bytes that hold up to `limit` bytes from `offset` on. A buffer with a layout has none.
     pub(crate) fn runs(&self, offset: usize, limit: usize) -> impl Iterator<Item = (*mut u8, usize)> {
         let stop = self.len().min(offset.saturating_add(limit));
-        let (whole, segments) = match self.contiguous() {
-            Some(start) => (Some(Segment { start, len: self.len(), end: self.len() }), &[][..]),
-            None => {
-                // SAFETY: a vector points to such a box, which it owns.
-                let all = unsafe { &*self.start.cast::<Vec<Segment>>() };
-                (None, &all[all.partition_point(|segment| segment.end <= offset)..])
-            }
+        let (whole, segments) = match self.scattered() {
+            None => (Some(Segment { start: self.start, len: self.len(), end: self.len() }), &[][..]),
+            Some(Scattered::Runs(all)) => (None, &all[all.partition_point(|segment| segment.end <= offset)..]),
+            Some(Scattered::Layout { .. }) => (None, &[][..]),
         };
         whole.into_iter().chain(segments.iter().copied()).map_while(move |Segment { start, len, end }| {
             let (from, to) = (offset.max(end - len), stop.min(end));
@@ -189,17 +250,25 @@ impl Buffer {
     /// `to` is writable for `len` bytes, and is no part of this buffer.
     #[inline(always)]
     pub(crate) unsafe fn gather(&self, offset: usize, to: *mut u8, len: usize) {
-        // SAFETY: the source lies within the buffer, and the caller vouches for `to`.
-        unsafe {
-            match self.contiguous() {
-                Some(start) => copy(start.wrapping_add(offset), to, len.min(self.len().saturating_sub(offset))),
-                None => self.gather_runs(offset, to, len),
-            }
+        let len = len.min(self.len().saturating_sub(offset));
+        match self.contiguous() {
+            // SAFETY: the source lies within the buffer, and the caller vouches for `to`.
+            Some(start) => unsafe { copy(start.wrapping_add(offset), to, len) },
+            // SAFETY: the part lies within the buffer, and the caller vouches for `to`.
+            None => unsafe { self.gather_scattered(offset, to, len) },
         }
     }
 
+    /// # Safety
+    /// As for [`gather`](Self::gather), and the buffer has `len` bytes from `offset` on.
     #[cold]
-    unsafe fn gather_runs(&self, offset: usize, mut to: *mut u8, len: usize) {
+    unsafe fn gather_scattered(&self, offset: usize, mut to: *mut u8, len: usize) {
+        if let Some(Scattered::Layout { base, layout }) = self.scattered()
+            && len > 0
+        {
+            // SAFETY: `base` came with this layout, and the caller vouches for the part and for `to`.
+            return unsafe { layout.pack(*base, offset, to, len) };
+        }
         for (start, len) in self.runs(offset, len) {
             // SAFETY: the runs add up to no more than `gather`'s caller vouched for.
             unsafe { copy(start, to, len) };
@@ -210,12 +279,20 @@ impl Buffer {
     /// Adds its bytes to the end of `bytes`.
     #[inline]
     pub fn append_to(&self, bytes: &mut Vec<u8>) {
-        bytes.reserve(self.len());
+        self.append_part_to(0, self.len(), bytes);
+    }
+
+    /// Adds up to `limit` bytes from `offset` on to the end of `bytes`, and returns how many.
+    #[inline]
+    pub(crate) fn append_part_to(&self, offset: usize, limit: usize, bytes: &mut Vec<u8>) -> usize {
+        let len = limit.min(self.len().saturating_sub(offset));
+        bytes.reserve(len);
         // SAFETY: the room was just reserved, and is filled before it is counted.
         unsafe {
-            self.gather(0, bytes.spare_capacity_mut().as_mut_ptr().cast(), self.len());
-            bytes.set_len(bytes.len() + self.len());
+            self.gather(offset, bytes.spare_capacity_mut().as_mut_ptr().cast(), len);
+            bytes.set_len(bytes.len() + len);
         }
+        len
     }
 
     /// Copies `source` in at `offset`, dropping what does not fit.
@@ -225,7 +302,7 @@ impl Buffer {
         match self.contiguous() {
             // SAFETY: `len` bytes lie within both, and a destination is nobody else's memory.
             Some(start) => unsafe { copy(source.start, start.wrapping_add(offset), len) },
-            None => self.scatter_runs(offset, source),
+            None => self.scatter_scattered(offset, Span { len, ..source }),
         }
     }
 
@@ -237,14 +314,27 @@ impl Buffer {
         self.scatter(offset + most, Span { start: source.start.wrapping_add(most), len: 1, ..source });
     }
 
+    /// `source` fits the buffer from `offset` on.
     #[cold]
-    fn scatter_runs(&mut self, offset: usize, source: Span<'_>) {
+    fn scatter_scattered(&mut self, offset: usize, source: Span<'_>) {
+        if let Some(Scattered::Layout { base, layout }) = self.scattered()
+            && source.len > 0
+        {
+            // SAFETY: `base` came with this layout, a span is readable, and `scatter` has cut it to fit.
+            return unsafe { layout.unpack(*base, offset, source.start, source.len) };
+        }
         let mut from = source.start;
         for (start, len) in self.runs(offset, source.len) {
             // SAFETY: the runs lie within this buffer and add up to no more than the source.
             unsafe { copy(from, start, len) };
             from = from.wrapping_add(len);
         }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer").field("start", &self.contiguous()).field("len", &self.len()).finish()
     }
 }
 
@@ -265,7 +355,7 @@ impl Drop for Buffer {
 }
 
 /// # Safety
-/// The arguments are the fields of an owned buffer or a vector that is not used again.
+/// The arguments are the fields of an owned or scattered buffer that is not used again.
 #[cold]
 unsafe fn free(start: *mut u8, word: usize) {
     // SAFETY: each came from such a box.
@@ -273,7 +363,7 @@ unsafe fn free(start: *mut u8, word: usize) {
         if word & OWNED != 0 {
             drop(Box::from_raw(ptr::slice_from_raw_parts_mut(start, word & MAX_LEN)));
         } else {
-            drop(Box::from_raw(start.cast::<Vec<Segment>>()));
+            drop(Box::from_raw(start.cast::<Scattered>()));
         }
     }
 }
@@ -370,6 +460,51 @@ mod tests {
             unsafe { Buffer::new(memory[1..].as_mut_ptr(), len) }.copy_from_slice(&source);
             assert_eq!(memory, [&[0], &source[..len], &[0]].concat());
         }
+    }
+
+    /// The stream lies in memory back to front, ending at `base`.
+    struct Reversed(usize);
+
+    // SAFETY: each method copies exactly the bytes that it is asked for.
+    unsafe impl Layout for Reversed {
+        unsafe fn pack(&self, base: *const u8, offset: usize, to: *mut u8, len: usize) {
+            assert!(offset + len <= self.0);
+            // SAFETY: the part lies within the stream, as just checked.
+            (0..len).for_each(|index| unsafe { *to.add(index) = *base.add(self.0 - 1 - offset - index) });
+        }
+
+        unsafe fn unpack(&self, base: *mut u8, offset: usize, from: *const u8, len: usize) {
+            assert!(offset + len <= self.0);
+            // SAFETY: the part lies within the stream, as just checked.
+            (0..len).for_each(|index| unsafe { *base.add(self.0 - 1 - offset - index) = *from.add(index) });
+        }
+    }
+
+    #[test]
+    fn every_operation_goes_through_a_layout() {
+        const LEN: usize = if cfg!(miri) { 200 } else { 20_000 };
+        let stream: Vec<u8> = (0..LEN).map(|index| (index % 251 + 1) as u8).collect();
+        let (mut first, mut second, layout) = (vec![0; LEN], vec![0; LEN], Arc::new(Reversed(LEN)));
+        // SAFETY: the memory outlives the buffers, and is not touched otherwise until they are dropped.
+        let lend = |memory: &mut [u8]| unsafe { Buffer::with_layout(memory.as_mut_ptr(), LEN, layout.clone()) };
+        let bytes = |buffer: &Buffer| buffer.to_owned().into_owned().unwrap().into_vec();
+        let (mut a, mut b) = (lend(&mut first), lend(&mut second));
+        assert_eq!(a.contiguous(), None);
+
+        a.copy_from(&[&stream[..], &[9]].concat().into_boxed_slice().into());
+        b.copy_from(&a);
+        assert_eq!(bytes(&b), stream);
+        // SAFETY: the alias is dropped within the statement.
+        a.move_from(&unsafe { a.alias() }.truncated(7));
+        a.scatter(LEN + 1, stream[..].into());
+        let mut start = [0; 5];
+        a.copy_to_slice(&mut start);
+        assert_eq!(start, stream[..5]);
+        assert_eq!(bytes(&b.truncated(9)), stream[..9]);
+
+        drop(a);
+        assert!(first.iter().rev().eq(&stream) && first == second);
+        assert_eq!(Arc::strong_count(&layout), 1);
     }
 
     #[test]

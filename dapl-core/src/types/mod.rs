@@ -17,7 +17,7 @@ mod ud_address;
 
 pub use address::IaAddress;
 pub(crate) use address::Route;
-pub use buffer::Buffer;
+pub use buffer::{Buffer, Layout};
 pub use error::Error;
 pub use event::Event;
 pub(crate) use ids::{Attempt, CallId, HandshakeId, UcmId};

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 pub use access::Access;
-pub use dapl_core::engine::{Bell, Buffer};
+pub use dapl_core::engine::{Bell, Buffer, Layout};
 pub use domain::Domain;
 pub use group::Group;
 pub use one_sided::{Atomic, Visit};

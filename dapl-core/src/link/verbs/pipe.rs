@@ -97,6 +97,7 @@ impl VerbsPipe {
     pub fn offload(&mut self, device: &mut Device, request: &Request, local: &Buffer) -> bool {
         use ibv_wr_opcode::*;
         let (opcode, key, mut address, operands) = match *request {
+            _ if local.has_layout() => return false,
             Request::Write { key, address, immediate } => {
                 (IBV_WR_RDMA_WRITE, key, address, [immediate.unwrap_or(0).into(), 0])
             }
