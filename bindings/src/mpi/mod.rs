@@ -12,6 +12,7 @@
 mod abi;
 mod collective;
 mod communicator;
+mod datatype;
 mod entry;
 mod error;
 mod global;

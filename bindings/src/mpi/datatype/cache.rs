@@ -1,0 +1,101 @@
+//! The datatypes that have been used, by handle. An attribute tells when the host frees one, and may reuse its handle.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+
+use super::combiner::Combiner;
+use super::{Datatype, Element, flatten, host_accepts, predefined};
+use crate::mpi::abi::{self, Handle, RawHandle, SUCCESS};
+use crate::mpi::host::{self, CopyAttribute, DeleteAttribute};
+
+host::functions! {
+    Type_create_keyval(copy: CopyAttribute, delete: DeleteAttribute, key: *mut c_int, data: *mut c_void);
+    Type_set_attr(datatype: Handle, key: c_int, value: *mut c_void);
+}
+
+/// A predefined datatype without gaps.
+pub struct Predefined {
+    handle: Handle,
+    pub size: u8,
+    pub element: Option<Element>,
+}
+
+const SLOT_BITS: u32 = 9;
+
+/// The first to need a slot keeps it.
+static SLOTS: [OnceLock<Predefined>; 1 << SLOT_BITS] = [const { OnceLock::new() }; 1 << SLOT_BITS];
+
+static KNOWN: RwLock<BTreeMap<usize, Datatype>> = RwLock::new(BTreeMap::new());
+
+#[inline(always)]
+fn slot(handle: Handle) -> &'static OnceLock<Predefined> {
+    &SLOTS[((handle.0 as u32).wrapping_mul(0x9e37_79b1) >> (u32::BITS - SLOT_BITS)) as usize]
+}
+
+/// It may miss one, which [`find`] then has.
+#[inline(always)]
+pub fn predefined(handle: Handle) -> Option<&'static Predefined> {
+    slot(handle).get().filter(|known| known.handle == handle)
+}
+
+#[inline(never)]
+pub fn find(handle: Handle) -> Option<Datatype> {
+    let known = KNOWN.read().unwrap_or_else(PoisonError::into_inner).get(&handle.0).cloned();
+    known.or_else(|| learn(handle))
+}
+
+#[cold]
+fn learn(handle: Handle) -> Option<Datatype> {
+    if handle.0 == 0 || handle == abi::get().datatype_null || !host_accepts(1, handle) {
+        return None;
+    }
+    let (combiner, elements) = flatten::flatten(handle)?;
+    let (size, extent, run) = (elements.map.size(), elements.extent, elements.map.as_run());
+    let is_dense = size == 0 || (run.is_some() && extent == size as isize);
+    let datatype = Datatype {
+        size,
+        extent,
+        true_lower_bound: run.or_else(|| flatten::true_bounds(handle).map(|bounds| bounds.0))?,
+        elements: (!is_dense).then(|| Arc::new(elements)),
+        element: predefined::element(handle, size),
+    };
+    if combiner == Combiner::Predefined {
+        if let (true, Ok(size)) = (is_dense, size.try_into()) {
+            slot(handle).get_or_init(|| Predefined { handle, size, element: datatype.element });
+        }
+    } else if !forget_when_freed(handle) {
+        return Some(datatype);
+    }
+    KNOWN.write().unwrap_or_else(PoisonError::into_inner).insert(handle.0, datatype.clone());
+    Some(datatype)
+}
+
+/// If two threads race, the second attribute replaces the first. That forgets the datatype once too often, harmlessly.
+fn forget_when_freed(handle: Handle) -> bool {
+    unsafe extern "C" fn never_copy(
+        _: RawHandle,
+        _: c_int,
+        _: *mut c_void,
+        _: *mut c_void,
+        _: *mut *mut c_void,
+        is_copied: *mut c_int,
+    ) -> c_int {
+        // SAFETY: the host gives a place for the answer.
+        unsafe { is_copied.write(0) };
+        SUCCESS
+    }
+
+    extern "C" fn delete(_: RawHandle, _: c_int, handle: *mut c_void, _: *mut c_void) -> c_int {
+        KNOWN.write().unwrap_or_else(PoisonError::into_inner).remove(&handle.addr());
+        SUCCESS
+    }
+
+    static KEY: OnceLock<Option<c_int>> = OnceLock::new();
+    // SAFETY: the callbacks have the standard's signatures.
+    let create = || host::output(|key| unsafe { Type_create_keyval(never_copy, delete, key, ptr::null_mut()) });
+    let value = ptr::without_provenance_mut(handle.0);
+    // SAFETY: the datatype is live, and the host does not follow the value.
+    KEY.get_or_init(create).is_some_and(|key| unsafe { Type_set_attr(handle, key, value) } == SUCCESS)
+}
