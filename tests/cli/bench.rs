@@ -8,7 +8,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 
 use crate::hawser;
-use crate::tree::{Tree, succeed};
+use test_support::{Tree, succeed};
 
 #[test]
 fn every_link_gets_a_row_for_every_size() {

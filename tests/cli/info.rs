@@ -1,13 +1,12 @@
 //! `hawser info`.
 
+use std::fs;
 use std::process::Command;
-use std::{env, fs};
 
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use serde_json::{Value, json};
 
-use crate::tree::{Tree, succeed, within};
 use crate::{hawser, imitate_mpich_on_ch3};
+use test_support::{Tree, succeed, within};
 
 fn report(command: &mut Command) -> Value {
     serde_json::from_str(&succeed(command).stdout).expect("the output is JSON")
@@ -32,16 +31,15 @@ fn json_describes_the_tree_the_settings_and_the_mpi() {
 
 #[test]
 fn it_says_when_the_registration_cache_is_off_and_why() {
-    let tree = Tree::install();
-    assert_eq!(report(&mut hawser(&tree, &["info", "--json"]))["registration_cache"]["available"], true);
+    test_support::in_own_process(|| {
+        let tree = Tree::install();
+        assert_eq!(report(&mut hawser(&tree, &["info", "--json"]))["registration_cache"]["available"], true);
 
-    // The filter binds this test's thread and what it starts.
-    let (rules, refusal) = ([(libc::SYS_userfaultfd, vec![])].into(), SeccompAction::Errno(libc::EPERM as u32));
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, env::consts::ARCH.try_into().unwrap());
-    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
-    let text = succeed(&mut hawser(&tree, &["info"])).stdout;
-    let state = text.lines().skip_while(|line| *line != "Registration cache").nth(1).expect("a section");
-    assert!(state.starts_with("  off") && state.contains("userfaultfd"), "{state}");
+        test_support::forbid(&[libc::SYS_userfaultfd]);
+        let text = succeed(&mut hawser(&tree, &["info"])).stdout;
+        let state = text.lines().skip_while(|line| *line != "Registration cache").nth(1).expect("a section");
+        assert!(state.starts_with("  off") && state.contains("userfaultfd"), "{state}");
+    });
 }
 
 #[test]

@@ -3,15 +3,13 @@
 mod bench;
 mod info;
 mod run;
-#[path = "../install/tree.rs"]
-mod tree;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use tree::{Tree, finish, within};
+use test_support::{Tree, finish, within};
 
 fn hawser(tree: &Tree, arguments: &[&str]) -> Command {
     let mut command = within(60, tree.hawser());

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use crate::tree::{Tree, finish, succeed, within};
 use crate::{hawser, imitate_mpich_on_ch3};
+use test_support::{Tree, finish, succeed, within};
 
 #[test]
 fn the_command_replaces_hawser_and_gets_its_words_untouched() {

@@ -1,5 +1,5 @@
 /* Address sets, groups and collectives, among three nodes whose calls one thread makes in turn. */
-#include "harness.h"
+#include "fixture.h"
 
 #include <rdma/fi_collective.h>
 

@@ -1,6 +1,6 @@
 /* Queues and counters: what is reported, when, and to which thread. */
 #define _GNU_SOURCE
-#include "harness.h"
+#include "fixture.h"
 
 #include <pthread.h>
 #include <sched.h>

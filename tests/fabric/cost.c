@@ -1,27 +1,5 @@
-/* What a short message costs. This file stands in for glibc's allocator, to count its calls. */
-#include "harness.h"
-
-void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);
-
-static _Thread_local size_t allocations;
-
-void *malloc(size_t size)
-{
-    allocations++;
-    return __libc_malloc(size);
-}
-
-void *calloc(size_t count, size_t size)
-{
-    allocations++;
-    return __libc_calloc(count, size);
-}
-
-void *realloc(void *old, size_t size)
-{
-    allocations++;
-    return __libc_realloc(old, size);
-}
+/* What a short message costs. */
+#include "fixture.h"
 
 /* Polls both domains, as two ranks would, until `cq` has something. */
 static void spin(struct fid_cq *cq, struct fid_cq *other, ssize_t expected)
@@ -53,18 +31,21 @@ static void round_of_calls(void)
     spin(a.tx, b.tx, 1);
 }
 
-/* A helper thread that steps in may cause a few, so the bound is far below one a round rather than zero. */
-void test_no_allocation(void)
+static void check_cost(void (*check)(void (*round)(void)))
 {
-    enum { ROUNDS = 10000 };
     open_pair((struct options){0});
     struct fid_mr *mr;
     OK(fi_mr_reg(b.domain, &(long){0}, 8, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0, &mr, NULL));
-    round_of_calls();
-    CHECK(allocations > 0);
-    allocations = 0;
-    for (int i = 0; i < ROUNDS; i++)
-        round_of_calls();
-    EQUAL(allocations / (ROUNDS / 100), 0);
+    check(round_of_calls);
     OK(fi_close(&mr->fid));
+}
+
+void test_no_allocation(void)
+{
+    check_cost(check_no_allocation);
+}
+
+void test_no_system_call(void)
+{
+    check_cost(check_no_system_call);
 }

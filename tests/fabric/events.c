@@ -1,5 +1,5 @@
 /* Event queues, wait descriptors and poll sets. */
-#include "harness.h"
+#include "fixture.h"
 
 #include <pthread.h>
 #include <sys/epoll.h>

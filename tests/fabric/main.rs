@@ -2,16 +2,13 @@
 
 #![allow(clippy::unwrap_used)]
 
-use std::fs::{self, File};
-use std::os::unix::process::CommandExt;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::sync::{LazyLock, mpsc};
-use std::time::Duration;
+use std::sync::LazyLock;
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use test_support::{build_dir, compile_cases, has_release_build, succeed, within};
 
-const DEADLINE: Duration = Duration::from_secs(60);
+const DEADLINE_SECONDS: u32 = 60;
 
 /// A folder with the C program, `cases`, and the provider under the name that libfabric looks for.
 static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -19,46 +16,16 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     fs::create_dir_all(&folder).unwrap();
     let link = folder.join("libhawser-fi.so");
     let _ = fs::remove_file(&link);
-    std::os::unix::fs::symlink(build_provider(), link).unwrap();
-
-    let sources = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fabric")).unwrap();
-    let sources = sources.map(|entry| entry.unwrap().path()).filter(|path| path.extension() == Some("c".as_ref()));
-    let mut cc = Command::new("cc");
-    cc.args(["-g", "-Wall", "-Wextra", "-pthread", "-rdynamic", "-o"]).arg(folder.join("cases"));
-    output_of(cc.args(sources).args(["-lfabric", "-ldl"]));
+    std::os::unix::fs::symlink(build_dir().join("libhawser.so"), link).unwrap();
+    succeed(compile_cases("tests/fabric").args(["-lfabric", "-o"]).arg(folder.join("cases")));
     folder
 });
 
-/// Cargo builds no `cdylib` for another package's tests, so they take the one that users get.
-fn build_provider() -> PathBuf {
-    output_of(Command::new("make").args(["-C", env!("CARGO_MANIFEST_DIR"), "build"]).env_remove("MAKEFLAGS"));
-    Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("release").join("libhawser.so")
-}
-
-fn output_of(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-    assert!(output.status.success(), "{command:?} failed:\n{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
 /// Runs the C function `test_<case>`, which must succeed, and gives what it printed to standard error.
 fn run(case: &str, links: &str) -> String {
-    let log = tempfile::NamedTempFile::new().unwrap();
-    let mut command = Command::new(BUILT.join("cases"));
+    let mut command = within(DEADLINE_SECONDS, BUILT.join("cases"));
     command.arg(format!("test_{case}")).env("FI_PROVIDER_PATH", &*BUILT).env("FI_PROVIDER", "hawser");
-    command.env("HAWSER_LINKS", links).env_remove("HAWSER_LOG").env_remove("FI_LOG_LEVEL");
-    command.stdin(Stdio::null()).stderr(File::options().append(true).open(&log).unwrap());
-    let mut child = command.process_group(0).spawn().unwrap();
-    let group = Pid::from_child(&child);
-    let (ended, end) = mpsc::channel();
-    std::thread::spawn(move || ended.send(child.wait().unwrap()));
-    let status = end.recv_timeout(DEADLINE);
-    if status.is_err() {
-        kill_process_group(group, Signal::KILL).unwrap();
-    }
-    let printed = fs::read_to_string(&log).unwrap();
-    assert!(status.is_ok_and(|status| status.success()), "{case} over {links} gave {status:?}:\n{printed}");
-    printed
+    succeed(command.env("HAWSER_LINKS", links)).stderr
 }
 
 /// Cases in which nothing goes wrong must print nothing; the `failing` ones may log.
@@ -153,6 +120,13 @@ fn short_messages_allocate_nothing() {
 }
 
 #[test]
+fn short_messages_make_no_system_call() {
+    if has_release_build() {
+        assert_eq!(run("no_system_call", "shm"), "");
+    }
+}
+
+#[test]
 fn objects_check_their_use() {
     assert_eq!(run("misuse", "shm,tcp").matches("at address 0").count(), 2);
 }
@@ -172,6 +146,6 @@ fn a_bad_setting_fails_getinfo_and_is_named_once() {
 #[test]
 fn the_library_links_no_libfabric_and_stays_loaded() {
     let library = BUILT.join("libhawser-fi.so");
-    let dynamic = output_of(Command::new("readelf").arg("--dynamic").arg(&library));
+    let dynamic = succeed(within(DEADLINE_SECONDS, "readelf").arg("--dynamic").arg(&library)).stdout;
     assert!(dynamic.contains("NODELETE") && !dynamic.contains("libfabric"), "{dynamic}");
 }

@@ -1,5 +1,5 @@
 /* Which receive takes which message; probes and cancellation. */
-#include "harness.h"
+#include "fixture.h"
 
 /* The first byte of the message that this receive of b's takes. */
 static char take(fi_addr_t source, uint64_t tag, uint64_t ignore)

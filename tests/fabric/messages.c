@@ -1,5 +1,5 @@
 /* Every form of send and receive. */
-#include "harness.h"
+#include "fixture.h"
 
 #define DATA 0xfedcba9876543210ull
 #define TAG 0x8000000000000001ull

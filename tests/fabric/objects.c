@@ -1,5 +1,5 @@
 /* Discovery, and the objects' own calls. */
-#include "harness.h"
+#include "fixture.h"
 
 static struct fi_info *hints;
 

@@ -1,5 +1,5 @@
 /* Regions, RMA and atomics. Node a is the initiator, and b makes no call unless a case says so. */
-#include "harness.h"
+#include "fixture.h"
 
 #include <complex.h>
 

@@ -1,5 +1,5 @@
 /* Ends of life: closing, forking, exiting and dying. */
-#include "harness.h"
+#include "fixture.h"
 
 #include <signal.h>
 #include <sys/mman.h>

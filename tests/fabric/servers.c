@@ -1,5 +1,5 @@
 /* Addresses by node and service, keys, sources and domains. */
-#include "harness.h"
+#include "fixture.h"
 
 #include <stdio.h>
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::tree::{SOURCE, Tree, succeed, within};
+use test_support::{SOURCE, Tree, compile_cases, has_release_build, succeed, within};
 
 const DEADLINE_SECONDS: u32 = 120;
 const WARNINGS: [&str; 3] = ["-Wall", "-Wextra", "-Werror"];
@@ -20,11 +20,7 @@ static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 /// The C program whose functions are the cases.
-static CASES: LazyLock<PathBuf> = LazyLock::new(|| {
-    let files = fs::read_dir(Path::new(SOURCE).join("tests/install/c")).expect("the sources are there");
-    let sources = files.flatten().map(|file| file.path()).filter(|path| path.extension() == Some("c".as_ref()));
-    build("cases", within(DEADLINE_SECONDS, "cc").args(["-g", "-pthread", "-rdynamic"]).args(sources).arg("-ldl"))
-});
+static CASES: LazyLock<PathBuf> = LazyLock::new(|| build("cases", &mut compile_cases("tests/install/c")));
 
 fn pkg_config(options: &[&str]) -> Vec<String> {
     let mut query = within(DEADLINE_SECONDS, "pkg-config");
@@ -56,7 +52,15 @@ macro_rules! cases {
     };
 }
 
-cases!(shm: bad_arguments settings forked_child no_allocation bad_one_sided_arguments bad_collective_arguments);
+cases!(shm: bad_arguments settings forked_child bad_one_sided_arguments bad_collective_arguments);
+cases!(shm: no_allocation);
+
+#[test]
+fn no_system_call() {
+    if has_release_build() {
+        succeed(linked(&*CASES, "shm").arg("test_no_system_call"));
+    }
+}
 
 macro_rules! over_link {
     ($link:ident) => {

@@ -2,14 +2,13 @@
 
 mod c_api;
 mod packaging;
-mod tree;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use tempfile::TempDir;
-use tree::{SOURCE, Tree, finish, make_install, succeed, within};
+use test_support::{SOURCE, Tree, finish, make_install, succeed, within};
 
 fn files_under(root: &Path) -> Vec<String> {
     let listing = succeed(within(10, "find").arg(root).args(["!", "-type", "d", "-printf", "%P\n"])).stdout;

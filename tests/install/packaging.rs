@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use crate::files_under;
-use crate::tree::{SOURCE, Tree, finish, succeed, within};
+use test_support::{SOURCE, Tree, build_dir, finish, succeed, within};
 
 #[test]
 fn uninstalling_removes_all_of_hawser_and_nothing_else() {
@@ -28,9 +28,8 @@ fn uninstalling_removes_all_of_hawser_and_nothing_else() {
 #[test]
 fn the_debian_package_holds_a_provider_where_libfabric_looks() {
     let tree = Tree::install();
-    let built = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("release");
     let (package, root) = (tree.scratch().join("hawser.deb"), tree.scratch().join("root"));
-    succeed(within(120, Path::new(SOURCE).join("scripts/deb")).arg(built).arg(&package));
+    succeed(within(120, Path::new(SOURCE).join("scripts/deb")).arg(build_dir()).arg(&package));
     let depends = succeed(within(60, "dpkg-deb").arg("--field").arg(&package).arg("Depends")).stdout;
     assert!(depends.contains("libc6"), "{depends}");
 

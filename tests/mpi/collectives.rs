@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::job::{Cluster, DEADLINE_SECONDS, lines_of, open_mpi};
-use crate::tree::{Outcome, SOURCE, succeed, within};
+use test_support::{Outcome, SOURCE, succeed, within};
 
 const COLLECTIVES: usize = 17;
 

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::tree::{Outcome, SOURCE, Tree, finish, succeed, within};
+use test_support::{Outcome, SOURCE, Tree, finish, succeed, within};
 
 pub const DEADLINE_SECONDS: u32 = 180;
 

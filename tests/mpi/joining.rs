@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::job::{Cluster, DEADLINE_SECONDS, lines_of};
-use crate::tree::{Outcome, SOURCE, finish, succeed, within};
+use test_support::{Outcome, SOURCE, finish, succeed, within};
 
 fn example(cluster: &Cluster) -> PathBuf {
     let (prefix, program) = (cluster.tree.prefix(), cluster.tree.scratch().join("allreduce"));

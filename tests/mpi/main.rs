@@ -5,8 +5,6 @@ mod job;
 mod joining;
 mod one_sided;
 mod remote;
-#[path = "../install/tree.rs"]
-mod tree;
 #[cfg(feature = "verbs")]
 mod verbs;
 mod wire_up;
@@ -14,7 +12,7 @@ mod wire_up;
 use std::fs;
 
 use job::{Cluster, assert_carried_by, lines_of};
-use tree::{finish, succeed};
+use test_support::{finish, succeed};
 
 fn conformance(link: &str, ranks: usize, checks: &[&str]) {
     let Some(cluster) = Cluster::one_host() else { return };

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::job::{Cluster, DEADLINE_SECONDS, assert_carried_by, lines_of};
-use crate::tree::{SOURCE, succeed, within};
+use test_support::{SOURCE, succeed, within};
 
 /// Only Hawser's one-sided operations can pass the check in which the target makes no call.
 fn windows(link: &str, ranks: usize) {

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use crate::job::{Cluster, assert_carried_by, lines_of};
-use crate::tree::{finish, succeed};
+use test_support::{finish, succeed};
 
 #[test]
 fn ranks_on_two_hosts_conform_over_tcp() {

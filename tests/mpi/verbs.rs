@@ -6,7 +6,7 @@ use std::sync::{LazyLock, Mutex};
 
 use crate::collectives;
 use crate::job::{Cluster, assert_carried_by, lines_of, links_of};
-use crate::tree::{Outcome, succeed, within};
+use test_support::{Outcome, succeed, within};
 
 const RANKS: usize = 4;
 

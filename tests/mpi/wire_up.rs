@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use crate::job::Cluster;
-use crate::tree::succeed;
+use test_support::succeed;
 
 /// Runs `mesh.c` in `job`. Every rank must finish, warn of nothing, and make one connection to each peer, over `links`.
 #[track_caller]

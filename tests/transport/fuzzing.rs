@@ -22,16 +22,14 @@ fn sample(count: u64, longest: u64, run: impl Fn(&[u8])) {
 
 #[test]
 fn ranks_that_are_lied_to_stay_sound() {
-    isolate::run(concat!(module_path!(), "::ranks_that_are_lied_to_stay_sound"), || {
-        sample(400, 400, targets::peers::run)
-    });
+    isolate(|| sample(400, 400, targets::peers::run));
 }
 
 #[test]
 fn parsers_take_any_bytes() {
     // SAFETY: the test has its process to itself, and starts no thread.
     let run = |bytes: &[u8]| unsafe { targets::parsers::run(bytes) };
-    isolate::run(concat!(module_path!(), "::parsers_take_any_bytes"), || sample(5000, 80, run));
+    isolate(|| sample(5000, 80, run));
 }
 
 fn a_first_part_that_leaves_a_short_body_unfinished_breaks_the_connection(link: LinkKind) {

@@ -12,7 +12,7 @@ use std::{env, thread};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
-use crate::tree::{SOURCE, Tree, succeed, within};
+use test_support::{SOURCE, Tree, succeed, within};
 
 /// Seconds. It also bounds every wait for a program that is running.
 const DEADLINE: u32 = 120;
@@ -50,7 +50,7 @@ impl Pair {
 
 impl Host {
     pub fn isolated(link: &str) -> Self {
-        let mut keeper = Command::new(Path::new(SOURCE).join("tests/mpi/isolate"));
+        let mut keeper = Command::new(test_support::ISOLATE);
         keeper.args(["sh", "-c", "echo; exec cat"]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut keeper = keeper.spawn().unwrap();
         let ready = BufReader::new(keeper.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();

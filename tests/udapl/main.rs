@@ -2,15 +2,12 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test's helpers fail")]
 
 mod host;
-#[allow(dead_code, reason = "other suites use the rest")]
-#[path = "../install/tree.rs"]
-mod tree;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use host::{Host, Pair};
-use tree::{SOURCE, finish, succeed, within};
+use test_support::{SOURCE, finish, succeed, within};
 
 /// Each program has a test of its own, so on a device, where all share one network, no two want the same qualifier.
 macro_rules! on_every_adapter {

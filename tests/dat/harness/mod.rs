@@ -56,7 +56,8 @@ mod process;
 mod socket;
 mod world;
 
-pub use node::{Node, Side, pattern};
+pub use node::{Node, Side};
 pub use process::{FarPeer, in_own_process};
 pub use socket::Decoy;
+pub use test_support::payload as pattern;
 pub use world::{Link, PATIENCE, World};

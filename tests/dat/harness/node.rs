@@ -9,13 +9,6 @@ use dapl_core::{
 
 use super::World;
 
-/// `len` bytes that differ with `seed`.
-pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(seed).fill(&mut bytes);
-    bytes
-}
-
 #[derive(Clone)]
 pub struct Node<'w> {
     pub world: &'w World,

@@ -2,29 +2,17 @@
 
 use std::env;
 use std::io::{self, Read};
-use std::process::{self, Child, Command, Stdio};
+use std::process::{self, Child, Stdio};
 
 use dapl_core::{ConnectionEvent, IaAddress, Psp, Target};
 
 use super::{Side, World};
 
-const ALONE: &str = "DAT_TEST_ALONE";
 const DIAL: &str = "DAT_TEST_DIAL";
 
-fn this_test(world: &World) -> Command {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args([world.name, "--exact", "--include-ignored"]);
-    command
-}
-
-/// Runs `body` where no other test opens descriptors, starts threads or forks.
+/// Runs `body` where no other test opens descriptors, starts threads or forks. A simulation needs no such place.
 pub fn in_own_process(world: &World, body: impl FnOnce()) {
-    if env::var_os(ALONE).is_some() || world.network.is_some() {
-        return body();
-    }
-    let output = this_test(world).env(ALONE, "1").output().unwrap();
-    let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success() && report.contains(" 1 passed"), "{}: {report}", output.status);
+    if world.network.is_some() { body() } else { test_support::in_own_process(body) }
 }
 
 /// A connected peer that can be stopped or killed. It posts nothing.
@@ -52,7 +40,7 @@ impl<'w> FarPeer<'w> {
         let psp = Psp::new(&near.ia, &near.requests, None, None).unwrap();
         let Target { address, qualifier, .. } = world.target(&psp);
         let target = serde_json::to_string(&(&address.to_bytes()[..], qualifier)).unwrap();
-        let mut command = this_test(world);
+        let mut command = test_support::rerun_this_test();
         let peer =
             Self::Process(command.env(DIAL, target).stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap());
         near.request().accept(&near.ep, &[]).unwrap();
@@ -64,12 +52,7 @@ impl<'w> FarPeer<'w> {
     pub fn stop(&self) {
         match self {
             Self::Simulated(side) => side.world.network.as_ref().unwrap().silence(side.ia.address()),
-            // SAFETY: plain system calls on a child that has not been reaped.
-            Self::Process(child) => unsafe {
-                let pid = child.id() as libc::pid_t;
-                assert_eq!(libc::kill(pid, libc::SIGSTOP), 0);
-                assert_eq!(libc::waitpid(pid, &mut 0, libc::WUNTRACED), pid);
-            },
+            Self::Process(child) => test_support::stop(child),
         }
     }
 

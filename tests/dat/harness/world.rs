@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
 use std::rc::{Rc, Weak};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
-use std::{env, panic, thread};
+use std::{panic, thread};
 
 use dapl_core::sim::{Faults, Network};
 use dapl_core::{Evd, Event, Ia, IaAddress, LinkKind, MAX_PRIVATE_DATA, Manager, Psp, Settings, Target};
@@ -45,7 +45,7 @@ impl Link {
 
 pub struct World {
     pub link: Link,
-    /// The test's name, by which another process can run it.
+    /// The test's name.
     pub name: &'static str,
     pub network: Option<Network>,
     adapters: RefCell<Vec<Weak<Ia>>>,
@@ -55,12 +55,11 @@ impl World {
     /// Runs `body` under a deadline: once on a real link, and for a few seeds on the simulated one.
     pub fn run(link: Link, path: &'static str, body: fn(&World)) {
         if link.loopback().is_some_and(|ip| TcpListener::bind((ip, 0)).is_err()) {
-            assert!(env::var_os("CI").is_none(), "this host has no {link:?} loopback");
-            return eprintln!("skipped: this host has no {link:?} loopback");
+            return test_support::skip(&format!("this host has no {link:?} loopback"));
         }
         let name = path.split_once("::").unwrap().1;
         let (alive, ended) = mpsc::channel::<()>();
-        let runner = thread::spawn(move || {
+        let run = move || {
             let _alive = alive;
             let world = |network| Self { link, name, network, adapters: RefCell::default() };
             if link != Link::Sim {
@@ -71,7 +70,9 @@ impl World {
                 println!("seed {seed}");
                 body(&world(Some(Network::new(seed, faults))));
             }
-        });
+        };
+        // The name of its thread tells which test to run again.
+        let runner = thread::Builder::new().name(name.into()).spawn(run).unwrap();
         assert_eq!(ended.recv_timeout(3 * PATIENCE), Err(RecvTimeoutError::Disconnected), "the test hangs");
         runner.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
     }

@@ -1,5 +1,5 @@
 /* Groups. Each member is a thread with an endpoint of its own. */
-#include "harness.h"
+#include "fixture.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

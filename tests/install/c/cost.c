@@ -1,21 +1,5 @@
-/* What a short message costs. This file stands in for glibc's allocator, to count its calls. */
-#include "harness.h"
-
-void *__libc_malloc(size_t), *__libc_realloc(void *, size_t);
-
-static _Thread_local size_t allocations;
-
-void *malloc(size_t size)
-{
-    allocations++;
-    return __libc_malloc(size);
-}
-
-void *realloc(void *old, size_t size)
-{
-    allocations++;
-    return __libc_realloc(old, size);
-}
+/* What a short message costs. */
+#include "fixture.h"
 
 static void round_of_calls(void)
 {
@@ -29,15 +13,14 @@ static void round_of_calls(void)
     EQUAL(hawser_probe(b.endpoint, b.peer, 1, 0, &(hawser_message){0}), HAWSER_TRY_AGAIN);
 }
 
-/* A helper thread that steps in may cause a few, so the bound is far below one a round rather than zero. */
 void test_no_allocation(void)
 {
-    enum { ROUNDS = 10000 };
     open_pair();
-    round_of_calls();
-    CHECK(allocations > 0);
-    allocations = 0;
-    for (int i = 0; i < ROUNDS; i++)
-        round_of_calls();
-    EQUAL(allocations / (ROUNDS / 100), 0);
+    check_no_allocation(round_of_calls);
+}
+
+void test_no_system_call(void)
+{
+    open_pair();
+    check_no_system_call(round_of_calls);
 }

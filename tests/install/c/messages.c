@@ -1,5 +1,5 @@
 /* Sends, receives and events. */
-#include "harness.h"
+#include "fixture.h"
 
 #include <pthread.h>
 

@@ -1,5 +1,5 @@
 /* Calls that must be refused, and must then have done nothing. */
-#include "harness.h"
+#include "fixture.h"
 
 #include <sys/wait.h>
 #include <unistd.h>

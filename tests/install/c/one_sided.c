@@ -1,5 +1,5 @@
 /* Regions, puts, gets and atomics. Side b is the target, and is not polled unless a case says so. */
-#include "harness.h"
+#include "fixture.h"
 
 #define READ_WRITE (HAWSER_REGION_READ | HAWSER_REGION_WRITE)
 #define FLUSH() hawser_flush(a.endpoint, a.peer, PATIENCE_MS)

@@ -1,5 +1,5 @@
 /* Connecting, and peers that fail. */
-#include "harness.h"
+#include "fixture.h"
 
 static hawser_peer_info query(hawser_endpoint *endpoint, hawser_peer peer)
 {

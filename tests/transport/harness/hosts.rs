@@ -2,27 +2,24 @@
 
 use std::env;
 use std::fs::File;
-use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use test_support::{ISOLATE, can_isolate, is_own_process};
 
 use super::{isolate, job};
 
-const ISOLATE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mpi/isolate");
 /// Set once the test's process has a network of its own.
 const INSIDE: &str = "TRANSPORT_TEST_INSIDE";
 
-/// Runs the test at `path` in a process with a network of its own. Where that is forbidden it is skipped, or in CI fails.
-pub fn run(path: &str, body: impl FnOnce()) {
-    if env::var_os(isolate::TEST).is_none() && !Command::new(ISOLATE).arg("true").status().unwrap().success() {
-        assert!(env::var_os("CI").is_none(), "cannot make network namespaces");
-        // The test harness would hide an `eprintln!`.
-        return io::stderr().write_all(format!("SKIPPED {path}: cannot make network namespaces\n").as_bytes()).unwrap();
+/// Runs a test in a process with a network of its own.
+pub fn run(body: impl FnOnce()) {
+    if !is_own_process() && !can_isolate() {
+        return;
     }
-    isolate::run(path, || {
+    isolate(|| {
         if env::var_os(INSIDE).is_none() {
             let program = env::current_exe().unwrap();
             panic!("{}", Command::new(ISOLATE).arg(program).args(env::args().skip(1)).env(INSIDE, "").exec());

@@ -9,9 +9,7 @@ use std::time::Duration;
 use std::{env, mem, ptr, thread};
 
 use hawser_transport::{Address, Endpoint, Peer};
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
-
-use super::isolate;
+use rustix::process::{Pid, Signal, kill_process};
 
 /// Holds a rank's number, its job's size and its seed.
 const RANK: &str = "TRANSPORT_TEST_RANK";
@@ -45,7 +43,7 @@ impl Job {
     pub fn start(size: usize, seed: u64, wrapper: &[&str]) -> Self {
         let start = |number| {
             let (control, theirs) = UnixStream::pair().unwrap();
-            let mut command = isolate::rerun_this_test_under(wrapper);
+            let mut command = test_support::rerun_this_test_under(wrapper);
             command.env(RANK, format!("{number} {size} {seed}")).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
             (command.spawn().unwrap(), control)
         };
@@ -63,8 +61,7 @@ impl Job {
     /// Runs `meanwhile` with a rank stopped.
     pub fn while_stopped<T>(&self, rank: usize, meanwhile: impl FnOnce() -> T) -> T {
         let pid = Pid::from_child(&self.0[rank].0);
-        kill_process(pid, Signal::STOP).unwrap();
-        waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
+        test_support::stop(&self.0[rank].0);
         let result = meanwhile();
         kill_process(pid, Signal::CONT).unwrap();
         result

@@ -3,7 +3,6 @@
 pub mod allocator;
 mod footprint;
 pub mod hosts;
-pub mod isolate;
 pub mod job;
 pub mod log;
 pub mod remote;
@@ -13,11 +12,13 @@ mod world;
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{panic, process};
 
 use hawser_transport::{Address, Endpoint, Error, LinkKind, Manager, Peer, PeerFailure, Settings};
 
 pub use footprint::Footprint;
 pub use roles::{Role, tags};
+pub use test_support::{forbid, payload, variable};
 pub use world::World;
 
 /// A length that every link sends eagerly.
@@ -47,8 +48,7 @@ macro_rules! test_on {
         #[test]
         $(#[$mark])?
         fn $link() {
-            let path = concat!(module_path!(), "::", stringify!($link));
-            crate::harness::isolate::run(path, || super::$body(test_on!(@kind $link)));
+            crate::harness::isolate(|| super::$body(test_on!(@kind $link)));
         }
     };
     (@kind verbs) => { hawser_transport::LinkKind::Verbs };
@@ -64,7 +64,7 @@ macro_rules! test_in_private_network {
         $(mod $body {
             #[test]
             fn hosts() {
-                crate::harness::hosts::run(concat!(module_path!(), "::hosts"), super::$body);
+                crate::harness::hosts::run(super::$body);
             }
         })+
     };
@@ -83,9 +83,18 @@ pub fn settings() -> Settings {
     Settings::from_env().unwrap()
 }
 
-/// The number in the variable `name`, with which a run by hand can ask for more than CI's sample.
-pub fn variable(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.trim().parse().expect(name))
+/// Runs a test in a process of its own, where a panic on any thread fails it, the transport's helper included.
+pub fn isolate(body: impl FnOnce()) {
+    test_support::in_own_process(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            report(info);
+            process::exit(1);
+        }));
+        log::record();
+        remote::serve_if_asked();
+        body();
+    });
 }
 
 /// How soon a death is noticed. Under `ucm` no kernel tells of it: a probe must fail, or a request's retries run out.
@@ -107,13 +116,6 @@ pub fn peer(endpoint: &Endpoint, other: &Endpoint) -> Peer {
     endpoint.insert(other.address()).unwrap()
 }
 
-/// Bytes that differ by seed and by position, so that a misplaced or stale piece shows.
-pub fn payload(seed: u64, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(seed).fill(&mut bytes);
-    bytes
-}
-
 /// Checks that `result` is a failure of `peer` whose message names the peer.
 #[track_caller]
 pub fn failure_of(peer: Peer, address: &Address, result: Result<impl Debug, Error>) -> Arc<PeerFailure> {
@@ -121,13 +123,4 @@ pub fn failure_of(peer: Peer, address: &Address, result: Result<impl Debug, Erro
     assert_eq!(failure.peer, peer);
     assert!(failure.to_string().contains(&address.to_string()), "`{failure}` does not name {address}");
     failure
-}
-
-/// Has these system calls fail from now on, in every thread, as a container's filter does.
-pub fn forbid(calls: &[libc::c_long]) {
-    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
-    let rules = calls.iter().map(|&call| (call, vec![])).collect();
-    let (refusal, machine) = (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH.try_into().unwrap());
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, machine).unwrap();
-    seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter).unwrap()).unwrap();
 }

@@ -7,9 +7,9 @@ use std::os::unix::net::UnixStream;
 use std::process::{self, Child, Command, Stdio};
 
 use hawser_transport::{Address, Endpoint, LinkKind, Peer};
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Role, isolate, open};
+use super::{Role, open};
 
 /// Holds a remote's link and role.
 const REMOTE: &str = "TRANSPORT_TEST_REMOTE";
@@ -36,7 +36,7 @@ impl Remote {
         prepare: impl FnOnce(&mut Command),
     ) -> Self {
         let (mut control, theirs) = UnixStream::pair().unwrap();
-        let mut command = isolate::rerun_this_test();
+        let mut command = test_support::rerun_this_test();
         command.env(REMOTE, format!("{link} {role:?} {len}")).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
         prepare(&mut command);
         let child = command.spawn().unwrap();
@@ -62,8 +62,7 @@ impl Remote {
 
     /// Returns once the process has stopped.
     pub fn stop(&self) {
-        kill_process(Pid::from_child(&self.child), Signal::STOP).unwrap();
-        waitpid(Some(Pid::from_child(&self.child)), WaitOptions::UNTRACED).unwrap();
+        test_support::stop(&self.child);
     }
 
     pub fn resume(&self) {

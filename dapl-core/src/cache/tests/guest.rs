@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, mem, panic};
 
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use test_support::forbid;
 
 use super::remapping::check_remappings;
 use super::*;
@@ -23,14 +23,6 @@ fn descriptors() -> usize {
     // Probed one by one, since a process that has changed its user may not list them.
     // SAFETY: it only asks.
     (0..256).filter(|&number| unsafe { libc::fcntl(number, libc::F_GETFD) } != -1).count()
-}
-
-/// Has these system calls fail in every thread, as a container does.
-fn deny(calls: &[libc::c_long]) {
-    let rules = calls.iter().map(|&call| (call, vec![])).collect();
-    let refusal = SeccompAction::Errno(libc::EPERM as u32);
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, env::consts::ARCH.try_into().unwrap());
-    seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
 }
 
 /// Collects the warnings of `run`, one a line.
@@ -144,7 +136,7 @@ fn a_child_that_keeps_the_descriptor_cannot_stall_its_parent() {
 fn without_userfaultfd_each_use_registers_and_the_probe_says_why() {
     alone(|| {
         probe_registration_cache().unwrap();
-        deny(&[libc::SYS_userfaultfd]);
+        forbid(&[libc::SYS_userfaultfd]);
         let reason = probe_registration_cache().unwrap_err().to_string();
         assert!(reason.contains("userfaultfd") && reason.contains("container"), "{reason}");
         let said = warnings(|| {
@@ -161,7 +153,7 @@ fn a_call_that_is_forbidden_later_ends_caching_and_stalls_nobody() {
     alone(|| {
         let ((mut cache, counter), pages) = (cache(), Pages::map(2));
         transfer(&mut cache, pages.all());
-        deny(&[libc::SYS_ioctl]);
+        forbid(&[libc::SYS_ioctl]);
         (0..3).for_each(|_| pages.part(0..1).discard());
         let said = warnings(|| assert_eq!([(); 3].map(|()| transfer(&mut cache, pages.all())), [2, 3, 4]));
         assert_eq!((said.len(), counter.live()), (1, vec![]), "{said:?}");

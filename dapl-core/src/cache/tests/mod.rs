@@ -5,9 +5,8 @@ mod keeping;
 mod remapping;
 
 use std::ops::Range;
-use std::process::Command;
 use std::sync::{Arc, Mutex};
-use std::{env, io, ptr, thread};
+use std::{io, ptr, thread};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::param::page_size;
@@ -162,20 +161,11 @@ fn alone(test: impl FnOnce()) {
 }
 
 fn alone_with(variables: &[(&str, &str)], test: impl FnOnce()) {
-    const MARK: &str = "CACHE_TEST_IS_ALONE";
     const NOBODY: u32 = 65534;
-    if env::var_os(MARK).is_some() {
+    test_support::in_own_process_with(variables, || {
         limit_locked_pages((4 << 20) / page_size());
-        // SAFETY: neither call touches memory. The second fails for a user who is ordinary already.
-        unsafe {
-            libc::alarm(120);
-            libc::setuid(NOBODY);
-        }
-        return test();
-    }
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]);
-    let output = command.env(MARK, "1").envs(variables.iter().copied()).output().unwrap();
-    let [said, complained] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-    assert!(output.status.success() && said.contains(" 1 passed"), "{}\n{said}{complained}", output.status);
+        // SAFETY: the call touches no memory. It fails for a user who is ordinary already.
+        unsafe { libc::setuid(NOBODY) };
+        test();
+    });
 }

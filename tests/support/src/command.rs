@@ -1,52 +1,8 @@
-//! An installed Hawser, for the tests that use it as a user does.
+//! Commands that cannot hang a test.
 
+use std::env;
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
-use std::{env, fs};
-
-use tempfile::TempDir;
-
-pub const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
-
-/// The result of `make install`, moved away from where it was installed.
-pub struct Tree {
-    scratch: TempDir,
-}
-
-impl Tree {
-    pub fn install() -> Self {
-        Self::install_by(|prefix| drop(succeed(make_install().env("PREFIX", prefix))))
-    }
-
-    pub fn install_by(install: impl FnOnce(&Path)) -> Self {
-        let tree = Self { scratch: TempDir::new().expect("a temporary directory") };
-        let first = tree.scratch().join("first");
-        install(&first);
-        fs::rename(first, tree.prefix()).expect("the tree moves");
-        tree
-    }
-
-    /// A directory for the test's own files.
-    pub fn scratch(&self) -> &Path {
-        self.scratch.path()
-    }
-
-    pub fn prefix(&self) -> PathBuf {
-        self.scratch().join("moved tree")
-    }
-
-    pub fn hawser(&self) -> PathBuf {
-        self.prefix().join("bin/hawser")
-    }
-}
-
-pub fn make_install() -> Command {
-    // The first call may have to build.
-    let mut make = within(900, "make");
-    make.args(["-C", SOURCE, "install"]).env_remove("MAKEFLAGS").env_remove("PREFIX").env_remove("DESTDIR");
-    make
-}
 
 /// A command with a deadline, and without the settings of whoever runs the tests.
 pub fn within(seconds: u32, program: impl AsRef<OsStr>) -> Command {
@@ -61,7 +17,9 @@ pub fn within(seconds: u32, program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// How a command ended, and what it printed.
 #[derive(Debug)]
+#[allow(missing_docs)]
 pub struct Outcome {
     pub status: ExitStatus,
     pub stdout: String,
@@ -78,6 +36,7 @@ pub fn finish(command: &mut Command) -> Outcome {
     Outcome { status: output.status, stdout, stderr }
 }
 
+/// As [`finish`], and it must succeed.
 #[track_caller]
 pub fn succeed(command: &mut Command) -> Outcome {
     let outcome = finish(command);

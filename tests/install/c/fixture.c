@@ -1,23 +1,11 @@
-#define _GNU_SOURCE
-#include "harness.h"
+#include "fixture.h"
 
-#include <dlfcn.h>
 #include <signal.h>
-#include <stdio.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 struct side a, b;
-
-void same(long long actual, long long expected, const char *what, const char *file, int line)
-{
-    if (actual == expected)
-        return;
-    fprintf(stderr, "%s:%d: %s is %lld, not %lld; last error: %s\n", file, line, what, actual, expected,
-            hawser_last_error());
-    _exit(1);
-}
 
 hawser_endpoint *open_endpoint(void)
 {
@@ -74,11 +62,11 @@ hawser_event next_event(hawser_endpoint *endpoint, hawser_event_kind kind, void 
 {
     hawser_event event;
     size_t count;
-    same(hawser_wait(endpoint, PATIENCE_MS, &event, 1, &count), HAWSER_OK, "the wait", file, line);
-    same(count, 1, "the count", file, line);
-    same(event.kind, kind, "the kind", file, line);
-    same((uintptr_t)event.context, (uintptr_t)context, "the context", file, line);
-    same(event.result, result, "the result", file, line);
+    check_equal(hawser_wait(endpoint, PATIENCE_MS, &event, 1, &count), HAWSER_OK, "the wait", file, line);
+    check_equal(count, 1, "the count", file, line);
+    check_equal(event.kind, kind, "the kind", file, line);
+    check_equal((uintptr_t)event.context, (uintptr_t)context, "the context", file, line);
+    check_equal(event.result, result, "the result", file, line);
     return event;
 }
 
@@ -90,33 +78,13 @@ size_t events_waiting(hawser_endpoint *endpoint)
     return count;
 }
 
-static char pattern(size_t at, unsigned seed)
+void tear_down(void)
 {
-    return at * 31 + (at >> 9) + seed;
-}
-
-char *patterned(size_t len, unsigned seed)
-{
-    char *bytes = malloc(len + 1);
-    for (size_t at = 0; at < len; at++)
-        bytes[at] = pattern(at, seed);
-    return bytes;
-}
-
-bool has_pattern(const char *bytes, size_t len, unsigned seed)
-{
-    for (size_t at = 0; at < len; at++)
-        if (bytes[at] != pattern(at, seed))
-            return false;
-    return true;
-}
-
-int main(int argc, char **argv)
-{
-    EQUAL(argc, 2);
-    void (*test)(void) = dlsym(RTLD_DEFAULT, argv[1]);
-    CHECK(test);
-    test();
     OK(hawser_endpoint_close(a.endpoint));
     OK(hawser_endpoint_close(b.endpoint));
+}
+
+const char *last_error(void)
+{
+    return hawser_last_error();
 }

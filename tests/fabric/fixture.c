@@ -1,19 +1,6 @@
-#define _GNU_SOURCE
-#include "harness.h"
-
-#include <dlfcn.h>
-#include <stdio.h>
-#include <unistd.h>
+#include "fixture.h"
 
 struct node a, b;
-
-void check_equal(long long actual, long long expected, const char *what, const char *file, int line)
-{
-    if (actual != expected) {
-        fprintf(stderr, "%s:%d: %s is %lld (%#llx), not %lld\n", file, line, what, actual, actual, expected);
-        _exit(1);
-    }
-}
 
 static void bind_queue(struct node *node, struct options options, uint64_t side, struct fid_cq **cq)
 {
@@ -131,34 +118,14 @@ void settle(void)
     completed(b.rx, &marker);
 }
 
-static char pattern(size_t position, unsigned seed)
+void tear_down(void)
 {
-    return (char)((position + seed) * 2654435761u >> 13);
-}
-
-char *patterned(size_t len, unsigned seed)
-{
-    char *bytes = malloc(len + 1);
-    for (size_t i = 0; i < len; i++)
-        bytes[i] = pattern(i, seed);
-    return bytes;
-}
-
-bool has_pattern(const char *bytes, size_t len, unsigned seed)
-{
-    for (size_t i = 0; i < len; i++)
-        if (bytes[i] != pattern(i, seed))
-            return false;
-    return true;
-}
-
-int main(int argc, char **argv)
-{
-    EQUAL(argc, 2);
-    void (*test)(void) = dlsym(RTLD_DEFAULT, argv[1]);
-    CHECK(test);
-    test();
     close_node(&a);
     close_node(&b);
-    return 0;
+}
+
+/* libfabric keeps none. */
+const char *last_error(void)
+{
+    return "";
 }

@@ -1,22 +1,13 @@
-/* What the cases share. A case is a function named test_*; a failed check ends the process. */
+/* Endpoints of hawser.h, for the cases. */
 #pragma once
 
+#include "check.h"
+
 #include <hawser.h>
-#include <stdbool.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/types.h>
 
-#define PATIENCE_MS 60000
-#define LONG_LEN (3 * 1024 * 1024 + 5) /* long enough for a rendezvous on every link */
-#define CONTEXT(n) ((void *)(uintptr_t)(n))
-
-#define EQUAL(actual, expected) same((long long)(actual), (long long)(expected), #actual, __FILE__, __LINE__)
-#define OK(call) EQUAL(call, HAWSER_OK)
-#define CHECK(condition) EQUAL(!!(condition), true)
 #define SAYS(words) CHECK(strstr(hawser_last_error(), words))
 #define REFUSED(call, words) (EQUAL(call, HAWSER_INVALID_ARGUMENT), SAYS(words))
-void same(long long actual, long long expected, const char *what, const char *file, int line);
 
 struct side {
     hawser_endpoint *endpoint;
@@ -40,7 +31,3 @@ void kill_victim(pid_t victim);
 #define RECEIVED(side, context) EVENT((side).endpoint, HAWSER_EVENT_RECEIVED, CONTEXT(context), HAWSER_OK)
 hawser_event next_event(hawser_endpoint *, hawser_event_kind, void *, hawser_result, const char *file, int line);
 size_t events_waiting(hawser_endpoint *endpoint);
-
-/* Bytes that depend on their position and on `seed`. */
-char *patterned(size_t len, unsigned seed);
-bool has_pattern(const char *bytes, size_t len, unsigned seed);

@@ -1,24 +1,15 @@
-/* What the cases share. A case is a function named test_*; a failed check ends the process. */
+/* Endpoints of libfabric, for the cases. */
 #pragma once
+
+#include "check.h"
 
 #include <rdma/fabric.h>
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_tagged.h>
-#include <stdbool.h>
-#include <stdlib.h>
-#include <string.h>
 
 #define API FI_VERSION(1, 17)
 #define NAME_LEN 56
-#define LONG_LEN (3 * 1024 * 1024 + 5) /* long enough for a rendezvous on every link */
-#define PATIENCE_MS 20000
-#define CONTEXT(n) ((void *)(uintptr_t)(n))
-
-#define EQUAL(actual, expected) check_equal((long long)(actual), (long long)(expected), #actual, __FILE__, __LINE__)
-#define OK(call) EQUAL(call, 0)
-#define CHECK(condition) EQUAL(!!(condition), 1)
-void check_equal(long long actual, long long expected, const char *what, const char *file, int line);
 
 /* Zero gives every capability, tagged entries and no counters. */
 struct options {
@@ -64,7 +55,3 @@ struct fi_eq_entry announced(struct fid_eq *eq, uint32_t kind);
 
 /* Returns once b has seen all that a has sent. It leaves no entry. */
 void settle(void);
-
-/* Bytes that depend on their position and on `seed`. */
-char *patterned(size_t len, unsigned seed);
-bool has_pattern(const char *bytes, size_t len, unsigned seed);
