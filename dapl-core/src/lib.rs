@@ -4,11 +4,12 @@
 //!
 //! Hidden modules serve the other Hawser crates of the same version, and may change in any release.
 
+#![cfg_attr(not(feature = "verbs"), allow(dead_code, unreachable_code, unused_variables, reason = "no device exists"))]
+
 #[cfg(feature = "sim")]
 #[doc(hidden)]
 pub mod cache;
 #[cfg(not(feature = "sim"))]
-#[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "without verbs, only its probe is used"))]
 mod cache;
 mod cm;
 mod dat;

@@ -43,7 +43,7 @@ fn cma(input: &mut Input<'_>) {
     let choices = [None, Some(Secret::from_bytes([1; 16])), Some(Secret::from_bytes([2; 16]))];
     let (secrets, accept, sent) = ([(); 2].map(|()| input.pick(&choices)), input.flag(), input.bytes());
     let tamper = |packet: &mut _| (0..input.below(4)).for_each(|_| Edit::choose(input, 0).apply(packet));
-    let given = dapl_core::engine::rehearse_cma(secrets, sent, accept, tamper);
+    let given = dapl_core::engine::fuzz_rdmacm_handshake(secrets, sent, accept, tamper);
     if let [Some(requesters), Some(listeners)] = secrets {
         assert!(given.iter().all(|heard| requesters == listeners && heard == sent), "a forgery was believed");
     }

@@ -129,7 +129,7 @@ impl DatagramEp {
     pub fn peer(&self, peer: PeerId) -> Result<PeerInfo, Error> {
         self.0.device.with(|state| {
             let to = state.adapter.destination(self.id(), peer)?;
-            Ok(PeerInfo { gid: to.station.ip(), queue_pair: to.station.qpn(), max_payload: to.longest })
+            Ok(PeerInfo { gid: to.address.ip(), queue_pair: to.address.qpn(), max_payload: to.max_len })
         })
     }
 

@@ -162,7 +162,6 @@ impl Ep {
     /// # Errors
     /// If the endpoint is not unconnected, or the device refuses a queue pair or locked memory.
     pub fn prepare(&self) -> Result<(), Error> {
-        #[cfg(feature = "verbs")]
         self.device.with(|state| state.adapter.prepare(self.id))?;
         Ok(())
     }

@@ -7,7 +7,6 @@ mod builder;
 mod cno;
 mod counters;
 mod cr;
-#[cfg(feature = "verbs")]
 mod datagram;
 mod ep;
 mod evd;
@@ -25,7 +24,6 @@ pub use builder::EpBuilder;
 pub use cno::Cno;
 pub use counters::{EpCounters, EvdCounters, Outstanding, Tally};
 pub use cr::Cr;
-#[cfg(feature = "verbs")]
 pub use datagram::{DatagramEp, PeerInfo};
 pub use ep::Ep;
 pub use evd::{Evd, Waited};

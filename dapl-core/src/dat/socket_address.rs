@@ -24,14 +24,14 @@ impl Ia {
             ips = local_ips(None).unwrap_or_default();
         }
         let ip = ips.into_iter().min_by_key(IpAddr::is_ipv6).unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let Some(station) = self.address().station() else { return SocketAddr::new(ip, 0) };
-        let (scope, flag) = match (station.ip(), ip) {
+        let Some(ud) = self.address().ud_address() else { return SocketAddr::new(ip, 0) };
+        let (scope, flag) = match (ud.ip(), ip) {
             (IpAddr::V4(gid), _) => (gid, GID_IS_SCOPE),
             (_, IpAddr::V4(host)) => (host, 0),
             _ => (Ipv4Addr::UNSPECIFIED, 0),
         };
-        let port = Some(station.lid.get()).filter(|lid| *lid != 0).unwrap_or(NO_LID);
-        SocketAddrV6::new(station.gid.into(), port, IS_STATION | flag | station.qpn(), scope.to_bits()).into()
+        let port = Some(ud.lid.get()).filter(|lid| *lid != 0).unwrap_or(NO_LID);
+        SocketAddrV6::new(ud.gid.into(), port, IS_STATION | flag | ud.qpn(), scope.to_bits()).into()
     }
 
     /// The IA that `address` stands for: another's [`Ia::socket_address`], or any IP address of its host.
@@ -50,7 +50,7 @@ fn locate_station(address: SocketAddrV6) -> IaAddress {
     let mut located = IaAddress::from_ip(host.into());
     if !gid.is_unspecified() {
         let lid = if address.port() == NO_LID { 0 } else { address.port() };
-        located.set_station(UdAddress::new(gid.octets(), lid, address.flowinfo()));
+        located.set_ud_address(UdAddress::new(gid.octets(), lid, address.flowinfo()));
     }
     located
 }

@@ -20,7 +20,7 @@ use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-pub use adapter::{Adapter, MAX_UNPROVEN, Sent};
+pub use adapter::{Adapter, Sent};
 use baton::{Baton, Held};
 pub use bell::Bell;
 use crossbeam_utils::sync::Parker;
@@ -29,10 +29,11 @@ use helper::Signals;
 pub use idle::{relax, serves_peers};
 pub use state::State;
 
+pub use crate::cm::MAX_UNPROVEN;
 #[cfg(feature = "sim")]
 pub use crate::cm::forger::Forger;
 #[cfg(all(feature = "sim", feature = "verbs"))]
-pub use crate::cm::rdmacm::rehearsal::rehearse_cma;
+pub use crate::cm::rdmacm::fuzzing::fuzz_rdmacm_handshake;
 pub use crate::link::qp::Loan;
 pub use crate::link::shm::{Chime, SegmentFile, SharedSegment};
 pub use crate::link::{Grant, Head, WHOLE_BODY};
@@ -40,7 +41,7 @@ use crate::os::fork::Generation;
 use crate::os::thread::this_thread;
 use crate::settings::Settings;
 use crate::types::Error;
-pub use crate::types::{Buffer, CrId, EpId, Event, Layout, PspId, Target};
+pub use crate::types::{Buffer, CrId, EpId, Event, Layout, PeerId, PspId, Target};
 
 /// How long a waiter polls in vain before it sleeps. Waking costs a tenth of this.
 const SPIN: Duration = Duration::from_micros(500);

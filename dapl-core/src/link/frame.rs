@@ -46,7 +46,6 @@ pub(crate) enum FrameKind {
     /// Grant. The sender's device has read it.
     Pulled,
     /// Never sent: it is the turn of a request that the device does by itself.
-    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
     Offloaded,
 }
 
@@ -120,7 +119,6 @@ pub(crate) trait FrameSink {
     fn written(&mut self, immediate: u32, len: usize) -> Result<(), End>;
 
     /// The device has finished the oldest request that it does by itself.
-    #[cfg(feature = "verbs")]
     fn offload_finished(&mut self);
 }
 

@@ -1,22 +1,24 @@
 //! Links. Each is a pipe of frames under the one software queue pair.
 
+mod datagram_qp;
 mod frame;
 mod probe;
 pub(crate) mod qp;
 mod rdma_device;
 pub(crate) mod shm;
 pub(crate) mod tcp;
-#[cfg(feature = "verbs")]
+#[cfg_attr(not(feature = "verbs"), path = "no_verbs.rs")]
 pub(crate) mod verbs;
 
 use std::collections::VecDeque;
 
+pub(crate) use datagram_qp::DatagramQp;
 pub(crate) use frame::{End, Frame, FrameKind, FrameSink, HEADER_LEN, Header, Progress};
 pub use frame::{Head, WHOLE_BODY};
 pub use rdma_device::{PciAddress, RdmaDevice};
 
 use crate::os::Net;
-use crate::types::{Buffer, Event};
+use crate::types::{Buffer, Error, Event};
 
 /// Lets the peer of one connection [`pull`](crate::engine::Adapter::pull) one buffer, once. The words mean something to the link.
 pub type Grant = [u64; 2];
@@ -32,23 +34,17 @@ pub(crate) struct Resources {
     /// Counts the engine's passes.
     pub pass: u64,
     /// Absent where verbs is not in use.
-    #[cfg(feature = "verbs")]
     pub device: Option<Box<verbs::Device>>,
 }
 
 impl Resources {
     pub fn new(net: Net) -> Self {
         let (events, regions, scratch) = Default::default();
-        Self {
-            net,
-            events,
-            regions,
-            pool: None,
-            scratch,
-            pass: 0,
-            #[cfg(feature = "verbs")]
-            device: None,
-        }
+        Self { net, events, regions, pool: None, scratch, pass: 0, device: None }
+    }
+
+    pub fn require_device(&mut self) -> Result<&mut verbs::Device, Error> {
+        self.device.as_deref_mut().ok_or(Error::InvalidState("the adapter has no RDMA device"))
     }
 }
 
@@ -56,7 +52,6 @@ impl Resources {
 pub(crate) enum Pipe {
     Shm(shm::ShmPipe),
     Stream(tcp::StreamPipe),
-    #[cfg(feature = "verbs")]
     Verbs(Box<verbs::VerbsPipe>),
 }
 
@@ -67,7 +62,6 @@ impl Pipe {
         match self {
             Self::Shm(pipe) => pipe.write(&mut resources.pool, frame, body, progress),
             Self::Stream(pipe) => pipe.write(resources, frame, body, progress),
-            #[cfg(feature = "verbs")]
             Self::Verbs(pipe) => {
                 resources.device.as_mut().is_some_and(|device| pipe.write(device, frame, body, progress))
             }
@@ -80,7 +74,6 @@ impl Pipe {
         match self {
             Self::Shm(_) => false,
             Self::Stream(pipe) => pipe.holds_bytes(),
-            #[cfg(feature = "verbs")]
             Self::Verbs(pipe) => pipe.is_unsettled(),
         }
     }

@@ -16,8 +16,7 @@ impl LinkKind {
                 Pool::new()?;
                 Ok("reaches processes on this host, in this network namespace".into())
             }
-            #[cfg(feature = "verbs")]
-            Self::Verbs => Ok(super::verbs::Device::open(&settings.verbs)?.port.to_string()),
+            Self::Verbs => Ok(super::verbs::Device::open(&settings.verbs)?.describe()),
             Self::Tcp => {
                 listen()?;
                 let ips: Vec<_> = local_ips(settings.interface.as_deref())?.iter().map(ToString::to_string).collect();

@@ -36,7 +36,6 @@ pub struct PciAddress {
 
 impl PciAddress {
     /// The function at or nearest above `path`, a device's folder in `/sys/devices`.
-    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only verbs has devices"))]
     pub(crate) fn above(path: &Path) -> Option<Self> {
         path.iter().rev().find_map(|name| {
             let (domain, rest) = name.to_str()?.split_once(':')?;
@@ -63,15 +62,11 @@ impl Settings {
     /// The RDMA devices that these settings allow and that have a usable port. The first is the one that the calling
     /// thread would get without a choice, and the rest follow best first.
     pub fn rdma_devices(&self) -> Vec<RdmaDevice> {
-        #[cfg(feature = "verbs")]
         if self.links.contains(&crate::types::LinkKind::Verbs) {
-            // Opening an adapter says why there is none, if that matters.
-            let mut ports = crate::link::verbs::Port::ranked(&self.verbs).unwrap_or_default();
-            let mut names = std::collections::HashSet::new();
-            ports.retain(|port| names.insert(port.name.clone()));
-            return ports.iter().map(|port| port.describe_device()).collect();
+            super::verbs::list_devices(&self.verbs)
+        } else {
+            Vec::new()
         }
-        Vec::new()
     }
 
     /// These settings with the verbs link on the device `name`. Opening fails if that has no usable port.

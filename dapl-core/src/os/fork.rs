@@ -100,7 +100,6 @@ fn registry() -> Registry {
 }
 
 /// Has `prepare` run before every fork from now on. Only the first call counts.
-#[cfg(feature = "verbs")]
 pub(crate) fn before_every_fork(prepare: extern "C" fn()) {
     static HANDLER: Once = Once::new();
     // SAFETY: as in `registry`.

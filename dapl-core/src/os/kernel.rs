@@ -129,7 +129,6 @@ impl Os {
         Ok(())
     }
 
-    #[cfg(feature = "verbs")]
     pub fn watch_file(&mut self, file: BorrowedFd<'_>, token: Token, events: epoll::EventFlags) -> io::Result<()> {
         let descriptor = file.as_raw_fd();
         self.tokens.insert(descriptor, token);

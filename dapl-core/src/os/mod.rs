@@ -4,9 +4,11 @@ mod descriptors;
 mod folder;
 pub(crate) mod fork;
 mod host;
+mod host_timeout;
 pub(crate) mod interfaces;
 mod kernel;
 pub(crate) mod thread;
+mod timers;
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::IpAddr;
@@ -17,9 +19,10 @@ use std::time::Duration;
 pub(crate) use folder::SocketFile;
 use fork::CloseOnFork;
 pub(crate) use host::local_address;
+pub(crate) use host_timeout::HostTimeout;
 pub(crate) use kernel::Os;
-#[cfg(feature = "verbs")]
 use rustix::event::epoll::EventFlags;
+pub(crate) use timers::Timers;
 
 #[cfg(feature = "sim")]
 use crate::sim;
@@ -98,18 +101,15 @@ impl Net {
     }
 
     /// Has [`ready`](Self::ready) report a library's descriptor while it is readable, until it is closed.
-    #[cfg(feature = "verbs")]
     pub fn watch_file(&mut self, file: BorrowedFd<'_>, token: Token) -> Result<(), Error> {
         self.watch_for(EventFlags::IN, file, token)
     }
 
     /// Has [`ready`](Self::ready) report an eventfd once after it is written, though nobody reads it.
-    #[cfg(feature = "verbs")]
-    pub fn watch_bell(&mut self, bell: BorrowedFd<'_>, token: Token) -> Result<(), Error> {
-        self.watch_for(EventFlags::IN | EventFlags::ET, bell, token)
+    pub fn watch_eventfd(&mut self, eventfd: BorrowedFd<'_>, token: Token) -> Result<(), Error> {
+        self.watch_for(EventFlags::IN | EventFlags::ET, eventfd, token)
     }
 
-    #[cfg(feature = "verbs")]
     fn watch_for(&mut self, events: EventFlags, file: BorrowedFd<'_>, token: Token) -> Result<(), Error> {
         match self {
             Self::Os(net) => net.watch_file(file, token, events).map_err(Error::system("watch an RDMA descriptor")),

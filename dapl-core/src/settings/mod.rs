@@ -49,7 +49,6 @@ pub struct Settings {
     links_are_explicit: bool,
     pub(crate) verbs: VerbsSettings,
     /// DAT programs may know a peer by its IP address alone, also under `ucm`.
-    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
     pub(crate) serves_dat_programs: bool,
 }
 

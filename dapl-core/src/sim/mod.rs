@@ -3,17 +3,17 @@
 //! One thread drives every node, so a seed replays a run exactly: make passes over the engines until none has
 //! anything to do, call [`Network::advance`], and repeat.
 
-mod datagram;
 mod socket;
+mod ud;
 mod world;
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-pub(crate) use datagram::Mailbox;
-pub use datagram::{Datagrams, Fate};
 pub(crate) use socket::{Node, Socket};
+pub(crate) use ud::CmQp;
+pub use ud::{Datagrams, Fate};
 use world::World;
 
 use crate::types::IaAddress;
@@ -117,5 +117,5 @@ impl Network {
 
 /// An address from elsewhere gives one that no host has.
 fn host_of(address: &IaAddress) -> IpAddr {
-    address.station().map(|station| station.ip()).or(address.ips().next()).unwrap_or(Ipv6Addr::UNSPECIFIED.into())
+    address.ud_address().map(|ud| ud.ip()).or(address.ips().next()).unwrap_or(Ipv6Addr::UNSPECIFIED.into())
 }

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use super::world::SocketId;
-use super::{Mailbox, Network};
+use super::{CmQp, Network};
 use crate::types::{Error, IaAddress, Interest, LinkKind, Purpose, QpInfo, Ready, Route, Secret, Token};
 
 pub(crate) struct Node {
@@ -25,10 +25,15 @@ impl Node {
         (Self { network: network.clone(), ip }, IaAddress::new(&[LinkKind::Sim], host, [ip]))
     }
 
-    /// If the network uses `ucm`: this node's mailbox, its manager's seed, and the retry limit.
-    pub fn ucm(&self) -> Option<(Mailbox, Secret, u32)> {
+    /// If the network uses `ucm`: this node's UD queue pair, its manager's seed, and the retry limit.
+    pub fn ucm(&self) -> Option<(CmQp, Secret, u32)> {
         let retries = self.network.world().datagrams?.retries;
-        Some((Mailbox::new(self.network.clone(), self.ip), self.secret().ok()?, retries))
+        Some((CmQp::new(self.network.clone(), self.ip), self.secret().ok()?, retries))
+    }
+
+    /// One end of a stream that stands for a queue pair, to be [joined](Socket::join) to another.
+    pub fn create_qp(&self) -> Socket {
+        Socket { network: self.network.clone(), id: self.network.world().open_pair(self.ip) }
     }
 
     pub fn now(&self) -> Duration {
@@ -64,16 +69,12 @@ impl Node {
 }
 
 impl Socket {
-    pub(super) fn new(network: &Network, id: SocketId) -> Self {
-        Self { network: network.clone(), id }
-    }
-
     /// Names it, as a queue pair.
-    pub fn details(&self) -> QpInfo {
+    pub fn qp_info(&self) -> QpInfo {
         QpInfo { gid: u128::from(self.id).to_le_bytes(), ..QpInfo::default() }
     }
 
-    /// Connects it, as a queue pair, to the one with these details.
+    /// Connects it, as a queue pair, to the one that `peer` names.
     pub fn join(&self, peer: &QpInfo) -> io::Result<()> {
         self.network.world().join(self.id, u128::from_le_bytes(peer.gid) as SocketId)
     }

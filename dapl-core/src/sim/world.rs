@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
-use super::datagram::Queues;
+use super::ud::Queues;
 use super::{Datagrams, Fate, Faults};
 use crate::types::{Interest, Purpose, Ready, Token};
 
@@ -244,8 +244,8 @@ impl World {
 
     pub fn ready(&mut self, ip: IpAddr, ready: &mut Vec<Ready>) {
         let Some(host) = self.hosts.get_mut(&ip) else { return };
-        let mail = Ready { token: Token::Mailbox, readable: true, writable: false };
-        ready.extend((!host.datagrams.arrived.is_empty()).then_some(mail));
+        let datagrams = Ready { token: Token::VerbsManager, readable: true, writable: false };
+        ready.extend((!host.datagrams.arrived.is_empty()).then_some(datagrams));
         host.stirred.retain(|id| {
             let Some(socket @ &Socket { watch: Some((token, interest)), .. }) = self.sockets.get(id) else {
                 return false;

@@ -15,7 +15,7 @@ const MANAGER_BITS: u8 = 0b1_1000;
 const ONE_INTERFACE: u8 = 0b10_0000;
 const IN_FOLDER: u8 = 0b100_0000;
 const END: u8 = 0;
-const STATION: u8 = 1;
+const UD: u8 = 1;
 const V4: u8 = 4;
 const V6: u8 = 6;
 /// The host of an address that was made from an IP address alone.
@@ -26,7 +26,7 @@ const UNKNOWN_HOST: u64 = 0;
 pub struct IaAddress {
     links: u8,
     host: u64,
-    /// Under `ucm` its station, and then its IP addresses, best first. Each follows a tag byte.
+    /// Under `ucm` its UD address, and then its IP addresses, best first. Each follows a tag byte.
     locators: [u8; LOCATOR_BYTES],
 }
 
@@ -44,17 +44,14 @@ impl IaAddress {
     /// The length of [`to_bytes`](Self::to_bytes).
     pub const LEN: usize = 1 + 8 + LOCATOR_BYTES;
 
-    /// An adapter's until its links are started.
-    pub(crate) const NOWHERE: Self = Self { links: 0, host: UNKNOWN_HOST, locators: [END; LOCATOR_BYTES] };
-
     pub(crate) fn new(links: &[LinkKind], host: u64, ips: impl IntoIterator<Item = IpAddr>) -> Self {
         Self { links: links.iter().fold(0, |mask, link| mask | link.bit()), host, locators: Self::pack(None, ips) }
     }
 
-    fn pack(station: Option<UdAddress>, ips: impl IntoIterator<Item = IpAddr>) -> [u8; LOCATOR_BYTES] {
+    fn pack(ud: Option<UdAddress>, ips: impl IntoIterator<Item = IpAddr>) -> [u8; LOCATOR_BYTES] {
         let mut packed = ArrayVec::<u8, LOCATOR_BYTES>::new();
-        if let Some(station) = station {
-            packed.extend([STATION].iter().chain(station.as_bytes()).copied());
+        if let Some(ud) = ud {
+            packed.extend([UD].iter().chain(ud.as_bytes()).copied());
         }
         for ip in ips {
             let locator = match ip {
@@ -84,7 +81,6 @@ impl IaAddress {
     }
 
     /// Makes `ip` the best of its IP addresses.
-    #[cfg(feature = "verbs")]
     pub(crate) fn put_first(&mut self, ip: IpAddr) {
         let ips = [ip].into_iter().chain(self.ips().filter(|other| *other != ip));
         self.locators = Self::new(&[], self.host, ips).locators;
@@ -101,18 +97,18 @@ impl IaAddress {
         Manager::ALL.get(usize::from(index)).copied().unwrap_or_default()
     }
 
-    /// Says that `ucm` answers at `station`. That leaves room for one IPv4 address.
-    pub(crate) fn set_station(&mut self, station: UdAddress) {
+    /// Says that `ucm` answers at `ud`. That leaves room for one IPv4 address.
+    pub(crate) fn set_ud_address(&mut self, ud: UdAddress) {
         self.links = self.links & !MANAGER_BITS | (Manager::Ucm as u8) << MANAGER_BITS.trailing_zeros();
-        self.locators = Self::pack(Some(station), self.ips());
+        self.locators = Self::pack(Some(ud), self.ips());
     }
 
-    pub(crate) fn station(&self) -> Option<UdAddress> {
-        self.split_station().map(|(station, _)| station)
+    pub(crate) fn ud_address(&self) -> Option<UdAddress> {
+        self.split_ud_address().map(|(ud, _)| ud)
     }
 
-    fn split_station(&self) -> Option<(UdAddress, &[u8])> {
-        UdAddress::read_from_prefix(self.locators.strip_prefix(&[STATION])?).ok()
+    fn split_ud_address(&self) -> Option<(UdAddress, &[u8])> {
+        UdAddress::read_from_prefix(self.locators.strip_prefix(&[UD])?).ok()
     }
 
     /// The manager of its connections over `link`.
@@ -128,15 +124,14 @@ impl IaAddress {
     /// The same adapter, for a service point that listens at `ip` alone.
     #[must_use]
     pub fn narrowed_to(&self, ip: IpAddr) -> Self {
-        let station = self.station().filter(|_| ip.is_ipv4());
-        Self { links: self.links | ONE_INTERFACE, host: self.host, locators: Self::pack(station, [ip]) }
+        let ud = self.ud_address().filter(|_| ip.is_ipv4());
+        Self { links: self.links | ONE_INTERFACE, host: self.host, locators: Self::pack(ud, [ip]) }
     }
 
     /// The same adapter, to be reached over any link but verbs.
     #[must_use]
     pub fn without_verbs(&self) -> Self {
-        let verbs = LinkKind::ALL.iter().find(|link| link.is_verbs()).map_or(0, |link| link.bit());
-        Self { links: self.links & !verbs, ..self.clone() }
+        Self { links: self.links & !LinkKind::Verbs.bit(), ..self.clone() }
     }
 
     /// Recognises a `peer` that was made [`from_ip`](Self::from_ip) of this host, so that shm reaches it.
@@ -193,7 +188,7 @@ impl IaAddress {
 
     /// Its IP addresses, best first.
     pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
-        let mut rest = self.split_station().map_or(&self.locators[..], |(_, rest)| rest);
+        let mut rest = self.split_ud_address().map_or(&self.locators[..], |(_, rest)| rest);
         std::iter::from_fn(move || {
             let (ip, after) = match rest {
                 [V4, after @ ..] => after.split_first_chunk::<4>().map(|(ip, after)| (IpAddr::from(*ip), after))?,
@@ -212,9 +207,10 @@ impl IaAddress {
         let folder = peer.in_folder().filter(|host| !same_host && same_kernel(host));
         let mut routes = Vec::new();
         let managers_agree = peer.host == UNKNOWN_HOST || peer.manager() == self.manager();
-        for &link in allowed.iter().filter(|link| peer.offers(**link) && (managers_agree || !link.is_verbs())) {
+        for &link in allowed.iter().filter(|link| peer.offers(**link) && (managers_agree || **link != LinkKind::Verbs))
+        {
             let mut ips: Vec<IpAddr> = match (link == LinkKind::Shm, same_host) {
-                _ if self.manager_of(link) == Manager::Ucm => peer.station().iter().map(UdAddress::ip).collect(),
+                _ if self.manager_of(link) == Manager::Ucm => peer.ud_address().iter().map(UdAddress::ip).collect(),
                 (true, false) if folder.is_none() => continue,
                 (true, _) => vec![Ipv4Addr::LOCALHOST.into()],
                 (false, true) => vec![peer.sole_ip().unwrap_or(Ipv4Addr::LOCALHOST.into())],
@@ -244,7 +240,7 @@ impl IaAddress {
 
 impl fmt::Display for IaAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.ips().next().or(self.station().as_ref().map(UdAddress::ip)) {
+        match self.ips().next().or(self.ud_address().as_ref().map(UdAddress::ip)) {
             Some(IpAddr::V4(ip)) => write!(f, "{ip}"),
             Some(IpAddr::V6(ip)) => write!(f, "[{ip}]"),
             None => write!(f, "host-{:08x}", self.host as u32),
@@ -281,13 +277,13 @@ mod tests {
     }
 
     #[test]
-    fn a_station_travels_with_the_best_ipv4_address() {
+    fn a_ud_address_travels_with_the_best_ipv4_address() {
         let mut sent = address(&[Tcp], 7, &["2001:db8::1", "192.0.2.1", "192.0.2.2"]);
-        assert_eq!(sent.station(), None);
-        sent.set_station(UdAddress::new([4; 16], 0x1234, 0xab_cdef));
+        assert_eq!(sent.ud_address(), None);
+        sent.set_ud_address(UdAddress::new([4; 16], 0x1234, 0xab_cdef));
         let got = IaAddress::from_bytes(&sent.to_bytes()).unwrap();
-        let station = got.station().unwrap();
-        assert_eq!((station.gid, station.lid.get(), station.qpn()), ([4; 16], 0x1234, 0xab_cdef));
+        let ud = got.ud_address().unwrap();
+        assert_eq!((ud.gid, ud.lid.get(), ud.qpn()), ([4; 16], 0x1234, 0xab_cdef));
         assert_eq!(got.ips().map(|ip| ip.to_string()).collect::<Vec<_>>(), ["192.0.2.1"]);
     }
 

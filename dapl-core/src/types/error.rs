@@ -53,6 +53,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// For a handle whose object is gone.
+    pub(crate) fn stale(object: &str) -> Self {
+        Self::InvalidParameter(format!("this {object} no longer exists"))
+    }
+
     /// For `map_err`.
     pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
         move |source| Self::System { action, source: source.into() }

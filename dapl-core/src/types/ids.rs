@@ -1,5 +1,9 @@
 //! The handles by which the layers name each other's objects. A handle whose object is gone names nothing.
 
+use slotmap::{Key, KeyData};
+
+use super::Manager;
+
 slotmap::new_key_type! {
     /// Names an endpoint. Once that is freed it names nothing.
     pub struct EpId;
@@ -9,28 +13,29 @@ slotmap::new_key_type! {
     pub struct PeerId;
     /// Names a handshake of the socket connection manager.
     pub(crate) struct HandshakeId;
-    /// Names one of librdmacm's ids.
-    pub(crate) struct CallId;
 }
 
-/// Names one side of a connection of the datagram connection manager, here and on the wire.
+/// Names a connection, or a request for one, within its connection manager. `ucm` also uses it on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct UcmId(pub u64);
+pub(crate) struct ConnId(pub u64);
 
-impl UcmId {
-    /// Stands for an id that is not known yet.
+impl ConnId {
+    /// Names nothing.
     pub const NONE: Self = Self(0);
-}
 
-/// A connection that is being made, as its manager knows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Attempt {
-    Scm(HandshakeId),
-    #[cfg(feature = "verbs")]
-    Cma(CallId),
-    Ucm(UcmId),
+    pub fn of(key: impl Key) -> Self {
+        Self(key.data().as_ffi())
+    }
+
+    /// The key that it was made [`of`](Self::of).
+    pub fn key<K: Key>(self) -> K {
+        KeyData::from_ffi(self.0).into()
+    }
 }
 
 /// Names a connection request, until it is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct CrId(pub(crate) Attempt);
+pub struct CrId {
+    pub(crate) manager: Manager,
+    pub(crate) id: ConnId,
+}

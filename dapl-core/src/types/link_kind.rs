@@ -10,7 +10,6 @@ pub enum LinkKind {
     /// Shared memory, within a host.
     Shm,
     /// InfiniBand or RoCE.
-    #[cfg(feature = "verbs")]
     Verbs,
     /// TCP over IPv4 or IPv6.
     Tcp,
@@ -20,7 +19,7 @@ pub enum LinkKind {
 }
 
 impl LinkKind {
-    /// The real links, best first.
+    /// The real links of this build, best first.
     pub const ALL: &'static [Self] = &[
         Self::Shm,
         #[cfg(feature = "verbs")]
@@ -28,17 +27,11 @@ impl LinkKind {
         Self::Tcp,
     ];
 
-    /// Whether it is `Verbs`, which a build may lack.
-    pub(crate) fn is_verbs(self) -> bool {
-        self.bit() == 4
-    }
-
     /// Its bit in an address and in a greeting.
     pub(crate) fn bit(self) -> u8 {
         match self {
             Self::Shm => 1,
             Self::Tcp => 2,
-            #[cfg(feature = "verbs")]
             Self::Verbs => 4,
             #[cfg(feature = "sim")]
             Self::Sim => 128,
@@ -55,7 +48,6 @@ impl fmt::Display for LinkKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Shm => "shm",
-            #[cfg(feature = "verbs")]
             Self::Verbs => "verbs",
             Self::Tcp => "tcp",
             #[cfg(feature = "sim")]

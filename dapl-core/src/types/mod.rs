@@ -20,7 +20,7 @@ pub(crate) use address::Route;
 pub use buffer::{Buffer, Layout};
 pub use error::Error;
 pub use event::Event;
-pub(crate) use ids::{Attempt, CallId, HandshakeId, UcmId};
+pub(crate) use ids::{ConnId, HandshakeId};
 pub use ids::{CrId, EpId, PeerId, PspId};
 pub use link_kind::LinkKind;
 pub use manager::Manager;

@@ -6,14 +6,12 @@ use super::{EpId, HandshakeId, PspId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Token {
     Listener(PspId),
+    /// The socket of a handshake, or the control socket that a verbs connection keeps from it.
     Handshake(HandshakeId),
     Endpoint(EpId),
-    #[cfg_attr(not(any(feature = "verbs", feature = "sim")), expect(dead_code))]
-    Mailbox,
-    #[cfg(feature = "verbs")]
+    /// The descriptor of `rdmacm` or `ucm`.
+    VerbsManager,
     Device,
-    #[cfg(feature = "verbs")]
-    Cma,
 }
 
 /// What to report about a socket. An error or a hang-up counts as readable.

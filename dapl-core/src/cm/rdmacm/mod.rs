@@ -1,22 +1,24 @@
 //! The connection manager over librdmacm. The kernel sends and repeats the messages; this decides what they mean.
 //!
 //! ```text
-//! Dialer                                            Answerer
+//! Requester                                         Responder
 //!   resolve the address, then the route
 //!   Request (private data, read limits)     ->
 //!                                           <-      Accept (private data, read limits) | Reject (private data)
 //!   Ready                                   ->
 //! ```
 
-mod answerer;
-mod dialer;
+mod driver;
 mod envelope;
 #[cfg(feature = "sim")]
-pub(crate) mod rehearsal;
+pub(crate) mod fuzzing;
+mod requester;
+mod responder;
 
-pub(crate) use answerer::{Answerer, Outcome};
-pub(crate) use dialer::{Action, Dialer};
-pub(crate) use envelope::{Message, Origin, refusal};
+pub(super) use driver::RdmacmDriver;
+use envelope::{Message, Origin, refusal};
+use requester::{Action, Requester};
+use responder::{Outcome, Responder};
 
 use crate::types::ReadLimits;
 

@@ -32,7 +32,7 @@ pub(crate) struct Greeting {
     /// The bit of the link that is to carry the connection.
     pub link: u8,
     /// On verbs, in a request and an accept: the sender's queue pair.
-    pub pair: QpInfo,
+    pub qp: QpInfo,
     /// The sender's.
     pub(in crate::cm) nonce: Nonce,
     private_data: [u8; MAX_PRIVATE_DATA],
@@ -59,13 +59,13 @@ pub(super) struct Signer {
     pub own_nonce: Nonce,
     pub peer_nonce: Nonce,
     pub link: u8,
-    pub pair: QpInfo,
+    pub qp: QpInfo,
 }
 
 impl Signer {
     pub fn new(secret: Option<Secret>, own_nonce: Nonce) -> Self {
         let key = Key::new(super::PURPOSE, secret);
-        Self { key, own_nonce, peer_nonce: Nonce::default(), link: 0, pair: QpInfo::default() }
+        Self { key, own_nonce, peer_nonce: Nonce::default(), link: 0, qp: QpInfo::default() }
     }
 
     /// Forgets the last stream, with a nonce that only a holder of the secret could foresee.
@@ -81,7 +81,7 @@ impl Signer {
             version: VERSION,
             kind: kind as u8,
             link: self.link,
-            pair: self.pair,
+            qp: self.qp,
             nonce: self.own_nonce,
             ..Greeting::new_zeroed()
         };

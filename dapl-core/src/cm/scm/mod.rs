@@ -1,7 +1,7 @@
 //! The socket connection manager.
 //!
 //! ```text
-//! Dialer                                      Answerer
+//! Requester                                   Responder
 //!   Hello (nonce)                      ->
 //!                                      <-     Challenge (nonce, proof)
 //!   Request (proof, private data)      ->
@@ -12,15 +12,20 @@
 //! Each proof covers both nonces, so neither side acts on a stranger's greeting or on a replayed one. Once a side
 //! has seen a proof it waits as long as the stream lasts, because a peer stopped in a debugger is alive.
 
-mod answerer;
-mod dialer;
+mod driver;
 mod greeting;
+mod listener;
+mod requester;
+mod responder;
+mod stream;
 
-pub(crate) use answerer::Answerer;
-pub(crate) use dialer::Dialer;
-pub(crate) use greeting::{GREETING_LEN, Greeting, Kind};
+pub use driver::MAX_UNPROVEN;
+pub(super) use driver::SocketDriver;
+pub(super) use greeting::Greeting;
+use greeting::Kind;
+use requester::Requester;
+use responder::Responder;
 
-pub(crate) use super::proof::check_preamble;
 use crate::types::{ConnectionEvent, Route};
 
 pub(super) const PURPOSE: &str = "hawser scm proof";
@@ -45,12 +50,12 @@ pub(crate) enum Failure {
     /// The route leads nowhere, or this process cannot use it.
     Unusable(String),
     /// It was lost or crowded out, and another try may work.
-    Passing(String),
+    Transient(String),
     /// This process is short of descriptors, and would be on any other route.
-    Short(String),
+    NoDescriptor(String),
 }
 
-/// What the adapter must do for a handshake.
+/// What the driver must do for a handshake.
 #[derive(Debug)]
 pub(crate) enum Action {
     /// Drop the stream, if any, open one over this route, and send this first.

@@ -11,7 +11,7 @@ const DOUBLINGS: u32 = 6;
 const LONGEST_WAIT: Duration = FIRST_WAIT.saturating_mul(1 << DOUBLINGS);
 
 /// No peer with this retry limit repeats an unanswered message for longer.
-pub(super) fn patience(retries: u32) -> Duration {
+pub(super) fn retry_span(retries: u32) -> Duration {
     LONGEST_WAIT * retries.saturating_add(1)
 }
 
@@ -40,7 +40,7 @@ impl Backoff {
     }
 
     /// The peer is there, and its answer is yet to come.
-    pub fn forgive(&mut self) {
+    pub fn reset_retries(&mut self) {
         self.unanswered = 0;
     }
 }

@@ -11,7 +11,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::backoff::{Backoff, patience};
+use super::backoff::{Backoff, retry_span};
 use super::wire::{Kind, Message, Received};
 use super::{Action, Call, Id, Offer, Service};
 use crate::cm::proof::Key;
@@ -22,7 +22,7 @@ const RETRIES_IF_ABSENT: u32 = 3;
 
 /// What the connections of one manager share.
 pub(super) struct Context {
-    pub station: UdAddress,
+    pub address: UdAddress,
     pub retries: u32,
     pub now: Duration,
     pub actions: VecDeque<Action>,
@@ -42,7 +42,7 @@ pub(super) struct Connection {
 
 enum Stage {
     Requesting(Box<Request>, Backoff),
-    /// The adapter has the reply.
+    /// The driver has the reply.
     Confirming,
     /// The consumer has the request.
     Deciding,
@@ -64,11 +64,11 @@ struct Request {
 
 impl Connection {
     pub fn request(id: Id, key: Key, call: Call, context: &mut Context) -> Self {
-        let Call { station: peer, qualifier, service, offer, timeout, .. } = call;
+        let Call { address: peer, qualifier, service, offer, timeout, .. } = call;
         let expiry = timeout.and_then(|timeout| context.now.checked_add(timeout));
         let stage = Stage::Requesting(Box::new(Request { qualifier, offer, ticket: None, expiry }), Backoff::default());
         let mut connection = Self { id, peer, peer_id: Id::NONE, requester: true, service, key, stage, deadline: None };
-        connection.insist(context);
+        connection.send_with_timeout(context);
         connection
     }
 
@@ -101,7 +101,7 @@ impl Connection {
     }
 
     /// `kind` is `Reject` or `Refuse`.
-    pub fn turn_down(&mut self, kind: Kind, private_data: &[u8], context: &mut Context) {
+    pub fn decline(&mut self, kind: Kind, private_data: &[u8], context: &mut Context) {
         if self.is_deciding() {
             self.send(Message { private_data, ..self.message(kind, context) }, context);
             self.enter(Stage::TimeWait(Some(Box::new((kind, private_data.to_vec())))), context);
@@ -110,7 +110,7 @@ impl Connection {
 
     pub fn confirm(&mut self, context: &mut Context) {
         if matches!(self.stage, Stage::Confirming) {
-            self.say(Kind::Ready, context);
+            self.send_bare(Kind::Ready, context);
             self.open(context);
         }
     }
@@ -118,16 +118,16 @@ impl Connection {
     pub fn release(&mut self, context: &mut Context) {
         match self.stage {
             Stage::Requesting(..) | Stage::Confirming => self.enter(Stage::Over, context),
-            Stage::Deciding => self.turn_down(Kind::Refuse, b"the listener has closed", context),
+            Stage::Deciding => self.decline(Kind::Refuse, b"the listener has closed", context),
             Stage::Replying(..) | Stage::Open => self.close(context),
             Stage::Closing(_) | Stage::TimeWait(_) | Stage::Over => {}
         }
     }
 
     /// The peer cannot be talked to, so no answer is worth waiting for.
-    pub fn cut_off(&mut self, why: String, context: &mut Context) {
+    pub fn send_failed(&mut self, why: String, context: &mut Context) {
         match self.stage {
-            Stage::Requesting(..) => self.fail(ConnectionEvent::Unreachable(why), context),
+            Stage::Requesting(..) => self.give_up(ConnectionEvent::Unreachable(why), context),
             Stage::Replying(..) => self.fail(ConnectionEvent::AcceptCompletionError, context),
             Stage::Closing(_) => self.enter(Stage::TimeWait(None), context),
             Stage::Confirming | Stage::Deciding | Stage::Open | Stage::TimeWait(_) | Stage::Over => {}
@@ -147,7 +147,7 @@ impl Connection {
                      loses datagrams; HAWSER_CM_RETRIES allows more",
                     self.peer
                 );
-                self.fail(ConnectionEvent::Unreachable(why), context);
+                self.give_up(ConnectionEvent::Unreachable(why), context);
             }
             Stage::Replying(_, backoff) if backoff.has_retried(retries) => {
                 context.actions.push_back(Action::Failed(self.id, ConnectionEvent::AcceptCompletionError));
@@ -155,26 +155,26 @@ impl Connection {
                 self.close(context);
             }
             Stage::Closing(backoff) if backoff.has_retried(retries) => self.enter(Stage::TimeWait(None), context),
-            Stage::Requesting(..) | Stage::Replying(..) | Stage::Closing(_) => self.insist(context),
+            Stage::Requesting(..) | Stage::Replying(..) | Stage::Closing(_) => self.send_with_timeout(context),
             Stage::TimeWait(_) => self.enter(Stage::Over, context),
             Stage::Confirming | Stage::Deciding | Stage::Open | Stage::Over => self.deadline = None,
         }
     }
 
     /// Takes a message that [`matches`](Self::matches).
-    pub fn hear(&mut self, message: &Message<'_>, context: &mut Context) {
+    pub fn handle(&mut self, message: &Message<'_>, context: &mut Context) {
         if message.kind == Kind::DisconnectRequest {
             self.send(Message { to: message.from, ..self.message(Kind::DisconnectReply, context) }, context);
         }
         match (&self.stage, message.kind) {
-            (Stage::Requesting(..), _) => self.hear_answer(message, context),
+            (Stage::Requesting(..), _) => self.handle_answer(message, context),
 
-            (Stage::Deciding, Kind::Request) => self.say(Kind::Deciding, context),
-            (Stage::Replying(..) | Stage::Closing(_), Kind::Request) => self.repeat(context),
+            (Stage::Deciding, Kind::Request) => self.send_bare(Kind::Deciding, context),
+            (Stage::Replying(..) | Stage::Closing(_), Kind::Request) => self.resend(context),
             (Stage::TimeWait(Some(rejection)), Kind::Request) => {
                 self.send(Message { private_data: &rejection.1, ..self.message(rejection.0, context) }, context);
             }
-            (Stage::Open | Stage::Closing(_) | Stage::TimeWait(_), Kind::Reply) => self.say(Kind::Ready, context),
+            (Stage::Open | Stage::Closing(_) | Stage::TimeWait(_), Kind::Reply) => self.send_bare(Kind::Ready, context),
 
             (Stage::Replying(..), Kind::Absent) => self.fail(ConnectionEvent::AcceptCompletionError, context),
             (Stage::Replying(..), Kind::Ready) => {
@@ -197,19 +197,19 @@ impl Connection {
         }
     }
 
-    fn hear_answer(&mut self, message: &Message<'_>, context: &mut Context) {
+    fn handle_answer(&mut self, message: &Message<'_>, context: &mut Context) {
         let Stage::Requesting(request, backoff) = &mut self.stage else { return };
         let refused = |why: &[u8]| ConnectionEvent::NonPeerRejected(String::from_utf8_lossy(why).into_owned());
         match message.kind {
             Kind::Challenge => match request.ticket.replace(message.ticket) {
                 None => {
                     *backoff = Backoff::default();
-                    self.insist(context);
+                    self.send_with_timeout(context);
                 }
-                Some(old) if old != message.ticket => self.repeat(context),
+                Some(old) if old != message.ticket => self.resend(context),
                 Some(_) => {}
             },
-            Kind::Deciding => backoff.forgive(),
+            Kind::Deciding => backoff.reset_retries(),
             Kind::Reply => {
                 self.peer_id = message.from;
                 context.actions.push_back(Action::Accepted(self.id, offer_in(message)));
@@ -218,10 +218,10 @@ impl Connection {
             Kind::Reject => self.fail(ConnectionEvent::PeerRejected(message.private_data.to_vec()), context),
             Kind::Refuse => self.fail(refused(message.private_data), context),
             Kind::Absent if backoff.has_retried(RETRIES_IF_ABSENT.min(context.retries)) => {
-                self.fail(refused(b"nobody listens there with this address's secret"), context);
+                self.give_up(refused(b"nobody listens there with this address's secret"), context);
             }
             Kind::DisconnectRequest => {
-                self.cut_off("it accepted, and gave up before its reply came through".into(), context);
+                self.send_failed("it accepted, and gave up before its reply came through".into(), context);
             }
             _ => {}
         }
@@ -241,16 +241,22 @@ impl Connection {
         self.enter(if self.requester { Stage::Over } else { Stage::TimeWait(None) }, context);
     }
 
+    /// The request has reached no listener.
+    fn give_up(&mut self, event: ConnectionEvent, context: &mut Context) {
+        context.actions.push_back(Action::NotReached(self.id, event));
+        self.enter(Stage::Over, context);
+    }
+
     fn enter(&mut self, stage: Stage, context: &mut Context) {
         // Whole seconds, so that a mesh that closed together is forgotten in a few wake-ups.
-        let forget_at = || Duration::from_secs((context.now + patience(context.retries)).as_secs() + 1);
+        let forget_at = || Duration::from_secs((context.now + retry_span(context.retries)).as_secs() + 1);
         self.deadline = matches!(stage, Stage::TimeWait(_)).then(forget_at);
         self.stage = stage;
-        self.insist(context);
+        self.send_with_timeout(context);
     }
 
     /// Sends the message whose answer this stage awaits, if there is one, and sets the time to do so again.
-    fn insist(&mut self, context: &mut Context) {
+    fn send_with_timeout(&mut self, context: &mut Context) {
         let (backoff, expiry) = match &mut self.stage {
             Stage::Requesting(request, backoff) => (backoff, request.expiry),
             Stage::Replying(_, backoff) | Stage::Closing(backoff) => (backoff, None),
@@ -258,10 +264,10 @@ impl Connection {
         };
         let again = context.now + backoff.next_wait(self.id, context.retries);
         self.deadline = Some(expiry.map_or(again, |expiry| expiry.min(again)));
-        self.repeat(context);
+        self.resend(context);
     }
 
-    fn repeat(&self, context: &mut Context) {
+    fn resend(&self, context: &mut Context) {
         let message = match &self.stage {
             Stage::Requesting(request, _) => {
                 let hello = Message { qualifier: request.qualifier, ..self.message(Kind::Hello, context) };
@@ -276,10 +282,10 @@ impl Connection {
     }
 
     fn message(&self, kind: Kind, context: &Context) -> Message<'static> {
-        Message { service: self.service, ..Message::new(kind, context.station, self.id, self.peer_id) }
+        Message { service: self.service, ..Message::new(kind, context.address, self.id, self.peer_id) }
     }
 
-    fn say(&self, kind: Kind, context: &mut Context) {
+    fn send_bare(&self, kind: Kind, context: &mut Context) {
         self.send(self.message(kind, context), context);
     }
 
@@ -290,11 +296,11 @@ impl Connection {
 }
 
 fn with_offer<'a>(message: Message<'a>, offer: &'a Offer) -> Message<'a> {
-    Message { details: offer.details, private_data: &offer.private_data, ..message }
+    Message { qp: offer.qp, private_data: &offer.private_data, ..message }
 }
 
 fn offer_in(message: &Message<'_>) -> Offer {
-    Offer { details: message.details, private_data: message.private_data.to_vec() }
+    Offer { qp: message.qp, private_data: message.private_data.to_vec() }
 }
 
 #[test]

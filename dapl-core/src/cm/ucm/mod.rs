@@ -4,9 +4,9 @@
 //! Requester                                    Listener
 //!   Hello                               ->
 //!                                       <-     Challenge (ticket)
-//!   Request (ticket, details, data)     ->
+//!   Request (ticket, qp, data)     ->
 //!                                       <-     Deciding, to a repeated request
-//!                                       <-     Reply (details, data) | Reject (data) | Refuse (reason)
+//!                                       <-     Reply (qp, data) | Reject (data) | Refuse (reason)
 //!   Ready                               ->
 //!
 //!   DisconnectRequest                  <->     DisconnectReply       either side begins; reliable service only
@@ -23,16 +23,16 @@
 
 mod backoff;
 mod connection;
-mod manager;
+mod driver;
+mod machine;
 mod wire;
 
 use std::time::Duration;
 
-pub(crate) use manager::Manager;
-pub(crate) use wire::OVERHEAD;
+pub(super) use driver::DatagramDriver;
+use machine::Machine;
 
-pub(crate) use crate::types::UcmId as Id;
-use crate::types::{ConnectionEvent, QpInfo, Secret, UdAddress};
+use crate::types::{ConnId as Id, ConnectionEvent, QpInfo, Secret, UdAddress};
 
 pub(super) const PURPOSE: &str = "hawser ucm proof";
 
@@ -47,14 +47,14 @@ pub(crate) enum Service {
 /// What one side tells the other in a request or a reply.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Offer {
-    pub details: QpInfo,
+    pub qp: QpInfo,
     /// At most `MAX_PRIVATE_DATA` bytes.
     pub private_data: Vec<u8>,
 }
 
 /// A connection to ask for.
 pub(crate) struct Call {
-    pub station: UdAddress,
+    pub address: UdAddress,
     pub qualifier: u16,
     pub secret: Option<Secret>,
     pub service: Service,
@@ -62,19 +62,21 @@ pub(crate) struct Call {
     pub timeout: Option<Duration>,
 }
 
-/// What the adapter must do.
+/// What the driver must do.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Action {
-    /// Send a datagram. If that cannot work, tell [`Manager::send_failed`] of the connection, if it has one.
+    /// Send a datagram. If that cannot work, tell [`Machine::send_failed`] of the connection, if it has one.
     Send { id: Option<Id>, to: UdAddress, datagram: Vec<u8> },
-    /// Tell the consumer of a request, and then call [`Manager::accept`], `reject` or `refuse`.
+    /// Tell the consumer of a request, and then call [`Machine::accept`], `reject` or `refuse`.
     Requested { id: Id, qualifier: u16, service: Service, offer: Offer },
-    /// The listener accepted. Ready the queue pair, and then call [`Manager::confirm`], or `release` if that failed.
+    /// The listener accepted. Ready the queue pair, and then call [`Machine::confirm`], or `release` if that failed.
     Accepted(Id, Offer),
     /// The requester confirmed the accept.
     Established(Id),
     /// The handshake came to nothing. The id needs no release.
     Failed(Id, ConnectionEvent),
+    /// As `Failed`, but no listener was reached, so another link may be tried.
+    NotReached(Id, ConnectionEvent),
     /// The peer ended an established connection. The id needs no release.
     Disconnected(Id),
 }

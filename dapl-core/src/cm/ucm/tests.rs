@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::backoff::patience;
+use super::backoff::retry_span;
 use super::wire::{Kind, MAX_DATAGRAM, Message, Received};
 use super::*;
 use crate::cm::proof::Key;
@@ -16,7 +16,7 @@ const LISTENER: usize = 1;
 const ALL: u32 = u32::MAX;
 const MINUTE: Duration = Duration::from_secs(60);
 
-fn station(side: usize) -> UdAddress {
+fn address(side: usize) -> UdAddress {
     UdAddress::new([9; 16], 0, side as u32)
 }
 
@@ -25,13 +25,13 @@ fn secret(byte: u8) -> Option<Secret> {
 }
 
 fn offer(byte: u8, len: usize) -> Offer {
-    let details = QpInfo { reads_in: byte, reads_out: 8 * byte, ..QpInfo::default() };
-    Offer { details, private_data: vec![byte; len] }
+    let qp = QpInfo { reads_in: byte, reads_out: 8 * byte, ..QpInfo::default() };
+    Offer { qp, private_data: vec![byte; len] }
 }
 
 fn call(service: Service) -> Call {
-    let (station, offer) = (station(LISTENER), offer(1, MAX_PRIVATE_DATA));
-    Call { station, qualifier: QUALIFIER, secret: secret(42), service, offer, timeout: None }
+    let (address, offer) = (address(LISTENER), offer(1, MAX_PRIVATE_DATA));
+    Call { address, qualifier: QUALIFIER, secret: secret(42), service, offer, timeout: None }
 }
 
 fn read(datagram: &[u8]) -> Message<'_> {
@@ -39,7 +39,7 @@ fn read(datagram: &[u8]) -> Message<'_> {
 }
 
 struct Wire {
-    sides: [Manager; 2],
+    sides: [Machine; 2],
     now: Duration,
     /// What each side's adapter has been told, and the script has not looked at.
     told: [Vec<Action>; 2],
@@ -51,7 +51,7 @@ struct Wire {
 
 impl Wire {
     fn new() -> Self {
-        let mut sides = [0, 1].map(|side| Manager::new(station(side), Secret::from_bytes([side as u8; 16]), RETRIES));
+        let mut sides = [0, 1].map(|side| Machine::new(address(side), Secret::from_bytes([side as u8; 16]), RETRIES));
         sides[LISTENER].listen(QUALIFIER, secret(42));
         let (now, told, losses, log) = Default::default();
         Self { sides, now, told, losses, log }
@@ -77,7 +77,7 @@ impl Wire {
         self.losses.push((kind, count));
     }
 
-    fn act<T>(&mut self, side: usize, act: impl FnOnce(&mut Manager, Duration) -> T) -> T {
+    fn act<T>(&mut self, side: usize, act: impl FnOnce(&mut Machine, Duration) -> T) -> T {
         let outcome = act(&mut self.sides[side], self.now);
         while let Some((side, action)) = (0..2).find_map(|side| Some((side, self.sides[side].next_action()?))) {
             match action {
@@ -118,9 +118,9 @@ impl Wire {
 
     /// Jumps to the next deadline, if there is one by `limit`.
     fn tick(&mut self, limit: Duration) -> bool {
-        let next = self.sides.iter().filter_map(Manager::deadline).min().filter(|next| *next <= limit);
+        let next = self.sides.iter().filter_map(Machine::deadline).min().filter(|next| *next <= limit);
         self.now = next.unwrap_or(limit);
-        (0..2).for_each(|side| self.act(side, Manager::expire));
+        (0..2).for_each(|side| self.act(side, Machine::expire));
         next.is_some()
     }
 
@@ -130,27 +130,27 @@ impl Wire {
     }
 
     /// The next things that `side` is told.
-    fn hear(&mut self, side: usize) -> Vec<Action> {
+    fn handle(&mut self, side: usize) -> Vec<Action> {
         let limit = self.now + MINUTE;
         while self.told[side].is_empty() && self.tick(limit) {}
         std::mem::take(&mut self.told[side])
     }
 
     fn request(&mut self) -> Id {
-        match &self.hear(LISTENER)[..] {
+        match &self.handle(LISTENER)[..] {
             [Action::Requested { id, qualifier: QUALIFIER, .. }] => *id,
             other => panic!("expected one request, got {other:?}"),
         }
     }
 
     fn expect_established(&mut self, ids: [Id; 2]) {
-        assert_eq!(self.hear(REQUESTER), [Action::Accepted(ids[REQUESTER], offer(2, MAX_PRIVATE_DATA))]);
-        assert_eq!(self.hear(LISTENER), [Action::Established(ids[LISTENER])]);
+        assert_eq!(self.handle(REQUESTER), [Action::Accepted(ids[REQUESTER], offer(2, MAX_PRIVATE_DATA))]);
+        assert_eq!(self.handle(LISTENER), [Action::Established(ids[LISTENER])]);
     }
 
     fn failure(&mut self, side: usize) -> ConnectionEvent {
-        match &self.hear(side)[..] {
-            [Action::Failed(_, event)] => event.clone(),
+        match &self.handle(side)[..] {
+            [Action::Failed(_, event) | Action::NotReached(_, event)] => event.clone(),
             other => panic!("expected one failure, got {other:?}"),
         }
     }
@@ -174,7 +174,7 @@ impl Wire {
 
     fn expect_nothing_left(&mut self) {
         self.expect_silence();
-        assert_eq!(self.sides.each_ref().map(Manager::entries), [0, 0]);
+        assert_eq!(self.sides.each_ref().map(Machine::entries), [0, 0]);
     }
 }
 
@@ -182,7 +182,7 @@ impl Wire {
 fn each_side_learns_the_others_read_limits_and_private_data() {
     let mut wire = Wire::new();
     let ours = wire.connect(call(Service::Reliable));
-    let [Action::Requested { id, offer: got, service: Service::Reliable, .. }] = &wire.hear(LISTENER)[..] else {
+    let [Action::Requested { id, offer: got, service: Service::Reliable, .. }] = &wire.handle(LISTENER)[..] else {
         panic!("expected one request")
     };
     assert_eq!(*got, offer(1, MAX_PRIVATE_DATA));
@@ -235,7 +235,7 @@ fn a_listener_that_hears_no_ready_disconnects_the_requester() {
     wire.lose(Kind::Ready, ALL);
     wire.accept(ids[LISTENER]);
     assert_eq!(wire.failure(LISTENER), AcceptCompletionError);
-    assert!(matches!(wire.hear(REQUESTER)[..], [Action::Accepted(..), Action::Disconnected(_)]));
+    assert!(matches!(wire.handle(REQUESTER)[..], [Action::Accepted(..), Action::Disconnected(_)]));
     wire.expect_nothing_left();
 }
 
@@ -313,7 +313,7 @@ fn releasing_either_side_disconnects_the_other_and_is_told_nothing_more() {
         wire.lose(Kind::DisconnectRequest, RETRIES);
         wire.release(side, ids[side]);
         wire.replay();
-        assert_eq!(wire.hear(1 - side), [Action::Disconnected(ids[1 - side])]);
+        assert_eq!(wire.handle(1 - side), [Action::Disconnected(ids[1 - side])]);
         wire.replay();
         wire.expect_nothing_left();
     }
@@ -357,9 +357,9 @@ fn a_disconnect_that_overtakes_a_lost_ready_establishes_first() {
     let (mut wire, [ours, theirs]) = Wire::requested(Service::Reliable);
     wire.lose(Kind::Ready, ALL);
     wire.accept(theirs);
-    assert!(matches!(wire.hear(REQUESTER)[..], [Action::Accepted(..)]));
+    assert!(matches!(wire.handle(REQUESTER)[..], [Action::Accepted(..)]));
     wire.release(REQUESTER, ours);
-    assert_eq!(wire.hear(LISTENER), [Action::Established(theirs), Action::Disconnected(theirs)]);
+    assert_eq!(wire.handle(LISTENER), [Action::Established(theirs), Action::Disconnected(theirs)]);
     wire.expect_nothing_left();
 }
 
@@ -368,11 +368,11 @@ fn a_disconnect_request_that_matches_nothing_is_answered() {
     let (mut wire, [ours, theirs]) = Wire::established();
     wire.lose(Kind::DisconnectReply, 1);
     wire.release(REQUESTER, ours);
-    assert_eq!(wire.hear(LISTENER), [Action::Disconnected(theirs)]);
+    assert_eq!(wire.handle(LISTENER), [Action::Disconnected(theirs)]);
     // The requester stands still while the listener's time-wait runs out.
-    wire.now += 2 * patience(RETRIES);
-    wire.act(LISTENER, Manager::expire);
-    wire.act(REQUESTER, Manager::expire);
+    wire.now += 2 * retry_span(RETRIES);
+    wire.act(LISTENER, Machine::expire);
+    wire.act(REQUESTER, Machine::expire);
 
     assert_eq!(wire.sides[LISTENER].entries(), 0);
     assert!(matches!(wire.last(), Message { kind: Kind::DisconnectReply, private_data: [], .. }));
@@ -386,11 +386,11 @@ fn a_disconnect_request_with_another_id_station_or_secret_leaves_the_connection_
     let (mut wire, [ours, theirs]) = Wire::established();
     for (from, sender, key) in [(Id(5), REQUESTER, 42), (ours, 2, 42), (ours, REQUESTER, 43), (ours, REQUESTER, 42)] {
         wire.expect_silence();
-        let request = Message::new(Kind::DisconnectRequest, station(sender), from, theirs);
+        let request = Message::new(Kind::DisconnectRequest, address(sender), from, theirs);
         wire.inject(LISTENER, &request.encode(Some(&Key::new("hawser ucm proof", secret(key)))));
         assert_eq!((wire.last().kind, wire.last().from, wire.last().to), (Kind::DisconnectReply, theirs, from));
     }
-    assert_eq!(wire.hear(LISTENER), [Action::Disconnected(theirs)], "the last one was the peer's");
+    assert_eq!(wire.handle(LISTENER), [Action::Disconnected(theirs)], "the last one was the peer's");
 }
 
 #[test]
@@ -410,7 +410,7 @@ fn a_copy_of_a_request_reaches_no_consumer_however_late() {
     let (mut wire, ids) = Wire::established();
     let handshake = wire.log.clone();
     wire.release(REQUESTER, ids[REQUESTER]);
-    assert_eq!(wire.hear(LISTENER), [Action::Disconnected(ids[LISTENER])]);
+    assert_eq!(wire.handle(LISTENER), [Action::Disconnected(ids[LISTENER])]);
     for _ in 0..200 {
         handshake.iter().for_each(|(_, to, datagram)| wire.inject(*to, datagram));
         wire.wait(Duration::from_millis(500));
@@ -424,7 +424,7 @@ fn a_requester_that_stood_still_gets_a_new_ticket() {
     wire.lose(Kind::Request, 1);
     wire.connect(call(Service::Reliable));
     wire.now += 60 * MINUTE;
-    wire.act(REQUESTER, Manager::expire);
+    wire.act(REQUESTER, Machine::expire);
     wire.request();
     assert_eq!(wire.sent(Kind::Challenge).len(), 2);
 }
@@ -455,6 +455,8 @@ fn another_version_is_named() {
         datagram[4] = 9;
         wire.sides[1 - side].receive(&datagram, wire.now);
     }
-    let Some(Action::Failed(id, Unreachable(why))) = wire.sides[REQUESTER].next_action() else { panic!("no failure") };
+    let Some(Action::NotReached(id, Unreachable(why))) = wire.sides[REQUESTER].next_action() else {
+        panic!("no failure")
+    };
     assert!(id == ours && why.contains("version 9"), "{why}");
 }

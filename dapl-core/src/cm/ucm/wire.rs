@@ -8,7 +8,7 @@ use crate::cm::proof::{Key, MAGIC, Proof, VERSION, check_preamble};
 use crate::types::{MAX_PRIVATE_DATA, QpInfo, UdAddress};
 
 /// The length of a datagram with no private data.
-pub(crate) const OVERHEAD: usize = size_of::<Envelope>() + size_of::<Terms>() + size_of::<Proof>();
+pub(crate) const OVERHEAD: usize = size_of::<Envelope>() + size_of::<Body>() + size_of::<Proof>();
 pub(super) const MAX_DATAGRAM: usize = OVERHEAD + MAX_PRIVATE_DATA;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,11 +50,11 @@ struct Envelope {
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-struct Terms {
+struct Body {
     service: u8,
     qualifier: U16,
     ticket: U64,
-    details: QpInfo,
+    qp: QpInfo,
 }
 
 /// A datagram's meaning. Fields that its kind has no use for are zero.
@@ -67,7 +67,7 @@ pub(super) struct Message<'a> {
     pub service: Service,
     pub qualifier: u16,
     pub ticket: u64,
-    pub details: QpInfo,
+    pub qp: QpInfo,
     pub private_data: &'a [u8],
 }
 
@@ -86,17 +86,17 @@ pub(super) enum Unreadable {
 
 impl Message<'_> {
     pub fn new(kind: Kind, sender: UdAddress, from: Id, to: Id) -> Self {
-        let (qualifier, ticket, details, private_data) = Default::default();
-        Self { kind, from, to, sender, service: Service::Reliable, qualifier, ticket, details, private_data }
+        let (qualifier, ticket, qp, private_data) = Default::default();
+        Self { kind, from, to, sender, service: Service::Reliable, qualifier, ticket, qp, private_data }
     }
 
     /// Without a key the proof is blank.
     pub fn encode(&self, key: Option<&Key>) -> Vec<u8> {
-        let Self { kind, from, to, sender, service, qualifier, ticket, details, private_data } = *self;
+        let Self { kind, from, to, sender, service, qualifier, ticket, qp, private_data } = *self;
         let envelope =
             Envelope { magic: MAGIC, version: VERSION, kind: kind as u8, from: from.0.into(), to: to.0.into(), sender };
-        let terms = Terms { service: service as u8, qualifier: qualifier.into(), ticket: ticket.into(), details };
-        let mut datagram = [envelope.as_bytes(), terms.as_bytes(), private_data, &Proof::default()].concat();
+        let body = Body { service: service as u8, qualifier: qualifier.into(), ticket: ticket.into(), qp };
+        let mut datagram = [envelope.as_bytes(), body.as_bytes(), private_data, &Proof::default()].concat();
         if let Some((key, (covered, proof))) = key.zip(datagram.split_last_chunk_mut()) {
             *proof = key.prove(&[covered]);
         }
@@ -115,10 +115,10 @@ impl<'a> Received<'a> {
 
     fn parse_rest(bare: Message<'a>, datagram: &'a [u8]) -> Option<Self> {
         let (covered, proof) = datagram.split_last_chunk().filter(|_| datagram.len() <= MAX_DATAGRAM)?;
-        let (terms, private_data) = Terms::ref_from_prefix(covered.get(size_of::<Envelope>()..)?).ok()?;
-        let service = *[Service::Reliable, Service::Datagram].get(usize::from(terms.service))?;
-        let (qualifier, ticket, details) = (terms.qualifier.get(), terms.ticket.get(), terms.details);
-        Some(Self { message: Message { service, qualifier, ticket, details, private_data, ..bare }, covered, proof })
+        let (body, private_data) = Body::ref_from_prefix(covered.get(size_of::<Envelope>()..)?).ok()?;
+        let service = *[Service::Reliable, Service::Datagram].get(usize::from(body.service))?;
+        let (qualifier, ticket, qp) = (body.qualifier.get(), body.ticket.get(), body.qp);
+        Some(Self { message: Message { service, qualifier, ticket, qp, private_data, ..bare }, covered, proof })
     }
 
     pub fn is_proved_by(&self, key: &Key) -> bool {

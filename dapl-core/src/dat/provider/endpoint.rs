@@ -100,7 +100,6 @@ impl Provider {
     pub fn remove_endpoint(&mut self, adapter: &mut Adapter, key: EndpointKey) {
         // The engine must let go of the buffers before their leases end.
         adapter.free_ep(self.endpoints[key].id);
-        #[cfg(feature = "verbs")]
         adapter.unprepare(self.endpoints[key].id);
         self.remove_record(key);
     }

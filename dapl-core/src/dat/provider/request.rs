@@ -108,7 +108,6 @@ impl Provider {
         Ok(())
     }
 
-    #[cfg(feature = "verbs")]
     pub fn post_datagram(
         &mut self,
         adapter: &mut Adapter,

@@ -9,14 +9,16 @@ use std::time::Duration;
 
 use slotmap::SlotMap;
 
+use super::Adapter;
 use super::endpoint::ConnState;
-use super::{Adapter, CrId, EpId, PeerId, Target, stale};
 use crate::engine::Handler;
 use crate::link::qp::Loan;
-use crate::link::verbs::{Completion, Destination, UdQueue};
+use crate::link::verbs::{Completion, Destination, UdEndpoint};
 use crate::link::{End, Resources};
 use crate::types::buffer::Span;
-use crate::types::{Buffer, Close, ConnectionEvent, DtoError, Error, Event, Manager, QpInfo};
+use crate::types::{
+    Buffer, Close, ConnectionEvent, CrId, DtoError, EpId, Error, Event, Manager, PeerId, QpInfo, Target,
+};
 
 /// The peers of all an adapter's datagram endpoints.
 #[derive(Default)]
@@ -42,11 +44,11 @@ impl Adapter {
         if self.resources.device.is_none() {
             return lacks("the verbs link: see HAWSER_LINKS and `hawser info`");
         }
-        if self.address.manager() == Manager::Cma {
+        if self.address().manager() == Manager::Cma {
             return lacks("HAWSER_CM=scm or ucm, not cma");
         }
         let ep = self.create_ep(context, zone);
-        let queue = self.device().and_then(|device| UdQueue::open(device, ep, zone));
+        let queue = self.resources.require_device().and_then(|device| UdEndpoint::open(device, ep, zone));
         self.endpoints[ep].state = ConnState::Datagram(Box::new(queue.inspect_err(|_| self.free_ep(ep))?));
         Ok(ep)
     }
@@ -80,8 +82,8 @@ impl Adapter {
     /// Sends one datagram, which completes when it has left. On an error no event follows.
     pub fn send_datagram(&mut self, ep: EpId, peer: PeerId, body: Buffer, cookie: u64) -> Result<(), Error> {
         let to = self.destination(ep, peer)?.clone();
-        if body.len() > to.longest {
-            let (len, longest) = (body.len(), to.longest);
+        if body.len() > to.max_len {
+            let (len, longest) = (body.len(), to.max_len);
             return Err(Error::InvalidParameter(format!(
                 "a datagram of {len} bytes; the MTU to this peer is {longest}"
             )));
@@ -112,7 +114,7 @@ impl Adapter {
         ep: EpId,
         begin: impl FnOnce(&mut Self, EpId) -> Result<(), Error>,
     ) -> Result<PeerId, Error> {
-        let endpoint = self.endpoints.get(ep).ok_or_else(|| stale("endpoint"))?;
+        let endpoint = self.endpoints.get(ep).ok_or_else(|| Error::stale("endpoint"))?;
         if !matches!(endpoint.state, ConnState::Datagram(_)) {
             return Err(Error::InvalidState("this is no datagram endpoint, or it has failed"));
         }
@@ -138,9 +140,9 @@ impl Adapter {
     }
 
     /// If `proxy` is one, what its handshake offers in place of a queue pair of its own.
-    pub(super) fn proxy_details(&self, proxy: EpId) -> Option<QpInfo> {
+    pub(super) fn proxied_qp(&self, proxy: EpId) -> Option<QpInfo> {
         let ep = self.peers.all.get(*self.peers.by_proxy.get(&proxy)?)?.ep;
-        if let ConnState::Datagram(queue) = &self.endpoints[ep].state { Some(queue.details()) } else { None }
+        if let ConnState::Datagram(queue) = &self.endpoints[ep].state { Some(queue.info()) } else { None }
     }
 
     /// If `proxy` is one, gives its handshake's failure to its peer. Otherwise returns the event.
@@ -153,13 +155,13 @@ impl Adapter {
     }
 
     /// The handshake of `proxy` has succeeded.
-    pub(super) fn finish_proxy(&mut self, proxy: EpId, details: &QpInfo, private_data: Vec<u8>) {
+    pub(super) fn finish_proxy(&mut self, proxy: EpId, remote: &QpInfo, private_data: Vec<u8>) {
         let Some(&peer) = self.peers.by_proxy.get(&proxy) else { return };
         let ep = self.peers.all[peer].ep;
         let (ConnState::Datagram(queue), Some(device)) = (&mut self.endpoints[ep].state, &self.resources.device) else {
             return;
         };
-        match queue.resolve(device, details) {
+        match queue.resolve(device, remote) {
             Ok(destination) => {
                 self.free_proxy(proxy);
                 self.peers.all[peer].stage = Stage::Resolved(destination);
@@ -197,7 +199,7 @@ impl Adapter {
         let (context, state) = (endpoint.context, mem::replace(&mut endpoint.state, ConnState::Disconnected));
         let (ConnState::Datagram(queue), Some(device)) = (state, &mut self.resources.device) else { return };
         let flushed = |cookie| Event::Completion { context, cookie, status: Err(DtoError::Flushed) };
-        self.resources.events.extend(queue.close(device).map(flushed));
+        self.resources.events.extend(queue.close(device).into_iter().map(flushed));
         let peers: Vec<_> = self.peers.all.iter().filter(|(_, known)| known.ep == ep).map(|(peer, _)| peer).collect();
         peers.into_iter().for_each(|peer| self.remove_peer(peer));
         if let End::Broken(breakage) = end {

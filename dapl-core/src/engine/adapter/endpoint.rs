@@ -2,19 +2,19 @@
 
 use std::mem;
 
-use super::manager::ControlPath;
-use super::{Adapter, EpId, stale};
+use super::Adapter;
+use crate::cm::Connected;
+use crate::engine::Handler;
 use crate::link::qp::QueuePair;
+use crate::link::verbs::UdEndpoint;
 use crate::link::{End, Pipe};
-use crate::types::{
-    Attempt, Close, ConnectionEvent, DtoError, EpState, Error, Event, IaAddress, LinkKind, Qualifiers, ReadLimits,
-};
+use crate::types::{Close, ConnectionEvent, DtoError, EpId, EpState, Error, Event, LinkKind, Qualifiers, ReadLimits};
 
 pub(super) struct Endpoint {
     pub context: u64,
     pub zone: u32,
     pub reads: ReadLimits,
-    /// Set by the time that a connection opens.
+    /// Those of its latest connection.
     pub qualifiers: Qualifiers,
     pub state: ConnState,
 }
@@ -22,18 +22,16 @@ pub(super) struct Endpoint {
 #[expect(clippy::large_enum_variant, reason = "the data path reaches an open connection without a further pointer")]
 pub(super) enum ConnState {
     Unconnected,
-    Requesting(Attempt),
-    Accepting(Attempt),
+    Requesting,
+    Accepting,
     Open(Connection),
-    #[cfg(feature = "verbs")]
-    Datagram(Box<crate::link::verbs::UdQueue>),
+    Datagram(Box<UdEndpoint>),
     Disconnected,
 }
 
 pub(super) struct Connection {
     pub pair: QueuePair,
     pub link: LinkKind,
-    pub control: ControlPath,
     /// Whether it is in the adapter's `backlogged`.
     pub listed: bool,
 }
@@ -57,13 +55,12 @@ impl Connection {
 impl Adapter {
     /// A new, unconnected endpoint. Its events carry `context`, and its peer reaches only regions of `zone`.
     pub fn create_ep(&mut self, context: u64, zone: u32) -> EpId {
-        let (reads, qualifiers) = Default::default();
+        let (reads, qualifiers) = (ReadLimits::default(), Qualifiers::default());
         self.endpoints.insert(Endpoint { context, zone, reads, qualifiers, state: ConnState::Unconnected })
     }
 
     /// Frees an endpoint, disconnecting it abruptly. No event of it follows, so give each its own context.
     pub fn free_ep(&mut self, ep: EpId) {
-        #[cfg(feature = "verbs")]
         self.end_datagram_ep(ep, &End::Disconnected);
         // It fails only where there is nothing to disconnect, or no way to tell the peer.
         let _ = self.disconnect(ep, Close::Abrupt);
@@ -81,11 +78,10 @@ impl Adapter {
     pub fn ep_state(&self, ep: EpId) -> Option<EpState> {
         Some(match &self.endpoints.get(ep)?.state {
             ConnState::Unconnected => EpState::Unconnected,
-            ConnState::Requesting(_) => EpState::ActiveConnectionPending,
-            ConnState::Accepting(_) => EpState::CompletionPending,
+            ConnState::Requesting => EpState::ActiveConnectionPending,
+            ConnState::Accepting => EpState::CompletionPending,
             ConnState::Open(connection) if connection.pair.is_draining() => EpState::DisconnectPending,
             ConnState::Open(_) => EpState::Connected,
-            #[cfg(feature = "verbs")]
             ConnState::Datagram(_) => EpState::Connected,
             ConnState::Disconnected => EpState::Disconnected,
         })
@@ -96,23 +92,9 @@ impl Adapter {
         if let ConnState::Open(connection) = &self.endpoints.get(ep)?.state { Some(connection.link) } else { None }
     }
 
-    /// Why `link` is the one that this adapter uses for the adapter at `peer`, if that is known.
-    pub fn explain_link(&self, link: LinkKind, peer: Option<&IaAddress>) -> String {
-        let best = peer.and_then(|peer| self.address.routes_to(peer, &self.links).ok()).map(|routes| routes[0].link);
-        match best {
-            _ if link == LinkKind::Shm => "it is on this host".into(),
-            _ if self.links[0] == link => {
-                format!("HAWSER_LINKS here is {}", LinkKind::list(self.links.iter().copied()))
-            }
-            Some(best) if best == link => "it is on another host, or allows no better link".into(),
-            Some(best) => format!("{best} failed, or the peer prefers {link}"),
-            None => "the peer chose it".into(),
-        }
-    }
-
     /// Makes a disconnected endpoint unconnected again.
     pub fn reset(&mut self, ep: EpId) -> Result<(), Error> {
-        let state = &mut self.endpoints.get_mut(ep).ok_or_else(|| stale("endpoint"))?.state;
+        let state = &mut self.endpoints.get_mut(ep).ok_or_else(|| Error::stale("endpoint"))?.state;
         if !matches!(state, ConnState::Disconnected | ConnState::Unconnected) {
             return Err(Error::InvalidState("only a disconnected endpoint can be reset"));
         }
@@ -127,12 +109,18 @@ impl Adapter {
         Ok(())
     }
 
+    /// Moves an unconnected endpoint to another zone.
+    pub(crate) fn set_zone(&mut self, ep: EpId, zone: u32) -> Result<(), Error> {
+        self.check_unconnected(ep)?;
+        self.endpoints[ep].zone = zone;
+        Ok(())
+    }
+
     /// The read limits in force on an endpoint's verbs connection, or else those that it asks for.
     pub fn read_limits(&self, ep: EpId) -> Option<ReadLimits> {
         let endpoint = self.endpoints.get(ep)?;
-        #[cfg(feature = "verbs")]
         if let ConnState::Open(Connection { pair: QueuePair { pipe: Pipe::Verbs(pipe), .. }, .. }) = &endpoint.state {
-            return Some(pipe.pair.reads());
+            return Some(pipe.read_limits());
         }
         Some(endpoint.reads)
     }
@@ -145,10 +133,11 @@ impl Adapter {
     /// Ends a connection, or the attempt at one. It waits for nothing; `Disconnected` follows, even
     /// after an error that says that the peer could not be told.
     pub fn disconnect(&mut self, ep: EpId, close: Close) -> Result<(), Error> {
-        match &mut self.endpoints.get_mut(ep).ok_or_else(|| stale("endpoint"))?.state {
+        match &mut self.endpoints.get_mut(ep).ok_or_else(|| Error::stale("endpoint"))?.state {
             ConnState::Unconnected => return Err(Error::InvalidState("the endpoint is not connected")),
-            &mut (ConnState::Requesting(attempt) | ConnState::Accepting(attempt)) => {
-                self.abandon(attempt);
+            ConnState::Requesting | ConnState::Accepting => {
+                // A peer that cannot be told gives up by itself.
+                let _ = self.with_managers(|managers, resources| managers.release(resources, ep));
                 self.fail_to_connect(ep, ConnectionEvent::Disconnected);
             }
             ConnState::Open(connection) if close == Close::Graceful => {
@@ -156,9 +145,7 @@ impl Adapter {
                 connection.list_if_backlogged(ep, &mut self.backlogged);
             }
             ConnState::Open(_) => self.try_end_connection(ep, End::Disconnected)?,
-            #[cfg(feature = "verbs")]
-            ConnState::Datagram(_) => {}
-            ConnState::Disconnected => {}
+            ConnState::Datagram(_) | ConnState::Disconnected => {}
         }
         Ok(())
     }
@@ -169,42 +156,63 @@ impl Adapter {
     }
 
     pub(super) fn check_unconnected(&self, ep: EpId) -> Result<(), Error> {
-        match self.ep_state(ep).ok_or_else(|| stale("endpoint"))? {
+        match self.ep_state(ep).ok_or_else(|| Error::stale("endpoint"))? {
             EpState::Unconnected => Ok(()),
             _ => Err(Error::InvalidState("the endpoint is in use, or must be reset first")),
         }
     }
 
     pub(super) fn fail_to_connect(&mut self, ep: EpId, event: ConnectionEvent) {
-        #[cfg(feature = "verbs")]
         let Some(event) = self.fail_proxy(ep, event) else { return };
         let endpoint = &mut self.endpoints[ep];
         endpoint.state = ConnState::Disconnected;
         self.resources.events.push_back(Event::Connection { context: endpoint.context, ep, event });
     }
 
-    pub(super) fn open_connection(
-        &mut self,
-        ep: EpId,
-        link: LinkKind,
-        pipe: Pipe,
-        private_data: Vec<u8>,
-        control: ControlPath,
-    ) {
+    pub(super) fn open_connection(&mut self, ep: EpId, connected: Connected) {
+        let Connected { link, pipe, qualifiers, private_data } = connected;
         match &pipe {
             Pipe::Shm(pipe) => self.rings.add(ep, pipe),
-            Pipe::Stream(_) => self.sockets.add_stream(),
-            #[cfg(feature = "verbs")]
-            Pipe::Verbs(_) => self.verbs_opened(&control),
+            Pipe::Stream(_) => {
+                self.sockets.add_stream();
+                self.deadlines.host_timeout.schedule(&self.resources.net);
+            }
+            Pipe::Verbs(_) => {
+                if let Some(device) = &mut self.resources.device {
+                    device.release_held();
+                }
+                if !self.managers.notices_death(ep) {
+                    self.deadlines.schedule_probe(self.resources.net.now());
+                }
+            }
         }
-        let Endpoint { context, zone, ref mut state, .. } = self.endpoints[ep];
-        *state =
-            ConnState::Open(Connection { pair: QueuePair::new(pipe, ep, context, zone), link, control, listed: false });
-        self.resources.events.push_back(Event::Connection {
-            context,
-            ep,
-            event: ConnectionEvent::Established(private_data),
-        });
+        let endpoint = &mut self.endpoints[ep];
+        let pair = QueuePair::new(pipe, ep, endpoint.context, endpoint.zone);
+        endpoint.state = ConnState::Open(Connection { pair, link, listed: false });
+        endpoint.qualifiers = qualifiers;
+        let event = ConnectionEvent::Established(private_data);
+        self.resources.events.push_back(Event::Connection { context: endpoint.context, ep, event });
+    }
+
+    /// Ends a connection in the next pass, after what has arrived on it.
+    pub(super) fn sever(&mut self, ep: EpId, end: End) {
+        if self.ep_link(ep).is_some() {
+            self.severed.push((ep, end));
+        }
+    }
+
+    #[cold]
+    pub(super) fn end_severed(&mut self, handler: &mut impl Handler) {
+        let mut severed = mem::take(&mut self.severed);
+        // Errors go first: one that this side found says more than the peer's disconnect, which it caused.
+        severed.sort_by_key(|(_, end)| matches!(end, End::Disconnected));
+        for (ep, end) in severed {
+            // A simulated queue pair is a stream, which unlike a device has not been emptied in this pass.
+            while self.serve(ep, |pair, resources| {
+                Ok(matches!(pair.pipe, Pipe::Stream(_)) && pair.receive(resources, handler)?)
+            }) {}
+            self.end_connection(ep, end);
+        }
     }
 
     #[cold]
@@ -227,12 +235,13 @@ impl Adapter {
         match connection.pair.close(&mut self.resources, end) {
             Pipe::Shm(pipe) => self.rings.remove(ep, pipe, &mut self.resources),
             Pipe::Stream(_) => self.sockets.remove_stream(ep),
-            #[cfg(feature = "verbs")]
             Pipe::Verbs(pipe) => {
-                self.resources.device.iter_mut().zip([pipe]).for_each(|(device, pipe)| pipe.close(device))
+                if let Some(device) = &mut self.resources.device {
+                    pipe.close(device);
+                }
             }
         }
-        self.release(connection.control)
+        self.with_managers(|managers, resources| managers.release(resources, ep))
     }
 }
 

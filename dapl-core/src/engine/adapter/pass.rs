@@ -1,17 +1,15 @@
 //! One pass over an adapter's links, and the preparations for sleeping instead.
 
-use std::cmp::Reverse;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Adapter, Alarm, EpId};
-use crate::cm::scm::Input;
+use super::Adapter;
 use crate::engine::Handler;
 use crate::link::qp::QueuePair;
 use crate::link::{End, Resources};
 use crate::os::fork::CloseOnFork;
-use crate::types::Event;
+use crate::types::EpId;
 
 impl Adapter {
     /// True if anything happened. Only a `thorough` pass reads the clock and is sure to look at every socket.
@@ -19,10 +17,7 @@ impl Adapter {
     pub(crate) fn pass(&mut self, handler: &mut impl Handler, thorough: bool) -> bool {
         let mut worked = !self.backlogged.is_empty() && self.flush();
         worked |= self.poll_rings(handler);
-        #[cfg(feature = "verbs")]
-        {
-            worked |= self.poll_device(handler);
-        }
+        worked |= self.poll_device(handler);
         if !self.severed.is_empty() {
             self.end_severed(handler);
         }
@@ -76,24 +71,7 @@ impl Adapter {
     fn attend(&mut self, handler: &mut impl Handler) -> bool {
         let worked = self.poll_all_sockets(handler);
         let now = self.now();
-        while let Some(&Reverse((time, alarm))) = self.alarms.peek()
-            && time <= now
-        {
-            self.alarms.pop();
-            match alarm {
-                Alarm::Handshake(id) => self.step(id, Input::Timer),
-                Alarm::ResumeListening(psp) => self.resume_listening(psp),
-                Alarm::Look => {}
-                Alarm::Silence => self.end_silent_streams(),
-                #[cfg(feature = "verbs")]
-                Alarm::Probe => self.probe_peers(),
-                #[cfg(feature = "verbs")]
-                Alarm::Cma(key) => self.step_call(key, crate::cm::rdmacm::Input::Timer),
-                Alarm::Ucm => self.ucm_alarm(now),
-                Alarm::Handler => self.resources.events.push_back(Event::Timer),
-            }
-        }
-        self.share_shortage(now);
+        self.expire_timers(now);
         self.tend_rings(now);
         worked
     }
@@ -146,7 +124,6 @@ impl Adapter {
     /// Makes everything that needs a pass show on the [`descriptor`](Self::descriptor). Returns how long a sleeper
     /// may wait for that, if not for ever.
     pub(crate) fn arm(&mut self) -> Option<Duration> {
-        #[cfg(feature = "verbs")]
         if !self.arm_device() {
             return Some(Duration::ZERO);
         }
@@ -165,10 +142,6 @@ impl Adapter {
         self.disarm_rings();
     }
 
-    pub(crate) fn next_alarm(&self) -> Option<Duration> {
-        self.alarms.peek().map(|Reverse((time, _))| *time)
-    }
-
     /// Readable while a socket is ready. A simulated adapter has none.
     pub(crate) fn descriptor(&self) -> Option<Arc<CloseOnFork<OwnedFd>>> {
         self.resources.net.descriptor()
@@ -181,6 +154,6 @@ impl Drop for Adapter {
         for ep in self.endpoints.keys().collect::<Vec<_>>() {
             self.end_connection(ep, End::Disconnected);
         }
-        self.ucm_close();
+        self.managers.close(&mut self.resources);
     }
 }

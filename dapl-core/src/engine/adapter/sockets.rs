@@ -5,10 +5,11 @@
 
 use std::mem;
 
-use super::{Adapter, EpId};
+use super::Adapter;
+use crate::cm::Managers;
 use crate::engine::Handler;
 use crate::link::Pipe;
-use crate::types::{Ready, Token};
+use crate::types::{EpId, Ready, Token};
 
 /// With rings to poll, sockets get one pass in this many.
 const RING_PASSES: u64 = 32;
@@ -45,7 +46,7 @@ impl Sockets {
 impl Adapter {
     #[inline(always)]
     pub(super) fn sockets_are_due(&self) -> bool {
-        (self.sockets.streams + self.handshakes.len() > 0 || self.ucm.as_ref().is_some_and(|ucm| ucm.is_handshaking()))
+        (self.sockets.streams > 0 || self.managers.is_handshaking())
             && (!self.rings.any_polled() || self.resources.pass.is_multiple_of(RING_PASSES))
     }
 
@@ -66,14 +67,10 @@ impl Adapter {
         let worked = !ready.is_empty();
         for Ready { token, readable, writable } in ready.drain(..) {
             match token {
-                Token::Listener(psp) => self.accept_streams(psp),
-                Token::Handshake(id) => self.serve_handshake(id, writable),
-                Token::Mailbox => self.serve_ucm(),
-                Token::Endpoint(ep) if self.serve_control_socket(ep) => {}
-                #[cfg(feature = "verbs")]
+                Token::Listener(psp) => self.with_managers(|cm, resources| cm.serve_listener(resources, psp)),
+                Token::Handshake(id) => self.with_managers(|cm, resources| cm.serve_handshake(resources, id, writable)),
+                Token::VerbsManager => self.with_managers(Managers::serve_verbs_manager),
                 Token::Device => self.serve_device(),
-                #[cfg(feature = "verbs")]
-                Token::Cma => self.serve_cma(),
                 Token::Endpoint(ep) => self.serve_socket(ep, readable, writable, handler),
             }
         }

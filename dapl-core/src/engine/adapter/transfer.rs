@@ -106,15 +106,13 @@ impl Adapter {
     pub fn register(&mut self, memory: Buffer, zone: u32, rights: Rights) -> Result<RemoteBuffer, Error> {
         let start =
             memory.contiguous().ok_or_else(|| Error::InvalidParameter("a region is one run of bytes".into()))?;
-        let pinned = None;
-        #[cfg(feature = "verbs")]
         let pinned = match &mut self.resources.device {
             Some(device) if !memory.is_empty() => {
                 // SAFETY: the region holds the buffer for longer than the registration.
                 let registration = unsafe { device.register(zone, start, memory.len(), rights) }?;
                 Some((registration.remote_key(), registration as _))
             }
-            _ => pinned,
+            _ => None,
         };
         Ok(RemoteBuffer {
             key: self.resources.regions.insert(memory, zone, rights, pinned)?,
@@ -133,9 +131,8 @@ impl Adapter {
                 End::local(DtoError::RemoteAccess, "a region was freed during the peer's transfer"),
             );
         }
-        let _place = self.resources.regions.remove(key);
-        #[cfg(feature = "verbs")]
-        if let (Some(device), Some((zone, start))) = (&mut self.resources.device, _place) {
+        let place = self.resources.regions.remove(key);
+        if let (Some(device), Some((zone, start))) = (&mut self.resources.device, place) {
             device.deregistered(zone, start);
         }
     }

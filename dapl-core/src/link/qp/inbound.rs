@@ -116,7 +116,6 @@ impl<H: MessageSink> FrameSink for Receiver<'_, H> {
         taken.map_err(|status| End::local(status, "receive: a write's immediate data was refused"))
     }
 
-    #[cfg(feature = "verbs")]
     fn offload_finished(&mut self) {
         if let Some(&mut Awaited { frame: Frame { kind: FrameKind::Pull, head }, .. }) = self.work.oldest(true) {
             self.work.queue.push_back(Outgoing::control(Frame { kind: FrameKind::Pulled, head }));

@@ -2,7 +2,6 @@
 
 mod inbound;
 mod loan;
-#[cfg(feature = "verbs")]
 mod offload;
 mod outbound;
 mod regions;
@@ -108,7 +107,6 @@ impl QueuePair {
         match &mut self.pipe {
             Pipe::Shm(pipe) => pipe.check_socket(&mut receiver),
             Pipe::Stream(pipe) => pipe.receive(scratch, &mut receiver),
-            #[cfg(feature = "verbs")]
             Pipe::Verbs(_) => Ok(false),
         }
     }

@@ -128,10 +128,7 @@ impl QueuePair {
     }
 
     pub fn request(&mut self, resources: &mut Resources, request: Request, local: Buffer, cookie: u64) {
-        #[cfg(feature = "verbs")]
         let offloaded = self.offload(resources, &request, &local);
-        #[cfg(not(feature = "verbs"))]
-        let offloaded = None;
         let (asked, body, destination) = request.into_frame(local);
         let frame = Frame { kind: offloaded.unwrap_or(asked.kind), ..asked };
         let written = self.write_now(resources, &frame, &body);
@@ -149,10 +146,8 @@ impl QueuePair {
         }
     }
 
-    #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
     pub fn grant(&mut self, resources: &mut Resources, memory: Buffer, cookie: u64) -> Grant {
         let index = self.work.grants.insert((memory, cookie));
-        #[cfg(feature = "verbs")]
         if let Some(grant) = self.offload_grant(resources, index) {
             return grant;
         }
@@ -196,7 +191,6 @@ impl QueuePair {
             self.work.queue.push_back(Outgoing::control(Frame { kind: FrameKind::Goodbye, head: Head::default() }));
         }
         let moved = self.transmit(resources);
-        #[cfg(feature = "verbs")]
         if let Pipe::Verbs(pipe) = &self.pipe {
             pipe.check()?;
         }

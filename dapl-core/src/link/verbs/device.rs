@@ -2,36 +2,38 @@
 
 use std::collections::VecDeque;
 use std::mem::{self, MaybeUninit};
-use std::os::fd::BorrowedFd;
+use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 
 use foldhash::HashMap;
 use rdma_mummy_sys::*;
 
-use super::events::{CompletionQueue, DeviceEvents};
-use super::memory::{HOME, Memory, Zone};
+use super::events::{AsyncEvent, CompletionQueue, DeviceEvents};
+use super::memory::{DEFAULT_ZONE, Memory, Zone};
 use super::object::{Object, check};
-use super::pair::SEND_DEPTH;
+use super::rc_qp::SEND_DEPTH;
 use super::slots::{Receives, Slots, receive_count};
-use super::{Pair, Port, Registration};
+use super::{Port, RcQp, Registration};
+use crate::link::End;
+use crate::os::Net;
 use crate::settings::VerbsSettings;
-use crate::types::{EpId, Error, ReadLimits, Rights};
+use crate::types::{DeviceEvent, DtoError, EpId, Error, ReadLimits, Rights, Token};
 
 const POLL_BATCH: usize = 32;
 
 pub(crate) struct Device {
-    pub port: Port,
-    pub completions: CompletionQueue,
-    pub events: DeviceEvents,
+    pub(super) port: Port,
+    pub(super) completions: CompletionQueue,
+    events: DeviceEvents,
     pub(super) receives: Receives,
     pub(super) sends: Slots,
     pub(super) memory: Memory,
     /// By queue-pair number.
     owners: HashMap<u32, EpId>,
     /// Queue pairs made ahead of their connections, with the read limits that were asked for.
-    prepared: HashMap<EpId, (Pair, ReadLimits)>,
+    prepared: HashMap<EpId, (RcQp, ReadLimits)>,
     /// Queue pairs made ahead for whichever connections come next, in the home zone and with default read limits.
-    stock: Vec<Pair>,
+    stock: Vec<RcQp>,
     /// Polled and not yet handled, oldest first.
     pending: VecDeque<ibv_wc>,
     /// Arrivals that overtook their connection's handshake.
@@ -45,7 +47,7 @@ impl Device {
         let port = Port::choose(settings)?;
         let count = receive_count(&port.limits);
         let sends = Slots::new(count / 2)?;
-        let home = Zone::new(&port, &sends, HOME)?;
+        let home = Zone::new(&port, &sends, DEFAULT_ZONE)?;
         let receives = Receives::new(count);
         let completions = CompletionQueue::new(&port, count + 8 * SEND_DEPTH)?;
         let events = DeviceEvents::new(&port)?;
@@ -68,36 +70,85 @@ impl Device {
         })
     }
 
-    pub fn zone(&mut self, number: u32) -> Result<Arc<Zone>, Error> {
+    pub fn describe(&self) -> String {
+        self.port.to_string()
+    }
+
+    /// In bytes.
+    pub fn mtu(&self) -> usize {
+        128 << self.port.mtu
+    }
+
+    /// Has `net` report [`Token::Device`] whenever [`handle_events`](Self::handle_events) has something to do.
+    pub fn watch(&self, net: &mut Net) -> Result<(), Error> {
+        net.watch_file(self.completions.file.as_fd(), Token::Device)?;
+        net.watch_file(self.events.file.as_fd(), Token::Device)?;
+        self.memory.cache.bell().map_or(Ok(()), |eventfd| net.watch_eventfd(eventfd, Token::Device))
+    }
+
+    /// Returns the endpoints whose queue pairs the device has given up, and what happened to the device as a whole.
+    pub fn handle_events(&mut self) -> (Vec<(EpId, End)>, Vec<DeviceEvent>) {
+        self.memory.cache.tidy();
+        self.completions.acknowledge();
+        let (mut failed, mut events) = (Vec::new(), Vec::new());
+        while let Some(event) = self.events.next() {
+            match event {
+                AsyncEvent::QueuePair { number, status, cause } => {
+                    failed.extend(self.owner(number).map(|ep| (ep, End::local(status, cause))));
+                }
+                AsyncEvent::Device(event) => {
+                    tracing::warn!("{}:{}: {event}", self.port.name, self.port.number);
+                    if matches!(event, DeviceEvent::Failed(_)) {
+                        let end = || End::remote(DtoError::Transport, event.to_string());
+                        failed.extend(self.owners.values().map(|&ep| (ep, end())));
+                    }
+                    events.push(event);
+                }
+            }
+        }
+        (failed, events)
+    }
+
+    /// Has the next completion make its descriptor readable. False if there are some already.
+    pub fn arm(&mut self) -> bool {
+        if !self.is_in_use() {
+            return true;
+        }
+        self.destroy_dropped();
+        self.completions.arm();
+        self.poll();
+        self.pending.is_empty()
+    }
+
+    pub(super) fn zone(&mut self, number: u32) -> Result<Arc<Zone>, Error> {
         self.memory.zone(&self.port, &self.sends, number)
     }
 
     /// A queue pair for `ep`, ready to be connected.
-    pub fn create_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Pair, Error> {
-        if let Some((pair, _)) =
-            self.prepared.remove(&ep).filter(|(pair, asked)| (pair.zone.number, *asked) == (zone, reads))
+    pub fn create_qp(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<RcQp, Error> {
+        if let Some((qp, _)) = self.prepared.remove(&ep).filter(|(qp, asked)| (qp.zone.number, *asked) == (zone, reads))
         {
-            return Ok(pair);
+            return Ok(qp);
         }
-        if let Some(pair) = self.stock.pop_if(|_| (zone, reads) == (HOME, ReadLimits::default())) {
-            self.assign(pair.number(), ep);
-            return Ok(pair);
+        if let Some(qp) = self.stock.pop_if(|_| (zone, reads) == (DEFAULT_ZONE, ReadLimits::default())) {
+            self.assign(qp.number(), ep);
+            return Ok(qp);
         }
-        self.create_new_pair(ep, zone, reads)
+        self.create_new_qp(ep, zone, reads)
     }
 
     /// Makes sure that the next `count` connections with default attributes get queue pairs.
-    pub fn stock_pairs(&mut self, count: usize) -> Result<(), Error> {
+    pub fn reserve_qps(&mut self, count: usize) -> Result<(), Error> {
         while self.stock.len() < count {
-            let pair = self.create_new_pair(EpId::default(), HOME, ReadLimits::default())?;
-            self.stock.push(pair);
+            let qp = self.create_new_qp(EpId::default(), DEFAULT_ZONE, ReadLimits::default())?;
+            self.stock.push(qp);
         }
         Ok(())
     }
 
-    fn create_new_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Pair, Error> {
+    fn create_new_qp(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<RcQp, Error> {
         loop {
-            match self.try_create_pair(ep, zone, reads) {
+            match self.try_create_qp(ep, zone, reads) {
                 // Its queues count as locked memory.
                 Err(error) if self.memory.cache.evict_for(0, &error) => {}
                 result => return result,
@@ -105,26 +156,26 @@ impl Device {
         }
     }
 
-    /// Makes the queue pair that the next [`create_pair`](Self::create_pair) with these arguments gives.
-    pub fn prepare_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<(), Error> {
-        self.create_pair(ep, zone, reads).map(|pair| _ = self.prepared.insert(ep, (pair, reads)))
+    /// Makes the queue pair that the next [`create_qp`](Self::create_qp) with these arguments gives.
+    pub fn prepare_qp(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<(), Error> {
+        self.create_qp(ep, zone, reads).map(|qp| _ = self.prepared.insert(ep, (qp, reads)))
     }
 
     pub fn discard_prepared(&mut self, ep: EpId) {
         self.prepared.remove(&ep);
-        self.bury();
+        self.destroy_dropped();
     }
 
-    fn try_create_pair(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Pair, Error> {
-        let (zone, receives) = self.make_room(zone)?;
-        let pair = Pair::new(self, zone, &receives, reads, self.dropped.0.clone())?;
-        self.assign(pair.number(), ep);
-        Ok(pair)
+    fn try_create_qp(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<RcQp, Error> {
+        let (zone, receives) = self.reserve_queues(zone)?;
+        let qp = RcQp::new(self, zone, &receives, reads, self.dropped.0.clone())?;
+        self.assign(qp.number(), ep);
+        Ok(qp)
     }
 
     /// Prepares for one more queue pair in `zone`, and gives the queue that it is to receive from.
-    pub(super) fn make_room(&mut self, zone: u32) -> Result<(Arc<Zone>, Arc<Object<ibv_srq>>), Error> {
-        self.bury();
+    pub(super) fn reserve_queues(&mut self, zone: u32) -> Result<(Arc<Zone>, Arc<Object<ibv_srq>>), Error> {
+        self.destroy_dropped();
         let zone = self.zone(zone)?;
         let receives = self.receives.queue_for(&zone)?;
         // When a queue pair fails, even its unsignalled work completes.
@@ -139,15 +190,15 @@ impl Device {
     }
 
     /// Has the completions of a new queue pair go to `ep`.
-    pub(super) fn assign(&mut self, queue_pair: u32, ep: EpId) {
-        self.owners.insert(queue_pair, ep);
+    pub(super) fn assign(&mut self, qp: u32, ep: EpId) {
+        self.owners.insert(qp, ep);
     }
 
     /// Destroys a queue pair that is stopped.
-    pub(super) fn retire(&mut self, queue_pair: Object<ibv_qp>) {
+    pub(super) fn retire(&mut self, qp: Object<ibv_qp>) {
         // It cannot fail, as the receiver is here.
-        let _ = self.dropped.0.send(queue_pair);
-        self.bury();
+        let _ = self.dropped.0.send(qp);
+        self.destroy_dropped();
     }
 
     /// Registers a region of the consumer's.
@@ -171,26 +222,13 @@ impl Device {
         self.memory.forget(zone, start);
     }
 
-    /// Rings when the program has unmapped much, which [`unpin_unmapped`](Self::unpin_unmapped) then frees.
-    pub fn unmapping_bell(&self) -> Option<BorrowedFd<'_>> {
-        self.memory.cache.bell()
-    }
-
-    pub fn unpin_unmapped(&mut self) {
-        self.memory.cache.tidy();
-    }
-
     #[inline]
     pub fn is_in_use(&self) -> bool {
         !self.owners.is_empty()
     }
 
-    pub fn owner(&self, queue_pair: u32) -> Option<EpId> {
-        self.owners.get(&queue_pair).copied()
-    }
-
-    pub fn all_owners(&self) -> Vec<EpId> {
-        self.owners.values().copied().collect()
+    pub fn owner(&self, qp: u32) -> Option<EpId> {
+        self.owners.get(&qp).copied()
     }
 
     /// Polls a batch of completions. True if there may be more.
@@ -203,11 +241,6 @@ impl Device {
         self.pending
             .extend(batch[..count.max(0) as usize].iter().map(|completion| unsafe { completion.assume_init() }));
         count == POLL_BATCH as i32
-    }
-
-    #[inline]
-    pub fn has_pending(&self) -> bool {
-        !self.pending.is_empty()
     }
 
     /// The oldest polled completion, which must be given to [`recycle`](Self::recycle) or [`hold`](Self::hold).
@@ -224,7 +257,7 @@ impl Device {
     /// Keeps a completion until its connection opens.
     pub fn hold(&mut self, completion: ibv_wc) {
         self.early.push(completion);
-        self.bury();
+        self.destroy_dropped();
     }
 
     /// A connection has opened, so what was held is looked at again.
@@ -233,12 +266,12 @@ impl Device {
     }
 
     /// Destroys the queue pairs that were dropped. Afterwards they touch no memory.
-    pub fn bury(&mut self) {
-        while let Ok(queue_pair) = self.dropped.1.try_recv() {
-            let number = queue_pair.field(|queue_pair| queue_pair.qp_num);
+    pub fn destroy_dropped(&mut self) {
+        while let Ok(qp) = self.dropped.1.try_recv() {
+            let number = qp.field(|qp| qp.qp_num);
             // Some drivers discard a destroyed pair's completions, and with them receive slots.
             while self.poll() {}
-            drop(queue_pair);
+            drop(qp);
             while self.poll() {}
             self.owners.remove(&number);
             let mut lives = |completion: &ibv_wc| {

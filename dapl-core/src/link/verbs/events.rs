@@ -40,10 +40,11 @@ impl CompletionQueue {
         }
     }
 
-    /// The queue must be polled once more afterwards. False if it has failed, so that nobody may sleep on it.
-    pub fn arm(&self) -> bool {
+    /// The queue must be polled once more afterwards. If it cannot be armed it has failed, which a device event
+    /// reports.
+    pub fn arm(&self) {
         // SAFETY: the queue is alive.
-        check(unsafe { ibv_req_notify_cq(self.queue.raw(), 0) }).is_ok()
+        unsafe { ibv_req_notify_cq(self.queue.raw(), 0) };
     }
 
     /// Makes `file` unreadable again.
@@ -59,7 +60,7 @@ impl CompletionQueue {
 }
 
 /// An asynchronous event that matters.
-pub(crate) enum Trouble {
+pub(crate) enum AsyncEvent {
     QueuePair { number: u32, status: DtoError, cause: String },
     Device(DeviceEvent),
 }
@@ -83,36 +84,37 @@ impl DeviceEvents {
         Ok(Self { file: file?, _commands: commands?, context, port: port.number })
     }
 
-    pub fn next(&self) -> Option<Trouble> {
+    pub fn next(&self) -> Option<AsyncEvent> {
         loop {
             // SAFETY: the context is alive and does not block. The event's object lives until it is acknowledged.
-            let trouble = unsafe {
+            let parsed = unsafe {
                 let mut event: ibv_async_event = zeroed();
                 check(ibv_get_async_event(self.context.raw(), &mut event)).ok()?;
-                let trouble = self.judge(&event);
+                let parsed = self.parse(&event);
                 ibv_ack_async_event(&mut event);
-                trouble
+                parsed
             };
-            if trouble.is_some() {
-                return trouble;
+            if parsed.is_some() {
+                return parsed;
             }
         }
     }
 
     /// # Safety
     /// The event is fresh from the device, and not yet acknowledged.
-    unsafe fn judge(&self, event: &ibv_async_event) -> Option<Trouble> {
+    unsafe fn parse(&self, event: &ibv_async_event) -> Option<AsyncEvent> {
         // SAFETY: the text is static, and each kind of event is read through the member that it fills.
         unsafe {
             let cause = CStr::from_ptr(ibv_event_type_str(event.event_type)).to_string_lossy().into_owned();
-            let pair = |status, cause| Trouble::QueuePair { number: (*event.element.qp).qp_num, status, cause };
-            let on_port = |happened| (event.element.port_num == self.port.into()).then_some(Trouble::Device(happened));
+            let qp = |status, cause| AsyncEvent::QueuePair { number: (*event.element.qp).qp_num, status, cause };
+            let on_port =
+                |happened| (event.element.port_num == self.port.into()).then_some(AsyncEvent::Device(happened));
             match event.event_type {
-                IBV_EVENT_QP_ACCESS_ERR => Some(pair(DtoError::RemoteAccess, cause)),
-                IBV_EVENT_QP_REQ_ERR => Some(pair(DtoError::BadResponse, cause)),
-                IBV_EVENT_QP_FATAL => Some(pair(DtoError::Transport, cause)),
+                IBV_EVENT_QP_ACCESS_ERR => Some(qp(DtoError::RemoteAccess, cause)),
+                IBV_EVENT_QP_REQ_ERR => Some(qp(DtoError::BadResponse, cause)),
+                IBV_EVENT_QP_FATAL => Some(qp(DtoError::Transport, cause)),
                 IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR | IBV_EVENT_DEVICE_FATAL => {
-                    Some(Trouble::Device(DeviceEvent::Failed(cause)))
+                    Some(AsyncEvent::Device(DeviceEvent::Failed(cause)))
                 }
                 IBV_EVENT_PORT_ERR => on_port(DeviceEvent::PortDown),
                 IBV_EVENT_PORT_ACTIVE => on_port(DeviceEvent::PortUp),

@@ -14,7 +14,7 @@ use super::slots::Slots;
 use crate::cache::{self, Cache, Registrar, Use};
 use crate::types::{Error, Rights};
 
-pub(super) const HOME: u32 = 0;
+pub(super) const DEFAULT_ZONE: u32 = 0;
 
 /// A protection domain, with the send slots registered in it.
 pub(crate) struct Zone {
@@ -36,17 +36,17 @@ pub(super) struct Memory {
     /// The consumer's own regions, by zone and start.
     regions: BTreeMap<(u32, usize), Weak<Registration>>,
     /// Serves the home zone alone. Whoever asks for another wants peers to reach only what it registers itself.
-    pub cache: Cache<Home>,
-    complained: bool,
+    pub cache: Cache<DefaultZone>,
+    warned: bool,
 }
 
 /// Zone 0, which lasts as long as the device.
-pub(super) struct Home {
+pub(super) struct DefaultZone {
     zone: Arc<Zone>,
     most_regions: usize,
 }
 
-impl Registrar for Home {
+impl Registrar for DefaultZone {
     type Region = Arc<Registration>;
 
     fn most_regions(&self) -> usize {
@@ -126,7 +126,7 @@ impl Registration {
 
     /// Names some of its bytes in a work request.
     #[inline]
-    pub fn place(&self, start: *mut u8, len: usize) -> ibv_sge {
+    pub fn sge(&self, start: *mut u8, len: usize) -> ibv_sge {
         ibv_sge { addr: start.expose_provenance() as u64, length: len as u32, lkey: self.0.field(|region| region.lkey) }
     }
 
@@ -148,9 +148,9 @@ impl Lease {
 
 impl Memory {
     pub fn new(port: &Port, home: Arc<Zone>) -> Self {
-        let zones = HashMap::from([(HOME, Arc::downgrade(&home))]);
-        let cache = Cache::new(Home { zone: home, most_regions: port.limits.max_mr as usize });
-        Self { zones, regions: BTreeMap::new(), cache, complained: false }
+        let zones = HashMap::from([(DEFAULT_ZONE, Arc::downgrade(&home))]);
+        let cache = Cache::new(DefaultZone { zone: home, most_regions: port.limits.max_mr as usize });
+        Self { zones, regions: BTreeMap::new(), cache, warned: false }
     }
 
     /// A zone lasts while a queue pair or a region uses it.
@@ -188,7 +188,7 @@ impl Memory {
             .fold(ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, |all, (_, flag)| all | *flag);
         // SAFETY: the caller's word.
         let pin = |access| unsafe { Registration::new(&zone.domain, start, len, access, &[zone.clone() as _]) };
-        let register = |_: &mut Home| match pin(access) {
+        let register = |_: &mut DefaultZone| match pin(access) {
             // Pages that are mapped read-only can still be a source.
             Err(Error::System { source, .. }) if source.raw_os_error() == Some(libc::EFAULT) && !rights.write => {
                 pin(access & ibv_access_flags::IBV_ACCESS_REMOTE_READ)
@@ -218,7 +218,7 @@ impl Memory {
         let range = start.expose_provenance()..start.addr() + len;
         let leased = if let Some(registration) = own.filter(|_| purpose != Use::Granted) {
             Ok(Lease { registration, from_cache: None })
-        } else if zone.number == HOME {
+        } else if zone.number == DEFAULT_ZONE {
             let lease = self.cache.acquire(range, purpose);
             lease.map(|lease| Lease { registration: self.cache.region(&lease).clone(), from_cache: Some(lease) })
         } else {
@@ -228,7 +228,7 @@ impl Memory {
             registered.map(|registration| Lease { registration, from_cache: None })
         };
         if let Err(error) = &leased
-            && !std::mem::replace(&mut self.complained, true)
+            && !std::mem::replace(&mut self.warned, true)
         {
             tracing::warn!("{error}; such transfers are copied instead, which is slower");
         }

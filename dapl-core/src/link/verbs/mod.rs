@@ -3,26 +3,26 @@
 //! Frames travel as sends, into their zone's shared receive queue. Remote reads, writes and atomics are the card's own,
 //! and the queue pair above falls back on frames where memory cannot be registered.
 
-mod datagram;
+mod cm_qp;
 mod device;
 mod events;
-mod mailbox;
 mod memory;
 mod object;
-mod pair;
 mod pipe;
 mod port;
+mod rc_qp;
 pub(crate) mod rdmacm;
 mod slots;
 mod status;
-mod ud;
+mod ud_endpoint;
+mod ud_qp;
 
+pub(crate) use cm_qp::CmQp;
 pub(crate) use device::Device;
-pub(crate) use events::Trouble;
-pub(crate) use mailbox::Mailbox;
-pub(crate) use memory::Registration;
-pub(crate) use pair::Pair;
+use memory::Registration;
 pub(crate) use pipe::VerbsPipe;
-pub(crate) use port::Port;
+use port::Port;
+pub(crate) use port::list_devices;
+pub(crate) use rc_qp::RcQp;
 pub(crate) use rdma_mummy_sys::ibv_wc as Completion;
-pub(crate) use ud::{Destination, UdQueue};
+pub(crate) use ud_endpoint::{Destination, UdEndpoint};

@@ -11,14 +11,14 @@ use zerocopy::IntoBytes;
 
 use super::memory::Lease;
 use super::object::{check, zeroed};
-use super::pair::{MAX_INLINE, SEND_DEPTH};
+use super::rc_qp::{MAX_INLINE, SEND_DEPTH};
 use super::slots::{RECEIVE, SLOT};
 use super::status::failure;
-use super::{Device, Pair};
+use super::{Device, RcQp};
 use crate::cache::Use;
 use crate::link::qp::Request;
 use crate::link::{End, Frame, FrameKind, FrameSink, Grant, HEADER_LEN, Header, Progress, WHOLE_BODY};
-use crate::types::{Atomic, Buffer, DtoError};
+use crate::types::{Atomic, Buffer, DtoError, ReadLimits};
 
 /// One send in this many is signalled, if no other needs to be.
 const SIGNAL_PERIOD: usize = 16;
@@ -28,7 +28,7 @@ const CHAIN: usize = 8;
 const SLOT_SHARE: usize = 4;
 
 pub(crate) struct VerbsPipe {
-    pub pair: Pair,
+    qp: RcQp,
     /// Work that the device has, oldest first. The newest has id `last_id`.
     posted: VecDeque<Posted>,
     last_id: u64,
@@ -38,7 +38,7 @@ pub(crate) struct VerbsPipe {
     prepared: VecDeque<Step>,
     granted: HashMap<u32, Lease>,
     /// Whether the goodbye is posted, so that the connection must outlive all work.
-    parting: bool,
+    closing: bool,
     refused: Option<io::Error>,
 }
 
@@ -62,32 +62,31 @@ struct Step {
 }
 
 impl VerbsPipe {
-    pub fn new(pair: Pair) -> Self {
+    pub fn new(qp: RcQp) -> Self {
         let (posted, prepared, granted) = Default::default();
-        Self {
-            pair,
-            posted,
-            last_id: 0,
-            unsignalled: 0,
-            slots_held: 0,
-            prepared,
-            granted,
-            parting: false,
-            refused: None,
-        }
+        Self { qp, posted, last_id: 0, unsignalled: 0, slots_held: 0, prepared, granted, closing: false, refused: None }
+    }
+
+    #[inline]
+    pub fn qp_number(&self) -> u32 {
+        self.qp.number()
+    }
+
+    pub fn read_limits(&self) -> ReadLimits {
+        self.qp.reads()
     }
 
     /// Whether it needs flushes: to see the last of its work out, or to report a refusal.
     #[inline]
     pub fn is_unsettled(&self) -> bool {
-        (self.parting && !self.posted.is_empty()) || self.refused.is_some()
+        (self.closing && !self.posted.is_empty()) || self.refused.is_some()
     }
 
     /// Registers `memory` for the peer to read, and adds its place to the grant `index`, if it can.
     pub fn grant(&mut self, device: &mut Device, index: u32, memory: &Buffer) -> Option<Grant> {
         let start = memory.contiguous().filter(|_| memory.len() > SLOT)?;
         // SAFETY: the buffer is lent until the grant ends, which releases the lease first.
-        let lease = unsafe { device.memory.lease(&self.pair.zone, start, memory.len(), Use::Granted) }?;
+        let lease = unsafe { device.memory.lease(&self.qp.zone, start, memory.len(), Use::Granted) }?;
         let key = lease.registration().remote_key();
         self.granted.insert(index, lease);
         Some([u64::from(key) << 32 | u64::from(index), start.expose_provenance() as u64])
@@ -118,29 +117,29 @@ impl VerbsPipe {
         };
         let writes = opcode == IBV_WR_RDMA_WRITE;
         let immediate = matches!(request, Request::Write { immediate: Some(_), .. });
-        let longest = (device.port.max_message as usize).clamp(SLOT, 1 << 30);
+        let max_len = (device.port.max_message as usize).clamp(SLOT, 1 << 30);
         // The peer is told the length of the one step that carries the immediate data.
-        if (immediate && (local.contiguous().is_none() || local.len() > longest))
-            || (!writes && self.pair.details().reads_out == 0)
+        if (immediate && (local.contiguous().is_none() || local.len() > max_len))
+            || (!writes && self.qp.info().reads_out == 0)
         {
             return false;
         }
         let first = self.prepared.len();
         let runs = local.runs(0, usize::MAX).chain(local.is_empty().then_some((ptr::null_mut(), 0)));
         for (start, len) in runs {
-            let inline = len == 0 || (writes && len <= self.pair.inline);
+            let inline = len == 0 || (writes && len <= self.qp.inline);
             let purpose = if writes { Use::Source } else { Use::Destination };
             // SAFETY: the buffer is lent until the request completes, which releases the lease first.
-            let lease = (!inline).then(|| unsafe { device.memory.lease(&self.pair.zone, start, len, purpose) });
+            let lease = (!inline).then(|| unsafe { device.memory.lease(&self.qp.zone, start, len, purpose) });
             let lease = lease.flatten();
             if lease.is_none() && !inline {
                 self.prepared.drain(first..).for_each(|step| step.posted.release(device));
                 return false;
             }
-            for offset in (0..len.max(1)).step_by(longest) {
-                let (start, len) = (start.wrapping_add(offset), longest.min(len - offset));
+            for offset in (0..len.max(1)).step_by(max_len) {
+                let (start, len) = (start.wrapping_add(offset), max_len.min(len - offset));
                 let local =
-                    lease.as_ref().map_or(unregistered(start, len), |lease| lease.registration().place(start, len));
+                    lease.as_ref().map_or(unregistered(start, len), |lease| lease.registration().sge(start, len));
                 let opcode = if immediate { IBV_WR_RDMA_WRITE_WITH_IMM } else { opcode };
                 self.prepared.push_back(Step {
                     opcode,
@@ -161,7 +160,7 @@ impl VerbsPipe {
 
     #[inline(never)]
     pub fn write(&mut self, device: &mut Device, frame: &Frame, body: &Buffer, progress: &mut Progress) -> bool {
-        self.parting |= frame.kind == FrameKind::Goodbye;
+        self.closing |= frame.kind == FrameKind::Goodbye;
         if frame.kind == FrameKind::Offloaded {
             return self.post_prepared(progress);
         }
@@ -181,15 +180,13 @@ impl VerbsPipe {
         while !chain.is_full() && self.posted.len() < SEND_DEPTH && (!progress.begun || progress.offset < body.len()) {
             let header_len = if progress.begun { 0 } else { HEADER_LEN };
             let wanted = header_len + body.len() - progress.offset;
-            let may_take = wanted > self.pair.inline && self.slots_held <= device.sends.count / SLOT_SHARE;
+            let may_take = wanted > self.qp.inline && self.slots_held <= device.sends.count / SLOT_SHARE;
             let slot = may_take.then(|| device.sends.free.pop()).flatten();
             // With no slot to wait for, a long body goes inline bit by bit.
-            let trickles = self.slots_held == 0 && chain.is_empty() && self.pair.inline >= HEADER_LEN + WHOLE_BODY;
+            let trickles = self.slots_held == 0 && chain.is_empty() && self.qp.inline >= HEADER_LEN + WHOLE_BODY;
             let (start, len) = match slot {
                 Some(slot) => (device.sends.start(slot), wanted.min(SLOT)),
-                None if wanted <= self.pair.inline || trickles => {
-                    (inline_bytes.as_mut_ptr(), wanted.min(self.pair.inline))
-                }
+                None if wanted <= self.qp.inline || trickles => (inline_bytes.as_mut_ptr(), wanted.min(self.qp.inline)),
                 None => break,
             };
             // The device's acknowledgement confirms a message, so the peer need not.
@@ -208,7 +205,7 @@ impl VerbsPipe {
             let request = self.request(ibv_wr_opcode::IBV_WR_SEND, slot.is_none(), posted);
             chain.push((
                 request,
-                if slot.is_some() { self.pair.zone.slots.place(start, len) } else { unregistered(start, len) },
+                if slot.is_some() { self.qp.zone.slots.sge(start, len) } else { unregistered(start, len) },
             ));
             if slot.is_none() {
                 break;
@@ -257,7 +254,7 @@ impl VerbsPipe {
 
     /// Counts a work request as posted, and decides whether it is signalled.
     fn request(&mut self, opcode: ibv_wr_opcode::Type, inline: bool, posted: Posted) -> ibv_send_wr {
-        let signalled = posted.ends_request || self.parting || self.unsignalled + 1 >= SIGNAL_PERIOD;
+        let signalled = posted.ends_request || self.closing || self.unsignalled + 1 >= SIGNAL_PERIOD;
         self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
         self.posted.push_back(posted);
         self.last_id += 1;
@@ -275,7 +272,7 @@ impl VerbsPipe {
             first = request;
         }
         // SAFETY: the chain lives through the call, and its memory is inline or stays registered until it completes.
-        if let Err(error) = check(unsafe { ibv_post_send(self.pair.raw(), first, &mut ptr::null_mut()) }) {
+        if let Err(error) = check(unsafe { ibv_post_send(self.qp.raw(), first, &mut ptr::null_mut()) }) {
             self.refused.get_or_insert(error);
         }
     }
@@ -336,8 +333,8 @@ impl VerbsPipe {
 
     /// Afterwards the device touches none of the connection's memory.
     pub fn close(self, device: &mut Device) {
-        drop(self.pair);
-        device.bury();
+        drop(self.qp);
+        device.destroy_dropped();
         self.posted
             .into_iter()
             .chain(self.prepared.into_iter().map(|step| step.posted))

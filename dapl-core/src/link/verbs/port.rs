@@ -1,6 +1,7 @@
 //! The choice of device, port, GID and MTU.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::ffi::CStr;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
@@ -38,6 +39,15 @@ pub(crate) struct Port {
     pub(super) tuning: Tuning,
 }
 
+/// The devices that have a usable port: first the one that the calling thread would get, then the best.
+pub(crate) fn list_devices(settings: &VerbsSettings) -> Vec<RdmaDevice> {
+    // Opening an adapter says why there is none, if that matters.
+    let mut ports = Port::ranked(settings).unwrap_or_default();
+    let mut names = HashSet::new();
+    ports.retain(|port| names.insert(port.name.clone()));
+    ports.iter().map(Port::describe_device).collect()
+}
+
 impl Port {
     /// The fastest active port near this thread. Ranks on different cores spread over equal ones.
     pub fn choose(settings: &VerbsSettings) -> Result<Self, Error> {
@@ -45,7 +55,7 @@ impl Port {
     }
 
     /// Every usable port: first the one to [`choose`](Self::choose), then the best.
-    pub fn ranked(settings: &VerbsSettings) -> Result<Vec<Self>, Error> {
+    fn ranked(settings: &VerbsSettings) -> Result<Vec<Self>, Error> {
         let mut faults = Vec::new();
         let mut ports = Vec::new();
         for (name, context) in open_devices(settings, &mut faults)? {
@@ -75,7 +85,7 @@ impl Port {
         Ok(equals.into_iter().chain(others).collect())
     }
 
-    pub fn describe_device(&self) -> RdmaDevice {
+    fn describe_device(&self) -> RdmaDevice {
         let folder = fs::canonicalize(format!("/sys/class/infiniband/{}", self.name));
         RdmaDevice {
             name: self.name.clone(),

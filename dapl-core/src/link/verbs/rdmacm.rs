@@ -11,14 +11,12 @@ use rdma_mummy_sys::*;
 use socket2::{SockAddr, SockAddrStorage};
 
 use super::object::{LibraryFile, Object, Parent, check};
-use super::pair::{Path, state};
-use super::{Pair, Port};
-use crate::cm::rdmacm::{Input, Offer, Origin};
+use super::rc_qp::{Path, state};
+use super::{Device, Port, RcQp};
 use crate::os::fork::CloseOnFork;
 use crate::settings::Tuning;
 use crate::types::{Error, ReadLimits};
 
-/// For one try at an address or a route.
 const OPTION_LEVEL_ID: c_int = 0;
 const OPTION_TYPE_OF_SERVICE: c_int = 0;
 
@@ -35,15 +33,38 @@ pub(crate) struct Channel {
 /// Dropping it rejects or disconnects as its state demands, waits for no peer, and discards its unread events.
 pub(crate) struct Id(Object<rdma_cm_id>, Tuning);
 
-pub(crate) enum Notice {
+/// What `rdma_get_cm_event` reports. Private data comes padded with zeros, and read limits are from this side's view.
+pub(crate) enum CmEvent {
     /// A request came to the tagged listener, and has an id of its own.
-    Request(Id, Origin, Offer),
-    Step(Input),
+    Request {
+        id: Id,
+        qp_number: u32,
+        private_data: Vec<u8>,
+        reads: ReadLimits,
+    },
+    AddressResolved,
+    RouteResolved,
+    /// No address or route was found, and another try may find one.
+    Unresolved(String),
+    Accepted {
+        private_data: Vec<u8>,
+        reads: ReadLimits,
+    },
+    /// `reason` is InfiniBand's code.
+    Rejected {
+        reason: i32,
+        private_data: Vec<u8>,
+    },
+    Established,
+    Disconnected,
+    /// The kernel repeated a request or an accept until it gave up.
+    Unreachable,
+    Failed(String),
 }
 
 impl Channel {
-    /// Its ids will use the first of `ips` that is `port`'s.
-    pub fn open(port: &Port, mut ips: Vec<IpAddr>) -> Result<Self, Error> {
+    /// Its ids will use the first of `ips` that belongs to the device's port.
+    pub fn open(Device { port, .. }: &Device, mut ips: Vec<IpAddr>) -> Result<Self, Error> {
         unsafe extern "C" fn destroy(channel: *mut rdma_event_channel) -> c_int {
             // SAFETY: the object calls this once, after its ids are gone.
             unsafe { rdma_destroy_event_channel(channel) };
@@ -105,72 +126,62 @@ impl Channel {
     }
 
     /// The next event, and its id's tag. It is acknowledged already, so destroying an id never waits for that.
-    pub fn next(&self) -> Option<(u64, Notice)> {
+    pub fn next(&self) -> Option<(u64, CmEvent)> {
         loop {
             let mut raw = ptr::null_mut();
-            // SAFETY: the channel is alive. The event, its private data and its id are valid until it is acknowledged.
-            unsafe {
+            // SAFETY: the channel is alive. The event and its id are valid until the event is acknowledged.
+            let (tag, event) = unsafe {
                 check(rdma_get_cm_event(self.channel.raw(), &mut raw)).ok()?;
-                let event = &*raw;
                 // A request's id starts with its listener's tag.
-                let tag = (*event.id).context.addr() as u64;
-                let notice = if event.event == RDMA_CM_EVENT_CONNECT_REQUEST {
-                    self.own(event.id).ok().map(|id| {
-                        let origin = Origin { address: id.remote(), queue_pair: event.param.conn.qp_num };
-                        Notice::Request(id, origin, offer(event))
-                    })
-                } else {
-                    input(event).map(Notice::Step)
-                };
+                let found = ((*(*raw).id).context.addr() as u64, self.parse(&*raw));
                 rdma_ack_cm_event(raw);
-                if let Some(notice) = notice {
-                    return Some((tag, notice));
-                }
+                found
+            };
+            if let Some(event) = event {
+                return Some((tag, event));
             }
         }
+    }
+
+    /// # Safety
+    /// The event is this channel's, is not yet acknowledged, and is parsed only once.
+    unsafe fn parse(&self, event: &rdma_cm_event) -> Option<CmEvent> {
+        // SAFETY: every id here is for a reliable connection, so the union holds `conn`.
+        let conn = unsafe { event.param.conn };
+        let private_data = match conn.private_data_len {
+            0 => Vec::new(),
+            // SAFETY: librdmacm keeps so many bytes there until the event is acknowledged.
+            len => unsafe { slice::from_raw_parts(conn.private_data.cast(), len.into()) }.to_vec(),
+        };
+        let reads = ReadLimits { incoming: conn.responder_resources, outgoing: conn.initiator_depth };
+        let error = || io::Error::from_raw_os_error(event.status.saturating_abs());
+        Some(match event.event {
+            RDMA_CM_EVENT_CONNECT_REQUEST => {
+                // SAFETY: librdmacm makes a new id for each request, and leaves it to whoever takes the event.
+                let id = unsafe { self.own(event.id) }.ok()?;
+                CmEvent::Request { id, qp_number: conn.qp_num, private_data, reads }
+            }
+            RDMA_CM_EVENT_ADDR_RESOLVED => CmEvent::AddressResolved,
+            RDMA_CM_EVENT_ROUTE_RESOLVED => CmEvent::RouteResolved,
+            RDMA_CM_EVENT_ADDR_ERROR => {
+                CmEvent::Unresolved(format!("no RDMA port answers at that address: {}", error()))
+            }
+            RDMA_CM_EVENT_ROUTE_ERROR => CmEvent::Unresolved(format!("no path to it was found: {}", error())),
+            RDMA_CM_EVENT_CONNECT_RESPONSE => CmEvent::Accepted { private_data, reads },
+            RDMA_CM_EVENT_REJECTED => CmEvent::Rejected { reason: event.status, private_data },
+            RDMA_CM_EVENT_ESTABLISHED => CmEvent::Established,
+            RDMA_CM_EVENT_DISCONNECTED => CmEvent::Disconnected,
+            RDMA_CM_EVENT_UNREACHABLE => CmEvent::Unreachable,
+            RDMA_CM_EVENT_CONNECT_ERROR => CmEvent::Failed(format!("librdmacm cannot connect: {}", error())),
+            RDMA_CM_EVENT_DEVICE_REMOVAL => CmEvent::Failed("the RDMA device was removed".into()),
+            _ => return None,
+        })
     }
 }
 
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
-    }
-}
-
-/// # Safety
-/// The event is not yet acknowledged.
-unsafe fn input(event: &rdma_cm_event) -> Option<Input> {
-    let error = || io::Error::from_raw_os_error(event.status.saturating_abs());
-    // SAFETY: the caller's word.
-    let offer = || unsafe { offer(event) };
-    Some(match event.event {
-        RDMA_CM_EVENT_ADDR_RESOLVED => Input::AddressResolved,
-        RDMA_CM_EVENT_ROUTE_RESOLVED => Input::RouteResolved,
-        RDMA_CM_EVENT_ADDR_ERROR => Input::Unresolved(format!("no RDMA port answers at that address: {}", error())),
-        RDMA_CM_EVENT_ROUTE_ERROR => Input::Unresolved(format!("no path to it was found: {}", error())),
-        RDMA_CM_EVENT_CONNECT_RESPONSE => Input::Accepted(offer()),
-        RDMA_CM_EVENT_REJECTED => Input::Rejected(event.status, offer().private_data),
-        RDMA_CM_EVENT_ESTABLISHED => Input::Ready,
-        RDMA_CM_EVENT_DISCONNECTED => Input::Disconnected,
-        RDMA_CM_EVENT_UNREACHABLE => Input::Unanswered,
-        RDMA_CM_EVENT_CONNECT_ERROR => Input::Failed(format!("librdmacm cannot connect: {}", error())),
-        RDMA_CM_EVENT_DEVICE_REMOVAL => Input::Failed("the RDMA device was removed".into()),
-        _ => return None,
-    })
-}
-
-/// # Safety
-/// The event is not yet acknowledged.
-unsafe fn offer(event: &rdma_cm_event) -> Offer {
-    // SAFETY: every id here is for a reliable connection, and by the caller's word the private data is still there.
-    unsafe {
-        let rdma_conn_param { private_data, private_data_len, responder_resources, initiator_depth, .. } =
-            event.param.conn;
-        let private_data = match private_data_len {
-            0 => Vec::new(),
-            len => slice::from_raw_parts(private_data.cast(), len.into()).to_vec(),
-        };
-        Offer { private_data, reads: ReadLimits { incoming: responder_resources, outgoing: initiator_depth } }
     }
 }
 
@@ -217,14 +228,14 @@ impl Id {
         check(unsafe { rdma_resolve_route(self.0.raw(), self.1.route_milliseconds.into()) })
     }
 
-    pub fn request(&self, pair: &Pair, private_data: &[u8]) -> io::Result<()> {
+    pub fn request(&self, qp: &RcQp, private_data: &[u8]) -> io::Result<()> {
         // SAFETY: the id is alive, and the private data outlives the call.
-        check(unsafe { rdma_connect(self.0.raw(), &mut parameters(pair, private_data)) })
+        check(unsafe { rdma_connect(self.0.raw(), &mut parameters(qp, private_data)) })
     }
 
-    pub fn accept(&self, pair: &Pair, private_data: &[u8]) -> io::Result<()> {
+    pub fn accept(&self, qp: &RcQp, private_data: &[u8]) -> io::Result<()> {
         // SAFETY: the id is alive, and the private data outlives the call.
-        check(unsafe { rdma_accept(self.0.raw(), &mut parameters(pair, private_data)) })
+        check(unsafe { rdma_accept(self.0.raw(), &mut parameters(qp, private_data)) })
     }
 
     pub fn reject(&self, private_data: &[u8]) {
@@ -263,18 +274,18 @@ impl Id {
     }
 }
 
-fn parameters(pair: &Pair, private_data: &[u8]) -> rdma_conn_param {
-    let reads = pair.reads();
+fn parameters(qp: &RcQp, private_data: &[u8]) -> rdma_conn_param {
+    let reads = qp.reads();
     rdma_conn_param {
         private_data: private_data.as_ptr().cast(),
         private_data_len: private_data.len() as u8,
         responder_resources: reads.incoming,
         initiator_depth: reads.outgoing,
         flow_control: 0,
-        retry_count: pair.tuning.ack_retries,
-        rnr_retry_count: pair.tuning.rnr_retries,
+        retry_count: qp.tuning.ack_retries,
+        rnr_retry_count: qp.tuning.rnr_retries,
         srq: 1,
-        qp_num: pair.number(),
+        qp_num: qp.number(),
     }
 }
 

@@ -15,7 +15,7 @@ use crate::types::buffer::Span;
 pub(super) const SLOT: usize = (8 << 10) + 64;
 /// Marks the work-request id of a receive, whose low 16 bits are its slot, and the rest its queue's index.
 pub(super) const RECEIVE: u64 = 1 << 63;
-const MOST_RECEIVES: usize = 256;
+const MAX_RECEIVES: usize = 256;
 /// Receives are given back this many at a time, or fewer if there are few.
 const REPOST_BATCH: usize = 16;
 
@@ -47,7 +47,7 @@ pub(super) fn map_buffers(len: usize) -> Result<Arc<MmapRaw>, Error> {
 /// How many receive slots a zone has. They take at most a quarter of the memory that may be locked.
 pub(super) fn receive_count(limits: &ibv_device_attr) -> usize {
     let lockable = rustix::process::getrlimit(rustix::process::Resource::Memlock).current.unwrap_or(u64::MAX);
-    (lockable as usize / 4 / SLOT).clamp(2, MOST_RECEIVES).min(limits.max_srq_wr as usize)
+    (lockable as usize / 4 / SLOT).clamp(2, MAX_RECEIVES).min(limits.max_srq_wr as usize)
 }
 
 /// A shared receive queue for each zone that has queue pairs.
@@ -148,7 +148,7 @@ impl ReceiveQueue {
         let mut requests: [(ibv_recv_wr, ibv_sge); REPOST_BATCH] = unsafe { zeroed() };
         let mut first = std::ptr::null_mut();
         for ((request, place), &slot) in requests.iter_mut().zip(batch) {
-            *place = self.registration.place(self.slots.start(slot), SLOT);
+            *place = self.registration.sge(self.slots.start(slot), SLOT);
             *request = ibv_recv_wr { wr_id: self.first_id | u64::from(slot), next: first, sg_list: place, num_sge: 1 };
             first = request;
         }

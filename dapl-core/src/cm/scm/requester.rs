@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::greeting::{Nonce, Signer};
 use super::{Action, Failure, Greeting, Input, Kind};
-use crate::types::{ConnectionEvent, Route, Secret};
+use crate::types::{ConnectionEvent, QpInfo, Route, Secret};
 
 /// Rounds before giving up. They span a quarter of a second, in which a listener that is late may appear.
 const ROUNDS: u32 = 9;
@@ -14,7 +14,7 @@ const SHORTAGE: Duration = Duration::from_secs(30);
 /// How long a route has to answer in the first round. It doubles twice.
 const PATIENCE: Duration = Duration::from_millis(1500);
 
-pub(crate) struct Dialer {
+pub(crate) struct Requester {
     routes: Vec<Route>,
     signer: Signer,
     private_data: Vec<u8>,
@@ -44,7 +44,7 @@ enum Stage {
     AwaitingReply,
 }
 
-impl Dialer {
+impl Requester {
     /// It dials at its first `Input::Timer`. `routes` is not empty.
     pub fn new(
         routes: Vec<Route>,
@@ -70,9 +70,8 @@ impl Dialer {
     }
 
     /// Gives the queue pair that the next request is to name.
-    #[cfg(feature = "verbs")]
-    pub fn set_pair(&mut self, pair: crate::types::QpInfo) {
-        self.signer.pair = pair;
+    pub fn set_qp(&mut self, qp: QpInfo) {
+        self.signer.qp = qp;
     }
 
     pub fn deadline(&self) -> Option<Duration> {
@@ -85,10 +84,11 @@ impl Dialer {
     }
 
     /// The better routes that failed in this round, and how.
-    pub fn setbacks(&self) -> String {
+    pub fn describe_failures(&self) -> String {
         use Failure::*;
-        let text =
-            |(route, Absent(why) | Unusable(why) | Passing(why) | Short(why)): (_, &Failure)| format!("{route}: {why}");
+        let text = |(route, Absent(why) | Unusable(why) | Transient(why) | NoDescriptor(why)): (_, &Failure)| {
+            format!("{route}: {why}")
+        };
         self.routes.iter().zip(&self.failures).map(text).collect::<Vec<_>>().join("; ")
     }
 
@@ -102,7 +102,7 @@ impl Dialer {
                 if matches!(stage, Stage::AwaitingChallenge { .. }) {
                     self.started = now;
                 }
-                self.fail(Failure::Passing("no answer; a firewall may drop the packets".into()), now)
+                self.fail(Failure::Transient("no answer; a firewall may drop the packets".into()), now)
             }
             (Input::Connected, &Stage::Connecting { until }) => {
                 let ip = self.route().ip;
@@ -111,15 +111,15 @@ impl Dialer {
                 return None;
             }
             (Input::Connected, _) | (_, Stage::Pausing { .. }) => return None,
-            (Input::Failed(Failure::Short(why)), _) => self.await_descriptor(why, now),
+            (Input::Failed(Failure::NoDescriptor(why)), _) => self.await_descriptor(why, now),
             (Input::Failed(failure), _) => self.fail(failure, now),
-            (Input::Greeting(greeting), _) => self.hear(greeting).unwrap_or_else(|| {
+            (Input::Greeting(greeting), _) => self.handle_greeting(greeting).unwrap_or_else(|| {
                 self.fail(Failure::Absent("the listener there lacks this link, or this address's secret".into()), now)
             }),
         })
     }
 
-    fn hear(&mut self, greeting: &Greeting) -> Option<Action> {
+    fn handle_greeting(&mut self, greeting: &Greeting) -> Option<Action> {
         if !matches!(self.stage, Stage::AwaitingReply) {
             self.signer.verify(greeting, Kind::Challenge)?;
             self.signer.peer_nonce = greeting.nonce;
@@ -153,7 +153,7 @@ impl Dialer {
 
     fn fail(&mut self, failure: Failure, now: Duration) -> Action {
         // A crowded listener on this host is no reason to take a slower link to it.
-        let crowded = matches!(failure, Failure::Passing(_)) && self.route().ip.is_loopback();
+        let crowded = matches!(failure, Failure::Transient(_)) && self.route().ip.is_loopback();
         self.failures.push(failure);
         if self.failures.len() < self.routes.len() && !(crowded && self.round < ROUNDS) {
             return self.dial(now);
@@ -161,11 +161,11 @@ impl Dialer {
         self.round += 1;
         let any = |wanted: fn(&Failure) -> bool| self.failures.iter().any(wanted);
         let absent = any(|failure| matches!(failure, Failure::Absent(_)));
-        let hopeful = any(|failure| matches!(failure, Failure::Passing(_)));
+        let hopeful = any(|failure| matches!(failure, Failure::Transient(_)));
         let exhausted = self.round >= ROUNDS;
         if if hopeful { self.round >= 3 && now - self.started >= self.persistence } else { exhausted } {
             let event = if absent { ConnectionEvent::NonPeerRejected } else { ConnectionEvent::Unreachable };
-            return Action::Fail(event(self.setbacks()));
+            return Action::Fail(event(self.describe_failures()));
         }
         self.failures.clear();
         let pause = if exhausted { MAX_PAUSE } else { MAX_PAUSE / (1 << (ROUNDS - 1 - self.round)) };

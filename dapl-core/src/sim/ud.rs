@@ -5,7 +5,7 @@ use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{Network, Socket};
+use super::Network;
 use crate::types::UdAddress;
 
 /// Datagrams that a node has not taken. More are dropped, as a full receive queue drops them.
@@ -58,17 +58,17 @@ impl Queues {
 }
 
 /// A node's one datagram queue pair. Its GID is the node's IP address.
-pub(crate) struct Mailbox {
+pub(crate) struct CmQp {
     network: Network,
     ip: IpAddr,
 }
 
-impl Mailbox {
+impl CmQp {
     pub(super) fn new(network: Network, ip: IpAddr) -> Self {
         Self { network, ip }
     }
 
-    pub fn station(&self) -> UdAddress {
+    pub fn ud_address(&self) -> UdAddress {
         let gid = match self.ip {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
@@ -76,22 +76,16 @@ impl Mailbox {
         UdAddress::new(gid.octets(), 0, 1)
     }
 
-    /// One end of a stream, to be joined to another by its details.
-    pub fn create_pair(&self) -> Socket {
-        Socket::new(&self.network, self.network.world().open_pair(self.ip))
-    }
-
-    pub fn send(&mut self, to: &UdAddress, datagram: Vec<u8>) -> io::Result<()> {
+    pub fn send_to(&self, to: &UdAddress, datagram: Vec<u8>) -> io::Result<()> {
         self.network.world().send_datagram(self.ip, to.ip(), datagram)
     }
 
-    pub fn receive(&mut self, take: impl FnMut(&[u8])) {
-        let arrived = std::mem::take(&mut self.network.world().datagrams_of(self.ip).arrived);
-        arrived.iter().map(Vec::as_slice).for_each(take);
+    pub fn take_arrived(&self) -> VecDeque<Vec<u8>> {
+        std::mem::take(&mut self.network.world().datagrams_of(self.ip).arrived)
     }
 }
 
-impl Drop for Mailbox {
+impl Drop for CmQp {
     fn drop(&mut self) {
         self.network.world().datagrams_of(self.ip).close();
     }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::greeting::{Nonce, Signer};
 use super::{Action, Greeting, Input, Kind};
-use crate::types::{ConnectionEvent, Secret};
+use crate::types::{ConnectionEvent, QpInfo, Secret};
 
 /// How long a stream may stay without proving itself.
 pub(super) const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) struct Answerer {
+pub(crate) struct Responder {
     signer: Signer,
     /// The bits of the links that this stream can open.
     links: u8,
@@ -31,7 +31,7 @@ enum Stage {
     AwaitingReady,
 }
 
-impl Answerer {
+impl Responder {
     pub fn new(secret: Option<Secret>, nonce: Nonce, links: u8, now: Duration) -> Self {
         Self {
             signer: Signer::new(secret, nonce),
@@ -48,9 +48,13 @@ impl Answerer {
     }
 
     /// Gives the queue pair that the accept is to name.
-    #[cfg(feature = "verbs")]
-    pub fn set_pair(&mut self, pair: crate::types::QpInfo) {
-        self.signer.pair = pair;
+    pub fn set_qp(&mut self, qp: QpInfo) {
+        self.signer.qp = qp;
+    }
+
+    /// Whether the peer has yet to prove that it holds the secret.
+    pub fn is_unproven(&self) -> bool {
+        matches!(self.stage, Stage::AwaitingHello { .. } | Stage::AwaitingRequest { .. })
     }
 
     pub fn is_deciding(&self) -> bool {
@@ -70,7 +74,7 @@ impl Answerer {
             // The request stays valid until the consumer answers it.
             _ if self.is_deciding() => Some(Action::HangUp),
             Input::Failed(_) => Some(drop),
-            Input::Greeting(greeting) => self.hear(greeting).or(Some(drop)),
+            Input::Greeting(greeting) => self.handle_greeting(greeting).or(Some(drop)),
         }
     }
 
@@ -84,9 +88,9 @@ impl Answerer {
         greeting.link.is_power_of_two() && greeting.link & self.links != 0
     }
 
-    fn hear(&mut self, greeting: &Greeting) -> Option<Action> {
+    fn handle_greeting(&mut self, greeting: &Greeting) -> Option<Action> {
         match self.stage {
-            // Anyone gets a challenge, from which a dialer with a stale address learns that this is another listener.
+            // Anyone gets a challenge, from which a requester with a stale address learns that this is another listener.
             Stage::AwaitingHello { until } if greeting.is(Kind::Hello) => {
                 self.signer.peer_nonce = greeting.nonce;
                 self.stage = Stage::AwaitingRequest { until };
@@ -95,7 +99,7 @@ impl Answerer {
             }
             Stage::AwaitingRequest { .. } => {
                 let private_data = self.signer.verify(greeting, Kind::Request).filter(|_| self.serves(greeting))?;
-                self.stage = Stage::Deciding { datagram: greeting.pair.is_datagram() };
+                self.stage = Stage::Deciding { datagram: greeting.qp.is_datagram() };
                 Some(Action::Deliver(private_data.to_vec()))
             }
             Stage::AwaitingReady => {

@@ -4,7 +4,7 @@ use super::envelope::Envelope;
 use super::{Input, Message, Offer, Origin};
 use crate::types::{Error, ReadLimits, Secret};
 
-pub(crate) struct Answerer {
+pub(crate) struct Responder {
     envelope: Envelope,
     request: Offer,
 }
@@ -18,8 +18,8 @@ pub(crate) enum Outcome {
     Failed,
 }
 
-impl Answerer {
-    /// The answerer and the private data for the consumer, or the reason to refuse the request.
+impl Responder {
+    /// The responder and the private data for the consumer, or the reason to refuse the request.
     pub fn new(secret: Option<Secret>, origin: Origin, request: Offer) -> Result<(Self, Vec<u8>), String> {
         let (envelope, private_data) = Envelope::open_request(secret, origin, &request.private_data)?;
         Ok((Self { envelope, request }, private_data))

@@ -20,7 +20,7 @@ const MAX_PAUSE: Duration = Duration::from_millis(128);
 /// said that it holds the request. So after this long, the listener's process is alive, perhaps in a debugger.
 const ACKNOWLEDGED: Duration = Duration::from_secs(300);
 
-pub(crate) struct Dialer {
+pub(crate) struct Requester {
     peer: SocketAddr,
     secret: Option<Secret>,
     nonce: Nonce,
@@ -47,7 +47,7 @@ pub(crate) enum Action {
     /// Drop the id, if any, and start on this address with a new one.
     ResolveAddress(SocketAddr),
     ResolveRoute,
-    /// Make a queue pair, and send [`Dialer::request`].
+    /// Make a queue pair, and send [`Requester::request`].
     Request,
     /// Drop the id.
     HangUp,
@@ -56,10 +56,10 @@ pub(crate) enum Action {
     /// A listener answered, or time is up.
     Fail(ConnectionEvent),
     /// No listener was reached, so another link may be tried.
-    GiveUp(ConnectionEvent),
+    NotReached(ConnectionEvent),
 }
 
-impl Dialer {
+impl Requester {
     /// It starts at its first `Input::Timer`. `entropy` is random.
     pub fn new(
         peer: SocketAddr,
@@ -78,11 +78,6 @@ impl Dialer {
     pub fn deadline(&self) -> Option<Duration> {
         let pause = if let Stage::Pausing { until } = self.stage { Some(until) } else { None };
         pause.into_iter().chain(self.expiry).min()
-    }
-
-    /// The consumer's private data, and what is left of its timeout.
-    pub fn remainder(&self, now: Duration) -> (&[u8], Option<Duration>) {
-        (&self.private_data, self.expiry.map(|expiry| expiry.saturating_sub(now)))
     }
 
     /// The private data to send.
@@ -143,7 +138,7 @@ impl Dialer {
         self.absences += 1;
         if self.absences >= ROUNDS {
             let why = "nobody listens there, so its process has ended or closed it, or has another HAWSER_CM";
-            return Action::GiveUp(ConnectionEvent::NonPeerRejected(self.explain(why)));
+            return Action::NotReached(ConnectionEvent::NonPeerRejected(self.explain(why)));
         }
         self.pause(self.absences, now)
     }
@@ -154,7 +149,7 @@ impl Dialer {
     }
 
     fn unreachable(&self, why: &str) -> Action {
-        Action::GiveUp(ConnectionEvent::Unreachable(self.explain(why)))
+        Action::NotReached(ConnectionEvent::Unreachable(self.explain(why)))
     }
 
     fn refused(&self, why: &str) -> Action {

@@ -16,11 +16,11 @@ pub(super) const SEND_DEPTH: usize = 64;
 const INLINE_SIZES: [u32; 3] = [MAX_INLINE as u32, 64, 0];
 pub(super) const MAX_INLINE: usize = 192;
 
-pub(crate) struct Pair {
-    queue_pair: ManuallyDrop<Object<ibv_qp>>,
+pub(crate) struct RcQp {
+    qp: ManuallyDrop<Object<ibv_qp>>,
     pub(super) zone: Arc<Zone>,
     pub(super) inline: usize,
-    details: QpInfo,
+    info: QpInfo,
     pub(super) tuning: Tuning,
     dropped: mpsc::Sender<Object<ibv_qp>>,
 }
@@ -35,7 +35,7 @@ pub(crate) struct Path {
     pub(super) send_psn: u32,
 }
 
-impl Pair {
+impl RcQp {
     pub(super) fn new(
         device: &Device,
         zone: Arc<Zone>,
@@ -55,7 +55,7 @@ impl Pair {
             let (send_cq, recv_cq, srq, qp_type) =
                 (completions.raw(), completions.raw(), receives.raw(), ibv_qp_type::IBV_QPT_RC);
             // SAFETY: the domain and the queues are alive, and are kept so.
-            let queue_pair = unsafe {
+            let qp = unsafe {
                 let raw = ibv_create_qp(
                     zone.domain.raw(),
                     &mut ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, ..zeroed() },
@@ -67,23 +67,22 @@ impl Pair {
                     &[zone.clone(), completions.clone(), receives.clone()],
                 )
             };
-            queue_pair.map(|queue_pair| (queue_pair, max_inline_data as usize))
+            qp.map(|qp| (qp, max_inline_data as usize))
         };
         let [most, some, none] = INLINE_SIZES;
-        let (queue_pair, inline) = create(most).or_else(|_| create(some)).or_else(|_| create(none))?;
+        let (qp, inline) = create(most).or_else(|_| create(some)).or_else(|_| create(none))?;
         let within = |wanted: u8, limit: i32| i32::from(wanted).min(limit) as u8;
-        let details = QpInfo {
+        let info = QpInfo {
             gid: port.gid.octets(),
             lid: port.lid.into(),
-            qpn: queue_pair.field(|queue_pair| queue_pair.qp_num).into(),
+            qpn: qp.field(|qp| qp.qp_num).into(),
             psn: (getrandom::u32().map_err(Error::system("draw a packet number"))? >> 8).into(),
             mtu: port.mtu,
             reads_in: within(reads.incoming, port.limits.max_qp_rd_atom),
             reads_out: within(reads.outgoing, port.limits.max_qp_init_rd_atom),
             ..QpInfo::default()
         };
-        let pair =
-            Self { queue_pair: ManuallyDrop::new(queue_pair), zone, inline, details, tuning: port.tuning, dropped };
+        let qp = Self { qp: ManuallyDrop::new(qp), zone, inline, info, tuning: port.tuning, dropped };
 
         let mut access = ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
         if port.limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE {
@@ -93,52 +92,52 @@ impl Pair {
         let fields =
             ibv_qp_attr_mask::IBV_QP_PKEY_INDEX | ibv_qp_attr_mask::IBV_QP_PORT | ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS;
         let init = ibv_qp_attr { pkey_index, port_num, qp_access_flags, ..state(ibv_qp_state::IBV_QPS_INIT) };
-        pair.modify("initialise a queue pair", init, fields)?;
-        Ok(pair)
+        qp.modify("initialise a queue pair", init, fields)?;
+        Ok(qp)
     }
 
     /// Once it is connected, the read limits are those in force.
-    pub fn details(&self) -> QpInfo {
-        self.details
+    pub fn info(&self) -> QpInfo {
+        self.info
     }
 
     pub fn reads(&self) -> ReadLimits {
-        ReadLimits { incoming: self.details.reads_in, outgoing: self.details.reads_out }
+        ReadLimits { incoming: self.info.reads_in, outgoing: self.info.reads_out }
     }
 
     #[inline]
     pub fn number(&self) -> u32 {
-        self.details.qpn.get()
+        self.info.qpn.get()
     }
 
     #[inline]
     pub(super) fn raw(&self) -> *mut ibv_qp {
-        self.queue_pair.raw()
+        self.qp.raw()
     }
 
     /// Makes it ready to receive from `peer` and to send to it.
     pub fn connect(&mut self, device: &Device, peer: &QpInfo) -> Result<(), Error> {
         let path = Path {
             address: device.port.path_to(peer.gid, peer.lid.get()),
-            mtu: self.details.mtu.min(peer.mtu).into(),
+            mtu: self.info.mtu.min(peer.mtu).into(),
             pkey_index: device.port.pkey_index,
             peer_number: peer.qpn.get(),
             receive_psn: peer.psn.get(),
-            send_psn: self.details.psn.get(),
+            send_psn: self.info.psn.get(),
         };
-        self.connect_along(&path, ReadLimits { outgoing: self.details.reads_out.min(peer.reads_in), ..self.reads() })
+        self.connect_along(&path, ReadLimits { outgoing: self.info.reads_out.min(peer.reads_in), ..self.reads() })
     }
 
     /// As [`connect`](Self::connect), with `reads` no higher than [its own](Self::reads).
     pub fn connect_along(&mut self, path: &Path, reads: ReadLimits) -> Result<(), Error> {
         use ibv_qp_attr_mask as Field;
-        (self.details.reads_in, self.details.reads_out) = (reads.incoming, reads.outgoing);
+        (self.info.reads_in, self.info.reads_out) = (reads.incoming, reads.outgoing);
         let receiving = ibv_qp_attr {
             path_mtu: path.mtu,
             pkey_index: path.pkey_index,
             dest_qp_num: path.peer_number,
             rq_psn: path.receive_psn,
-            max_dest_rd_atomic: self.details.reads_in,
+            max_dest_rd_atomic: self.info.reads_in,
             min_rnr_timer: self.tuning.rnr_pause,
             ah_attr: path.address,
             ..state(ibv_qp_state::IBV_QPS_RTR)
@@ -152,7 +151,7 @@ impl Pair {
             timeout: self.tuning.ack_timeout,
             retry_cnt: self.tuning.ack_retries,
             rnr_retry: self.tuning.rnr_retries,
-            max_rd_atomic: self.details.reads_out,
+            max_rd_atomic: self.info.reads_out,
             ..state(ibv_qp_state::IBV_QPS_RTS)
         };
         let fields = Field::IBV_QP_SQ_PSN | Field::IBV_QP_TIMEOUT | Field::IBV_QP_RETRY_CNT | Field::IBV_QP_RNR_RETRY;
@@ -177,12 +176,12 @@ pub(super) fn state(qp_state: ibv_qp_state::Type) -> ibv_qp_attr {
     ibv_qp_attr { qp_state, ..unsafe { zeroed() } }
 }
 
-/// Stops the queue pair, and leaves it to [`Device::bury`].
-impl Drop for Pair {
+/// Stops the queue pair, and leaves it to [`Device::destroy_dropped`].
+impl Drop for RcQp {
     fn drop(&mut self) {
         // It fails only on a dead device, which has stopped already.
         let _ = self.modify("stop a queue pair", state(ibv_qp_state::IBV_QPS_ERR), ibv_qp_attr_mask(0));
         // SAFETY: the field is not used again. If the device is gone, the failed send destroys the queue pair.
-        let _ = self.dropped.send(unsafe { ManuallyDrop::take(&mut self.queue_pair) });
+        let _ = self.dropped.send(unsafe { ManuallyDrop::take(&mut self.qp) });
     }
 }

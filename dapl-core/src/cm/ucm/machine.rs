@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use super::backoff::patience;
+use super::backoff::retry_span;
 use super::connection::{Connection, Context};
 use super::wire::{Kind, Message, Received, Unreadable};
 use super::{Action, Call, Id, Offer, PURPOSE};
@@ -12,9 +12,9 @@ use crate::types::{Secret, UdAddress};
 
 /// After each call, take [`next_action`](Self::next_action) until there is none, and heed
 /// [`deadline`](Self::deadline). A call that does not suit a connection's stage does nothing.
-pub(crate) struct Manager {
+pub(crate) struct Machine {
     context: Context,
-    /// Ids are drawn with it, so that neither a stranger nor an earlier process at this station has them.
+    /// Ids are drawn with it, so that neither a stranger nor an earlier process at this address has them.
     random: Key,
     draws: u64,
     /// The ticket at time zero.
@@ -26,10 +26,10 @@ pub(crate) struct Manager {
     deadlines: BTreeSet<(Duration, Id)>,
 }
 
-impl Manager {
-    /// A manager at `station` that repeats an unanswered message `retries` times. `seed` is its own, and random.
-    pub fn new(station: UdAddress, seed: Secret, retries: u32) -> Self {
-        let context = Context { station, retries, now: Duration::ZERO, actions: VecDeque::new() };
+impl Machine {
+    /// A manager at `address` that repeats an unanswered message `retries` times. `seed` is its own, and random.
+    pub fn new(address: UdAddress, seed: Secret, retries: u32) -> Self {
+        let context = Context { address, retries, now: Duration::ZERO, actions: VecDeque::new() };
         let random = Key::new("hawser ucm ids", Some(seed));
         let first_ticket = u64::from_le_bytes(random.draw(b"ticket"));
         let (draws, listeners, connections, requests, deadlines) = Default::default();
@@ -74,12 +74,12 @@ impl Manager {
 
     /// The consumer's no.
     pub fn reject(&mut self, id: Id, private_data: &[u8], now: Duration) {
-        self.update(id, now, |connection, context| connection.turn_down(Kind::Reject, private_data, context));
+        self.update(id, now, |connection, context| connection.decline(Kind::Reject, private_data, context));
     }
 
     /// The provider's no. `why` is no longer than private data.
     pub fn refuse(&mut self, id: Id, why: &[u8], now: Duration) {
-        self.update(id, now, |connection, context| connection.turn_down(Kind::Refuse, why, context));
+        self.update(id, now, |connection, context| connection.decline(Kind::Refuse, why, context));
     }
 
     /// Establishes the requester's side, after [`Action::Accepted`].
@@ -94,7 +94,7 @@ impl Manager {
 
     /// A datagram could not be sent, and another would fare no better.
     pub fn send_failed(&mut self, id: Id, why: String, now: Duration) {
-        self.update(id, now, |connection, context| connection.cut_off(why, context));
+        self.update(id, now, |connection, context| connection.send_failed(why, context));
     }
 
     pub fn expire(&mut self, now: Duration) {
@@ -107,32 +107,32 @@ impl Manager {
         self.context.now = now;
         let received = match Received::parse(datagram) {
             Ok(received) => received,
-            Err(Unreadable::OtherVersion(envelope, why)) => return self.meet_other_version(&envelope, why),
+            Err(Unreadable::OtherVersion(envelope, why)) => return self.handle_other_version(&envelope, why),
             Err(Unreadable::Junk) => return,
         };
         let message = &received.message;
         let opening = matches!(message.kind, Kind::Hello | Kind::Request);
         let id = if opening { self.requests.get(&(message.from, message.sender)).copied() } else { Some(message.to) };
         match (id, message.kind) {
-            (None, _) => self.admit(&received),
+            (None, _) => self.handle_new(&received),
             (Some(id), _) if self.connections.get(&id).is_some_and(|known| known.matches(&received)) => {
-                self.update(id, now, |connection, context| connection.hear(message, context));
+                self.update(id, now, |connection, context| connection.handle(message, context));
             }
-            (_, Kind::Reply) => self.disown(message, Kind::Absent),
-            (_, Kind::DisconnectRequest) => self.disown(message, Kind::DisconnectReply),
+            (_, Kind::Reply) => self.answer_unmatched(message, Kind::Absent),
+            (_, Kind::DisconnectRequest) => self.answer_unmatched(message, Kind::DisconnectReply),
             _ => {}
         }
     }
 
     /// Takes a hello or a request that belongs to no connection yet.
-    fn admit(&mut self, received: &Received<'_>) {
+    fn handle_new(&mut self, received: &Received<'_>) {
         let message = &received.message;
         let Some(&key) = self.listeners.get(&message.qualifier).filter(|key| received.is_proved_by(key)) else {
-            return self.disown(message, Kind::Absent);
+            return self.answer_unmatched(message, Kind::Absent);
         };
         let ticket = self.first_ticket.wrapping_add(self.context.now.as_millis() as u64);
         let age = Duration::from_millis(ticket.wrapping_sub(message.ticket));
-        if message.kind == Kind::Request && age < patience(self.context.retries) {
+        if message.kind == Kind::Request && age < retry_span(self.context.retries) {
             let id = self.new_id();
             let connection = Connection::requested(id, key, message, &mut self.context);
             self.requests.insert((message.from, message.sender), id);
@@ -143,9 +143,9 @@ impl Manager {
         }
     }
 
-    fn meet_other_version(&mut self, envelope: &Message<'_>, why: String) {
+    fn handle_other_version(&mut self, envelope: &Message<'_>, why: String) {
         match envelope.kind {
-            Kind::Hello => self.disown(envelope, Kind::Absent),
+            Kind::Hello => self.answer_unmatched(envelope, Kind::Absent),
             Kind::Absent if self.connections.get(&envelope.to).is_some_and(|known| known.peer == envelope.sender) => {
                 self.send_failed(envelope.to, why, self.context.now);
             }
@@ -154,12 +154,12 @@ impl Manager {
     }
 
     /// Answers what matches nothing, so that its sender need not wait. Such an answer is never answered.
-    fn disown(&mut self, message: &Message<'_>, kind: Kind) {
+    fn answer_unmatched(&mut self, message: &Message<'_>, kind: Kind) {
         self.send(message.sender, self.answer_to(message, kind).encode(None));
     }
 
     fn answer_to(&self, message: &Message<'_>, kind: Kind) -> Message<'static> {
-        Message::new(kind, self.context.station, message.to, message.from)
+        Message::new(kind, self.context.address, message.to, message.from)
     }
 
     fn send(&mut self, to: UdAddress, datagram: Vec<u8>) {

@@ -1,7 +1,7 @@
 //! A datagram queue pair for short messages, with its own buffers and completion queue.
 
 use std::collections::{HashMap, VecDeque};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{ptr, slice, thread};
@@ -10,113 +10,69 @@ use memmap2::MmapRaw;
 use rdma_mummy_sys::*;
 
 use super::Device;
-use super::datagram::{AddressHandle, DatagramPair, GRH_LEN};
 use super::events::CompletionQueue;
-use super::memory::{Registration, Zone};
+use super::memory::{DEFAULT_ZONE, Registration, Zone};
 use super::object::zeroed;
 use super::slots::{RECEIVE, map_buffers};
-use crate::types::{Error, UdAddress};
+use super::ud_qp::{AddressHandle, GRH_LEN, UdQp};
+use crate::link::{DatagramQp, Resources};
+use crate::types::{Error, Token, UdAddress};
 
-/// "HWCM". Whatever else comes to have a stale station's number then never sees these datagrams.
+/// "HWCM". Whatever else comes to have a stale address's number then never sees these datagrams.
 const QKEY: u32 = 0x4857_434d;
 const SLOT: usize = 512;
-const MOST_RECEIVES: usize = 512;
+const MAX_RECEIVES: usize = 512;
 const RECEIVES_PER_SEND: usize = 8;
 /// Datagrams that wait for a send slot. More are dropped, and their senders repeat them.
-const MOST_WAITING: usize = 1 << 14;
-const MOST_PATHS: usize = 1 << 12;
+const MAX_WAITING: usize = 1 << 14;
+const MAX_PATHS: usize = 1 << 12;
 /// How long the last datagrams have to leave. It waits for the local device only.
 const LINGER: Duration = Duration::from_millis(100);
 
-pub(crate) struct Mailbox {
+pub(crate) struct CmQp {
     /// Dropped before the paths that its sends name.
-    pair: DatagramPair,
+    qp: UdQp,
     zone: Arc<Zone>,
     completions: CompletionQueue,
     /// The send slots, and then the receive slots.
     memory: Arc<MmapRaw>,
     registration: Arc<Registration>,
-    longest: usize,
+    max_len: usize,
     /// For each send slot, the path of the datagram in it.
     sending: Vec<Option<Arc<AddressHandle>>>,
-    waiting: VecDeque<Letter>,
+    waiting: VecDeque<PendingSend>,
     /// By GID and LID, so the ranks of a host share one.
     paths: HashMap<([u8; 16], u16), Arc<AddressHandle>>,
     /// The slots and lengths of datagrams that are polled and not yet taken.
     arrived: VecDeque<(usize, usize)>,
 }
 
-struct Letter {
+struct PendingSend {
     path: Arc<AddressHandle>,
     qpn: u32,
     datagram: Vec<u8>,
 }
 
-impl Mailbox {
-    pub fn open(device: &mut Device) -> Result<Self, Error> {
-        let (zone, port) = (device.zone(0)?, &device.port);
+impl CmQp {
+    pub fn open(resources: &mut Resources) -> Result<Self, Error> {
+        let device = resources.require_device()?;
+        let (zone, port) = (device.zone(DEFAULT_ZONE)?, &device.port);
         let lockable = rustix::process::getrlimit(rustix::process::Resource::Memlock).current.unwrap_or(u64::MAX);
-        let receives = (lockable as usize / 8 / SLOT).clamp(1, MOST_RECEIVES).min(port.limits.max_qp_wr as usize);
+        let receives = (lockable as usize / 8 / SLOT).clamp(1, MAX_RECEIVES).min(port.limits.max_qp_wr as usize);
         let sends = receives.div_ceil(RECEIVES_PER_SEND);
         let memory = map_buffers((sends + receives) * SLOT)?;
         let registration = Arc::new(Registration::of_buffers(&zone.domain, &memory)?);
         let completions = CompletionQueue::new(port, sends + receives)?;
         let (max_send_wr, max_recv_wr) = (sends as u32, receives as u32);
         let cap = ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
-        let pair = DatagramPair::new(port, &zone, &completions.queue, None, cap, QKEY, &[registration.clone() as _])?;
-        let (longest, sending) = ((SLOT - GRH_LEN).min(128 << port.mtu), vec![None; sends]);
+        let qp = UdQp::new(port, &zone, &completions.queue, None, cap, QKEY, &[registration.clone() as _])?;
+        let (max_len, sending) = ((SLOT - GRH_LEN).min(128 << port.mtu), vec![None; sends]);
         let (waiting, paths, arrived) = Default::default();
-        let mailbox = Self { pair, zone, completions, memory, registration, longest, sending, waiting, paths, arrived };
-        mailbox.completions.arm();
-        (sends..sends + receives).try_for_each(|slot| mailbox.post_receive(slot))?;
-        Ok(mailbox)
-    }
-
-    pub fn station(&self) -> UdAddress {
-        self.pair.station()
-    }
-
-    /// The length of the longest datagram.
-    pub fn longest(&self) -> usize {
-        self.longest
-    }
-
-    /// Readable when there is something for [`receive`](Self::receive) to do.
-    pub fn file(&self) -> BorrowedFd<'_> {
-        self.completions.file.as_fd()
-    }
-
-    /// A full send queue only delays the datagram.
-    pub fn send(&mut self, device: &Device, to: &UdAddress, datagram: Vec<u8>) -> Result<(), Error> {
-        if datagram.len() > self.longest {
-            return Err(Error::InvalidParameter(format!("a datagram holds at most {} bytes", self.longest)));
-        }
-        let letter = Letter { path: self.path(device, to)?, qpn: to.qpn(), datagram };
-        if self.free_slot().is_none() {
-            self.reap();
-        }
-        match self.free_slot() {
-            Some(slot) => return self.post_send(slot, letter),
-            None if self.waiting.len() < MOST_WAITING => self.waiting.push_back(letter),
-            None => {}
-        }
-        Ok(())
-    }
-
-    /// Gives `take` each datagram that has come, and sends those that were waiting.
-    pub fn receive(&mut self, mut take: impl FnMut(&[u8])) {
-        self.completions.acknowledge();
-        // A queue that cannot be armed has failed, and a device event says so.
-        self.completions.arm();
-        self.reap();
-        while let Some((slot, len)) = self.arrived.pop_front() {
-            // SAFETY: the device has given the slot back, and the length is within it.
-            let received = unsafe { slice::from_raw_parts(self.start(slot), len.min(SLOT)) };
-            received.get(GRH_LEN..).into_iter().for_each(&mut take);
-            if let Err(error) = self.post_receive(slot) {
-                tracing::warn!("{error}");
-            }
-        }
+        let cm_qp = Self { qp, zone, completions, memory, registration, max_len, sending, waiting, paths, arrived };
+        cm_qp.completions.arm();
+        (sends..sends + receives).try_for_each(|slot| cm_qp.post_receive(slot))?;
+        resources.net.watch_file(cm_qp.completions.file.as_fd(), Token::VerbsManager)?;
+        Ok(cm_qp)
     }
 
     fn path(&mut self, device: &Device, to: &UdAddress) -> Result<Arc<AddressHandle>, Error> {
@@ -124,7 +80,7 @@ impl Mailbox {
         if let Some(path) = self.paths.get(&port) {
             return Ok(Arc::clone(path));
         }
-        if self.paths.len() >= MOST_PATHS {
+        if self.paths.len() >= MAX_PATHS {
             self.paths.clear();
         }
         let path = Arc::new(AddressHandle::new(&device.port, &self.zone, to)?);
@@ -149,15 +105,15 @@ impl Mailbox {
                 }
                 (false, status) => {
                     self.sending[slot] = None;
-                    let (vendor, resumed) = (completion.vendor_err, self.pair.resume());
+                    let (vendor, resumed) = (completion.vendor_err, self.qp.resume());
                     tracing::warn!("a datagram failed: status {status}, vendor code {vendor:#x}; resumed: {resumed:?}");
                 }
             }
         }
         while let Some(slot) = self.free_slot()
-            && let Some(letter) = self.waiting.pop_front()
+            && let Some(send) = self.waiting.pop_front()
         {
-            if let Err(error) = self.post_send(slot, letter) {
+            if let Err(error) = self.post_send(slot, send) {
                 tracing::debug!("{error}");
             }
         }
@@ -167,21 +123,21 @@ impl Mailbox {
         self.sending.iter().position(Option::is_none)
     }
 
-    fn post_send(&mut self, slot: usize, Letter { path, qpn, datagram }: Letter) -> Result<(), Error> {
-        let mut source = [self.registration.place(self.start(slot), datagram.len())];
+    fn post_send(&mut self, slot: usize, PendingSend { path, qpn, datagram }: PendingSend) -> Result<(), Error> {
+        let mut source = [self.registration.sge(self.start(slot), datagram.len())];
         // SAFETY: the slot is free and long enough. It and the path are kept until the send completes.
         unsafe {
             ptr::copy_nonoverlapping(datagram.as_ptr(), self.start(slot), datagram.len());
-            self.pair.send(slot as u64, &mut source, &path, qpn).map_err(Error::system("send a datagram"))?;
+            self.qp.send(slot as u64, &mut source, &path, qpn).map_err(Error::system("send a datagram"))?;
         }
         self.sending[slot] = Some(path);
         Ok(())
     }
 
     fn post_receive(&self, slot: usize) -> Result<(), Error> {
-        let mut destination = [self.registration.place(self.start(slot), SLOT)];
+        let mut destination = [self.registration.sge(self.start(slot), SLOT)];
         // SAFETY: the queue pair keeps the memory, and the slot is not read until it completes.
-        unsafe { self.pair.post_receive(RECEIVE | slot as u64, &mut destination) }
+        unsafe { self.qp.post_receive(RECEIVE | slot as u64, &mut destination) }
             .map_err(Error::system("post a receive for datagrams"))
     }
 
@@ -190,7 +146,47 @@ impl Mailbox {
     }
 }
 
-impl Drop for Mailbox {
+impl DatagramQp for CmQp {
+    fn address(&self) -> UdAddress {
+        self.qp.address()
+    }
+
+    fn max_len(&self) -> usize {
+        self.max_len
+    }
+
+    fn send(&mut self, resources: &mut Resources, to: &UdAddress, datagram: Vec<u8>) -> Result<(), Error> {
+        if datagram.len() > self.max_len {
+            return Err(Error::InvalidParameter(format!("a datagram holds at most {} bytes", self.max_len)));
+        }
+        let send = PendingSend { path: self.path(resources.require_device()?, to)?, qpn: to.qpn(), datagram };
+        if self.free_slot().is_none() {
+            self.reap();
+        }
+        match self.free_slot() {
+            Some(slot) => return self.post_send(slot, send),
+            None if self.waiting.len() < MAX_WAITING => self.waiting.push_back(send),
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, mut take: impl FnMut(&[u8])) {
+        self.completions.acknowledge();
+        self.completions.arm();
+        self.reap();
+        while let Some((slot, len)) = self.arrived.pop_front() {
+            // SAFETY: the device has given the slot back, and the length is within it.
+            let received = unsafe { slice::from_raw_parts(self.start(slot), len.min(SLOT)) };
+            received.get(GRH_LEN..).into_iter().for_each(&mut take);
+            if let Err(error) = self.post_receive(slot) {
+                tracing::warn!("{error}");
+            }
+        }
+    }
+}
+
+impl Drop for CmQp {
     fn drop(&mut self) {
         let deadline = Instant::now() + LINGER;
         while self.sending.iter().any(Option::is_some) && Instant::now() < deadline {
@@ -205,18 +201,19 @@ impl Drop for Mailbox {
 fn a_burst_longer_than_the_send_queue_arrives_whole() {
     use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-    let mut device = Device::open(&Default::default()).unwrap();
-    let mut mailbox = Mailbox::open(&mut device).unwrap();
-    let sent: Vec<_> = (0..4 * mailbox.sending.len()).map(|index| vec![index as u8; mailbox.longest()]).collect();
+    let mut resources = Resources::new(crate::os::Net::Os(crate::os::Os::new(&Default::default()).unwrap()));
+    resources.device = Some(Box::new(Device::open(&Default::default()).unwrap()));
+    let mut cm_qp = CmQp::open(&mut resources).unwrap();
+    let sent: Vec<_> = (0..4 * cm_qp.sending.len()).map(|index| vec![index as u8; cm_qp.max_len()]).collect();
     for datagram in &sent {
-        mailbox.send(&device, &mailbox.station(), datagram.clone()).unwrap();
+        cm_qp.send(&mut resources, &cm_qp.address(), datagram.clone()).unwrap();
     }
     let mut received = Vec::new();
     while received.len() < sent.len() {
         let limit = Timespec { tv_sec: 30, tv_nsec: 0 };
-        assert_eq!(poll(&mut [PollFd::new(&mailbox.file(), PollFlags::IN)], Some(&limit)), Ok(1), "no wake-up");
-        mailbox.receive(|datagram| received.push(datagram.to_vec()));
+        assert_eq!(poll(&mut [PollFd::new(&cm_qp.completions.file, PollFlags::IN)], Some(&limit)), Ok(1), "no wake-up");
+        cm_qp.receive(|datagram| received.push(datagram.to_vec()));
     }
     assert_eq!(received, sent);
-    assert!(mailbox.send(&device, &mailbox.station(), vec![0; mailbox.longest() + 1]).is_err());
+    assert!(cm_qp.send(&mut resources, &cm_qp.address(), vec![0; cm_qp.max_len() + 1]).is_err());
 }

@@ -10,11 +10,11 @@ use memmap2::MmapRaw;
 use rdma_mummy_sys::*;
 
 use super::Device;
-use super::datagram::{AddressHandle, DatagramPair, GRH_LEN};
 use super::memory::{Registration, Zone};
-use super::pair::SEND_DEPTH;
+use super::rc_qp::SEND_DEPTH;
 use super::slots::{RECEIVE, map_buffers};
 use super::status::{describe, dto_error, failure};
+use super::ud_qp::{AddressHandle, GRH_LEN, UdQp};
 use crate::link::End;
 use crate::types::buffer::Span;
 use crate::types::{Buffer, DtoError, EpId, Error, QpInfo, UdAddress};
@@ -22,9 +22,9 @@ use crate::types::{Buffer, DtoError, EpId, Error, QpInfo, UdAddress};
 /// uDAPL's.
 const QKEY: u32 = 0x7865_4321;
 
-pub(crate) struct UdQueue {
+pub(crate) struct UdEndpoint {
     /// Dropped before the paths that its sends name.
-    pair: DatagramPair,
+    qp: UdQp,
     zone: Arc<Zone>,
     /// As `ibv_mtu`.
     mtu: u8,
@@ -33,7 +33,7 @@ pub(crate) struct UdQueue {
     registration: Arc<Registration>,
     next_slot: usize,
     /// Unfinished sends, oldest first. The device has the first `posted`.
-    sends: VecDeque<Letter>,
+    sends: VecDeque<PendingSend>,
     posted: usize,
     /// A send has failed, so the device flushes all that it has.
     stalled: bool,
@@ -45,12 +45,12 @@ pub(crate) struct UdQueue {
 #[derive(Clone)]
 pub(crate) struct Destination {
     path: Arc<AddressHandle>,
-    pub station: UdAddress,
+    pub address: UdAddress,
     /// The length of the longest datagram that both ports take.
-    pub longest: usize,
+    pub max_len: usize,
 }
 
-struct Letter {
+struct PendingSend {
     to: Destination,
     body: Buffer,
     cookie: u64,
@@ -60,59 +60,58 @@ fn bytes_in(mtu: u8) -> usize {
     128 << mtu
 }
 
-impl UdQueue {
+impl UdEndpoint {
     pub fn open(device: &mut Device, ep: EpId, zone: u32) -> Result<Self, Error> {
-        let (zone, receives) = device.make_room(zone)?;
+        let (zone, receives) = device.reserve_queues(zone)?;
         let (port, completions) = (&device.port, &device.completions.queue);
         let memory = map_buffers(SEND_DEPTH * bytes_in(port.mtu))?;
         let registration = Arc::new(Registration::of_buffers(&zone.domain, &memory)?);
         let max_send_wr = SEND_DEPTH as u32;
         let cap = ibv_qp_cap { max_send_wr, max_recv_wr: 0, max_send_sge: 1, max_recv_sge: 0, max_inline_data: 0 };
-        let pair =
-            DatagramPair::new(port, &zone, completions, Some(&receives), cap, QKEY, &[registration.clone() as _])?;
+        let qp = UdQp::new(port, &zone, completions, Some(&receives), cap, QKEY, &[registration.clone() as _])?;
         let (mtu, (next_slot, sends, posted, stalled, paths)) = (port.mtu, Default::default());
-        device.assign(pair.station().qpn(), ep);
-        Ok(Self { pair, zone, mtu, memory, registration, next_slot, sends, posted, stalled, paths })
+        device.assign(qp.address().qpn(), ep);
+        Ok(Self { qp, zone, mtu, memory, registration, next_slot, sends, posted, stalled, paths })
     }
 
     /// What a peer needs in order to send here.
-    pub fn details(&self) -> QpInfo {
-        let station @ UdAddress { gid, lid, .. } = self.pair.station();
-        QpInfo { gid, lid, qpn: station.qpn().into(), mtu: self.mtu, datagram: 1, ..QpInfo::default() }
+    pub fn info(&self) -> QpInfo {
+        let address @ UdAddress { gid, lid, .. } = self.qp.address();
+        QpInfo { gid, lid, qpn: address.qpn().into(), mtu: self.mtu, datagram: 1, ..QpInfo::default() }
     }
 
     pub fn resolve(&mut self, device: &Device, peer: &QpInfo) -> Result<Destination, Error> {
         let port @ (gid, lid) = (peer.gid, peer.lid.get());
-        let station = UdAddress::new(gid, lid, peer.qpn.get());
+        let address = UdAddress::new(gid, lid, peer.qpn.get());
         let path = match self.paths.get(&port).and_then(Weak::upgrade) {
             Some(path) => path,
-            None => Arc::new(AddressHandle::new(&device.port, &self.zone, &station)?),
+            None => Arc::new(AddressHandle::new(&device.port, &self.zone, &address)?),
         };
         if self.paths.len() == self.paths.capacity() {
             self.paths.retain(|_, path| path.strong_count() > 0);
         }
         self.paths.insert(port, Arc::downgrade(&path));
-        Ok(Destination { path, station, longest: bytes_in(self.mtu.min(peer.mtu)) })
+        Ok(Destination { path, address, max_len: bytes_in(self.mtu.min(peer.mtu)) })
     }
 
     /// `body` is no longer than the destination allows. Sends are given to `finish` in order, once they end.
     pub fn send(&mut self, to: Destination, body: Buffer, cookie: u64, finish: impl FnMut(u64, Result<(), DtoError>)) {
-        self.sends.push_back(Letter { to, body, cookie });
+        self.sends.push_back(PendingSend { to, body, cookie });
         self.post_waiting(finish);
     }
 
     fn post_waiting(&mut self, mut finish: impl FnMut(u64, Result<(), DtoError>)) {
         while self.posted < SEND_DEPTH
             && !self.stalled
-            && let Some(Letter { to, body, cookie }) = self.sends.get(self.posted)
+            && let Some(PendingSend { to, body, cookie }) = self.sends.get(self.posted)
         {
             let start = self.memory.as_mut_ptr().wrapping_add(self.next_slot * bytes_in(self.mtu));
             let len = body.len().min(bytes_in(self.mtu));
-            let mut source = [self.registration.place(start, len)];
+            let mut source = [self.registration.sge(start, len)];
             // SAFETY: the slot is free and long enough. It and the path are kept until the send completes.
             let sent = unsafe {
                 body.gather(0, start, len);
-                self.pair.send(0, &mut source[..len.min(1)], &to.path, to.station.qpn())
+                self.qp.send(0, &mut source[..len.min(1)], &to.path, to.address.qpn())
             };
             match sent {
                 Ok(()) => (self.posted, self.next_slot) = (self.posted + 1, (self.next_slot + 1) % SEND_DEPTH),
@@ -144,14 +143,14 @@ impl UdQueue {
             device.recycle(completion);
             return Ok(());
         }
-        let Some(Letter { cookie, .. }) = self.sends.pop_front_if(|_| self.posted > 0) else { return Ok(()) };
+        let Some(PendingSend { cookie, .. }) = self.sends.pop_front_if(|_| self.posted > 0) else { return Ok(()) };
         self.posted -= 1;
         finish(cookie, if succeeded { Ok(()) } else { Err(dto_error(completion.status)) });
         if !succeeded && !std::mem::replace(&mut self.stalled, true) {
             tracing::warn!("a datagram failed: {}", describe(completion));
         }
         if self.stalled && self.posted == 0 {
-            self.pair.resume().map_err(|_| failure(completion))?;
+            self.qp.resume().map_err(|_| failure(completion))?;
             self.stalled = false;
         }
         self.post_waiting(finish);
@@ -159,9 +158,9 @@ impl UdQueue {
     }
 
     /// Takes the queue pair down, and gives the cookies of its unfinished sends.
-    pub fn close(self, device: &mut Device) -> impl Iterator<Item = u64> + use<> {
-        device.retire(self.pair.stop());
-        self.sends.into_iter().map(|letter| letter.cookie)
+    pub fn close(self, device: &mut Device) -> Vec<u64> {
+        device.retire(self.qp.stop());
+        self.sends.into_iter().map(|send| send.cookie).collect()
     }
 }
 

@@ -29,13 +29,13 @@ impl AddressHandle {
 }
 
 /// A UD queue pair that is ready to send. All its work is signalled.
-pub(crate) struct DatagramPair {
-    queue_pair: Object<ibv_qp>,
-    station: UdAddress,
+pub(crate) struct UdQp {
+    qp: Object<ibv_qp>,
+    address: UdAddress,
     qkey: u32,
 }
 
-impl DatagramPair {
+impl UdQp {
     /// It hears only senders with the same `qkey`, whose top bit is clear. `memory` is kept until it is destroyed.
     pub fn new(
         port: &Port,
@@ -52,13 +52,13 @@ impl DatagramPair {
         parents.extend(receives.map(|queue| queue.clone() as Parent));
         let srq = receives.map_or(ptr::null_mut(), |queue| queue.raw());
         // SAFETY: the domain and the queues are alive, and are kept so.
-        let queue_pair = unsafe {
+        let qp = unsafe {
             let mut wanted = ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, sq_sig_all: 1, ..zeroed() };
             let raw = ibv_create_qp(zone.domain.raw(), &mut wanted);
             Object::new("create a datagram queue pair", raw, ibv_destroy_qp, &parents)?
         };
-        let station = UdAddress::new(port.gid.octets(), port.lid, queue_pair.field(|queue_pair| queue_pair.qp_num));
-        let pair = Self { queue_pair, station, qkey };
+        let address = UdAddress::new(port.gid.octets(), port.lid, qp.field(|qp| qp.qp_num));
+        let qp = Self { qp, address, qkey };
         let steps = [
             (ibv_qp_state::IBV_QPS_INIT, Field::IBV_QP_PKEY_INDEX | Field::IBV_QP_PORT | Field::IBV_QP_QKEY),
             (ibv_qp_state::IBV_QPS_RTR, Field(0)),
@@ -68,13 +68,13 @@ impl DatagramPair {
             let (pkey_index, port_num) = (port.pkey_index, port.number);
             // SAFETY: plain data.
             let attributes = ibv_qp_attr { qp_state, pkey_index, port_num, qkey, ..unsafe { zeroed() } };
-            pair.modify(attributes, fields).map_err(Error::system("start a datagram queue pair"))?;
+            qp.modify(attributes, fields).map_err(Error::system("start a datagram queue pair"))?;
         }
-        Ok(pair)
+        Ok(qp)
     }
 
-    pub fn station(&self) -> UdAddress {
-        self.station
+    pub fn address(&self) -> UdAddress {
+        self.address
     }
 
     /// # Safety
@@ -85,7 +85,7 @@ impl DatagramPair {
         // SAFETY: the request is plain data that lives through the call, and the caller vouches for the rest.
         check(unsafe {
             let mut request = ibv_send_wr { wr_id: id, sg_list, num_sge, opcode, wr, ..zeroed() };
-            ibv_post_send(self.queue_pair.raw(), &mut request, &mut ptr::null_mut())
+            ibv_post_send(self.qp.raw(), &mut request, &mut ptr::null_mut())
         })
     }
 
@@ -95,7 +95,7 @@ impl DatagramPair {
         let (sg_list, num_sge) = (destination.as_mut_ptr(), destination.len() as i32);
         let mut request = ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list, num_sge };
         // SAFETY: the request lives through the call, and the caller vouches for the memory.
-        check(unsafe { ibv_post_recv(self.queue_pair.raw(), &mut request, &mut ptr::null_mut()) })
+        check(unsafe { ibv_post_recv(self.qp.raw(), &mut request, &mut ptr::null_mut()) })
     }
 
     /// A send that fails stops the send queue, for every peer, until this is called.
@@ -110,12 +110,12 @@ impl DatagramPair {
         let stopped = ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_ERR, ..unsafe { zeroed() } };
         // It fails only on a dead device, which has stopped already.
         let _ = self.modify(stopped, ibv_qp_attr_mask(0));
-        self.queue_pair
+        self.qp
     }
 
     fn modify(&self, mut attributes: ibv_qp_attr, fields: ibv_qp_attr_mask) -> io::Result<()> {
         let fields = (fields | ibv_qp_attr_mask::IBV_QP_STATE).0 as i32;
         // SAFETY: the queue pair is alive, and the attributes are plain data.
-        check(unsafe { ibv_modify_qp(self.queue_pair.raw(), &mut attributes, fields) })
+        check(unsafe { ibv_modify_qp(self.qp.raw(), &mut attributes, fields) })
     }
 }

@@ -1,0 +1,407 @@
+//! Picks the manager for each connection, and falls back on a slower link when verbs reaches no listener.
+
+use std::io;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use slotmap::{SecondaryMap, SlotMap};
+
+use super::driver::{ConnectRequest, Driver, Notice, RequestInfo, stale_request};
+use super::shortage::QpShortage;
+use super::{LocalEp, Rejection, Report, ServicePoint, scm, ucm};
+use crate::link::Resources;
+use crate::link::verbs::CmQp;
+use crate::settings::Settings;
+use crate::types::{
+    ConnId, ConnectionEvent, CrId, EpId, Error, Event, HandshakeId, IaAddress, LinkKind, MAX_PRIVATE_DATA, Manager,
+    PspId, Purpose, Route, Target,
+};
+
+/// How often to ask the kernel for a port, in search of one that is free on every link.
+const PORT_TRIES: usize = 64;
+
+/// All the connection managers of one adapter.
+///
+/// After any call that takes `resources`, take [`next_report`](Self::next_report) until it is empty.
+pub(crate) struct Managers {
+    address: IaAddress,
+    /// Best first.
+    links: Vec<LinkKind>,
+    scm: scm::SocketDriver,
+    verbs: Option<VerbsManager>,
+    /// Under `ucm`, whether to use `scm` for a peer that is known only by its IP address, as DAT programs know theirs.
+    scm_as_backup: bool,
+    /// The context of each.
+    service_points: SlotMap<PspId, u64>,
+    /// `HAWSER_PORTS`.
+    ports: Option<RangeInclusive<u16>>,
+    /// The endpoints that are connecting or connected.
+    connections: SecondaryMap<EpId, Connection>,
+    qp_shortage: QpShortage,
+    /// Cached, since every pass of the engine asks.
+    is_handshaking: bool,
+}
+
+/// `rdmacm` or `ucm`, which takes the verbs link over from `scm`.
+pub(crate) struct VerbsManager(Box<dyn Driver>);
+
+struct Connection {
+    manager: Manager,
+    id: ConnId,
+    fallback: Option<Box<Fallback>>,
+}
+
+/// What to try if the verbs manager reaches no listener.
+struct Fallback {
+    request: ConnectRequest,
+    routes: Vec<Route>,
+}
+
+impl VerbsManager {
+    /// Opens the one that `settings` asks for, on the adapter's RDMA device.
+    pub fn open(resources: &mut Resources, settings: &Settings) -> Result<Option<Self>, Error> {
+        let driver: Box<dyn Driver> = match settings.manager {
+            #[cfg(feature = "verbs")]
+            Manager::Cma => Box::new(super::rdmacm::RdmacmDriver::open(resources, settings)?),
+            Manager::Ucm => {
+                let (qp, seed) = (CmQp::open(resources)?, resources.net.secret()?);
+                Box::new(ucm::DatagramDriver::new(qp, seed, settings.manager_retries))
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(Self(driver)))
+    }
+
+    /// `ucm`, if the node's network uses it.
+    #[cfg(feature = "sim")]
+    pub fn simulated(node: &crate::sim::Node) -> Option<Self> {
+        node.ucm().map(|(qp, seed, retries)| Self(Box::new(ucm::DatagramDriver::new(qp, seed, retries))))
+    }
+}
+
+impl Managers {
+    pub fn new(mut address: IaAddress, links: Vec<LinkKind>, verbs: Option<VerbsManager>, settings: &Settings) -> Self {
+        if let Some(VerbsManager(driver)) = &verbs {
+            driver.advertise(&mut address);
+        }
+        let scm_as_backup = address.ud_address().is_some() && settings.serves_dat_programs;
+        let by_scm = |link: &LinkKind| scm_as_backup || address.manager_of(*link) == Manager::Scm;
+        let scm_links = links.iter().copied().filter(by_scm).collect();
+        Self {
+            scm: scm::SocketDriver::new(scm_links, address.in_folder(), settings.host_timeout),
+            address,
+            links,
+            verbs,
+            scm_as_backup,
+            service_points: SlotMap::default(),
+            ports: settings.ports.clone(),
+            connections: SecondaryMap::default(),
+            qp_shortage: QpShortage::default(),
+            is_handshaking: false,
+        }
+    }
+
+    pub fn address(&self) -> &IaAddress {
+        &self.address
+    }
+
+    /// The links that are open, best first.
+    pub fn links(&self) -> &[LinkKind] {
+        &self.links
+    }
+
+    /// The best link to `peer`, if any reaches it.
+    pub fn link_to(&self, peer: &IaAddress) -> Option<LinkKind> {
+        self.address.routes_to(peer, &self.links).ok().map(|routes| routes[0].link)
+    }
+
+    fn driver(&self, manager: Manager) -> &dyn Driver {
+        match &self.verbs {
+            Some(VerbsManager(driver)) if manager != Manager::Scm => &**driver,
+            _ => &self.scm,
+        }
+    }
+
+    fn driver_mut(&mut self, manager: Manager) -> &mut dyn Driver {
+        match &mut self.verbs {
+            Some(VerbsManager(driver)) if manager != Manager::Scm => &mut **driver,
+            _ => &mut self.scm,
+        }
+    }
+
+    fn drivers(&mut self) -> impl Iterator<Item = &mut (dyn Driver + 'static)> {
+        let verbs = self.verbs.as_mut().map(|VerbsManager(driver)| &mut **driver);
+        [&mut self.scm as &mut dyn Driver].into_iter().chain(verbs)
+    }
+}
+
+/// Service points and their requests.
+impl Managers {
+    /// Listens on every link, at `qualifier` or a free one, which it returns.
+    pub fn listen(
+        &mut self,
+        resources: &mut Resources,
+        point: ServicePoint,
+        qualifier: Option<u16>,
+    ) -> Result<(PspId, u16), Error> {
+        let candidates = match (qualifier, self.ports.clone()) {
+            (Some(0), _) => return Err(Error::InvalidParameter("a connection qualifier is from 1 to 65535".into())),
+            (Some(qualifier), _) => vec![qualifier],
+            (None, None) => vec![0; PORT_TRIES],
+            (None, Some(ports)) => {
+                // Ranks that start together should not all try the same ports in the same order.
+                let mut ports: Vec<_> = ports.collect();
+                let start = resources.net.secret()?.fingerprint().checked_rem(ports.len() as u128).unwrap_or(0);
+                ports.rotate_left(start as usize);
+                ports
+            }
+        };
+        for candidate in candidates {
+            let psp = self.service_points.insert(point.context);
+            let bound = self.drivers().try_fold(candidate, |at, driver| driver.listen(resources, psp, point, at));
+            match bound.inspect_err(|_| self.unlisten(resources, psp)) {
+                Ok(qualifier) => return Ok((psp, qualifier)),
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                Err(error) => return Err(Error::system("listen for connections")(error)),
+            }
+        }
+        if let Some(qualifier) = qualifier {
+            return Err(Error::QualifierInUse(qualifier));
+        }
+        let setting = if self.ports.is_some() { "HAWSER_PORTS" } else { "net.ipv4.ip_local_port_range" };
+        let exhausted = io::Error::other(format!("every port of {setting} is in use; widen it"));
+        Err(Error::system("listen for connections")(exhausted))
+    }
+
+    /// Stops listening, and turns away the requests that the handler has not yet seen.
+    pub fn unlisten(&mut self, resources: &mut Resources, psp: PspId) {
+        self.service_points.remove(psp);
+        self.drivers().for_each(|driver| driver.unlisten(psp));
+        let mut unseen = Vec::new();
+        resources.events.retain(|event| match *event {
+            Event::Request { cr, .. } if self.request(cr).is_some_and(|request| request.psp == psp) => {
+                unseen.push(cr);
+                false
+            }
+            _ => true,
+        });
+        for CrId { manager, id } in unseen {
+            // A requester that cannot be told gives up by itself.
+            let _ = self.driver_mut(manager).release(resources, id);
+        }
+    }
+
+    /// Describes a request, unless it has been answered.
+    pub fn request(&self, cr: CrId) -> Option<RequestInfo> {
+        self.driver(cr.manager).request(cr.id)
+    }
+
+    pub fn accept(
+        &mut self,
+        resources: &mut Resources,
+        cr: CrId,
+        ep: LocalEp,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        check_private_data(private_data)?;
+        if self.request(cr).ok_or_else(stale_request)?.is_datagram != ep.datagram_qp.is_some() {
+            let why = "a datagram endpoint's request takes a datagram endpoint, and any other a reliable one";
+            return Err(Error::InvalidParameter(why.into()));
+        }
+        self.driver_mut(cr.manager).accept(resources, cr.id, ep, private_data)?;
+        self.connections.insert(ep.id, Connection { manager: cr.manager, id: cr.id, fallback: None });
+        Ok(())
+    }
+
+    pub fn reject(&mut self, resources: &mut Resources, cr: CrId, rejection: Rejection<'_>) -> Result<(), Error> {
+        if let Rejection::ByConsumer(private_data) = rejection {
+            check_private_data(private_data)?;
+        }
+        self.driver_mut(cr.manager).reject(resources, cr.id, rejection)
+    }
+
+    pub fn should_delay_accept(&mut self, resources: &mut Resources, cr: CrId) -> bool {
+        self.request(cr).is_some_and(|request| request.needs_qp)
+            && self.qp_shortage.should_wait(resources, Purpose::Accept)
+    }
+}
+
+/// Connections.
+impl Managers {
+    /// The most private data that a request to `target` can carry.
+    pub fn request_room(&self, target: &Target) -> usize {
+        let manager = self.link_to(&target.address).map_or(Manager::Scm, |link| self.address.manager_of(link));
+        self.driver(manager).request_room(target.secret.is_some())
+    }
+
+    pub fn should_delay_connect(&mut self, resources: &mut Resources, target: &Target) -> bool {
+        let needs_qp = |link| link == LinkKind::Verbs || self.address.manager_of(link) == Manager::Ucm;
+        self.link_to(&target.address).is_some_and(needs_qp) && self.qp_shortage.should_wait(resources, Purpose::Dial)
+    }
+
+    /// Starts to connect over the best link. The inner error says why no link reaches `target`.
+    pub fn connect(
+        &mut self,
+        resources: &mut Resources,
+        ep: LocalEp,
+        target: Target,
+        private_data: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<Result<(), String>, Error> {
+        check_private_data(private_data)?;
+        let usable = |link: &LinkKind| *link == LinkKind::Verbs || ep.datagram_qp.is_none();
+        let links: Vec<_> = self.links.iter().copied().filter(usable).collect();
+        let expiry = timeout.and_then(|timeout| resources.net.now().checked_add(timeout));
+        let request = ConnectRequest { ep, target, private_data: private_data.to_vec(), expiry };
+        let peer = request.target.address.clone();
+        if let Some(ip) = peer.ips().next().filter(|_| self.scm_as_backup && peer.ud_address().is_none()) {
+            let routes = links.into_iter().map(|link| Route { link, ip, folder: None }).collect();
+            return self.start(resources, Manager::Scm, request, routes, Vec::new()).map(Ok);
+        }
+        let routes = match self.address.routes_to(&peer, &links) {
+            Ok(routes) => routes,
+            Err(why) => return Ok(Err(why)),
+        };
+        let manager = self.address.manager_of(routes[0].link);
+        let (by_scm, by_verbs_manager) =
+            routes.into_iter().partition(|route| self.address.manager_of(route.link) == Manager::Scm);
+        match manager {
+            Manager::Scm => self.start(resources, manager, request, by_scm, Vec::new()).map(Ok),
+            _ => self.start(resources, manager, request, by_verbs_manager, by_scm).map(Ok),
+        }
+    }
+
+    fn start(
+        &mut self,
+        resources: &mut Resources,
+        manager: Manager,
+        request: ConnectRequest,
+        routes: Vec<Route>,
+        slower: Vec<Route>,
+    ) -> Result<(), Error> {
+        let (ep, id) = (request.ep.id, self.driver_mut(manager).connect(resources, &request, routes)?);
+        let fallback = (!slower.is_empty()).then(|| Box::new(Fallback { request, routes: slower }));
+        self.connections.insert(ep, Connection { manager, id, fallback });
+        Ok(())
+    }
+
+    /// Tries the endpoint's slower links, or returns the event that it fails with.
+    fn fall_back(&mut self, resources: &mut Resources, ep: EpId, event: ConnectionEvent) -> Option<ConnectionEvent> {
+        let Some(fallback) = self.connections.remove(ep).and_then(|connection| connection.fallback) else {
+            return Some(event);
+        };
+        if let ConnectionEvent::Unreachable(why) | ConnectionEvent::NonPeerRejected(why) = &event {
+            tracing::info!("trying a slower link, since verbs failed: {why}");
+        }
+        let started = self.start(resources, Manager::Scm, fallback.request, fallback.routes, Vec::new());
+        started.err().map(|error| ConnectionEvent::Unreachable(error.to_string()))
+    }
+
+    /// Abandons the endpoint's handshake, or tells the peer that its connection has ended. It waits for nothing.
+    /// An error says that the peer could not be told.
+    pub fn release(&mut self, resources: &mut Resources, ep: EpId) -> Result<(), Error> {
+        let Some(Connection { manager, id, .. }) = self.connections.remove(ep) else { return Ok(()) };
+        self.driver_mut(manager).release(resources, id)
+    }
+
+    /// Whether the endpoint's manager notices the peer's death. Only `scm` does, by its socket.
+    pub fn notices_death(&self, ep: EpId) -> bool {
+        self.connections.get(ep).is_some_and(|connection| connection.manager == Manager::Scm)
+    }
+
+    pub fn close(&mut self, resources: &mut Resources) {
+        self.drivers().for_each(|driver| driver.close(resources));
+    }
+}
+
+/// Progress.
+impl Managers {
+    /// A listener's socket is ready.
+    pub fn serve_listener(&mut self, resources: &mut Resources, psp: PspId) {
+        self.scm.serve_listener(resources, psp);
+    }
+
+    /// A handshake's socket is ready.
+    pub fn serve_handshake(&mut self, resources: &mut Resources, id: HandshakeId, writable: bool) {
+        self.scm.serve_socket(resources, id, writable);
+    }
+
+    /// The verbs manager's descriptor is ready.
+    pub fn serve_verbs_manager(&mut self, resources: &mut Resources) {
+        if let Some(VerbsManager(driver)) = &mut self.verbs {
+            driver.poll(resources);
+        }
+    }
+
+    /// Reads whatever has arrived for any handshake.
+    pub fn poll(&mut self, resources: &mut Resources) {
+        self.drivers().for_each(|driver| driver.poll(resources));
+    }
+
+    #[inline(always)]
+    pub fn is_handshaking(&self) -> bool {
+        self.is_handshaking
+    }
+
+    pub fn socket_handshakes(&self) -> usize {
+        self.scm.handshakes()
+    }
+
+    #[cfg(feature = "sim")]
+    pub fn verbs_manager_entries(&self) -> usize {
+        self.verbs.as_ref().map_or(0, |VerbsManager(driver)| driver.entries())
+    }
+
+    /// When to call [`expire`](Self::expire).
+    pub fn deadline(&self) -> Option<Duration> {
+        let verbs = self.verbs.as_ref().and_then(|VerbsManager(driver)| driver.deadline());
+        self.scm.deadline().into_iter().chain(verbs).min()
+    }
+
+    pub fn expire(&mut self, resources: &mut Resources, now: Duration) {
+        self.drivers().for_each(|driver| driver.expire(resources, now));
+    }
+
+    /// The next thing that happened to an endpoint. Connection requests go straight to the adapter's events.
+    pub fn next_report(&mut self, resources: &mut Resources) -> Option<(EpId, Report)> {
+        while let Some((manager, notice)) = self.next_notice() {
+            match notice {
+                Notice::Request { id, psp, private_data } => {
+                    let (context, cr) = (self.service_points[psp], CrId { manager, id });
+                    resources.events.push_back(Event::Request { context, cr, private_data });
+                }
+                Notice::NotReached(ep, event) => {
+                    if let Some(event) = self.fall_back(resources, ep, event) {
+                        return Some((ep, Report::Failed(event)));
+                    }
+                }
+                Notice::Report(ep, report) => {
+                    if matches!(report, Report::Failed(_) | Report::Resolved { .. }) {
+                        self.connections.remove(ep);
+                    } else if let Some(connection) = self.connections.get_mut(ep) {
+                        connection.fallback = None;
+                    }
+                    return Some((ep, report));
+                }
+            }
+        }
+        let is_handshaking = self.drivers().any(|driver| driver.is_handshaking());
+        self.is_handshaking = is_handshaking;
+        None
+    }
+
+    fn next_notice(&mut self) -> Option<(Manager, Notice)> {
+        if let Some(notice) = self.scm.next_notice() {
+            return Some((Manager::Scm, notice));
+        }
+        let notice = self.verbs.as_mut()?.0.next_notice()?;
+        Some((self.address.manager(), notice))
+    }
+}
+
+fn check_private_data(private_data: &[u8]) -> Result<(), Error> {
+    match private_data.len() {
+        ..=MAX_PRIVATE_DATA => Ok(()),
+        len => Err(Error::InvalidParameter(format!("{len} bytes of private data; at most {MAX_PRIVATE_DATA} fit"))),
+    }
+}

@@ -1,0 +1,166 @@
+//! The socket of one handshake, with the memory or the queue pair that the connection will use.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::os::fd::{AsFd, OwnedFd};
+
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::greeting::GREETING_LEN;
+use super::{Failure, Greeting, Kind};
+use crate::cm::pending_qp::PendingQp;
+use crate::cm::proof::check_preamble;
+use crate::cm::{Connected, Report};
+use crate::link::shm::{Memory, ShmPipe};
+use crate::link::tcp::StreamPipe;
+use crate::link::{Pipe, Resources};
+use crate::os::fork::CloseOnFork;
+use crate::os::{Socket, is_shortage, is_transient};
+use crate::types::{ConnectionEvent, EpId, Error, HandshakeId, Interest, LinkKind, Qualifiers, Token};
+
+pub(super) struct Stream {
+    pub socket: Socket,
+    pub link: LinkKind,
+    /// On verbs, from the request or the accept on.
+    pub qp: Option<PendingQp>,
+    /// The greeting that is being read, or was last read.
+    pub received: Greeting,
+    received_len: usize,
+    /// The descriptors that came with it.
+    files: Vec<CloseOnFork<OwnedFd>>,
+    unsent: Vec<u8>,
+    /// On shm, the connection's rings.
+    memory: Option<Memory>,
+    token: Token,
+}
+
+impl Stream {
+    pub fn new(socket: Socket, link: LinkKind, id: HandshakeId) -> Box<Self> {
+        Box::new(Self {
+            socket,
+            link,
+            qp: None,
+            received: Greeting::new_zeroed(),
+            received_len: 0,
+            files: Vec::new(),
+            unsent: Vec::new(),
+            memory: None,
+            token: Token::Handshake(id),
+        })
+    }
+
+    /// True if the socket took any bytes. On shm a request passes the rings and the sender's buffer pool along, and
+    /// an accept the sender's buffer pool.
+    pub fn send(&mut self, resources: &mut Resources, greeting: &Greeting) -> io::Result<bool> {
+        self.unsent.extend_from_slice(greeting.as_bytes());
+        let shares = self.link == LinkKind::Shm && (greeting.is(Kind::Request) || greeting.is(Kind::Accept));
+        if let Some(pool) = resources.pool.as_ref().filter(|_| shares) {
+            let rings = greeting.is(Kind::Request).then(Memory::create).transpose()?;
+            let mut files = vec![pool.file()];
+            files.extend(rings.iter().map(|(_, file)| file.as_fd()));
+            let len = self.socket.write_with(&[IoSlice::new(&self.unsent)], &files)?;
+            self.unsent.drain(..len);
+            if let Some((memory, _)) = rings {
+                self.memory = Some(memory);
+            }
+        }
+        self.flush(resources)
+    }
+
+    /// True if the socket took any bytes.
+    pub fn flush(&mut self, resources: &mut Resources) -> io::Result<bool> {
+        let before = self.unsent.len();
+        while !self.unsent.is_empty() {
+            match self.socket.write(&self.unsent) {
+                Ok(len) => drop(self.unsent.drain(..len)),
+                Err(error) if is_transient(&error) => break,
+                Err(error) => return Err(error),
+            }
+        }
+        let interest = if self.unsent.is_empty() { Interest::Read } else { Interest::ReadWrite };
+        resources.net.watch(&mut self.socket, Some((self.token, interest)))?;
+        Ok(self.unsent.len() < before)
+    }
+
+    /// The next greeting, once all of it has come.
+    pub fn receive(&mut self) -> Result<Option<Greeting>, Failure> {
+        match self.socket.read_with(&mut self.received.as_mut_bytes()[self.received_len..], &mut self.files) {
+            Ok(0) => return Err(Failure::Transient("the listener closed the connection".into())),
+            Ok(len) => self.received_len += len,
+            Err(error) if is_transient(&error) => {}
+            Err(error) => return Err(error.into()),
+        }
+        self.files.truncate(2);
+        check_preamble(&self.received.as_bytes()[..self.received_len]).map_err(Failure::Absent)?;
+        if self.received_len < GREETING_LEN {
+            return Ok(None);
+        }
+        self.received_len = 0;
+        Ok(Some(self.received.clone()))
+    }
+
+    /// Maps the memory that came with the last greeting. Call it only once that greeting's proof is checked.
+    pub fn attach_memory(&mut self) -> io::Result<()> {
+        match (&std::mem::take(&mut self.files)[..], &mut self.memory) {
+            _ if self.link != LinkKind::Shm => Ok(()),
+            ([pool, rings], None) => self.memory.insert(Memory::attach(rings)?).attach_hub(pool),
+            ([pool], Some(memory)) => memory.attach_hub(pool),
+            // The kernel drops descriptors for which a process has no room.
+            _ => Err(io::Error::from_raw_os_error(libc::EMFILE)),
+        }
+    }
+
+    /// Does the last steps that can fail. The requester, who has just read the accept, sends `ready`.
+    pub fn complete(&mut self, resources: &mut Resources, ep: EpId, ready: Option<&Greeting>) -> io::Result<bool> {
+        if self.qp.is_none() {
+            self.token = Token::Endpoint(ep);
+        }
+        let Some(ready) = ready else { return self.flush(resources) };
+        self.attach_memory()?;
+        if let Some(qp) = &mut self.qp {
+            qp.connect(resources, &self.received.qp).map_err(io::Error::other)?;
+        }
+        self.send(resources, ready)
+    }
+
+    /// Makes the connection's pipe. On shm and tcp that takes the socket; on verbs the socket is given back.
+    pub fn finish(
+        self,
+        resources: &mut Resources,
+        qualifiers: Qualifiers,
+        private_data: Vec<u8>,
+    ) -> (Report, Option<Socket>) {
+        if let Some(qp) = self.qp {
+            return (qp.finish(qualifiers, private_data), Some(self.socket));
+        }
+        let pipe = match self.memory {
+            Some(memory) => {
+                resources.pool.as_mut().and_then(|pool| ShmPipe::new(memory, self.socket, pool)).map(Pipe::Shm)
+            }
+            None => Some(Pipe::Stream(StreamPipe::new(self.socket, self.token, &self.unsent))),
+        };
+        let report = match pipe {
+            Some(pipe) => Report::Connected(Box::new(Connected { link: self.link, pipe, qualifiers, private_data })),
+            None => Report::Failed(ConnectionEvent::AcceptCompletionError),
+        };
+        (report, None)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        use ErrorKind::*;
+        let explain = |error| Error::system("connect")(error).to_string();
+        match error.kind() {
+            ConnectionRefused => Self::Absent("nobody listens there, so its process has ended or closed it".into()),
+            WouldBlock | Interrupted | ConnectionReset | ConnectionAborted | BrokenPipe | TimedOut | NotConnected => {
+                Self::Transient(error.to_string())
+            }
+            _ if is_shortage(&error) => Self::NoDescriptor(explain(error)),
+            // ETOOMANYREFS: this user has more descriptors in transit through Unix sockets than a process may hold.
+            _ if matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::ENOBUFS | libc::ETOOMANYREFS)) => {
+                Self::Transient(explain(error))
+            }
+            _ => Self::Unusable(explain(error)),
+        }
+    }
+}
