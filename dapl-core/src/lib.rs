@@ -22,6 +22,7 @@ mod os;
 pub mod settings;
 #[cfg(feature = "sim")]
 pub mod sim;
+mod sync;
 mod types;
 
 pub use cache::probe_registration_cache;

@@ -178,8 +178,7 @@ impl Job {
     }
 
     pub fn run(&mut self, rounds: usize) {
-        // A ring rests for one pass after a lone message.
-        (0..rounds).all(|_| self.round() || self.round());
+        (0..rounds).all(|_| self.round());
     }
 
     /// Lets what is under way run out, and checks that the lies have harmed nothing but their own connections.

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
-use hawser_transport::raw::Bell;
+use hawser_transport::raw::WakeupFd;
 
 use super::error::{Errno, Result, boundary, require};
 use super::handle::{Handle, enter};
@@ -16,7 +16,7 @@ use super::{counter, cq, eq};
 /// A wait object. It gets its descriptor when the application first asks for that.
 pub struct Alarm {
     object: fi_wait_obj,
-    bell: Option<Bell>,
+    bell: Option<WakeupFd>,
     /// Whether the bell is silent, and is to ring for the next news.
     is_set: bool,
 }
@@ -42,7 +42,7 @@ impl Alarm {
     #[cold]
     fn ring(&mut self) {
         self.is_set = false;
-        self.bell.iter().for_each(Bell::ring);
+        self.bell.iter().for_each(WakeupFd::signal);
     }
 
     /// `fi_trywait`.
@@ -50,7 +50,7 @@ impl Alarm {
         require(self.object == FI_WAIT_FD, FI_EINVAL)?;
         require(!has_news, FI_EAGAIN)?;
         if let Some(bell) = self.bell.as_ref().filter(|_| !self.is_set) {
-            bell.silence();
+            bell.clear();
             self.is_set = true;
         }
         Ok(())
@@ -73,7 +73,7 @@ impl Alarm {
         let bell = match &self.bell {
             Some(bell) => bell,
             None => {
-                let bell = Bell::new().map_err(|error| {
+                let bell = WakeupFd::new().map_err(|error| {
                     tracing::warn!("no wait descriptor: {error}");
                     Errno(FI_EMFILE)
                 })?;

@@ -1,5 +1,7 @@
 //! What the layer above installs on an engine.
 
+#![deny(unsafe_code)]
+
 use std::task::Waker;
 
 use super::{Adapter, Buffer, Event, Head, Loan};
@@ -10,6 +12,14 @@ use crate::types::DtoError;
 pub trait Handler: Send + 'static {
     /// A message begins on the endpoint with `context`. An error breaks the connection with that status.
     fn arrived(&mut self, context: u64, head: &Head, body: &mut Loan<'_>) -> Result<(), DtoError>;
+
+    /// A shortcut for the common message, which shm tries first if all of the body is here.
+    ///
+    /// True if the handler has taken the message. Otherwise nothing has changed, and [`arrived`](Self::arrived) follows.
+    #[inline(always)]
+    fn try_arrived(&mut self, _context: u64, _head: &Head, _body: &Loan<'_>) -> bool {
+        false
+    }
 
     /// The body that [`Loan::land_in`] asked for is in `buffer`. If the connection ends first, this is never called.
     fn landed(&mut self, context: u64, buffer: Buffer);
@@ -39,6 +49,11 @@ impl<H: Handler> MessageSink for H {
     #[inline(always)]
     fn arrived(&mut self, context: u64, head: &Head, body: &mut Loan<'_>) -> Result<(), DtoError> {
         Handler::arrived(self, context, head, body)
+    }
+
+    #[inline(always)]
+    fn try_arrived(&mut self, context: u64, head: &Head, body: &Loan<'_>) -> bool {
+        Handler::try_arrived(self, context, head, body)
     }
 
     #[inline(always)]

@@ -1,10 +1,12 @@
-//! The thread that covers for an absent caller.
+//! The helper thread, which makes the passes while the caller is away.
 //!
-//! While the caller makes passes it *watches*: it naps, and asks for a thorough pass now and then, so that the caller
-//! needs no clock. When a whole nap goes by without a pass it *covers*: it makes the passes itself, and between them
-//! sleeps on the adapter's sockets, until the caller makes one again.
+//! While the caller polls, the helper *stands by*: it naps, and before each nap asks for a full pass, so that the
+//! caller needs no clock. If a whole nap goes by without that pass, it *takes over*: it makes the passes itself, and
+//! between them sleeps on the adapter's sockets, until the caller makes one again.
 
-use std::os::fd::{AsFd, OwnedFd};
+#![deny(unsafe_code)]
+
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -13,169 +15,177 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::baton::Baton;
-use super::turns::Turns;
-use super::{Bell, Handler, State, release};
-use crate::os::fork::CloseOnFork;
+use super::lock::BiasedLock;
+use super::{Handler, State, WakeupFd, unlock};
 use crate::os::thread::spawn_without_signals;
 use crate::types::Error;
 
-const FIRST_NAP: Duration = Duration::from_millis(1);
+const MIN_NAP: Duration = Duration::from_millis(1);
 /// Naps double up to this while the caller stays, since each wake-up takes some microseconds from its core.
-const LONGEST_NAP: Duration = Duration::from_millis(4);
-/// A caller that shares its core is off it for a whole turn of the others, and is not absent for that. Covering for it
-/// would only take the core from another caller, who would then look absent too. So a nap lasts several such turns.
-const TURNS_PER_NAP: u32 = 8;
-const LONGEST_CROWDED_NAP: Duration = Duration::from_millis(64);
+const MAX_NAP: Duration = Duration::from_millis(4);
+/// A caller that waits for its turn on a shared core is not away. Taking over would only take the core from another
+/// caller, who would then look away too. So a nap lasts this many such waits.
+const RUN_DELAYS_PER_NAP: u32 = 8;
+const MAX_CROWDED_NAP: Duration = Duration::from_millis(64);
 
 /// What callers and the helper tell each other without the lock.
 #[derive(Default)]
 pub(super) struct Signals {
-    /// Counts the callers' passes.
-    passes: AtomicU32,
-    thorough: AtomicBool,
-    /// A caller that has given its core away is not absent.
-    yielding: AtomicBool,
-    /// How long it has lately waited to get the core back, in microseconds.
-    turn: AtomicU32,
-    summoned: AtomicBool,
-    /// Whether a kick has gone unanswered.
-    kicked: AtomicBool,
-    stopping: AtomicBool,
-    /// Wakes the helper. A simulation has neither.
-    doorbell: Option<Bell>,
+    /// The one flag that every pass tests. It stays set while the helper has taken over, or if there is no helper.
+    wants_full_pass: AtomicBool,
+    /// Counts the callers' full passes.
+    full_passes: AtomicU32,
+    /// A caller that has yielded its core is not away.
+    is_yielding: AtomicBool,
+    /// How long callers have lately waited to get their core back, in microseconds.
+    run_delay: AtomicU32,
+    wants_takeover: AtomicBool,
+    wants_stop: AtomicBool,
+    /// Whether `wakeup` is signalled, so that doing it again would waste a system call.
+    is_woken: AtomicBool,
+    /// `None` if there is no helper, as in a simulation.
+    wakeup: Option<WakeupFd>,
 }
 
 impl Signals {
-    pub fn real() -> Result<Self, Error> {
-        Ok(Self { doorbell: Some(Bell::new()?), ..Self::default() })
+    pub fn for_helper() -> Result<Self, Error> {
+        Ok(Self { wakeup: Some(WakeupFd::new()?), ..Self::default() })
     }
 
-    /// Counts a caller's pass, under the lock, and says whether it must be thorough.
-    #[inline(always)]
-    pub fn begin_pass(&self) -> bool {
-        self.passes.store(self.passes.load(Relaxed).wrapping_add(1), Relaxed);
-        let thorough = self.wants_thorough_pass();
-        if thorough {
-            self.thorough.store(false, Relaxed);
-        }
-        thorough || (cfg!(feature = "sim") && self.doorbell.is_none())
+    #[cfg(feature = "sim")]
+    pub fn without_helper() -> Self {
+        Self { wants_full_pass: true.into(), ..Self::default() }
+    }
+
+    pub fn has_helper(&self) -> bool {
+        self.wakeup.is_some()
     }
 
     #[inline(always)]
-    pub fn wants_thorough_pass(&self) -> bool {
-        self.thorough.load(Relaxed)
+    pub fn wants_full_pass(&self) -> bool {
+        self.wants_full_pass.load(Relaxed)
     }
 
-    /// A caller that is idle enough to yield has time for a thorough pass afterwards.
+    /// A caller begins a full pass, which shows the helper that it is not away.
+    pub fn note_full_pass(&self) {
+        self.wants_full_pass.store(false, SeqCst);
+        self.full_passes.fetch_add(1, SeqCst);
+    }
+
+    /// Runs `yield_core`. A caller that is idle enough for that has time for a full pass afterwards.
     #[cold]
-    pub fn while_yielding(&self, yield_core: fn()) {
+    pub fn yielding(&self, yield_core: fn()) {
         // A simulation waits for no other thread.
-        if cfg!(feature = "sim") && self.doorbell.is_none() {
-            return;
-        }
-        self.yielding.store(true, Relaxed);
-        yield_core();
-        self.yielding.store(false, Relaxed);
-        self.thorough.store(true, Relaxed);
-    }
-
-    /// Tells the helper how long the calling thread has lately been kept off its core.
-    #[cold]
-    pub fn report_turn(&self, turns: &mut Turns) {
-        if let Some(turn) = self.doorbell.as_ref().and_then(|_| turns.measure()) {
-            self.turn.fetch_max(turn.min(LONGEST_CROWDED_NAP).as_micros() as u32, Relaxed);
+        if self.has_helper() {
+            self.is_yielding.store(true, Relaxed);
+            yield_core();
+            self.is_yielding.store(false, Relaxed);
+            self.wants_full_pass.store(true, Relaxed);
         }
     }
 
-    /// The least nap that the callers' latest turns call for. It halves with each nap, unless they go on as long.
-    fn crowded_nap(&self) -> Duration {
-        let turn = self.turn.load(Relaxed);
-        self.turn.store(turn / 2, Relaxed);
-        LONGEST_CROWDED_NAP.min(Duration::from_micros(turn.into()) * TURNS_PER_NAP)
+    pub fn note_run_delay(&self, delay: Duration) {
+        self.run_delay.fetch_max(delay.min(MAX_CROWDED_NAP).as_micros() as u32, Relaxed);
     }
 
-    /// Has the helper cover at once.
-    pub fn summon(&self) {
-        self.summoned.store(true, SeqCst);
-        self.kick();
+    /// Has the helper take over at once.
+    pub fn request_takeover(&self) {
+        self.wants_takeover.store(true, SeqCst);
+        self.wake_helper();
     }
 
-    /// Has the helper go back to watching.
-    pub fn dismiss(&self) {
-        self.summoned.store(false, SeqCst);
-        self.passes.fetch_add(1, SeqCst);
-        self.kick();
+    /// Has the helper stand by again, after [`note_full_pass`](Self::note_full_pass).
+    pub fn end_takeover(&self) {
+        self.wants_takeover.store(false, SeqCst);
+        self.wake_helper();
     }
 
     pub fn stop(&self) {
-        self.stopping.store(true, SeqCst);
-        self.kick();
+        self.wants_stop.store(true, SeqCst);
+        self.wake_helper();
     }
 
-    pub fn kick(&self) {
-        if let Some(doorbell) = self.doorbell.as_ref().filter(|_| !self.kicked.swap(true, SeqCst)) {
-            doorbell.ring();
+    pub fn wake_helper(&self) {
+        if let Some(wakeup) = &self.wakeup
+            && !self.is_woken.swap(true, SeqCst)
+        {
+            wakeup.signal();
         }
     }
 
-    /// Sleeps until a kick, until `sockets` is readable, or for `limit`. True for a kick.
-    fn sleep(&self, sockets: Option<&CloseOnFork<OwnedFd>>, limit: Option<Duration>) -> bool {
-        let Some(doorbell) = &self.doorbell else { return false };
-        let files = [doorbell.as_fd(), sockets.map_or(doorbell.as_fd(), AsFd::as_fd)];
-        let mut files = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
+    /// The shortest nap that the callers' run delay allows. It halves with each nap, unless the delays go on.
+    fn crowded_nap(&self) -> Duration {
+        let delay = self.run_delay.load(Relaxed);
+        self.run_delay.store(delay / 2, Relaxed);
+        MAX_CROWDED_NAP.min(Duration::from_micros(delay.into()) * RUN_DELAYS_PER_NAP)
+    }
+
+    /// Sleeps until the helper is woken, until `sockets` is readable, or for `limit`. True if it was woken.
+    fn sleep(&self, sockets: Option<BorrowedFd<'_>>, limit: Option<Duration>) -> bool {
+        let Some(wakeup) = &self.wakeup else { return false };
+        let files = [Some(wakeup.as_fd()), sockets].into_iter().flatten();
+        let mut files: arrayvec::ArrayVec<_, 2> =
+            files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect();
         let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
-        if poll(&mut files[..1 + usize::from(sockets.is_some())], limit.as_ref()).is_err() {
-            thread::sleep(FIRST_NAP);
+        if poll(&mut files, limit.as_ref()).is_err() {
+            thread::sleep(MIN_NAP);
         }
-        let kicked = !files[0].revents().is_empty();
-        if kicked {
-            doorbell.silence();
-            self.kicked.store(false, SeqCst);
+        let is_woken = !files[0].revents().is_empty();
+        if is_woken {
+            wakeup.clear();
+            self.is_woken.store(false, SeqCst);
         }
-        kicked
+        is_woken
     }
 }
 
-pub(super) fn spawn<H: Handler>(baton: Arc<Baton<State<H>>>, signals: Arc<Signals>) -> Result<JoinHandle<()>, Error> {
-    let sockets = baton.take().adapter.descriptor();
-    let run = move || {
-        while let Some(passes) = watch(&signals) {
-            cover(&baton, &signals, sockets.as_deref(), passes);
+pub(super) fn spawn<H: Handler>(
+    lock: Arc<BiasedLock<State<H>>>,
+    signals: Arc<Signals>,
+) -> Result<JoinHandle<()>, Error> {
+    let sockets = lock.lock().adapter.descriptor();
+    spawn_without_signals("hawser", move || {
+        while let Some(full_passes) = stand_by(&signals) {
+            take_over(&lock, &signals, sockets.as_deref().map(AsFd::as_fd), full_passes);
         }
-    };
-    spawn_without_signals("hawser", run)
+    })
 }
 
-/// Returns the count of passes once the caller is away, or `None` when the engine is closing.
-fn watch(signals: &Signals) -> Option<u32> {
-    let mut nap = FIRST_NAP;
-    while !signals.stopping.load(SeqCst) {
-        let passes = signals.passes.load(SeqCst);
-        if signals.summoned.swap(false, SeqCst) {
-            return Some(signals.passes.load(SeqCst));
+/// Returns the count of full passes once the caller is away, or `None` when the engine is closing.
+fn stand_by(signals: &Signals) -> Option<u32> {
+    let mut nap = MIN_NAP;
+    while !signals.wants_stop.load(SeqCst) {
+        if signals.wants_takeover.swap(false, SeqCst) {
+            return Some(signals.full_passes.load(SeqCst));
         }
-        signals.thorough.store(true, Relaxed);
+        let full_passes = signals.full_passes.load(SeqCst);
+        signals.wants_full_pass.store(true, SeqCst);
         if !signals.sleep(None, Some(nap.max(signals.crowded_nap()))) {
-            if signals.passes.load(SeqCst) == passes && !signals.yielding.load(Relaxed) {
-                return Some(passes);
+            if signals.full_passes.load(SeqCst) == full_passes && !signals.is_yielding.load(Relaxed) {
+                return Some(full_passes);
             }
-            nap = LONGEST_NAP.min(nap * 2);
+            nap = MAX_NAP.min(nap * 2);
         }
     }
     None
 }
 
-fn cover<H: Handler>(baton: &Baton<State<H>>, signals: &Signals, sockets: Option<&CloseOnFork<OwnedFd>>, passes: u32) {
-    let needed = || signals.passes.load(SeqCst) == passes && !signals.stopping.load(SeqCst);
-    while needed() {
-        let mut state = baton.borrow();
-        if !needed() {
+/// Makes passes until a caller has made one.
+fn take_over<H: Handler>(
+    lock: &BiasedLock<State<H>>,
+    signals: &Signals,
+    sockets: Option<BorrowedFd<'_>>,
+    full_passes: u32,
+) {
+    let is_needed = || signals.full_passes.load(SeqCst) == full_passes && !signals.wants_stop.load(SeqCst);
+    while is_needed() {
+        let mut state = lock.lock_unbiased();
+        if !is_needed() {
             return;
         }
-        signals.thorough.store(false, Relaxed);
-        let limit = state.cover();
-        release(state);
+        signals.wants_full_pass.store(true, Relaxed);
+        let limit = state.helper_pass();
+        unlock(state);
         signals.sleep(sockets, limit);
     }
 }

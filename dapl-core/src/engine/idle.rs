@@ -1,37 +1,44 @@
-//! When a poller gives its core away.
+//! Decides when a polling thread yields its core.
 //!
-//! Idleness is counted by thread, not by engine, since one loop may poll several. A thread whose yields find nobody
-//! else to run yields ever more rarely; one that shares its core yields almost at once.
+//! Empty polls are counted by thread, not by engine, since one loop may poll several. A thread whose yields find nobody
+//! else to run yields ever more rarely. One that shares its core yields almost at once.
+
+#![deny(unsafe_code)]
 
 use std::cell::Cell;
 
-use super::turns::Usage;
+use super::preemption::Usage;
 
-/// Reaching a thread's own data takes a call, which the poll that follows a completion is spared.
-pub(super) const POLLS_PER_COUNT: u8 = 2;
-/// Bounds on the counts between yields. They stay odd, so that two engines polled in turn both get some.
-const FEWEST: u32 = 3;
-const MOST: u32 = 1023;
+/// Bounds on the empty polls between two yields.
+pub(super) const MIN_POLLS: u32 = 6;
+const MAX_POLLS: u32 = 2046;
 
 struct Idleness {
-    polls: Cell<u32>,
+    empty_polls: Cell<u32>,
     limit: Cell<u32>,
-    switches: Cell<u32>,
+    /// The thread's count of preemptions after its last yield.
+    preemptions: Cell<u32>,
     has_served: Cell<bool>,
 }
 
 thread_local! {
     static IDLENESS: Idleness = const {
-        Idleness { polls: Cell::new(0), limit: Cell::new(FEWEST), switches: Cell::new(0), has_served: Cell::new(false) }
+        Idleness {
+            empty_polls: Cell::new(0),
+            limit: Cell::new(MIN_POLLS),
+            preemptions: Cell::new(0),
+            has_served: Cell::new(false),
+        }
     };
 }
 
-/// Counts some polls that found nothing. `worked` if their engine has done anything since the last count.
+/// Counts `polls` empty polls, from zero if work came before them. Returns how many more may pass before a yield.
 #[inline(always)]
-pub(super) fn is_time_to_yield(worked: bool) -> bool {
+pub(super) fn count(polls: u32, follows_work: bool) -> u32 {
     IDLENESS.with(|idleness| {
-        idleness.polls.set(if worked { 0 } else { idleness.polls.get() + 1 });
-        idleness.polls.get() >= idleness.limit.get()
+        let earlier = if follows_work { 0 } else { idleness.empty_polls.get() };
+        idleness.empty_polls.set(earlier.saturating_add(polls));
+        idleness.limit.get().saturating_sub(idleness.empty_polls.get())
     })
 }
 
@@ -39,7 +46,7 @@ pub(super) fn is_time_to_yield(worked: bool) -> bool {
 /// gives the core away if it is time.
 #[inline]
 pub fn relax(first: bool) {
-    if is_time_to_yield(first) {
+    if count(2, first) == 0 {
         yield_core();
     }
 }
@@ -56,12 +63,16 @@ pub fn serves_peers(poll: impl FnOnce()) -> bool {
     IDLENESS.with(|idleness| idleness.has_served.get())
 }
 
+/// Yields, and learns from the outcome how soon to do it again.
+#[cold]
 pub(super) fn yield_core() {
     std::thread::yield_now();
-    IDLENESS.with(|Idleness { polls, limit, switches, .. }| {
-        let count = Usage::now().preemptions;
-        let crowded = switches.replace(count) != count;
-        limit.set((if crowded { limit.get() / 4 } else { limit.get() * 2 } | 1).clamp(FEWEST, MOST));
-        polls.set(0);
+    IDLENESS.with(|idleness| {
+        let preemptions = Usage::now().preemptions;
+        let is_crowded = idleness.preemptions.replace(preemptions) != preemptions;
+        let limit = if is_crowded { idleness.limit.get() / 4 } else { idleness.limit.get() * 2 };
+        // Engines count polls in twos. An odd number of those has two engines that are polled in turn both yield.
+        idleness.limit.set((limit & !1 | 2).clamp(MIN_POLLS, MAX_POLLS));
+        idleness.empty_polls.set(0);
     });
 }

@@ -4,14 +4,16 @@
 //! away for a few milliseconds, so that nothing accepted is stranded and peers are always answered.
 
 mod adapter;
-mod baton;
-mod bell;
 mod handler;
 mod helper;
 mod idle;
+mod lock;
+mod preemption;
 mod state;
-mod turns;
+mod wait;
+mod wakeup;
 
+use std::hint::spin_loop;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::unix::thread::JoinHandleExt;
@@ -21,13 +23,14 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 pub use adapter::{Adapter, Sent};
-use baton::{Baton, Held};
-pub use bell::Bell;
 use crossbeam_utils::sync::Parker;
 pub use handler::Handler;
 use helper::Signals;
 pub use idle::{relax, serves_peers};
+use lock::{BiasedLock, LockGuard};
 pub use state::State;
+pub use wait::{Condition, Polled, WaitPolicy};
+pub use wakeup::WakeupFd;
 
 pub use crate::cm::MAX_UNPROVEN;
 #[cfg(feature = "sim")]
@@ -35,7 +38,7 @@ pub use crate::cm::forger::Forger;
 #[cfg(all(feature = "sim", feature = "verbs"))]
 pub use crate::cm::rdmacm::fuzzing::fuzz_rdmacm_handshake;
 pub use crate::link::qp::Loan;
-pub use crate::link::shm::{Chime, SegmentFile, SharedSegment};
+pub use crate::link::shm::{Futex, SegmentFile, SharedSegment};
 pub use crate::link::{Grant, Head, WHOLE_BODY};
 use crate::os::fork::Generation;
 use crate::os::thread::this_thread;
@@ -43,45 +46,45 @@ use crate::settings::Settings;
 use crate::types::Error;
 pub use crate::types::{Buffer, CrId, EpId, Event, Layout, PeerId, PspId, Target};
 
-/// How long a waiter polls in vain before it sleeps. Waking costs a tenth of this.
-const SPIN: Duration = Duration::from_micros(500);
-const POLLS_PER_CLOCK_READ: u32 = 64;
+/// Counting an empty poll reaches the thread's own data, which takes a call. So an engine counts them in twos.
+const POLLS_PER_COUNT: u8 = 2;
 
 /// Owns an [`Adapter`] and a [`Handler`]. Dropping it ends the helper thread and disconnects everything.
 pub struct Engine<H: Handler> {
-    baton: ManuallyDrop<Arc<Baton<State<H>>>>,
+    /// A forked child must not drop the state, which would disconnect its parent's peers.
+    lock: ManuallyDrop<Arc<BiasedLock<State<H>>>>,
     signals: Arc<Signals>,
     helper: Option<JoinHandle<()>>,
     born: Generation,
 }
 
 /// The engine, locked.
-pub struct Guard<'a, H: Handler>(ManuallyDrop<Held<'a, State<H>>>);
+pub struct Guard<'a, H: Handler>(ManuallyDrop<LockGuard<'a, State<H>>>);
 
 impl<H: Handler> Engine<H> {
     /// Opens an adapter on the links that `settings` allows.
     pub fn open(settings: &Settings, handler: H) -> Result<Self, Error> {
-        let mut engine = Self::new(Adapter::open(settings)?, handler, Signals::real()?);
-        engine.helper = Some(helper::spawn(Arc::clone(&engine.baton), Arc::clone(&engine.signals))?);
+        let mut engine = Self::new(Adapter::open(settings)?, handler, Signals::for_helper()?);
+        engine.helper = Some(helper::spawn(Arc::clone(&engine.lock), Arc::clone(&engine.signals))?);
         Ok(engine)
     }
 
     /// Opens an adapter on a new host of `network`. It has no helper thread, so nothing may [`wait`](Self::wait).
     #[cfg(feature = "sim")]
     pub fn simulated(network: &crate::sim::Network, handler: H) -> Self {
-        Self::new(Adapter::simulated(network), handler, Signals::default())
+        Self::new(Adapter::simulated(network), handler, Signals::without_helper())
     }
 
     /// Opens an adapter on real links, but like a [simulated](Self::simulated) one, with no helper thread.
     #[cfg(feature = "sim")]
     pub fn unattended(settings: &Settings, handler: H) -> Result<Self, Error> {
-        Ok(Self::new(Adapter::open(settings)?, handler, Signals::default()))
+        Ok(Self::new(Adapter::open(settings)?, handler, Signals::without_helper()))
     }
 
     fn new(adapter: Adapter, handler: H, signals: Signals) -> Self {
         let signals = Arc::new(signals);
-        let baton = Arc::new(Baton::new(State::new(adapter, handler, Arc::clone(&signals))));
-        Self { baton: ManuallyDrop::new(baton), signals, helper: None, born: Generation::current() }
+        let lock = Arc::new(BiasedLock::new(State::new(adapter, handler, Arc::clone(&signals))));
+        Self { lock: ManuallyDrop::new(lock), signals, helper: None, born: Generation::current() }
     }
 
     /// Whether this process is a forked child of the one that opened the engine, and so must leave it alone.
@@ -92,7 +95,7 @@ impl<H: Handler> Engine<H> {
 
     /// Whether this thread has the lock or is taking it. An exit handler must ask, since a signal's may call `exit`.
     pub fn is_locked_here(&self) -> bool {
-        self.baton.is_taken_here()
+        self.lock.is_locked_here()
     }
 
     /// Locks the engine. That takes no locked instruction on a thread that keeps doing it.
@@ -102,88 +105,68 @@ impl<H: Handler> Engine<H> {
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, H> {
         assert!(!self.is_inherited(), "a forked child cannot use its parent's Hawser objects");
-        Guard(ManuallyDrop::new(self.baton.take()))
+        Guard(ManuallyDrop::new(self.lock.lock()))
     }
 
-    /// Asks `ready`, and if it has nothing, makes one pass and asks again.
+    /// Asks `ready`. If it has nothing, makes one pass, and asks again if that did anything.
     ///
-    /// A thread that has long polled in vain gives its core away here.
+    /// A thread that has long polled in vain yields its core here.
     #[inline(always)]
     pub fn poll<T>(&self, mut ready: impl FnMut(&mut State<H>) -> Option<T>) -> Option<T> {
-        self.poll_noting_work(&mut ready).ok()
-    }
-
-    /// The error says whether anything happened since an error last said so.
-    #[inline(always)]
-    fn poll_noting_work<T>(&self, ready: &mut impl FnMut(&mut State<H>) -> Option<T>) -> Result<T, bool> {
         let mut state = self.lock();
-        let mut found = if state.is_due() { None } else { ready(&mut state) };
-        if found.is_none() {
-            state.progress();
-            found = ready(&mut state);
+        if let Some(found) = state.poll(&mut 1, &mut ready) {
+            return Some(found);
         }
-        if let Some(found) = found {
-            (state.worked, state.vain_polls) = (true, 0);
-            return Ok(found);
+        state.empty_polls += 1;
+        if state.empty_polls == POLLS_PER_COUNT {
+            state.empty_polls = 0;
+            let worked = state.take_worked();
+            drop(state);
+            if worked {
+                idle::note_served();
+            }
+            if idle::count(POLLS_PER_COUNT.into(), worked) == 0 {
+                self.signals.yielding(idle::yield_core);
+            }
         }
-        state.vain_polls += 1;
-        if state.vain_polls < idle::POLLS_PER_COUNT {
-            return Err(false);
-        }
-        state.vain_polls = 0;
-        let worked = std::mem::take(&mut state.worked);
-        if worked && std::mem::take(&mut state.served) {
-            idle::note_served();
-        }
-        drop(state);
-        if idle::is_time_to_yield(worked) {
-            self.signals.while_yielding(idle::yield_core);
-        }
-        Err(worked)
+        None
     }
 
     /// Polls, then sleeps, until `ready` has something or `deadline` passes.
+    #[inline(always)]
+    pub fn wait<T>(&self, deadline: Option<Instant>, ready: impl FnMut(&mut State<H>) -> Option<T>) -> Option<T> {
+        self.wait_with(&mut WaitPolicy::until(deadline), ready)
+    }
+
+    /// Polls, then sleeps, until `ready` has something or the policy's time runs out.
     ///
-    /// `ready` is asked again after every pass that does something, and after [`State::notify`].
-    #[inline]
-    pub fn wait<T>(&self, deadline: Option<Instant>, mut ready: impl FnMut(&mut State<H>) -> Option<T>) -> Option<T> {
-        let mut idle_since = None;
-        loop {
-            for _ in 0..POLLS_PER_CLOCK_READ {
-                match self.poll_noting_work(&mut ready) {
-                    Ok(found) => return Some(found),
-                    Err(true) => idle_since = None,
-                    Err(false) => {}
-                }
-            }
-            let now = Instant::now();
-            if deadline.is_some_and(|deadline| deadline <= now) {
-                return None;
-            }
-            if now - *idle_since.get_or_insert(now) >= SPIN
-                && let found @ Some(_) = self.sleep(deadline.map(|deadline| deadline - now), &mut ready)
-            {
-                return found;
-            }
-        }
+    /// `ready` is asked after every pass that does something, after [`State::notify`], and now and then while polling.
+    #[inline(always)]
+    pub fn wait_with<T>(
+        &self,
+        policy: &mut WaitPolicy<'_>,
+        ready: impl FnMut(&mut State<H>) -> Option<T>,
+    ) -> Option<T> {
+        policy.wait(&mut EngineCondition { engine: self, ready })
     }
 
     /// Asks `ready`, and if it has nothing, sleeps until something happens or for `limit`. The helper makes the passes.
+    #[cold]
     pub fn sleep<T>(&self, limit: Option<Duration>, ready: impl FnOnce(&mut State<H>) -> Option<T>) -> Option<T> {
         let mut state = self.lock();
-        // A task that the helper has woken may wait on the helper's own thread, and then nobody would cover.
-        if self.runs_on_helper() {
-            state.progress();
-            return ready(&mut state);
-        }
         let found = ready(&mut state);
-        if found.is_none() {
-            let parker = Parker::new();
-            state.add_sleeper(parker.unparker().clone());
-            drop(state);
-            limit.map_or_else(|| parker.park(), |limit| parker.park_timeout(limit));
+        // A task that the helper has woken may wait on the helper's own thread, and must then go on polling.
+        if found.is_some() || limit == Some(Duration::ZERO) || self.runs_on_helper() {
+            return found;
         }
-        found
+        let parker = Parker::new();
+        state.add_sleeper(parker.unparker().clone());
+        drop(state);
+        match limit {
+            Some(limit) => parker.park_timeout(limit),
+            None => parker.park(),
+        }
+        None
     }
 
     fn runs_on_helper(&self) -> bool {
@@ -193,18 +176,82 @@ impl<H: Handler> Engine<H> {
 
 impl<H: Handler> Drop for Engine<H> {
     fn drop(&mut self) {
-        let (joinable, helper) = (!self.runs_on_helper(), self.helper.take());
+        let runs_on_helper = self.runs_on_helper();
+        let helper = self.helper.take();
         if self.is_inherited() {
             return std::mem::forget(helper);
         }
         self.signals.stop();
         // The last owner may be a task that the helper has just woken.
-        if let Some(helper) = helper.filter(|_| joinable) {
+        if let Some(helper) = helper.filter(|_| !runs_on_helper) {
             // A helper that panicked has said so already.
             let _ = helper.join();
         }
-        // SAFETY: the field is not used again.
-        unsafe { ManuallyDrop::drop(&mut self.baton) };
+        // SAFETY: this is the last use of the field, which has no destructor of its own.
+        unsafe { ManuallyDrop::drop(&mut self.lock) };
+    }
+}
+
+/// That `ready` has something.
+struct EngineCondition<'a, H: Handler, F> {
+    engine: &'a Engine<H>,
+    ready: F,
+}
+
+impl<H: Handler, T, F: FnMut(&mut State<H>) -> Option<T>> Condition for EngineCondition<'_, H, F> {
+    type Output = T;
+
+    const MAY_MISS_WAKEUP: bool = false;
+
+    #[inline(always)]
+    fn poll(&mut self, mut spins: u32) -> Polled<T> {
+        loop {
+            let mut state = self.engine.lock();
+            if let Some(found) = state.poll(&mut spins, &mut self.ready) {
+                return Polled::Ready(found);
+            }
+            if spins == 0 {
+                return if state.take_worked() { Polled::Progressed } else { Polled::Idle };
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn sleep(&mut self, limit: Option<Duration>) -> Option<T> {
+        self.engine.sleep(limit, &mut self.ready)
+    }
+
+    #[inline(always)]
+    fn yielding(&mut self, yield_core: fn()) {
+        self.engine.signals.yielding(yield_core);
+    }
+}
+
+impl<H: Handler> Guard<'_, H> {
+    /// Makes passes, and counts `passes` down, until `ready` has something or another thread may want the lock.
+    #[inline(always)]
+    fn poll<T>(&mut self, passes: &mut u32, ready: &mut impl FnMut(&mut State<H>) -> Option<T>) -> Option<T> {
+        let mut must_ask = self.is_pass_due();
+        if !must_ask && let Some(found) = ready(self) {
+            self.note_work();
+            return Some(found);
+        }
+        loop {
+            let worked = self.progress();
+            if (worked || must_ask)
+                && let Some(found) = ready(self)
+            {
+                return Some(found);
+            }
+            must_ask = false;
+            *passes -= 1;
+            if *passes == 0 || !self.0.is_biased() {
+                return None;
+            }
+            if !worked {
+                spin_loop();
+            }
+        }
     }
 }
 
@@ -227,16 +274,16 @@ impl<H: Handler> DerefMut for Guard<'_, H> {
 impl<H: Handler> Drop for Guard<'_, H> {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: the field is not used again.
+        // SAFETY: the guard is being dropped, so nothing reads the field again.
         let mut state = unsafe { ManuallyDrop::take(&mut self.0) };
-        state.leave();
-        release(state);
+        state.before_unlock();
+        unlock(state);
     }
 }
 
 /// Wakers run after the lock is free, since one may poll its task there and then.
 #[inline(always)]
-fn release<H: Handler>(mut state: Held<'_, State<H>>) {
+fn unlock<H: Handler>(mut state: LockGuard<'_, State<H>>) {
     let wakers = state.handler.take_wakers();
     drop(state);
     if let Some(wakers) = wakers {

@@ -1,15 +1,17 @@
-//! What the holder of an engine holds.
+//! What the engine's lock guards.
 
-use std::os::unix::thread::RawPthread;
+#![deny(unsafe_code)]
+
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_utils::sync::Unparker;
 
 use super::helper::Signals;
-use super::turns::Turns;
+use super::preemption::RunDelay;
 use super::{Adapter, Handler};
-use crate::os::thread::this_thread;
+use crate::sync::thread_id;
 
 /// An adapter and its handler.
 pub struct State<H> {
@@ -18,18 +20,17 @@ pub struct State<H> {
     /// The layer above.
     pub handler: H,
     signals: Arc<Signals>,
-    /// Whether the adapter is armed and the helper waits on it.
-    covered: bool,
+    /// Whether the helper has taken over, and sleeps on the armed adapter.
+    helper_is_active: bool,
     /// The adapter's next alarm when the helper last went to sleep.
-    known_alarm: Option<Duration>,
-    sleepers: Vec<(RawPthread, Unparker)>,
-    turns: Turns,
-    /// Whether anything has happened since the thread last counted empty polls.
-    pub(super) worked: bool,
-    /// The same for the links alone.
-    pub(super) served: bool,
-    /// Polls in a row that found nothing, and that the thread has not yet counted.
-    pub(super) vain_polls: u8,
+    helper_alarm: Option<Duration>,
+    /// The threads that sleep in a wait, by their ids.
+    sleepers: Vec<(usize, Unparker)>,
+    run_delay: RunDelay,
+    /// Whether anything has happened since [`take_worked`](Self::take_worked).
+    worked: bool,
+    /// Empty polls in a row that their thread has not yet counted.
+    pub(super) empty_polls: u8,
 }
 
 impl<H: Handler> State<H> {
@@ -38,27 +39,23 @@ impl<H: Handler> State<H> {
             adapter,
             handler,
             signals,
-            covered: false,
-            known_alarm: None,
+            helper_is_active: false,
+            helper_alarm: None,
             sleepers: Vec::new(),
-            turns: Turns::default(),
+            run_delay: RunDelay::default(),
             worked: false,
-            served: false,
-            vain_polls: 0,
+            empty_polls: 0,
         }
     }
 
-    /// Makes one pass over the links. True if anything happened.
+    /// Makes one pass over the links. True if anything happened, and then more may have arrived than it took.
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
-        if self.covered {
-            self.end_cover();
+        if self.signals.wants_full_pass() {
+            return self.caller_full_pass();
         }
-        let thorough = self.signals.begin_pass();
-        if thorough {
-            self.signals.report_turn(&mut self.turns);
-        }
-        self.pass(thorough)
+        let worked = self.adapter.pass(&mut self.handler);
+        self.end_pass(worked)
     }
 
     /// Has the threads in [`Engine::wait`](super::Engine::wait) look again, after a change made outside a pass.
@@ -71,16 +68,45 @@ impl<H: Handler> State<H> {
 
     /// Says that the caller will not poll for now, so that the helper thread takes over at once.
     pub fn hand_over(&mut self) {
-        if !self.covered {
-            self.signals.summon();
+        if !self.helper_is_active {
+            self.signals.request_takeover();
         }
     }
 
+    #[cold]
+    #[inline(never)]
+    fn caller_full_pass(&mut self) -> bool {
+        if self.signals.has_helper() {
+            self.signals.note_full_pass();
+            if let Some(delay) = self.run_delay.measure() {
+                self.signals.note_run_delay(delay);
+            }
+        }
+        if mem::take(&mut self.helper_is_active) {
+            self.adapter.disarm();
+            self.signals.end_takeover();
+        }
+        self.full_pass()
+    }
+
+    /// The helper's pass. Returns how long it may then sleep, if not for ever.
+    pub(super) fn helper_pass(&mut self) -> Option<Duration> {
+        let sleep = if self.full_pass() { Some(Duration::ZERO) } else { self.adapter.arm() };
+        self.helper_is_active = true;
+        self.helper_alarm = self.adapter.next_alarm();
+        sleep
+    }
+
+    #[inline(never)]
+    fn full_pass(&mut self) -> bool {
+        let worked = self.adapter.full_pass(&mut self.handler);
+        self.end_pass(worked)
+    }
+
     #[inline(always)]
-    fn pass(&mut self, thorough: bool) -> bool {
-        let worked = self.adapter.pass(&mut self.handler, thorough);
+    fn end_pass(&mut self, worked: bool) -> bool {
         if worked {
-            (self.worked, self.served) = (true, true);
+            self.note_work();
             self.notify();
         }
         worked
@@ -88,12 +114,23 @@ impl<H: Handler> State<H> {
 
     /// Whether a poll must make a pass even if it has something to return.
     #[inline(always)]
-    pub(super) fn is_due(&self) -> bool {
-        self.adapter.has_leftovers() || self.signals.wants_thorough_pass()
+    pub(super) fn is_pass_due(&self) -> bool {
+        self.adapter.has_deferred_work()
+            || (self.signals.wants_full_pass() && self.signals.has_helper() && !self.helper_is_active)
+    }
+
+    #[inline(always)]
+    pub(super) fn note_work(&mut self) {
+        self.worked = true;
+        self.empty_polls = 0;
+    }
+
+    pub(super) fn take_worked(&mut self) -> bool {
+        mem::take(&mut self.worked)
     }
 
     pub(super) fn add_sleeper(&mut self, unparker: Unparker) {
-        let me = this_thread();
+        let me = thread_id();
         self.sleepers.retain(|(sleeper, _)| *sleeper != me);
         self.sleepers.push((me, unparker));
         self.hand_over();
@@ -104,33 +141,18 @@ impl<H: Handler> State<H> {
         self.sleepers.drain(..).for_each(|(_, unparker)| unparker.unpark());
     }
 
-    /// The helper's pass. Returns how long it may then sleep, if not for ever.
-    pub(super) fn cover(&mut self) -> Option<Duration> {
-        let sleep = if self.pass(true) { Some(Duration::ZERO) } else { self.adapter.arm() };
-        (self.covered, self.known_alarm) = (true, self.adapter.next_alarm());
-        sleep
-    }
-
-    #[cold]
-    fn end_cover(&mut self) {
-        self.covered = false;
-        self.adapter.disarm();
-        self.signals.report_turn(&mut self.turns);
-        self.signals.dismiss();
-    }
-
-    /// A caller unlocks: if it leaves work of which a sleeping helper knows nothing, that must wake.
+    /// A caller is about to unlock. If it leaves work or an alarm behind, a sleeping helper must wake.
     #[inline(always)]
-    pub(super) fn leave(&mut self) {
-        if self.covered {
-            self.brief_helper();
+    pub(super) fn before_unlock(&mut self) {
+        if self.helper_is_active {
+            self.wake_helper_if_needed();
         }
     }
 
     #[cold]
-    fn brief_helper(&mut self) {
-        if self.adapter.has_leftovers() || self.known_alarm != self.adapter.next_alarm() {
-            self.signals.kick();
+    fn wake_helper_if_needed(&mut self) {
+        if self.adapter.has_deferred_work() || self.helper_alarm != self.adapter.next_alarm() {
+            self.signals.wake_helper();
         }
     }
 }

@@ -88,6 +88,18 @@ fn growing_keeps_items_in_order() {
     });
 }
 
+/// The consumer claims an item of the old block, so only `newest` orders its look at the new one.
+#[test]
+fn a_new_block_is_whole_when_it_is_seen() {
+    model(|| {
+        let (mut producer, consumer) = ring(1);
+        producer.push(1).unwrap();
+        let grower = thread::spawn(move || producer.resize(3).unwrap());
+        assert_delivered([take(&consumer, 1)], &consumer, &[1]);
+        grower.join().unwrap();
+    });
+}
+
 #[test]
 fn the_length_never_exceeds_the_capacity() {
     model(|| {

@@ -13,7 +13,6 @@
 #[cfg(all(test, loom))]
 mod loom_tests;
 mod ring;
-mod sync;
 #[cfg(all(test, not(loom)))]
 mod tests;
 

@@ -15,8 +15,8 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
 
-use super::sync::UnsafeCell;
-use super::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use crate::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use crate::sync::{Cell, UnsafeCell};
 
 /// Makes a ring that holds up to `capacity` items.
 ///
@@ -154,7 +154,7 @@ struct Ring<T> {
 
 // SAFETY: the ring owns its items and hands each to exactly one thread, by value.
 unsafe impl<T: Send> Send for Ring<T> {}
-// SAFETY: as above; no reference to an item is ever shared.
+// SAFETY: no reference to an item is ever shared, and all else that threads share is atomic or never written.
 unsafe impl<T: Send> Sync for Ring<T> {}
 
 impl<T> Ring<T> {
@@ -188,7 +188,7 @@ impl<T> Ring<T> {
             }
         }
         let mut block = self.newest();
-        while position < block.first {
+        while position < block.first.get() {
             // SAFETY: only the oldest block has no predecessor, and it starts at position 0.
             block = unsafe { &*block.older };
         }
@@ -213,7 +213,8 @@ impl<T> Drop for Ring<T> {
 
 /// The slots for every position from `first` until the next block starts.
 struct Block<T> {
-    first: u64,
+    /// Never changed. As a cell, it lets loom check that a block is published whole.
+    first: Cell<u64>,
     slots: Box<[Slot<T>]>,
     older: *mut Block<T>,
 }
@@ -223,7 +224,7 @@ impl<T> Block<T> {
         // The spare slot is the one that a lone consumer may still be emptying while the ring is full again.
         let count = capacity.saturating_add(1).checked_next_power_of_two().unwrap_or(usize::MAX);
         let slot = |_| Slot { occupied: AtomicBool::new(false), item: UnsafeCell::new(MaybeUninit::uninit()) };
-        Box::into_raw(Box::new(Self { first, slots: (0..count).map(slot).collect(), older }))
+        Box::into_raw(Box::new(Self { first: Cell::new(first), slots: (0..count).map(slot).collect(), older }))
     }
 
     fn slot(&self, position: u64) -> &Slot<T> {

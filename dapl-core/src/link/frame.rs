@@ -1,5 +1,7 @@
 //! What passes between the queue pair and a pipe.
 
+#![deny(unsafe_code)]
+
 use zerocopy::little_endian::U64;
 
 use crate::types::buffer::Span;
@@ -11,21 +13,21 @@ pub type Head = [u64; 3];
 /// A body of at most this many bytes always arrives whole.
 pub const WHOLE_BODY: usize = 32;
 
-/// The lead and the head, where they travel as bytes.
+/// The control word and the head, where they travel as bytes.
 pub(crate) type Header = [U64; 4];
 
 pub(crate) const HEADER_LEN: usize = size_of::<Header>();
 
 const LEN_SHIFT: u32 = 16;
 
-/// What a frame asks of the peer. The comments give its head.
+/// What a frame asks of the peer. Each comment lists the words of its head.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FrameKind {
-    /// The consumer's.
+    /// A message, whose head is the handler's.
     Message,
-    /// The consumer's. It is answered by `Reply`, as the next five are.
+    /// The same, but answered by `Reply`, as the next five are.
     ConfirmedMessage,
-    /// Key, address, and if bit 32 is set, immediate data.
+    /// Key, address, and immediate data if bit 32 is set.
     Write,
     /// Key, address. The body is the addend.
     FetchAdd,
@@ -33,7 +35,7 @@ pub(crate) enum FrameKind {
     CompareSwap,
     /// Key, address, length.
     Read,
-    /// Grant, nothing, length.
+    /// Grant, unused, length.
     Pull,
     /// Completes the oldest unanswered request, with the data that it asked for.
     Reply,
@@ -56,35 +58,37 @@ pub(crate) struct Frame {
 }
 
 impl Frame {
-    /// The frame's first word: a byte for the pipe's own use, the kind, and 48 bits of body length.
+    /// The frame's first word, the *control word*: a byte for the pipe's own use, the kind, and 48 bits of body length.
     #[inline]
-    pub fn lead(&self, len: usize) -> u64 {
+    pub fn control(&self, len: usize) -> u64 {
         (self.kind as u64) << 8 | (len as u64) << LEN_SHIFT
     }
 
     #[inline]
     pub fn header(&self, len: usize) -> Header {
         let [a, b, c] = self.head;
-        [self.lead(len), a, b, c].map(U64::new)
+        [self.control(len), a, b, c].map(U64::new)
     }
 
     #[inline]
-    pub fn body_len(lead: u64) -> usize {
-        (lead >> LEN_SHIFT) as usize
+    pub fn body_len(control: u64) -> usize {
+        (control >> LEN_SHIFT) as usize
     }
 
-    /// Whether it is a `Message` of at most `WHOLE_BODY` bytes.
-    #[inline]
-    pub fn is_short_message(lead: u64) -> bool {
-        (lead >> 8) as u8 == FrameKind::Message as u8 && Self::body_len(lead) <= WHOLE_BODY
+    /// The length of the body, if the frame is a `Message` and that is at most `limit`.
+    #[inline(always)]
+    pub fn message_len(control: u64, limit: usize) -> Option<usize> {
+        // A message's kind is 0. Any other becomes the top byte, and so exceeds every length.
+        let len = (control >> 8).rotate_right(8);
+        (len <= (limit as u64).min(u64::MAX >> LEN_SHIFT)).then_some(len as usize)
     }
 
     #[inline]
-    pub fn kind(lead: u64) -> Option<FrameKind> {
+    pub fn kind(control: u64) -> Option<FrameKind> {
         use FrameKind::*;
         let all =
             [Message, ConfirmedMessage, Write, FetchAdd, CompareSwap, Read, Pull, Reply, Fault, Goodbye, Abort, Pulled];
-        all.get(usize::from((lead >> 8) as u8)).copied()
+        all.get(usize::from((control >> 8) as u8)).copied()
     }
 }
 
@@ -101,10 +105,7 @@ pub(crate) trait FrameSink {
     fn missing(&self) -> usize;
 
     /// A frame begins, with the first part of its body.
-    fn begin(&mut self, lead: u64, head: &Head, part: Span<'_>) -> Result<(), End>;
-
-    /// A `Message` with all its body: the quick form of `begin`.
-    fn message(&mut self, head: &Head, body: Span<'_>) -> Result<(), End>;
+    fn begin(&mut self, control: u64, head: &Head, part: Span<'_>) -> Result<(), End>;
 
     /// More of the body.
     fn extend(&mut self, part: Span<'_>) -> Result<(), End>;
@@ -127,32 +128,32 @@ pub(crate) trait FrameSink {
 pub(crate) enum End {
     /// On purpose, by either side.
     Disconnected,
-    Broken(Box<Breakage>),
+    Broken(Box<Failure>),
 }
 
 #[derive(Debug)]
-pub(crate) struct Breakage {
+pub(crate) struct Failure {
     pub status: DtoError,
     pub cause: String,
     /// The status to tell the peer, if this side found the error. Otherwise the oldest request here bears it.
-    pub verdict: Option<DtoError>,
+    pub fault: Option<DtoError>,
 }
 
 impl End {
     /// The peer or the path failed.
     #[cold]
     pub fn remote(status: DtoError, cause: impl Into<String>) -> Self {
-        Self::Broken(Box::new(Breakage { status, cause: cause.into(), verdict: None }))
+        Self::Broken(Box::new(Failure { status, cause: cause.into(), fault: None }))
     }
 
     /// This side refuses what the peer sent.
     #[cold]
     pub fn local(status: DtoError, cause: impl Into<String>) -> Self {
-        let verdict = match status {
+        let fault = match status {
             DtoError::RemoteAccess | DtoError::ReceiverNotReady => status,
             _ => DtoError::RemoteResponder,
         };
-        Self::Broken(Box::new(Breakage { status, cause: cause.into(), verdict: Some(verdict) }))
+        Self::Broken(Box::new(Failure { status, cause: cause.into(), fault: Some(fault) }))
     }
 
     #[cold]

@@ -29,9 +29,9 @@ pub(crate) struct Resources {
     pub events: VecDeque<Event>,
     pub regions: qp::Regions,
     /// Absent where shm is not in use.
-    pub pool: Option<shm::Pool>,
+    pub bounce: Option<shm::BounceBuffers>,
     pub scratch: tcp::Scratch,
-    /// Counts the engine's passes.
+    /// Counts the engine's passes, except those that look at rings alone.
     pub pass: u64,
     /// Absent where verbs is not in use.
     pub device: Option<Box<verbs::Device>>,
@@ -40,7 +40,7 @@ pub(crate) struct Resources {
 impl Resources {
     pub fn new(net: Net) -> Self {
         let (events, regions, scratch) = Default::default();
-        Self { net, events, regions, pool: None, scratch, pass: 0, device: None }
+        Self { net, events, regions, bounce: None, scratch, pass: 0, device: None }
     }
 
     pub fn require_device(&mut self) -> Result<&mut verbs::Device, Error> {
@@ -60,7 +60,9 @@ impl Pipe {
     #[inline(always)]
     pub fn write(&mut self, resources: &mut Resources, frame: &Frame, body: &Buffer, progress: &mut Progress) -> bool {
         match self {
-            Self::Shm(pipe) => pipe.write(&mut resources.pool, frame, body, progress),
+            Self::Shm(pipe) => {
+                resources.bounce.as_mut().is_some_and(|bounce| pipe.write(bounce, frame, body, progress))
+            }
             Self::Stream(pipe) => pipe.write(resources, frame, body, progress),
             Self::Verbs(pipe) => {
                 resources.device.as_mut().is_some_and(|device| pipe.write(device, frame, body, progress))

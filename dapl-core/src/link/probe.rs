@@ -1,6 +1,6 @@
 //! What each link offers on this machine.
 
-use super::shm::Pool;
+use super::shm::BounceBuffers;
 use crate::os::Os;
 use crate::os::interfaces::local_ips;
 use crate::settings::Settings;
@@ -13,7 +13,7 @@ impl LinkKind {
         match self {
             Self::Shm => {
                 listen()?;
-                Pool::new()?;
+                BounceBuffers::new()?;
                 Ok("reaches processes on this host, in this network namespace".into())
             }
             Self::Verbs => Ok(super::verbs::Device::open(&settings.verbs)?.describe()),

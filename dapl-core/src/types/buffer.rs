@@ -135,6 +135,12 @@ impl Buffer {
         self.len() == 0
     }
 
+    /// Whether it is one run of at most `len` bytes, which is far below `MAX_LEN`.
+    #[inline(always)]
+    pub(crate) fn is_one_run_of_at_most(&self, len: usize) -> bool {
+        self.word & !OWNED <= len
+    }
+
     /// Its first byte, if it is one run of bytes.
     #[inline]
     pub fn contiguous(&self) -> Option<*mut u8> {
@@ -406,24 +412,55 @@ impl<'a> From<&'a [u8]> for Span<'a> {
 /// As for [`ptr::copy_nonoverlapping`], but either pointer may be null if `len` is 0.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: each arm touches only the first `len` bytes of both.
+    // SAFETY: each branch touches only the first `len` bytes of both.
     unsafe {
-        let ends = |width| {
-            ptr::copy_nonoverlapping(from, to, width);
-            ptr::copy_nonoverlapping(from.add(len - width), to.add(len - width), width);
-        };
-        match len {
-            // A put's target may spin on such a word and reset it, so it is stored only once.
-            8 => ptr::copy_nonoverlapping(from, to, 8),
-            4 => ptr::copy_nonoverlapping(from, to, 4),
-            9..=16 => ends(8),
-            5..8 => ends(4),
-            0 => {}
-            #[cfg(target_arch = "x86_64")]
-            2048..=32768 if is_x86_feature_detected!("avx2") => copy_by_vectors(from, to, len),
-            _ => ptr::copy_nonoverlapping(from, to, len),
+        // A put's target may spin on a word and reset it, so 4 or 8 bytes are stored only once.
+        if len == 8 {
+            ptr::copy_nonoverlapping(from, to, 8);
+        } else if len > 32 {
+            copy_long(from, to, len);
+        } else if len >= 16 {
+            copy_ends::<16>(from, to, len);
+        } else if len > 8 {
+            copy_ends::<8>(from, to, len);
+        } else if len > 4 {
+            copy_ends::<4>(from, to, len);
+        } else if len == 4 {
+            ptr::copy_nonoverlapping(from, to, 4);
+        } else if len > 1 {
+            copy_ends::<2>(from, to, len);
+        } else if len == 1 {
+            *to = *from;
         }
     }
+}
+
+/// Copies the first and the last `WIDTH` bytes, which may overlap, and are all if `len` is at most twice that.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`], and `len` is at least `WIDTH`.
+#[inline(always)]
+unsafe fn copy_ends<const WIDTH: usize>(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: both ends lie within the `len` bytes.
+    unsafe {
+        ptr::copy_nonoverlapping(from, to, WIDTH);
+        if len > WIDTH {
+            ptr::copy_nonoverlapping(from.add(len - WIDTH), to.add(len - WIDTH), WIDTH);
+        }
+    }
+}
+
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if (2048..=32768).contains(&len) && is_x86_feature_detected!("avx2") {
+        // SAFETY: the processor has AVX2, and the caller vouches for the memory.
+        return unsafe { copy_by_vectors(from, to, len) };
+    }
+    // SAFETY: the contract is the caller's own.
+    unsafe { ptr::copy_nonoverlapping(from, to, len) }
 }
 
 /// For a few pages the C library uses `rep movsb`, which on Zen 4 streams through shared memory at little over half

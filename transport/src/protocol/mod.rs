@@ -209,6 +209,11 @@ impl<S: Sink> Handler for Protocol<S> {
         if self.try_match(context as usize, head, body) { Ok(()) } else { self.sort_arrival(context, *head, body) }
     }
 
+    #[inline(always)]
+    fn try_arrived(&mut self, context: u64, head: &Head, body: &Loan<'_>) -> bool {
+        self.try_match(context as usize, head, body)
+    }
+
     fn landed(&mut self, context: u64, buffer: Buffer) {
         if let Some(buffer) = self.one_sided_landed(context as u32, buffer)
             && let Some(buffer) = self.piece_landed(context as u32, buffer)

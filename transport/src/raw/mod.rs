@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 pub use access::Access;
-pub use dapl_core::engine::{Bell, Buffer, Layout};
+pub use dapl_core::engine::{Buffer, Layout, WakeupFd};
 pub use domain::Domain;
 pub use group::Group;
 pub use one_sided::{Atomic, Visit};

@@ -48,14 +48,14 @@ impl Stream {
         })
     }
 
-    /// True if the socket took any bytes. On shm a request passes the rings and the sender's buffer pool along, and
-    /// an accept the sender's buffer pool.
+    /// True if the socket took any bytes. On shm a request passes the rings and the sender's bounce buffers along, and
+    /// an accept the sender's bounce buffers.
     pub fn send(&mut self, resources: &mut Resources, greeting: &Greeting) -> io::Result<bool> {
         self.unsent.extend_from_slice(greeting.as_bytes());
         let shares = self.link == LinkKind::Shm && (greeting.is(Kind::Request) || greeting.is(Kind::Accept));
-        if let Some(pool) = resources.pool.as_ref().filter(|_| shares) {
+        if let Some(bounce) = resources.bounce.as_ref().filter(|_| shares) {
             let rings = greeting.is(Kind::Request).then(Memory::create).transpose()?;
-            let mut files = vec![pool.file()];
+            let mut files = vec![bounce.file()];
             files.extend(rings.iter().map(|(_, file)| file.as_fd()));
             let len = self.socket.write_with(&[IoSlice::new(&self.unsent)], &files)?;
             self.unsent.drain(..len);
@@ -102,8 +102,8 @@ impl Stream {
     pub fn attach_memory(&mut self) -> io::Result<()> {
         match (&std::mem::take(&mut self.files)[..], &mut self.memory) {
             _ if self.link != LinkKind::Shm => Ok(()),
-            ([pool, rings], None) => self.memory.insert(Memory::attach(rings)?).attach_hub(pool),
-            ([pool], Some(memory)) => memory.attach_hub(pool),
+            ([bounce, rings], None) => self.memory.insert(Memory::attach(rings)?).attach_peer(bounce),
+            ([bounce], Some(memory)) => memory.attach_peer(bounce),
             // The kernel drops descriptors for which a process has no room.
             _ => Err(io::Error::from_raw_os_error(libc::EMFILE)),
         }
@@ -134,7 +134,7 @@ impl Stream {
         }
         let pipe = match self.memory {
             Some(memory) => {
-                resources.pool.as_mut().and_then(|pool| ShmPipe::new(memory, self.socket, pool)).map(Pipe::Shm)
+                resources.bounce.as_mut().and_then(|bounce| ShmPipe::new(memory, self.socket, bounce)).map(Pipe::Shm)
             }
             None => Some(Pipe::Stream(StreamPipe::new(self.socket, self.token, &self.unsent))),
         };

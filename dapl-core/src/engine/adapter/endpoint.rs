@@ -172,9 +172,9 @@ impl Adapter {
     pub(super) fn open_connection(&mut self, ep: EpId, connected: Connected) {
         let Connected { link, pipe, qualifiers, private_data } = connected;
         match &pipe {
-            Pipe::Shm(pipe) => self.rings.add(ep, pipe),
+            Pipe::Shm(pipe) => self.rings.add(pipe, ep, self.endpoints[ep].context),
             Pipe::Stream(_) => {
-                self.sockets.add_stream();
+                self.streams.add();
                 self.deadlines.host_timeout.schedule(&self.resources.net);
             }
             Pipe::Verbs(_) => {
@@ -208,9 +208,7 @@ impl Adapter {
         severed.sort_by_key(|(_, end)| matches!(end, End::Disconnected));
         for (ep, end) in severed {
             // A simulated queue pair is a stream, which unlike a device has not been emptied in this pass.
-            while self.serve(ep, |pair, resources| {
-                Ok(matches!(pair.pipe, Pipe::Stream(_)) && pair.receive(resources, handler)?)
-            }) {}
+            while self.serve(ep, |pair, resources| pair.read_stream(resources, handler)) {}
             self.end_connection(ep, end);
         }
     }
@@ -234,7 +232,7 @@ impl Adapter {
         self.severed.retain(|(listed, _)| *listed != ep);
         match connection.pair.close(&mut self.resources, end) {
             Pipe::Shm(pipe) => self.rings.remove(ep, pipe, &mut self.resources),
-            Pipe::Stream(_) => self.sockets.remove_stream(ep),
+            Pipe::Stream(_) => self.streams.remove(ep),
             Pipe::Verbs(pipe) => {
                 if let Some(device) = &mut self.resources.device {
                     pipe.close(device);

@@ -16,16 +16,16 @@ use std::time::Duration;
 
 use datagram::Peers;
 use endpoint::Endpoint;
-use rings::Rings;
 use slotmap::SlotMap;
-use sockets::Sockets;
 use timers::Deadlines;
 pub use transfer::Sent;
 
 use crate::cm::Managers;
+use crate::link::shm::RingPoller;
+use crate::link::tcp::StreamPoller;
 use crate::link::{End, Resources};
 use crate::settings::Settings;
-use crate::types::{EpId, Error, IaAddress, LinkKind, Secret};
+use crate::types::{EpId, Error, IaAddress, LinkKind, Ready, Secret};
 
 /// An interface adapter: a process's access to the links, with its endpoints, service points and registered memory.
 ///
@@ -40,8 +40,10 @@ pub struct Adapter {
     backlogged: Vec<EpId>,
     /// Connections to end once what has arrived on them is delivered.
     severed: Vec<(EpId, End)>,
-    rings: Rings,
-    sockets: Sockets,
+    rings: RingPoller,
+    streams: StreamPoller,
+    /// Room for the sockets that a pass finds ready.
+    ready: Vec<Ready>,
     deadlines: Deadlines,
     /// Dropped last, since the others use its device and its memory.
     resources: Resources,
@@ -55,8 +57,9 @@ impl Adapter {
             peers: Peers::default(),
             backlogged: Vec::new(),
             severed: Vec::new(),
-            rings: Rings::default(),
-            sockets: Sockets::default(),
+            rings: RingPoller::default(),
+            streams: StreamPoller::default(),
+            ready: Vec::new(),
             deadlines: Deadlines::new(settings.host_timeout),
             resources,
         }

@@ -1,5 +1,7 @@
 //! One pass over an adapter's links, and the preparations for sleeping instead.
 
+#![deny(unsafe_code)]
+
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,44 +14,77 @@ use crate::os::fork::CloseOnFork;
 use crate::types::EpId;
 
 impl Adapter {
-    /// True if anything happened. Only a `thorough` pass reads the clock and is sure to look at every socket.
+    /// Looks once at each link that is in use, without reading the clock. True if anything happened.
     #[inline(always)]
-    pub(crate) fn pass(&mut self, handler: &mut impl Handler, thorough: bool) -> bool {
+    pub(crate) fn pass(&mut self, handler: &mut impl Handler) -> bool {
+        let worked = self.poll_rings(handler);
+        if !self.has_only_rings_to_poll() {
+            return self.pass_over_the_rest(handler, worked);
+        }
+        if worked {
+            handler.settle(self);
+            if self.has_deferred_work() {
+                self.dispatch(handler);
+            }
+        }
+        worked
+    }
+
+    #[inline(never)]
+    fn pass_over_the_rest(&mut self, handler: &mut impl Handler, mut worked: bool) -> bool {
+        worked |= self.flush_and_poll_device(handler);
+        worked |= self.poll_sockets(handler);
+        self.end_pass(handler, worked)
+    }
+
+    /// A pass that also looks at every socket, and at the clock.
+    ///
+    /// Sockets come before timers, so that a process that was stopped reads what came meanwhile before it gives up.
+    pub(crate) fn full_pass(&mut self, handler: &mut impl Handler) -> bool {
+        let mut worked = self.poll_rings(handler);
+        worked |= self.flush_and_poll_device(handler);
+        worked |= self.poll_all_sockets(handler);
+        let now = self.now();
+        self.expire_timers(now);
+        self.maintain_rings(now);
+        self.end_pass(handler, worked)
+    }
+
+    #[inline(always)]
+    fn flush_and_poll_device(&mut self, handler: &mut impl Handler) -> bool {
         let mut worked = !self.backlogged.is_empty() && self.flush();
-        worked |= self.poll_rings(handler);
         worked |= self.poll_device(handler);
         if !self.severed.is_empty() {
             self.end_severed(handler);
         }
-        if thorough {
-            worked |= self.attend(handler);
-        } else if self.sockets_are_due() {
-            worked |= self.poll_sockets(handler);
-        }
-        worked |= !self.resources.events.is_empty();
+        worked
+    }
+
+    #[inline(always)]
+    fn end_pass(&mut self, handler: &mut impl Handler, worked: bool) -> bool {
+        let worked = worked || !self.resources.events.is_empty();
         if worked {
-            self.settle(handler);
+            self.dispatch(handler);
         }
         self.resources.pass += 1;
         worked
     }
 
-    /// Whether calls have left work for a pass.
+    /// Whether calls have left work for a pass. The counts are joined so that the short path tests them all at once.
     #[inline(always)]
-    pub(crate) fn has_leftovers(&self) -> bool {
-        !self.backlogged.is_empty() || !self.resources.events.is_empty() || !self.severed.is_empty()
+    pub(crate) fn has_deferred_work(&self) -> bool {
+        self.backlogged.len() | self.resources.events.len() | self.severed.len() != 0
     }
 
     #[inline(always)]
-    fn settle(&mut self, handler: &mut impl Handler) {
-        if self.resources.events.is_empty() {
-            handler.settle(self);
-        }
-        if self.has_leftovers() {
-            self.dispatch(handler);
-        }
+    fn has_only_rings_to_poll(&self) -> bool {
+        !self.has_deferred_work()
+            && self.streams.len() == 0
+            && !self.managers.is_handshaking()
+            && !self.resources.device.as_ref().is_some_and(|device| device.is_in_use())
     }
 
+    /// Gives the handler its events, and sends what it makes of them, until there are no more.
     #[inline(never)]
     fn dispatch(&mut self, handler: &mut impl Handler) {
         loop {
@@ -66,19 +101,11 @@ impl Adapter {
         }
     }
 
-    /// Sockets come before alarms, so that a process that was stopped reads what came meanwhile before it gives up.
-    #[cold]
-    fn attend(&mut self, handler: &mut impl Handler) -> bool {
-        let worked = self.poll_all_sockets(handler);
-        let now = self.now();
-        self.expire_timers(now);
-        self.tend_rings(now);
-        worked
-    }
-
+    /// Sends what it can of every backlog. True if anything moved.
     #[inline(never)]
     fn flush(&mut self) -> bool {
-        let (mut index, mut moved) = (0, false);
+        let mut index = 0;
+        let mut moved = false;
         while let Some(&ep) = self.backlogged.get(index) {
             let Some(connection) = self.endpoints[ep].connection() else { break };
             match connection.pair.flush(&mut self.resources) {
@@ -88,7 +115,9 @@ impl Adapter {
                     if connection.listed {
                         index += 1;
                     } else {
-                        connection.pair.shm().inspect(|pipe| _ = pipe.summon_on_room(0));
+                        if let Some(pipe) = connection.pair.shm() {
+                            pipe.ask_for_room(0);
+                        }
                         self.backlogged.swap_remove(index);
                     }
                 }

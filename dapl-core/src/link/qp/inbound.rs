@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use zerocopy::little_endian::U64;
 
 use super::MessageSink;
-use super::outbound::{Awaited, Origin, Outgoing};
-use super::{Loan, Regions, VERDICTS, Work};
+use super::outbound::{Origin, Outgoing, PendingRequest};
+use super::{FAULTS, Loan, Queues, Regions};
 use crate::link::{End, Frame, FrameKind, FrameSink, Head};
 use crate::types::buffer::Span;
 use crate::types::{Buffer, DtoError, Event, Rights};
@@ -24,9 +24,10 @@ pub(super) struct Inbound {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Purpose {
-    /// `awaited` if the handler gave the destination, and wants it back.
     Message {
-        awaited: bool,
+        /// Whether the handler gave the destination, and wants it back.
+        is_landed: bool,
+        /// Whether the sender awaits a reply.
         confirm: bool,
     },
     Write {
@@ -42,8 +43,9 @@ impl Inbound {
     }
 }
 
+/// A queue pair, as its pipe's [`FrameSink`].
 pub(super) struct Receiver<'a, H> {
-    pub work: &'a mut Work,
+    pub queues: &'a mut Queues,
     pub events: &'a mut VecDeque<Event>,
     pub regions: &'a Regions,
     pub handler: &'a mut H,
@@ -52,18 +54,13 @@ pub(super) struct Receiver<'a, H> {
 impl<H: MessageSink> FrameSink for Receiver<'_, H> {
     #[inline]
     fn missing(&self) -> usize {
-        self.work.inbound.as_ref().map_or(0, |inbound| inbound.len - inbound.arrived)
+        self.queues.inbound.as_ref().map_or(0, |inbound| inbound.len - inbound.arrived)
     }
 
     #[inline(always)]
-    fn message(&mut self, head: &Head, body: Span<'_>) -> Result<(), End> {
-        self.lend(head, body.len, body, false)
-    }
-
-    #[inline(always)]
-    fn begin(&mut self, lead: u64, head: &Head, part: Span<'_>) -> Result<(), End> {
-        let len = Frame::body_len(lead);
-        match Frame::kind(lead) {
+    fn begin(&mut self, control: u64, head: &Head, part: Span<'_>) -> Result<(), End> {
+        let len = Frame::body_len(control);
+        match Frame::kind(control) {
             _ if part.len > len => Err(End::malformed("more than its frame's length")),
             Some(kind @ (FrameKind::Message | FrameKind::ConfirmedMessage)) => {
                 self.lend(head, len, part, kind != FrameKind::Message)
@@ -73,7 +70,7 @@ impl<H: MessageSink> FrameSink for Receiver<'_, H> {
     }
 
     fn extend(&mut self, part: Span<'_>) -> Result<(), End> {
-        match &mut self.work.inbound {
+        match &mut self.queues.inbound {
             Some(inbound) if part.len <= inbound.len - inbound.arrived => {
                 match inbound.purpose {
                     Purpose::Write { .. } => inbound.destination.scatter_in_order(inbound.arrived, part),
@@ -87,7 +84,7 @@ impl<H: MessageSink> FrameSink for Receiver<'_, H> {
 
     #[inline]
     fn destination(&self) -> Option<(&Buffer, usize)> {
-        self.work.inbound.as_ref().map(|inbound| (&inbound.destination, inbound.arrived))
+        self.queues.inbound.as_ref().map(|inbound| (&inbound.destination, inbound.arrived))
     }
 
     fn advance(&mut self, len: usize) -> Result<(), End> {
@@ -95,9 +92,11 @@ impl<H: MessageSink> FrameSink for Receiver<'_, H> {
             inbound.arrived += len;
             inbound.arrived == inbound.len
         };
-        let Some(Inbound { purpose, destination, len, .. }) = self.work.inbound.take_if(arrive) else { return Ok(()) };
-        let context = self.work.context;
-        if let Purpose::Message { awaited: true, .. } = purpose {
+        let Some(Inbound { purpose, destination, len, .. }) = self.queues.inbound.take_if(arrive) else {
+            return Ok(());
+        };
+        let context = self.queues.context;
+        if let Purpose::Message { is_landed: true, .. } = purpose {
             self.handler.landed(context, destination);
         }
         if let Purpose::Write { immediate: Some(immediate), .. } = purpose {
@@ -105,22 +104,23 @@ impl<H: MessageSink> FrameSink for Receiver<'_, H> {
         }
         match purpose {
             Purpose::Message { confirm: false, .. } => {}
-            Purpose::Message { .. } | Purpose::Write { .. } => self.reply(Buffer::empty(), Origin::Other),
-            Purpose::Reply => self.work.finish_oldest(false, self.events),
+            Purpose::Message { .. } | Purpose::Write { .. } => self.reply(Buffer::empty(), Origin::Own),
+            Purpose::Reply => self.queues.finish_oldest(false, self.events),
         }
         Ok(())
     }
 
     fn written(&mut self, immediate: u32, len: usize) -> Result<(), End> {
-        let taken = self.handler.written(self.work.context, immediate, len);
+        let taken = self.handler.written(self.queues.context, immediate, len);
         taken.map_err(|status| End::local(status, "receive: a write's immediate data was refused"))
     }
 
     fn offload_finished(&mut self) {
-        if let Some(&mut Awaited { frame: Frame { kind: FrameKind::Pull, head }, .. }) = self.work.oldest(true) {
-            self.work.queue.push_back(Outgoing::control(Frame { kind: FrameKind::Pulled, head }));
+        if let Some(&mut PendingRequest { frame: Frame { kind: FrameKind::Pull, head }, .. }) = self.queues.oldest(true)
+        {
+            self.queues.backlog.push_back(Outgoing::control(Frame { kind: FrameKind::Pulled, head }));
         }
-        self.work.finish_oldest(true, self.events);
+        self.queues.finish_oldest(true, self.events);
     }
 }
 
@@ -128,11 +128,11 @@ impl<H: MessageSink> Receiver<'_, H> {
     #[inline(always)]
     fn lend(&mut self, head: &Head, len: usize, part: Span<'_>, confirm: bool) -> Result<(), End> {
         let mut loan = Loan::new(part, len);
-        self.handler.arrived(self.work.context, head, &mut loan).map_err(|status| refused(status, len))?;
+        self.handler.arrived(self.queues.context, head, &mut loan).map_err(|status| refused(status, len))?;
         match loan.into_destination() {
             None if part.len == len && !confirm => Ok(()),
             destination => {
-                let purpose = Purpose::Message { awaited: destination.is_some(), confirm };
+                let purpose = Purpose::Message { is_landed: destination.is_some(), confirm };
                 self.land(purpose, destination.unwrap_or_else(Buffer::empty), len, part)
             }
         }
@@ -152,8 +152,8 @@ impl<H: MessageSink> Receiver<'_, H> {
                 );
             }
             Some(FrameKind::Reply) => {
-                let fits = |request: &&mut Awaited| request.is_sent && request.destination.len() == len;
-                let request = self.work.oldest(false).filter(fits);
+                let fits = |request: &&mut PendingRequest| request.is_sent && request.destination.len() == len;
+                let request = self.queues.oldest(false).filter(fits);
                 let request = request.ok_or_else(|| End::malformed("a reply that fits no request"))?;
                 let destination = mem::replace(&mut request.destination, Buffer::empty());
                 return self.land(Purpose::Reply, destination, len, part);
@@ -167,7 +167,7 @@ impl<H: MessageSink> Receiver<'_, H> {
                 self.reply(region, Origin::Region(key as u32));
             }
             Some(FrameKind::Pull) => {
-                let grants = &mut self.work.grants;
+                let grants = &mut self.queues.grants;
                 if grants.get(key as usize).is_none_or(|(memory, _)| wanted > memory.len() as u64) {
                     return Err(End::local(DtoError::RemoteAccess, "the peer's remote read fits no grant"));
                 }
@@ -176,17 +176,17 @@ impl<H: MessageSink> Receiver<'_, H> {
             }
             Some(FrameKind::Pulled) => {
                 let (_, cookie) =
-                    self.work.grants.try_remove(key as usize).ok_or_else(|| End::malformed("the end of no grant"))?;
-                self.events.push_back(Event::Completion { context: self.work.context, cookie, status: Ok(()) });
+                    self.queues.grants.try_remove(key as usize).ok_or_else(|| End::malformed("the end of no grant"))?;
+                self.events.push_back(Event::Completion { context: self.queues.context, cookie, status: Ok(()) });
             }
             Some(FrameKind::Fault) => {
-                let status = VERDICTS.get(key as usize).copied().unwrap_or(DtoError::BadResponse);
+                let status = FAULTS.get(key as usize).copied().unwrap_or(DtoError::BadResponse);
                 return Err(End::remote(status, "the peer refused an operation"));
             }
             Some(FrameKind::Goodbye) => {
-                self.work.heard_goodbye = true;
-                self.work.drain();
-                self.events.push_back(Event::Draining { context: self.work.context, ep: self.work.ep });
+                self.queues.peer_said_goodbye = true;
+                self.queues.drain();
+                self.events.push_back(Event::Draining { context: self.queues.context, ep: self.queues.ep });
             }
             Some(FrameKind::Abort) => return Err(End::Disconnected),
             _ => return Err(End::malformed("a frame of an unknown kind")),
@@ -205,22 +205,22 @@ impl<H: MessageSink> Receiver<'_, H> {
             (FrameKind::FetchAdd, [addend, _]) => word.fetch_add(addend, SeqCst),
             (_, [compare, swap]) => word.compare_exchange(compare, swap, SeqCst, SeqCst).unwrap_or_else(|other| other),
         };
-        self.reply(Box::<[u8]>::from(before.to_ne_bytes()).into(), Origin::Other);
+        self.reply(Box::<[u8]>::from(before.to_ne_bytes()).into(), Origin::Own);
         Ok(())
     }
 
     #[inline(never)]
     fn land(&mut self, purpose: Purpose, destination: Buffer, len: usize, part: Span<'_>) -> Result<(), End> {
-        self.work.inbound = Some(Inbound { purpose, destination, arrived: 0, len });
+        self.queues.inbound = Some(Inbound { purpose, destination, arrived: 0, len });
         self.extend(part)
     }
 
     fn reply(&mut self, body: Buffer, origin: Origin) {
-        self.work.queue.push_back(Outgoing::reply(body, origin));
+        self.queues.backlog.push_back(Outgoing::reply(body, origin));
     }
 
     fn region(&self, verb: &str, key: u64, address: u64, len: u64, allows: fn(Rights) -> bool) -> Result<Buffer, End> {
-        self.regions.resolve(key, self.work.zone, address, len, allows).ok_or_else(|| {
+        self.regions.resolve(key, self.queues.zone, address, len, allows).ok_or_else(|| {
             let cause = format!("the peer's remote {verb} of {len} bytes at {address:#x} does not fit key {key}");
             End::local(DtoError::RemoteAccess, cause)
         })

@@ -21,7 +21,7 @@ impl QueuePair {
             Request::Send(_) => return Some(FrameKind::ConfirmedMessage),
             Request::Pull { .. } => {}
             // The device would overtake a request that waits for the peer's processor.
-            _ if self.work.oldest(false).is_some() => return None,
+            _ if self.queues.oldest(false).is_some() => return None,
             _ => {}
         }
         pipe.offload(device, request, local).then_some(FrameKind::Offloaded)
@@ -30,7 +30,7 @@ impl QueuePair {
     /// The grant at `index` in a form that the peer's device can read, if there is one.
     pub(super) fn offload_grant(&mut self, resources: &mut Resources, index: usize) -> Option<Grant> {
         let Pipe::Verbs(pipe) = &mut self.pipe else { return None };
-        pipe.grant(resources.device.as_mut()?, index as u32, &self.work.grants[index].0)
+        pipe.grant(resources.device.as_mut()?, index as u32, &self.queues.grants[index].0)
     }
 
     /// Handles one of the device's completions.
@@ -46,7 +46,7 @@ impl QueuePair {
             return Ok(());
         };
         let outcome =
-            pipe.complete(device, completion, &mut Receiver { work: &mut self.work, events, regions, handler });
+            pipe.complete(device, completion, &mut Receiver { queues: &mut self.queues, events, regions, handler });
         device.recycle(completion);
         outcome
     }

@@ -1,6 +1,8 @@
 //! The sending half of the queue pair.
 
-use super::{Farewell, QueuePair};
+#![deny(unsafe_code)]
+
+use super::{QueuePair, Shutdown};
 use crate::link::{End, Frame, FrameKind, Grant, Head, Pipe, Progress, Resources, WHOLE_BODY};
 use crate::types::{Atomic, Buffer, Event};
 
@@ -16,15 +18,16 @@ pub(super) struct Outgoing {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Origin {
     /// The frame's own.
-    Other,
+    Own,
     /// The oldest unsent request's, which completes on its reply.
     Request,
     /// The operation with this cookie, which completes once the pipe has taken the frame.
     Operation(u64),
+    /// The region with this key, which the peer is reading.
     Region(u32),
 }
 
-/// Work that completes when the peer replies.
+/// An operation that completes when the peer replies.
 pub(crate) enum Request {
     Send(Head),
     Write { key: u32, address: u64, immediate: Option<u32> },
@@ -60,7 +63,8 @@ impl Request {
     }
 }
 
-pub(super) struct Awaited {
+/// A request that is not complete.
+pub(super) struct PendingRequest {
     pub frame: Frame,
     pub cookie: u64,
     /// Takes the reply's body.
@@ -72,7 +76,7 @@ pub(super) struct Awaited {
     pub is_done: bool,
 }
 
-impl Awaited {
+impl PendingRequest {
     pub fn name(&self) -> &'static str {
         match self.frame.kind {
             FrameKind::FetchAdd | FrameKind::CompareSwap => "remote atomic",
@@ -85,7 +89,7 @@ impl Awaited {
 
 impl Outgoing {
     pub fn control(frame: Frame) -> Self {
-        Self { frame, body: Buffer::empty(), progress: Progress::default(), origin: Origin::Other }
+        Self { frame, body: Buffer::empty(), progress: Progress::default(), origin: Origin::Own }
     }
 
     pub fn reply(body: Buffer, origin: Origin) -> Self {
@@ -102,11 +106,14 @@ impl Outgoing {
 }
 
 impl QueuePair {
+    /// Sends a message if it fits one cell of a ring that has room. True if it did.
     #[inline(always)]
     pub fn try_inject(&mut self, head: Head, body: &Buffer) -> bool {
         let Pipe::Shm(pipe) = &mut self.pipe else { return false };
-        let clear = self.work.queue.is_empty() && self.work.farewell == Farewell::NotAsked;
-        clear && body.len() <= WHOLE_BODY && pipe.write_cell(&Frame { kind: FrameKind::Message, head }, body)
+        let is_clear = self.queues.backlog.is_empty() && self.queues.shutdown == Shutdown::Open;
+        is_clear
+            && body.is_one_run_of_at_most(WHOLE_BODY)
+            && pipe.write_cell(&Frame { kind: FrameKind::Message, head }, body)
     }
 
     /// Sends a message, copying what cannot leave now.
@@ -114,7 +121,7 @@ impl QueuePair {
     pub fn inject(&mut self, resources: &mut Resources, head: Head, body: &Buffer) {
         let frame = Frame { kind: FrameKind::Message, head };
         if let Err(progress) = self.write_now(resources, &frame, body) {
-            self.enqueue(frame, body.to_owned(), progress, Origin::Other);
+            self.enqueue(frame, body.to_owned(), progress, Origin::Own);
         }
     }
 
@@ -133,7 +140,7 @@ impl QueuePair {
         let frame = Frame { kind: offloaded.unwrap_or(asked.kind), ..asked };
         let written = self.write_now(resources, &frame, &body);
         let (is_sent, is_offloaded) = (written.is_ok(), offloaded.is_some());
-        self.work.awaited.push_back(Awaited {
+        self.queues.pending.push_back(PendingRequest {
             frame: asked,
             cookie,
             destination,
@@ -147,7 +154,7 @@ impl QueuePair {
     }
 
     pub fn grant(&mut self, resources: &mut Resources, memory: Buffer, cookie: u64) -> Grant {
-        let index = self.work.grants.insert((memory, cookie));
+        let index = self.queues.grants.insert((memory, cookie));
         if let Some(grant) = self.offload_grant(resources, index) {
             return grant;
         }
@@ -157,44 +164,44 @@ impl QueuePair {
     #[inline(always)]
     fn write_now(&mut self, resources: &mut Resources, frame: &Frame, body: &Buffer) -> Result<(), Progress> {
         let mut progress = Progress::default();
-        let next = self.work.queue.is_empty() || self.catch_up(resources);
-        if next && self.pipe.write(resources, frame, body, &mut progress) { Ok(()) } else { Err(progress) }
+        let is_next = self.queues.backlog.is_empty() || self.catch_up(resources);
+        if is_next && self.pipe.write(resources, frame, body, &mut progress) { Ok(()) } else { Err(progress) }
     }
 
-    /// Keeps the pipe busy for a caller that posts without polling. True if the queue is then empty.
+    /// Keeps the pipe busy for a caller that posts without polling. True if the backlog is then empty.
     #[cold]
     fn catch_up(&mut self, resources: &mut Resources) -> bool {
         self.transmit(resources);
-        self.work.queue.is_empty()
+        self.queues.backlog.is_empty()
     }
 
     #[inline(never)]
     fn enqueue(&mut self, frame: Frame, body: Buffer, progress: Progress, origin: Origin) {
-        self.work.queue.push_back(Outgoing { frame, body, progress, origin });
+        self.queues.backlog.push_back(Outgoing { frame, body, progress, origin });
     }
 
     /// Whether a flush could do anything.
     #[inline(always)]
     pub fn wants_flush(&self) -> bool {
-        let parting = match self.work.farewell {
-            Farewell::NotAsked => false,
-            Farewell::Due => self.work.awaited.is_empty(),
-            Farewell::Said => self.work.heard_goodbye,
+        let is_shutting_down = match self.queues.shutdown {
+            Shutdown::Open => false,
+            Shutdown::Draining => self.queues.pending.is_empty(),
+            Shutdown::GoodbyeSent => self.queues.peer_said_goodbye,
         };
-        (parting || !self.work.queue.is_empty() || self.pipe.holds_bytes()) && !self.pipe.is_blocked()
+        (is_shutting_down || !self.queues.backlog.is_empty() || self.pipe.holds_bytes()) && !self.pipe.is_blocked()
     }
 
     /// Sends what it can, and carries a graceful disconnect on. True if anything moved.
     pub fn flush(&mut self, resources: &mut Resources) -> Result<bool, End> {
-        if self.work.farewell == Farewell::Due && self.work.awaited.is_empty() {
-            self.work.farewell = Farewell::Said;
-            self.work.queue.push_back(Outgoing::control(Frame { kind: FrameKind::Goodbye, head: Head::default() }));
+        if self.queues.shutdown == Shutdown::Draining && self.queues.pending.is_empty() {
+            self.queues.shutdown = Shutdown::GoodbyeSent;
+            self.queues.backlog.push_back(Outgoing::control(Frame { kind: FrameKind::Goodbye, head: Head::default() }));
         }
         let moved = self.transmit(resources);
         if let Pipe::Verbs(pipe) = &self.pipe {
             pipe.check()?;
         }
-        if self.work.has_parted() && self.work.queue.is_empty() && !self.pipe.holds_bytes() {
+        if self.queues.is_shut_down() && self.queues.backlog.is_empty() && !self.pipe.holds_bytes() {
             Err(End::Disconnected)
         } else {
             Ok(moved)
@@ -203,24 +210,24 @@ impl QueuePair {
 
     pub(super) fn transmit(&mut self, resources: &mut Resources) -> bool {
         let mut moved = matches!(&self.pipe, Pipe::Stream(pipe) if pipe.holds_bytes());
-        while let Some(Outgoing { frame, body, progress, .. }) = self.work.queue.front_mut() {
+        while let Some(Outgoing { frame, body, progress, .. }) = self.queues.backlog.front_mut() {
             let before = *progress;
             if !self.pipe.write(resources, frame, body, progress) {
                 moved |= *progress != before;
                 break;
             }
             moved = true;
-            match self.work.queue.pop_front().map(|sent| sent.origin) {
+            match self.queues.backlog.pop_front().map(|sent| sent.origin) {
                 Some(Origin::Operation(cookie)) => {
                     resources.events.push_back(Event::Completion {
-                        context: self.work.context,
+                        context: self.queues.context,
                         cookie,
                         status: Ok(()),
                     });
                 }
                 Some(Origin::Request) => {
-                    let oldest_unsent = self.work.awaited.partition_point(|request| request.is_sent);
-                    self.work.awaited[oldest_unsent].is_sent = true;
+                    let oldest_unsent = self.queues.pending.partition_point(|request| request.is_sent);
+                    self.queues.pending[oldest_unsent].is_sent = true;
                 }
                 _ => {}
             }

@@ -62,8 +62,10 @@ impl Regions {
             self.by_key.get(&key.try_into().ok()?).filter(|region| region.zone == zone && allows(region.rights))?;
         let start = region.memory.contiguous()?;
         let offset = address.checked_sub(start.addr() as u64)?;
+        if offset.checked_add(len)? > region.memory.len() as u64 {
+            return None;
+        }
         // SAFETY: the bytes lie within the region, and deregistering it first ends the transfers that use it.
-        (offset.checked_add(len)? <= region.memory.len() as u64)
-            .then(|| unsafe { Buffer::new(start.add(offset as usize), len as usize) })
+        Some(unsafe { Buffer::new(start.add(offset as usize), len as usize) })
     }
 }

@@ -18,6 +18,10 @@ impl MessageSink for Discard {
         Ok(())
     }
 
+    fn try_arrived(&mut self, _: u64, _: &Head, _: &Loan<'_>) -> bool {
+        true
+    }
+
     fn landed(&mut self, _: u64, _: Buffer) {}
 
     fn written(&mut self, _: u64, _: u32, _: usize) -> Result<(), DtoError> {
@@ -38,10 +42,10 @@ fn a_reply_cannot_complete_a_request_whose_body_is_still_being_sent() {
 
     let more_than_a_socket_holds = vec![0; 32 << 20].into_boxed_slice();
     pair.request(&mut resources, Request::Send(Head::default()), more_than_a_socket_holds.into(), 0);
-    let lead = Frame { kind: FrameKind::Reply, head: Head::default() }.lead(0);
-    peer.write([lead.to_le(), 0, 0, 0].as_bytes()).unwrap();
+    let control = Frame { kind: FrameKind::Reply, head: Head::default() }.control(0);
+    peer.write([control.to_le(), 0, 0, 0].as_bytes()).unwrap();
 
-    let end = pair.receive(&mut resources, &mut Discard);
-    assert!(matches!(&end, Err(End::Broken(breakage)) if breakage.status == DtoError::BadResponse), "{end:?}");
+    let end = pair.read_stream(&mut resources, &mut Discard);
+    assert!(matches!(&end, Err(End::Broken(failure)) if failure.status == DtoError::BadResponse), "{end:?}");
     assert!(resources.events.is_empty());
 }

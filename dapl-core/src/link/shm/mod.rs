@@ -1,15 +1,26 @@
-//! The shm link: a ring of cache lines each way for a pair, and a pool of bulk buffers for a process.
+//! The shm link: a ring of cache lines each way for a pair, and bounce buffers and a doorbell for a process.
 //!
 //! The memory has no name. It is passed over the handshake's Unix socket, which stays open to carry wake-ups and,
 //! by closing, to report the peer's death.
+//!
+//! [`ShmPipe`] sends. The receiving ends of all pipes belong to the [`RingPoller`], so that a pass over them looks
+//! nothing up.
 
+mod bounce;
+mod cell;
+mod doorbell;
+mod memory;
 mod pipe;
-mod pool;
+mod poller;
 mod prefetch;
+mod receiver;
 mod ring;
 mod segment;
 mod shared;
 
-pub(crate) use pipe::{Lookout, Memory, ShmPipe};
-pub(crate) use pool::Pool;
-pub use shared::{Chime, SegmentFile, SharedSegment};
+pub(crate) use bounce::BounceBuffers;
+pub(crate) use memory::Memory;
+pub(crate) use pipe::ShmPipe;
+pub(crate) use poller::RingPoller;
+pub(crate) use receiver::RingReceiver;
+pub use shared::{Futex, SegmentFile, SharedSegment};

@@ -7,11 +7,12 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::process::{Resource, getrlimit};
 
 use crate::os::fork::CloseOnFork;
 
 /// So few pages will all be used, and one call maps them for less than a fault each.
-const MAPPED_AT_ONCE: usize = 16 << 10;
+const MAPPED_AT_ONCE: usize = 20 << 10;
 
 /// A layout for shared memory.
 ///
@@ -39,6 +40,11 @@ impl<T: Shared> Segment<T> {
 }
 
 pub(super) fn create(len: usize) -> io::Result<CloseOnFork<OwnedFd>> {
+    // The limit applies to memory too, and the kernel enforces it with a signal that kills.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        let why = format!("it takes {} KiB, which is over the limit on file size; raise `ulimit -f`", len >> 10);
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
+    }
     let file = CloseOnFork::open(|| fs::memfd_create("hawser", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
     fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;

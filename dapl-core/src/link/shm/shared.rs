@@ -47,7 +47,7 @@ impl SharedSegment {
     /// As for [`std::ptr::copy_nonoverlapping`], but either pointer may be null if `len` is 0.
     #[inline(always)]
     pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-        // SAFETY: the contract is the same.
+        // SAFETY: the caller's contract is that of `buffer::copy`.
         unsafe { buffer::copy(from, to, len) }
     }
 
@@ -68,7 +68,7 @@ impl Drop for SharedSegment {
     fn drop(&mut self) {
         // A forked child has no such mapping, and may have another in its place.
         if !self.born.is_inherited() {
-            // SAFETY: the field is not used again.
+            // SAFETY: the segment is being dropped, so nothing reads the field again.
             unsafe { ManuallyDrop::drop(&mut self.map) };
         }
     }
@@ -87,27 +87,27 @@ impl SegmentFile {
 
 /// A word of a segment on which other processes sleep. Zeroed memory is one.
 #[repr(transparent)]
-pub struct Chime(AtomicU32);
+pub struct Futex(AtomicU32);
 
-impl Chime {
+impl Futex {
     /// Wakes its sleepers, at the cost of one load if there are none.
     ///
     /// There is no fence, so one that falls asleep at this very moment is missed, and sleeps to its limit.
     #[inline(always)]
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         if self.0.load(Relaxed) != 0 {
-            self.wake();
+            self.wake_sleepers();
         }
     }
 
     #[cold]
-    fn wake(&self) {
+    fn wake_sleepers(&self) {
         self.0.store(0, SeqCst);
         // If it is forbidden, the sleepers wake at their limits.
         let _ = futex::wake(&self.0, Flags::empty(), i32::MAX as u32);
     }
 
-    /// Sleeps until it rings or for `limit`, unless the caller is `ready`.
+    /// Sleeps until it is woken or for `limit`, unless the caller is `ready`.
     pub fn sleep(&self, limit: Duration, ready: impl FnOnce() -> bool) {
         self.0.swap(1, SeqCst);
         if !ready() {

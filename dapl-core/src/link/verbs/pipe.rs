@@ -322,13 +322,13 @@ impl VerbsPipe {
             return sink.extend(bytes);
         }
         let (header, part) = bytes.split_first::<Header>().ok_or_else(|| End::malformed("less than a header"))?;
-        let [lead, head @ ..] = header.map(|word| word.get());
-        if matches!(Frame::kind(lead), Some(FrameKind::Pull | FrameKind::Pulled))
+        let [control, head @ ..] = header.map(|word| word.get());
+        if matches!(Frame::kind(control), Some(FrameKind::Pull | FrameKind::Pulled))
             && let Some(lease) = self.granted.remove(&(head[0] as u32))
         {
             device.memory.release(lease);
         }
-        sink.begin(lead, &head, part)
+        sink.begin(control, &head, part)
     }
 
     /// Afterwards the device touches none of the connection's memory.

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::AtomicU64;
 
-use dapl_core::engine::{Chime, SharedSegment};
+use dapl_core::engine::{Futex, SharedSegment};
 
 use crate::reduce::Operator;
 
@@ -26,7 +26,7 @@ pub(super) struct Status {
     /// The last round of which it needs nothing any more.
     pub released: Apart<AtomicU64>,
     /// Those who wait for this member sleep here.
-    pub chime: Apart<Chime>,
+    pub chime: Apart<Futex>,
 }
 
 /// The sizes of things, which follow from the number of members and whether they outnumber their cores.

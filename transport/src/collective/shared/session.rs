@@ -159,7 +159,7 @@ impl<'a> Session<'a> {
     #[inline(always)]
     pub(super) fn announce(&self, word: &AtomicU64, value: u64) {
         word.store(value, Release);
-        self.board.status(self.me()).chime.0.ring();
+        self.board.status(self.me()).chime.0.wake();
     }
 
     #[inline(always)]

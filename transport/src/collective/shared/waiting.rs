@@ -98,6 +98,6 @@ pub(super) fn check_verdict(board: &Board, vigil: &mut dyn Vigil) -> Result<(), 
     let Some(verdict) = vigil.verdict(Verdict::decode(board.verdict().load(Acquire))) else { return Ok(()) };
     // The first verdict stands.
     let _ = board.verdict().compare_exchange(0, verdict.encode(), Release, Relaxed);
-    (0..board.geometry.members).for_each(|member| board.status(member).chime.0.ring());
+    (0..board.geometry.members).for_each(|member| board.status(member).chime.0.wake());
     Err(Stopped)
 }

@@ -1,14 +1,14 @@
-//! The tcp link, and sim's: frames on a byte stream, each a 32-byte header and then its body.
+//! Writes frames to a socket, and reads them from it.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::time::Duration;
 use std::{mem, slice};
 
 use arrayvec::ArrayVec;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{End, Frame, FrameSink, HEADER_LEN, Header, Progress, Resources, WHOLE_BODY};
+use super::batching::Batching;
+use crate::link::{End, Frame, FrameSink, HEADER_LEN, Header, Progress, Resources, WHOLE_BODY};
 use crate::os::{Net, Socket, is_transient};
 use crate::types::{Buffer, Interest, Token};
 
@@ -19,19 +19,12 @@ const STAGING_LEN: usize = 128 << 10;
 /// The most runs of a vector in one system call.
 const MAX_RUNS: usize = 64;
 
-/// Sends further apart than this gain little from sharing a system call.
-const BURST_GAP: Duration = Duration::from_micros(10);
-/// How long a batch may wait for more.
-const BATCH_AGE: Duration = Duration::from_micros(50);
-/// A batch that waited this long was left behind by a caller who went off to compute.
-const STRANDED: Duration = Duration::from_micros(200);
-/// Batching then stops for this many times as long, which bounds the share of time lost to it.
-const PENALTY: u32 = 32;
-
 /// Buffers that the streams of an adapter use in turn.
 #[derive(Default)]
 pub(crate) struct Scratch {
+    /// What a read is parsed in.
     staging: Vec<u8>,
+    /// An empty batch, so that an idle stream keeps none.
     batch: Vec<u8>,
 }
 
@@ -41,43 +34,25 @@ pub(crate) struct StreamPipe {
     /// Written frames; the socket has taken the first `sent` bytes.
     batch: Vec<u8>,
     sent: usize,
+    /// Whether the socket is full, and watched for writing.
     blocked: bool,
-    burst: Burst,
+    batching: Batching,
     /// The start of a frame that is too short yet to begin.
     carry: ArrayVec<u8, { HEADER_LEN + WHOLE_BODY }>,
-}
-
-/// Decides which sends may wait for company. The first after a pass never does.
-#[derive(Default)]
-struct Burst {
-    pass: Option<u64>,
-    latest: Duration,
-    waiting_since: Option<Duration>,
-    banned_until: Duration,
-}
-
-impl Burst {
-    fn may_wait(&mut self, pass: u64, now: Duration) -> bool {
-        let continues = self.pass.replace(pass) == Some(pass) && now - self.latest < BURST_GAP;
-        self.latest = now;
-        continues && now >= self.banned_until && now - *self.waiting_since.get_or_insert(now) < BATCH_AGE
-    }
-
-    fn leaving(&mut self, net: &Net) {
-        if let Some(since) = self.waiting_since.take() {
-            let now = net.now();
-            if now - since > STRANDED {
-                self.banned_until = now + ((now - since) * PENALTY).min(Duration::from_secs(1));
-            }
-        }
-    }
 }
 
 impl StreamPipe {
     /// `unsent` is what the socket has yet to take of the handshake; if there is any, it is watched for writing.
     pub fn new(socket: Socket, token: Token, unsent: &[u8]) -> Self {
-        let (burst, carry) = Default::default();
-        Self { socket, token, blocked: !unsent.is_empty(), batch: unsent.into(), sent: 0, burst, carry }
+        Self {
+            socket,
+            token,
+            blocked: !unsent.is_empty(),
+            batch: unsent.into(),
+            sent: 0,
+            batching: Batching::default(),
+            carry: ArrayVec::new(),
+        }
     }
 
     pub fn socket(&self) -> &Socket {
@@ -94,6 +69,7 @@ impl StreamPipe {
         self.blocked
     }
 
+    /// Takes as much of the frame as it can. True once it needs no more of it.
     #[inline(never)]
     pub fn write(&mut self, resources: &mut Resources, frame: &Frame, body: &Buffer, progress: &mut Progress) -> bool {
         if !progress.begun {
@@ -107,9 +83,9 @@ impl StreamPipe {
             progress.begun = true;
             if body.len() <= COPY_LIMIT {
                 body.append_to(&mut self.batch);
-                if !self.burst.may_wait(resources.pass, resources.net.now()) || self.batch.len() >= BATCH_LIMIT {
+                if !self.batching.may_wait(resources.pass, resources.net.now()) || self.batch.len() >= BATCH_LIMIT {
                     self.flush(resources);
-                    self.burst.latest = resources.net.now();
+                    self.batching.note_sent(resources.net.now());
                 }
                 return true;
             }
@@ -147,7 +123,7 @@ impl StreamPipe {
 
     /// Sends the batch, then `body` from `offset` on. True once the socket has taken both.
     fn transmit(&mut self, resources: &mut Resources, body: &Buffer, offset: &mut usize) -> bool {
-        self.burst.leaving(&resources.net);
+        self.batching.note_flush(|| resources.net.now());
         while self.holds_bytes() || *offset < body.len() {
             if self.blocked {
                 return false;
@@ -231,42 +207,14 @@ fn parse<'a>(mut bytes: &'a [u8], sink: &mut impl FrameSink) -> Result<&'a [u8],
         bytes = rest;
     }
     while let Ok((header, rest)) = Header::read_from_prefix(bytes) {
-        let [lead, head @ ..] = header.map(U64::get);
-        let len = Frame::body_len(lead);
+        let [control, head @ ..] = header.map(U64::get);
+        let len = Frame::body_len(control);
         if rest.len() < len.min(WHOLE_BODY) {
             break;
         }
         let (part, rest) = rest.split_at(len.min(rest.len()));
-        sink.begin(lead, &head, part.into())?;
+        sink.begin(control, &head, part.into())?;
         bytes = rest;
     }
     Ok(bytes)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::os::Os;
-
-    #[test]
-    fn only_close_followers_of_a_send_wait() {
-        let (mut burst, at) = (Burst::default(), Duration::from_micros);
-        assert!(!burst.may_wait(0, at(1)), "the first send");
-        assert!(burst.may_wait(0, at(2)));
-        assert!(!burst.may_wait(1, at(3)), "the first after a pass");
-        assert!(!burst.may_wait(1, at(3) + BURST_GAP), "one after a pause");
-    }
-
-    #[test]
-    fn a_stranded_batch_stops_batching_for_a_while() {
-        let net = Net::Os(Os::new(&crate::settings::Settings::default()).unwrap());
-        let mut burst = Burst { waiting_since: Some(Duration::ZERO), ..Burst::default() };
-        while net.now() <= STRANDED {}
-        burst.leaving(&net);
-        let resumed = burst.banned_until;
-        assert!(resumed > STRANDED * PENALTY);
-        burst.may_wait(0, resumed - Duration::from_micros(2));
-        assert!(!burst.may_wait(0, resumed - Duration::from_micros(1)));
-        assert!(burst.may_wait(0, resumed));
-    }
 }

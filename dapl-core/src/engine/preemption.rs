@@ -1,13 +1,12 @@
-//! How long a thread that shares its core waits for its turn, whether it yields in Hawser or in its MPI.
+//! Measures how long a thread that shares its core waits to get it back, whether it yields in Hawser or elsewhere.
 
 use std::mem::MaybeUninit;
-use std::os::unix::thread::RawPthread;
 use std::time::{Duration, Instant};
 
-use crate::os::thread::this_thread;
+use crate::sync::thread_id;
 
 /// Asking the kernel more often would cost more than it tells.
-const SHORTEST_SPAN: Duration = Duration::from_millis(2);
+const MIN_INTERVAL: Duration = Duration::from_millis(2);
 /// Time off the core counts as waiting only if there were so many preemptions for each sleep.
 const PREEMPTIONS_PER_SLEEP: u32 = 4;
 
@@ -16,7 +15,7 @@ const PREEMPTIONS_PER_SLEEP: u32 = 4;
 pub(super) struct Usage {
     on_core: Duration,
     sleeps: u32,
-    /// A yield that another thread takes up is one.
+    /// A yield counts as one if another thread then ran.
     pub preemptions: u32,
 }
 
@@ -33,35 +32,47 @@ impl Usage {
         Self { on_core, sleeps: usage.ru_nvcsw as u32, preemptions: usage.ru_nivcsw as u32 }
     }
 
-    fn turn_since(self, earlier: Self, span: Duration) -> Option<Duration> {
+    /// The mean time off the core for each preemption in the `interval` since `earlier`, unless it mostly slept.
+    fn delay_since(self, earlier: Self, interval: Duration) -> Option<Duration> {
         let preemptions = self.preemptions.wrapping_sub(earlier.preemptions);
-        let off_core = span.saturating_sub(self.on_core.saturating_sub(earlier.on_core));
-        let is_waiting = self.sleeps.wrapping_sub(earlier.sleeps) <= preemptions / PREEMPTIONS_PER_SLEEP;
-        off_core.checked_div(preemptions).filter(|_| is_waiting)
+        if self.sleeps.wrapping_sub(earlier.sleeps) > preemptions / PREEMPTIONS_PER_SLEEP {
+            return None;
+        }
+        let off_core = interval.saturating_sub(self.on_core.saturating_sub(earlier.on_core));
+        off_core.checked_div(preemptions)
     }
 }
 
-#[derive(Default)]
-pub(super) struct Turns(Option<(RawPthread, Instant, Usage)>);
+#[derive(Clone, Copy)]
+struct Sample {
+    thread: usize,
+    time: Instant,
+    usage: Usage,
+}
 
-impl Turns {
-    /// This thread's mean wait since it last asked, if it has had to wait.
+#[derive(Default)]
+pub(super) struct RunDelay {
+    latest: Option<Sample>,
+}
+
+impl RunDelay {
+    /// This thread's mean wait for its core since it last asked, if it has had to wait.
     pub fn measure(&mut self) -> Option<Duration> {
-        let now = Instant::now();
-        if self.0.is_some_and(|(_, then, _)| now - then < SHORTEST_SPAN) {
+        let time = Instant::now();
+        if self.latest.is_some_and(|latest| time - latest.time < MIN_INTERVAL) {
             return None;
         }
-        let (me, usage) = (this_thread(), Usage::now());
-        let (_, then, earlier) = self.0.replace((me, now, usage)).filter(|(thread, ..)| *thread == me)?;
-        usage.turn_since(earlier, now - then)
+        let sample = Sample { thread: thread_id(), time, usage: Usage::now() };
+        let earlier = self.latest.replace(sample).filter(|earlier| earlier.thread == sample.thread)?;
+        sample.usage.delay_since(earlier.usage, time - earlier.time)
     }
 }
 
 #[test]
-fn only_time_lost_to_other_threads_is_a_turn() {
+fn only_time_lost_to_other_threads_is_a_delay() {
     let (start, ms) = (Usage { on_core: Duration::ZERO, sleeps: 0, preemptions: u32::MAX }, Duration::from_millis);
     let after = |on_core, sleeps, preemptions: u32| {
-        Usage { on_core: ms(on_core), sleeps, preemptions: preemptions.wrapping_sub(1) }.turn_since(start, ms(100))
+        Usage { on_core: ms(on_core), sleeps, preemptions: preemptions.wrapping_sub(1) }.delay_since(start, ms(100))
     };
     assert_eq!(after(20, 1, 8), Some(ms(10)));
     assert_eq!(after(100, 0, 8), Some(ms(0)), "it computed");
