@@ -14,6 +14,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::thread::futex;
 
 use super::lock::BiasedLock;
 use super::{Handler, State, WakeupFd, unlock};
@@ -45,6 +46,8 @@ pub(super) struct Signals {
     is_woken: AtomicBool,
     /// `None` if there is no helper, as in a simulation.
     wakeup: Option<WakeupFd>,
+    /// A futex for callers that sleep in a wait. It counts the times that they were woken.
+    wakeups: AtomicU32,
 }
 
 impl Signals {
@@ -113,6 +116,24 @@ impl Signals {
         }
     }
 
+    pub fn wakeups(&self) -> u32 {
+        self.wakeups.load(Relaxed)
+    }
+
+    /// Sleeps for `limit`, or until there have been more than `wakeups`.
+    pub fn sleep_as_caller(&self, wakeups: u32, limit: Option<Duration>) {
+        let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
+        // However it ends, the caller looks again.
+        let _ = futex::wait(&self.wakeups, futex::Flags::PRIVATE, wakeups, limit.as_ref());
+    }
+
+    #[cold]
+    pub fn wake_sleepers(&self) {
+        self.wakeups.fetch_add(1, Relaxed);
+        // If futexes are forbidden, nobody sleeps on one either.
+        let _ = futex::wake(&self.wakeups, futex::Flags::PRIVATE, i32::MAX as u32);
+    }
+
     /// The shortest nap that the callers' run delay allows. It halves with each nap, unless the delays go on.
     fn crowded_nap(&self) -> Duration {
         let delay = self.run_delay.load(Relaxed);
@@ -121,7 +142,7 @@ impl Signals {
     }
 
     /// Sleeps until the helper is woken, until `sockets` is readable, or for `limit`. True if it was woken.
-    fn sleep(&self, sockets: Option<BorrowedFd<'_>>, limit: Option<Duration>) -> bool {
+    fn sleep_as_helper(&self, sockets: Option<BorrowedFd<'_>>, limit: Option<Duration>) -> bool {
         let Some(wakeup) = &self.wakeup else { return false };
         let files = [Some(wakeup.as_fd()), sockets].into_iter().flatten();
         let mut files: arrayvec::ArrayVec<_, 2> =
@@ -160,7 +181,7 @@ fn stand_by(signals: &Signals) -> Option<u32> {
         }
         let full_passes = signals.full_passes.load(SeqCst);
         signals.wants_full_pass.store(true, SeqCst);
-        if !signals.sleep(None, Some(nap.max(signals.crowded_nap()))) {
+        if !signals.sleep_as_helper(None, Some(nap.max(signals.crowded_nap()))) {
             if signals.full_passes.load(SeqCst) == full_passes && !signals.is_yielding.load(Relaxed) {
                 return Some(full_passes);
             }
@@ -186,6 +207,6 @@ fn take_over<H: Handler>(
         signals.wants_full_pass.store(true, Relaxed);
         let limit = state.helper_pass();
         unlock(state);
-        signals.sleep(sockets, limit);
+        signals.sleep_as_helper(sockets, limit);
     }
 }

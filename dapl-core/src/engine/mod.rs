@@ -23,7 +23,6 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 pub use adapter::{Adapter, Sent};
-use crossbeam_utils::sync::Parker;
 pub use handler::Handler;
 use helper::Signals;
 pub use idle::{relax, serves_peers};
@@ -159,13 +158,9 @@ impl<H: Handler> Engine<H> {
         if found.is_some() || limit == Some(Duration::ZERO) || self.runs_on_helper() {
             return found;
         }
-        let parker = Parker::new();
-        state.add_sleeper(parker.unparker().clone());
+        let wakeups = state.add_sleeper();
         drop(state);
-        match limit {
-            Some(limit) => parker.park_timeout(limit),
-            None => parker.park(),
-        }
+        self.signals.sleep_as_caller(wakeups, limit);
         None
     }
 

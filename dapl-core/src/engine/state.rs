@@ -6,12 +6,9 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crossbeam_utils::sync::Unparker;
-
 use super::helper::Signals;
 use super::preemption::RunDelay;
 use super::{Adapter, Handler};
-use crate::sync::thread_id;
 
 /// An adapter and its handler.
 pub struct State<H> {
@@ -24,8 +21,8 @@ pub struct State<H> {
     helper_is_active: bool,
     /// The adapter's next alarm when the helper last went to sleep.
     helper_alarm: Option<Duration>,
-    /// The threads that sleep in a wait, by their ids.
-    sleepers: Vec<(usize, Unparker)>,
+    /// Whether a thread may be asleep in a wait.
+    has_sleepers: bool,
     run_delay: RunDelay,
     /// Whether anything has happened since [`take_worked`](Self::take_worked).
     worked: bool,
@@ -41,7 +38,7 @@ impl<H: Handler> State<H> {
             signals,
             helper_is_active: false,
             helper_alarm: None,
-            sleepers: Vec::new(),
+            has_sleepers: false,
             run_delay: RunDelay::default(),
             worked: false,
             empty_polls: 0,
@@ -61,8 +58,9 @@ impl<H: Handler> State<H> {
     /// Has the threads in [`Engine::wait`](super::Engine::wait) look again, after a change made outside a pass.
     #[inline(always)]
     pub fn notify(&mut self) {
-        if !self.sleepers.is_empty() {
-            self.wake_sleepers();
+        if self.has_sleepers {
+            self.has_sleepers = false;
+            self.signals.wake_sleepers();
         }
     }
 
@@ -129,16 +127,11 @@ impl<H: Handler> State<H> {
         mem::take(&mut self.worked)
     }
 
-    pub(super) fn add_sleeper(&mut self, unparker: Unparker) {
-        let me = thread_id();
-        self.sleepers.retain(|(sleeper, _)| *sleeper != me);
-        self.sleepers.push((me, unparker));
+    /// The caller is about to unlock and sleep. Returns what it gives to [`Signals::sleep_as_caller`].
+    pub(super) fn add_sleeper(&mut self) -> u32 {
+        self.has_sleepers = true;
         self.hand_over();
-    }
-
-    #[cold]
-    fn wake_sleepers(&mut self) {
-        self.sleepers.drain(..).for_each(|(_, unparker)| unparker.unpark());
+        self.signals.wakeups()
     }
 
     /// A caller is about to unlock. If it leaves work or an alarm behind, a sleeping helper must wake.
