@@ -16,7 +16,7 @@ struct NoDevice;
 impl Registrar for NoDevice {
     type Region = ();
 
-    fn most_regions(&self) -> usize {
+    fn max_regions(&self) -> usize {
         usize::MAX
     }
 

@@ -2,8 +2,10 @@
 //!
 //! Open an [`Ia`], then make a [`Pz`], [`Lmr`]s, an [`Evd`] and an [`Ep`] on it; a [`Psp`] listens for other endpoints.
 //!
-//! Hidden modules serve the other Hawser crates of the same version, and may change in any release.
+//! Those objects are built on the [`engine`], and so is `hawser-transport`. It and the hidden modules may change in any
+//! release.
 
+#![deny(unsafe_code)]
 #![cfg_attr(not(feature = "verbs"), allow(dead_code, unreachable_code, unused_variables, reason = "no device exists"))]
 
 #[cfg(feature = "sim")]
@@ -13,15 +15,18 @@ pub mod cache;
 mod cache;
 mod cm;
 mod dat;
-#[doc(hidden)]
+#[allow(unsafe_code)]
 pub mod engine;
 #[doc(hidden)]
+#[allow(unsafe_code)]
 pub mod evd;
+#[allow(unsafe_code)]
 mod link;
 mod os;
 pub mod settings;
 #[cfg(feature = "sim")]
 pub mod sim;
+#[allow(unsafe_code)]
 mod sync;
 mod types;
 

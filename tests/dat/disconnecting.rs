@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 use std::sync::Barrier;
-use std::thread;
+use std::time::{Duration, Instant};
+use std::{iter, thread};
 
 use dapl_core::ConnectionEvent::{Disconnected, Established};
 use dapl_core::DtoError::Flushed;
@@ -128,13 +129,30 @@ fn clog(world: &World) -> (Side<'_>, FarPeer<'_>) {
     (side, peer)
 }
 
+/// Checks that `attempt`, which returns how long a call took, does not wait for the peer: uDAPL gives up such a wait
+/// after 240 ms. A wait would slow every attempt, and a busy machine only some.
+fn assert_prompt(attempt: impl FnMut() -> Duration) {
+    let mut times = Vec::new();
+    let mut attempts = iter::repeat_with(attempt).take(8).inspect(|time| times.push(*time));
+    assert!(attempts.any(|time| time < Duration::from_millis(100)), "the call took {times:?}");
+}
+
+fn time(call: impl FnOnce()) -> Duration {
+    let start = Instant::now();
+    call();
+    start.elapsed()
+}
+
 fn an_abrupt_disconnect_does_not_wait_for_a_silent_peer(world: &World) {
-    let (side, _peer) = clog(world);
-    side.ep.disconnect(Close::Abrupt).unwrap();
-    assert_eq!(side.ep.state(), EpState::Disconnected);
-    side.completes(Send, 0, Err(Flushed));
-    assert_eq!(side.connection_event(), Disconnected);
-    side.hears_no_more();
+    assert_prompt(|| {
+        let (side, _peer) = clog(world);
+        let taken = time(|| side.ep.disconnect(Close::Abrupt).unwrap());
+        assert_eq!(side.ep.state(), EpState::Disconnected);
+        side.completes(Send, 0, Err(Flushed));
+        assert_eq!(side.connection_event(), Disconnected);
+        side.hears_no_more();
+        taken
+    });
 }
 
 fn an_abrupt_disconnect_overtakes_a_graceful_one(world: &World) {
@@ -161,12 +179,15 @@ fn an_abrupt_answer_to_a_graceful_disconnect_is_no_failure(world: &World) {
 }
 
 fn an_endpoint_with_a_silent_peer_can_be_dropped_at_once(world: &World) {
-    let (Side { ep, evd, node }, _peer) = clog(world);
-    ep.disconnect(Close::Graceful).unwrap();
-    drop(ep);
-    world.settle();
-    assert_is!(evd.dequeue(), Ok(None));
-    drop((evd, node));
+    assert_prompt(|| {
+        let (Side { ep, evd, node }, _peer) = clog(world);
+        ep.disconnect(Close::Graceful).unwrap();
+        let taken = time(|| drop(ep));
+        world.settle();
+        assert_is!(evd.dequeue(), Ok(None));
+        drop((evd, node));
+        taken
+    });
 }
 
 fn dropping_an_endpoint_disconnects_its_peer(world: &World) {

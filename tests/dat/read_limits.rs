@@ -7,7 +7,7 @@ use dapl_core::{Close, ReadLimits};
 use crate::harness::{Side, World, pattern};
 
 on_every_link!(read_limits_are_set_before_a_connection_and_outlast_it, reads_beyond_the_limit_wait_their_turn);
-on_links!([verbs]: neither_side_reads_more_at_once_than_its_peer_allows);
+on_links!([verbs]: neither_side_reads_more_at_once_than_its_peer_allows, a_connection_gets_no_more_than_the_device_allows);
 
 fn limits((incoming, outgoing): (u8, u8)) -> ReadLimits {
     ReadLimits { incoming, outgoing }
@@ -53,4 +53,15 @@ fn neither_side_reads_more_at_once_than_its_peer_allows(world: &World) {
         assert!((there.outgoing..=requester.0).contains(&here.incoming), "{here:?}");
         assert!((here.outgoing..=accepter.0).contains(&there.incoming), "{there:?}");
     }
+}
+
+#[cfg(feature = "verbs")]
+fn a_connection_gets_no_more_than_the_device_allows(world: &World) {
+    // Soft-RoCE allows 128, and cards fewer. To librdmacm, 255 would mean whatever the device allows.
+    const TOO_MANY: u8 = 254;
+    let (a, b) = pair_with(world, (2, TOO_MANY), (TOO_MANY, TOO_MANY));
+    let [here, there] = [&a, &b].map(|side| side.ep.read_limits());
+    assert!((3..TOO_MANY).contains(&there.incoming), "{there:?}");
+    assert!((3..=there.incoming).contains(&here.outgoing), "{here:?}");
+    assert_eq!([here.incoming, there.outgoing], [2, 2]);
 }

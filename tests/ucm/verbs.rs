@@ -65,7 +65,7 @@ fn a_peer_costs_no_descriptor_and_every_disconnect_is_heard() {
 
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test-verbs"]
-fn the_best_link_is_taken_and_tcp_when_datagrams_get_no_answer() {
+fn a_connection_takes_the_best_link_and_tcp_when_datagrams_get_no_answer() {
     let listener = Node::open(LinkKind::ALL, 15);
     let psp = listener.listen();
     let near = Node::open(LinkKind::ALL, 15).join(&listener, psp.target());
@@ -78,4 +78,15 @@ fn the_best_link_is_taken_and_tcp_when_datagrams_get_no_answer() {
 
     let links = [&near, &far, &cut_off].map(|[ours, _]| ours.link().unwrap());
     assert_eq!(links, [LinkKind::Shm, LinkKind::Verbs, LinkKind::Tcp]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test-verbs"]
+fn a_connection_that_finds_no_listener_by_datagrams_is_tried_over_tcp() {
+    let [requester, listener] = [(); 2].map(|()| Node::open(&[LinkKind::Verbs, LinkKind::Tcp], 15));
+    let closed = listener.listen().target().clone();
+    let ep = Ep::new(&requester.pz, &requester.evd).unwrap();
+    ep.connect(&closed, &[], None).unwrap();
+    let event = requester.next_change();
+    assert!(matches!(&event, ConnectionEvent::NonPeerRejected(why) if why.starts_with("tcp to ")), "{event:?}");
 }

@@ -56,11 +56,11 @@ impl<Region> Entries<Region> {
         &self.all[slot].region
     }
 
-    /// Widens `range` over the entries that it overlaps, as far as a length of `most` allows.
-    pub fn widen(&self, range: &Range<usize>, most: usize) -> Range<usize> {
+    /// Widens `range` over the entries that it overlaps, as far as a length of `max_len` allows.
+    pub fn widen(&self, range: &Range<usize>, max_len: usize) -> Range<usize> {
         self.cached.overlapping(range).fold(range.clone(), |merged, entry| {
             let wider = merged.start.min(entry.start)..merged.end.max(entry.end);
-            if wider.len() <= most { wider } else { merged }
+            if wider.len() <= max_len { wider } else { merged }
         })
     }
 

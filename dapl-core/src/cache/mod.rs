@@ -6,6 +6,7 @@ mod entries;
 mod index;
 mod limit;
 #[cfg(test)]
+#[allow(unsafe_code)]
 mod tests;
 mod watch;
 
@@ -21,10 +22,10 @@ use crate::os::fork::Generation;
 use crate::types::Error;
 
 /// Adding or dropping an entry takes time in proportion to their number.
-const MOST_ENTRIES: usize = 16_384;
+const MAX_ENTRIES: usize = 16_384;
 /// A merged entry is at most this many times the size of the request. Without a bound, a walk through an array in
 /// pieces that share a page would register all that lies behind it at each step.
-const MOST_GROWTH: usize = 2;
+const MAX_GROWTH: usize = 2;
 
 /// What a registration is for. None lets a peer write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +36,7 @@ pub enum Use {
     Destination,
     /// A peer reads it.
     Granted,
-    /// All of those. Cached entries are such, so that a buffer that both sends and receives needs only one.
+    /// All of those. Every cached entry is for this, so that a buffer that both sends and receives needs only one.
     Any,
 }
 
@@ -45,7 +46,7 @@ pub trait Registrar {
     type Region;
 
     /// How many regions the device can hold.
-    fn most_regions(&self) -> usize;
+    fn max_regions(&self) -> usize;
 
     /// Registers the bytes at these addresses.
     fn register(&mut self, range: Range<usize>, purpose: Use) -> Result<Self::Region, Error>;
@@ -111,16 +112,17 @@ impl<R: Registrar> Cache<R> {
     }
 
     /// Unpins what the program has unmapped. That makes no system call unless there is some.
-    pub fn tidy(&mut self) {
+    pub fn unpin_unmapped(&mut self) {
         if let Some(watch) = self.watch.as_mut().filter(|_| !self.born.is_inherited()) {
             watch.drain(|gone| self.entries.invalidate(&gone));
         }
         self.report_kept();
     }
 
-    /// Gives an edge-triggered poll an event when enough has been unmapped to be worth a [`tidy`](Self::tidy).
-    pub fn bell(&self) -> Option<BorrowedFd<'_>> {
-        self.watch.as_ref().map(Watch::bell)
+    /// An eventfd, to be polled edge-triggered. It fires when enough has been unmapped to be worth a call of
+    /// [`unpin_unmapped`](Self::unpin_unmapped).
+    pub fn unmap_eventfd(&self) -> Option<BorrowedFd<'_>> {
+        self.watch.as_ref().map(Watch::unmap_eventfd)
     }
 
     /// Runs `pin`, which locks about `len` bytes, evicting and trying again for as long as the limit refuses it.
@@ -155,7 +157,7 @@ impl<R: Registrar> Cache<R> {
         self.entries.find(range).is_some()
     }
 
-    /// Drops every stale entry. False if there is no knowing which they are.
+    /// Drops every stale entry. False if that cannot be known now, so that the cache must be bypassed.
     #[inline]
     fn catch_up(&mut self) -> bool {
         let Some(watch) = &mut self.watch else { return false };
@@ -185,7 +187,7 @@ impl<R: Registrar> Cache<R> {
         slot
     }
 
-    /// The journal must stay unread in here: a change to a merged neighbour has to find the new entry in place.
+    /// This must not read the journal: a change to a neighbour that is being merged has to invalidate the new entry.
     fn register_to_keep(&mut self, range: &Range<usize>) -> Option<Slot> {
         let page = rustix::param::page_size();
         let pages = range.start / page * page..range.end.checked_next_multiple_of(page)?;
@@ -195,10 +197,10 @@ impl<R: Registrar> Cache<R> {
         if range.is_empty() || pages.len() > budget || !watch.include(&pages) {
             return None;
         }
-        let merged = self.entries.widen(&pages, budget.min(pages.len().saturating_mul(MOST_GROWTH)));
+        let merged = self.entries.widen(&pages, budget.min(pages.len().saturating_mul(MAX_GROWTH)));
         self.entries.retire_within(&merged);
-        let most_entries = MOST_ENTRIES.min(self.registrar.most_regions() / 2);
-        while self.entries.cached_bytes() > budget - merged.len() || self.entries.cached_count() >= most_entries {
+        let max_entries = MAX_ENTRIES.min(self.registrar.max_regions() / 2);
+        while self.entries.cached_bytes() > budget - merged.len() || self.entries.cached_count() >= max_entries {
             self.entries.evict_oldest()?;
         }
         let region = self.with_room(merged.len(), |registrar| registrar.register(merged.clone(), Use::Any));

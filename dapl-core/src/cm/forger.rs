@@ -1,4 +1,4 @@
-//! A member of the job that lies: it proves handshake messages that were changed on their way.
+//! For fuzzing: gives valid proofs to handshake messages that were changed on their way.
 
 use zerocopy::FromBytes;
 

@@ -1,6 +1,6 @@
 //! The choices that make an endpoint.
 
-use super::provider::{QueueKey, Routes};
+use super::provider::{QueueKey, Reporting};
 use super::{Ep, Evd, Pz, Srq};
 use crate::types::Error;
 
@@ -72,17 +72,17 @@ impl EpBuilder {
     }
 
     /// The choices as the provider knows them.
-    pub(super) fn resolve(&self) -> Result<(Routes, Option<QueueKey>), Error> {
-        let serve = |evd: &Option<Evd>| evd.as_ref().map(|evd| evd.serve(&self.pz.device)).transpose();
-        let routes = Routes {
+    pub(super) fn resolve(&self) -> Result<(Reporting, Option<QueueKey>), Error> {
+        let id_for = |evd: &Option<Evd>| evd.as_ref().map(|evd| evd.id_for(&self.pz.engine)).transpose();
+        let reporting = Reporting {
             owner: self.pz.owner,
             context: self.context,
-            receive: serve(&self.receive)?,
-            request: serve(&self.request)?,
-            connection: serve(&self.connection)?,
-            release: serve(&self.release)?,
+            receive: id_for(&self.receive)?,
+            request: id_for(&self.request)?,
+            connection: id_for(&self.connection)?,
+            release: id_for(&self.release)?,
             solicited_wait: self.solicited_wait,
         };
-        Ok((routes, self.srq.as_ref().map(|srq| srq.serve(&self.pz)).transpose()?))
+        Ok((reporting, self.srq.as_ref().map(|srq| srq.id_for(&self.pz)).transpose()?))
     }
 }

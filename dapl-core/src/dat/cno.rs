@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::evd::deadline_after;
-use super::provider::{CnoKey, Device};
+use super::provider::{CnoKey, SharedEngine};
 use super::{EvdId, Ia};
 use crate::types::Error;
 
@@ -17,7 +17,7 @@ pub struct Cno(Arc<Notifier>);
 
 #[derive(Debug)]
 struct Notifier {
-    device: Arc<Device>,
+    engine: Arc<SharedEngine>,
     key: CnoKey,
 }
 
@@ -27,8 +27,8 @@ impl Cno {
     /// # Errors
     /// In a forked child.
     pub fn new(ia: &Ia) -> Result<Self, Error> {
-        let key = ia.device.with(|state| Ok(state.handler.dispatchers.notifiers.insert(ia.id())))?;
-        Ok(Self(Arc::new(Notifier { device: Arc::clone(&ia.device), key })))
+        let key = ia.engine.with(|state| Ok(state.handler.dispatchers.notifiers.insert(ia.id())))?;
+        Ok(Self(Arc::new(Notifier { engine: Arc::clone(&ia.engine), key })))
     }
 
     /// Gives the EVD that triggered it first, or `None` if none does within `timeout`. Several threads may wait.
@@ -36,13 +36,13 @@ impl Cno {
     /// # Errors
     /// [`Error::Aborted`] once it [is aborted](Cno::abort), or its IA [is closed](Ia::close).
     pub fn wait(&self, timeout: Option<Duration>) -> Result<Option<EvdId>, Error> {
-        let engine = self.0.device.engine()?;
+        let engine = self.0.engine.get()?;
         engine.wait(deadline_after(timeout), |state| state.handler.dispatchers.notifiers.take(self.0.key)).transpose()
     }
 
     /// Fails every wait, now and later, with [`Error::Aborted`].
     pub fn abort(&self) {
-        self.0.device.release(|state| {
+        self.0.engine.unless_forked(|state| {
             state.handler.dispatchers.notifiers.abort(self.0.key);
             state.notify();
         });
@@ -63,25 +63,25 @@ impl Cno {
 
     /// Whether an agent is set, and is yet to be called.
     pub fn has_agent(&self) -> bool {
-        self.0.device.with(|state| Ok(state.handler.dispatchers.notifiers.agent(self.0.key).is_some())).unwrap_or(false)
+        self.0.engine.with(|state| Ok(state.handler.dispatchers.notifiers.agent(self.0.key).is_some())).unwrap_or(false)
     }
 
     /// The old agent is dropped without the lock, as it may own handles.
     fn replace_agent(&self, mut agent: Option<super::provider::Agent>) {
         self.0
-            .device
-            .release(|state| std::mem::swap(state.handler.dispatchers.notifiers.agent(self.0.key), &mut agent));
+            .engine
+            .unless_forked(|state| std::mem::swap(state.handler.dispatchers.notifiers.agent(self.0.key), &mut agent));
     }
 
-    /// Checks that EVDs of `device` may trigger it.
-    pub(super) fn serve(&self, device: &Device) -> Result<CnoKey, Error> {
-        device.admit(&self.0.device, "CNO")?;
+    /// Checks that EVDs of `engine` may trigger it.
+    pub(super) fn id_for(&self, engine: &SharedEngine) -> Result<CnoKey, Error> {
+        engine.check_same(&self.0.engine, "CNO")?;
         Ok(self.0.key)
     }
 }
 
 impl Drop for Notifier {
     fn drop(&mut self) {
-        let _agent = self.device.with(|state| Ok(state.handler.dispatchers.notifiers.remove(self.key)));
+        let _agent = self.engine.with(|state| Ok(state.handler.dispatchers.notifiers.remove(self.key)));
     }
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::Ep;
-use super::provider::{Device, Request};
+use super::provider::{Request, SharedEngine};
 use crate::types::{EpId, Error};
 
 /// A connection request, to be accepted or rejected once. It outlives its [`Psp`](crate::Psp).
@@ -13,7 +13,7 @@ use crate::types::{EpId, Error};
 /// [`NonPeerRejected`](crate::ConnectionEvent::NonPeerRejected).
 #[derive(Debug)]
 pub struct Cr {
-    pub(super) device: Arc<Device>,
+    pub(super) engine: Arc<SharedEngine>,
     pub(super) request: Box<Request>,
 }
 
@@ -48,17 +48,17 @@ impl Cr {
     /// # Errors
     /// Unless `ep` is an unconnected endpoint of this IA, and the request has none yet.
     pub fn set_aside(&mut self, ep: &Ep) -> Result<(), Error> {
-        self.admit(ep)?;
-        self.device.with(|state| state.handler.set_aside(&state.adapter, ep.key, self.request.cr))?;
+        self.check_same(ep)?;
+        self.engine.with(|state| state.handler.set_aside(&state.adapter, ep.key, self.request.cr))?;
         self.request.reserved = Some(ep.id());
         Ok(())
     }
 
-    fn admit(&self, ep: &Ep) -> Result<(), Error> {
+    fn check_same(&self, ep: &Ep) -> Result<(), Error> {
         if self.reserved().is_some_and(|reserved| reserved != ep.id()) {
             return Err(Error::InvalidParameter("another endpoint is set aside for this request".into()));
         }
-        self.device.admit(&ep.device, "endpoint")
+        self.engine.check_same(&ep.engine, "endpoint")
     }
 
     /// Connects `ep` to the requester, which gets `private_data` with its
@@ -69,8 +69,9 @@ impl Cr {
     /// [`MAX_PRIVATE_DATA`](crate::MAX_PRIVATE_DATA), or the request was already answered or is a datagram endpoint's.
     /// `ep` is then unchanged.
     pub fn accept(&self, ep: &Ep, private_data: &[u8]) -> Result<(), Error> {
-        self.admit(ep)?;
-        self.device.change(|state| state.handler.accept(&mut state.adapter, self.request.cr, ep.key, private_data))
+        self.check_same(ep)?;
+        self.engine
+            .with_progress(|state| state.handler.accept(&mut state.adapter, self.request.cr, ep.key, private_data))
     }
 
     /// Turns the requester away. It gets `private_data` with its
@@ -79,9 +80,9 @@ impl Cr {
     /// # Errors
     /// If the data is longer than [`MAX_PRIVATE_DATA`](crate::MAX_PRIVATE_DATA), or the request was already answered.
     pub fn reject(&self, private_data: &[u8]) -> Result<(), Error> {
-        self.device.change(|state| {
+        self.engine.with_progress(|state| {
             state.adapter.reject(self.request.cr, private_data)?;
-            state.handler.drop_claim(&self.request);
+            state.handler.drop_reservation(&self.request);
             Ok(())
         })
     }
@@ -89,6 +90,6 @@ impl Cr {
 
 impl Drop for Cr {
     fn drop(&mut self) {
-        self.device.release(|state| state.handler.refuse(&mut state.adapter, &self.request));
+        self.engine.unless_forked(|state| state.handler.refuse(&mut state.adapter, &self.request));
     }
 }

@@ -87,7 +87,7 @@ impl DatagramEp {
     /// # Errors
     /// If the data is longer than [`MAX_PRIVATE_DATA`](crate::MAX_PRIVATE_DATA), or the endpoint has broken.
     pub fn connect(&self, target: &Target, private_data: &[u8], timeout: Option<Duration>) -> Result<PeerId, Error> {
-        self.0.device.with(|state| {
+        self.0.engine.with(|state| {
             let endpoint = state.handler.endpoint(self.0.key);
             endpoint.check_free()?;
             state
@@ -103,9 +103,9 @@ impl DatagramEp {
     /// # Errors
     /// As [`DatagramEp::connect`], or unless `cr` is an unanswered datagram request of this IA. It is then unchanged.
     pub fn accept(&self, cr: &Cr, private_data: &[u8]) -> Result<PeerId, Error> {
-        let device = &self.0.device;
-        device.admit(&cr.device, "connection request")?;
-        device.with(|state| state.adapter.accept_peer(cr.request.cr, self.id(), private_data))
+        let engine = &self.0.engine;
+        engine.check_same(&cr.engine, "connection request")?;
+        engine.with(|state| state.adapter.accept_peer(cr.request.cr, self.id(), private_data))
     }
 
     /// Does nothing, as DAT has it: no event follows, and every peer stays.
@@ -119,7 +119,7 @@ impl DatagramEp {
     /// Frees what this side holds for `peer`, or gives up resolving it. Posted sends still leave, and a resolved peer
     /// can still send here. Repeating it does nothing.
     pub fn forget(&self, peer: PeerId) {
-        self.0.device.release(|state| state.adapter.forget_peer(self.id(), peer));
+        self.0.engine.unless_forked(|state| state.adapter.forget_peer(self.id(), peer));
     }
 
     /// Where `peer` is.
@@ -127,7 +127,7 @@ impl DatagramEp {
     /// # Errors
     /// Unless `peer` is an established peer of a datagram endpoint in this one's zone.
     pub fn peer(&self, peer: PeerId) -> Result<PeerInfo, Error> {
-        self.0.device.with(|state| {
+        self.0.engine.with(|state| {
             let to = state.adapter.destination(self.id(), peer)?;
             Ok(PeerInfo { gid: to.address.ip(), queue_pair: to.address.qpn(), max_payload: to.max_len })
         })
@@ -150,7 +150,7 @@ impl DatagramEp {
     /// If a segment is out of bounds or in another protection zone, or they exceed [`PeerInfo::max_payload`].
     /// [`DatagramEp::peer`] says what `peer` must be.
     pub fn post_send(&self, segments: &[Segment<'_>], peer: PeerId, work: impl Into<Work>) -> Result<(), Error> {
-        let lent = Segment::lend(segments, &self.0.device, self.0.zone())?;
-        self.0.device.with(|state| state.handler.post_datagram(&mut state.adapter, self.0.key, peer, lent, work.into()))
+        let lent = Segment::lend(segments, &self.0.engine, self.0.zone())?;
+        self.0.engine.with(|state| state.handler.post_datagram(&mut state.adapter, self.0.key, peer, lent, work.into()))
     }
 }

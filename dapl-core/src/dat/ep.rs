@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::provider::{Device, EndpointKey, HELD_LIMIT, Order, Receive, post_receive};
+use super::provider::{EndpointKey, MAX_HELD, Receive, RequestKind, SharedEngine, post_receive};
 use super::{EpBuilder, EpCounters, Evd, Operation, Outstanding, Pz, Segment, Work};
 use crate::engine::Adapter;
 use crate::types::{Atomic, Close, EpId, EpState, Error, LinkKind, Qualifiers, ReadLimits, RemoteBuffer, Target};
@@ -19,7 +19,7 @@ use crate::types::{Atomic, Close, EpId, EpState, Error, LinkKind, Qualifiers, Re
 /// Dropping an endpoint disconnects it abruptly and abandons its operations without events.
 #[derive(Debug)]
 pub struct Ep {
-    pub(super) device: Arc<Device>,
+    pub(super) engine: Arc<SharedEngine>,
     pub(super) key: EndpointKey,
     id: EpId,
     /// That of `parts`, which posting need not lock.
@@ -37,7 +37,7 @@ impl Ep {
     /// How many bytes an endpoint holds of messages that find no receive, each counting 64 more than its length. The
     /// message that would exceed this breaks the connection with
     /// [`ReceiverNotReady`](crate::DtoError::ReceiverNotReady).
-    pub const MAX_HELD_BYTES: usize = HELD_LIMIT;
+    pub const MAX_HELD_BYTES: usize = MAX_HELD;
 
     /// Makes an unconnected endpoint that reports everything to `evd`.
     ///
@@ -57,12 +57,12 @@ impl Ep {
         parts: &EpBuilder,
         create: fn(&mut Adapter, u64, u32) -> Result<EpId, Error>,
     ) -> Result<Self, Error> {
-        let (Pz { device, zone, .. }, (routes, srq)) = (&parts.pz, parts.resolve()?);
-        let (key, id) = device.with(|state| {
-            state.handler.add_endpoint(routes, srq, |context| create(&mut state.adapter, context, *zone))
+        let (Pz { engine, zone, .. }, (reporting, srq)) = (&parts.pz, parts.resolve()?);
+        let (key, id) = engine.with(|state| {
+            state.handler.add_endpoint(reporting, srq, |context| create(&mut state.adapter, context, *zone))
         })?;
-        let (device, zone, parts) = (Arc::clone(device), (*zone).into(), parts.clone().into());
-        Ok(Self { device, key, id, zone, parts, target: Mutex::default() })
+        let (engine, zone, parts) = (Arc::clone(engine), (*zone).into(), parts.clone().into());
+        Ok(Self { engine, key, id, zone, parts, target: Mutex::default() })
     }
 
     /// Gives it the zone, EVDs and other choices of `parts`. Its posted receives stay.
@@ -80,19 +80,19 @@ impl Ep {
         parts: &EpBuilder,
         move_zone: impl FnOnce(&mut Adapter) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        self.device.admit(&parts.pz.device, "protection zone")?;
+        self.engine.check_same(&parts.pz.engine, "protection zone")?;
         let mut present = lock(&self.parts);
-        let (routes, srq) = parts.resolve()?;
+        let (reporting, srq) = parts.resolve()?;
         if srq != present.resolve()?.1 {
             return Err(Error::InvalidParameter("an endpoint's SRQ cannot be changed".into()));
         }
-        self.device.with(|state| {
-            let strands = parts.pz.zone != self.zone() || routes.receive.is_none();
+        self.engine.with(|state| {
+            let strands = parts.pz.zone != self.zone() || reporting.receive.is_none();
             if strands && state.handler.outstanding(self.key).receives > 0 {
                 return Err(Error::InvalidState("the endpoint's posted receives need its zone and a receive EVD"));
             }
             move_zone(&mut state.adapter)?;
-            state.handler.endpoint(self.key).routes = routes;
+            state.handler.endpoint(self.key).reporting = reporting;
             self.zone.store(parts.pz.zone, Ordering::Relaxed);
             Ok(())
         })?;
@@ -117,19 +117,19 @@ impl Ep {
 
     /// Where it is in its life cycle. In a forked child it is `Disconnected`.
     pub fn state(&self) -> EpState {
-        self.device
+        self.engine
             .with(|state| Ok(state.handler.endpoint(self.key).state(&state.adapter)))
             .unwrap_or(EpState::Disconnected)
     }
 
     /// Its operations that have not ended.
     pub fn outstanding(&self) -> Outstanding {
-        self.device.with(|state| Ok(state.handler.outstanding(self.key))).unwrap_or_default()
+        self.engine.with(|state| Ok(state.handler.outstanding(self.key))).unwrap_or_default()
     }
 
     /// What it has done.
     pub fn counters(&self) -> EpCounters {
-        self.device.with(|state| Ok(state.handler.endpoint(self.key).counters)).unwrap_or_default()
+        self.engine.with(|state| Ok(state.handler.endpoint(self.key).counters)).unwrap_or_default()
     }
 
     /// The link that carries its connection, if it has one.
@@ -153,7 +153,7 @@ impl Ep {
     /// # Errors
     /// If the endpoint is not `Unconnected`.
     pub fn set_read_limits(&self, limits: ReadLimits) -> Result<(), Error> {
-        self.device.with(|state| state.adapter.set_read_limits(self.id, limits))
+        self.engine.with(|state| state.adapter.set_read_limits(self.id, limits))
     }
 
     /// Makes now what the RDMA device needs for its next connection, so that connecting is quicker and a shortage shows
@@ -162,7 +162,7 @@ impl Ep {
     /// # Errors
     /// If the endpoint is not unconnected, or the device refuses a queue pair or locked memory.
     pub fn prepare(&self) -> Result<(), Error> {
-        self.device.with(|state| state.adapter.prepare(self.id))?;
+        self.engine.with(|state| state.adapter.prepare(self.id))?;
         Ok(())
     }
 
@@ -174,7 +174,7 @@ impl Ep {
     pub fn connect(&self, target: &Target, private_data: &[u8], timeout: Option<Duration>) -> Result<(), Error> {
         // A CNO's agent may use the endpoint as soon as the events are raised, so they are not raised under this lock.
         let mut last = lock(&self.target);
-        self.device.with(|state| {
+        self.engine.with(|state| {
             let endpoint = state.handler.endpoint(self.key);
             endpoint.check_free()?;
             state.adapter.connect(self.id, target.clone(), private_data, timeout)?;
@@ -183,7 +183,7 @@ impl Ep {
         })?;
         *last = Some(target.clone());
         drop(last);
-        self.device.change(|_| Ok(()))
+        self.engine.with_progress(|_| Ok(()))
     }
 
     /// Asks for a connection from the service point that `other` is connected to.
@@ -205,7 +205,7 @@ impl Ep {
     /// # Errors
     /// If the endpoint is `Unconnected`. Also if the peer could not be told, though the connection has ended.
     pub fn disconnect(&self, close: Close) -> Result<(), Error> {
-        self.device.change(|state| state.handler.disconnect(&mut state.adapter, self.key, close))
+        self.engine.with_progress(|state| state.handler.disconnect(&mut state.adapter, self.key, close))
     }
 
     /// Makes a `Disconnected` endpoint `Unconnected` again, and discards the messages that it holds.
@@ -213,12 +213,12 @@ impl Ep {
     /// # Errors
     /// If the endpoint is connected, on its way to or from that, or set aside.
     pub fn reset(&self) -> Result<(), Error> {
-        self.device.with(|state| {
-            state.handler.endpoint(self.key).check_unclaimed()?;
+        self.engine.with(|state| {
+            state.handler.endpoint(self.key).check_unreserved()?;
             // The end of the old connection must not flush receives posted for the next.
             state.progress();
             state.adapter.reset(self.id)?;
-            state.handler.reset_inbox(self.key);
+            state.handler.reset_recv_side(self.key);
             Ok(())
         })?;
         *lock(&self.target) = None;
@@ -234,8 +234,8 @@ impl Ep {
     /// If a segment is out of bounds, in another protection zone, or overlaps another; the endpoint uses an SRQ; or
     /// [`Error::QueueFull`].
     pub fn post_receive(&self, segments: &[Segment<'_>], work: impl Into<Work>) -> Result<(), Error> {
-        let receive = Receive::new(Segment::lend_to_fill(segments, &self.device, self.zone())?, work.into());
-        self.device.with(|state| {
+        let receive = Receive::new(Segment::lend_to_fill(segments, &self.engine, self.zone())?, work.into());
+        self.engine.with(|state| {
             let len = receive.len();
             post_receive(state, state.handler.queue_of(self.key)?, receive)?;
             state.handler.endpoint(self.key).counters.post(Operation::Receive, len);
@@ -255,7 +255,7 @@ impl Ep {
     /// If a segment is out of bounds or in another protection zone; or unless the endpoint is `Connected`, or
     /// `Disconnected`, when the operation is flushed.
     pub fn post_send(&self, segments: &[Segment<'_>], work: impl Into<Work>) -> Result<(), Error> {
-        self.post(Order::Send, segments, work.into())
+        self.post(RequestKind::Send, segments, work.into())
     }
 
     /// Writes `segments` to the peer's memory at `to`. It completes when the bytes are in place, or with
@@ -264,7 +264,7 @@ impl Ep {
     /// # Errors
     /// As [`Ep::post_send`].
     pub fn post_write(&self, segments: &[Segment<'_>], to: RemoteBuffer, work: impl Into<Work>) -> Result<(), Error> {
-        self.post(Order::Write(to), segments, work.into())
+        self.post(RequestKind::Write(to), segments, work.into())
     }
 
     /// As [`Ep::post_write`], and then uses up one of the peer's receives, whose completion carries
@@ -279,7 +279,7 @@ impl Ep {
         immediate: u32,
         work: impl Into<Work>,
     ) -> Result<(), Error> {
-        self.post(Order::WriteWithImmediate(to, immediate), segments, work.into())
+        self.post(RequestKind::WriteWithImmediate(to, immediate), segments, work.into())
     }
 
     /// Applies `atomic` to the peer's word `at`, and puts the word's earlier value in `result`. The peer's region needs
@@ -298,7 +298,7 @@ impl Ep {
         if !at.address.is_multiple_of(8) {
             return Err(Error::InvalidParameter(format!("an atomic's address {:#x} is no multiple of 8", at.address)));
         }
-        self.post(Order::Atomic(at, atomic), &[result], work.into())
+        self.post(RequestKind::Atomic(at, atomic), &[result], work.into())
     }
 
     /// Fills `segments` from the peer's memory at `from`. It is checked as [`Ep::post_write`] is.
@@ -306,23 +306,23 @@ impl Ep {
     /// # Errors
     /// As [`Ep::post_send`], or if segments overlap.
     pub fn post_read(&self, segments: &[Segment<'_>], from: RemoteBuffer, work: impl Into<Work>) -> Result<(), Error> {
-        self.post(Order::Read(from), segments, work.into())
+        self.post(RequestKind::Read(from), segments, work.into())
     }
 
-    fn post(&self, order: Order, segments: &[Segment<'_>], work: Work) -> Result<(), Error> {
-        let lend = if order.operation().fetches() { Segment::lend_to_fill } else { Segment::lend };
-        let lent = lend(segments, &self.device, self.zone())?;
-        self.device.with(|state| state.handler.post_request(&mut state.adapter, self.key, order, lent, work))
+    fn post(&self, kind: RequestKind, segments: &[Segment<'_>], work: Work) -> Result<(), Error> {
+        let lend = if kind.operation().fetches() { Segment::lend_to_fill } else { Segment::lend };
+        let lent = lend(segments, &self.engine, self.zone())?;
+        self.engine.with(|state| state.handler.post_request(&mut state.adapter, self.key, kind, lent, work))
     }
 
     fn ask<T>(&self, question: impl FnOnce(&Adapter) -> Option<T>) -> Option<T> {
-        self.device.with(|state| Ok(question(&state.adapter))).ok().flatten()
+        self.engine.with(|state| Ok(question(&state.adapter))).ok().flatten()
     }
 }
 
 impl Drop for Ep {
     fn drop(&mut self) {
-        self.device.release(|state| {
+        self.engine.unless_forked(|state| {
             state.handler.remove_endpoint(&mut state.adapter, self.key);
             state.notify();
         });

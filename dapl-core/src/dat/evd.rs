@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::provider::{Device, Entry, Gate, IaId};
+use super::provider::{Entry, IaId, SharedEngine, WaitState};
 use super::{Cno, Cr, EvdCounters, EvdId, Event, Ia};
 use crate::evd::{Consumer, ring};
 use crate::types::Error;
@@ -21,10 +21,10 @@ pub struct Evd(Arc<Queue>);
 
 #[derive(Debug)]
 struct Queue {
-    device: Arc<Device>,
+    engine: Arc<SharedEngine>,
     id: EvdId,
     entries: Consumer<Entry>,
-    gate: Arc<Gate>,
+    wait_state: Arc<WaitState>,
     cno: Mutex<Option<Cno>>,
     waits: Count,
     blocked_waits: Count,
@@ -65,16 +65,16 @@ impl Evd {
     /// # Errors
     /// Unless the capacity is from 1 to [`Evd::MAX_CAPACITY`].
     pub fn new(ia: &Ia, capacity: usize) -> Result<Self, Error> {
-        Self::on(&ia.device, Some(ia.id()), capacity)
+        Self::on(&ia.engine, Some(ia.id()), capacity)
     }
 
-    pub(super) fn on(device: &Arc<Device>, owner: Option<IaId>, capacity: usize) -> Result<Self, Error> {
+    pub(super) fn on(engine: &Arc<SharedEngine>, owner: Option<IaId>, capacity: usize) -> Result<Self, Error> {
         check_count("an EVD's capacity", capacity, Self::MAX_CAPACITY)?;
         let (producer, entries) = ring(capacity);
-        let (gate, cno, waits, blocked_waits, found, not_found) = Default::default();
-        let id = device.with(|state| Ok(state.handler.dispatchers.insert(producer, Arc::clone(&gate), owner)))?;
-        let device = Arc::clone(device);
-        Ok(Self(Arc::new(Queue { device, id, entries, gate, cno, waits, blocked_waits, found, not_found })))
+        let (wait_state, cno, waits, blocked_waits, found, not_found) = Default::default();
+        let id = engine.with(|state| Ok(state.handler.dispatchers.insert(producer, Arc::clone(&wait_state), owner)))?;
+        let engine = Arc::clone(engine);
+        Ok(Self(Arc::new(Queue { engine, id, entries, wait_state, cno, waits, blocked_waits, found, not_found })))
     }
 
     /// The name by which [`Event::Overflow`] knows this EVD.
@@ -93,8 +93,8 @@ impl Evd {
     /// [`Error::InvalidState`] while a thread is in [`Evd::wait`], or if this is an async EVD that has overflowed.
     pub fn dequeue(&self) -> Result<Option<Event>, Error> {
         let queue = &*self.0;
-        let engine = queue.device.engine()?;
-        if queue.gate.has_waiter.load(Ordering::Relaxed) {
+        let engine = queue.engine.get()?;
+        if queue.wait_state.has_waiter.load(Ordering::Relaxed) {
             return Err(HAS_WAITER);
         }
         let entry = queue.entries.pop().map(Ok).or_else(|| {
@@ -111,22 +111,22 @@ impl Evd {
     /// [`Error::Aborted`]; otherwise as [`Evd::dequeue`].
     pub fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<Waited, Error> {
         let queue = &*self.0;
-        let engine = queue.device.engine()?;
-        if queue.gate.has_waiter.swap(true, Ordering::Acquire) {
+        let engine = queue.engine.get()?;
+        if queue.wait_state.has_waiter.swap(true, Ordering::Acquire) {
             return Err(HAS_WAITER);
         }
         queue.waits.add_one();
-        let bans = queue.gate.bans.load(Ordering::Relaxed);
-        let entry = queue.eviction(bans).or_else(|| queue.take_at(threshold)).or_else(|| {
+        let waitable_changes = queue.wait_state.waitable_changes.load(Ordering::Relaxed);
+        let entry = queue.interruption(waitable_changes).or_else(|| queue.take_at(threshold)).or_else(|| {
             queue.blocked_waits.add_one();
             engine.wait(deadline_after(timeout), |state| {
                 let dispatchers = &mut state.handler.dispatchers;
-                let news = || dispatchers.take_news(queue.id).then(|| queue.take_at(threshold))?;
-                queue.eviction(bans).or_else(news).or_else(|| dispatchers.fault(queue.id))
+                let signalled = || dispatchers.take_signal(queue.id).then(|| queue.take_at(threshold))?;
+                queue.interruption(waitable_changes).or_else(signalled).or_else(|| dispatchers.fault(queue.id))
             })
         });
         let nmore = queue.entries.len();
-        queue.gate.has_waiter.store(false, Ordering::Release);
+        queue.wait_state.has_waiter.store(false, Ordering::Release);
         Ok(Waited { event: entry.transpose()?.map(|entry| queue.event(entry)), nmore })
     }
 
@@ -138,8 +138,8 @@ impl Evd {
     pub fn resize(&self, capacity: usize) -> Result<(), Error> {
         check_count("an EVD's capacity", capacity, Self::MAX_CAPACITY)?;
         let queue = &*self.0;
-        queue.device.with(|state| {
-            if queue.gate.has_waiter.load(Ordering::Relaxed) {
+        queue.engine.with(|state| {
+            if queue.wait_state.has_waiter.load(Ordering::Relaxed) {
                 return Err(HAS_WAITER);
             }
             state.handler.dispatchers.resize(queue.id, capacity)
@@ -151,7 +151,7 @@ impl Evd {
     /// # Errors
     /// [`Error::QueueFull`], which is no overflow.
     pub fn post(&self, value: u64) -> Result<(), Error> {
-        self.0.device.with(|state| {
+        self.0.engine.with(|state| {
             let queued = state.handler.dispatchers.try_offer(self.id(), Entry::Event(Event::Software(value)), true);
             state.notify();
             queued.then_some(()).ok_or(Error::QueueFull("EVD"))
@@ -160,21 +160,21 @@ impl Evd {
 
     /// While it is not waitable every wait fails with [`Error::Unwaitable`], also one that has begun. Dequeues still work.
     pub fn set_waitable(&self, is_waitable: bool) {
-        self.0.device.release(|state| {
-            self.0.gate.bans.fetch_add((is_waitable != self.is_waitable()).into(), Ordering::Relaxed);
+        self.0.engine.unless_forked(|state| {
+            self.0.wait_state.waitable_changes.fetch_add((is_waitable != self.is_waitable()).into(), Ordering::Relaxed);
             state.notify();
         });
     }
 
     /// Whether waits are allowed.
     pub fn is_waitable(&self) -> bool {
-        self.0.gate.bans.load(Ordering::Relaxed).is_multiple_of(2)
+        self.0.wait_state.waitable_changes.load(Ordering::Relaxed).is_multiple_of(2)
     }
 
     /// Fails every wait, now and later, with [`Error::Aborted`].
     pub fn abort(&self) {
-        self.0.gate.is_aborted.store(true, Ordering::Relaxed);
-        self.0.device.release(|state| state.notify());
+        self.0.wait_state.is_aborted.store(true, Ordering::Relaxed);
+        self.0.engine.unless_forked(|state| state.notify());
     }
 
     /// Has later events trigger `cno`, or none.
@@ -182,21 +182,21 @@ impl Evd {
     /// # Errors
     /// If `cno` belongs to another IA.
     pub fn set_cno(&self, cno: Option<&Cno>) -> Result<(), Error> {
-        let key = cno.map(|cno| cno.serve(&self.0.device)).transpose()?;
+        let key = cno.map(|cno| cno.id_for(&self.0.engine)).transpose()?;
         let mut attached = self.0.cno.lock().unwrap_or_else(PoisonError::into_inner);
-        self.0.device.release(|state| state.handler.dispatchers.set_cno(self.id(), key));
+        self.0.engine.unless_forked(|state| state.handler.dispatchers.set_cno(self.id(), key));
         *attached = cno.cloned();
         Ok(())
     }
 
     /// While it is disabled its events trigger no CNO. Nothing else changes.
     pub fn set_enabled(&self, is_enabled: bool) {
-        self.0.device.release(|state| *state.handler.dispatchers.is_enabled(self.id()) = is_enabled);
+        self.0.engine.unless_forked(|state| *state.handler.dispatchers.is_enabled(self.id()) = is_enabled);
     }
 
     /// Whether its events may trigger a CNO.
     pub fn is_enabled(&self) -> bool {
-        self.0.device.with(|state| Ok(*state.handler.dispatchers.is_enabled(self.id()))).unwrap_or(false)
+        self.0.engine.with(|state| Ok(*state.handler.dispatchers.is_enabled(self.id()))).unwrap_or(false)
     }
 
     /// How it has been used.
@@ -210,20 +210,22 @@ impl Evd {
         }
     }
 
-    /// Checks that objects of `device` may report here.
-    pub(super) fn serve(&self, device: &Arc<Device>) -> Result<EvdId, Error> {
-        device.admit(&self.0.device, "EVD")?;
+    /// Checks that objects of `engine` may report here.
+    pub(super) fn id_for(&self, engine: &Arc<SharedEngine>) -> Result<EvdId, Error> {
+        engine.check_same(&self.0.engine, "EVD")?;
         Ok(self.id())
     }
 }
 
 impl Queue {
-    /// Why a wait that began at this count of bans must end, if it must.
-    fn eviction(&self, bans: u32) -> Option<Result<Entry, Error>> {
-        if self.gate.is_aborted.load(Ordering::Relaxed) {
+    /// Why a wait that began at this count of changes must end, if it must.
+    fn interruption(&self, waitable_changes: u32) -> Option<Result<Entry, Error>> {
+        if self.wait_state.is_aborted.load(Ordering::Relaxed) {
             return Some(Err(Error::Aborted));
         }
-        (!bans.is_multiple_of(2) || self.gate.bans.load(Ordering::Relaxed) != bans).then_some(Err(Error::Unwaitable))
+        (!waitable_changes.is_multiple_of(2)
+            || self.wait_state.waitable_changes.load(Ordering::Relaxed) != waitable_changes)
+            .then_some(Err(Error::Unwaitable))
     }
 
     /// The threshold is checked at every look, since a resize may slip in as the wait begins.
@@ -239,14 +241,14 @@ impl Queue {
     fn event(&self, entry: Entry) -> Event {
         match entry {
             Entry::Event(event) => event,
-            Entry::Request(request) => Event::Request(Cr { device: Arc::clone(&self.device), request }),
+            Entry::Request(request) => Event::Request(Cr { engine: Arc::clone(&self.engine), request }),
         }
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.device.release(|state| {
+        self.engine.unless_forked(|state| {
             state.handler.dispatchers.remove(self.id);
             while let Some(entry) = self.entries.pop() {
                 if let Entry::Request(request) = entry {

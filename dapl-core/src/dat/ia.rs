@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Evd;
-use super::provider::{Device, IaId, Provider};
+use super::provider::{IaId, Provider, SharedEngine};
 use crate::engine::Engine;
 use crate::settings::Settings;
 use crate::types::{Error, IaAddress, LinkKind};
@@ -21,7 +21,7 @@ const ASYNC_EVD_CAPACITY: usize = 64;
 /// does nothing, so the parent's connections go on.
 #[derive(Clone)]
 pub struct Ia {
-    pub(super) device: Arc<Device>,
+    pub(super) engine: Arc<SharedEngine>,
     address: IaAddress,
     async_evd: Evd,
 }
@@ -32,7 +32,7 @@ impl Ia {
     /// # Errors
     /// If the system refuses a descriptor, memory or the helper thread.
     pub fn open(settings: &Settings) -> Result<Self, Error> {
-        Self::on(Device::new(Engine::open(settings, Provider::default())?))
+        Self::on(SharedEngine::new(Engine::open(settings, Provider::default())?))
     }
 
     /// Opens an IA on a simulated network. It has no helper thread: alternate [`Ia::progress`] with
@@ -42,7 +42,7 @@ impl Ia {
     /// As [`Ia::open`].
     #[cfg(feature = "sim")]
     pub fn simulated(network: &crate::sim::Network) -> Result<Self, Error> {
-        Self::on(Device::new(Engine::simulated(network, Provider::default())))
+        Self::on(SharedEngine::new(Engine::simulated(network, Provider::default())))
     }
 
     /// Opens another IA at the same address, which shares this one's links and helper thread.
@@ -52,13 +52,13 @@ impl Ia {
     /// # Errors
     /// In a forked child.
     pub fn sibling(&self) -> Result<Self, Error> {
-        Self::on(Arc::clone(&self.device))
+        Self::on(Arc::clone(&self.engine))
     }
 
-    fn on(device: Arc<Device>) -> Result<Self, Error> {
-        let async_evd = Evd::on(&device, None, ASYNC_EVD_CAPACITY)?;
-        let address = device.with(|state| Ok(state.adapter.address().clone()))?;
-        Ok(Self { device, address, async_evd })
+    fn on(engine: Arc<SharedEngine>) -> Result<Self, Error> {
+        let async_evd = Evd::on(&engine, None, ASYNC_EVD_CAPACITY)?;
+        let address = engine.with(|state| Ok(state.adapter.address().clone()))?;
+        Ok(Self { engine, address, async_evd })
     }
 
     pub(super) fn id(&self) -> IaId {
@@ -68,7 +68,7 @@ impl Ia {
     /// Stops its service points, disconnects its endpoints abruptly, and fails every wait on its EVDs and CNOs, now and
     /// later, with [`Error::Aborted`]. Queued events can still be dequeued. Dropping its objects then frees them.
     pub fn close(&self) {
-        self.device.release(|state| {
+        self.engine.unless_forked(|state| {
             state.handler.close(&mut state.adapter, self.id());
             state.progress();
             state.notify();
@@ -77,12 +77,12 @@ impl Ia {
 
     /// The links that it has opened, best first. In a forked child it has none.
     pub fn links(&self) -> Vec<LinkKind> {
-        self.device.with(|state| Ok(state.adapter.open_links().to_vec())).unwrap_or_default()
+        self.engine.with(|state| Ok(state.adapter.open_links().to_vec())).unwrap_or_default()
     }
 
     /// The MTU of its RDMA port, if it has the verbs link.
     pub fn mtu(&self) -> Option<usize> {
-        self.device.with(|state| Ok(state.adapter.mtu())).ok().flatten()
+        self.engine.with(|state| Ok(state.adapter.mtu())).ok().flatten()
     }
 
     /// Where peers reach this IA's service points.
@@ -99,7 +99,7 @@ impl Ia {
     /// Makes one pass over the links, and tells whether anything happened. Only a simulated IA needs this: otherwise
     /// dequeues, waits and the helper thread make the passes.
     pub fn progress(&self) -> bool {
-        self.device.with(|state| Ok(state.progress())).unwrap_or(false)
+        self.engine.with(|state| Ok(state.progress())).unwrap_or(false)
     }
 }
 

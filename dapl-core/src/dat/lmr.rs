@@ -7,7 +7,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use memmap2::{MmapMut, MmapRaw};
 
 use super::Pz;
-use super::provider::{Device, Lease, Memory};
+use super::provider::{LentBuffer, Memory, SharedEngine};
 use crate::types::{Buffer, Error, RemoteBuffer, Rights};
 
 /// A local memory region: memory that transfers can use. Its own is zeroed and page-aligned.
@@ -69,16 +69,16 @@ impl Lmr {
     }
 
     fn on(pz: &Pz, memory: Memory, rights: Rights, is_writable: bool) -> Result<Self, Error> {
-        let (start, len) = memory.place();
+        let (start, len) = memory.raw_parts();
         // SAFETY: `drop` deregisters the memory before it lets go of it.
         let buffer = unsafe { Buffer::new(start, len) };
-        let remote = pz.device.with(|state| state.adapter.register(buffer, pz.zone, rights))?;
+        let remote = pz.engine.with(|state| state.adapter.register(buffer, pz.zone, rights))?;
         Ok(Self { pz: pz.clone(), memory: Arc::new(memory), remote, is_writable })
     }
 
     /// The size in bytes.
     pub fn len(&self) -> usize {
-        self.memory.place().1
+        self.memory.raw_parts().1
     }
 
     /// Whether the size is zero.
@@ -113,7 +113,7 @@ impl Lmr {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         self.check_writable()?;
         let (to, len) = self.segment(offset..offset.saturating_add(bytes.len())).locate()?;
-        self.pz.device.with(|_| {
+        self.pz.engine.with(|_| {
             // SAFETY: the range is in bounds, the lock keeps other threads away, and no reference into it exists.
             unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), len) };
             Ok(())
@@ -126,8 +126,9 @@ impl Lmr {
     /// If the region ends first.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
         let (from, len) = self.segment(offset..offset.saturating_add(bytes.len())).locate()?;
-        self.pz.device.with(|_| {
-            // SAFETY: as in `write`. Whatever a card writes meanwhile, they are valid bytes.
+        self.pz.engine.with(|_| {
+            // SAFETY: `locate` has checked the range, `bytes` cannot overlap it, and the lock keeps other threads away.
+            // Whatever a card writes meanwhile, they are valid bytes.
             unsafe { from.copy_to_nonoverlapping(bytes.as_mut_ptr(), len) };
             // The compiler may not take the region for a copy of `bytes`, since a card can change it.
             compiler_fence(Ordering::SeqCst);
@@ -142,7 +143,7 @@ impl Lmr {
 
 impl Drop for Lmr {
     fn drop(&mut self) {
-        self.pz.device.release(|state| {
+        self.pz.engine.unless_forked(|state| {
             let is_in_use = || matches!(*self.memory, Memory::Lent { .. }) && Arc::strong_count(&self.memory) > 1;
             if is_in_use() {
                 // An operation that has only yet to be reaped is no reason to break its connection.
@@ -188,12 +189,12 @@ impl Segment<'_> {
         if range.start > range.end || range.end > len {
             return Err(Error::InvalidParameter(format!("bytes {range:?} are not within a region of {len} bytes")));
         }
-        Ok(self.place())
+        Ok(self.raw_parts())
     }
 
     /// Checks that it can take an atomic's result.
     pub(super) fn check_word(self) -> Result<(), Error> {
-        if self.locate()?.1 == 8 && self.place().0.addr().is_multiple_of(8) {
+        if self.locate()?.1 == 8 && self.raw_parts().0.addr().is_multiple_of(8) {
             return Ok(());
         }
         let range = self.start..self.end;
@@ -202,27 +203,28 @@ impl Segment<'_> {
         )))
     }
 
-    fn place(self) -> (*mut u8, usize) {
-        (self.lmr.memory.place().0.wrapping_add(self.start), self.end - self.start)
+    fn raw_parts(self) -> (*mut u8, usize) {
+        (self.lmr.memory.raw_parts().0.wrapping_add(self.start), self.end - self.start)
     }
 
-    /// Checks `segments` and lends them to an operation in `zone`. The lease must outlast every use of the buffer.
-    pub(super) fn lend(segments: &[Self], device: &Arc<Device>, zone: u32) -> Result<(Buffer, Lease), Error> {
+    /// Checks `segments` and lends them to an operation in `zone`.
+    pub(super) fn lend(segments: &[Self], engine: &Arc<SharedEngine>, zone: u32) -> Result<LentBuffer, Error> {
         for segment in segments {
-            segment.lmr.pz.check(device, zone, "memory region")?;
+            segment.lmr.pz.check(engine, zone, "memory region")?;
             segment.locate()?;
         }
-        // SAFETY: every range is in bounds, threads touch it only under the engine's lock, and the lease keeps it mapped.
-        let buffer = unsafe { Buffer::vector(segments.iter().map(|segment| segment.place())) };
-        Ok((buffer, Lease::on(segments.iter().map(|segment| Arc::clone(&segment.lmr.memory)))))
+        let regions = segments.iter().map(|segment| Arc::clone(&segment.lmr.memory));
+        // SAFETY: `locate` has found each range to be within its region.
+        Ok(unsafe { LentBuffer::new(segments.iter().map(|segment| segment.raw_parts()), regions) })
     }
 
     /// As [`Segment::lend`], for an operation that fills the segments, which therefore may not overlap.
-    pub(super) fn lend_to_fill(segments: &[Self], device: &Arc<Device>, zone: u32) -> Result<(Buffer, Lease), Error> {
-        let lent = Self::lend(segments, device, zone)?;
+    pub(super) fn lend_to_fill(segments: &[Self], engine: &Arc<SharedEngine>, zone: u32) -> Result<LentBuffer, Error> {
+        let lent = Self::lend(segments, engine, zone)?;
         segments.iter().try_for_each(|segment| segment.lmr.check_writable())?;
         if segments.len() > 1 {
-            let mut runs: Vec<_> = segments.iter().map(|segment| segment.place()).filter(|&(_, len)| len > 0).collect();
+            let mut runs: Vec<_> =
+                segments.iter().map(|segment| segment.raw_parts()).filter(|&(_, len)| len > 0).collect();
             runs.sort_unstable();
             if runs.array_windows().any(|&[(start, len), (next, _)]| start.wrapping_add(len) > next) {
                 return Err(Error::InvalidParameter("the segments of a receive or a read overlap".into()));

@@ -12,6 +12,7 @@ mod ep;
 mod evd;
 mod event;
 mod ia;
+#[allow(unsafe_code)]
 mod lmr;
 mod provider;
 mod psp;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::provider::{Device, EndpointKey, Service, ServiceKey};
+use super::provider::{EndpointKey, Service, ServiceKey, SharedEngine};
 use super::{Ep, Evd, Ia};
 use crate::types::{Error, Secret, Target};
 
@@ -10,7 +10,7 @@ use crate::types::{Error, Secret, Target};
 /// peer that connects. Dropping it frees the qualifier; requests already posted stay valid.
 #[derive(Debug)]
 pub struct Psp {
-    device: Arc<Device>,
+    engine: Arc<SharedEngine>,
     key: ServiceKey,
     target: Target,
     _evd: Evd,
@@ -42,11 +42,11 @@ impl Psp {
         reserved: Option<EndpointKey>,
     ) -> Result<Self, Error> {
         let service =
-            Service { owner: ia.id(), evd: evd.serve(&ia.device)?, qualifier: 0, id: Default::default(), reserved };
+            Service { owner: ia.id(), evd: evd.id_for(&ia.engine)?, qualifier: 0, id: Default::default(), reserved };
         let (key, qualifier) =
-            ia.device.with(|state| state.handler.add_service(&mut state.adapter, service, qualifier, secret))?;
+            ia.engine.with(|state| state.handler.add_service(&mut state.adapter, service, qualifier, secret))?;
         let target = Target { address: ia.address().clone(), qualifier, secret };
-        Ok(Self { device: Arc::clone(&ia.device), key, target, _evd: evd.clone() })
+        Ok(Self { engine: Arc::clone(&ia.engine), key, target, _evd: evd.clone() })
     }
 
     /// The qualifier that it listens on.
@@ -66,7 +66,7 @@ impl Rsp {
     /// # Errors
     /// As [`Psp::new`], or unless `ep` is an unconnected endpoint of this IA.
     pub fn new(ia: &Ia, evd: &Evd, qualifier: Option<u16>, secret: Option<Secret>, ep: &Ep) -> Result<Self, Error> {
-        ia.device.admit(&ep.device, "endpoint")?;
+        ia.engine.check_same(&ep.engine, "endpoint")?;
         Psp::listen(ia, evd, qualifier, secret, Some(ep.key)).map(Self)
     }
 
@@ -78,6 +78,6 @@ impl Rsp {
 
 impl Drop for Psp {
     fn drop(&mut self) {
-        self.device.release(|state| state.handler.remove_service(&mut state.adapter, self.key));
+        self.engine.unless_forked(|state| state.handler.remove_service(&mut state.adapter, self.key));
     }
 }

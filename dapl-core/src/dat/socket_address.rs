@@ -11,7 +11,7 @@ use crate::os::interfaces::local_ips;
 use crate::types::{IaAddress, LinkKind, UdAddress};
 
 /// Above the queue pair's 24 bits. No real flow label has the first.
-const IS_STATION: u32 = 1 << 31;
+const IS_UD: u32 = 1 << 31;
 const GID_IS_SCOPE: u32 = 1 << 30;
 /// Programs take a port of 0 for no address, and this is no port's LID.
 const NO_LID: u16 = u16::MAX;
@@ -31,13 +31,13 @@ impl Ia {
             _ => (Ipv4Addr::UNSPECIFIED, 0),
         };
         let port = Some(ud.lid.get()).filter(|lid| *lid != 0).unwrap_or(NO_LID);
-        SocketAddrV6::new(ud.gid.into(), port, IS_STATION | flag | ud.qpn(), scope.to_bits()).into()
+        SocketAddrV6::new(ud.gid.into(), port, IS_UD | flag | ud.qpn(), scope.to_bits()).into()
     }
 
     /// The IA that `address` stands for: another's [`Ia::socket_address`], or any IP address of its host.
     pub fn locate(&self, address: SocketAddr) -> IaAddress {
         match address {
-            SocketAddr::V6(address) if address.flowinfo() & IS_STATION != 0 => locate_station(address),
+            SocketAddr::V6(address) if address.flowinfo() & IS_UD != 0 => locate_station(address),
             _ if self.links() == [LinkKind::Shm] && is_local(address.ip().to_canonical()) => self.address().clone(),
             _ => IaAddress::from_ip(address.ip().to_canonical()),
         }

@@ -1,7 +1,79 @@
-//! The engine: one adapter and the handler installed on it, driven by whichever thread holds them.
+//! The engine: connections and transfers without the DAT objects' queues, for layers that bring their own.
 //!
-//! The caller drives, by [`Engine::poll`] or [`Engine::wait`]. A helper thread takes over when the caller has been
-//! away for a few milliseconds, so that nothing accepted is stranded and peers are always answered.
+//! An [`Engine`] owns an [`Adapter`], which you call, and your [`Handler`], which it calls. One lock guards both.
+//! Nothing happens except in a *pass*, which looks at the links once and gives the handler what it finds. The caller
+//! makes passes by [`Engine::poll`] or [`Engine::wait`]. A helper thread makes them when the caller has been away for a
+//! few milliseconds, so that nothing accepted is stranded and peers are always answered.
+//!
+//! # The order of calls
+//!
+//! 1. **Open.** [`Engine::open`] installs the handler. [`Engine::lock`] gives the adapter and the handler.
+//! 2. **Listen.** [`Adapter::listen`] gives a qualifier. With [`Adapter::address`] and the secret, that makes the
+//!    [`Target`] that peers need.
+//! 3. **Connect.** The requester calls [`Adapter::create_ep`], then [`Adapter::connect`]. The listener's handler gets
+//!    [`Event::Request`], and answers it once: by [`Adapter::accept`] on a new endpoint, [`Adapter::reject`] or
+//!    [`Adapter::refuse`]. Each endpoint then gets one [`Event::Connection`], which is `Established` or a failure.
+//! 4. **Send.** [`Adapter::inject`] copies a message, and [`Adapter::send`] may keep its buffer until an
+//!    [`Event::Completion`]. For long data, one side calls [`Adapter::grant`] and sends the [`Grant`] in a message; the
+//!    other calls [`Adapter::pull`]. Reads, writes and atomics need memory that the peer has
+//!    [registered](Adapter::register).
+//! 5. **Receive.** Messages reach [`Handler::arrived`] in order. It gets a [`Loan`] of the bytes where they lie, and
+//!    copies them out or names a buffer for them. It cannot call the adapter; [`Handler::settle`] follows at the end of
+//!    the pass, and can.
+//! 6. **Close.** [`Adapter::disconnect`], the peer, or an error ends the connection. Every unfinished operation
+//!    completes, and then comes exactly one more [`Event::Connection`]. [`Adapter::free_ep`] may be called at any time,
+//!    and no event of that endpoint follows it.
+//!
+//! # Example
+//!
+//! An engine that connects to itself, and sends a word:
+//!
+//! ```
+//! use std::time::{Duration, Instant};
+//!
+//! use dapl_core::engine::{Adapter, Buffer, Engine, Event, Handler, Head, Loan, Target};
+//! use dapl_core::{ConnectionEvent, DtoError, LinkKind, Settings};
+//!
+//! const REQUESTER: u64 = 1;
+//! const ACCEPTER: u64 = 2;
+//!
+//! struct LastWord(Option<u64>);
+//!
+//! impl Handler for LastWord {
+//!     fn event(&mut self, adapter: &mut Adapter, event: Event) {
+//!         match event {
+//!             Event::Request { cr, .. } => {
+//!                 let ep = adapter.create_ep(ACCEPTER, 0);
+//!                 adapter.accept(cr, ep, &[]).expect("the endpoint is new");
+//!             }
+//!             Event::Connection { context: REQUESTER, ep, event: ConnectionEvent::Established(_) } => {
+//!                 adapter.inject(ep, [42, 0, 0], &Buffer::from(Box::<[u8]>::default()));
+//!             }
+//!             _ => {}
+//!         }
+//!     }
+//!
+//!     fn arrived(&mut self, _: u64, head: &Head, _: &mut Loan<'_>) -> Result<(), DtoError> {
+//!         self.0 = Some(head[0]);
+//!         Ok(())
+//!     }
+//!
+//!     fn landed(&mut self, _: u64, _: Buffer) {}
+//! }
+//!
+//! let engine = Engine::open(&Settings::default().with_links(&[LinkKind::Shm]), LastWord(None))?;
+//! {
+//!     let adapter = &mut engine.lock().adapter;
+//!     let secret = Some(adapter.new_secret()?);
+//!     let (_, qualifier) = adapter.listen(None, secret, 0)?;
+//!     let target = Target { address: adapter.address().clone(), qualifier, secret };
+//!     let ep = adapter.create_ep(REQUESTER, 0);
+//!     adapter.connect(ep, target, &[], None)?;
+//! }
+//! let deadline = Instant::now() + Duration::from_secs(60);
+//! assert_eq!(engine.wait(Some(deadline), |state| state.handler.0), Some(42));
+//! # Ok::<(), dapl_core::Error>(())
+//! ```
 
 mod adapter;
 mod handler;

@@ -13,8 +13,8 @@ use super::fork::{self, CloseOnFork};
 use crate::types::Purpose;
 
 /// A greeting brings up to two descriptors.
-const LEAST_MARGIN: u64 = 2;
-const MOST_MARGIN: u64 = 32;
+const MIN_MARGIN: u64 = 2;
+const MAX_MARGIN: u64 = 32;
 
 /// Raises the soft limit if it is near. Fails with `EMFILE` if that is not enough. `any` is any open descriptor.
 pub(super) fn check_room(any: BorrowedFd<'_>, purpose: Purpose) -> io::Result<()> {
@@ -22,7 +22,7 @@ pub(super) fn check_room(any: BorrowedFd<'_>, purpose: Purpose) -> io::Result<()
     let next =
         CloseOnFork::open(|| rustix::io::fcntl_dupfd_cloexec(any, 0)).map_or(soft, |next| next.as_raw_fd() as u64);
     // A process that is full of its own descriptors may still make a few connections.
-    let margin = MOST_MARGIN.min(LEAST_MARGIN + fork::descriptors() as u64 / 8) * purpose as u64;
+    let margin = MAX_MARGIN.min(MIN_MARGIN + fork::descriptors() as u64 / 8) * purpose as u64;
     if next + margin < soft || raise(soft, hard) { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EMFILE)) }
 }
 

@@ -81,7 +81,7 @@ impl<T: AsFd> Drop for CloseOnFork<T> {
         if !self.born.is_inherited() {
             let mut registry = registry();
             registry.remove(&self.file.as_fd().as_raw_fd());
-            // SAFETY: the field is not used again.
+            // SAFETY: this is `drop`, so nothing uses the field afterwards.
             unsafe { ManuallyDrop::drop(&mut self.file) };
         }
     }
@@ -102,7 +102,7 @@ fn registry() -> Registry {
 /// Has `prepare` run before every fork from now on. Only the first call counts.
 pub(crate) fn before_every_fork(prepare: extern "C" fn()) {
     static HANDLER: Once = Once::new();
-    // SAFETY: as in `registry`.
+    // SAFETY: `prepare` is a plain function of this library, which the C library forgets if that is unloaded.
     HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(Some(prepare), None, None) });
 }
 

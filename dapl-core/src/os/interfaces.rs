@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use if_addrs::Interface;
 
-use crate::types::{Choice, Error};
+use crate::types::{Error, InterfaceFilter};
 
 /// Bridges that exist on many hosts of a cluster, often with one address.
 const HOST_ONLY: [&str; 6] = ["docker", "virbr", "br-", "lxcbr", "lxdbr", "podman"];
@@ -14,7 +14,7 @@ const HOST_ONLY: [&str; 6] = ["docker", "virbr", "br-", "lxcbr", "lxdbr", "podma
 /// The addresses by which other hosts may reach this one, best first.
 pub(crate) fn local_ips(only: Option<&str>) -> Result<Vec<IpAddr>, Error> {
     let invalid = |why| Error::InvalidParameter(format!("HAWSER_INTERFACE: {why}"));
-    let choice = only.map(Choice::parse).transpose().map_err(invalid)?;
+    let choice = only.map(InterfaceFilter::parse).transpose().map_err(invalid)?;
     let mut interfaces = if_addrs::get_if_addrs().map_err(Error::system("list the network interfaces"))?;
     // A link-local IPv6 address is no use without the peer's interface index.
     let needs_scope = |ip| matches!(ip, IpAddr::V6(ip) if Ipv6Addr::is_unicast_link_local(&ip));

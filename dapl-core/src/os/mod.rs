@@ -2,11 +2,14 @@
 
 mod descriptors;
 mod folder;
+#[allow(unsafe_code)]
 pub(crate) mod fork;
 mod host;
 mod host_timeout;
 pub(crate) mod interfaces;
+#[allow(unsafe_code)]
 mod kernel;
+#[allow(unsafe_code)]
 pub(crate) mod thread;
 mod timers;
 

@@ -22,6 +22,6 @@ pub(crate) fn spawn_without_signals(name: &str, run: impl FnOnce() + Send + 'sta
 
 /// Names the calling thread. On a C program's main thread, `std::thread::current` makes a handle that valgrind reports.
 pub(crate) fn this_thread() -> RawPthread {
-    // SAFETY: the call has no preconditions.
+    // SAFETY: `pthread_self` takes no argument and cannot fail.
     unsafe { libc::pthread_self() as RawPthread }
 }

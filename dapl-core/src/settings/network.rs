@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::variable::{Variable, or_auto};
 use super::{HOST_TIMEOUT, Settings};
-use crate::types::{Choice, LinkKind};
+use crate::types::{InterfaceFilter, LinkKind};
 
 pub(super) const VARIABLES: &[Variable<Settings>] = &[
     Variable {
@@ -26,7 +26,7 @@ pub(super) const VARIABLES: &[Variable<Settings>] = &[
         set: |settings, value| {
             settings.interface = value.word()?;
             if let Some(text) = &settings.interface {
-                Choice::parse(text)?;
+                InterfaceFilter::parse(text)?;
             }
             Ok(())
         },

@@ -92,7 +92,7 @@ impl Network {
 
     /// Resets the next `count` connection attempts.
     pub fn fail_next_connects(&self, count: u32) {
-        self.world().doomed_connects = count;
+        self.world().connects_to_reset = count;
     }
 
     /// From now on the node at `address` neither sends nor receives.

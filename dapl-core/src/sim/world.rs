@@ -21,7 +21,7 @@ const PREFIX: u128 = 0x2001_0db8 << 96;
 pub struct World {
     pub now: Duration,
     pub random: fastrand::Rng,
-    pub doomed_connects: u32,
+    pub connects_to_reset: u32,
     /// Present if new nodes use `ucm`.
     pub datagrams: Option<Datagrams>,
     pub datagrams_sent: u64,
@@ -45,7 +45,7 @@ enum Delivery {
 struct Host {
     listeners: BTreeMap<u16, SocketId>,
     /// Sockets that may be ready.
-    stirred: BTreeSet<SocketId>,
+    maybe_ready: BTreeSet<SocketId>,
     /// Its sockets, those that wait to be accepted included.
     sockets: usize,
     datagrams: Queues,
@@ -78,7 +78,7 @@ impl World {
         Self {
             now: Duration::ZERO,
             random: fastrand::Rng::with_seed(seed),
-            doomed_connects: 0,
+            connects_to_reset: 0,
             datagrams: None,
             datagrams_sent: 0,
             descriptors: usize::MAX,
@@ -108,7 +108,7 @@ impl World {
             Some(Delivery::Packet(id, packet)) => self.deliver(id, packet),
             Some(Delivery::Orphaned(id)) => {
                 self.sockets.entry(id).and_modify(|socket| _ = socket.end.get_or_insert(Err(ErrorKind::TimedOut)));
-                self.stir(id);
+                self.mark_maybe_ready(id);
             }
             Some(Delivery::Datagram(ip, datagram)) if !self.host(ip).silent => self.datagrams_of(ip).deliver(datagram),
             _ => {}
@@ -144,7 +144,7 @@ impl World {
         self.host(ip).silent = true;
         let pairs = self.sockets.iter().filter(|(_, socket)| socket.pair && socket.ip == ip);
         let ends: Vec<_> = pairs.filter_map(|(id, socket)| Some([*id, socket.peer?])).flatten().collect();
-        ends.into_iter().for_each(|id| self.orphan(id));
+        ends.into_iter().for_each(|id| self.fail_after_probe(id));
     }
 
     pub fn kill(&mut self, ip: IpAddr) {
@@ -185,8 +185,8 @@ impl World {
 
     pub fn dial(&mut self, from: IpAddr, to: IpAddr, port: u16) -> SocketId {
         let id = self.open(from, None);
-        let doomed = self.doomed_connects > 0 || self.random.f64() < self.faults.connect_failure_rate;
-        self.doomed_connects = self.doomed_connects.saturating_sub(1);
+        let doomed = self.connects_to_reset > 0 || self.random.f64() < self.faults.connect_failure_rate;
+        self.connects_to_reset = self.connects_to_reset.saturating_sub(1);
         self.post(
             from,
             id,
@@ -204,7 +204,7 @@ impl World {
     pub fn join(&mut self, id: SocketId, peer: SocketId) -> io::Result<()> {
         self.socket(id)?.peer = Some(peer);
         if self.sockets.get(&peer).is_none_or(|peer| self.hosts[&peer.ip].silent) {
-            self.orphan(id);
+            self.fail_after_probe(id);
         }
         Ok(())
     }
@@ -238,7 +238,7 @@ impl World {
 
     pub fn watch(&mut self, id: SocketId, wanted: Option<(Token, Interest)>) -> io::Result<()> {
         self.socket(id)?.watch = wanted;
-        self.stir(id);
+        self.mark_maybe_ready(id);
         Ok(())
     }
 
@@ -246,7 +246,7 @@ impl World {
         let Some(host) = self.hosts.get_mut(&ip) else { return };
         let datagrams = Ready { token: Token::VerbsManager, readable: true, writable: false };
         ready.extend((!host.datagrams.arrived.is_empty()).then_some(datagrams));
-        host.stirred.retain(|id| {
+        host.maybe_ready.retain(|id| {
             let Some(socket @ &Socket { watch: Some((token, interest)), .. }) = self.sockets.get(id) else {
                 return false;
             };
@@ -269,7 +269,7 @@ impl World {
             && let Ok(writer) = self.socket(peer)
         {
             writer.unread -= len;
-            self.stir(peer);
+            self.mark_maybe_ready(peer);
         }
         Ok(len)
     }
@@ -302,7 +302,7 @@ impl World {
 
     pub fn finish(&mut self, id: SocketId) {
         match self.sockets.get(&id) {
-            Some(&Socket { pair: true, peer: Some(peer), .. }) => self.orphan(peer),
+            Some(&Socket { pair: true, peer: Some(peer), .. }) => self.fail_after_probe(peer),
             Some(&Socket { ip, peer: Some(peer), .. }) => self.post(ip, peer, Packet::End(Ok(()))),
             _ => {}
         }
@@ -339,7 +339,7 @@ impl World {
     }
 
     /// The peer of the queue pair `id` is gone.
-    fn orphan(&mut self, id: SocketId) {
+    fn fail_after_probe(&mut self, id: SocketId) {
         if self.sockets.contains_key(&id) {
             self.schedule(self.now + PROBE_TIME, Delivery::Orphaned(id));
         }
@@ -365,16 +365,16 @@ impl World {
                     let accepted = self.open(ip, Some(id));
                     self.sockets.entry(id).and_modify(|socket| socket.peer = Some(accepted));
                     self.sockets.entry(listener).and_modify(|socket| socket.backlog.push_back(accepted));
-                    self.stir(listener);
+                    self.mark_maybe_ready(listener);
                 }
             },
         }
-        self.stir(id);
+        self.mark_maybe_ready(id);
     }
 
-    fn stir(&mut self, id: SocketId) {
+    fn mark_maybe_ready(&mut self, id: SocketId) {
         if let Some(&Socket { ip, .. }) = self.sockets.get(&id) {
-            self.host(ip).stirred.insert(id);
+            self.host(ip).maybe_ready.insert(id);
         }
     }
 

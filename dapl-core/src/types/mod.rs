@@ -1,6 +1,7 @@
 //! Plain data that every layer uses: addresses, handles, errors, events and buffers.
 
 mod address;
+#[allow(unsafe_code)]
 pub(crate) mod buffer;
 mod error;
 mod event;
@@ -31,6 +32,6 @@ pub use model::{
 pub(crate) use qp_info::QpInfo;
 pub(crate) use readiness::{Interest, Purpose, Ready, Token};
 pub use secret::Secret;
-pub(crate) use subnet::{Choice, common_prefix};
+pub(crate) use subnet::{InterfaceFilter, common_prefix};
 pub use target::Target;
 pub(crate) use ud_address::UdAddress;

@@ -28,7 +28,8 @@ pub(crate) struct Ready {
     pub writable: bool,
 }
 
-/// What a descriptor is wanted for.
+/// What a descriptor or a queue pair is wanted for. The number is how many margins to leave free: accepts go on
+/// after dials have stopped, or two processes could each use up theirs in dials to the other.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
     Accept = 1,

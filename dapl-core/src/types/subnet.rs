@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use if_addrs::Interface;
 
 /// What `HAWSER_INTERFACE` selects.
-pub(crate) enum Choice<'a> {
+pub(crate) enum InterfaceFilter<'a> {
     Name(&'a str),
     Subnet(IpAddr, u32),
 }
 
-impl<'a> Choice<'a> {
+impl<'a> InterfaceFilter<'a> {
     /// An address alone is a subnet of one.
     pub fn parse(text: &'a str) -> Result<Self, String> {
         let (address, prefix) = text.split_once('/').map_or((text, None), |(ip, bits)| (ip, Some(bits.trim())));

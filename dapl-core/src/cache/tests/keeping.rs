@@ -90,7 +90,7 @@ fn caches_share_the_limit() {
 fn half_of_the_regions_that_a_device_has_stay_free() {
     alone(|| {
         let ((mut cache, counter), pages) = (cache(), Pages::map(4));
-        counter.counts().most_regions = Some(4);
+        counter.counts().max_regions = Some(4);
         (0..4).for_each(|index| _ = transfer(&mut cache, pages.at(index..index + 1)));
         assert_eq!(counter.live(), [pages.at(2..3), pages.at(3..4)]);
     });

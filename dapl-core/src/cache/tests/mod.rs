@@ -28,7 +28,7 @@ struct Counts {
     /// Bytes that count against the limit and that no cache knows of.
     pinned_elsewhere: usize,
     refuses_writes: bool,
-    most_regions: Option<usize>,
+    max_regions: Option<usize>,
 }
 
 struct Region {
@@ -59,8 +59,8 @@ impl Counter {
 impl Registrar for Counter {
     type Region = Region;
 
-    fn most_regions(&self) -> usize {
-        self.counts().most_regions.unwrap_or(usize::MAX)
+    fn max_regions(&self) -> usize {
+        self.counts().max_regions.unwrap_or(usize::MAX)
     }
 
     fn register(&mut self, range: Range<usize>, purpose: Use) -> Result<Region, Error> {

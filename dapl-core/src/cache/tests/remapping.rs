@@ -107,7 +107,7 @@ fn unmapped_memory_is_unpinned_without_another_transfer_but_not_under_one() {
         let lease = cache.acquire(pages.at(2..4), Use::Granted).unwrap();
         pages.unmap();
         while counter.live().len() == 2 {
-            cache.tidy();
+            cache.unpin_unmapped();
             thread::yield_now();
         }
         assert_eq!(counter.live(), [pages.at(2..4)]);

@@ -64,10 +64,10 @@ fn extent(mappings: impl Iterator<Item = Mapping>, pages: &Range<usize>) -> Opti
 
 /// The mapping at `address`. Linux answers this from 6.11 on.
 fn query(file: &File, address: usize) -> Result<Mapping, Errno> {
-    // SAFETY: it is made of integers.
+    // SAFETY: `procmap_query` holds only integers.
     let zero: procmap_query = unsafe { mem::zeroed() };
     let mut query = procmap_query { size: size_of::<procmap_query>() as u64, query_addr: address as u64, ..zero };
-    // SAFETY: the request takes this type, and no buffer is named in it.
+    // SAFETY: `PROCMAP_QUERY` takes a `procmap_query`, and this one names no buffer to fill.
     unsafe { ioctl(file, Updater::<PROCMAP_QUERY, _>::new(&mut query)) }?;
     let is_shared = query.vma_flags & procmap_query_flags::PROCMAP_QUERY_VMA_SHARED as u64 != 0;
     let has_file = (query.dev_major, query.dev_minor, query.inode) != (0, 0, 0);

@@ -4,8 +4,11 @@
 //! journal through a [`Watch`].
 
 mod journal;
+#[allow(unsafe_code)]
 mod maps;
+#[allow(unsafe_code)]
 mod uffd;
+#[allow(unsafe_code)]
 mod watcher;
 
 use std::ops::Range;
@@ -17,15 +20,15 @@ use std::time::{Duration, Instant};
 use journal::Cursor;
 #[cfg(test)]
 pub(super) use uffd::Uffd;
-use watcher::{Share, Watcher};
+use watcher::{Watcher, WatcherRef};
 
 use crate::types::Error;
 
 /// How long a lookup waits for other threads to finish unmapping, before it does without the cache.
-const PATIENCE: Duration = Duration::from_millis(1);
+const MAX_WAIT: Duration = Duration::from_millis(1);
 
 pub(super) struct Watch {
-    watcher: Share,
+    watcher: WatcherRef,
     cursor: Cursor,
     /// This cache's part of [`Watcher::kept`].
     kept: usize,
@@ -33,7 +36,7 @@ pub(super) struct Watch {
 
 impl Watch {
     pub fn start() -> Result<Self, Error> {
-        let watcher = Share::take()?;
+        let watcher = WatcherRef::acquire()?;
         Ok(Self { cursor: watcher.journal.end(), watcher, kept: 0 })
     }
 
@@ -62,8 +65,8 @@ impl Watch {
         self.watcher.journal.replay(&mut self.cursor, gone);
     }
 
-    pub fn bell(&self) -> BorrowedFd<'_> {
-        self.watcher.bell.as_fd()
+    pub fn unmap_eventfd(&self) -> BorrowedFd<'_> {
+        self.watcher.unmap_eventfd.as_fd()
     }
 
     /// The bytes that the other caches of this process keep pinned.
@@ -86,7 +89,7 @@ impl Watch {
 
     #[cold]
     fn settles(&self) -> Result<bool, Error> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + MAX_WAIT;
         while Instant::now() < deadline {
             thread::yield_now();
             if !self.is_changing()? {

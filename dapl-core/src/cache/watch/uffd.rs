@@ -32,7 +32,7 @@ impl Uffd {
 
         let events = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP;
         let mut api = uffdio_api { api: UFFD_API.into(), features: events.into(), ioctls: 0 };
-        // SAFETY: the request takes this type.
+        // SAFETY: `UFFDIO_API` takes a `uffdio_api`.
         unsafe { uffd.call::<{ UFFDIO_API as Opcode }, _>(&mut api) }?;
         // Older kernels have a flag for a change under way, not a count, and so lose one of two that overlap. A
         // feature of 5.18 vouches for a distribution's kernel whose number understates it.
@@ -42,13 +42,13 @@ impl Uffd {
 
     pub fn register(&self, pages: &Range<usize>) -> Result<()> {
         let mut request = uffdio_register { range: raw(pages), mode: UFFDIO_REGISTER_MODE_WP.into(), ioctls: 0 };
-        // SAFETY: the request takes this type.
+        // SAFETY: `UFFDIO_REGISTER` takes a `uffdio_register`.
         unsafe { self.call::<{ UFFDIO_REGISTER as Opcode }, _>(&mut request) }
     }
 
     /// Some kernels do this even to pages that another userfaultfd has registered.
     pub fn unregister(&self, pages: &Range<usize>) -> Result<()> {
-        // SAFETY: the request takes this type.
+        // SAFETY: `UFFDIO_UNREGISTER` takes a `uffdio_range`.
         unsafe { self.call::<{ UFFDIO_UNREGISTER as Opcode }, _>(&mut raw(pages)) }
     }
 
@@ -58,7 +58,7 @@ impl Uffd {
     #[inline]
     pub fn is_changing(&self) -> Result<bool> {
         let mut nothing = uffdio_writeprotect { range: raw(&(0..0)), mode: 0 };
-        // SAFETY: the request takes this type.
+        // SAFETY: `UFFDIO_WRITEPROTECT` takes a `uffdio_writeprotect`.
         match unsafe { self.call::<{ UFFDIO_WRITEPROTECT as Opcode }, _>(&mut nothing) } {
             Err(Errno::AGAIN) => Ok(true),
             Err(Errno::INVAL) => Ok(false),
@@ -93,7 +93,7 @@ impl Uffd {
     /// `REQUEST` must take a `T`.
     #[inline]
     unsafe fn call<const REQUEST: Opcode, T>(&self, argument: &mut T) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: this function requires `REQUEST` to take a `T`, and `argument` is one that it may write.
         unsafe { ioctl(self, Updater::<REQUEST, T>::new(argument)) }
     }
 }

@@ -22,8 +22,8 @@ use crate::os::fork::{CloseOnFork, Generation};
 use crate::os::thread::spawn_without_signals;
 use crate::types::Error;
 
-/// The bell rings each time that this many bytes have lost their pages.
-const BELL_PERIOD: usize = 16 << 20;
+/// `unmap_eventfd` fires each time that this many bytes have lost their pages.
+const SIGNAL_PERIOD: usize = 16 << 20;
 
 pub(super) struct Watcher {
     pub uffd: Uffd,
@@ -31,20 +31,20 @@ pub(super) struct Watcher {
     pub journal: Journal,
     /// The bytes that all caches keep pinned.
     pub kept: AtomicUsize,
-    /// Never read, so that each of many polls sees each ring.
-    pub bell: CloseOnFork<OwnedFd>,
+    /// Never read, so that every cache's edge-triggered poll sees every signal.
+    pub unmap_eventfd: CloseOnFork<OwnedFd>,
     started: Barrier,
     stop: CloseOnFork<OwnedFd>,
 }
 
 /// Keeps the process's watcher running.
-pub(super) struct Share {
+pub(super) struct WatcherRef {
     watcher: Arc<Watcher>,
-    home: &'static Home,
+    process: &'static PerProcess,
 }
 
-/// A forked child makes its own, since its parent's has no thread there and may be locked for good.
-struct Home {
+/// A forked child makes its own: it does not inherit the thread, and may inherit the lock held.
+struct PerProcess {
     born: Generation,
     /// Held while a watcher starts or stops, so that there are never two.
     running: Mutex<Option<Running>>,
@@ -53,36 +53,37 @@ struct Home {
 struct Running {
     watcher: Arc<Watcher>,
     thread: Option<JoinHandle<()>>,
-    shares: usize,
+    references: usize,
 }
 
 impl Watcher {
     fn open() -> Result<Self, Error> {
-        let signal =
+        let open_eventfd =
             || CloseOnFork::open(|| eventfd(0, EventfdFlags::CLOEXEC)).map_err(Error::system("create an eventfd"));
         Ok(Self {
             uffd: Uffd::open().map_err(Error::system("watch memory with userfaultfd"))?,
             maps: Maps::open().map_err(Error::system("open /proc/self/maps"))?,
             journal: Journal::new(),
             kept: AtomicUsize::new(0),
-            bell: signal()?,
+            unmap_eventfd: open_eventfd()?,
             started: Barrier::new(2),
-            stop: signal()?,
+            stop: open_eventfd()?,
         })
     }
 
     fn run(&self) {
         self.started.wait();
-        let mut unannounced = 0;
+        let mut unsignalled = 0;
         while self.await_event()
             && let Some(len) = self.record_event()
         {
-            unannounced += len;
-            if unannounced >= BELL_PERIOD && ring(&self.bell) {
-                unannounced = 0;
+            unsignalled += len;
+            if unsignalled >= SIGNAL_PERIOD && signal(&self.unmap_eventfd) {
+                unsignalled = 0;
             }
         }
-        // A thread frees memory as it ends, so nobody may wait for it by then. This also tells the caches.
+        // This thread frees memory as it ends, and would wait for itself to read the event. Closing the userfaultfd
+        // prevents that, and tells the caches to stop.
         self.uffd.replace_with(self.stop.as_fd());
     }
 
@@ -95,11 +96,11 @@ impl Watcher {
 
     /// Returns how many bytes it concerns, or `None` if changes can no longer be followed.
     fn record_event(&self) -> Option<usize> {
-        // Every hit rests on this answer, and no manual promises it for an empty request.
-        let is_foretold = self.uffd.is_changing() == Ok(true);
+        // Every cache hit relies on this being true while an event is pending. No manual promises that, so check it.
+        let was_announced = self.uffd.is_changing() == Ok(true);
         let mut len = None;
         self.journal.record(|| {
-            let gone = self.uffd.read().ok().filter(|_| is_foretold);
+            let gone = self.uffd.read().ok().filter(|_| was_announced);
             len = gone.as_ref().map(Range::len);
             gone.unwrap_or(0..usize::MAX)
         });
@@ -107,7 +108,7 @@ impl Watcher {
     }
 
     /// Unmaps a page, and checks that its address is reported.
-    fn try_out(&self) -> io::Result<()> {
+    fn self_test(&self) -> io::Result<()> {
         let len = rustix::param::page_size();
         let mut cursor = self.journal.end();
         // SAFETY: the kernel picks an unused address.
@@ -136,7 +137,7 @@ impl Watcher {
     }
 }
 
-fn ring(eventfd: &CloseOnFork<OwnedFd>) -> bool {
+fn signal(eventfd: &CloseOnFork<OwnedFd>) -> bool {
     rustix::io::write(eventfd, &1u64.to_ne_bytes()).is_ok()
 }
 
@@ -147,8 +148,8 @@ impl Running {
         let thread = Some(spawn_without_signals("hawser-memory", move || for_thread.run())?);
         // A thread allocates as it starts.
         watcher.started.wait();
-        let running = Self { watcher, thread, shares: 0 };
-        running.watcher.try_out().map_err(Error::system("watch memory with userfaultfd"))?;
+        let running = Self { watcher, thread, references: 0 };
+        running.watcher.self_test().map_err(Error::system("watch memory with userfaultfd"))?;
         Ok(running)
     }
 }
@@ -156,7 +157,7 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         self.watcher.unwatch_all();
-        let is_told = ring(&self.watcher.stop);
+        let is_told = signal(&self.watcher.stop);
         if let Some(thread) = self.thread.take().filter(|_| is_told) {
             // A thread that panicked has said so already.
             let _ = thread.join();
@@ -164,17 +165,17 @@ impl Drop for Running {
     }
 }
 
-impl Home {
+impl PerProcess {
     fn current() -> &'static Self {
-        static HOME: AtomicPtr<Home> = AtomicPtr::new(ptr::null_mut());
+        static CURRENT: AtomicPtr<PerProcess> = AtomicPtr::new(ptr::null_mut());
         loop {
-            let seen = HOME.load(Acquire);
+            let seen = CURRENT.load(Acquire);
             // SAFETY: what is stored there is never freed.
-            if let Some(home) = unsafe { seen.as_ref() }.filter(|home| !home.born.is_inherited()) {
-                return home;
+            if let Some(process) = unsafe { seen.as_ref() }.filter(|process| !process.born.is_inherited()) {
+                return process;
             }
             let fresh = Box::into_raw(Box::new(Self { born: Generation::current(), running: Mutex::new(None) }));
-            if HOME.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
+            if CURRENT.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: it came from a box, and was not stored.
                 drop(unsafe { Box::from_raw(fresh) });
             }
@@ -186,20 +187,20 @@ impl Home {
     }
 }
 
-impl Share {
-    pub fn take() -> Result<Self, Error> {
-        let home = Home::current();
-        let mut slot = home.lock();
+impl WatcherRef {
+    pub fn acquire() -> Result<Self, Error> {
+        let process = PerProcess::current();
+        let mut slot = process.lock();
         let running = match &mut *slot {
             Some(running) => running,
             none => none.insert(Running::start()?),
         };
-        running.shares += 1;
-        Ok(Self { watcher: Arc::clone(&running.watcher), home })
+        running.references += 1;
+        Ok(Self { watcher: Arc::clone(&running.watcher), process })
     }
 }
 
-impl Deref for Share {
+impl Deref for WatcherRef {
     type Target = Watcher;
 
     #[inline]
@@ -208,13 +209,13 @@ impl Deref for Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for WatcherRef {
     fn drop(&mut self) {
-        if !self.home.born.is_inherited() {
-            let mut slot = self.home.lock();
+        if !self.process.born.is_inherited() {
+            let mut slot = self.process.lock();
             slot.take_if(|running| {
-                running.shares -= 1;
-                running.shares == 0
+                running.references -= 1;
+                running.references == 0
             });
         }
     }

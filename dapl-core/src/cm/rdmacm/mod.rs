@@ -1,4 +1,4 @@
-//! The connection manager over librdmacm. The kernel sends and repeats the messages; this decides what they mean.
+//! The connection manager over librdmacm, which users know as `cma`. The kernel sends and repeats the messages.
 //!
 //! ```text
 //! Requester                                         Responder
@@ -39,7 +39,7 @@ pub(crate) enum Input {
     Unanswered,
     /// No address or route was found, and another try may find one.
     Unresolved(String),
-    /// The id is no more use, and another would fare no better.
+    /// The id has failed, and another would too.
     Failed(String),
 }
 

@@ -29,9 +29,9 @@ pub(crate) struct Requester {
     expiry: Option<Duration>,
     retries: u32,
     /// Tries that found no address or route, or met a stale connection.
-    setbacks: u32,
+    failures: u32,
     /// Tries that found no listener.
-    absences: u32,
+    no_listener_count: u32,
     stage: Stage,
 }
 
@@ -41,7 +41,7 @@ enum Stage {
     AwaitingReply { envelope: Envelope, since: Duration },
 }
 
-/// What the adapter must do for a request.
+/// What the driver must do for a request.
 #[derive(Debug)]
 pub(crate) enum Action {
     /// Drop the id, if any, and start on this address with a new one.
@@ -72,7 +72,7 @@ impl Requester {
         Message::Request.check(secret.is_some(), private_data)?;
         let (nonce, private_data) = (std::array::from_fn(|index| entropy[index]), private_data.to_vec());
         let stage = Stage::Pausing { until: Duration::ZERO };
-        Ok(Self { peer, secret, nonce, private_data, expiry, retries, setbacks: 0, absences: 0, stage })
+        Ok(Self { peer, secret, nonce, private_data, expiry, retries, failures: 0, no_listener_count: 0, stage })
     }
 
     pub fn deadline(&self) -> Option<Duration> {
@@ -127,20 +127,20 @@ impl Requester {
     }
 
     fn retry(&mut self, why: &str, now: Duration) -> Action {
-        self.setbacks += 1;
-        if self.setbacks > self.retries {
+        self.failures += 1;
+        if self.failures > self.retries {
             return self.unreachable(&format!("{why}, after {} retries (HAWSER_CM_RETRIES)", self.retries));
         }
-        self.pause(self.setbacks, now)
+        self.pause(self.failures, now)
     }
 
     fn await_listener(&mut self, now: Duration) -> Action {
-        self.absences += 1;
-        if self.absences >= ROUNDS {
+        self.no_listener_count += 1;
+        if self.no_listener_count >= ROUNDS {
             let why = "nobody listens there, so its process has ended or closed it, or has another HAWSER_CM";
             return Action::NotReached(ConnectionEvent::NonPeerRejected(self.explain(why)));
         }
-        self.pause(self.absences, now)
+        self.pause(self.no_listener_count, now)
     }
 
     fn pause(&mut self, count: u32, now: Duration) -> Action {

@@ -21,7 +21,7 @@ pub(crate) enum Kind {
     Ready,
 }
 
-/// Of one length, so that reading it never takes bytes that belong to the link.
+/// Every kind has the same length, so that reading one never takes bytes of the connection's data.
 #[derive(Clone, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Greeting {

@@ -36,20 +36,20 @@ pub(crate) enum Input<'a> {
     /// The peer's kernel took the first bytes.
     Connected,
     Greeting(&'a Greeting),
-    /// The stream is no more use.
+    /// The stream cannot be used any more.
     Failed(Failure),
     /// The deadline may have passed.
     Timer,
 }
 
-/// Why a stream is no more use.
+/// Why a stream has failed.
 #[derive(Clone, Debug)]
 pub(crate) enum Failure {
     /// The host answered, and the listener is not there.
     Absent(String),
     /// The route leads nowhere, or this process cannot use it.
     Unusable(String),
-    /// It was lost or crowded out, and another try may work.
+    /// It was reset, timed out or met a full backlog, and another try may work.
     Transient(String),
     /// This process is short of descriptors, and would be on any other route.
     NoDescriptor(String),

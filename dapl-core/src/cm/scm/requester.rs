@@ -8,20 +8,22 @@ use crate::types::{ConnectionEvent, QpInfo, Route, Secret};
 
 /// Rounds before giving up. They span a quarter of a second, in which a listener that is late may appear.
 const ROUNDS: u32 = 9;
+/// Rounds that a transient failure gets, however long they take.
+const MIN_ROUNDS: u32 = 3;
 const MAX_PAUSE: Duration = Duration::from_millis(128);
 /// How long to wait for a descriptor.
-const SHORTAGE: Duration = Duration::from_secs(30);
-/// How long a route has to answer in the first round. It doubles twice.
-const PATIENCE: Duration = Duration::from_millis(1500);
+const MAX_SHORTAGE: Duration = Duration::from_secs(30);
+/// How long a route has to answer in the first round. It doubles in the second round, and again in the third.
+const FIRST_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub(crate) struct Requester {
     routes: Vec<Route>,
     signer: Signer,
     private_data: Vec<u8>,
     started: Duration,
-    /// How long to go on beyond the rounds while failures look passing.
-    persistence: Duration,
-    short_since: Option<Duration>,
+    /// How long to go on, even beyond `ROUNDS`, while some failure is transient.
+    retry_for: Duration,
+    no_descriptor_since: Option<Duration>,
     /// The consumer's own limit.
     expiry: Option<Duration>,
     round: u32,
@@ -37,7 +39,8 @@ enum Stage {
     Connecting {
         until: Duration,
     },
-    /// A kernel took the hello, so its host is alive. Only another route to try is a reason to stop waiting.
+    /// A kernel took the hello, so its host is alive and the listener may only be stopped. There is a deadline only
+    /// if the peer has other IP addresses, since this one may then lead to another host.
     AwaitingChallenge {
         until: Option<Duration>,
     },
@@ -53,15 +56,15 @@ impl Requester {
         private_data: &[u8],
         now: Duration,
         timeout: Option<Duration>,
-        persistence: Duration,
+        retry_for: Duration,
     ) -> Self {
         Self {
             routes,
             signer: Signer::new(secret, nonce),
             private_data: private_data.to_vec(),
             started: now,
-            persistence,
-            short_since: None,
+            retry_for,
+            no_descriptor_since: None,
             expiry: timeout.and_then(|timeout| now.checked_add(timeout)),
             round: 0,
             failures: Vec::new(),
@@ -137,13 +140,13 @@ impl Requester {
     fn dial(&mut self, now: Duration) -> Action {
         self.signer.renew();
         self.signer.link = self.route().link.bit();
-        self.stage = Stage::Connecting { until: now + PATIENCE * (1 << self.round.min(2)) };
+        self.stage = Stage::Connecting { until: now + FIRST_TIMEOUT * (1 << self.round.min(2)) };
         Action::Dial(self.route(), self.signer.sign(Kind::Hello, &[]))
     }
 
     fn await_descriptor(&mut self, why: String, now: Duration) -> Action {
-        let waited = now - *self.short_since.get_or_insert(now);
-        if waited >= SHORTAGE {
+        let waited = now - *self.no_descriptor_since.get_or_insert(now);
+        if waited >= MAX_SHORTAGE {
             return Action::Fail(ConnectionEvent::Unreachable(why));
         }
         self.started = now;
@@ -161,9 +164,11 @@ impl Requester {
         self.round += 1;
         let any = |wanted: fn(&Failure) -> bool| self.failures.iter().any(wanted);
         let absent = any(|failure| matches!(failure, Failure::Absent(_)));
-        let hopeful = any(|failure| matches!(failure, Failure::Transient(_)));
+        let transient = any(|failure| matches!(failure, Failure::Transient(_)));
         let exhausted = self.round >= ROUNDS;
-        if if hopeful { self.round >= 3 && now - self.started >= self.persistence } else { exhausted } {
+        let gives_up =
+            if transient { self.round >= MIN_ROUNDS && now - self.started >= self.retry_for } else { exhausted };
+        if gives_up {
             let event = if absent { ConnectionEvent::NonPeerRejected } else { ConnectionEvent::Unreachable };
             return Action::Fail(event(self.describe_failures()));
         }

@@ -6,8 +6,8 @@ use super::greeting::{Nonce, Signer};
 use super::{Action, Greeting, Input, Kind};
 use crate::types::{ConnectionEvent, QpInfo, Secret};
 
-/// How long a stream may stay without proving itself.
-pub(super) const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the peer has to prove that it holds the secret.
+pub(super) const UNPROVEN_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Responder {
     signer: Signer,
@@ -36,7 +36,7 @@ impl Responder {
         Self {
             signer: Signer::new(secret, nonce),
             links,
-            stage: Stage::AwaitingHello { until: now + STRANGER_TIMEOUT },
+            stage: Stage::AwaitingHello { until: now + UNPROVEN_TIMEOUT },
         }
     }
 

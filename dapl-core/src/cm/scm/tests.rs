@@ -59,8 +59,8 @@ fn a_listener_with_another_secret_never_sees_the_private_data() {
 #[test]
 fn a_silent_stranger_is_dropped_but_a_silent_listener_is_awaited() {
     let mut responder = Responder::new(None, [2; 16], LinkKind::Tcp.bit(), START);
-    assert!(responder.handle(Input::Timer, responder::STRANGER_TIMEOUT / 2).is_none());
-    assert!(matches!(responder.handle(Input::Timer, responder::STRANGER_TIMEOUT), Some(Action::Fail(_))));
+    assert!(responder.handle(Input::Timer, responder::UNPROVEN_TIMEOUT / 2).is_none());
+    assert!(matches!(responder.handle(Input::Timer, responder::UNPROVEN_TIMEOUT), Some(Action::Fail(_))));
     assert_eq!(requester(7).0.deadline(), None);
 }
 

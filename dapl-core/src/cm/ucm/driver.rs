@@ -26,8 +26,8 @@ pub(in crate::cm) struct DatagramDriver<Qp> {
     requests: HashMap<Id, Request>,
     handshakes: HashMap<Id, Handshake>,
     connections: HashMap<Id, EpId>,
-    /// No later than the machine's deadline. It only ever moves forward by passing, so a sleeper is seldom woken to
-    /// learn of a new one.
+    /// No later than the machine's deadline. It stays when that moves later, since every change wakes the helper
+    /// thread.
     wake_at: Option<Duration>,
     notices: VecDeque<Notice>,
 }

@@ -1,4 +1,4 @@
-//! Finds the connection or service point that a datagram, a call or a deadline concerns.
+//! The state of all connections. It finds the one that a datagram, a call or a deadline concerns.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -27,13 +27,21 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    /// A manager at `address` that repeats an unanswered message `retries` times. `seed` is its own, and random.
+    /// A machine at `address` that repeats an unanswered message `retries` times. `seed` is its own, and random.
     pub fn new(address: UdAddress, seed: Secret, retries: u32) -> Self {
         let context = Context { address, retries, now: Duration::ZERO, actions: VecDeque::new() };
         let random = Key::new("hawser ucm ids", Some(seed));
         let first_ticket = u64::from_le_bytes(random.draw(b"ticket"));
-        let (draws, listeners, connections, requests, deadlines) = Default::default();
-        Self { context, random, draws, first_ticket, listeners, connections, requests, deadlines }
+        Self {
+            context,
+            random,
+            draws: 0,
+            first_ticket,
+            listeners: BTreeMap::new(),
+            connections: BTreeMap::new(),
+            requests: BTreeMap::new(),
+            deadlines: BTreeSet::new(),
+        }
     }
 
     pub fn next_action(&mut self) -> Option<Action> {
@@ -72,12 +80,12 @@ impl Machine {
         self.update(id, now, |connection, context| connection.accept(offer, context));
     }
 
-    /// The consumer's no.
+    /// Rejects for the consumer.
     pub fn reject(&mut self, id: Id, private_data: &[u8], now: Duration) {
         self.update(id, now, |connection, context| connection.decline(Kind::Reject, private_data, context));
     }
 
-    /// The provider's no. `why` is no longer than private data.
+    /// Rejects for the provider. `why` is no longer than private data.
     pub fn refuse(&mut self, id: Id, why: &[u8], now: Duration) {
         self.update(id, now, |connection, context| connection.decline(Kind::Refuse, why, context));
     }

@@ -15,11 +15,12 @@
 //! Whoever awaits an answer repeats itself, with back-off, up to the retry limit. `Deciding` starts the count again,
 //! so a slow consumer is not taken for a dead one.
 //!
-//! A ticket is the listener's time, so it costs no state. A request counts only while its ticket is younger than the
-//! time-wait in which a finished connection is remembered. No copy of a request, however late, reaches the consumer.
+//! The ticket keeps a delayed copy of a request from reaching the consumer twice. It is the listener's time, so it
+//! costs no state. A request counts only while its ticket is younger than the time-wait, during which a finished
+//! connection is remembered.
 //!
-//! Every message carries a proof of the service point's secret, but for the two that answer what matches nothing:
-//! `Absent` and `DisconnectReply`. Those are believed for the random id that they echo.
+//! Every message carries a proof of the service point's secret, except `Absent` and `DisconnectReply`, whose sender
+//! may know no secret. Those are trusted because they echo a random id.
 
 mod backoff;
 mod connection;

@@ -33,11 +33,11 @@ pub(in crate::dat) struct Request {
 
 /// Who may wait on an EVD. Its handle reads this without the lock.
 #[derive(Debug, Default)]
-pub(in crate::dat) struct Gate {
+pub(in crate::dat) struct WaitState {
     pub has_waiter: AtomicBool,
     pub is_aborted: AtomicBool,
-    /// Odd while it is unwaitable. It counts, so that a waiter notices a ban that is lifted before it wakes.
-    pub bans: AtomicU32,
+    /// Odd while it is unwaitable. A count, so that a waiter notices even if it is waitable again when it wakes.
+    pub waitable_changes: AtomicU32,
 }
 
 #[derive(Default)]
@@ -48,22 +48,30 @@ pub(in crate::dat) struct Dispatchers {
 
 struct Dispatcher {
     producer: Producer<Entry>,
-    gate: Arc<Gate>,
+    wait_state: Arc<WaitState>,
     owner: IaId,
     cno: Option<CnoKey>,
     is_enabled: bool,
     /// A signalled event has come since a waiter last looked.
-    has_news: bool,
+    has_signal: bool,
     /// The last event was lost. A run of losses is reported once, and on the async EVD it never ends.
     overflowing: bool,
 }
 
 impl Dispatchers {
     /// With no `owner`, it is a new IA's async EVD.
-    pub fn insert(&mut self, producer: Producer<Entry>, gate: Arc<Gate>, owner: Option<IaId>) -> EvdId {
+    pub fn insert(&mut self, producer: Producer<Entry>, wait_state: Arc<WaitState>, owner: Option<IaId>) -> EvdId {
         self.rings.insert_with_key(|id| {
             let owner = owner.unwrap_or(IaId(id));
-            Dispatcher { producer, gate, owner, cno: None, is_enabled: true, has_news: false, overflowing: false }
+            Dispatcher {
+                producer,
+                wait_state,
+                owner,
+                cno: None,
+                is_enabled: true,
+                has_signal: false,
+                overflowing: false,
+            }
         })
     }
 
@@ -75,7 +83,7 @@ impl Dispatchers {
     pub fn resize(&mut self, evd: EvdId, capacity: usize) -> Result<(), Error> {
         let resized = self.rings[evd].producer.resize(capacity);
         // A waiter that has just begun must check its threshold again.
-        self.rings[evd].has_news = true;
+        self.rings[evd].has_signal = true;
         resized.map_err(|_| Error::InvalidState("the EVD holds more events than the new capacity; dequeue some first"))
     }
 
@@ -88,8 +96,8 @@ impl Dispatchers {
         &mut self.rings[evd].is_enabled
     }
 
-    pub fn take_news(&mut self, evd: EvdId) -> bool {
-        mem::take(&mut self.rings[evd].has_news)
+    pub fn take_signal(&mut self, evd: EvdId) -> bool {
+        mem::take(&mut self.rings[evd].has_signal)
     }
 
     /// Why `evd` will never deliver another event, if that is so.
@@ -103,7 +111,7 @@ impl Dispatchers {
         self.rings
             .values()
             .filter(|ring| ring.owner == owner)
-            .for_each(|ring| ring.gate.is_aborted.store(true, Relaxed));
+            .for_each(|ring| ring.wait_state.is_aborted.store(true, Relaxed));
         self.notifiers.abort_all(owner);
     }
 
@@ -127,7 +135,7 @@ impl Dispatchers {
         queued
     }
 
-    /// As [`offer`](Self::offer), for a poster who hears of a refusal itself.
+    /// As [`offer`](Self::offer), but a full EVD is no overflow, since the caller reports it.
     #[inline]
     pub fn try_offer(&mut self, evd: EvdId, entry: Entry, is_signalled: bool) -> bool {
         // An endpoint may have no EVD. The async EVD goes with the last `Ia` handle, which other objects may outlive.
@@ -136,8 +144,10 @@ impl Dispatchers {
             return false;
         }
         ring.overflowing = false;
-        ring.has_news |= is_signalled;
-        if let Some(cno) = ring.cno.filter(|_| is_signalled && ring.is_enabled && !ring.gate.has_waiter.load(Relaxed)) {
+        ring.has_signal |= is_signalled;
+        if let Some(cno) =
+            ring.cno.filter(|_| is_signalled && ring.is_enabled && !ring.wait_state.has_waiter.load(Relaxed))
+        {
             self.notifiers.trigger(cno, evd);
         }
         true

@@ -3,31 +3,33 @@
 //! The engine knows a record by its key, as the `context` of an endpoint or listener. A handle's record lasts as long
 //! as the handle, so handles index freely; a context may be stale, so it is looked up.
 
-mod device;
 mod dispatchers;
 mod endpoint;
-mod lease;
+#[allow(unsafe_code)]
+mod memory;
 mod notifiers;
 mod receive;
 mod request;
 mod service;
+mod shared_engine;
 
 use std::sync::Arc;
 use std::task::Waker;
 
 use slotmap::{Key, KeyData, SlotMap};
 
-pub(super) use self::device::Device;
 use self::dispatchers::Dispatchers;
-pub(super) use self::dispatchers::{Entry, Gate, Request};
-pub(super) use self::endpoint::Routes;
+pub(super) use self::dispatchers::{Entry, Request, WaitState};
+pub(super) use self::endpoint::Reporting;
 use self::endpoint::{Endpoint, Transfer};
-pub(super) use self::lease::{Lease, Memory};
+use self::memory::MemoryRefs;
+pub(super) use self::memory::{LentBuffer, Memory};
 pub(super) use self::notifiers::Agent;
 use self::receive::ReceiveQueue;
-pub(super) use self::receive::{HELD_LIMIT, MOST_RECEIVES, Receive, post_receive};
-pub(super) use self::request::Order;
+pub(super) use self::receive::{MAX_HELD, MAX_RECEIVES, Receive, post_receive};
+pub(super) use self::request::RequestKind;
 pub(super) use self::service::Service;
+pub(super) use self::shared_engine::SharedEngine;
 use crate::dat::{EvdId, Event};
 use crate::engine::{self, Adapter, Handler};
 use crate::link::Head;
@@ -54,8 +56,8 @@ pub(super) struct Provider {
     last_zone: u32,
     /// Connections to break because a held message did not fit its receive.
     overrun: Vec<(EpId, DtoError)>,
-    /// Disconnects to report at the end of the pass. A peer that opens one connection and then closes another is seen to
-    /// do so in that order, which programs count on, though the two pieces of news travel apart.
+    /// Disconnects to report at the end of the pass, after any handshakes that have finished. If a peer opens one
+    /// connection and then closes another, programs count on seeing that order, though the two use different sockets.
     disconnected: Vec<EndpointKey>,
 }
 
@@ -71,7 +73,7 @@ impl Provider {
         let services: Vec<_> =
             self.services.iter().filter(|(_, service)| service.owner == ia).map(|(key, _)| key).collect();
         services.into_iter().for_each(|key| self.remove_service(adapter, key));
-        for endpoint in self.endpoints.values().filter(|endpoint| endpoint.routes.owner == ia) {
+        for endpoint in self.endpoints.values().filter(|endpoint| endpoint.reporting.owner == ia) {
             // It fails only where there is nothing to disconnect, or no way to tell the peer.
             let _ = adapter.disconnect(endpoint.id, Close::Abrupt);
         }
@@ -82,22 +84,22 @@ impl Provider {
     pub fn revoke(&mut self, adapter: &mut Adapter, memory: &Arc<Memory>) {
         self.queues.values_mut().for_each(|queue| queue.revoke(memory));
         for endpoint in self.endpoints.values() {
-            if endpoint.outbox.uses(memory) || endpoint.inbox.uses(memory) {
+            if endpoint.send_side.uses(memory) || endpoint.recv_side.uses(memory) {
                 adapter.fail(endpoint.id, DtoError::LocalProtection);
             }
         }
     }
 
     fn connection_changed(&mut self, key: EndpointKey, event: ConnectionEvent) {
-        let Some(&Endpoint { id: ep, routes, .. }) = self.endpoints.get(key) else { return };
-        let (context, has_ended) = (routes.context, !matches!(event, ConnectionEvent::Established(_)));
+        let Some(&Endpoint { id: ep, reporting, .. }) = self.endpoints.get(key) else { return };
+        let (context, has_ended) = (reporting.context, !matches!(event, ConnectionEvent::Established(_)));
         if has_ended {
             self.flush_receives(key);
         }
-        if let Some(evd) = routes.connection {
+        if let Some(evd) = reporting.connection {
             self.dispatchers.post(evd, Event::Connection { ep, context, event });
         }
-        if let Some(evd) = routes.release.filter(|_| has_ended) {
+        if let Some(evd) = reporting.release.filter(|_| has_ended) {
             self.dispatchers.post(evd, Event::Released { ep, context });
         }
     }
@@ -132,8 +134,8 @@ impl Handler for Provider {
             }
             engine::Event::Connection { context, event, .. } => self.connection_changed(key(context), event),
             engine::Event::Peer { context, ep, peer, event } => {
-                if let Some(Routes { connection: Some(evd), context, .. }) =
-                    self.endpoints.get(key(context)).map(|endpoint| endpoint.routes)
+                if let Some(Reporting { connection: Some(evd), context, .. }) =
+                    self.endpoints.get(key(context)).map(|endpoint| endpoint.reporting)
                 {
                     self.dispatchers.post(evd, Event::Peer { ep, context, peer, event });
                 }

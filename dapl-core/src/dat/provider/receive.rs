@@ -3,17 +3,17 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{EndpointKey, Lease, Memory, Provider, QueueKey, Transfer};
+use super::{EndpointKey, LentBuffer, Memory, MemoryRefs, Provider, QueueKey, Transfer};
 use crate::dat::{Operation, Work};
 use crate::engine::{Handler, State};
 use crate::link::qp::Loan;
 use crate::types::{Buffer, DtoError, Error};
 
 /// The most that one endpoint holds for receives not yet posted.
-pub(in crate::dat) const HELD_LIMIT: usize = 4 << 20;
+pub(in crate::dat) const MAX_HELD: usize = 4 << 20;
 /// What a held message counts besides its bytes, so that empty ones are bounded too.
 const HELD_OVERHEAD: usize = 64;
-pub(in crate::dat) const MOST_RECEIVES: usize = 1 << 16;
+pub(in crate::dat) const MAX_RECEIVES: usize = 1 << 16;
 
 /// An SRQ, or one endpoint's own receives. Between calls at least one of the two lists is empty.
 pub(in crate::dat) struct ReceiveQueue {
@@ -28,7 +28,7 @@ impl ReceiveQueue {
     }
 
     pub(super) fn revoke(&mut self, memory: &Arc<Memory>) {
-        self.posted.iter_mut().for_each(|receive| receive.is_revoked |= receive.lease.covers(memory));
+        self.posted.iter_mut().for_each(|receive| receive.is_revoked |= receive.memory_refs.covers(memory));
     }
 }
 
@@ -41,13 +41,13 @@ enum Arrival {
 pub(in crate::dat) struct Receive {
     buffer: Buffer,
     work: Work,
-    lease: Lease,
+    memory_refs: MemoryRefs,
     is_revoked: bool,
 }
 
 impl Receive {
-    pub fn new((buffer, lease): (Buffer, Lease), work: Work) -> Self {
-        Self { buffer, work, lease, is_revoked: false }
+    pub fn new(LentBuffer { buffer, memory_refs }: LentBuffer, work: Work) -> Self {
+        Self { buffer, work, memory_refs, is_revoked: false }
     }
 
     pub fn len(&self) -> usize {
@@ -70,13 +70,13 @@ impl Receive {
 
     /// Commits the receive to a message of `len` bytes.
     fn take(self, len: usize) -> (Buffer, Transfer) {
-        let Self { buffer, work, lease, .. } = self;
-        (buffer, Transfer { operation: Operation::Receive, work, len, immediate: None, lease })
+        let Self { buffer, work, memory_refs, .. } = self;
+        (buffer, Transfer { operation: Operation::Receive, work, len, immediate: None, memory_refs })
     }
 }
 
 /// An endpoint's receiving side.
-pub(super) struct Inbox {
+pub(super) struct RecvSide {
     queue: QueueKey,
     is_shared: bool,
     /// The receive that the link is filling. A message that lands while this is `None` is to be held.
@@ -86,14 +86,14 @@ pub(super) struct Inbox {
     overrun: bool,
 }
 
-impl Inbox {
+impl RecvSide {
     pub fn uses(&self, memory: &Arc<Memory>) -> bool {
-        self.filling.as_ref().is_some_and(|transfer| transfer.lease.covers(memory))
+        self.filling.as_ref().is_some_and(|transfer| transfer.memory_refs.covers(memory))
     }
 
     fn make_room(&mut self, len: usize) -> Result<(), DtoError> {
         let cost = len.saturating_add(HELD_OVERHEAD);
-        if cost > HELD_LIMIT - self.held_bytes {
+        if cost > MAX_HELD - self.held_bytes {
             return Err(DtoError::ReceiverNotReady);
         }
         self.held_bytes += cost;
@@ -125,7 +125,7 @@ pub(in crate::dat) fn post_receive(
 
 impl Provider {
     pub fn add_queue(&mut self) -> QueueKey {
-        self.queues.insert(ReceiveQueue { capacity: MOST_RECEIVES, posted: VecDeque::new(), held: VecDeque::new() })
+        self.queues.insert(ReceiveQueue { capacity: MAX_RECEIVES, posted: VecDeque::new(), held: VecDeque::new() })
     }
 
     pub fn queue(&mut self, queue: QueueKey) -> &mut ReceiveQueue {
@@ -139,39 +139,41 @@ impl Provider {
     /// The endpoint's own queue, if it may be given receives.
     pub fn queue_of(&self, key: EndpointKey) -> Result<QueueKey, Error> {
         match &self.endpoints[key] {
-            endpoint if endpoint.inbox.is_shared => {
+            endpoint if endpoint.recv_side.is_shared => {
                 Err(Error::InvalidState("this endpoint takes its receives from an SRQ; post them there"))
             }
-            endpoint if endpoint.routes.receive.is_none() => {
+            endpoint if endpoint.reporting.receive.is_none() => {
                 Err(Error::InvalidState("the endpoint has no receive EVD"))
             }
-            endpoint => Ok(endpoint.inbox.queue),
+            endpoint => Ok(endpoint.recv_side.queue),
         }
     }
 
     pub(super) fn outstanding_receives(&self, key: EndpointKey) -> usize {
-        let inbox = &self.endpoints[key].inbox;
-        usize::from(inbox.filling.is_some()) + if inbox.is_shared { 0 } else { self.queues[inbox.queue].len() }
+        let recv_side = &self.endpoints[key].recv_side;
+        usize::from(recv_side.filling.is_some())
+            + if recv_side.is_shared { 0 } else { self.queues[recv_side.queue].len() }
     }
 
-    pub(super) fn open_inbox(&mut self, srq: Option<QueueKey>) -> Inbox {
+    pub(super) fn open_recv_side(&mut self, srq: Option<QueueKey>) -> RecvSide {
         let queue = srq.unwrap_or_else(|| self.add_queue());
-        Inbox { queue, is_shared: srq.is_some(), filling: None, held_bytes: 0, overrun: false }
+        RecvSide { queue, is_shared: srq.is_some(), filling: None, held_bytes: 0, overrun: false }
     }
 
     /// Forgets the messages of the last connection.
-    pub fn reset_inbox(&mut self, key: EndpointKey) {
-        let inbox = &mut self.endpoints[key].inbox;
-        self.queues[inbox.queue].held.retain(|(owner, _)| *owner != key);
-        (inbox.held_bytes, inbox.overrun) = (0, false);
+    pub fn reset_recv_side(&mut self, key: EndpointKey) {
+        let recv_side = &mut self.endpoints[key].recv_side;
+        self.queues[recv_side.queue].held.retain(|(owner, _)| *owner != key);
+        recv_side.held_bytes = 0;
+        recv_side.overrun = false;
     }
 
-    pub(super) fn close_inbox(&mut self, key: EndpointKey) {
-        let Inbox { queue, is_shared, .. } = self.endpoints[key].inbox;
+    pub(super) fn close_recv_side(&mut self, key: EndpointKey) {
+        let RecvSide { queue, is_shared, .. } = self.endpoints[key].recv_side;
         if is_shared {
             // The SRQ's owner has no other way to learn that the receive being filled is gone.
             self.flush_receives(key);
-            self.reset_inbox(key);
+            self.reset_recv_side(key);
         } else {
             self.remove_queue(queue);
         }
@@ -181,11 +183,11 @@ impl Provider {
     /// they arrived.
     pub fn flush_receives(&mut self, key: EndpointKey) {
         let endpoint = &mut self.endpoints[key];
-        if let Some(transfer) = endpoint.inbox.filling.take() {
+        if let Some(transfer) = endpoint.recv_side.filling.take() {
             endpoint.complete(&mut self.dispatchers, transfer, Err(DtoError::Flushed));
         }
-        if !endpoint.inbox.is_shared {
-            for receive in self.queues[endpoint.inbox.queue].posted.drain(..) {
+        if !endpoint.recv_side.is_shared {
+            for receive in self.queues[endpoint.recv_side.queue].posted.drain(..) {
                 endpoint.complete(&mut self.dispatchers, receive.take(0).1, Err(DtoError::Flushed));
             }
         }
@@ -198,38 +200,40 @@ impl Provider {
         body: &mut Loan<'_>,
     ) -> Result<(), DtoError> {
         let Some(endpoint) = self.endpoints.get_mut(key) else { return Ok(()) };
-        if endpoint.inbox.overrun {
+        if endpoint.recv_side.overrun {
             return Err(DtoError::LocalLength);
         }
-        let Some(receive) = self.queues[endpoint.inbox.queue].posted.pop_front() else { return self.hold(key, body) };
+        let Some(receive) = self.queues[endpoint.recv_side.queue].posted.pop_front() else {
+            return self.hold(key, body);
+        };
         let (status, (mut buffer, mut transfer)) = (receive.fit(body.len()), receive.take(body.len()));
         if status.is_err() {
             endpoint.complete(&mut self.dispatchers, transfer, status);
             return status;
         }
-        transfer.work.is_unsignalled |= endpoint.routes.solicited_wait && !is_solicited;
+        transfer.work.is_unsignalled |= endpoint.reporting.solicited_wait && !is_solicited;
         if body.is_whole() {
             body.copy_to(&mut buffer);
             endpoint.complete(&mut self.dispatchers, transfer, Ok(()));
         } else {
             body.land_in(buffer);
-            endpoint.inbox.filling = Some(transfer);
+            endpoint.recv_side.filling = Some(transfer);
         }
         Ok(())
     }
 
     fn hold(&mut self, key: EndpointKey, body: &mut Loan<'_>) -> Result<(), DtoError> {
-        self.endpoints[key].inbox.make_room(body.len())?;
+        self.endpoints[key].recv_side.make_room(body.len())?;
         body.land_in(Buffer::from(vec![0; body.len()].into_boxed_slice()));
         Ok(())
     }
 
     pub(super) fn end_message(&mut self, key: EndpointKey, buffer: Buffer) {
         let Some(endpoint) = self.endpoints.get_mut(key) else { return };
-        if let Some(transfer) = endpoint.inbox.filling.take() {
+        if let Some(transfer) = endpoint.recv_side.filling.take() {
             endpoint.complete(&mut self.dispatchers, transfer, Ok(()));
-        } else if !endpoint.inbox.overrun {
-            let queue = endpoint.inbox.queue;
+        } else if !endpoint.recv_side.overrun {
+            let queue = endpoint.recv_side.queue;
             self.queues[queue].held.push_back((key, Arrival::Message(buffer)));
             self.deliver_held(queue);
         }
@@ -238,21 +242,21 @@ impl Provider {
     /// A datagram is never held, and one that is too long harms only its receive.
     pub(super) fn take_datagram(&mut self, key: EndpointKey, bytes: &Loan<'_>) {
         let Some(endpoint) = self.endpoints.get_mut(key) else { return };
-        let Some(receive) = self.queues[endpoint.inbox.queue].posted.pop_front() else { return };
+        let Some(receive) = self.queues[endpoint.recv_side.queue].posted.pop_front() else { return };
         let (status, (mut buffer, transfer)) = (receive.fit(bytes.len()), receive.take(bytes.len()));
         endpoint.complete(&mut self.dispatchers, transfer, status.map(|()| bytes.copy_to(&mut buffer)));
     }
 
     pub(super) fn note_write(&mut self, key: EndpointKey, immediate: u32, len: usize) -> Result<(), DtoError> {
         let Some(endpoint) = self.endpoints.get_mut(key) else { return Ok(()) };
-        if endpoint.inbox.overrun {
+        if endpoint.recv_side.overrun {
             return Err(DtoError::LocalLength);
         }
-        let queue = &mut self.queues[endpoint.inbox.queue];
+        let queue = &mut self.queues[endpoint.recv_side.queue];
         if let Some(receive) = queue.posted.pop_front() {
             endpoint.complete(&mut self.dispatchers, receive.use_up(immediate, len), Ok(()));
         } else {
-            endpoint.inbox.make_room(0)?;
+            endpoint.recv_side.make_room(0)?;
             queue.held.push_back((key, Arrival::Write { immediate, len }));
         }
         Ok(())
@@ -265,18 +269,18 @@ impl Provider {
         let Some((key, arrival)) = held.pop_front_if(|_| !posted.is_empty()) else { return };
         let Some(receive) = posted.pop_front() else { return };
         let endpoint = &mut self.endpoints[key];
-        endpoint.inbox.held_bytes -= HELD_OVERHEAD;
+        endpoint.recv_side.held_bytes -= HELD_OVERHEAD;
         let message = match arrival {
             Arrival::Message(message) => message,
             Arrival::Write { immediate, len } => {
                 return endpoint.complete(&mut self.dispatchers, receive.use_up(immediate, len), Ok(()));
             }
         };
-        endpoint.inbox.held_bytes -= message.len();
+        endpoint.recv_side.held_bytes -= message.len();
         let (status, (mut buffer, transfer)) = (receive.fit(message.len()), receive.take(message.len()));
         endpoint.complete(&mut self.dispatchers, transfer, status.map(|()| buffer.copy_from(&message)));
         if let Err(status) = status {
-            endpoint.inbox.overrun = true;
+            endpoint.recv_side.overrun = true;
             held.retain(|(owner, _)| *owner != key);
             self.overrun.push((endpoint.id, status));
         }

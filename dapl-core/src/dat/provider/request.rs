@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::{EndpointKey, Lease, Memory, Provider, Transfer};
+use super::{EndpointKey, LentBuffer, Memory, MemoryRefs, Provider, Transfer};
 use crate::dat::{Operation, Work};
 use crate::engine::Adapter;
-use crate::types::{Atomic, Buffer, Close, DtoError, EpId, EpState, Error, RemoteBuffer};
+use crate::types::{Atomic, Buffer, Close, DtoError, EpId, EpState, Error, PeerId, RemoteBuffer};
 
 /// What a request asks of the peer.
 #[derive(Clone, Copy)]
-pub(in crate::dat) enum Order {
+pub(in crate::dat) enum RequestKind {
     Send,
     Write(RemoteBuffer),
     WriteWithImmediate(RemoteBuffer, u32),
@@ -20,7 +20,7 @@ pub(in crate::dat) enum Order {
     Atomic(RemoteBuffer, Atomic),
 }
 
-impl Order {
+impl RequestKind {
     pub fn operation(self) -> Operation {
         match self {
             Self::Send => Operation::Send,
@@ -34,7 +34,7 @@ impl Order {
 }
 
 #[derive(Default)]
-pub(super) struct Outbox {
+pub(super) struct SendSide {
     transfers: Slab<Transfer>,
     /// The reads and atomics that the engine has.
     fetching: usize,
@@ -45,12 +45,12 @@ pub(super) struct Outbox {
 }
 
 struct Posted {
-    order: Order,
+    kind: RequestKind,
     buffer: Buffer,
-    ticket: usize,
+    index: usize,
 }
 
-impl Outbox {
+impl SendSide {
     pub fn len(&self) -> usize {
         self.transfers.len()
     }
@@ -60,23 +60,25 @@ impl Outbox {
     }
 
     pub fn uses(&self, memory: &Arc<Memory>) -> bool {
-        self.transfers.iter().any(|(_, transfer)| transfer.lease.covers(memory))
+        self.transfers.iter().any(|(_, transfer)| transfer.memory_refs.covers(memory))
     }
 
-    fn is_fenced(&self, ticket: usize) -> bool {
-        self.fetching > 0 && self.transfers[ticket].work.is_fenced
+    fn is_fenced(&self, index: usize) -> bool {
+        self.fetching > 0 && self.transfers[index].work.is_fenced
     }
 
     #[inline]
-    fn start(&mut self, adapter: &mut Adapter, ep: EpId, Posted { order, buffer, ticket }: Posted) {
-        self.fetching += usize::from(order.operation().fetches());
-        let (head, ticket) = ([self.transfers[ticket].work.is_solicited.into(), 0, 0], ticket as u64);
-        match order {
-            Order::Send => adapter.send_confirmed(ep, head, buffer, ticket),
-            Order::Write(to) => adapter.write(ep, buffer, to, ticket),
-            Order::WriteWithImmediate(to, immediate) => adapter.write_with_immediate(ep, buffer, to, immediate, ticket),
-            Order::Read(from) => adapter.read(ep, buffer, from, ticket),
-            Order::Atomic(at, atomic) => adapter.atomic(ep, atomic, buffer, at, ticket),
+    fn start(&mut self, adapter: &mut Adapter, ep: EpId, Posted { kind, buffer, index }: Posted) {
+        self.fetching += usize::from(kind.operation().fetches());
+        let (head, index) = ([self.transfers[index].work.is_solicited.into(), 0, 0], index as u64);
+        match kind {
+            RequestKind::Send => adapter.send_confirmed(ep, head, buffer, index),
+            RequestKind::Write(to) => adapter.write(ep, buffer, to, index),
+            RequestKind::WriteWithImmediate(to, immediate) => {
+                adapter.write_with_immediate(ep, buffer, to, immediate, index)
+            }
+            RequestKind::Read(from) => adapter.read(ep, buffer, from, index),
+            RequestKind::Atomic(at, atomic) => adapter.atomic(ep, atomic, buffer, at, index),
         }
     }
 }
@@ -87,8 +89,8 @@ impl Provider {
         &mut self,
         adapter: &mut Adapter,
         key: EndpointKey,
-        order: Order,
-        (buffer, lease): (Buffer, Lease),
+        kind: RequestKind,
+        LentBuffer { buffer, memory_refs }: LentBuffer,
         work: Work,
     ) -> Result<(), Error> {
         match self.endpoints[key].state(adapter) {
@@ -96,14 +98,14 @@ impl Provider {
             EpState::DisconnectPending => return Err(Error::InvalidState("the endpoint is disconnecting")),
             _ => return Err(Error::InvalidState("the endpoint is not connected yet; wait for Established")),
         }
-        let ticket = self.begin_transfer(key, order.operation(), buffer.len(), lease, work)?;
+        let index = self.begin_transfer(key, kind.operation(), buffer.len(), memory_refs, work)?;
         let endpoint = &mut self.endpoints[key];
-        endpoint.counters.post(order.operation(), buffer.len());
-        let posted = Posted { order, buffer, ticket };
-        if endpoint.outbox.waiting.is_empty() && !endpoint.outbox.is_fenced(ticket) {
-            endpoint.outbox.start(adapter, endpoint.id, posted);
+        endpoint.counters.post(kind.operation(), buffer.len());
+        let posted = Posted { kind, buffer, index };
+        if endpoint.send_side.waiting.is_empty() && !endpoint.send_side.is_fenced(index) {
+            endpoint.send_side.start(adapter, endpoint.id, posted);
         } else {
-            endpoint.outbox.waiting.push_back(posted);
+            endpoint.send_side.waiting.push_back(posted);
         }
         Ok(())
     }
@@ -112,15 +114,15 @@ impl Provider {
         &mut self,
         adapter: &mut Adapter,
         key: EndpointKey,
-        peer: crate::types::PeerId,
-        (buffer, lease): (Buffer, Lease),
+        peer: PeerId,
+        LentBuffer { buffer, memory_refs }: LentBuffer,
         work: Work,
     ) -> Result<(), Error> {
         let len = buffer.len();
-        let ticket = self.begin_transfer(key, Operation::Send, len, lease, work)?;
+        let index = self.begin_transfer(key, Operation::Send, len, memory_refs, work)?;
         let endpoint = &mut self.endpoints[key];
-        let sent = adapter.send_datagram(endpoint.id, peer, buffer, ticket as u64);
-        sent.inspect_err(|_| drop(endpoint.outbox.transfers.remove(ticket)))?;
+        let sent = adapter.send_datagram(endpoint.id, peer, buffer, index as u64);
+        sent.inspect_err(|_| drop(endpoint.send_side.transfers.remove(index)))?;
         endpoint.counters.post(Operation::Send, len);
         Ok(())
     }
@@ -129,43 +131,43 @@ impl Provider {
     pub fn disconnect(&mut self, adapter: &mut Adapter, key: EndpointKey, close: Close) -> Result<(), Error> {
         let endpoint = &mut self.endpoints[key];
         endpoint.counters.disconnects += 1;
-        if close == Close::Graceful && !endpoint.outbox.waiting.is_empty() {
-            endpoint.outbox.is_closing = true;
+        if close == Close::Graceful && !endpoint.send_side.waiting.is_empty() {
+            endpoint.send_side.is_closing = true;
             return Ok(());
         }
         adapter.disconnect(endpoint.id, close)
     }
 
-    /// Records a request, and gives the ticket by which the engine is to know it.
+    /// Records a request, and returns its index, which is its cookie for the engine.
     #[inline]
     fn begin_transfer(
         &mut self,
         key: EndpointKey,
         operation: Operation,
         len: usize,
-        lease: Lease,
+        memory_refs: MemoryRefs,
         work: Work,
     ) -> Result<usize, Error> {
         let endpoint = &mut self.endpoints[key];
-        if endpoint.routes.request.is_none() {
+        if endpoint.reporting.request.is_none() {
             return Err(Error::InvalidState("the endpoint has no request EVD"));
         }
-        Ok(endpoint.outbox.transfers.insert(Transfer { operation, work, len, immediate: None, lease }))
+        Ok(endpoint.send_side.transfers.insert(Transfer { operation, work, len, immediate: None, memory_refs }))
     }
 
     pub(super) fn end_transfer(
         &mut self,
         adapter: &mut Adapter,
         key: EndpointKey,
-        ticket: u64,
+        index: u64,
         status: Result<(), DtoError>,
     ) {
         let Some(endpoint) = self.endpoints.get_mut(key) else { return };
-        let transfer = endpoint.outbox.transfers.remove(ticket as usize);
-        endpoint.outbox.fetching -= usize::from(transfer.operation.fetches());
+        let transfer = endpoint.send_side.transfers.remove(index as usize);
+        endpoint.send_side.fetching -= usize::from(transfer.operation.fetches());
         endpoint.complete(&mut self.dispatchers, transfer, status);
         // Waiting for all earlier requests keeps completions in order, should the waiting ones have to be flushed.
-        if !endpoint.outbox.waiting.is_empty() && endpoint.outbox.waiting.len() == endpoint.outbox.len() {
+        if !endpoint.send_side.waiting.is_empty() && endpoint.send_side.waiting.len() == endpoint.send_side.len() {
             self.lift_fence(adapter, key);
         }
     }
@@ -174,17 +176,17 @@ impl Provider {
     fn lift_fence(&mut self, adapter: &mut Adapter, key: EndpointKey) {
         let endpoint = &mut self.endpoints[key];
         let is_connected = adapter.ep_state(endpoint.id) == Some(EpState::Connected);
-        while let Some(posted) = endpoint.outbox.waiting.pop_front() {
-            if endpoint.outbox.is_fenced(posted.ticket) {
-                return endpoint.outbox.waiting.push_front(posted);
+        while let Some(posted) = endpoint.send_side.waiting.pop_front() {
+            if endpoint.send_side.is_fenced(posted.index) {
+                return endpoint.send_side.waiting.push_front(posted);
             } else if is_connected {
-                endpoint.outbox.start(adapter, endpoint.id, posted);
+                endpoint.send_side.start(adapter, endpoint.id, posted);
             } else {
-                let transfer = endpoint.outbox.transfers.remove(posted.ticket);
+                let transfer = endpoint.send_side.transfers.remove(posted.index);
                 endpoint.complete(&mut self.dispatchers, transfer, Err(DtoError::Flushed));
             }
         }
-        if std::mem::take(&mut endpoint.outbox.is_closing) {
+        if std::mem::take(&mut endpoint.send_side.is_closing) {
             // It fails only for an endpoint that was never connected.
             let _ = adapter.disconnect(endpoint.id, Close::Graceful);
         }

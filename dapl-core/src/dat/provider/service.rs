@@ -16,7 +16,7 @@ pub(in crate::dat) struct Service {
 
 /// What an unconnected endpoint is set aside for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Claim {
+pub(super) enum Reservation {
     Reserved(ServiceKey),
     /// The request that came to its RSP.
     Passive(CrId),
@@ -24,7 +24,7 @@ pub(super) enum Claim {
     Tentative(CrId),
 }
 
-impl Claim {
+impl Reservation {
     pub fn state(self) -> EpState {
         match self {
             Self::Reserved(_) => EpState::Reserved,
@@ -52,9 +52,10 @@ impl Provider {
         let key = self.services.insert(service);
         let (id, qualifier) =
             adapter.listen(qualifier, secret, context(key)).inspect_err(|_| _ = self.services.remove(key))?;
-        (self.services[key].id, self.services[key].qualifier) = (id, qualifier);
+        self.services[key].id = id;
+        self.services[key].qualifier = qualifier;
         if let Some(ep) = reserved {
-            self.endpoints[ep].claim = Some(Claim::Reserved(key));
+            self.endpoints[ep].reservation = Some(Reservation::Reserved(key));
         }
         Ok((key, qualifier))
     }
@@ -63,7 +64,7 @@ impl Provider {
         let Some(service) = self.services.remove(key) else { return };
         adapter.unlisten(service.id);
         if let Some(endpoint) = service.reserved.and_then(|ep| self.endpoints.get_mut(ep)) {
-            endpoint.claim.take_if(|claim| *claim == Claim::Reserved(key));
+            endpoint.reservation.take_if(|reservation| *reservation == Reservation::Reserved(key));
         }
     }
 
@@ -72,7 +73,8 @@ impl Provider {
         let Some(&Service { evd, qualifier, reserved, .. }) = self.services.get(key) else { return false };
         let is_datagram = adapter.asks_for_datagrams(cr) == Some(true);
         let endpoint = reserved.and_then(|ep| self.endpoints.get_mut(ep));
-        let endpoint = endpoint.filter(|endpoint| endpoint.claim == Some(Claim::Reserved(key)) && !is_datagram);
+        let endpoint =
+            endpoint.filter(|endpoint| endpoint.reservation == Some(Reservation::Reserved(key)) && !is_datagram);
         if reserved.is_some() && endpoint.is_none() {
             return false;
         }
@@ -80,41 +82,41 @@ impl Provider {
         let request = Request { cr, qualifier, is_datagram, private_data, requester, reserved };
         let queued = self.dispatchers.offer(evd, Entry::Request(Box::new(request)), true);
         if let Some(endpoint) = endpoint.filter(|_| queued) {
-            endpoint.claim = Some(Claim::Passive(cr));
+            endpoint.reservation = Some(Reservation::Passive(cr));
         }
         queued
     }
 
     pub fn set_aside(&mut self, adapter: &Adapter, key: EndpointKey, cr: CrId) -> Result<(), Error> {
         self.check_unconnected(adapter, key)?;
-        self.endpoints[key].claim = Some(Claim::Tentative(cr));
+        self.endpoints[key].reservation = Some(Reservation::Tentative(cr));
         Ok(())
     }
 
     pub fn accept(&mut self, adapter: &mut Adapter, cr: CrId, key: EndpointKey, data: &[u8]) -> Result<(), Error> {
         let endpoint = &mut self.endpoints[key];
-        match endpoint.claim {
-            Some(claim) if claim.is_for(cr) => endpoint.check_configured()?,
+        match endpoint.reservation {
+            Some(reservation) if reservation.is_for(cr) => endpoint.check_configured()?,
             _ => endpoint.check_free()?,
         }
         adapter.accept(cr, endpoint.id, data)?;
-        endpoint.claim = None;
+        endpoint.reservation = None;
         Ok(())
     }
 
     /// Frees the endpoint that is set aside for a request that has been answered.
-    pub fn drop_claim(&mut self, request: &Request) {
+    pub fn drop_reservation(&mut self, request: &Request) {
         if request.reserved.is_some() {
             self.endpoints
                 .values_mut()
-                .for_each(|endpoint| _ = endpoint.claim.take_if(|claim| claim.is_for(request.cr)));
+                .for_each(|endpoint| _ = endpoint.reservation.take_if(|reservation| reservation.is_for(request.cr)));
         }
     }
 
     /// Turns a request away, unless it is answered.
     pub fn refuse(&mut self, adapter: &mut Adapter, request: &Request) {
         adapter.refuse(request.cr);
-        self.drop_claim(request);
+        self.drop_reservation(request);
     }
 
     fn check_unconnected(&self, adapter: &Adapter, key: EndpointKey) -> Result<(), Error> {

@@ -1,4 +1,4 @@
-//! A datagram queue pair for short messages, with its own buffers and completion queue.
+//! The UD queue pair that carries `ucm`'s messages, with its own buffers and completion queue.
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::AsFd;
@@ -18,7 +18,7 @@ use super::ud_qp::{AddressHandle, GRH_LEN, UdQp};
 use crate::link::{DatagramQp, Resources};
 use crate::types::{Error, Token, UdAddress};
 
-/// "HWCM". Whatever else comes to have a stale address's number then never sees these datagrams.
+/// "HWCM". If another program's queue pair gets the number in a stale address, it ignores these datagrams.
 const QKEY: u32 = 0x4857_434d;
 const SLOT: usize = 512;
 const MAX_RECEIVES: usize = 512;
@@ -90,8 +90,7 @@ impl CmQp {
     /// Empties the completion queue, and fills the send slots that this frees. Whatever it finds has made `file`
     /// readable, unless `receive` is the caller.
     fn reap(&mut self) {
-        // SAFETY: plain data.
-        let mut completion: ibv_wc = unsafe { zeroed() };
+        let mut completion: ibv_wc = zeroed();
         // SAFETY: the queue is alive, and there is room for the one completion that is asked for.
         while unsafe { ibv_poll_cq(self.completions.queue.raw(), 1, &mut completion) } == 1 {
             let slot = (completion.wr_id & !RECEIVE) as usize;
@@ -125,7 +124,8 @@ impl CmQp {
 
     fn post_send(&mut self, slot: usize, PendingSend { path, qpn, datagram }: PendingSend) -> Result<(), Error> {
         let mut source = [self.registration.sge(self.start(slot), datagram.len())];
-        // SAFETY: the slot is free and long enough. It and the path are kept until the send completes.
+        // SAFETY: `send` has checked that the datagram fits a slot, and this one is free. `sending` keeps the slot and
+        // the path until the send completes.
         unsafe {
             ptr::copy_nonoverlapping(datagram.as_ptr(), self.start(slot), datagram.len());
             self.qp.send(slot as u64, &mut source, &path, qpn).map_err(Error::system("send a datagram"))?;

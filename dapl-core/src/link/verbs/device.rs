@@ -32,8 +32,8 @@ pub(crate) struct Device {
     owners: HashMap<u32, EpId>,
     /// Queue pairs made ahead of their connections, with the read limits that were asked for.
     prepared: HashMap<EpId, (RcQp, ReadLimits)>,
-    /// Queue pairs made ahead for whichever connections come next, in the home zone and with default read limits.
-    stock: Vec<RcQp>,
+    /// Queue pairs made ahead for whichever connections come next, in the default zone and with default read limits.
+    reserved: Vec<RcQp>,
     /// Polled and not yet handled, oldest first.
     pending: VecDeque<ibv_wc>,
     /// Arrivals that overtook their connection's handshake.
@@ -47,13 +47,11 @@ impl Device {
         let port = Port::choose(settings)?;
         let count = receive_count(&port.limits);
         let sends = Slots::new(count / 2)?;
-        let home = Zone::new(&port, &sends, DEFAULT_ZONE)?;
+        let default_zone = Zone::new(&port, &sends, DEFAULT_ZONE)?;
         let receives = Receives::new(count);
         let completions = CompletionQueue::new(&port, count + 8 * SEND_DEPTH)?;
         let events = DeviceEvents::new(&port)?;
-        let memory = Memory::new(&port, home);
-        let (owners, prepared, stock, pending, early) = Default::default();
-        let dropped = mpsc::channel();
+        let memory = Memory::new(&port, default_zone);
         Ok(Self {
             port,
             completions,
@@ -61,12 +59,12 @@ impl Device {
             receives,
             sends,
             memory,
-            owners,
-            prepared,
-            stock,
-            pending,
-            early,
-            dropped,
+            owners: HashMap::default(),
+            prepared: HashMap::default(),
+            reserved: Vec::new(),
+            pending: VecDeque::new(),
+            early: Vec::new(),
+            dropped: mpsc::channel(),
         })
     }
 
@@ -83,12 +81,12 @@ impl Device {
     pub fn watch(&self, net: &mut Net) -> Result<(), Error> {
         net.watch_file(self.completions.file.as_fd(), Token::Device)?;
         net.watch_file(self.events.file.as_fd(), Token::Device)?;
-        self.memory.cache.bell().map_or(Ok(()), |eventfd| net.watch_eventfd(eventfd, Token::Device))
+        self.memory.cache.unmap_eventfd().map_or(Ok(()), |eventfd| net.watch_eventfd(eventfd, Token::Device))
     }
 
     /// Returns the endpoints whose queue pairs the device has given up, and what happened to the device as a whole.
     pub fn handle_events(&mut self) -> (Vec<(EpId, End)>, Vec<DeviceEvent>) {
-        self.memory.cache.tidy();
+        self.memory.cache.unpin_unmapped();
         self.completions.acknowledge();
         let (mut failed, mut events) = (Vec::new(), Vec::new());
         while let Some(event) = self.events.next() {
@@ -130,7 +128,7 @@ impl Device {
         {
             return Ok(qp);
         }
-        if let Some(qp) = self.stock.pop_if(|_| (zone, reads) == (DEFAULT_ZONE, ReadLimits::default())) {
+        if let Some(qp) = self.reserved.pop_if(|_| (zone, reads) == (DEFAULT_ZONE, ReadLimits::default())) {
             self.assign(qp.number(), ep);
             return Ok(qp);
         }
@@ -139,9 +137,9 @@ impl Device {
 
     /// Makes sure that the next `count` connections with default attributes get queue pairs.
     pub fn reserve_qps(&mut self, count: usize) -> Result<(), Error> {
-        while self.stock.len() < count {
+        while self.reserved.len() < count {
             let qp = self.create_new_qp(EpId::default(), DEFAULT_ZONE, ReadLimits::default())?;
-            self.stock.push(qp);
+            self.reserved.push(qp);
         }
         Ok(())
     }
@@ -149,7 +147,7 @@ impl Device {
     fn create_new_qp(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<RcQp, Error> {
         loop {
             match self.try_create_qp(ep, zone, reads) {
-                // Its queues count as locked memory.
+                // A queue pair's queues count as locked memory, so evicting from the cache may make room.
                 Err(error) if self.memory.cache.evict_for(0, &error) => {}
                 result => return result,
             }
@@ -158,7 +156,9 @@ impl Device {
 
     /// Makes the queue pair that the next [`create_qp`](Self::create_qp) with these arguments gives.
     pub fn prepare_qp(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<(), Error> {
-        self.create_qp(ep, zone, reads).map(|qp| _ = self.prepared.insert(ep, (qp, reads)))
+        let qp = self.create_qp(ep, zone, reads)?;
+        self.prepared.insert(ep, (qp, reads));
+        Ok(())
     }
 
     pub fn discard_prepared(&mut self, ep: EpId) {
@@ -182,7 +182,7 @@ impl Device {
         let needed = self.receives.count() + (self.owners.len() + 1) * SEND_DEPTH;
         if needed > self.completions.queue.field(|queue| queue.cqe) as usize {
             let size = (2 * needed).min(self.port.limits.max_cqe as usize).max(needed);
-            // SAFETY: the queue is alive, and no other thread uses it.
+            // SAFETY: `self` holds the queue, and `&mut self` keeps other threads from polling it.
             let resized = check(unsafe { ibv_resize_cq(self.completions.queue.raw(), size as i32) });
             resized.map_err(Error::system("grow the completion queue for another connection"))?;
         }
@@ -213,7 +213,7 @@ impl Device {
         rights: Rights,
     ) -> Result<Arc<Registration>, Error> {
         let zone = self.zone(zone)?;
-        // SAFETY: the caller's word.
+        // SAFETY: `Memory::register` has the same requirement as this function.
         unsafe { self.memory.register(&self.port, &zone, start, len, rights) }
     }
 
@@ -237,9 +237,10 @@ impl Device {
         let mut batch = [MaybeUninit::<ibv_wc>::uninit(); POLL_BATCH];
         // SAFETY: the batch has room for as many as are asked for. A failure is also a device event.
         let count = unsafe { ibv_poll_cq(self.completions.queue.raw(), POLL_BATCH as i32, batch.as_mut_ptr().cast()) };
-        // SAFETY: the call filled so many.
-        self.pending
-            .extend(batch[..count.max(0) as usize].iter().map(|completion| unsafe { completion.assume_init() }));
+        for completion in &batch[..count.max(0) as usize] {
+            // SAFETY: the call has filled the first `count`.
+            self.pending.push_back(unsafe { completion.assume_init() });
+        }
         count == POLL_BATCH as i32
     }
 

@@ -1,4 +1,4 @@
-//! The descriptors on which a device speaks: for completions, and for its own troubles.
+//! A device's completion queue and its asynchronous events, each with a descriptor to wait on.
 
 use std::ffi::CStr;
 use std::ptr;
@@ -43,14 +43,14 @@ impl CompletionQueue {
     /// The queue must be polled once more afterwards. If it cannot be armed it has failed, which a device event
     /// reports.
     pub fn arm(&self) {
-        // SAFETY: the queue is alive.
+        // SAFETY: `self` holds the queue, and the call takes no other pointer.
         unsafe { ibv_req_notify_cq(self.queue.raw(), 0) };
     }
 
     /// Makes `file` unreadable again.
     pub fn acknowledge(&self) {
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the channel is alive and does not block, and each event is acknowledged once.
+        // SAFETY: `self` holds the channel and its only queue, and each event is acknowledged once.
         unsafe {
             while ibv_get_cq_event(self.channel.raw(), &mut queue, &mut context) == 0 {
                 ibv_ack_cq_events(queue, 1);
@@ -59,7 +59,7 @@ impl CompletionQueue {
     }
 }
 
-/// An asynchronous event that matters.
+/// Those asynchronous events that need a response.
 pub(crate) enum AsyncEvent {
     QueuePair { number: u32, status: DtoError, cause: String },
     Device(DeviceEvent),

@@ -14,6 +14,7 @@ use super::slots::Slots;
 use crate::cache::{self, Cache, Registrar, Use};
 use crate::types::{Error, Rights};
 
+/// The zone that `hawser-transport` uses. DAT consumers get others.
 pub(super) const DEFAULT_ZONE: u32 = 0;
 
 /// A protection domain, with the send slots registered in it.
@@ -35,7 +36,7 @@ pub(super) struct Memory {
     zones: HashMap<u32, Weak<Zone>>,
     /// The consumer's own regions, by zone and start.
     regions: BTreeMap<(u32, usize), Weak<Registration>>,
-    /// Serves the home zone alone. Whoever asks for another wants peers to reach only what it registers itself.
+    /// Serves only the default zone. A consumer that makes its own zone wants peers to reach only what it registers.
     pub cache: Cache<DefaultZone>,
     warned: bool,
 }
@@ -43,14 +44,14 @@ pub(super) struct Memory {
 /// Zone 0, which lasts as long as the device.
 pub(super) struct DefaultZone {
     zone: Arc<Zone>,
-    most_regions: usize,
+    max_regions: usize,
 }
 
 impl Registrar for DefaultZone {
     type Region = Arc<Registration>;
 
-    fn most_regions(&self) -> usize {
-        self.most_regions
+    fn max_regions(&self) -> usize {
+        self.max_regions
     }
 
     fn register(&mut self, range: Range<usize>, purpose: Use) -> Result<Self::Region, Error> {
@@ -62,7 +63,7 @@ impl Registrar for DefaultZone {
 impl Zone {
     pub(super) fn new(port: &Port, sends: &Slots, number: u32) -> Result<Arc<Self>, Error> {
         let context = &port.context;
-        // SAFETY: the context is alive, and is kept so.
+        // SAFETY: the port holds the context, and the new domain holds it as a parent.
         let domain = unsafe {
             Object::new(
                 "create a protection domain",
@@ -78,7 +79,7 @@ impl Zone {
 
 impl Registration {
     /// # Safety
-    /// The memory stays mapped for as long as work uses the registration, or is among `parents`.
+    /// `parents` keep `domain` alive. The memory is among them, or stays mapped while work uses the registration.
     unsafe fn new(
         domain: &Object<ibv_pd>,
         start: *mut u8,
@@ -86,7 +87,7 @@ impl Registration {
         access: ibv_access_flags,
         parents: &[Parent],
     ) -> Result<Self, Error> {
-        // SAFETY: the domain is alive and among the parents, and the caller vouches for the memory.
+        // SAFETY: the domain is borrowed here, and this function requires the parents to keep it and the memory.
         let region = unsafe {
             Object::new(
                 "register memory",
@@ -105,7 +106,7 @@ impl Registration {
     }
 
     /// # Safety
-    /// As for [`new`](Self::new).
+    /// The memory stays mapped for as long as work uses the registration.
     unsafe fn for_use(zone: &Arc<Zone>, range: Range<usize>, purpose: Use) -> Result<Arc<Self>, Error> {
         let access = match purpose {
             Use::Source => ibv_access_flags(0),
@@ -114,7 +115,7 @@ impl Registration {
             Use::Any => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ,
         };
         let start = ptr::with_exposed_provenance_mut(range.start);
-        // SAFETY: the caller's word.
+        // SAFETY: the zone is a parent and holds the domain, and this function requires the memory to stay mapped.
         unsafe { Self::new(&zone.domain, start, range.len(), access, &[zone.clone() as _]) }.map(Arc::new)
     }
 
@@ -130,7 +131,8 @@ impl Registration {
         ibv_sge { addr: start.expose_provenance() as u64, length: len as u32, lkey: self.0.field(|region| region.lkey) }
     }
 
-    /// It also names the region, and Soft-RoCE gives 0 to every one that has no remote rights.
+    /// The key also serves as the region's name, so it must be unique. Soft-RoCE gives 0 to every region that has no
+    /// remote rights, and then the local key stands in.
     pub fn remote_key(&self) -> u32 {
         self.0.field(|region| if region.rkey == 0 { region.lkey } else { region.rkey })
     }
@@ -147,9 +149,9 @@ impl Lease {
 }
 
 impl Memory {
-    pub fn new(port: &Port, home: Arc<Zone>) -> Self {
-        let zones = HashMap::from([(DEFAULT_ZONE, Arc::downgrade(&home))]);
-        let cache = Cache::new(DefaultZone { zone: home, most_regions: port.limits.max_mr as usize });
+    pub fn new(port: &Port, default: Arc<Zone>) -> Self {
+        let zones = HashMap::from([(DEFAULT_ZONE, Arc::downgrade(&default))]);
+        let cache = Cache::new(DefaultZone { zone: default, max_regions: port.limits.max_mr as usize });
         Self { zones, regions: BTreeMap::new(), cache, warned: false }
     }
 
@@ -177,16 +179,17 @@ impl Memory {
         rights: Rights,
     ) -> Result<Arc<Registration>, Error> {
         let atomic = rights.read && rights.write && port.limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE;
-        let access = [
-            (rights.read, ibv_access_flags::IBV_ACCESS_REMOTE_READ),
-            (rights.write, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE),
-            (atomic, ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC),
-        ];
-        let access = access
-            .iter()
-            .filter(|(wanted, _)| *wanted)
-            .fold(ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, |all, (_, flag)| all | *flag);
-        // SAFETY: the caller's word.
+        let mut access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        if rights.read {
+            access |= ibv_access_flags::IBV_ACCESS_REMOTE_READ;
+        }
+        if rights.write {
+            access |= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
+        }
+        if atomic {
+            access |= ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC;
+        }
+        // SAFETY: the zone is a parent and holds the domain, and the memory outlasts the registration, as required.
         let pin = |access| unsafe { Registration::new(&zone.domain, start, len, access, &[zone.clone() as _]) };
         let register = |_: &mut DefaultZone| match pin(access) {
             // Pages that are mapped read-only can still be a source.
@@ -222,7 +225,7 @@ impl Memory {
             let lease = self.cache.acquire(range, purpose);
             lease.map(|lease| Lease { registration: self.cache.region(&lease).clone(), from_cache: Some(lease) })
         } else {
-            // SAFETY: the caller's word.
+            // SAFETY: the registration ends with its lease, and this function requires the memory to last until then.
             let registered =
                 self.cache.with_room(len, |_| unsafe { Registration::for_use(zone, range.clone(), purpose) });
             registered.map(|registration| Lease { registration, from_cache: None })

@@ -1,7 +1,9 @@
 //! The verbs link: reliable queue pairs on InfiniBand or RoCE.
 //!
-//! Frames travel as sends, into their zone's shared receive queue. Remote reads, writes and atomics are the card's own,
-//! and the queue pair above falls back on frames where memory cannot be registered.
+//! Frames travel as sends, into their zone's shared receive queue. The card does remote reads, writes and
+//! atomics by itself, unless the memory cannot be registered; then they too go as frames.
+//!
+//! A build without the `verbs` feature has `no_verbs.rs` in place of this module.
 
 mod cm_qp;
 mod device;

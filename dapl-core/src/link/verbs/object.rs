@@ -12,6 +12,7 @@ use crate::types::Error;
 
 pub(crate) type Parent = Arc<dyn Any + Send + Sync>;
 
+/// Owns one libibverbs or librdmacm object. [`raw`](Self::raw) is valid for as long as this lives.
 pub(crate) struct Object<T> {
     raw: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
@@ -20,7 +21,7 @@ pub(crate) struct Object<T> {
 
 // SAFETY: every libibverbs call may be made from any thread.
 unsafe impl<T> Send for Object<T> {}
-// SAFETY: as above, and the fields that are read directly never change.
+// SAFETY: libibverbs locks for itself, and `field` is only for fields that never change.
 unsafe impl<T> Sync for Object<T> {}
 
 impl<T> Object<T> {
@@ -46,14 +47,14 @@ impl<T> Object<T> {
     /// One of the object's constant fields.
     #[inline]
     pub fn field<F>(&self, read: impl FnOnce(&T) -> F) -> F {
-        // SAFETY: the object is alive.
+        // SAFETY: `new` took a valid object, and only `drop` destroys it.
         read(unsafe { self.raw.as_ref() })
     }
 }
 
 impl<T> Drop for Object<T> {
     fn drop(&mut self) {
-        // SAFETY: `new`'s caller vouched for the destructor, and the object's children held it until now.
+        // SAFETY: `new` requires the right destructor. Every child holds this object as a parent, so none is left.
         if let Err(error) = check(unsafe { (self.destroy)(self.raw()) }) {
             tracing::warn!("cannot destroy an {}: {error}", std::any::type_name::<T>());
         }
@@ -70,13 +71,25 @@ pub(crate) fn check(code: c_int) -> io::Result<()> {
     }
 }
 
-/// A verbs attribute structure with every field zero.
+/// A C structure of verbs, whose unused fields are to be zero.
 ///
 /// # Safety
-/// `T` is plain C data, for which that is valid.
+/// All zeros is a valid value of it.
+pub(crate) unsafe trait Zeroable {}
+
+macro_rules! zeroable {
+    ($($name:ident),*) => {$(
+        // SAFETY: it holds only integers, raw pointers, enums that have a zero, and arrays and unions of those.
+        unsafe impl Zeroable for rdma_mummy_sys::$name {}
+    )*};
+}
+
+zeroable!(ibv_async_event, ibv_device_attr, ibv_gid_entry, ibv_port_attr, ibv_qp_attr, ibv_qp_init_attr);
+zeroable!(ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_srq_init_attr, ibv_wc);
+
 #[inline]
-pub(crate) unsafe fn zeroed<T>() -> T {
-    // SAFETY: the caller's word.
+pub(crate) fn zeroed<T: Zeroable>() -> T {
+    // SAFETY: `Zeroable` promises that all zeros is a `T`.
     unsafe { std::mem::zeroed() }
 }
 
@@ -100,7 +113,7 @@ impl LibraryFile {
 
 impl AsFd for LibraryFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: `adopt`'s caller vouched that it is open while the owner lives.
+        // SAFETY: `adopt` requires it to be open while the owner lives, and `self` holds the owner.
         unsafe { BorrowedFd::borrow_raw(self.descriptor) }
     }
 }

@@ -1,4 +1,4 @@
-//! Frames and native operations on a connected queue pair.
+//! Frames, and RDMA reads, writes and atomics, on a connected queue pair.
 //!
 //! A frame's first send holds its header and the start of its body; further sends hold the rest.
 
@@ -37,11 +37,13 @@ pub(crate) struct VerbsPipe {
     /// The steps of offloaded requests, which wait for their `Offloaded` frames to take their turn.
     prepared: VecDeque<Step>,
     granted: HashMap<u32, Lease>,
-    /// Whether the goodbye is posted, so that the connection must outlive all work.
+    /// Whether the last frame of a graceful disconnect is posted. The queue pair must then last until all has left.
     closing: bool,
+    /// Why the device would not take a work request.
     refused: Option<io::Error>,
 }
 
+/// What to free, and whether to complete a request, when a work request completes.
 #[derive(Default)]
 struct Posted {
     slot: Option<u16>,
@@ -53,7 +55,7 @@ struct Posted {
 struct Step {
     opcode: ibv_wr_opcode::Type,
     local: ibv_sge,
-    /// Without one the data goes inline.
+    /// Whether the data is copied into the request, and so needs no registration.
     inline: bool,
     key: u32,
     address: u64,
@@ -63,8 +65,17 @@ struct Step {
 
 impl VerbsPipe {
     pub fn new(qp: RcQp) -> Self {
-        let (posted, prepared, granted) = Default::default();
-        Self { qp, posted, last_id: 0, unsignalled: 0, slots_held: 0, prepared, granted, closing: false, refused: None }
+        Self {
+            qp,
+            posted: VecDeque::new(),
+            last_id: 0,
+            unsignalled: 0,
+            slots_held: 0,
+            prepared: VecDeque::new(),
+            granted: HashMap::new(),
+            closing: false,
+            refused: None,
+        }
     }
 
     #[inline]
@@ -85,7 +96,7 @@ impl VerbsPipe {
     /// Registers `memory` for the peer to read, and adds its place to the grant `index`, if it can.
     pub fn grant(&mut self, device: &mut Device, index: u32, memory: &Buffer) -> Option<Grant> {
         let start = memory.contiguous().filter(|_| memory.len() > SLOT)?;
-        // SAFETY: the buffer is lent until the grant ends, which releases the lease first.
+        // SAFETY: the queue pair keeps the granted buffer until the grant ends, and the lease is released before that.
         let lease = unsafe { device.memory.lease(&self.qp.zone, start, memory.len(), Use::Granted) }?;
         let key = lease.registration().remote_key();
         self.granted.insert(index, lease);
@@ -152,9 +163,13 @@ impl VerbsPipe {
                 });
                 address = address.wrapping_add(len as u64);
             }
-            self.prepared.back_mut().into_iter().zip([lease]).for_each(|(step, lease)| step.posted.lease = lease);
+            if let Some(last) = self.prepared.back_mut() {
+                last.posted.lease = lease;
+            }
         }
-        self.prepared.back_mut().into_iter().for_each(|step| step.posted.ends_request = true);
+        if let Some(last) = self.prepared.back_mut() {
+            last.posted.ends_request = true;
+        }
         true
     }
 
@@ -183,17 +198,20 @@ impl VerbsPipe {
             let may_take = wanted > self.qp.inline && self.slots_held <= device.sends.count / SLOT_SHARE;
             let slot = may_take.then(|| device.sends.free.pop()).flatten();
             // With no slot to wait for, a long body goes inline bit by bit.
-            let trickles = self.slots_held == 0 && chain.is_empty() && self.qp.inline >= HEADER_LEN + WHOLE_BODY;
+            let goes_inline_in_parts =
+                self.slots_held == 0 && chain.is_empty() && self.qp.inline >= HEADER_LEN + WHOLE_BODY;
             let (start, len) = match slot {
                 Some(slot) => (device.sends.start(slot), wanted.min(SLOT)),
-                None if wanted <= self.qp.inline || trickles => (inline_bytes.as_mut_ptr(), wanted.min(self.qp.inline)),
+                None if wanted <= self.qp.inline || goes_inline_in_parts => {
+                    (inline_bytes.as_mut_ptr(), wanted.min(self.qp.inline))
+                }
                 None => break,
             };
             // The device's acknowledgement confirms a message, so the peer need not.
             let confirmed = frame.kind == FrameKind::ConfirmedMessage;
             let header =
                 Frame { kind: if confirmed { FrameKind::Message } else { frame.kind }, ..*frame }.header(body.len());
-            // SAFETY: `start` has room for `len` bytes, and is this pipe's alone.
+            // SAFETY: `start` is a slot just taken off the free list, or `inline_bytes`, and `len` was cut to fit it.
             unsafe {
                 ptr::copy_nonoverlapping(header.as_bytes().as_ptr(), start, header_len);
                 body.gather(progress.offset, start.add(header_len), len - header_len);
@@ -216,7 +234,8 @@ impl VerbsPipe {
             last.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
             self.unsignalled = 0;
         }
-        self.post(&mut chain);
+        // SAFETY: `inline_bytes` is still in scope, and `posted` holds each slot until its send completes.
+        unsafe { self.post(&mut chain) };
         true
     }
 
@@ -234,7 +253,9 @@ impl VerbsPipe {
                 _ => wr_t { rdma: rdma_t { remote_addr, rkey } },
             };
             request.imm_data_invalidated_rkey_union.imm_data = (operands[0] as u32).to_be();
-            self.post(&mut [(request, local)]);
+            // SAFETY: the queue pair above keeps the request's buffer until its last step completes, and `offload` has
+            // leased a registration for each step that is not inline.
+            unsafe { self.post(&mut [(request, local)]) };
             progress.offset += 1;
             if last {
                 return true;
@@ -248,7 +269,8 @@ impl VerbsPipe {
         if self.posted.len() == self.unsignalled {
             self.unsignalled = SIGNAL_PERIOD;
             let request = self.request(ibv_wr_opcode::IBV_WR_RDMA_WRITE, false, Posted::default());
-            self.post(&mut [(request, unregistered(ptr::null_mut(), 0))]);
+            // SAFETY: it names no memory.
+            unsafe { self.post(&mut [(request, unregistered(ptr::null_mut(), 0))]) };
         }
     }
 
@@ -261,17 +283,21 @@ impl VerbsPipe {
         let flag = |wanted: bool, flag: ibv_send_flags| u32::from(wanted) * flag.0;
         let send_flags =
             flag(signalled, ibv_send_flags::IBV_SEND_SIGNALED) | flag(inline, ibv_send_flags::IBV_SEND_INLINE);
-        // SAFETY: plain data.
-        ibv_send_wr { wr_id: self.last_id, opcode, send_flags, ..unsafe { zeroed() } }
+        ibv_send_wr { wr_id: self.last_id, opcode, send_flags, ..zeroed() }
     }
 
-    fn post(&mut self, chain: &mut [(ibv_send_wr, ibv_sge)]) {
+    /// # Safety
+    /// The memory that each request names is readable now if it is sent inline. Otherwise it stays registered, and is
+    /// left to the device, until the request completes.
+    unsafe fn post(&mut self, chain: &mut [(ibv_send_wr, ibv_sge)]) {
         let mut first = ptr::null_mut();
         for (request, local) in chain.iter_mut().rev() {
-            (request.num_sge, request.sg_list, request.next) = ((local.length > 0).into(), local, first);
+            request.num_sge = (local.length > 0).into();
+            request.sg_list = local;
+            request.next = first;
             first = request;
         }
-        // SAFETY: the chain lives through the call, and its memory is inline or stays registered until it completes.
+        // SAFETY: `self.qp` is alive, the requests point only into `chain`, and this function requires the rest.
         if let Err(error) = check(unsafe { ibv_post_send(self.qp.raw(), first, &mut ptr::null_mut()) }) {
             self.refused.get_or_insert(error);
         }

@@ -59,12 +59,10 @@ impl Port {
         let mut faults = Vec::new();
         let mut ports = Vec::new();
         for (name, context) in open_devices(settings, &mut faults)? {
-            // SAFETY: plain data, filled by the call from a live context.
-            let limits = unsafe {
-                let mut limits: ibv_device_attr = zeroed();
-                check(ibv_query_device(context.raw(), &mut limits)).map_err(Error::system("query an RDMA device"))?;
-                limits
-            };
+            let mut limits: ibv_device_attr = zeroed();
+            // SAFETY: the context is open, and the call only fills `limits`.
+            let queried = unsafe { ibv_query_device(context.raw(), &mut limits) };
+            check(queried).map_err(Error::system("query an RDMA device"))?;
             for number in
                 (1..=limits.phys_port_cnt).filter(|number| settings.port.is_none_or(|wanted| wanted == *number))
             {
@@ -103,13 +101,10 @@ impl Port {
         number: u8,
         settings: &VerbsSettings,
     ) -> Result<Self, String> {
-        // SAFETY: plain data, filled by the call from a live context.
-        let state = unsafe {
-            let mut state: ibv_port_attr = zeroed();
-            check(ibv_query_port(context.raw(), number, &mut state))
-                .map_err(|error| format!("cannot be queried: {error}"))?;
-            state
-        };
+        let mut state: ibv_port_attr = zeroed();
+        // SAFETY: the context is open, and the call only fills `state`.
+        let queried = unsafe { ibv_query_port(context.raw(), number, &mut state) };
+        check(queried).map_err(|error| format!("cannot be queried: {error}"))?;
         if state.state != ibv_port_state::IBV_PORT_ACTIVE {
             return Err("is not active: check its cable and the subnet manager".into());
         }
@@ -245,7 +240,7 @@ fn choose_gid(
     wanted: Option<u8>,
 ) -> Result<(u8, Ipv6Addr, ibv_gid_type), String> {
     let entry = |index: u8| {
-        // SAFETY: plain data, filled by the call from a live context; every view of a GID is valid.
+        // SAFETY: the context is open, and the call only fills `entry`. Any 16 bytes are a GID.
         unsafe {
             let mut entry: ibv_gid_entry = zeroed();
             check(ibv_query_gid_ex(context.raw(), port.into(), index.into(), &mut entry, 0)).ok()?;

@@ -54,7 +54,7 @@ impl RcQp {
             };
             let (send_cq, recv_cq, srq, qp_type) =
                 (completions.raw(), completions.raw(), receives.raw(), ibv_qp_type::IBV_QPT_RC);
-            // SAFETY: the domain and the queues are alive, and are kept so.
+            // SAFETY: the domain and both queues are borrowed here, and the new object holds them as parents.
             let qp = unsafe {
                 let raw = ibv_create_qp(
                     zone.domain.raw(),
@@ -166,14 +166,13 @@ impl RcQp {
         fields: ibv_qp_attr_mask,
     ) -> Result<(), Error> {
         let fields = (fields | ibv_qp_attr_mask::IBV_QP_STATE).0 as i32;
-        // SAFETY: the queue pair is alive, and the attributes are plain data.
+        // SAFETY: `self` owns the queue pair, and the attributes hold no pointer.
         check(unsafe { ibv_modify_qp(self.raw(), &mut attributes, fields) }).map_err(Error::system(action))
     }
 }
 
 pub(super) fn state(qp_state: ibv_qp_state::Type) -> ibv_qp_attr {
-    // SAFETY: plain data.
-    ibv_qp_attr { qp_state, ..unsafe { zeroed() } }
+    ibv_qp_attr { qp_state, ..zeroed() }
 }
 
 /// Stops the queue pair, and leaves it to [`Device::destroy_dropped`].

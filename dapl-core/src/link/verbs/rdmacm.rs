@@ -31,7 +31,10 @@ pub(crate) struct Channel {
 }
 
 /// Dropping it rejects or disconnects as its state demands, waits for no peer, and discards its unread events.
-pub(crate) struct Id(Object<rdma_cm_id>, Tuning);
+pub(crate) struct Id {
+    id: Object<rdma_cm_id>,
+    tuning: Tuning,
+}
 
 /// What `rdma_get_cm_event` reports. Private data comes padded with zeros, and read limits are from this side's view.
 pub(crate) enum CmEvent {
@@ -121,11 +124,13 @@ impl Channel {
     /// `raw` is an id of this channel that nothing else owns.
     unsafe fn own(&self, raw: *mut rdma_cm_id) -> Result<Id, Error> {
         let channel: Parent = self.channel.clone();
-        // SAFETY: the caller's word.
-        unsafe { Object::new("create an id", raw, rdma_destroy_id, &[channel]).map(|id| Id(id, self.tuning)) }
+        // SAFETY: the id has no other owner, as required, and holds its channel as a parent.
+        unsafe {
+            Object::new("create an id", raw, rdma_destroy_id, &[channel]).map(|id| Id { id, tuning: self.tuning })
+        }
     }
 
-    /// The next event, and its id's tag. It is acknowledged already, so destroying an id never waits for that.
+    /// The next event, and its id's tag. The event is acknowledged already, since destroying an id waits for that.
     pub fn next(&self) -> Option<(u64, CmEvent)> {
         loop {
             let mut raw = ptr::null_mut();
@@ -188,79 +193,85 @@ impl AsFd for Channel {
 impl Id {
     /// Its events come with `tag` from now on.
     pub fn set_tag(&mut self, tag: u64) {
-        // SAFETY: the id is alive, and the field is its user's.
-        unsafe { (*self.0.raw()).context = ptr::without_provenance_mut(tag as usize) };
+        // SAFETY: `self` owns the id, and librdmacm leaves `context` to its user.
+        unsafe { (*self.id.raw()).context = ptr::without_provenance_mut(tag as usize) };
     }
 
     pub fn local(&self) -> SocketAddr {
-        // SAFETY: every view of the address is plain data.
-        self.0.field(|id| socket_address(unsafe { id.route.addr.src_addr_union.src_storage }))
+        // SAFETY: `src_storage` spans the whole union, and any bytes are a `sockaddr_storage`.
+        self.id.field(|id| socket_address(unsafe { id.route.addr.src_addr_union.src_storage }))
     }
 
     pub fn remote(&self) -> SocketAddr {
-        // SAFETY: every view of the address is plain data.
-        self.0.field(|id| socket_address(unsafe { id.route.addr.dst_addr_union.dst_storage }))
+        // SAFETY: `dst_storage` spans the whole union, and any bytes are a `sockaddr_storage`.
+        self.id.field(|id| socket_address(unsafe { id.route.addr.dst_addr_union.dst_storage }))
     }
 
     fn is_on(&self, port: &Port) -> bool {
         // SAFETY: a bound id's context is null, or is open for as long as the id lives.
         let name = |id: &rdma_cm_id| unsafe { Some(CStr::from_ptr((*id.verbs.as_ref()?.device).name.as_ptr())) };
-        self.0.field(|id| {
+        self.id.field(|id| {
             id.port_num == port.number && name(id).is_some_and(|name| name.to_bytes() == port.name.as_bytes())
         })
     }
 
     pub fn listen(&self) -> io::Result<()> {
-        // SAFETY: the id is alive. The kernel lowers the backlog to its own limit.
-        check(unsafe { rdma_listen(self.0.raw(), c_int::MAX) })
+        // SAFETY: `self` owns the id. The kernel lowers the backlog to its own limit.
+        check(unsafe { rdma_listen(self.id.raw(), c_int::MAX) })
     }
 
     pub fn resolve_address(&self, peer: SocketAddr) -> io::Result<()> {
         let peer = SockAddr::from(peer);
-        // SAFETY: the id is alive, and the address is only read.
+        // SAFETY: `self` owns the id, and `peer` is a whole socket address, which the call only reads.
         check(unsafe {
-            rdma_resolve_addr(self.0.raw(), ptr::null_mut(), peer.as_ptr() as _, self.1.address_milliseconds.into())
+            rdma_resolve_addr(
+                self.id.raw(),
+                ptr::null_mut(),
+                peer.as_ptr() as _,
+                self.tuning.address_milliseconds.into(),
+            )
         })
     }
 
     pub fn resolve_route(&self) -> io::Result<()> {
-        // SAFETY: the id is alive.
-        check(unsafe { rdma_resolve_route(self.0.raw(), self.1.route_milliseconds.into()) })
+        // SAFETY: `self` owns the id, and the other argument is a number.
+        check(unsafe { rdma_resolve_route(self.id.raw(), self.tuning.route_milliseconds.into()) })
     }
 
     pub fn request(&self, qp: &RcQp, private_data: &[u8]) -> io::Result<()> {
-        // SAFETY: the id is alive, and the private data outlives the call.
-        check(unsafe { rdma_connect(self.0.raw(), &mut parameters(qp, private_data)) })
+        // SAFETY: `self` owns the id, and the call copies the private data that the parameters point to.
+        check(unsafe { rdma_connect(self.id.raw(), &mut parameters(qp, private_data)) })
     }
 
     pub fn accept(&self, qp: &RcQp, private_data: &[u8]) -> io::Result<()> {
-        // SAFETY: the id is alive, and the private data outlives the call.
-        check(unsafe { rdma_accept(self.0.raw(), &mut parameters(qp, private_data)) })
+        // SAFETY: `self` owns the id, and the parameters point to `private_data`, which is only read during the call.
+        check(unsafe { rdma_accept(self.id.raw(), &mut parameters(qp, private_data)) })
     }
 
     pub fn reject(&self, private_data: &[u8]) {
-        // SAFETY: the id is alive, and the private data outlives the call. It fails only if the requester is gone.
-        unsafe { rdma_reject(self.0.raw(), private_data.as_ptr().cast(), private_data.len() as u8) };
+        // It fails only if the requester is gone.
+        // SAFETY: `self` owns the id, and the length is no more than the slice's.
+        unsafe { rdma_reject(self.id.raw(), private_data.as_ptr().cast(), private_data.len() as u8) };
     }
 
     /// Confirms the peer's accept.
     pub fn establish(&self) -> io::Result<()> {
-        // SAFETY: the id is alive.
-        check(unsafe { rdma_establish(self.0.raw()) })
+        // SAFETY: `self` owns the id. It has no queue pair of librdmacm's, as this call requires.
+        check(unsafe { rdma_establish(self.id.raw()) })
     }
 
     /// The kernel repeats the request for as long as the id lives, and `Disconnected` follows.
     pub fn disconnect(&self) -> io::Result<()> {
-        // SAFETY: the id is alive.
-        check(unsafe { rdma_disconnect(self.0.raw()) })
+        // SAFETY: `self` owns the id, which has no queue pair of librdmacm's for the call to touch.
+        check(unsafe { rdma_disconnect(self.id.raw()) })
     }
 
     /// What the two kernels agreed, once the peer's request or accept is here. It fails if the peer has withdrawn.
     pub fn path(&self) -> io::Result<Path> {
         let query = |wanted| {
             let mut attributes = state(wanted);
-            // SAFETY: the id is alive, and the call only fills the two.
-            check(unsafe { rdma_init_qp_attr(self.0.raw(), &mut attributes, &mut 0) }).map(|()| attributes)
+            // SAFETY: `self` owns the id, and the call only fills the attributes and the mask.
+            check(unsafe { rdma_init_qp_attr(self.id.raw(), &mut attributes, &mut 0) }).map(|()| attributes)
         };
         let (init, receiving) = (query(ibv_qp_state::IBV_QPS_INIT)?, query(ibv_qp_state::IBV_QPS_RTR)?);
         Ok(Path {

@@ -1,4 +1,6 @@
-//! The buffers through which frames pass. They belong to the device, so their number does not grow with peers.
+//! Bounce buffers: registered memory, cut into slots, that frames are copied through.
+//!
+//! They belong to the device, so their number does not grow with peers.
 
 use std::sync::Arc;
 
@@ -11,7 +13,7 @@ use super::object::{Object, check, zeroed};
 use crate::types::Error;
 use crate::types::buffer::Span;
 
-/// With a frame's header, a slot holds a message that can be injected.
+/// Room for the longest message that can be injected, and its frame's header.
 pub(super) const SLOT: usize = (8 << 10) + 64;
 /// Marks the work-request id of a receive, whose low 16 bits are its slot, and the rest its queue's index.
 pub(super) const RECEIVE: u64 = 1 << 63;
@@ -39,7 +41,7 @@ impl Slots {
 
 pub(super) fn map_buffers(len: usize) -> Result<Arc<MmapRaw>, Error> {
     let memory = MmapRaw::from(MmapOptions::new().len(len).map_anon().map_err(Error::system("map RDMA buffers"))?);
-    // Without it a fork only copies more.
+    // If this fails, a fork merely copies the buffers.
     let _ = memory.advise(Advice::DontFork);
     Ok(Arc::new(memory))
 }
@@ -92,7 +94,8 @@ impl Receives {
     #[inline]
     pub fn arrival(&self, completion: &ibv_wc) -> Span<'_> {
         let start = self.queues[queue_index(completion)].slots.start(completion.wr_id as u16);
-        // SAFETY: the id is a slot of ours, and the length is kept within it.
+        // SAFETY: `post` gave the receive its slot as its id, and the device does not write it again until `recycle`,
+        // which needs `&mut self`. The length is cut to the slot.
         unsafe { Span::new(start, SLOT.min(completion.byte_len as usize)) }
     }
 
@@ -129,7 +132,7 @@ impl ReceiveQueue {
         let slots = Slots::new(count)?;
         let registration = Arc::new(Registration::of_buffers(&zone.domain, &slots.memory)?);
         let attr = ibv_srq_attr { max_wr: count as u32, max_sge: 1, srq_limit: 0 };
-        // SAFETY: the domain is alive, and is kept so with the memory that the queue will fill.
+        // SAFETY: the registration is a parent, and so keeps both the domain and the memory that the queue will fill.
         let queue = unsafe {
             let raw = ibv_create_srq(zone.domain.raw(), &mut ibv_srq_init_attr { attr, ..zeroed() });
             Object::new("create a shared receive queue", raw, ibv_destroy_srq, &[registration.clone() as _])?
@@ -144,12 +147,11 @@ impl ReceiveQueue {
     fn post(&mut self) -> std::io::Result<()> {
         let free = &self.slots.free;
         let batch = &free[free.len().saturating_sub(REPOST_BATCH)..];
-        // SAFETY: plain data.
-        let mut requests: [(ibv_recv_wr, ibv_sge); REPOST_BATCH] = unsafe { zeroed() };
+        let mut requests: [(ibv_recv_wr, ibv_sge); REPOST_BATCH] = std::array::from_fn(|_| (zeroed(), zeroed()));
         let mut first = std::ptr::null_mut();
-        for ((request, place), &slot) in requests.iter_mut().zip(batch) {
-            *place = self.registration.sge(self.slots.start(slot), SLOT);
-            *request = ibv_recv_wr { wr_id: self.first_id | u64::from(slot), next: first, sg_list: place, num_sge: 1 };
+        for ((request, sge), &slot) in requests.iter_mut().zip(batch) {
+            *sge = self.registration.sge(self.slots.start(slot), SLOT);
+            *request = ibv_recv_wr { wr_id: self.first_id | u64::from(slot), next: first, sg_list: sge, num_sge: 1 };
             first = request;
         }
         self.slots.free.truncate(free.len() - batch.len());

@@ -108,7 +108,8 @@ impl UdEndpoint {
             let start = self.memory.as_mut_ptr().wrapping_add(self.next_slot * bytes_in(self.mtu));
             let len = body.len().min(bytes_in(self.mtu));
             let mut source = [self.registration.sge(start, len)];
-            // SAFETY: the slot is free and long enough. It and the path are kept until the send completes.
+            // SAFETY: fewer than `SEND_DEPTH` sends are posted, so the ring's next slot is free, and `len` is within it.
+            // The slot is not reused, and `sends` keeps the path, until this send completes.
             let sent = unsafe {
                 body.gather(0, start, len);
                 self.qp.send(0, &mut source[..len.min(1)], &to.path, to.address.qpn())

@@ -8,6 +8,7 @@ use rdma_mummy_sys::*;
 use super::Port;
 use super::memory::Zone;
 use super::object::{Object, Parent, check, zeroed};
+use super::rc_qp::state;
 use crate::types::{Error, UdAddress};
 
 /// Every receive begins with room for a global routing header, whether one came or not.
@@ -20,7 +21,7 @@ impl AddressHandle {
     /// On RoCE the kernel looks up the next hop, which for a host that is down takes a second and times out.
     pub fn new(port: &Port, zone: &Arc<Zone>, to: &UdAddress) -> Result<Self, Error> {
         let action = "find a path to the peer's RDMA port (see HAWSER_DEVICE and HAWSER_GID_INDEX)";
-        // SAFETY: the domain is alive, and is kept so.
+        // SAFETY: the zone holds the domain, and the new handle holds the zone as a parent.
         unsafe {
             let raw = ibv_create_ah(zone.domain.raw(), &mut port.path_to(to.gid, to.lid.get()));
             Object::new(action, raw, ibv_destroy_ah, &[zone.clone() as _]).map(Self)
@@ -51,7 +52,7 @@ impl UdQp {
         let mut parents = [&[zone.clone() as Parent, completions.clone()], memory].concat();
         parents.extend(receives.map(|queue| queue.clone() as Parent));
         let srq = receives.map_or(ptr::null_mut(), |queue| queue.raw());
-        // SAFETY: the domain and the queues are alive, and are kept so.
+        // SAFETY: the domain and the queues are borrowed here, and are all among the new object's parents.
         let qp = unsafe {
             let mut wanted = ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, sq_sig_all: 1, ..zeroed() };
             let raw = ibv_create_qp(zone.domain.raw(), &mut wanted);
@@ -66,8 +67,7 @@ impl UdQp {
         ];
         for (qp_state, fields) in steps {
             let (pkey_index, port_num) = (port.pkey_index, port.number);
-            // SAFETY: plain data.
-            let attributes = ibv_qp_attr { qp_state, pkey_index, port_num, qkey, ..unsafe { zeroed() } };
+            let attributes = ibv_qp_attr { qp_state, pkey_index, port_num, qkey, ..zeroed() };
             qp.modify(attributes, fields).map_err(Error::system("start a datagram queue pair"))?;
         }
         Ok(qp)
@@ -82,7 +82,7 @@ impl UdQp {
     pub unsafe fn send(&self, id: u64, source: &mut [ibv_sge], path: &AddressHandle, qpn: u32) -> io::Result<()> {
         let wr = wr_t { ud: ud_t { ah: path.0.raw(), remote_qpn: qpn, remote_qkey: self.qkey } };
         let (sg_list, num_sge, opcode) = (source.as_mut_ptr(), source.len() as i32, ibv_wr_opcode::IBV_WR_SEND);
-        // SAFETY: the request is plain data that lives through the call, and the caller vouches for the rest.
+        // SAFETY: the request outlives the call, and this function requires `source` and `path` to outlive the send.
         check(unsafe {
             let mut request = ibv_send_wr { wr_id: id, sg_list, num_sge, opcode, wr, ..zeroed() };
             ibv_post_send(self.qp.raw(), &mut request, &mut ptr::null_mut())
@@ -94,20 +94,18 @@ impl UdQp {
     pub unsafe fn post_receive(&self, id: u64, destination: &mut [ibv_sge]) -> io::Result<()> {
         let (sg_list, num_sge) = (destination.as_mut_ptr(), destination.len() as i32);
         let mut request = ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list, num_sge };
-        // SAFETY: the request lives through the call, and the caller vouches for the memory.
+        // SAFETY: the request outlives the call, and this function requires `destination` to outlive the receive.
         check(unsafe { ibv_post_recv(self.qp.raw(), &mut request, &mut ptr::null_mut()) })
     }
 
     /// A send that fails stops the send queue, for every peer, until this is called.
     pub fn resume(&self) -> io::Result<()> {
-        // SAFETY: plain data.
-        self.modify(ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_RTS, ..unsafe { zeroed() } }, ibv_qp_attr_mask(0))
+        self.modify(state(ibv_qp_state::IBV_QPS_RTS), ibv_qp_attr_mask(0))
     }
 
     /// Stops it, for [`Device::retire`](super::Device::retire).
     pub fn stop(self) -> Object<ibv_qp> {
-        // SAFETY: plain data.
-        let stopped = ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_ERR, ..unsafe { zeroed() } };
+        let stopped = state(ibv_qp_state::IBV_QPS_ERR);
         // It fails only on a dead device, which has stopped already.
         let _ = self.modify(stopped, ibv_qp_attr_mask(0));
         self.qp
@@ -115,7 +113,7 @@ impl UdQp {
 
     fn modify(&self, mut attributes: ibv_qp_attr, fields: ibv_qp_attr_mask) -> io::Result<()> {
         let fields = (fields | ibv_qp_attr_mask::IBV_QP_STATE).0 as i32;
-        // SAFETY: the queue pair is alive, and the attributes are plain data.
+        // SAFETY: `self` owns the queue pair, and the attributes hold no pointer.
         check(unsafe { ibv_modify_qp(self.qp.raw(), &mut attributes, fields) })
     }
 }

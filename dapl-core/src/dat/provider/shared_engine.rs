@@ -8,16 +8,16 @@ use crate::engine::{Engine, State};
 use crate::types::Error;
 
 /// What every object of one IA holds alive. All ways to the engine's lock go through here, and stop in a forked child.
-pub(in crate::dat) struct Device {
+pub(in crate::dat) struct SharedEngine {
     engine: Engine<Provider>,
 }
 
-impl Device {
+impl SharedEngine {
     pub fn new(engine: Engine<Provider>) -> Arc<Self> {
         Arc::new(Self { engine })
     }
 
-    pub fn engine(&self) -> Result<&Engine<Provider>, Error> {
+    pub fn get(&self) -> Result<&Engine<Provider>, Error> {
         if self.engine.is_inherited() {
             return Err(Error::InvalidState("this IA belongs to the parent process; open another after a fork"));
         }
@@ -26,23 +26,23 @@ impl Device {
 
     /// Runs `action` under the lock. It must drop no handle, since that takes the lock again.
     pub fn with<T>(&self, action: impl FnOnce(&mut State<Provider>) -> Result<T, Error>) -> Result<T, Error> {
-        action(&mut self.engine()?.lock())
+        action(&mut self.get()?.lock())
     }
 
-    /// As [`Device::with`], and the events that `action` raises are on their EVDs when it returns.
-    pub fn change<T>(&self, action: impl FnOnce(&mut State<Provider>) -> Result<T, Error>) -> Result<T, Error> {
+    /// As [`SharedEngine::with`], and the events that `action` raises are on their EVDs when it returns.
+    pub fn with_progress<T>(&self, action: impl FnOnce(&mut State<Provider>) -> Result<T, Error>) -> Result<T, Error> {
         self.with(|state| action(state).inspect(|_| _ = state.progress()))
     }
 
     /// Frees what a dropped handle stood for, unless it is the parent process's.
-    pub fn release(&self, action: impl FnOnce(&mut State<Provider>)) {
-        if let Ok(engine) = self.engine() {
+    pub fn unless_forked(&self, action: impl FnOnce(&mut State<Provider>)) {
+        if let Ok(engine) = self.get() {
             action(&mut engine.lock());
         }
     }
 
     /// Checks that `what`, which belongs to `other`, may be used with this IA's objects.
-    pub fn admit(&self, other: &Self, what: &str) -> Result<(), Error> {
+    pub fn check_same(&self, other: &Self, what: &str) -> Result<(), Error> {
         if std::ptr::eq(self, other) {
             return Ok(());
         }
@@ -50,8 +50,8 @@ impl Device {
     }
 }
 
-impl fmt::Debug for Device {
+impl fmt::Debug for SharedEngine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Device").finish_non_exhaustive()
+        f.debug_struct("SharedEngine").finish_non_exhaustive()
     }
 }
