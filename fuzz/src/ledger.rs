@@ -54,6 +54,10 @@ impl Ledger {
 impl Sink for Ledger {
     type Context = usize;
 
+    fn cancel_key(context: &usize) -> u64 {
+        *context as u64
+    }
+
     fn sent(&mut self, context: usize, result: Result<(), Error>) {
         self.end(context, result.is_ok());
     }

@@ -71,6 +71,10 @@ struct Completions(usize);
 impl Sink for Completions {
     type Context = ();
 
+    fn cancel_key((): &()) -> u64 {
+        0
+    }
+
     fn sent(&mut self, (): (), result: Result<(), Error>) {
         result.unwrap();
         self.0 += 1;
@@ -96,11 +100,11 @@ fn layouts_are_packed_and_unpacked(link: LinkKind) {
             let mut destination = Memory::holding(&vec![0; len], unpacks);
             // SAFETY: both are next touched after the two completions.
             let (body, buffer) = unsafe { (source.lend(), destination.lend()) };
-            let send = || domain.with(|access| access.send(to, 7.into(), body, Completion::Buffered, ())).unwrap();
-            let receive = || domain.with(|access| access.receive(b, 7.into(), buffer, ())).unwrap();
+            let send = || domain.with(|access| access.send(to, 7, body, Completion::Buffered, ())).unwrap();
+            let receive = || domain.with(|access| access.receive(b, 7, buffer, ())).unwrap();
             if early {
                 send();
-                domain.wait(deadline, |access| access.peek(b, 7.into()).unwrap()).unwrap();
+                domain.wait(deadline, |access| access.peek(b, 7).unwrap()).unwrap();
                 receive();
             } else {
                 receive();

@@ -25,6 +25,7 @@ mod multi_recv;
 mod one_sided;
 mod peers;
 mod pool;
+mod raw_messages;
 mod recycling;
 mod registration;
 mod requests;

@@ -317,6 +317,10 @@ struct Silent;
 impl Sink for Silent {
     type Context = ();
 
+    fn cancel_key((): &()) -> u64 {
+        0
+    }
+
     fn sent(&mut self, (): (), _: Result<(), Error>) {}
 
     fn received(&mut self, (): (), _: Option<&Status>, _: Result<(), Error>, _: bool) {}

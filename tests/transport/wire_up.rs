@@ -33,6 +33,10 @@ struct Record {
 impl Sink for Record {
     type Context = ();
 
+    fn cancel_key((): &()) -> u64 {
+        0
+    }
+
     fn sent(&mut self, (): (), result: Result<(), Error>) {
         assert!(self.connected.replace(result).is_none());
     }

@@ -9,9 +9,10 @@ use std::{ptr, slice};
 use half::{bf16, f16};
 use zerocopy::FromBytes;
 
-use crate::limits::MAX_ATOMIC;
 use crate::reduce::Kernel;
-use crate::{Datatype, Error, Reduction};
+use crate::reduce::Reduction;
+use crate::types::limits::MAX_ATOMIC;
+use crate::types::{Datatype, Error};
 
 /// What an atomic operation does to each element of the target, given an operand and perhaps a value to compare.
 ///

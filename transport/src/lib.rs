@@ -1,25 +1,48 @@
-//! Reliable, connectionless messaging between processes, over shared memory and TCP.
+//! Reliable, connectionless messaging between processes, over shared memory, RDMA and TCP.
 //!
-//! Start with [`Job`] or [`Endpoint`]. [`raw`] is the layer under the safe API, for bindings that keep their own requests and buffers.
+//! Start with [`Job`] or [`Endpoint`]. [`raw`] is the layer under the safe API, for bindings that keep their own
+//! requests and buffers.
 
-mod address;
+// From the top layer down. Each module imports only from those after it.
 mod api;
-mod atomic;
-pub mod bootstrap;
-mod collective;
-mod datatype;
-mod error;
-pub mod limits;
-mod matching;
-mod message;
-mod peer_info;
-mod protocol;
+
 pub mod raw;
+
+pub mod bootstrap;
+
+#[deny(unsafe_code)]
+mod worker;
+
+mod collective;
+
+#[deny(unsafe_code)]
+mod rma;
+
+#[deny(unsafe_code)]
+mod tagged;
+
+#[deny(unsafe_code)]
+mod pool;
+
+#[deny(unsafe_code)]
+mod channel;
+
+#[deny(unsafe_code)]
+mod wire;
+
+#[deny(unsafe_code)]
+mod matching;
+
+mod atomic;
+
 mod reduce;
-mod remote;
+
+#[deny(unsafe_code)]
 mod settings;
 
-pub use address::Address;
+#[deny(unsafe_code)]
+mod types;
+
 pub use api::{Atomic, Claimed, Endpoint, Job, MultiRecv, Notice, Region, Request, SendBuffer};
 pub use api::{Buffers, Collective, Element, Group, GroupRequest, Number, Operator, Parts};
 pub use atomic::AtomicOp;
@@ -27,10 +50,9 @@ pub use atomic::AtomicOp;
 pub use dapl_core::sim;
 pub use dapl_core::{LinkKind, Manager, Rights, SettingInfo, SettingsError, probe_registration_cache};
 pub use dapl_core::{PciAddress, RdmaDevice, Secret};
-pub use datatype::Datatype;
-pub use error::{Error, FailureKind, MemberFailure, MemberFailureKind, PeerFailure};
-pub use message::{Completion, Label, Peer, Selector, Status};
-pub use peer_info::{PeerInfo, PeerState, Traffic};
 pub use reduce::Reduction;
-pub use remote::{Addressing, Place, Refusal, RefusalKind, RegionOptions};
 pub use settings::{MeetingPlace, Settings};
+pub use types::{
+    Address, Addressing, Completion, Datatype, Error, FailureKind, Label, MemberFailure, MemberFailureKind, Peer,
+    PeerFailure, PeerInfo, PeerState, Place, Refusal, RefusalKind, RegionOptions, Selector, Status, Traffic, limits,
+};

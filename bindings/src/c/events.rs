@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
 
-use hawser_transport::raw::{EndpointId, Sink, Visit};
+use hawser_transport::raw::{EndpointId, RmaAccess, Sink};
 use hawser_transport::{Error, PeerFailure, Status};
 
 use self::hawser_event_kind::*;
@@ -146,6 +146,10 @@ impl Events {
 impl Sink for Events {
     type Context = Context;
 
+    fn cancel_key(context: &Context) -> u64 {
+        context.0 as u64
+    }
+
     #[inline(always)]
     fn sent(&mut self, context: Context, result: Result) {
         if context != Context::new(HAWSER_SILENT) {
@@ -164,10 +168,10 @@ impl Sink for Events {
         self.push(event, result);
     }
 
-    fn visited(&mut self, visit: &Visit) {
-        if let (Some(context), Some(tag)) = (self.regions.count(visit), visit.data) {
+    fn accessed(&mut self, access: &RmaAccess) {
+        if let (Some(context), Some(tag)) = (self.regions.count(access), access.data) {
             let event = hawser_event::new(HAWSER_EVENT_NOTIFIED, context);
-            self.queue.push_back(hawser_event { peer: visit.source.to_bits(), tag, length: visit.len, ..event });
+            self.queue.push_back(hawser_event { peer: access.source.to_bits(), tag, length: access.len, ..event });
         }
     }
 

@@ -131,7 +131,7 @@ pub unsafe extern "C" fn hawser_cancel(endpoint: *mut hawser_endpoint, context: 
     boundary(|| {
         // SAFETY: by the rules.
         let endpoint = unsafe { enter(endpoint) }?;
-        endpoint.domain.with(|access| access.cancel(endpoint.id, |&posted| posted == Context::new(context)));
+        endpoint.domain.with(|access| access.cancel(endpoint.id, context.addr() as u64));
         Ok(())
     })
 }

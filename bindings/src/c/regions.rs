@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::c_void;
 
-use hawser_transport::raw::Visit;
+use hawser_transport::raw::RmaAccess;
 use hawser_transport::{Addressing, Error, RegionOptions, Rights};
 use slab::Slab;
 
@@ -45,12 +45,12 @@ pub struct Regions {
 }
 
 impl Regions {
-    /// Counts a visit, and gives its region's context.
+    /// Counts a access, and gives its region's context.
     #[inline]
-    pub fn count(&mut self, visit: &Visit) -> Option<Context> {
-        let Region { context, counters } = self.open.get_mut(visit.region as usize)?;
-        counters.reads += u64::from(visit.fetched);
-        counters.writes += u64::from(visit.wrote);
+    pub fn count(&mut self, access: &RmaAccess) -> Option<Context> {
+        let Region { context, counters } = self.open.get_mut(access.region as usize)?;
+        counters.reads += u64::from(access.fetched);
+        counters.writes += u64::from(access.wrote);
         Some(*context)
     }
 }

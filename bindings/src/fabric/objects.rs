@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use hawser_transport::raw::{EndpointId, Sink, Visit};
+use hawser_transport::raw::{EndpointId, RmaAccess, Sink};
 use hawser_transport::{Error, Status};
 use slab::Slab;
 
@@ -172,6 +172,10 @@ impl Objects {
 impl Sink for Objects {
     type Context = Operation;
 
+    fn cancel_key(operation: &Operation) -> u64 {
+        operation.context as u64
+    }
+
     #[inline(always)]
     fn sent(&mut self, operation: Operation, result: Result<(), Error>) {
         if operation.flags & JOIN != 0 {
@@ -210,16 +214,16 @@ impl Sink for Objects {
     }
 
     #[inline(always)]
-    fn visited(&mut self, visit: &Visit) {
-        if visit.wrote {
-            self.count(self.regions[visit.region as usize].counter);
+    fn accessed(&mut self, access: &RmaAccess) {
+        if access.wrote {
+            self.count(self.regions[access.region as usize].counter);
         }
-        let Some(&key) = self.endpoint_keys.get(&visit.endpoint) else { return };
+        let Some(&key) = self.endpoint_keys.get(&access.endpoint) else { return };
         let endpoint = &self.endpoints[key];
-        let counter = endpoint.counter(if visit.fetched { FI_REMOTE_READ } else { FI_REMOTE_WRITE });
-        if let Some(data) = visit.data {
-            let (flags, source) = (FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, endpoint.peers.source(visit.source));
-            self.report(endpoint.rx, Entry { flags, len: visit.len, data, source, ..Entry::EMPTY });
+        let counter = endpoint.counter(if access.fetched { FI_REMOTE_READ } else { FI_REMOTE_WRITE });
+        if let Some(data) = access.data {
+            let (flags, source) = (FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, endpoint.peers.source(access.source));
+            self.report(endpoint.rx, Entry { flags, len: access.len, data, source, ..Entry::EMPTY });
         }
         self.count(counter);
     }

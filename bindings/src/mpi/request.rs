@@ -10,6 +10,10 @@ pub struct Requests {
 impl Sink for Requests {
     type Context = ();
 
+    fn cancel_key((): &()) -> u64 {
+        0
+    }
+
     fn sent(&mut self, (): (), _: Result<(), Error>) {}
 
     fn received(&mut self, (): (), _: Option<&Status>, _: Result<(), Error>, _: bool) {}

@@ -73,6 +73,12 @@ impl Buffer {
         Self { start, word: len.min(MAX_LEN) }
     }
 
+    /// Shows `bytes` to `read` as a buffer. Being borrowed, it can be neither written nor given to an operation.
+    #[inline(always)]
+    pub fn with_slice<T>(bytes: &[u8], read: impl FnOnce(&Self) -> T) -> T {
+        read(&Self { start: bytes.as_ptr().cast_mut(), word: bytes.len().min(MAX_LEN) })
+    }
+
     /// Lends several runs of bytes as one buffer.
     ///
     /// # Safety

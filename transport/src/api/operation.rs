@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Endpoint;
 use super::slots::{Outcome, Slots, Ticket};
-use crate::raw::{Access, Buffer};
+use crate::raw::{Access, Buffer, Sink};
 use crate::{Error, Status};
 
 /// The operation may touch its buffer for as long as it is `Pending`.
@@ -79,7 +79,7 @@ impl Operation {
     /// Withdraws a receive that no message has matched.
     pub fn cancel(&self, endpoint: &Endpoint) -> bool {
         let Self::Pending(ticket) = *self else { return false };
-        endpoint.domain.with(|access| access.cancel(endpoint.id, |&posted| posted == ticket))
+        endpoint.domain.with(|access| access.cancel(endpoint.id, Slots::cancel_key(&ticket)))
     }
 
     /// Lets the operation end unobserved, and frees `buffer` when it has. A receive is withdrawn if it can be.
@@ -90,7 +90,7 @@ impl Operation {
             let _dropped_outside_the_lock = endpoint.domain.with(|access| {
                 let waker = access.sink().abandon(ticket, buffer);
                 if is_receive {
-                    access.cancel(endpoint.id, |&posted| posted == ticket);
+                    access.cancel(endpoint.id, Slots::cancel_key(&ticket));
                 }
                 waker
             });

@@ -8,7 +8,7 @@ use std::{fmt, ptr};
 use slab::Slab;
 
 use super::Endpoint;
-use crate::raw::Visit;
+use crate::raw::RmaAccess;
 use crate::{Addressing, Error, Peer, Place, RegionOptions};
 
 /// Bytes that peers reach with [`put`](Endpoint::put), [`get`](Endpoint::get) and [`atomic`](Endpoint::atomic),
@@ -64,7 +64,7 @@ struct Tally {
 
 impl Tallies {
     #[inline]
-    pub fn add(&mut self, &Visit { region, source, address, len, wrote, data, .. }: &Visit) {
+    pub fn add(&mut self, &RmaAccess { region, source, address, len, wrote, data, .. }: &RmaAccess) {
         let tally = &mut self.0[region as usize];
         tally.writes += u64::from(wrote);
         tally.notices.extend(data.map(|data| Notice { source, address, len, data }));

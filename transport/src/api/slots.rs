@@ -9,7 +9,7 @@ use slab::Slab;
 
 use super::peers::Failures;
 use super::region::Tallies;
-use crate::raw::{EndpointId, Sink, Visit};
+use crate::raw::{EndpointId, RmaAccess, Sink};
 use crate::{Error, PeerFailure, Status};
 
 /// One completion. Only a message that was received has a status.
@@ -125,6 +125,10 @@ impl Slots {
 impl Sink for Slots {
     type Context = Ticket;
 
+    fn cancel_key(ticket: &Ticket) -> u64 {
+        ticket.0 as u64
+    }
+
     #[inline]
     fn sent(&mut self, ticket: Ticket, result: Result<(), Error>) {
         self.complete(ticket, result.map(|()| None), true);
@@ -139,8 +143,8 @@ impl Sink for Slots {
     }
 
     #[inline]
-    fn visited(&mut self, visit: &Visit) {
-        self.tallies.add(visit);
+    fn accessed(&mut self, access: &RmaAccess) {
+        self.tallies.add(access);
     }
 
     #[inline]

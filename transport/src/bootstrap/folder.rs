@@ -15,7 +15,7 @@ use rustix::process::geteuid;
 use super::Result;
 use super::cipher::random;
 use super::meeting::{Meeting, REGISTRATION_LEN, Registry, name_ranks};
-use crate::address::Address;
+use crate::types::Address;
 
 const TOKEN_FILE: &str = "token";
 const TOKEN_LEN: usize = 8;

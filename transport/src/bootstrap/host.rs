@@ -9,10 +9,10 @@ use rustix::process::{Resource, getrlimit};
 
 use super::Result;
 use super::meeting::{Meeting, REGISTRATION_LEN, Registry};
-use crate::address::Address;
-use crate::error::Error;
-use crate::message::{Completion, Peer, Selector, Status};
 use crate::settings::Settings;
+use crate::types::Address;
+use crate::types::Error;
+use crate::types::{Completion, Peer, Selector, Status};
 
 const REGISTRATION: u64 = 0;
 const TABLE: u64 = 2;

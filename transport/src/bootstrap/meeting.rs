@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::cipher::Cipher;
 use super::deadline::Deadline;
 use super::{Position, Result};
-use crate::address::Address;
+use crate::types::Address;
 
 pub(super) const REGISTRATION_LEN: usize = size_of::<Registration>() + Cipher::OVERHEAD;
 

@@ -30,9 +30,9 @@ pub use self::host::Messenger;
 use self::meeting::Meeting;
 use self::pmi::Pmi;
 use self::pmix::Pmix;
-use crate::address::Address;
-use crate::error::Error;
 use crate::settings::{MeetingPlace, Settings};
+use crate::types::Address;
+use crate::types::Error;
 
 /// The id of a job's world group.
 pub const WORLD: u64 = u64::MAX;

@@ -1,7 +1,7 @@
 //! The launcher's key-value store, which PMIx and PMI both offer.
 
 use super::{Position, Result};
-use crate::address::Address;
+use crate::types::Address;
 
 /// A store that the ranks of one job share. Any call may block for ever.
 pub(super) trait KeyValueStore {

@@ -1,8 +1,8 @@
 //! What a member asks of its group.
 
-use crate::Error;
-use crate::limits::MAX_MESSAGE;
 use crate::reduce::Operator;
+use crate::types::Error;
+use crate::types::limits::MAX_MESSAGE;
 
 /// One member's part of a buffer, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

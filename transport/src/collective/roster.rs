@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use foldhash::HashMap;
 
-use crate::{Error, MemberFailureKind, Peer};
+use crate::types::{Error, MemberFailureKind, Peer};
 
 /// What a group's handle and its unfinished calls share.
 #[derive(Debug)]

@@ -2,7 +2,8 @@
 
 use super::index::Index;
 use super::queue::{Key, Queue, TooDeep};
-use super::{Class, Envelope, Pattern};
+use super::{Class, MatchBits};
+use crate::types::Pattern;
 
 /// Each indexed class costs a link per message, so their number is bounded. An MPI uses four to six.
 const MAX_CLASSES: usize = 8;
@@ -10,11 +11,11 @@ const MAX_CLASSES: usize = 8;
 /// How many walks of the whole queue, for classes that found no room, cost about as much as indexing it afresh.
 const WALKS_PER_REBUILD: usize = 16 * MAX_CLASSES;
 
-const FILING_BATCH: usize = 128;
+const INDEXING_BATCH: usize = 128;
 
 /// Early messages. Each is indexed under every class that searches have used, and a search asks its own class.
 pub(crate) struct Early<T> {
-    queue: Queue<Envelope, T>,
+    queue: Queue<MatchBits, T>,
     classes: Vec<(Class, Index)>,
     /// Entries visited on behalf of classes that found no room.
     walked: usize,
@@ -33,26 +34,26 @@ impl<T> Early<T> {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, envelope: Envelope, value: T) {
-        self.queue.push(envelope, value);
-        if self.queue.len().is_multiple_of(FILING_BATCH) {
-            self.file();
+    pub fn push(&mut self, message: MatchBits, value: T) {
+        self.queue.push(message, value);
+        if self.queue.len().is_multiple_of(INDEXING_BATCH) {
+            self.index_new_messages();
         }
     }
 
-    /// Files messages while they are still in the cache, and before a receive is kept waiting for it.
+    /// Indexes messages while they are still in the cache, so that no receive has to wait for a large batch.
     #[inline(never)]
-    fn file(&mut self) {
+    fn index_new_messages(&mut self) {
         for (class, index) in &mut self.classes {
             index.clear_if_stale(&self.queue);
-            index.catch_up(&self.queue, |envelope| class.bucket(*envelope));
+            index.catch_up(&self.queue, |entry| class.bucket(entry.label));
         }
     }
 
     /// The oldest message that `pattern` accepts.
     #[inline(always)]
     pub fn find(&mut self, pattern: Pattern) -> Option<Key> {
-        match self.queue.scan(|envelope| pattern.accepts(*envelope)) {
+        match self.queue.scan(|message| pattern.accepts(*message)) {
             Ok(found) => found,
             Err(TooDeep) => self.find_indexed(pattern),
         }
@@ -73,8 +74,15 @@ impl<T> Early<T> {
     }
 
     /// The messages, oldest first.
-    pub fn iter(&self) -> impl Iterator<Item = (Key, &Envelope, &T)> {
+    pub fn iter(&self) -> impl Iterator<Item = (Key, &MatchBits, &T)> {
         self.queue.iter().map(|(key, entry)| (key, &entry.label, entry.value()))
+    }
+
+    /// Removes the messages that are `wanted`, and gives them oldest first.
+    pub fn extract(&mut self, wanted: impl Fn(&MatchBits, &T) -> bool) -> Vec<(MatchBits, T)> {
+        let found = self.iter().filter(|(_, message, value)| wanted(message, value));
+        let found: Vec<_> = found.map(|(key, message, _)| (key, *message)).collect();
+        found.into_iter().map(|(key, message)| (message, self.remove(key))).collect()
     }
 
     #[inline(never)]
@@ -91,11 +99,11 @@ impl<T> Early<T> {
             self.classes.push((class, Index::default()));
         }
         let (_, index) = &mut self.classes[position];
-        if index.filed != self.queue.next_serial() {
+        if index.indexed != self.queue.next_serial() {
             index.clear_if_stale(&self.queue);
-            index.catch_up(&self.queue, |envelope| class.bucket(*envelope));
+            index.catch_up(&self.queue, |entry| class.bucket(entry.label));
         }
-        index.oldest(pattern.bucket(), &self.queue, |envelope| pattern.accepts(*envelope)).map(|(_, key)| key)
+        index.oldest(pattern.bucket(), &self.queue, |entry| pattern.accepts(entry.label)).map(|(_, key)| key)
     }
 
     /// Searches as a list would. Evicting a class at once would let a rotation of masks rebuild on every search.

@@ -1,11 +1,10 @@
 //! A hash index over a queue. Removing an entry from the queue costs the index nothing: its link goes stale, and is
 //! dropped when a search meets it or when stale links outnumber the live ones.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 
 use foldhash::fast::RandomState;
 
-use super::Bucket;
 use super::queue::{Entry, Key, NIL, Queue};
 
 /// So many stale links are never worth a rebuild.
@@ -35,41 +34,41 @@ pub(super) struct Index {
     chains: Vec<Chain>,
     links: Vec<Link>,
     hasher: RandomState,
-    /// The entries with a lower serial are filed.
-    pub filed: u64,
+    /// The entries with a lower serial are indexed.
+    pub indexed: u64,
 }
 
 impl Index {
     /// Forgets everything if a rebuild is paid for by the stale links that it drops. True if it did.
     #[inline]
     pub fn clear_if_stale<L: Default, T>(&mut self, queue: &Queue<L, T>) -> bool {
-        let all_gone = queue.iter().next().is_none_or(|(_, oldest)| oldest.serial >= self.filed);
+        let all_gone = queue.iter().next().is_none_or(|(_, oldest)| oldest.serial >= self.indexed);
         let stale = all_gone || self.links.len() > 2 * queue.len() + STALE_ALLOWANCE;
         if stale {
             // The next use is likely to be as deep as the last.
             self.chains.truncate(self.links.len().next_power_of_two().max(FEWEST_CHAINS));
             self.chains.fill(EMPTY);
             self.links.clear();
-            self.filed = 0;
+            self.indexed = 0;
         }
         stale
     }
 
-    /// Files the entries that have been pushed since the last call.
+    /// Indexes the entries that have been pushed since the last call.
     #[inline(never)]
-    pub fn catch_up<L: Default, T>(&mut self, queue: &Queue<L, T>, mut bucket: impl FnMut(&L) -> Bucket) {
-        if self.filed == queue.next_serial() {
+    pub fn catch_up<L: Default, T, B: Hash>(&mut self, queue: &Queue<L, T>, mut bucket: impl FnMut(&Entry<L, T>) -> B) {
+        if self.indexed == queue.next_serial() {
             return;
         }
         let mut unchained = self.links.len();
         let link = |(key, entry): (Key, &Entry<L, T>)| Link {
             serial: entry.serial,
             key,
-            hash: self.hasher.hash_one(bucket(&entry.label)) as u32,
+            hash: self.hasher.hash_one(bucket(entry)) as u32,
             next: NIL,
         };
-        self.links.extend(queue.since(self.filed).map(link));
-        self.filed = queue.next_serial();
+        self.links.extend(queue.since(self.indexed).map(link));
+        self.indexed = queue.next_serial();
         if self.chains.len() < self.links.len().max(1) {
             self.chains.clear();
             self.chains.resize(self.links.len().next_power_of_two().max(FEWEST_CHAINS), EMPTY);
@@ -84,13 +83,13 @@ impl Index {
         }
     }
 
-    /// The serial and key of the oldest entry of `queue` that is filed under `bucket` and `matches`.
+    /// The serial and key of the oldest entry of `queue` that is indexed under `bucket` and `matches`.
     #[inline(always)]
     pub fn oldest<L: Default, T>(
         &mut self,
-        bucket: Bucket,
+        bucket: impl Hash,
         queue: &Queue<L, T>,
-        matches: impl Fn(&L) -> bool,
+        matches: impl Fn(&Entry<L, T>) -> bool,
     ) -> Option<(u64, Key)> {
         let hash = self.hasher.hash_one(bucket) as u32;
         let mask = self.chains.len().checked_sub(1)?;
@@ -98,8 +97,8 @@ impl Index {
         let (mut before, mut number) = (NIL, chain.first);
         loop {
             let link = *self.links.get(number as usize)?;
-            match queue.label(link.key, link.serial) {
-                Some(label) if link.hash == hash && matches(label) => return Some((link.serial, link.key)),
+            match queue.live_entry(link.key, link.serial) {
+                Some(entry) if link.hash == hash && matches(entry) => return Some((link.serial, link.key)),
                 Some(_) => before = number,
                 None => {
                     *self.links.get_mut(before as usize).map_or(&mut chain.first, |before| &mut before.next) =

@@ -1,8 +1,8 @@
 //! Tag matching with MPI's ordering: of all the entries that match, the oldest wins.
 //!
-//! Both queues are lists in arrival order. A search walks a short queue, and tries the oldest entry of a deep one,
-//! which settles in-order queues without hashing. Only a miss there brings a hash index up to date, after which a search costs the same at
-//! any depth.
+//! Both queues are lists in arrival order. A search walks a short queue, and tries only the oldest entry of a deep one,
+//! so messages that come in order are never hashed. A miss there brings a hash index up to date, after which a search
+//! costs the same at any depth.
 
 mod early;
 mod index;
@@ -15,27 +15,22 @@ pub(crate) use early::Early;
 pub(crate) use posted::Posted;
 pub(crate) use queue::Key;
 
-/// What a message is matched by.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Envelope {
-    pub source: u32,
-    pub tag: u64,
-}
+use crate::types::{Pattern, PeerIndex, TagSpace};
 
-/// The messages that a receive accepts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Pattern {
-    /// `None` accepts any source.
-    pub source: Option<u32>,
+/// What a message is matched by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct MatchBits {
+    pub source: PeerIndex,
+    pub space: TagSpace,
     pub tag: u64,
-    /// The tag bits that are not compared.
-    pub ignore: u64,
 }
 
 impl Pattern {
-    #[inline]
-    fn accepts(&self, envelope: Envelope) -> bool {
-        (self.tag ^ envelope.tag) & !self.ignore == 0 && self.source.is_none_or(|source| source == envelope.source)
+    #[inline(always)]
+    fn accepts(&self, message: MatchBits) -> bool {
+        self.space == message.space
+            && (self.tag ^ message.tag) & !self.ignore == 0
+            && self.source.is_none_or(|source| source.index == message.source)
     }
 
     fn class(&self) -> Class {
@@ -44,11 +39,12 @@ impl Pattern {
 
     #[inline(always)]
     fn bucket(&self) -> Bucket {
-        self.class().bucket(Envelope { source: self.source.unwrap_or(0), tag: self.tag })
+        let source = self.source.map(|source| source.index).unwrap_or_default();
+        self.class().bucket(MatchBits { source, space: self.space, tag: self.tag })
     }
 }
 
-/// The parts of an envelope that a pattern compares. Within a class, matching is equality, so it can be hashed.
+/// The parts of a message that a pattern compares. Within a class, matching is equality, so it can be hashed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Class {
     ignore: u64,
@@ -57,15 +53,12 @@ struct Class {
 
 impl Class {
     #[inline(always)]
-    fn bucket(self, envelope: Envelope) -> Bucket {
-        let source = if self.has_source { u64::from(envelope.source) } else { u64::MAX };
-        Bucket { tag: envelope.tag & !self.ignore, source }
+    fn bucket(self, message: MatchBits) -> Bucket {
+        let source = if self.has_source { message.source } else { PeerIndex(u32::MAX) };
+        Bucket(MatchBits { source, space: message.space, tag: message.tag & !self.ignore })
     }
 }
 
-/// A pattern accepts an envelope only if the pattern's class puts both in the same bucket.
+/// A pattern accepts a message only if the pattern's class puts both in the same bucket.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Bucket {
-    tag: u64,
-    source: u64,
-}
+struct Bucket(MatchBits);

@@ -19,6 +19,11 @@ pub(super) struct TooDeep;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Key(u32);
 
+impl Key {
+    /// Names no entry of any queue.
+    pub(super) const OUTSIDE: Self = Self(NIL);
+}
+
 pub(super) struct Entry<L, T> {
     pub label: L,
     /// `None` in a vacant slot, whose `newer` is the next vacant one.
@@ -75,7 +80,10 @@ impl<L: Default, T> Queue<L, T> {
         let slot = self.vacant;
         let entry = &mut self.entries[slot as usize];
         self.vacant = entry.newer;
-        (entry.label, entry.serial, entry.older, entry.newer) = (label, self.next_serial, self.newest, NIL);
+        entry.label = label;
+        entry.serial = self.next_serial;
+        entry.older = self.newest;
+        entry.newer = NIL;
         // The slot is vacant; saying so spares the code that would drop its value.
         mem::forget(entry.value.replace(value));
         *self.entries.get_mut(self.newest as usize).map_or(&mut self.oldest, |older| &mut older.newer) = slot;
@@ -107,16 +115,11 @@ impl<L: Default, T> Queue<L, T> {
         &self.entries[key.0 as usize]
     }
 
+    /// The entry that had this key and serial, if it is still here.
     #[inline(always)]
-    pub fn get_mut(&mut self, key: Key) -> &mut T {
-        self.entries[key.0 as usize].value.as_mut().expect(REMOVED)
-    }
-
-    /// The label of the entry that had this key and serial, if it is still here.
-    #[inline(always)]
-    pub fn label(&self, key: Key, serial: u64) -> Option<&L> {
+    pub fn live_entry(&self, key: Key, serial: u64) -> Option<&Entry<L, T>> {
         let entry = self.entries.get(key.0 as usize)?;
-        (entry.serial == serial && entry.value.is_some()).then_some(&entry.label)
+        (entry.serial == serial && entry.value.is_some()).then_some(entry)
     }
 
     /// The oldest entry that `matches`, if that can be told without an index: `Err` if not.

@@ -4,7 +4,10 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
-use super::{Early, Envelope, Pattern, Posted};
+use super::{Early, MatchBits, Posted};
+use crate::types::{Pattern, Peer, PeerIndex, TagSpace};
+
+const SPACE: TagSpace = TagSpace::new(0);
 
 #[derive(Clone, Debug)]
 enum Step<Stored, Sought> {
@@ -14,19 +17,25 @@ enum Step<Stored, Sought> {
     Remove(Index),
 }
 
-fn model_accepts(pattern: Pattern, envelope: Envelope) -> bool {
-    (pattern.source.is_none() || pattern.source == Some(envelope.source))
-        && pattern.tag | pattern.ignore == envelope.tag | pattern.ignore
+fn model_accepts(pattern: Pattern, message: MatchBits) -> bool {
+    pattern.source.is_none_or(|source| source.index == message.source)
+        && pattern.space == message.space
+        && pattern.tag | pattern.ignore == message.tag | pattern.ignore
 }
 
-fn envelopes() -> impl Strategy<Value = Envelope> + Clone {
-    (0..3u32, 0..64u64).prop_map(|(source, tag)| Envelope { source, tag: tag.rotate_right(2) })
+fn messages() -> impl Strategy<Value = MatchBits> + Clone {
+    (0..3u32, 0..2u64, 0..32u64).prop_map(|(source, space, tag)| MatchBits {
+        source: PeerIndex(source),
+        space: TagSpace::new(space),
+        tag: tag.rotate_right(2),
+    })
 }
 
 fn patterns(masks: u64) -> impl Strategy<Value = Pattern> + Clone {
     let ignore = prop_oneof![60 => (0..masks).prop_map(|mask| mask.rotate_right(2)), 1 => Just(u64::MAX)];
-    (envelopes(), any::<bool>(), ignore).prop_map(|(Envelope { source, tag }, has_source, ignore)| Pattern {
-        source: has_source.then_some(source),
+    (messages(), any::<bool>(), ignore).prop_map(|(MatchBits { source, space, tag }, has_source, ignore)| Pattern {
+        source: has_source.then_some(Peer { index: source, serial: 1 }),
+        space,
         tag,
         ignore,
     })
@@ -93,37 +102,37 @@ proptest! {
     })]
 
     #[test]
-    fn posted_equals_a_list(script in mask_counts().prop_flat_map(|masks| scripts(patterns(masks), envelopes()))) {
+    fn posted_equals_a_list(script in mask_counts().prop_flat_map(|masks| scripts(patterns(masks), messages()))) {
         check_against_list!(Posted::default(), script, model_accepts);
     }
 
     #[test]
-    fn early_equals_a_list(script in mask_counts().prop_flat_map(|masks| scripts(envelopes(), patterns(masks)))) {
-        check_against_list!(Early::default(), script, |envelope, pattern| model_accepts(pattern, envelope));
+    fn early_equals_a_list(script in mask_counts().prop_flat_map(|masks| scripts(messages(), patterns(masks)))) {
+        check_against_list!(Early::default(), script, |message, pattern| model_accepts(pattern, message));
     }
 }
 
-fn envelope(tag: u64) -> Envelope {
-    Envelope { source: 0, tag }
+fn message(tag: u64) -> MatchBits {
+    MatchBits { source: PeerIndex(0), space: SPACE, tag }
 }
 
 fn pattern(tag: u64) -> Pattern {
-    Pattern { source: None, tag, ignore: 1 << 63 }
+    Pattern { source: None, space: SPACE, tag, ignore: 1 << 63 }
 }
 
 /// Passes `tags` through both queues, behind whatever they hold.
 fn pass_through(posted: &mut Posted<u64>, early: &mut Early<u64>, tags: impl Iterator<Item = u64> + Clone) {
     for tag in tags.clone() {
         posted.push(pattern(tag), tag);
-        early.push(envelope(tag), tag);
+        early.push(message(tag), tag);
     }
     take(posted, early, tags);
 }
 
 fn take(posted: &mut Posted<u64>, early: &mut Early<u64>, tags: impl Iterator<Item = u64>) {
     for tag in tags {
-        let keys = (posted.find(envelope(tag)).unwrap(), early.find(pattern(tag)).unwrap());
-        assert_eq!((*posted.get_mut(keys.0), *early.get(keys.1)), (tag, tag));
+        let keys = (posted.find(message(tag)).unwrap(), early.find(pattern(tag)).unwrap());
+        assert_eq!((*posted.get(keys.0), *early.get(keys.1)), (tag, tag));
         assert_eq!((posted.remove(keys.0), early.remove(keys.1)), (tag, tag));
     }
 }
@@ -132,7 +141,7 @@ fn filled(depth: u64) -> (Posted<u64>, Early<u64>) {
     let (mut posted, mut early) = (Posted::default(), Early::default());
     for tag in 0..depth {
         posted.push(pattern(tag), tag);
-        early.push(envelope(tag), tag);
+        early.push(message(tag), tag);
     }
     (posted, early)
 }
@@ -163,7 +172,7 @@ fn a_huge_queue_drained_backwards_gives_its_memory_back() {
 #[test]
 fn a_mask_in_steady_use_displaces_idle_ones() {
     let (_, mut early) = filled(100);
-    let masked = |ignore: u64| Pattern { source: None, tag: 99, ignore: ignore << 32 };
+    let masked = |ignore: u64| Pattern { source: None, space: SPACE, tag: 99, ignore: ignore << 32 };
     for ignore in 0..20 {
         assert!(early.find(masked(ignore)).is_some());
     }
@@ -172,4 +181,21 @@ fn a_mask_in_steady_use_displaces_idle_ones() {
         assert!(early.find(masked(19)).is_some());
     }
     assert!(early.indexes(masked(19)));
+}
+
+#[test]
+fn a_receive_is_found_by_its_cancel_key_without_a_walk() {
+    const DEPTH: u64 = 30_000;
+    let (mut posted, _) = filled(DEPTH);
+    let asked = std::cell::Cell::new(0);
+    let key_of = |value: &u64| {
+        asked.set(asked.get() + 1);
+        *value
+    };
+    for wanted in (0..DEPTH).rev() {
+        let found = posted.find_by_cancel_key(wanted, key_of).unwrap();
+        assert_eq!(posted.remove(found), wanted);
+        assert_eq!(posted.find_by_cancel_key(wanted, key_of), None);
+    }
+    assert!(asked.get() < 10 * DEPTH, "{} receives were looked at", asked.get());
 }

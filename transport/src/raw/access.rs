@@ -1,21 +1,23 @@
 //! The operations of a domain.
 
+use dapl_core::LinkKind;
 use dapl_core::engine::{Adapter, State};
 
-use super::{Buffer, Claim, EndpointId, Sink};
-use crate::protocol::Protocol;
-use crate::{Address, Completion, Error, Label, LinkKind, Peer, Selector, Status};
+use super::{Buffer, Claim, EndpointId, Envelope, Pattern, Sink};
+use crate::tagged::SendRequest;
+use crate::types::{Address, Completion, Error, Peer, Status};
+use crate::worker::Worker;
 
 /// A locked [`Domain`](super::Domain). No call blocks.
 ///
 /// A call that posts an operation and fails has no completion; one that succeeds has exactly one, bar `inject`.
-pub struct Access<'a, S: Sink>(pub(super) &'a mut State<Protocol<S>>);
+pub struct Access<'a, S: Sink>(pub(super) &'a mut State<Worker<S>>);
 
 impl<S: Sink> Access<'_, S> {
     /// The domain's sink.
     #[inline(always)]
     pub fn sink(&mut self) -> &mut S {
-        &mut self.0.handler.sink
+        &mut self.0.handler.tagged.sink
     }
 
     /// Has waiting threads look again, after a change to the sink.
@@ -31,34 +33,34 @@ impl<S: Sink> Access<'_, S> {
 
     /// Opens an endpoint, with an address of its own.
     pub fn open_endpoint(&mut self) -> Result<EndpointId, Error> {
-        self.0.handler.open_endpoint(&mut self.0.adapter)
+        self.0.handler.open_endpoint(&mut self.0.adapter, None)
     }
 
     /// An endpoint's address.
     pub fn address(&mut self, endpoint: EndpointId) -> Result<Address, Error> {
-        self.0.handler.address(endpoint)
+        self.0.handler.pool.address(endpoint).cloned()
     }
 
     /// The peer at `address`, the same one each time. No connection is made until it is needed.
     pub fn insert(&mut self, endpoint: EndpointId, address: &Address) -> Result<Peer, Error> {
-        self.0.handler.insert(&self.0.adapter, endpoint, address)
+        self.0.handler.pool.insert(&self.0.adapter, endpoint, address)
     }
 
     /// The link of the open connection to `peer`, if there is one.
     pub fn link(&mut self, peer: Peer) -> Option<LinkKind> {
-        self.0.handler.link(&self.0.adapter, peer)
+        self.0.handler.pool.link(&self.0.adapter, peer)
     }
 
     /// Sends a copy of up to [`MAX_INJECT`](crate::limits::MAX_INJECT) bytes, with no completion.
     ///
     /// It fails with [`Error::TryAgain`] while too much is queued for the peer.
     #[inline(always)]
-    pub fn inject(&mut self, to: Peer, label: Label, body: &Buffer) -> Result<(), Error> {
-        if self.0.handler.try_short(&mut self.0.adapter, to, label, body) {
+    pub fn inject(&mut self, to: Peer, envelope: impl Into<Envelope>, body: &Buffer) -> Result<(), Error> {
+        let envelope = envelope.into();
+        if self.try_send(to, envelope, body) {
             return Ok(());
         }
-        self.collect_credits(to);
-        self.post(|protocol, adapter| protocol.send_copy(adapter, to, label, body, None))
+        self.send_copied(to, envelope, body, Completion::Buffered, None)
     }
 
     /// As [`inject`](Self::inject), with a completion.
@@ -66,13 +68,12 @@ impl<S: Sink> Access<'_, S> {
     pub fn send_copy(
         &mut self,
         to: Peer,
-        label: Label,
+        envelope: impl Into<Envelope>,
         body: &Buffer,
         completion: Completion,
         context: S::Context,
     ) -> Result<(), Error> {
-        self.collect_credits(to);
-        self.post(|protocol, adapter| protocol.send_copy(adapter, to, label, body, Some((completion, context))))
+        self.send_copied(to, envelope.into(), body, completion, Some(context))
     }
 
     /// Sends a message of any length.
@@ -80,26 +81,67 @@ impl<S: Sink> Access<'_, S> {
     pub fn send(
         &mut self,
         to: Peer,
-        label: Label,
+        envelope: impl Into<Envelope>,
         body: Buffer,
         completion: Completion,
         context: S::Context,
     ) -> Result<(), Error> {
-        if completion == Completion::Buffered && self.0.handler.try_short(&mut self.0.adapter, to, label, &body) {
+        let envelope = envelope.into();
+        if completion == Completion::Buffered && self.try_send(to, envelope, &body) {
             self.notify();
             self.sink().sent(context, Ok(()));
             return Ok(());
         }
-        self.collect_credits(to);
-        self.post(|protocol, adapter| protocol.send(adapter, to, label, body, (completion, context)))
+        self.send_any(SendRequest { to, envelope, body, is_copied: false, completion, context: Some(context) })
     }
 
-    /// A caller that only sends would otherwise never see its credits come back.
+    /// The short path of a send. True if the message has been written into the link, so that its buffer is free and it
+    /// arrives without further calls. False if that would take more, and then nothing has happened.
+    #[inline(always)]
+    pub fn try_send(&mut self, to: Peer, envelope: Envelope, body: &Buffer) -> bool {
+        match self.0.handler.pool.channels.get_mut(to) {
+            Some(channel) => channel.try_send_message(&mut self.0.adapter, envelope, body),
+            None => false,
+        }
+    }
+
     #[inline(never)]
-    fn collect_credits(&mut self, from: Peer) {
-        if self.0.handler.awaits_credits(from) {
+    fn send_copied(
+        &mut self,
+        to: Peer,
+        envelope: Envelope,
+        body: &Buffer,
+        completion: Completion,
+        context: Option<S::Context>,
+    ) -> Result<(), Error> {
+        // SAFETY: the request is marked as copied, so its body is sent or copied before `send_any` returns.
+        let body = unsafe { body.alias() };
+        self.send_any(SendRequest { to, envelope, body, is_copied: true, completion, context })
+    }
+
+    #[inline(never)]
+    fn send_any(&mut self, request: SendRequest<S::Context>) -> Result<(), Error> {
+        if self.0.handler.pool.channels.get_mut(request.to).is_some_and(|channel| channel.should_poll_for_credits()) {
             self.0.progress();
         }
+        self.post(|worker, adapter| worker.tagged.send(adapter, &mut worker.pool, request))
+    }
+
+    /// Has an endpoint's sends of up to `bytes` complete without waiting for a receive, on every link and to itself.
+    /// The most is [`PEER_WINDOW`](crate::limits::PEER_WINDOW).
+    pub fn set_min_eager(&mut self, endpoint: EndpointId, bytes: usize) -> Result<(), Error> {
+        self.0.handler.tagged.set_min_eager(endpoint, bytes)
+    }
+
+    /// Tries to take back the unfinished send to `to` that has this [cancel key](Sink::cancel_key).
+    ///
+    /// Unless a receive has matched it first, the send ends with [`Error::Canceled`]. That needs no call of the peer's.
+    pub fn cancel_send(&mut self, to: Peer, key: u64) {
+        self.post(|worker, adapter| {
+            if let Ok(peer) = worker.pool.check(to) {
+                worker.tagged.cancel_send(adapter, &mut worker.pool.channels, peer, key);
+            }
+        });
     }
 
     /// Receives one message.
@@ -107,14 +149,28 @@ impl<S: Sink> Access<'_, S> {
     pub fn receive(
         &mut self,
         endpoint: EndpointId,
-        selector: Selector,
+        pattern: impl Into<Pattern>,
         buffer: Buffer,
         context: S::Context,
     ) -> Result<(), Error> {
-        self.post(
-            #[inline(always)]
-            |protocol, adapter| protocol.receive(adapter, endpoint, selector, buffer, context),
-        )
+        let (pattern, worker) = (pattern.into(), &mut self.0.handler);
+        match worker.tagged.try_post(&mut worker.pool.channels, endpoint, pattern, buffer, context) {
+            Ok(()) => Ok(()),
+            Err(buffer) => self.receive_any(endpoint, pattern, buffer, context),
+        }
+    }
+
+    #[inline(never)]
+    fn receive_any(
+        &mut self,
+        endpoint: EndpointId,
+        pattern: Pattern,
+        buffer: Buffer,
+        context: S::Context,
+    ) -> Result<(), Error> {
+        self.post(|worker, adapter| {
+            worker.tagged.receive(adapter, &mut worker.pool, endpoint, pattern, buffer, context)
+        })
     }
 
     /// Receives messages one after another into `buffer`, which is one run of bytes, until fewer than `min_free`
@@ -122,53 +178,60 @@ impl<S: Sink> Access<'_, S> {
     pub fn receive_many(
         &mut self,
         endpoint: EndpointId,
-        selector: Selector,
+        pattern: impl Into<Pattern>,
         buffer: Buffer,
         min_free: usize,
         context: S::Context,
     ) -> Result<(), Error> {
-        self.post(|protocol, adapter| protocol.receive_many(adapter, endpoint, selector, (buffer, min_free), context))
+        self.post(|worker, adapter| {
+            worker.tagged.receive_many(adapter, &mut worker.pool, endpoint, pattern.into(), (buffer, min_free), context)
+        })
     }
 
     /// The early message that a receive would take. It makes no progress, so call it in a poll.
     #[inline]
-    pub fn peek(&mut self, endpoint: EndpointId, selector: Selector) -> Result<Option<Status>, Error> {
-        self.0.handler.peek(&mut self.0.adapter, endpoint, selector)
+    pub fn peek(&mut self, endpoint: EndpointId, pattern: impl Into<Pattern>) -> Result<Option<Status>, Error> {
+        self.call(|worker, adapter| worker.tagged.peek(adapter, &mut worker.pool, endpoint, pattern.into()))
     }
 
     /// As [`peek`](Self::peek), and sets the message aside.
-    pub fn claim(&mut self, endpoint: EndpointId, selector: Selector) -> Result<Option<(Status, Claim)>, Error> {
-        self.0.handler.claim(&mut self.0.adapter, endpoint, selector)
+    pub fn claim(
+        &mut self,
+        endpoint: EndpointId,
+        pattern: impl Into<Pattern>,
+    ) -> Result<Option<(Status, Claim)>, Error> {
+        self.call(|worker, adapter| worker.tagged.claim(adapter, &mut worker.pool, endpoint, pattern.into()))
     }
 
     /// Receives a claimed message.
     pub fn receive_claimed(&mut self, claim: Claim, buffer: Buffer, context: S::Context) -> Result<(), Error> {
-        self.post(|protocol, adapter| protocol.redeem(adapter, claim, Some((buffer, context))))
+        self.post(|worker, _| worker.tagged.receive_claimed(&mut worker.pool.channels, claim, Some((buffer, context))))
     }
 
     /// Drops a claimed message.
     pub fn discard(&mut self, claim: Claim) -> Result<(), Error> {
-        self.post(|protocol, adapter| protocol.redeem(adapter, claim, None))
+        self.post(|worker, _| worker.tagged.receive_claimed(&mut worker.pool.channels, claim, None))
     }
 
-    /// Ends the unmatched receive whose context `is_it` with [`Error::Canceled`]. False if there is none.
-    pub fn cancel(&mut self, endpoint: EndpointId, is_it: impl FnMut(&S::Context) -> bool) -> bool {
-        self.post(|protocol, _| protocol.cancel(endpoint, is_it))
+    /// Ends the oldest unmatched receive that has this [cancel key](Sink::cancel_key), with [`Error::Canceled`]. False
+    /// if there is none. It takes the same time however many are posted.
+    pub fn cancel(&mut self, endpoint: EndpointId, key: u64) -> bool {
+        self.post(|worker, _| worker.tagged.cancel_receive(endpoint, key))
     }
 
     /// About how much memory an endpoint's early messages take.
     pub fn early_bytes(&mut self, endpoint: EndpointId) -> usize {
-        self.0.handler.early_bytes(endpoint)
+        self.0.handler.tagged.early_bytes(endpoint)
     }
 
     /// Closes an endpoint's connections in good order, a step at a time, and cancels its receives. True once
     /// [`close_endpoint`](super::Domain::close_endpoint) would not wait.
     pub fn drain(&mut self, endpoint: EndpointId) -> bool {
-        self.post(|protocol, adapter| protocol.drain(adapter, endpoint))
+        self.post(|worker, adapter| worker.drain(adapter, endpoint))
     }
 
     pub(super) fn free(&mut self, endpoint: EndpointId) -> Result<(), Error> {
-        self.post(|protocol, adapter| protocol.free_endpoint(adapter, endpoint))
+        self.post(|worker, adapter| worker.free_endpoint(adapter, endpoint))
     }
 
     /// The layer below, for a fuzzer to tamper with.
@@ -180,13 +243,29 @@ impl<S: Sink> Access<'_, S> {
     /// Causes a real remote access error on the open connection to `peer`. False if there is none.
     #[cfg(feature = "sim")]
     pub fn provoke_dto_error(&mut self, peer: Peer) -> bool {
-        self.0.handler.provoke_dto_error(&mut self.0.adapter, peer)
+        let pool = &self.0.handler.pool;
+        let Some(ep) = pool.check(peer).ok().and_then(|peer| pool.open_ep(peer)) else { return false };
+        // The peer never made this grant.
+        self.0.adapter.pull(ep, Buffer::empty(), [u64::MAX; 2], u64::MAX);
+        true
     }
 
     /// For calls that may complete an operation for which another thread waits.
     #[inline(always)]
-    pub(super) fn post<T>(&mut self, call: impl FnOnce(&mut Protocol<S>, &mut Adapter) -> T) -> T {
+    pub(super) fn post<T>(&mut self, call: impl FnOnce(&mut Worker<S>, &mut Adapter) -> T) -> T {
         self.0.notify();
-        call(&mut self.0.handler, &mut self.0.adapter)
+        let outcome = call(&mut self.0.handler, &mut self.0.adapter);
+        self.0.handler.settle(&mut self.0.adapter);
+        outcome
+    }
+
+    /// For calls that are made in a waiting loop. They seldom complete anything, and must not wake other waiters then.
+    #[inline(always)]
+    fn call<T>(&mut self, call: impl FnOnce(&mut Worker<S>, &mut Adapter) -> T) -> T {
+        let outcome = call(&mut self.0.handler, &mut self.0.adapter);
+        if !self.0.handler.pool.is_settled() {
+            self.post(|_, _| ());
+        }
+        outcome
     }
 }

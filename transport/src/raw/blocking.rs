@@ -11,7 +11,7 @@ use crate::collective::roster::{Hosts, Roster, Verdict};
 use crate::collective::schedule::{Schedule, Scratch};
 use crate::collective::shared::{Board, Session, Stopped, Vigil};
 use crate::collective::stages::{Team, each_stage};
-use crate::{Error, MemberFailureKind};
+use crate::types::{Error, MemberFailureKind};
 
 /// The polls between two thoughts of doing something else.
 const POLLS: usize = 32;
@@ -96,7 +96,7 @@ impl<S: Sink> Caller<'_, '_, S> {
         let call = (self.roster, self.call);
         let run = self
             .domain
-            .with(|access| access.post(|protocol, adapter| protocol.start_run(adapter, call, schedule, None, None)))?;
+            .with(|access| access.post(|worker, adapter| worker.start_run(adapter, call, schedule, None, None)))?;
         let (mut since, mut next) = (None, Next::Poll);
         loop {
             let ask = |access: &mut Access<'_, S>| access.0.handler.take_result(run);
@@ -117,9 +117,8 @@ impl<S: Sink> Caller<'_, '_, S> {
     }
 
     fn give_up(&self, verdict: Verdict, cause: Option<&str>) {
-        self.domain.with(|access| {
-            access.post(|protocol, adapter| protocol.give_group_up(adapter, self.roster, verdict, cause))
-        });
+        self.domain
+            .with(|access| access.post(|worker, adapter| worker.give_group_up(adapter, self.roster, verdict, cause)));
     }
 }
 
@@ -135,9 +134,8 @@ impl<S: Sink> Vigil for Caller<'_, '_, S> {
 
     fn check_on(&mut self, member: usize, excused: &dyn Fn() -> bool) {
         let rank = self.mates[member];
-        let alive = self
-            .domain
-            .with(|access| access.post(|protocol, adapter| protocol.check_member(adapter, self.roster, rank)));
+        let alive =
+            self.domain.with(|access| access.post(|worker, adapter| worker.check_member(adapter, self.roster, rank)));
         if let Some(cause) = alive.err().filter(|_| !excused()) {
             self.give_up(Verdict::new(rank as usize, MemberFailureKind::Lost), Some(&cause));
         }

@@ -5,16 +5,17 @@ use std::time::{Duration, Instant};
 use dapl_core::engine::{Engine, State};
 
 use super::{Access, EndpointId, Sink};
-use crate::limits::CLOSE_TIMEOUT;
-use crate::protocol::Protocol;
-use crate::{Error, Settings};
+use crate::settings::Settings;
+use crate::types::Error;
+use crate::types::limits::CLOSE_TIMEOUT;
+use crate::worker::Worker;
 
 /// Endpoints that progress together, for any number of threads. Dropping it closes those that are open.
 ///
 /// The closures that its methods take run under its lock, and must not call it again. In a forked child every method
 /// but [`is_inherited`](Self::is_inherited) panics, and dropping does nothing.
 pub struct Domain<S: Sink> {
-    engine: Engine<Protocol<S>>,
+    engine: Engine<Worker<S>>,
     pub(super) close_timeout: Duration,
     pub(super) connects_all: bool,
 }
@@ -23,7 +24,7 @@ impl<S: Sink> Domain<S> {
     /// Opens a domain on the links that `settings` allows.
     pub fn open(settings: &Settings, sink: S) -> Result<Self, Error> {
         Ok(Self {
-            engine: Engine::open(settings, Protocol::new(sink))?,
+            engine: Engine::open(settings, Worker::new(sink))?,
             close_timeout: CLOSE_TIMEOUT,
             connects_all: settings.connect_all,
         })
@@ -32,9 +33,9 @@ impl<S: Sink> Domain<S> {
     /// Opens a domain on a new host of `network`. Nothing may wait there, so closing does not: to close in good
     /// order, run the network until [`Access::drain`] is done.
     #[cfg(feature = "sim")]
-    pub fn simulated(network: &crate::sim::Network, sink: S) -> Self {
+    pub fn simulated(network: &dapl_core::sim::Network, sink: S) -> Self {
         Self {
-            engine: Engine::simulated(network, Protocol::new(sink)),
+            engine: Engine::simulated(network, Worker::new(sink)),
             close_timeout: Duration::ZERO,
             connects_all: false,
         }
@@ -43,7 +44,7 @@ impl<S: Sink> Domain<S> {
     /// Opens a domain on real links that, like a [simulated](Self::simulated) one, moves only when it is polled.
     #[cfg(feature = "sim")]
     pub fn unattended(settings: &Settings, sink: S) -> Result<Self, Error> {
-        let engine = Engine::unattended(settings, Protocol::new(sink))?;
+        let engine = Engine::unattended(settings, Worker::new(sink))?;
         Ok(Self { engine, close_timeout: Duration::ZERO, connects_all: false })
     }
 
@@ -113,19 +114,18 @@ impl<S: Sink> Domain<S> {
 }
 
 #[inline(always)]
-fn ask<S: Sink, T>(
-    state: &mut State<Protocol<S>>,
-    ready: &mut impl FnMut(&mut Access<'_, S>) -> Option<T>,
-) -> Option<T> {
+fn ask<S: Sink, T>(state: &mut State<Worker<S>>, ready: &mut impl FnMut(&mut Access<'_, S>) -> Option<T>) -> Option<T> {
     let found = ready(&mut Access(state));
-    state.handler.vain_polls = state.handler.vain_polls.saturating_add(found.is_none().into());
+    if found.is_none() {
+        state.handler.pool.channels.count_empty_poll();
+    }
     found
 }
 
 impl<S: Sink> Drop for Domain<S> {
     fn drop(&mut self) {
         if !self.is_inherited() {
-            let endpoints = self.engine.lock().handler.open_endpoints();
+            let endpoints = self.engine.lock().handler.pool.open_endpoints();
             for endpoint in endpoints {
                 // What could not be delivered has been logged.
                 let _ = self.close_endpoint(endpoint);

@@ -11,7 +11,7 @@ use crate::collective::roster::{Hosts, Roster, Verdict};
 use crate::collective::schedule::{Schedule, Scratch};
 use crate::collective::shared::Board;
 use crate::collective::stages::each_stage;
-use crate::{Error, MemberFailureKind, Peer};
+use crate::types::{Error, MemberFailureKind, Peer};
 
 /// Endpoints that make collective calls together: the same calls, in the same order, and each blocking at all or at none.
 ///
@@ -77,15 +77,15 @@ impl<S: Sink> Access<'_, S> {
     /// Every member gives the same members and `id`, which together name the group. So ids need only differ between
     /// groups of the same members, and that of a failed group is never used again with them.
     pub fn group(&mut self, endpoint: EndpointId, members: &[Peer], id: u64) -> Result<Group, Error> {
-        let (roster, hosts) = self.post(|protocol, adapter| protocol.make_group(adapter, endpoint, members, id))?;
+        let (roster, hosts) = self.post(|worker, adapter| worker.make_group(adapter, endpoint, members, id))?;
         Ok(Group { roster, hosts, calls: 0, sharing: Sharing::Untried })
     }
 
     /// Fails a group at every member, for one that cannot make the next call. To the others it is lost.
     pub fn abandon_group(&mut self, group: &Group) {
         let verdict = Verdict::new(group.rank(), MemberFailureKind::Lost);
-        self.post(|protocol, adapter| {
-            protocol.give_group_up(adapter, &group.roster, verdict, Some("it abandoned the group"))
+        self.post(|worker, adapter| {
+            worker.give_group_up(adapter, &group.roster, verdict, Some("it abandoned the group"))
         });
     }
 
@@ -111,6 +111,6 @@ impl<S: Sink> Access<'_, S> {
         });
         schedule.scratch.keep(scratch);
         let call = (&group.roster, group.calls);
-        self.post(|protocol, adapter| protocol.start_run(adapter, call, schedule, timeout, Some(context))).map(drop)
+        self.post(|worker, adapter| worker.start_run(adapter, call, schedule, timeout, Some(context))).map(drop)
     }
 }

@@ -2,43 +2,9 @@
 
 use std::time::Instant;
 
-use super::{Access, Buffer, Domain, EndpointId, Sink};
-use crate::{AtomicOp, Datatype, Error, Peer, Place, RegionOptions};
-
-/// An atomic operation on a vector, with its inputs.
-#[derive(Clone, Copy, Debug)]
-pub struct Atomic<'a> {
-    /// What to do to each element.
-    pub op: AtomicOp,
-    /// What the elements are.
-    pub datatype: Datatype,
-    /// One for each element. Empty for [`AtomicOp::Read`].
-    pub operand: &'a Buffer,
-    /// One for each element if the operation [compares](AtomicOp::compares), else empty.
-    pub compare: &'a Buffer,
-}
-
-/// A peer's one-sided operation that has taken effect here.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Visit {
-    /// The context that the region was registered with.
-    pub region: u64,
-    /// The endpoint that the peer addressed.
-    pub endpoint: EndpointId,
-    /// The peer.
-    pub source: Peer,
-    /// Where in the region, as peers name it.
-    pub address: u64,
-    /// How many of the region's bytes.
-    pub len: usize,
-    /// Whether it was a put, or an atomic other than a read.
-    pub wrote: bool,
-    /// Whether it was a get, or an atomic with a result.
-    pub fetched: bool,
-    /// A put's immediate data.
-    pub data: Option<u64>,
-}
+use super::{Access, Atomic, Buffer, Domain, Sink};
+use crate::rma::Operation;
+use crate::types::{Error, Peer, Place, RegionOptions};
 
 /// Each operation completes through [`Sink::sent`] once it has taken effect at its target, or been refused there.
 ///
@@ -46,7 +12,7 @@ pub struct Visit {
 /// complete in any order.
 impl<S: Sink> Access<'_, S> {
     /// Offers `len` bytes at `start` to the peers of all the domain's endpoints, and gives the region's key.
-    /// [`Sink::visited`] is told of `context`.
+    /// [`Sink::accessed`] is told of `context`.
     ///
     /// # Safety
     /// Until the region or the domain is closed, any thread may access those of the bytes that a peer asks for, as
@@ -58,8 +24,8 @@ impl<S: Sink> Access<'_, S> {
         options: RegionOptions,
         context: u64,
     ) -> Result<u64, Error> {
-        // SAFETY: the same contract.
-        unsafe { self.0.handler.one_sided.regions.register(start, len, options, context) }
+        // SAFETY: a region is removed only when it or the domain is closed, and the caller lends the bytes until then.
+        unsafe { self.0.handler.target.regions.register(start, len, options, context) }
     }
 
     /// Writes `body` to a peer's region, and then shows `data` to its sink.
@@ -72,7 +38,7 @@ impl<S: Sink> Access<'_, S> {
         data: Option<u64>,
         context: S::Context,
     ) -> Result<(), Error> {
-        self.post(|protocol, adapter| protocol.put(adapter, (to, at), body, false, data, context))
+        self.post_rma(to, Operation::put(at, body, false, data, context)?)
     }
 
     /// As [`put`](Self::put), for a copy of up to [`MAX_INJECT`](crate::limits::MAX_INJECT) bytes. It fails with
@@ -86,15 +52,15 @@ impl<S: Sink> Access<'_, S> {
         data: Option<u64>,
         context: S::Context,
     ) -> Result<(), Error> {
-        // SAFETY: the protocol is done with a copied body when it returns.
+        // SAFETY: the operation is marked as copied, so its body is sent or copied before `post_rma` returns.
         let body = unsafe { body.alias() };
-        self.post(|protocol, adapter| protocol.put(adapter, (to, at), body, true, data, context))
+        self.post_rma(to, Operation::put(at, body, true, data, context)?)
     }
 
     /// Fills `into` from a peer's region.
     #[inline(always)]
     pub fn get(&mut self, from: Peer, at: Place, into: Buffer, context: S::Context) -> Result<(), Error> {
-        self.post(|protocol, adapter| protocol.get(adapter, (from, at), into, context))
+        self.post_rma(from, Operation::get(at, into, context)?)
     }
 
     /// Changes up to [`MAX_ATOMIC`](crate::limits::MAX_ATOMIC) bytes of a peer's region, each element atomically, and
@@ -109,7 +75,7 @@ impl<S: Sink> Access<'_, S> {
         result: Option<Buffer>,
         context: S::Context,
     ) -> Result<(), Error> {
-        self.post(|protocol, adapter| protocol.atomic(adapter, (to, at), atomic, result, context))
+        self.post(|worker, adapter| worker.post_atomic(adapter, (to, at), atomic, result, context))
     }
 
     /// Succeeds once whatever goes to `peer` next, message or not, is sure to take effect after all that has been
@@ -120,7 +86,16 @@ impl<S: Sink> Access<'_, S> {
 
     /// How many one-sided operations have not completed: of those to `peer`, or of all the domain's.
     pub fn unfinished(&mut self, peer: Option<Peer>) -> Result<usize, Error> {
-        self.0.handler.unfinished(peer)
+        let worker = &self.0.handler;
+        worker.initiator.unfinished(&worker.pool, peer)
+    }
+
+    #[inline(always)]
+    fn post_rma(&mut self, to: Peer, operation: Operation<S::Context>) -> Result<(), Error> {
+        self.post(
+            #[inline(always)]
+            |worker, adapter| worker.post_rma(adapter, to, operation),
+        )
     }
 }
 
@@ -130,13 +105,13 @@ impl<S: Sink> Domain<S> {
     /// New operations are refused at once. Those under way get [`CLOSE_TIMEOUT`](crate::limits::CLOSE_TIMEOUT) to
     /// end, and then their connections are broken.
     pub fn close_region(&self, key: u64) -> Result<(), Error> {
-        let remove = |access: &mut Access<'_, S>| access.0.handler.one_sided.regions.try_remove(key);
+        let remove = |access: &mut Access<'_, S>| access.0.handler.target.regions.try_remove(key);
         let is_gone =
-            self.with(|access| access.0.handler.one_sided.regions.begin_closing(key).map(|()| remove(access)))?;
+            self.with(|access| access.0.handler.target.regions.begin_closing(key).map(|()| remove(access)))?;
         if !is_gone
             && self.wait(Some(Instant::now() + self.close_timeout), |access| remove(access).then_some(())).is_none()
         {
-            self.with(|access| access.post(|protocol, adapter| protocol.evict(adapter, key)));
+            self.with(|access| access.post(|worker, adapter| worker.evict_region(adapter, key)));
         }
         Ok(())
     }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Access, Domain, EndpointId, Sink};
-use crate::limits::CONNECT_TIMEOUT;
-use crate::protocol::Caller;
-use crate::{Address, Error, Peer, PeerInfo};
+use crate::types::limits::CONNECT_TIMEOUT;
+use crate::types::{Address, Error, Peer, PeerInfo};
+use crate::worker::Caller;
 
 impl<S: Sink> Domain<S> {
     /// Says that the endpoints at `addresses` are members of `endpoint`'s job. Under `HAWSER_CONNECT=all` it inserts
@@ -21,7 +21,7 @@ impl<S: Sink> Domain<S> {
             let peers =
                 addresses.iter().map(|address| access.insert(endpoint, address)).collect::<Result<Vec<_>, _>>()?;
             let caller = Caller::Thread(Arc::clone(&outcome));
-            access.post(|protocol, adapter| protocol.connect_all(adapter, endpoint, &peers, CONNECT_TIMEOUT, caller))
+            access.post(|worker, adapter| worker.connect_all(adapter, endpoint, &peers, CONNECT_TIMEOUT, caller))
         })?;
         self.wait(None, |_| outcome.get().cloned()).unwrap_or(Err(Error::TimedOut))
     }
@@ -37,7 +37,7 @@ impl<S: Sink> Access<'_, S> {
     /// Opens an endpoint at a [well-known](Address::well_known) address, with that address's key. An unspecified IP
     /// address stands for every interface, and port 0 for any free port.
     pub fn open_endpoint_at(&mut self, at: &Address) -> Result<EndpointId, Error> {
-        self.0.handler.open_endpoint_at(&mut self.0.adapter, at)
+        self.0.handler.open_endpoint(&mut self.0.adapter, Some(at))
     }
 
     /// Connects to all of `peers`, a few at a time and in an order that spreads a whole job's dials over its listeners.
@@ -51,22 +51,28 @@ impl<S: Sink> Access<'_, S> {
         timeout: Duration,
         context: S::Context,
     ) -> Result<(), Error> {
-        self.post(|protocol, adapter| protocol.connect_all(adapter, endpoint, peers, timeout, Caller::Sink(context)))
+        self.post(|worker, adapter| worker.connect_all(adapter, endpoint, peers, timeout, Caller::Sink(context)))
+    }
+
+    /// Whether a send that has been accepted still waits for its connection to be made.
+    #[inline]
+    pub fn is_connecting(&mut self) -> bool {
+        self.0.handler.pool.is_connecting()
     }
 
     /// The state of the connection to `peer`, and its counters.
     pub fn peer_info(&mut self, peer: Peer) -> Result<PeerInfo, Error> {
-        self.0.handler.peer_info(&self.0.adapter, peer)
+        self.0.handler.pool.peer_info(&self.0.adapter, peer)
     }
 
     /// Keeps a connection to `peer`, made after a second if nothing else makes one, so that its death reaches
     /// [`Sink::peer_failed`] without traffic. It fails if the peer has already.
     pub fn watch(&mut self, peer: Peer) -> Result<(), Error> {
-        self.post(|protocol, adapter| protocol.watch(adapter, peer))
+        self.post(|worker, adapter| worker.pool.watch(adapter, peer))
     }
 
     /// Undoes one [`watch`](Self::watch).
     pub fn unwatch(&mut self, peer: Peer) {
-        self.0.handler.unwatch(peer);
+        self.0.handler.pool.unwatch(peer);
     }
 }

@@ -6,9 +6,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::blocking::Caller;
 use super::{Block, Blocks, Collective, Sink};
-use crate::Error;
 use crate::collective::shared::{Board, Geometry};
 use crate::collective::stages::Team;
+use crate::types::Error;
 
 /// A bit for each CPU on which a member may run.
 type Cpus = [u64; CpuSet::MAX_CPU / 64];
@@ -43,7 +43,7 @@ impl<S: Sink> Caller<'_, '_, S> {
                     |(segment, file)| {
                         for (&mate, invitation) in mates.iter().zip(&mut invitations[1..]) {
                             invitation.key = self.domain.with(|access| {
-                                access.post(|protocol, adapter| protocol.pass_segment(adapter, mate, &file))
+                                access.post(|worker, adapter| worker.pass_segment(adapter, mate, &file))
                             })?;
                         }
                         Ok(segment)
@@ -55,7 +55,7 @@ impl<S: Sink> Caller<'_, '_, S> {
         let segment = created.or_else(|| {
             (key != 0).then(|| {
                 self.domain.with(|access| {
-                    access.post(|protocol, adapter| protocol.attach_segment(adapter, leader, key, geometry.len()))
+                    access.post(|worker, adapter| worker.attach_segment(adapter, leader, key, geometry.len()))
                 })
             })
         });

@@ -10,7 +10,7 @@ use half::{bf16, f16};
 
 use super::operations::{self as op, Combine, Complex, Locate, Pair};
 use super::{Kernel, Reduction};
-use crate::Datatype;
+use crate::types::Datatype;
 
 /// The body of a [`Kernel`].
 trait Loop {

@@ -6,7 +6,7 @@ mod operator;
 
 pub use operator::{CombineFn, Operator};
 
-use crate::Datatype;
+use crate::types::Datatype;
 
 /// A predefined way to combine two elements.
 ///

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use super::{Kernel, Reduction};
-use crate::{Datatype, Error};
+use crate::types::{Datatype, Error};
 
 /// `function(out, left, right, count, data)` sets `out[i]` to `left[i]` combined with `right[i]`, for `count` elements.
 ///

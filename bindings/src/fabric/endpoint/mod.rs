@@ -252,7 +252,7 @@ unsafe extern "C" fn cancel(ep: *mut fid, context: *mut c_void) -> isize {
                 let is_it = |operation: &Operation| operation.context == context.addr();
                 let Endpoint { id, ref mut unanswerable, .. } = access.sink().endpoints[ep.key];
                 let Some(position) = unanswerable.iter().position(is_it) else {
-                    return require(access.cancel(id, is_it), FI_ENOENT);
+                    return require(access.cancel(id, context.addr() as u64), FI_ENOENT);
                 };
                 let operation = unanswerable.swap_remove(position);
                 access.sink().received(operation, None, Err(Error::Canceled), true);

@@ -1,0 +1,141 @@
+//! What `raw` offers a binding beyond the safe API: tag spaces, a floor for the eager limit, and cancelling sends.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use hawser_transport::raw::{Buffer, Domain, EndpointId, Envelope, Pattern, Sink, TagSpace};
+use hawser_transport::{Completion, Error, LinkKind, Peer, Selector, Status};
+
+use crate::harness::settings;
+
+test_on!([shm, tcp, verbs_scm]: tag_spaces_keep_messages_apart);
+test_on!([shm, tcp, verbs_scm]: an_unmatched_send_can_be_canceled);
+test_on!([shm, tcp, verbs_scm]: sends_below_the_floor_complete_unreceived);
+
+/// Longer than every link's eager limit.
+const LONG: usize = 600 << 10;
+
+/// Each completion by its context, with the length that a receive got.
+#[derive(Default)]
+struct Results(HashMap<u64, Result<usize, Error>>);
+
+impl Sink for Results {
+    type Context = u64;
+
+    fn cancel_key(context: &u64) -> u64 {
+        *context
+    }
+
+    fn sent(&mut self, context: u64, result: Result<(), Error>) {
+        assert!(self.0.insert(context, result.map(|()| 0)).is_none());
+    }
+
+    fn received(&mut self, context: u64, status: Option<&Status>, result: Result<(), Error>, _: bool) {
+        assert!(self.0.insert(context, result.map(|()| status.unwrap().len)).is_none());
+    }
+}
+
+/// A sender, and the receiver that is its peer `to`.
+struct Pair {
+    domain: Domain<Results>,
+    sender: EndpointId,
+    receiver: EndpointId,
+    to: Peer,
+}
+
+fn zeros(len: usize) -> Buffer {
+    vec![0; len].into_boxed_slice().into()
+}
+
+fn deadline() -> Option<Instant> {
+    Some(Instant::now() + Duration::from_secs(60))
+}
+
+impl Pair {
+    /// Two endpoints, and then one that sends to itself.
+    fn both_kinds(link: LinkKind) -> [Self; 2] {
+        [false, true].map(|is_loopback| {
+            let domain = Domain::open(&settings().with_links(&[link]), Results::default()).unwrap();
+            let (sender, receiver, to) = domain.with(|access| {
+                let sender = access.open_endpoint().unwrap();
+                let receiver = if is_loopback { sender } else { access.open_endpoint().unwrap() };
+                let address = access.address(receiver).unwrap();
+                (sender, receiver, access.insert(sender, &address).unwrap())
+            });
+            Self { domain, sender, receiver, to }
+        })
+    }
+
+    fn send(&self, envelope: impl Into<Envelope>, len: usize, completion: Completion, context: u64) {
+        self.domain.with(|access| access.send(self.to, envelope, zeros(len), completion, context)).unwrap();
+    }
+
+    fn result(&self, context: u64) -> Result<usize, Error> {
+        self.domain.wait(deadline(), |access| access.sink().0.remove(&context)).unwrap()
+    }
+
+    /// The length of the message that `pattern` matches.
+    fn receive(&self, pattern: impl Into<Pattern>) -> usize {
+        self.domain.with(|access| access.receive(self.receiver, pattern, zeros(LONG), u64::MAX)).unwrap();
+        self.result(u64::MAX).unwrap()
+    }
+
+    fn await_arrival(&self, tag: u64) {
+        self.domain.wait(deadline(), |access| access.peek(self.receiver, tag).unwrap()).unwrap();
+    }
+}
+
+fn tag_spaces_keep_messages_apart(link: LinkKind) {
+    for pair in Pair::both_kinds(link) {
+        let spaces = [0, 1, u64::MAX].map(TagSpace::new);
+        for (len, space) in spaces.into_iter().enumerate() {
+            pair.send(Envelope::in_space(space, 7), len, Completion::Buffered, len as u64);
+        }
+        pair.send(7, 100, Completion::Buffered, 100);
+        assert_eq!(pair.receive(Selector::tagged(0).ignoring(u64::MAX)), 100);
+        for (len, space) in spaces.into_iter().enumerate().rev() {
+            assert_eq!(pair.receive(Pattern::in_space(space, None, 0, u64::MAX)), len);
+        }
+    }
+}
+
+fn an_unmatched_send_can_be_canceled(link: LinkKind) {
+    for pair in Pair::both_kinds(link) {
+        let cancel = |key| pair.domain.with(|access| access.cancel_send(pair.to, key));
+
+        // Between two endpoints this one still waits for its connection.
+        pair.domain.with(|access| {
+            access.send(pair.to, 7, zeros(LONG), Completion::Buffered, 1).unwrap();
+            access.cancel_send(pair.to, 1);
+        });
+        assert!(matches!(pair.result(1), Err(Error::Canceled)));
+
+        for (len, completion) in [(8, Completion::Matched), (9000, Completion::Matched), (LONG, Completion::Buffered)] {
+            pair.send(7, len, completion, 1);
+            pair.send(7, len - 1, completion, 2);
+            pair.await_arrival(7);
+            cancel(1);
+            assert!(matches!(pair.result(1), Err(Error::Canceled)), "{len} bytes");
+
+            // Once a message is claimed, it is too late.
+            let (_, claim) = pair.domain.wait(deadline(), |access| access.claim(pair.receiver, 7).unwrap()).unwrap();
+            cancel(2);
+            pair.send(8, 0, Completion::Delivered, 3);
+            assert_eq!((pair.receive(8), pair.result(3).unwrap()), (0, 0));
+            pair.domain.with(|access| access.receive_claimed(claim, zeros(LONG), 4)).unwrap();
+            assert_eq!((pair.result(4).unwrap(), pair.result(2).unwrap()), (len - 1, 0));
+        }
+    }
+}
+
+fn sends_below_the_floor_complete_unreceived(link: LinkKind) {
+    for pair in Pair::both_kinds(link) {
+        pair.domain.with(|access| access.set_min_eager(pair.sender, LONG - 1)).unwrap();
+        pair.send(1, LONG, Completion::Buffered, 1);
+        pair.send(2, LONG - 1, Completion::Buffered, 2);
+        pair.result(2).unwrap();
+        pair.await_arrival(2);
+        assert!(pair.domain.with(|access| access.sink().0.is_empty()), "the longer send did not wait");
+        assert_eq!((pair.receive(2), pair.receive(1), pair.result(1).unwrap()), (LONG - 1, LONG, 0));
+    }
+}

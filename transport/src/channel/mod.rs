@@ -1,0 +1,223 @@
+//! One channel for each peer, under tagged, one-sided and collective traffic.
+//!
+//! A channel numbers frames, queues those that cannot leave yet, keeps the credits, and chooses between the two
+//! protocols. An *eager* frame carries its body. A *rendezvous* frame carries an RTS (ready to send), and the receiver
+//! pulls the body once it has a buffer for it. What a frame means is for the layers above.
+//!
+//! A channel outlives its connections, which the pool makes and ends.
+//!
+//! | File | Job |
+//! | --- | --- |
+//! | `state` | What one channel knows, and the short path |
+//! | `send` | The backlog, the choice of protocol, and the end of a send |
+//! | `receive` | Putting a body in a buffer, or storing it until there is one |
+//! | `credits` | Flow control |
+//! | `sequence` | Counting frames, to tell whether a broken connection lost any |
+//! | `connection` | What happens to all that when a connection begins or ends |
+//!
+//! No frame can be sent while the link lends an arrival. So what an arrival makes due is *deferred*, and
+//! [`Channels::run_deferred`] does it at the end of the pass.
+
+mod connection;
+mod credits;
+mod receive;
+mod send;
+mod sequence;
+mod state;
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+
+pub(crate) use connection::Connection;
+pub(crate) use credits::Cost;
+use credits::StallWatch;
+use dapl_core::engine::{Adapter, Buffer, Grant};
+pub(crate) use receive::{Body, Landed, StoredBody};
+use send::Sending;
+pub(crate) use send::{Outgoing, Protocol};
+use slab::Slab;
+pub(crate) use state::Channel;
+
+use crate::types::{EndpointId, Error, Peer, PeerIndex};
+use crate::wire::{Control, DeclineReason};
+
+/// The channels of one domain.
+#[derive(Default)]
+pub(crate) struct Channels {
+    /// By peer index.
+    channels: Vec<Channel>,
+    /// A transfer's key is its cookie on the connection, and its ticket at the peer.
+    transfers: Slab<Transfer>,
+    deferred: VecDeque<(PeerIndex, Deferred)>,
+    events: VecDeque<(PeerIndex, ChannelEvent)>,
+    stalls: StallWatch,
+}
+
+/// Says whose a transfer is: the layer, and that layer's own number for it. The channel only hands it back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Token {
+    Send(u32),
+    Receive(u32),
+    RmaRequest(u32),
+    RmaAccess(u32),
+    Collective(u32),
+}
+
+/// What became of a call that was given a token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub(crate) enum Progress {
+    /// The transfer is complete, and the token does not come back.
+    Done,
+    /// The token comes back exactly once, when the buffer is free.
+    Pending,
+}
+
+/// Something that the layers above must act on.
+pub(crate) enum ChannelEvent {
+    Completed(Token, Result<(), TransferError>),
+    /// The channel has begun to take new frames.
+    Opened,
+    /// Its connection is gone. The tokens of its transfers have come back before this.
+    Reset(Error),
+}
+
+pub(crate) enum TransferError {
+    Declined(DeclineReason),
+    /// The connection that brought the RTS ended before there was a buffer for the body.
+    RtsExpired,
+    Reset(Error),
+}
+
+/// A frame whose sending or pulling has begun and not ended.
+struct Transfer {
+    peer: PeerIndex,
+    token: Option<Token>,
+    direction: Direction,
+}
+
+enum Direction {
+    Sending(Sending),
+    Pulling { ack: Option<u32> },
+}
+
+enum Deferred {
+    Control(Control),
+    ReturnCredits,
+    Flush,
+    WatchForStalls,
+    Pull { into: Buffer, grant: Grant, cookie: u64 },
+}
+
+impl Channels {
+    /// Makes the channel of a new peer.
+    pub fn add(&mut self, peer: Peer, endpoint: EndpointId) {
+        if self.channels.len() <= peer.index.as_usize() {
+            self.channels.resize_with(peer.index.as_usize() + 1, Channel::vacant);
+        }
+        self[peer.index] = Channel::new(peer, endpoint.index);
+    }
+
+    /// Forgets a channel that has been [reset](Self::reset).
+    pub fn remove(&mut self, peer: PeerIndex) {
+        self[peer] = Channel::vacant();
+    }
+
+    /// The channel of a caller's handle, which may be stale or made up.
+    #[inline(always)]
+    pub fn get_mut(&mut self, peer: Peer) -> Option<&mut Channel> {
+        self.channels.get_mut(peer.index.as_usize()).filter(|channel| channel.peer().serial == peer.serial)
+    }
+
+    #[inline(always)]
+    pub fn next_event(&mut self) -> Option<(PeerIndex, ChannelEvent)> {
+        self.events.pop_front()
+    }
+
+    /// Whether nothing is deferred and no event waits.
+    #[inline(always)]
+    pub fn is_settled(&self) -> bool {
+        self.deferred.is_empty() && self.events.is_empty()
+    }
+
+    /// Sends what arrivals have made due.
+    #[inline]
+    pub fn run_deferred(&mut self, adapter: &mut Adapter) {
+        while let Some((peer, deferred)) = self.deferred.pop_front() {
+            // If the connection is ending, nothing is sent, and the reset that follows fails what needed it.
+            match deferred {
+                Deferred::Control(control) => self[peer].send_control(adapter, control),
+                Deferred::ReturnCredits => self[peer].return_credits(adapter),
+                Deferred::Flush => self.flush(adapter, peer),
+                Deferred::WatchForStalls => self.stalls.start(adapter),
+                Deferred::Pull { into, grant, cookie } => {
+                    if let Some(ep) = self[peer].connection.for_replies() {
+                        adapter.pull(ep, into, grant, cookie);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The link has finished with the buffer of the transfer with this cookie.
+    pub fn link_completed(&mut self, cookie: u64) {
+        let key = cookie as usize;
+        match self.transfers.get(key).map(|transfer| &transfer.direction) {
+            Some(Direction::Sending(_)) => self.body_sent(key),
+            Some(&Direction::Pulling { ack }) => self.body_pulled(key, ack),
+            None => {}
+        }
+    }
+
+    /// The peers that a buffer is lent to under `token`.
+    pub fn peers_holding(&self, token: Token) -> Vec<PeerIndex> {
+        let transferring = self.transfers.iter().filter(|(_, transfer)| transfer.token == Some(token));
+        let landing = self.channels.iter().filter(|channel| channel.landing_token() == Some(token));
+        let mut peers: Vec<_> = transferring.map(|(_, transfer)| transfer.peer).collect();
+        peers.extend(landing.map(|channel| channel.peer().index));
+        peers.sort_unstable();
+        peers.dedup();
+        peers
+    }
+
+    fn begin_transfer(&mut self, peer: PeerIndex, token: Option<Token>, direction: Direction) -> usize {
+        self[peer].transfers += 1;
+        self.transfers.insert(Transfer { peer, token, direction })
+    }
+
+    fn end_transfer(&mut self, key: usize, result: Result<(), TransferError>) {
+        let Transfer { peer, token, direction } = self.transfers.remove(key);
+        let channel = &mut self[peer];
+        channel.transfers -= 1;
+        if matches!(direction, Direction::Sending(sending) if sending.is_message) {
+            channel.unfinished_messages -= 1;
+        }
+        self.complete(peer, token, result);
+    }
+
+    fn complete(&mut self, peer: PeerIndex, token: Option<Token>, result: Result<(), TransferError>) {
+        if let Some(token) = token {
+            self.events.push_back((peer, ChannelEvent::Completed(token, result)));
+        }
+    }
+
+    fn defer(&mut self, peer: PeerIndex, deferred: Deferred) {
+        self.deferred.push_back((peer, deferred));
+    }
+}
+
+impl Index<PeerIndex> for Channels {
+    type Output = Channel;
+
+    #[inline(always)]
+    fn index(&self, peer: PeerIndex) -> &Channel {
+        &self.channels[peer.as_usize()]
+    }
+}
+
+impl IndexMut<PeerIndex> for Channels {
+    #[inline(always)]
+    fn index_mut(&mut self, peer: PeerIndex) -> &mut Channel {
+        &mut self.channels[peer.as_usize()]
+    }
+}

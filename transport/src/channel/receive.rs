@@ -1,0 +1,342 @@
+//! Receiving: putting a frame's body in a buffer, or storing it until there is one.
+//!
+//! [`Channels::arrived`] gives the layer above a [`Body`]. That layer passes it to [`Channels::receive`] or to
+//! [`Channels::store`], and need not know whether the bytes are here, still coming, or waiting at the sender.
+
+use dapl_core::DtoError;
+use dapl_core::engine::{Buffer, Grant, Loan, WHOLE_BODY};
+use zerocopy::IntoBytes;
+
+use super::credits::Cost;
+use super::{Channel, Channels, Deferred, Direction, Progress, Token, TransferError};
+use crate::types::PeerIndex;
+use crate::types::limits::PEER_WINDOW;
+use crate::wire::{AckRequest, AckWhen, Control, DeclineReason, Frame, Header, Rts};
+
+/// The body of a frame that has begun to arrive.
+pub(crate) enum Body<'a, 'link> {
+    /// An eager body, in the link's memory for the length of this call. Only its start may be here yet.
+    Lent(&'a Frame, &'a mut Loan<'link>),
+    Stored(StoredBody),
+}
+
+/// A body that can be kept for as long as it has no buffer.
+pub(crate) struct StoredBody(Stored);
+
+enum Stored {
+    Eager { bytes: Bytes, ack: Option<Ticket> },
+    Rendezvous { len: usize, grant: Grant, ticket: Ticket, wants_ack: bool },
+}
+
+enum Bytes {
+    Short([u8; WHOLE_BODY], u8),
+    Long(Box<[u8]>),
+}
+
+/// The sender's number for a frame, and the connection on which that holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Ticket {
+    number: u32,
+    generation: u32,
+}
+
+/// An eager body that is still coming. The link finishes it before the peer's next frame.
+pub(super) struct Landing {
+    frame: Frame,
+    len: usize,
+    destination: Destination,
+}
+
+enum Destination {
+    Receiver(Option<Token>),
+    Storage,
+}
+
+/// What has become of a body that was still coming.
+pub(crate) enum Landed {
+    /// It is in the buffer that came with this token.
+    Received(Token),
+    /// It had no buffer. The frame is to be handled again, since there may be one now.
+    Stored(Header, StoredBody),
+}
+
+impl Body<'_, '_> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Lent(_, loan) => loan.len(),
+            Self::Stored(stored) => stored.len(),
+        }
+    }
+
+    /// What it cost its sender, if it is a message.
+    #[inline(always)]
+    pub fn cost(&self) -> Cost {
+        match self {
+            Self::Lent(_, loan) => Cost::of(loan.len()),
+            Self::Stored(stored) => stored.cost(),
+        }
+    }
+}
+
+impl StoredBody {
+    /// A copy of `body`, as if it had arrived eagerly.
+    pub fn copy_of(body: &Buffer) -> Self {
+        Self(Stored::Eager { bytes: Bytes::filled(body.len(), |bytes| body.copy_to_slice(bytes)), ack: None })
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        match &self.0 {
+            Stored::Eager { bytes, .. } => bytes.as_slice().len(),
+            Stored::Rendezvous { len, .. } => *len,
+        }
+    }
+
+    #[inline(always)]
+    pub fn cost(&self) -> Cost {
+        Cost::of(self.bytes().map_or(0, <[u8]>::len))
+    }
+
+    /// `None` if they wait at the sender.
+    #[inline(always)]
+    pub fn bytes(&self) -> Option<&[u8]> {
+        match &self.0 {
+            Stored::Eager { bytes, .. } => Some(bytes.as_slice()),
+            Stored::Rendezvous { .. } => None,
+        }
+    }
+
+    /// Present if the sender waits until a receive takes it.
+    fn ticket(&self) -> Option<Ticket> {
+        match self.0 {
+            Stored::Eager { ack, .. } => ack,
+            Stored::Rendezvous { ticket, .. } => Some(ticket),
+        }
+    }
+}
+
+impl Bytes {
+    #[inline(always)]
+    fn filled(len: usize, fill: impl FnOnce(&mut [u8])) -> Self {
+        if len <= WHOLE_BODY {
+            let mut bytes = [0; WHOLE_BODY];
+            fill(&mut bytes);
+            Self::Short(bytes, len as u8)
+        } else {
+            let mut bytes = vec![0; len].into_boxed_slice();
+            fill(&mut bytes);
+            Self::Long(bytes)
+        }
+    }
+
+    #[inline(always)]
+    fn as_slice(&self) -> &[u8] {
+        match self {
+            Self::Short(bytes, len) => &bytes[..usize::from(*len)],
+            Self::Long(bytes) => bytes,
+        }
+    }
+}
+
+impl Channel {
+    /// Whether `body` is the one that the peer now calls `ticket`.
+    pub fn has_ticket(&self, body: &StoredBody, ticket: u32) -> bool {
+        body.ticket() == Some(self.ticket(ticket))
+    }
+
+    pub(super) fn landing_token(&self) -> Option<Token> {
+        match self.landing.as_ref()?.destination {
+            Destination::Receiver(token) => token,
+            Destination::Storage => None,
+        }
+    }
+
+    fn ticket(&self, number: u32) -> Ticket {
+        Ticket { number, generation: self.generation }
+    }
+
+    /// The ticket to acknowledge when a receive takes the frame's body.
+    #[inline(always)]
+    fn ack_on_match(&self, frame: &Frame) -> Option<Ticket> {
+        frame.fields.ack.filter(|ack| ack.when == AckWhen::Matched).map(|ack| self.ticket(ack.ticket))
+    }
+
+    #[inline(always)]
+    fn count_frame(&mut self, frame: &Frame, len: usize) {
+        self.frames.count_received();
+        if may_be_early(frame) {
+            self.received.add(len);
+        }
+    }
+}
+
+/// Whether its sender could not know that a buffer awaits it.
+#[inline(always)]
+fn may_be_early(frame: &Frame) -> bool {
+    matches!(frame.header, Header::Message(_) | Header::Piece { .. })
+}
+
+impl Channels {
+    /// Takes the channel's part of a frame, and gives its body.
+    #[inline(always)]
+    pub fn arrived<'a, 'link>(
+        &mut self,
+        peer: PeerIndex,
+        frame: &'a Frame,
+        loan: &'a mut Loan<'link>,
+    ) -> Result<Body<'a, 'link>, DtoError> {
+        self.credits_returned(peer, frame.fields.credits.into());
+        if frame.fields.rendezvous {
+            return self.rts_arrived(peer, frame, loan).map(Body::Stored);
+        }
+        // An early body takes memory here, so its length is not the peer's to choose.
+        if may_be_early(frame) && loan.len() > PEER_WINDOW {
+            return Err(DtoError::BadResponse);
+        }
+        if loan.is_whole() && !matches!(frame.header, Header::Control(_)) {
+            self.eager_body_complete(peer, frame, loan.len());
+        }
+        Ok(Body::Lent(frame, loan))
+    }
+
+    #[inline(never)]
+    fn rts_arrived(&mut self, peer: PeerIndex, frame: &Frame, loan: &Loan<'_>) -> Result<StoredBody, DtoError> {
+        if loan.len() != size_of::<Rts>() || !loan.is_whole() {
+            return Err(DtoError::BadResponse);
+        }
+        let mut rts = Rts::default();
+        loan.copy_to_slice(rts.as_mut_bytes());
+        let len = rts.len.get() as usize;
+        let channel = &mut self[peer];
+        channel.count_frame(frame, len);
+        Ok(StoredBody(Stored::Rendezvous {
+            len,
+            grant: rts.grant.map(|word| word.get()),
+            ticket: channel.ticket(rts.ticket.get()),
+            wants_ack: frame.fields.ack.is_some(),
+        }))
+    }
+
+    #[inline(always)]
+    fn eager_body_complete(&mut self, peer: PeerIndex, frame: &Frame, len: usize) {
+        self[peer].count_frame(frame, len);
+        if let Some(AckRequest { ticket, when: AckWhen::Arrived }) = frame.fields.ack {
+            self.defer(peer, Deferred::Control(Control::Ack { ticket }));
+        }
+    }
+
+    /// Puts a body in `into`, as far as it fits. An empty buffer drops it, and its sender's send succeeds.
+    #[inline(always)]
+    pub fn receive(&mut self, peer: PeerIndex, body: Body<'_, '_>, mut into: Buffer, token: Option<Token>) -> Progress {
+        match body {
+            Body::Lent(frame, loan) if loan.is_whole() => {
+                loan.copy_to(&mut into);
+                self.acknowledge(peer, self[peer].ack_on_match(frame));
+                Progress::Done
+            }
+            Body::Lent(frame, loan) => {
+                self[peer].land(frame, loan, into, Destination::Receiver(token));
+                Progress::Pending
+            }
+            Body::Stored(StoredBody(Stored::Eager { bytes, ack })) => {
+                into.copy_from_slice(bytes.as_slice());
+                self.acknowledge(peer, ack);
+                Progress::Done
+            }
+            Body::Stored(StoredBody(Stored::Rendezvous { len, grant, ticket, wants_ack })) => {
+                self.pull(peer, into.truncated(len), grant, ticket, wants_ack, token);
+                Progress::Pending
+            }
+        }
+    }
+
+    /// Keeps a body that has no buffer. `None` if it is still coming: it then returns as [`Landed::Stored`].
+    #[inline(always)]
+    pub fn store(&mut self, peer: PeerIndex, body: Body<'_, '_>) -> Option<StoredBody> {
+        match body {
+            Body::Stored(stored) => Some(stored),
+            Body::Lent(frame, loan) if loan.is_whole() => {
+                let bytes = Bytes::filled(loan.len(), |bytes| loan.copy_to_slice(bytes));
+                Some(StoredBody(Stored::Eager { bytes, ack: self[peer].ack_on_match(frame) }))
+            }
+            Body::Lent(frame, loan) => {
+                let storage = vec![0; loan.len()].into_boxed_slice();
+                self[peer].land(frame, loan, storage.into(), Destination::Storage);
+                None
+            }
+        }
+    }
+
+    /// Drops a message. If its sender waits for it to be received, that send fails with `reason`.
+    pub fn decline(&mut self, peer: PeerIndex, body: StoredBody, reason: DeclineReason) {
+        let Some(ticket) = body.ticket().filter(|ticket| ticket.generation == self[peer].generation) else { return };
+        if self[peer].connection.for_replies().is_none() {
+            return;
+        }
+        self.defer(peer, Deferred::Control(Control::Decline { ticket: ticket.number, reason }));
+        if let Stored::Rendezvous { grant, .. } = body.0 {
+            self.pull(peer, Buffer::empty(), grant, ticket, false, None);
+        }
+    }
+
+    /// The link has put the rest of a body in `buffer`. `None` if nobody wants to know.
+    pub fn landed(&mut self, peer: PeerIndex, buffer: Buffer) -> Option<Landed> {
+        let Landing { frame, len, destination } = self[peer].landing.take()?;
+        self.eager_body_complete(peer, &frame, len);
+        let ack = self[peer].ack_on_match(&frame);
+        match destination {
+            Destination::Receiver(token) => {
+                self.acknowledge(peer, ack);
+                token.map(Landed::Received)
+            }
+            Destination::Storage => {
+                let bytes = Bytes::Long(buffer.into_owned()?);
+                Some(Landed::Stored(frame.header, StoredBody(Stored::Eager { bytes, ack })))
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn pull(
+        &mut self,
+        peer: PeerIndex,
+        into: Buffer,
+        grant: Grant,
+        ticket: Ticket,
+        wants_ack: bool,
+        token: Option<Token>,
+    ) {
+        if ticket.generation != self[peer].generation {
+            return self.complete(peer, token, Err(TransferError::RtsExpired));
+        }
+        let key = self.begin_transfer(peer, token, Direction::Pulling { ack: wants_ack.then_some(ticket.number) });
+        self.defer(peer, Deferred::Pull { into, grant, cookie: key as u64 });
+    }
+
+    pub(super) fn body_pulled(&mut self, key: usize, ack: Option<u32>) {
+        let peer = self.transfers[key].peer;
+        self[peer].pulls.count_received();
+        if let Some(ticket) = ack {
+            self.defer(peer, Deferred::Control(Control::Ack { ticket }));
+        }
+        self.end_transfer(key, Ok(()));
+    }
+
+    #[inline(always)]
+    fn acknowledge(&mut self, peer: PeerIndex, ticket: Option<Ticket>) {
+        if let Some(Ticket { number, generation }) = ticket
+            && generation == self[peer].generation
+        {
+            self.defer(peer, Deferred::Control(Control::Ack { ticket: number }));
+        }
+    }
+}
+
+impl Channel {
+    #[inline(never)]
+    fn land(&mut self, frame: &Frame, loan: &mut Loan<'_>, into: Buffer, destination: Destination) {
+        self.landing = Some(Landing { frame: *frame, len: loan.len(), destination });
+        loan.land_in(into);
+    }
+}

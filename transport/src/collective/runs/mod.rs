@@ -1,0 +1,212 @@
+//! Runs the schedules of collectives, over the channels.
+//!
+//! Their frames, *pieces*, are matched in queues of their own, so that no receive of the user's can take one.
+
+mod failure;
+mod pieces;
+
+use std::collections::VecDeque;
+use std::ptr;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use dapl_core::engine::Adapter;
+use foldhash::{HashMap, HashSet};
+use pieces::PieceReceive;
+use slab::Slab;
+
+use super::roster::{Hosts, Roster, Verdict};
+use super::schedule::{Schedule, Step};
+use crate::channel::StoredBody;
+use crate::matching::{Early, Posted};
+use crate::pool::Pool;
+use crate::types::{EndpointId, Error, Peer};
+
+/// An endpoint's serial number and a group's name, as [`Roster::key`] gives them.
+type GroupKey = (u32, u64);
+
+/// The groups of one domain, and their unfinished calls.
+#[derive(Default)]
+pub(crate) struct Collectives {
+    /// A group lives as long as its handle or a run does.
+    groups: HashMap<GroupKey, Weak<Roster>>,
+    /// Kept whether or not the group exists here, since its members may still send.
+    verdicts: HashMap<GroupKey, Verdict>,
+    /// Verdicts that have arrived in this pass, and cannot be passed on before its end.
+    arrived_verdicts: Vec<(GroupKey, Verdict)>,
+    /// A run's key is the number in its tokens.
+    runs: Slab<Run>,
+    /// The runs that may be able to go on.
+    due: Vec<usize>,
+    /// The callers' numbers of the runs that have ended.
+    ended: VecDeque<(u32, Result<(), Error>)>,
+    posted: Posted<PieceReceive>,
+    early: Early<StoredBody>,
+    /// The earliest deadline for which a timer is set.
+    timer: Option<Duration>,
+}
+
+/// A schedule under way.
+struct Run {
+    roster: Arc<Roster>,
+    /// Its number among the group's calls.
+    call: u64,
+    schedule: Schedule,
+    next_step: usize,
+    /// Its sends and receives that have begun and not ended.
+    transfers: usize,
+    /// `None` for a caller that comes for the result.
+    caller: Option<u32>,
+    deadline: Option<Duration>,
+    /// A failure that it has met, and its group is yet to learn.
+    failure: Option<(Verdict, String)>,
+    /// It takes no more steps, and ends with this once its buffers are free.
+    result: Option<Result<(), Error>>,
+}
+
+impl Collectives {
+    pub fn make_group(
+        &mut self,
+        adapter: &mut Adapter,
+        pool: &mut Pool,
+        endpoint: EndpointId,
+        members: &[Peer],
+        id: u64,
+    ) -> Result<(Arc<Roster>, Hosts), Error> {
+        pool.address(endpoint)?;
+        let mut name = mix(0, id);
+        let mut rank = None;
+        let mut hosts = Vec::new();
+        let mut seen = HashSet::default();
+        for (index, &member) in members.iter().enumerate() {
+            let peer = pool.check_in(endpoint, member)?;
+            let address = pool.address_of(peer).ok_or(Error::UnknownPeer)?;
+            if !seen.insert(member) {
+                return Err(Error::InvalidArgument("a peer is in the group twice"));
+            }
+            if pool.is_loopback(peer) {
+                rank = Some(index);
+            }
+            // Members may know a well-known address in different forms, which have only the port in common.
+            name = mix(name, address.identity().map_or(address.listener().port.into(), |identity| identity.0 as u64));
+            hosts.push(address.identity().and(address.listener().adapter.sharing_host()));
+        }
+        let rank = rank.ok_or(Error::InvalidArgument("a group's members must include the endpoint that makes it"))?;
+        let roster = Arc::new(Roster { name, members: members.into(), rank, failure: Default::default() });
+
+        if self.groups.get(&roster.key()).is_some_and(|group| group.strong_count() > 0) {
+            return Err(Error::InvalidArgument("a group of these members already has this id"));
+        }
+        if self.groups.len() == self.groups.capacity() {
+            self.groups.retain(|_, group| group.strong_count() > 0);
+        }
+        self.groups.insert(roster.key(), Arc::downgrade(&roster));
+        if let Some(&verdict) = self.verdicts.get(&roster.key()) {
+            self.fail_group(adapter, pool, &roster, verdict, None);
+        }
+        Ok((roster, Hosts::new(hosts.into_iter(), rank)))
+    }
+
+    /// Starts a schedule. Its end comes from [`next_ended`](Self::next_ended) with `caller`. With no caller, ask
+    /// [`take_result`](Self::take_result) with the number that this gives.
+    pub fn start_run(
+        &mut self,
+        adapter: &mut Adapter,
+        pool: &mut Pool,
+        (roster, call): (&Arc<Roster>, u64),
+        schedule: Schedule,
+        timeout: Option<Duration>,
+        caller: Option<u32>,
+    ) -> Result<usize, Error> {
+        roster.check()?;
+        let deadline = timeout.and_then(|timeout| adapter.now().checked_add(timeout));
+        let run = self.runs.insert(Run {
+            roster: Arc::clone(roster),
+            call,
+            schedule,
+            next_step: 0,
+            transfers: 0,
+            caller,
+            deadline,
+            failure: None,
+            result: None,
+        });
+        self.set_timer(adapter, deadline);
+        self.take_steps(adapter, pool, run);
+        Ok(run)
+    }
+
+    /// The result of a run with no caller, once it has ended.
+    pub fn take_result(&mut self, run: usize) -> Option<Result<(), Error>> {
+        let has_ended = self.runs[run].transfers == 0 && self.runs[run].result.is_some();
+        if has_ended { self.runs.remove(run).result } else { None }
+    }
+
+    pub fn next_ended(&mut self) -> Option<(u32, Result<(), Error>)> {
+        self.ended.pop_front()
+    }
+
+    #[inline(always)]
+    pub fn is_settled(&self) -> bool {
+        self.due.is_empty() && self.arrived_verdicts.is_empty() && self.ended.is_empty()
+    }
+
+    /// Acts on what has arrived or completed since the last call.
+    pub fn advance(&mut self, adapter: &mut Adapter, pool: &mut Pool) {
+        for (group, verdict) in std::mem::take(&mut self.arrived_verdicts) {
+            self.adopt_verdict(adapter, pool, group, verdict);
+        }
+        while let Some(run) = self.due.pop() {
+            self.take_steps(adapter, pool, run);
+        }
+    }
+
+    fn end_transfer(&mut self, run: usize) {
+        self.runs[run].transfers -= 1;
+        if self.runs[run].transfers == 0 {
+            self.due.push(run);
+        }
+    }
+
+    /// Takes all the steps that can be taken. It does no harm to a run that cannot go on, or is gone.
+    fn take_steps(&mut self, adapter: &mut Adapter, pool: &mut Pool, index: usize) {
+        while let Some(run) = self.runs.get_mut(index) {
+            if let Some((verdict, cause)) = run.failure.take() {
+                let roster = Arc::clone(&run.roster);
+                self.fail_group(adapter, pool, &roster, verdict, Some(&cause));
+                continue;
+            }
+            let step = run.schedule.steps.get(run.next_step).filter(|_| run.result.is_none()).copied();
+            if matches!(step, None | Some(Step::Wait)) && run.transfers > 0 {
+                return;
+            }
+            run.next_step += 1;
+            match step {
+                None => {
+                    let result = run.result.get_or_insert(Ok(())).clone();
+                    if let Some(caller) = run.caller {
+                        self.runs.remove(index);
+                        self.ended.push_back((caller, result));
+                    }
+                    return;
+                }
+                Some(Step::Wait) => {}
+                Some(Step::Send { to, span }) => self.send_piece(adapter, pool, index, to, span),
+                Some(Step::Receive { from, span }) => self.receive_piece(adapter, pool, index, from, span),
+                // SAFETY: a step touches only its schedule's scratch memory and the buffers lent to its call.
+                Some(Step::Copy { from, to }) => unsafe { ptr::copy(from, to.start, to.len) },
+                Some(Step::Combine { left, right, to }) => {
+                    if let Some(operator) = &run.schedule.operator {
+                        // SAFETY: all three are the schedule's own memory or its call's, and are equal or apart.
+                        unsafe { operator.apply(to.start, left, right, to.len) };
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Mixes `word` into a name. Every member must get the same, which a hasher does not promise.
+fn mix(name: u64, word: u64) -> u64 {
+    (name.rotate_left(29) ^ word).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}

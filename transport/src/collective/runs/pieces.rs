@@ -1,0 +1,119 @@
+//! Sending and matching the pieces of collectives. A piece's tag space is its group's name, and its tag the call's number.
+
+use dapl_core::engine::{Adapter, Buffer};
+
+use super::Collectives;
+use crate::channel::{Body, Channels, Outgoing, Progress, Protocol, Token};
+use crate::collective::Span;
+use crate::matching::MatchBits;
+use crate::pool::Pool;
+use crate::types::{Error, MemberFailureKind, Pattern, PeerIndex, TagSpace};
+use crate::wire::Header;
+
+/// A run that waits for a piece.
+pub(super) struct PieceReceive {
+    pub run: usize,
+    into: Buffer,
+}
+
+/// # Safety
+/// The span is a run's, and the buffer goes to a transfer that the run counts. A run keeps its memory, and leaves the
+/// span alone, until that has ended.
+unsafe fn lend(span: Span) -> Buffer {
+    // SAFETY: the caller's contract is that of a buffer.
+    unsafe { Buffer::new(span.start, span.len) }
+}
+
+impl Collectives {
+    pub(super) fn send_piece(&mut self, adapter: &mut Adapter, pool: &mut Pool, index: usize, to: u32, span: Span) {
+        let run = &mut self.runs[index];
+        let peer = run.roster.members[to as usize].index;
+        let header = Header::Piece { group: run.roster.name, call: run.call };
+        // SAFETY: the span is this run's, which counts the transfer below unless it is over at once.
+        let piece =
+            Outgoing::new(header, unsafe { lend(span) }, Protocol::Paced, Some(Token::Collective(index as u32)));
+        match pool.send(adapter, peer, piece) {
+            Ok(Progress::Done) => {}
+            Ok(Progress::Pending) => run.transfers += 1,
+            Err(error) => self.lose_member(index, peer, &error),
+        }
+    }
+
+    pub(super) fn receive_piece(
+        &mut self,
+        adapter: &mut Adapter,
+        pool: &mut Pool,
+        index: usize,
+        from: u32,
+        span: Span,
+    ) {
+        let run = &mut self.runs[index];
+        let source = run.roster.members[from as usize];
+        let pattern = Pattern::in_space(TagSpace(run.roster.name), Some(source), run.call, 0);
+        run.transfers += 1;
+        // SAFETY: the span is this run's, which has just counted the transfer.
+        let receive = PieceReceive { run: index, into: unsafe { lend(span) } };
+        if let Some(key) = self.early.find(pattern) {
+            let body = Body::Stored(self.early.remove(key));
+            return self.deliver_piece(&mut pool.channels, source.index, body, receive);
+        }
+        self.posted.push(pattern, receive);
+        if !pool.channels[source.index].is_open()
+            && let Err(error) = pool.expect(adapter, source.index)
+        {
+            self.lose_member(index, source.index, &error);
+        }
+    }
+
+    #[inline(never)]
+    pub fn piece_arrived(
+        &mut self,
+        channels: &mut Channels,
+        peer: PeerIndex,
+        group: u64,
+        call: u64,
+        body: Body<'_, '_>,
+    ) {
+        let piece = MatchBits { source: peer, space: TagSpace(group), tag: call };
+        if let Some(key) = self.posted.find(piece) {
+            let receive = self.posted.remove(key);
+            self.deliver_piece(channels, peer, body, receive);
+        } else if self.verdicts.contains_key(&(channels[peer].peer().serial, group)) {
+            drop_piece(channels, peer, body);
+        } else if let Some(stored) = channels.store(peer, body) {
+            self.early.push(piece, stored);
+        }
+    }
+
+    fn deliver_piece(&mut self, channels: &mut Channels, peer: PeerIndex, body: Body<'_, '_>, receive: PieceReceive) {
+        let PieceReceive { run, into } = receive;
+        if body.len() != into.len() {
+            let cause = format!("it sent {} bytes where {} were expected", body.len(), into.len());
+            self.note_failure(run, peer, MemberFailureKind::Mismatch, cause);
+            drop_piece(channels, peer, body);
+            self.end_transfer(run);
+        } else if channels.receive(peer, body, into, Some(Token::Collective(run as u32))) == Progress::Done {
+            self.end_transfer(run);
+        }
+    }
+
+    /// The channel has returned the token of a piece, sent or received.
+    pub fn piece_ended(&mut self, run: u32, peer: PeerIndex, result: Result<(), Error>) {
+        match result {
+            // Only the failure of its group cancels a piece.
+            Ok(()) | Err(Error::Canceled) => {}
+            Err(error) => self.lose_member(run as usize, peer, &error),
+        }
+        self.end_transfer(run as usize);
+    }
+
+    /// Whether a run waits for a piece from this peer.
+    pub fn awaits(&self, peer: PeerIndex) -> bool {
+        self.posted.iter().any(|(_, pattern, _)| pattern.source.is_some_and(|source| source.index == peer))
+    }
+}
+
+/// Its sender's transfer succeeds.
+pub(super) fn drop_piece(channels: &mut Channels, peer: PeerIndex, body: Body<'_, '_>) {
+    let _ = channels.receive(peer, body, Buffer::empty(), None);
+}

@@ -1,0 +1,154 @@
+//! The connection pool: which peers each endpoint has, and at most one connection for each pair that talks.
+//!
+//! A connection is made when a frame first needs it. The pool gives it to the peer's channel, and takes it away when
+//! it breaks, when descriptors run short, or when the endpoint closes. `docs/internals/pool.md` has the rules.
+//!
+//! | File | Job |
+//! | --- | --- |
+//! | `endpoints` | Opening endpoints, and learning their peers |
+//! | `peer` | What is known of one peer |
+//! | `dial` | When to ask for a connection |
+//! | `handshake` | Answering requests, and what each answer means |
+//! | `connect_all` | Connecting to many peers at once |
+//! | `recycle` | Closing idle connections when descriptors run short |
+//! | `teardown` | Failing a peer, and closing an endpoint |
+//! | `well_known` | Peers that are named by an IP address and port |
+
+mod connect_all;
+mod dial;
+mod endpoints;
+mod handshake;
+mod peer;
+mod recycle;
+mod teardown;
+mod well_known;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use connect_all::ConnectAll;
+use dapl_core::engine::Adapter;
+use dial::DialQueue;
+use endpoints::LocalEndpoint;
+use foldhash::HashSet;
+use peer::{PeerConnection, Peers};
+use slab::Slab;
+
+use crate::channel::{Channels, Outgoing, Progress, TransferError};
+use crate::types::{EndpointId, Error, FailureKind, PeerFailure, PeerIndex};
+use crate::wire::DeclineReason;
+
+/// The endpoints of one domain, their peers, and their connections.
+#[derive(Default)]
+pub(crate) struct Pool {
+    /// One for each peer. The pool creates, connects and removes them, and the layers above use them directly.
+    pub channels: Channels,
+    endpoints: Slab<LocalEndpoint>,
+    peers: Peers,
+    dials: DialQueue,
+    /// Peers for which a frame was queued while they had no connection. Some may have one by now.
+    awaiting_connection: HashSet<PeerIndex>,
+    connect_alls: Vec<ConnectAll>,
+    /// No connection is recycled before this time.
+    next_recycling: Duration,
+    events: VecDeque<PoolEvent>,
+}
+
+/// Something that the layers above must act on.
+pub(crate) enum PoolEvent {
+    /// It follows the reset of the peer's channel.
+    PeerFailed(EndpointId, Arc<PeerFailure>),
+    /// The peer proposes to recycle the connection. Pass that to [`Pool::answer_recycle`].
+    RecycleProposed(PeerIndex),
+    /// The peer refuses to. Pass that to [`Pool::keep_open`].
+    RecycleRefused(PeerIndex),
+    /// An idle connection has been closed by agreement.
+    Recycled(PeerIndex),
+    /// The [`Pool::connect_all`] that was given this number has ended.
+    ConnectedAll(u32, Result<(), Error>),
+}
+
+impl Pool {
+    /// Sends a frame, or queues it and connects if need be. It fails if the peer can never be reached.
+    #[inline(always)]
+    pub fn send(&mut self, adapter: &mut Adapter, peer: PeerIndex, frame: Outgoing) -> Result<Progress, Error> {
+        self.channels.try_send(adapter, peer, frame).or_else(|frame| self.enqueue(adapter, peer, frame))
+    }
+
+    #[inline(never)]
+    fn enqueue(&mut self, adapter: &mut Adapter, peer: PeerIndex, frame: Outgoing) -> Result<Progress, Error> {
+        self.check_reachable(peer)?;
+        self.channels[peer].enqueue(frame);
+        if !self.channels[peer].is_open() {
+            self.awaiting_connection.insert(peer);
+            self.connect_on_use(adapter, peer);
+        }
+        Ok(Progress::Pending)
+    }
+
+    /// Whether a frame that has been accepted still waits for its connection.
+    #[inline]
+    pub fn is_connecting(&mut self) -> bool {
+        if !self.awaiting_connection.is_empty() {
+            self.awaiting_connection
+                .retain(|&peer| !self.channels[peer].is_open() && self.channels[peer].backlog_len() > 0);
+        }
+        !self.awaiting_connection.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn next_event(&mut self) -> Option<PoolEvent> {
+        self.events.pop_front()
+    }
+
+    /// Queues an event that must wait for the end of the pass.
+    pub fn push_event(&mut self, event: PoolEvent) {
+        self.events.push_back(event);
+    }
+
+    /// Whether neither the pool nor a channel has anything left to do or to tell.
+    #[inline(always)]
+    pub fn is_settled(&self) -> bool {
+        self.events.is_empty() && self.channels.is_settled()
+    }
+
+    /// Carries on with the dials that waited for other connections, or for a time. Call it after each adapter event.
+    #[inline]
+    pub fn advance(&mut self, adapter: &mut Adapter) {
+        self.dial_postponed(adapter);
+        self.advance_connect_alls(adapter);
+    }
+
+    /// The error to give a caller whose transfer has failed.
+    #[cold]
+    pub fn describe(&self, peer: PeerIndex, error: TransferError) -> Error {
+        let record = &self.peers[peer];
+        match error {
+            TransferError::Reset(error) => error,
+            TransferError::Declined(DeclineReason::Canceled) => Error::Canceled,
+            TransferError::Declined(DeclineReason::Closing) => {
+                Error::Peer(record.failure(FailureKind::Closed, "it is closing its endpoint"))
+            }
+            TransferError::RtsExpired => record.last_failure.clone().map_or(Error::Closed, Error::Peer),
+        }
+    }
+
+    /// Changes the state of a peer's connection, and with it what its channel may send.
+    fn set_connection(&mut self, peer: PeerIndex, connection: PeerConnection) {
+        self.channels[peer].set_connection(connection.for_channel());
+        self.peers[peer].connection = connection;
+    }
+
+    /// Frees a peer's connection, if it has one, and leaves the peer idle.
+    fn free_connection(&mut self, adapter: &mut Adapter, peer: PeerIndex) {
+        if let Some(ep) = self.peers[peer].connection.ep() {
+            adapter.free_ep(ep);
+        }
+        self.set_connection(peer, PeerConnection::Idle);
+    }
+
+    fn endpoint_of(&self, peer: PeerIndex) -> &LocalEndpoint {
+        &self.endpoints[self.peers[peer].endpoint]
+    }
+}

@@ -1,0 +1,317 @@
+//! Posting one-sided operations, and taking their replies.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use dapl_core::DtoError;
+use dapl_core::engine::{Adapter, Buffer};
+use slab::Slab;
+
+use super::operation::{Kind, Operation, refusal};
+use crate::channel::{Body, Outgoing, Progress, Token};
+use crate::pool::Pool;
+use crate::types::{Error, Peer, PeerIndex, Place, RefusalKind, Sink};
+use crate::wire::{Header, LOW_DATA, Reply, Request};
+
+/// The most requests that may await one peer's replies.
+const WINDOW: usize = 512;
+/// With so many queued for a peer, an operation that would need a copy must try again.
+const MOST_QUEUED_COPIES: usize = 256;
+
+/// The operations that a domain has posted and that are not complete.
+pub(crate) struct Initiator<C> {
+    /// By peer index. Each is made on first use.
+    peers: Vec<Option<Box<PeerRequests<C>>>>,
+    /// By the number in their tokens.
+    sent: Slab<SentRequest<C>>,
+    unfinished: usize,
+    /// Peers whose queued operations may be able to leave at the end of the pass.
+    unblocked: Vec<PeerIndex>,
+}
+
+struct PeerRequests<C> {
+    /// Operations that wait for a connection, or for their turn on it.
+    queued: VecDeque<Operation<C>>,
+    /// The numbers of the requests that await replies, oldest first.
+    unanswered: VecDeque<u32>,
+    unfinished: usize,
+    /// The unfinished requests that later frames can overtake.
+    gets: u32,
+    rendezvous_puts: u32,
+    /// Where the latest of those puts ends.
+    rendezvous_end: Place,
+}
+
+struct SentRequest<C> {
+    peer: PeerIndex,
+    context: C,
+    into: Buffer,
+    at: Place,
+    len: usize,
+    kind: Kind,
+    channel_has_buffer: bool,
+    reply: Option<Result<(), RefusalKind>>,
+}
+
+impl<C> PeerRequests<C> {
+    #[cold]
+    fn new() -> Box<Self> {
+        Box::new(Self {
+            queued: VecDeque::new(),
+            unanswered: VecDeque::new(),
+            unfinished: 0,
+            gets: 0,
+            rendezvous_puts: 0,
+            rendezvous_end: Place { key: 0, address: 0 },
+        })
+    }
+
+    /// Whether a request may leave now. A rendezvous put takes effect later than frames that follow it, and pulls may
+    /// land in any order. So only another such put, of bytes further on, may follow one that is unfinished.
+    #[inline(always)]
+    fn has_room(&self, kind: Kind, at: Place) -> bool {
+        let is_further_on = at.key == self.rendezvous_end.key && at.address >= self.rendezvous_end.address;
+        let keeps_order = self.rendezvous_puts == 0 || (kind == Kind::RendezvousPut && is_further_on);
+        self.unanswered.len() < WINDOW && keeps_order
+    }
+}
+
+impl<C> Default for Initiator<C> {
+    fn default() -> Self {
+        Self { peers: Vec::new(), sent: Slab::new(), unfinished: 0, unblocked: Vec::new() }
+    }
+}
+
+impl<C: Copy> Initiator<C> {
+    /// Sends an operation to a peer other than the endpoint itself, or queues it.
+    #[inline(always)]
+    pub fn post(
+        &mut self,
+        adapter: &mut Adapter,
+        pool: &mut Pool,
+        peer: PeerIndex,
+        operation: Operation<C>,
+    ) -> Result<(), Error> {
+        let channel = &pool.channels[peer];
+        let kind = operation.kind(channel);
+        let requests = self.requests(peer);
+        if channel.is_open() && requests.queued.is_empty() && requests.has_room(kind, operation.at) {
+            self.count_posted(pool, peer);
+            self.send(adapter, pool, peer, operation, kind);
+            Ok(())
+        } else {
+            self.enqueue(adapter, pool, peer, operation)
+        }
+    }
+
+    #[inline(never)]
+    fn enqueue(
+        &mut self,
+        adapter: &mut Adapter,
+        pool: &mut Pool,
+        peer: PeerIndex,
+        mut operation: Operation<C>,
+    ) -> Result<(), Error> {
+        pool.check_reachable(peer)?;
+        let queued = &mut self.requests(peer).queued;
+        if operation.is_copied {
+            if queued.len() >= MOST_QUEUED_COPIES {
+                return Err(Error::TryAgain);
+            }
+            operation.body = operation.body.to_owned();
+        }
+        queued.push_back(operation);
+        self.count_posted(pool, peer);
+        pool.connect_on_use(adapter, peer);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn count_posted(&mut self, pool: &mut Pool, peer: PeerIndex) {
+        self.unfinished += 1;
+        self.requests(peer).unfinished += 1;
+        pool.channels[peer].set_has_requests(true);
+    }
+
+    /// Gives a request to a channel that is open.
+    #[inline(always)]
+    fn send(&mut self, adapter: &mut Adapter, pool: &mut Pool, peer: PeerIndex, operation: Operation<C>, kind: Kind) {
+        let (len, protocol) = (operation.len(), operation.protocol());
+        let Operation { at, request, body, into, context, .. } = operation;
+        let number = self.sent.vacant_key() as u32;
+        if let Request::Put { data: Some(data) } = request
+            && data > LOW_DATA
+        {
+            send_frame(adapter, pool, peer, Outgoing::empty(Header::HighData(data & !LOW_DATA)));
+        }
+        let header = Header::Request(at, request);
+        let channel_has_buffer = !pool.channels[peer].try_send_frame(adapter, header.encode(), &body)
+            && send_frame(adapter, pool, peer, Outgoing::new(header, body, protocol, Some(Token::RmaRequest(number))));
+        self.sent.insert(SentRequest { peer, context, into, at, len, kind, channel_has_buffer, reply: None });
+
+        let requests = self.requests(peer);
+        requests.unanswered.push_back(number);
+        requests.gets += u32::from(kind == Kind::Get);
+        if kind == Kind::RendezvousPut {
+            requests.rendezvous_puts += 1;
+            requests.rendezvous_end = at.offset(len);
+        }
+    }
+
+    /// Notes that a peer's queued operations may be able to leave.
+    #[inline(always)]
+    pub fn unblock(&mut self, peer: PeerIndex) {
+        let has_queued = self.existing(peer).is_some_and(|requests| !requests.queued.is_empty());
+        if has_queued && self.unblocked.last() != Some(&peer) {
+            self.unblocked.push(peer);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_settled(&self) -> bool {
+        self.unblocked.is_empty()
+    }
+
+    /// Sends the queued operations whose turn has come.
+    #[inline(never)]
+    pub fn send_unblocked(&mut self, adapter: &mut Adapter, pool: &mut Pool) {
+        while let Some(peer) = self.unblocked.pop() {
+            while pool.channels[peer].is_open()
+                && let requests = self.requests(peer)
+                && let Some(next) = requests.queued.front()
+                && let kind = next.kind(&pool.channels[peer])
+                && requests.has_room(kind, next.at)
+                && let Some(operation) = requests.queued.pop_front()
+            {
+                self.send(adapter, pool, peer, operation, kind);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn reply_arrived(
+        &mut self,
+        sink: &mut impl Sink<Context = C>,
+        pool: &mut Pool,
+        peer: PeerIndex,
+        reply: Reply,
+        body: Body<'_, '_>,
+    ) -> Result<(), DtoError> {
+        match reply {
+            Reply::Done(count) => {
+                for _ in 0..count {
+                    let (number, request) = self.answer_oldest(peer, Ok(()))?;
+                    if matches!(request.kind, Kind::Get | Kind::FetchingAtomic) {
+                        return Err(DtoError::BadResponse);
+                    }
+                    self.complete_if_done(sink, pool, number);
+                }
+            }
+            Reply::Refused(kind) => {
+                let (number, _) = self.answer_oldest(peer, Err(kind))?;
+                self.complete_if_done(sink, pool, number);
+            }
+            Reply::Fetched => {
+                let (number, request) = self.answer_oldest(peer, Ok(()))?;
+                if !matches!(request.kind, Kind::Get | Kind::FetchingAtomic) || body.len() != request.len {
+                    return Err(DtoError::BadResponse);
+                }
+                let into = mem::replace(&mut request.into, Buffer::empty());
+                let progress = pool.channels.receive(peer, body, into, Some(Token::RmaRequest(number)));
+                request.channel_has_buffer = progress == Progress::Pending;
+                self.complete_if_done(sink, pool, number);
+            }
+        }
+        self.unblock(peer);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn answer_oldest(
+        &mut self,
+        peer: PeerIndex,
+        reply: Result<(), RefusalKind>,
+    ) -> Result<(u32, &mut SentRequest<C>), DtoError> {
+        let number = self.requests(peer).unanswered.pop_front().ok_or(DtoError::BadResponse)?;
+        let request = &mut self.sent[number as usize];
+        request.reply = Some(reply);
+        Ok((number, request))
+    }
+
+    /// The channel has finished with a request's buffer. If it fails instead, [`fail_all`](Self::fail_all) follows.
+    pub fn buffer_returned(&mut self, sink: &mut impl Sink<Context = C>, pool: &mut Pool, number: u32) {
+        let request = &mut self.sent[number as usize];
+        request.channel_has_buffer = false;
+        let peer = request.peer;
+        self.complete_if_done(sink, pool, number);
+        self.unblock(peer);
+    }
+
+    #[inline(always)]
+    fn complete_if_done(&mut self, sink: &mut impl Sink<Context = C>, pool: &mut Pool, number: u32) {
+        let SentRequest { channel_has_buffer: false, reply: Some(reply), peer, context, at, len, kind, .. } =
+            self.sent[number as usize]
+        else {
+            return;
+        };
+        self.sent.remove(number as usize);
+        self.unfinished -= 1;
+        let requests = self.requests(peer);
+        requests.unfinished -= 1;
+        requests.gets -= u32::from(kind == Kind::Get);
+        requests.rendezvous_puts -= u32::from(kind == Kind::RendezvousPut);
+        pool.channels[peer].set_has_requests(requests.unfinished > 0);
+        sink.sent(context, reply.map_err(|kind| refusal(pool, peer, kind, at, len)));
+    }
+
+    /// Fails every operation for a peer whose channel has been reset.
+    pub fn fail_all(&mut self, sink: &mut impl Sink<Context = C>, pool: &mut Pool, peer: PeerIndex, error: &Error) {
+        let Some(requests) = self.peers.get_mut(peer.as_usize()).and_then(Option::take) else { return };
+        self.unfinished -= requests.unfinished;
+        pool.channels[peer].set_has_requests(false);
+        if requests.unfinished > requests.queued.len() {
+            self.sent.retain(|_, request| {
+                if request.peer == peer {
+                    sink.sent(request.context, Err(error.clone()));
+                }
+                request.peer != peer
+            });
+        }
+        for operation in requests.queued {
+            sink.sent(operation.context, Err(error.clone()));
+        }
+    }
+
+    /// How many operations have not completed: of those to `peer`, or of all.
+    #[inline]
+    pub fn unfinished(&self, pool: &Pool, peer: Option<Peer>) -> Result<usize, Error> {
+        let Some(peer) = peer else { return Ok(self.unfinished) };
+        Ok(self.existing(pool.check(peer)?).map_or(0, |requests| requests.unfinished))
+    }
+
+    /// Whether a frame that is sent now could take effect before an operation that has been posted.
+    pub fn can_be_overtaken(&self, peer: PeerIndex) -> bool {
+        self.existing(peer)
+            .is_some_and(|requests| !requests.queued.is_empty() || requests.gets + requests.rendezvous_puts > 0)
+    }
+
+    #[inline(always)]
+    fn existing(&self, peer: PeerIndex) -> Option<&PeerRequests<C>> {
+        self.peers.get(peer.as_usize())?.as_deref()
+    }
+
+    #[inline(always)]
+    fn requests(&mut self, peer: PeerIndex) -> &mut PeerRequests<C> {
+        if self.peers.len() <= peer.as_usize() {
+            self.peers.resize_with(peer.as_usize() + 1, || None);
+        }
+        self.peers[peer.as_usize()].get_or_insert_with(PeerRequests::new)
+    }
+}
+
+/// True if the channel keeps the frame's buffer.
+#[inline(never)]
+fn send_frame(adapter: &mut Adapter, pool: &mut Pool, peer: PeerIndex, frame: Outgoing) -> bool {
+    // An open channel's peer is reachable, so this cannot fail.
+    matches!(pool.send(adapter, peer, frame), Ok(Progress::Pending))
+}

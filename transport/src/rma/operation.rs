@@ -1,0 +1,121 @@
+//! One-sided operations, as callers post them.
+
+use std::sync::Arc;
+
+use dapl_core::engine::Buffer;
+
+use crate::atomic::AtomicOp;
+use crate::channel::{Channel, Protocol};
+use crate::pool::Pool;
+use crate::types::limits::{MAX_INJECT, MAX_MESSAGE};
+use crate::types::{Datatype, Error, PeerIndex, Place, Refusal, RefusalKind};
+use crate::wire::{AtomicRequest, Request};
+
+/// An atomic operation on a vector, with its inputs.
+#[derive(Clone, Copy, Debug)]
+pub struct Atomic<'a> {
+    /// What to do to each element.
+    pub op: AtomicOp,
+    /// What the elements are.
+    pub datatype: Datatype,
+    /// One for each element. Empty for [`AtomicOp::Read`].
+    pub operand: &'a Buffer,
+    /// One for each element if the operation [compares](AtomicOp::compares), else empty.
+    pub compare: &'a Buffer,
+}
+
+/// An operation that has been checked and not yet sent.
+pub(crate) struct Operation<C> {
+    pub(super) at: Place,
+    pub(super) request: Request,
+    pub(super) body: Buffer,
+    /// Whether the body is the caller's only until the call returns.
+    pub(super) is_copied: bool,
+    /// Takes what it fetches.
+    pub(super) into: Buffer,
+    pub(super) context: C,
+}
+
+/// How a request is answered, and whether later frames can overtake it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// An eager put, or an atomic that fetches nothing.
+    Write,
+    RendezvousPut,
+    Get,
+    FetchingAtomic,
+}
+
+impl Atomic<'_> {
+    /// The request, if the operation, its type and the lengths of its buffers agree.
+    #[inline(always)]
+    pub(crate) fn check(&self, result: Option<&Buffer>) -> Result<AtomicRequest, Error> {
+        let Self { op, datatype, operand, compare } = *self;
+        let fetched = result.map(Buffer::len);
+        let len = if op == AtomicOp::Read { fetched.unwrap_or(0) } else { operand.len() };
+        op.check(datatype, len)?;
+        if fetched.is_some_and(|fetched| fetched != len) || (op.compares() && compare.len() != len) {
+            return Err(Error::InvalidArgument("an atomic's operand, compare and result buffers differ in length"));
+        }
+        Ok(AtomicRequest { op, datatype, len: len as u16, fetches: fetched.is_some() })
+    }
+}
+
+impl<C> Operation<C> {
+    #[inline(always)]
+    pub fn put(at: Place, body: Buffer, is_copied: bool, data: Option<u64>, context: C) -> Result<Self, Error> {
+        Error::check_len(body.len(), if is_copied { MAX_INJECT } else { MAX_MESSAGE })?;
+        Ok(Self { at, request: Request::Put { data }, body, is_copied, into: Buffer::empty(), context })
+    }
+
+    #[inline(always)]
+    pub fn get(at: Place, into: Buffer, context: C) -> Result<Self, Error> {
+        Error::check_len(into.len(), MAX_MESSAGE)?;
+        Ok(Self {
+            at,
+            request: Request::Get { len: into.len() },
+            body: Buffer::empty(),
+            is_copied: false,
+            into,
+            context,
+        })
+    }
+
+    /// `inputs` holds the operands and then the values to compare with. It is copied if it cannot leave at once.
+    #[inline(always)]
+    pub fn atomic(at: Place, request: AtomicRequest, inputs: Buffer, result: Option<Buffer>, context: C) -> Self {
+        let into = result.unwrap_or_else(Buffer::empty);
+        Self { at, request: Request::Atomic(request), body: inputs, is_copied: true, into, context }
+    }
+
+    /// How many of the target's bytes it touches.
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        match self.request {
+            Request::Put { .. } => self.body.len(),
+            Request::Get { len } => len,
+            Request::Atomic(atomic) => atomic.len.into(),
+        }
+    }
+
+    /// A get has no body, and must have no completion of its own, which could pass for that of its reply.
+    #[inline(always)]
+    pub(super) fn protocol(&self) -> Protocol {
+        if self.is_copied || self.body.is_empty() { Protocol::Inject } else { Protocol::Expected }
+    }
+
+    #[inline(always)]
+    pub(super) fn kind(&self, channel: &Channel) -> Kind {
+        match self.request {
+            Request::Put { .. } if channel.uses_rendezvous(self.protocol(), self.body.len()) => Kind::RendezvousPut,
+            Request::Get { .. } => Kind::Get,
+            Request::Atomic(AtomicRequest { fetches: true, .. }) => Kind::FetchingAtomic,
+            Request::Put { .. } | Request::Atomic(_) => Kind::Write,
+        }
+    }
+}
+
+#[cold]
+pub(super) fn refusal(pool: &Pool, peer: PeerIndex, kind: RefusalKind, at: Place, len: usize) -> Error {
+    Error::Refused(Arc::new(Refusal { peer: pool.channels[peer].peer(), kind, name: pool.name(peer), at, len }))
+}

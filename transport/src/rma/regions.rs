@@ -1,0 +1,122 @@
+//! The memory that a domain offers its peers.
+#![expect(unsafe_code, reason = "a region is raw memory")]
+
+use dapl_core::Rights;
+use dapl_core::engine::Buffer;
+use foldhash::HashMap;
+
+use crate::types::{Addressing, Error, Place, RefusalKind, RegionOptions};
+
+/// Generated keys count up from here, away from the small numbers and the pointers that callers choose.
+const FIRST_GENERATED_KEY: u64 = 1 << 63;
+
+#[derive(Default)]
+pub(crate) struct Regions {
+    by_key: HashMap<u64, Region>,
+    generated: u64,
+}
+
+struct Region {
+    /// The address of the first byte, and what peers call that byte.
+    start: usize,
+    origin: u64,
+    len: u64,
+    /// `None` once it is closing.
+    rights: Option<Rights>,
+    context: u64,
+    /// The transfers that have begun and still touch it.
+    users: u32,
+}
+
+impl Regions {
+    /// Offers `len` bytes at `start` to peers, and gives the region's key.
+    ///
+    /// # Safety
+    /// Until the region is removed, any thread may access the bytes that a peer asks for, as the rights allow.
+    pub unsafe fn register(
+        &mut self,
+        start: *mut u8,
+        len: usize,
+        options: RegionOptions,
+        context: u64,
+    ) -> Result<u64, Error> {
+        let start = start.expose_provenance();
+        let key = match options.key {
+            Some(key) if self.by_key.contains_key(&key) => return Err(Error::KeyInUse(key)),
+            Some(key) => key,
+            None => self.generate_key(),
+        };
+        let origin = if options.addressing == Addressing::Virtual { start as u64 } else { 0 };
+        let len = len.min(usize::MAX - start) as u64;
+        self.by_key.insert(key, Region { start, origin, len, rights: Some(options.rights), context, users: 0 });
+        Ok(key)
+    }
+
+    fn generate_key(&mut self) -> u64 {
+        loop {
+            self.generated += 1;
+            if !self.by_key.contains_key(&(FIRST_GENERATED_KEY + self.generated)) {
+                return FIRST_GENERATED_KEY + self.generated;
+            }
+        }
+    }
+
+    /// Runs `work` on the bytes that a peer asks for, if it may have them, and gives the region's context.
+    #[inline(always)]
+    pub(super) fn access(
+        &mut self,
+        at: Place,
+        len: usize,
+        needs: Rights,
+        work: impl FnOnce(Buffer),
+    ) -> Result<u64, RefusalKind> {
+        let (region, memory) = self.resolve(at, len, needs)?;
+        work(memory);
+        Ok(region.context)
+    }
+
+    /// The bytes that a peer asks for, if it may have them. The region stays until they are [released](Self::release).
+    pub(super) fn acquire(&mut self, at: Place, len: usize, needs: Rights) -> Result<Buffer, RefusalKind> {
+        let (region, memory) = self.resolve(at, len, needs)?;
+        region.users += 1;
+        Ok(memory)
+    }
+
+    #[inline(always)]
+    fn resolve(&mut self, at: Place, len: usize, needs: Rights) -> Result<(&mut Region, Buffer), RefusalKind> {
+        let region = self.by_key.get_mut(&at.key).ok_or(RefusalKind::UnknownKey)?;
+        let rights = region.rights.ok_or(RefusalKind::UnknownKey)?;
+        if (needs.read && !rights.read) || (needs.write && !rights.write) {
+            return Err(RefusalKind::NoRight);
+        }
+        let fits = |offset: &u64| *offset <= region.len && len as u64 <= region.len - offset;
+        let offset = at.address.checked_sub(region.origin).filter(fits).ok_or(RefusalKind::OutOfBounds)?;
+        let start = std::ptr::with_exposed_provenance_mut(region.start + offset as usize);
+        // SAFETY: the bytes lie within the region. `access` is done with them before it returns, and `acquire` counts
+        // a user, which keeps the region from being removed.
+        Ok((region, unsafe { Buffer::new(start, len) }))
+    }
+
+    /// Ends a transfer's use of a region, and gives the region's context.
+    pub(super) fn release(&mut self, key: u64) -> u64 {
+        self.by_key.get_mut(&key).map_or(0, |region| {
+            region.users -= 1;
+            region.context
+        })
+    }
+
+    /// Has new operations on a region refused.
+    pub fn begin_closing(&mut self, key: u64) -> Result<(), Error> {
+        let rights = self.by_key.get_mut(&key).and_then(|region| region.rights.take());
+        rights.map(drop).ok_or(Error::InvalidArgument("no open region has this key"))
+    }
+
+    /// Removes a region, unless it has users. True if it is gone.
+    pub fn try_remove(&mut self, key: u64) -> bool {
+        let unused = self.by_key.get(&key).is_none_or(|region| region.users == 0);
+        if unused {
+            self.by_key.remove(&key);
+        }
+        unused
+    }
+}

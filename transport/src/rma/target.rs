@@ -1,0 +1,298 @@
+//! Carrying out peers' one-sided requests.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::fence;
+
+use dapl_core::engine::{Adapter, Buffer, WHOLE_BODY};
+use dapl_core::{DtoError, Rights};
+use foldhash::HashMap;
+use slab::Slab;
+
+use super::operation::{Operation, refusal};
+use super::regions::Regions;
+use crate::atomic::AtomicOp;
+use crate::channel::{Body, Channel, Channels, Outgoing, Progress, Protocol, Token};
+use crate::pool::Pool;
+use crate::types::{PeerIndex, Place, RefusalKind, RmaAccess, Sink};
+use crate::wire::{AtomicRequest, Header, Reply, Request};
+
+const READ: Rights = Rights { read: true, write: false };
+const WRITE: Rights = Rights { read: false, write: true };
+
+/// A domain's regions, and the requests on them that are under way.
+#[derive(Default)]
+pub(crate) struct Target {
+    pub regions: Regions,
+    /// By the number in their tokens.
+    transfers: Slab<RegionTransfer>,
+    /// They wait for the end of the pass, in the order of their requests.
+    replies: VecDeque<(PeerIndex, QueuedReply)>,
+    /// The high bits of the immediate data of these peers' next puts.
+    high_data: HashMap<PeerIndex, u64>,
+}
+
+/// What a request does to a region.
+#[derive(Clone, Copy)]
+struct RegionUse {
+    at: Place,
+    len: usize,
+    needs: Rights,
+    data: Option<u64>,
+}
+
+/// A put or a get whose bytes a channel is moving.
+struct RegionTransfer {
+    peer: PeerIndex,
+    /// The bytes of a refused put go nowhere. Its reply still waits for them, as the initiator's buffer is in use.
+    outcome: Result<RegionUse, RefusalKind>,
+    is_put: bool,
+}
+
+enum QueuedReply {
+    Done(u32),
+    Refused(RefusalKind),
+    Short([u8; WHOLE_BODY], u8),
+    Copied(Box<[u8]>),
+    /// The bytes of a region that has been [acquired](Regions::acquire).
+    Lent(Buffer, RegionUse),
+}
+
+impl Target {
+    #[inline(always)]
+    pub fn request_arrived(
+        &mut self,
+        sink: &mut impl Sink,
+        channels: &mut Channels,
+        peer: PeerIndex,
+        (at, request): (Place, Request),
+        body: Body<'_, '_>,
+    ) -> Result<(), DtoError> {
+        // A target that spins on what one request writes must see what the requests before it wrote.
+        fence(Release);
+        match request {
+            Request::Put { data } => {
+                let data = data.map(|low| low | self.high_data.remove(&peer).unwrap_or(0));
+                self.serve_put(sink, channels, peer, RegionUse { at, len: body.len(), needs: WRITE, data }, body);
+            }
+            Request::Get { len } => {
+                self.serve_get(sink, &channels[peer], RegionUse { at, len, needs: READ, data: None })
+            }
+            Request::Atomic(atomic) if body.len() != atomic.body_len() => return Err(DtoError::BadResponse),
+            Request::Atomic(atomic) => {
+                // If the inputs are still coming, the request arrives again once they are here.
+                if let Some(inputs) = channels.store(peer, body) {
+                    self.serve_atomic(sink, &channels[peer], at, atomic, inputs.bytes().ok_or(DtoError::BadResponse)?);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    pub fn high_data_arrived(&mut self, peer: PeerIndex, data: u64) {
+        self.high_data.insert(peer, data);
+    }
+
+    #[inline(always)]
+    fn serve_put(
+        &mut self,
+        sink: &mut impl Sink,
+        channels: &mut Channels,
+        peer: PeerIndex,
+        put: RegionUse,
+        body: Body<'_, '_>,
+    ) {
+        if let Body::Lent(_, loan) = &body
+            && loan.is_whole()
+        {
+            let outcome = self.access_now(sink, &channels[peer], put, |mut memory| loan.copy_to(&mut memory));
+            return self.queue_done(peer, outcome);
+        }
+        let (into, outcome) = match self.regions.acquire(put.at, put.len, put.needs) {
+            Ok(memory) => (memory, Ok(put)),
+            Err(kind) => (Buffer::empty(), Err(kind)),
+        };
+        let number = self.transfers.insert(RegionTransfer { peer, outcome, is_put: true }) as u32;
+        if channels.receive(peer, body, into, Some(Token::RmaAccess(number))) == Progress::Done {
+            self.transfer_ended(sink, channels, number, true);
+        }
+    }
+
+    #[inline(always)]
+    fn serve_get(&mut self, sink: &mut impl Sink, channel: &Channel, get: RegionUse) {
+        let reply = if get.len <= WHOLE_BODY {
+            let mut bytes = [0; WHOLE_BODY];
+            let outcome = self.access_now(sink, channel, get, |memory| memory.copy_to_slice(&mut bytes));
+            outcome.map(|()| QueuedReply::Short(bytes, get.len as u8))
+        } else {
+            self.regions.acquire(get.at, get.len, get.needs).map(|memory| QueuedReply::Lent(memory, get))
+        };
+        self.replies.push_back((channel.peer().index, reply.unwrap_or_else(QueuedReply::Refused)));
+    }
+
+    #[inline(always)]
+    fn serve_atomic(
+        &mut self,
+        sink: &mut impl Sink,
+        channel: &Channel,
+        at: Place,
+        atomic: AtomicRequest,
+        inputs: &[u8],
+    ) {
+        let (peer, len) = (channel.peer().index, usize::from(atomic.len));
+        let reply = if !atomic.fetches {
+            let outcome = self.apply(sink, channel, at, atomic, inputs, &mut []);
+            return self.queue_done(peer, outcome);
+        } else if len <= WHOLE_BODY {
+            let mut earlier = [0; WHOLE_BODY];
+            let outcome = self.apply(sink, channel, at, atomic, inputs, &mut earlier[..len]);
+            outcome.map(|()| QueuedReply::Short(earlier, len as u8))
+        } else {
+            let mut earlier = vec![0; len].into_boxed_slice();
+            self.apply(sink, channel, at, atomic, inputs, &mut earlier).map(|()| QueuedReply::Copied(earlier))
+        };
+        self.replies.push_back((peer, reply.unwrap_or_else(QueuedReply::Refused)));
+    }
+
+    #[inline(never)]
+    #[expect(unsafe_code, reason = "it changes a region's memory in place")]
+    fn apply(
+        &mut self,
+        sink: &mut impl Sink,
+        channel: &Channel,
+        at: Place,
+        AtomicRequest { op, datatype, len, fetches }: AtomicRequest,
+        inputs: &[u8],
+        earlier: &mut [u8],
+    ) -> Result<(), RefusalKind> {
+        let needs = Rights { read: fetches, write: op != AtomicOp::Read };
+        self.access_now(sink, channel, RegionUse { at, len: len.into(), needs, data: None }, |memory| {
+            if let Some(start) = memory.contiguous() {
+                // SAFETY: the bytes lie in a region whose rights allow this. Decoding or posting the request has
+                // checked the operation against its type and length, and the inputs against those.
+                unsafe { op.apply(datatype, start, memory.len(), inputs, earlier) };
+            }
+        })
+    }
+
+    /// Carries out and completes an endpoint's operation on its own domain's region.
+    #[inline(never)]
+    pub fn serve_loopback<S: Sink>(
+        &mut self,
+        sink: &mut S,
+        pool: &Pool,
+        peer: PeerIndex,
+        operation: Operation<S::Context>,
+    ) {
+        let (channel, len) = (&pool.channels[peer], operation.len());
+        let Operation { at, request, body, mut into, context, .. } = operation;
+        let outcome = match request {
+            Request::Put { data } => {
+                self.access_now(sink, channel, RegionUse { at, len, needs: WRITE, data }, |mut memory| {
+                    memory.move_from(&body)
+                })
+            }
+            Request::Get { .. } => {
+                self.access_now(sink, channel, RegionUse { at, len, needs: READ, data: None }, |memory| {
+                    into.move_from(&memory)
+                })
+            }
+            Request::Atomic(atomic) => {
+                let mut inputs = Vec::new();
+                body.append_to(&mut inputs);
+                let mut earlier = vec![0; into.len()];
+                self.apply(sink, channel, at, atomic, &inputs, &mut earlier).map(|()| into.copy_from_slice(&earlier))
+            }
+        };
+        sink.sent(context, outcome.map_err(|kind| refusal(pool, peer, kind, at, len)));
+    }
+
+    /// Checks a request, and has `work` carry it out at once on the region's bytes.
+    #[inline(always)]
+    fn access_now(
+        &mut self,
+        sink: &mut impl Sink,
+        channel: &Channel,
+        used: RegionUse,
+        work: impl FnOnce(Buffer),
+    ) -> Result<(), RefusalKind> {
+        let context = self.regions.access(used.at, used.len, used.needs, work)?;
+        sink.accessed(&used.report(context, channel));
+        Ok(())
+    }
+
+    /// The channel has returned the token of a put or a get.
+    pub fn transfer_ended(&mut self, sink: &mut impl Sink, channels: &Channels, number: u32, has_succeeded: bool) {
+        let RegionTransfer { peer, outcome, is_put } = self.transfers.remove(number as usize);
+        if let Ok(used) = outcome {
+            let context = self.regions.release(used.at.key);
+            if has_succeeded {
+                sink.accessed(&used.report(context, &channels[peer]));
+            }
+        }
+        if is_put && has_succeeded {
+            self.queue_done(peer, outcome.map(drop));
+        }
+    }
+
+    /// Answers a request that fetches nothing. A run of them shares one reply.
+    #[inline(always)]
+    fn queue_done(&mut self, peer: PeerIndex, outcome: Result<(), RefusalKind>) {
+        match (outcome, self.replies.back_mut()) {
+            (Ok(()), Some((last, QueuedReply::Done(count)))) if *last == peer => *count += 1,
+            (Ok(()), _) => self.replies.push_back((peer, QueuedReply::Done(1))),
+            (Err(kind), _) => self.replies.push_back((peer, QueuedReply::Refused(kind))),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_settled(&self) -> bool {
+        self.replies.is_empty()
+    }
+
+    #[inline(never)]
+    pub fn send_replies(&mut self, sink: &mut impl Sink, adapter: &mut Adapter, channels: &mut Channels) {
+        while let Some((peer, reply)) = self.replies.pop_front() {
+            let (reply, bytes): (Reply, &[u8]) = match reply {
+                QueuedReply::Done(count) => (Reply::Done(count), &[]),
+                QueuedReply::Refused(kind) => (Reply::Refused(kind), &[]),
+                QueuedReply::Short(ref bytes, len) => (Reply::Fetched, &bytes[..len.into()]),
+                QueuedReply::Copied(ref bytes) => (Reply::Fetched, bytes),
+                QueuedReply::Lent(memory, get) => {
+                    let number = self.transfers.insert(RegionTransfer { peer, outcome: Ok(get), is_put: false }) as u32;
+                    let token = Some(Token::RmaAccess(number));
+                    let frame = Outgoing::new(Header::Reply(Reply::Fetched), memory, Protocol::Expected, token);
+                    let progress = channels.reply(adapter, peer, frame);
+                    if progress != Some(Progress::Pending) {
+                        self.transfer_ended(sink, channels, number, progress.is_some());
+                    }
+                    continue;
+                }
+            };
+            Buffer::with_slice(bytes, |body| channels[peer].inject_reply(adapter, Header::Reply(reply).encode(), body));
+        }
+    }
+
+    /// Forgets what belonged to the connection of a channel that has been reset.
+    pub fn forget(&mut self, peer: PeerIndex) {
+        self.high_data.remove(&peer);
+    }
+
+    /// The peers whose transfers still touch the region with this key.
+    pub fn users_of(&self, key: u64) -> Vec<PeerIndex> {
+        let using = self.transfers.iter().filter(|(_, transfer)| transfer.outcome.is_ok_and(|used| used.at.key == key));
+        let mut peers: Vec<_> = using.map(|(_, transfer)| transfer.peer).collect();
+        peers.sort_unstable();
+        peers.dedup();
+        peers
+    }
+}
+
+impl RegionUse {
+    #[inline(always)]
+    fn report(self, region: u64, channel: &Channel) -> RmaAccess {
+        let Self { at: Place { address, .. }, len, needs: Rights { read: fetched, write: wrote }, data } = self;
+        RmaAccess { region, endpoint: channel.endpoint(), source: channel.peer(), address, len, wrote, fetched, data }
+    }
+}

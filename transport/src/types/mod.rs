@@ -1,0 +1,24 @@
+//! The words that every layer shares: addresses, handles, envelopes, errors and limits.
+
+mod address;
+mod datatype;
+mod envelope;
+mod error;
+mod handles;
+pub mod limits;
+mod message;
+mod peer_info;
+mod region;
+mod sink;
+
+pub use address::Address;
+pub(crate) use address::{Identity, ListenAddress};
+pub use datatype::Datatype;
+pub use envelope::{Envelope, Pattern, TagSpace};
+pub use error::{Error, FailureKind, MemberFailure, MemberFailureKind, PeerFailure};
+pub(crate) use handles::PeerIndex;
+pub use handles::{Claim, EndpointId, Peer};
+pub use message::{Completion, Label, Selector, Status};
+pub use peer_info::{PeerInfo, PeerState, Traffic};
+pub use region::{Addressing, Place, Refusal, RefusalKind, RegionOptions};
+pub use sink::{RmaAccess, Sink};

@@ -1,0 +1,15 @@
+//! Everything that `transport` puts on a connection. `docs/internals/wire.md` shows the same as tables.
+//!
+//! A *frame* is a head of three words and a body. [`Opcode`] lists every kind of frame, and [`Frame`] is the decoded
+//! head. Nothing here keeps state or does I/O.
+
+mod frame;
+mod introduction;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use frame::{
+    AckRequest, AckWhen, AtomicRequest, ChannelFields, Control, DeclineReason, Frame, Header, LOW_DATA, Opcode, Reply,
+    Request, Rts, plain_message,
+};
+pub(crate) use introduction::{Counts, History, Introduction, Rejection, WellKnown};

@@ -1,0 +1,280 @@
+//! The handler that `transport` installs on an engine. It holds the parts of a domain, and routes between them.
+//!
+//! Each part knows only those below it, so whatever must go up passes through here: an arriving frame goes to the part
+//! that its opcode names, and a token that a channel returns goes to the part that made it.
+//!
+//! A part that cannot finish something at once leaves it queued, and [`Worker::settle`] empties all those queues. It
+//! runs after every call from above, and after every arrival or event that leaves the short path. So a call always
+//! finds the queues empty.
+
+mod calls;
+
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+
+use dapl_core::DtoError;
+use dapl_core::engine::{Adapter, Buffer, Event, Handler, Head, Loan};
+use slab::Slab;
+
+use crate::channel::{Body, ChannelEvent, Landed, Token, TransferError};
+use crate::collective::Collectives;
+use crate::pool::{Pool, PoolEvent};
+use crate::rma::{Initiator, Target};
+use crate::tagged::Tagged;
+use crate::types::{Error, FailureKind, PeerIndex, Sink};
+use crate::wire::{self, Control, Frame, Header};
+
+/// Everything that a domain's endpoints know and have under way.
+pub(crate) struct Worker<S: Sink> {
+    pub pool: Pool,
+    pub tagged: Tagged<S>,
+    pub initiator: Initiator<S::Context>,
+    pub target: Target,
+    pub collectives: Collectives,
+    /// Who waits for each collective or `connect_all`, by the number that its part was given.
+    callers: Slab<Caller<S::Context>>,
+    /// Holds the inputs of one atomic at a time.
+    atomic_inputs: Vec<u8>,
+    /// Whether an arrival in this pass may have left something queued.
+    needs_settling: bool,
+}
+
+/// Who waits for an operation.
+pub(crate) enum Caller<C> {
+    Sink(C),
+    Thread(Arc<OnceLock<Result<(), Error>>>),
+}
+
+impl<S: Sink> Worker<S> {
+    pub fn new(sink: S) -> Self {
+        Self {
+            pool: Pool::default(),
+            tagged: Tagged::new(sink),
+            initiator: Initiator::default(),
+            target: Target::default(),
+            collectives: Collectives::default(),
+            callers: Slab::new(),
+            atomic_inputs: Vec::new(),
+            needs_settling: false,
+        }
+    }
+
+    /// Does all that the parts have queued, and what follows from that.
+    #[inline(always)]
+    pub fn settle(&mut self, adapter: &mut Adapter) {
+        if !self.is_settled() {
+            self.run_queues(adapter);
+        }
+    }
+
+    #[inline(always)]
+    fn is_settled(&self) -> bool {
+        self.pool.is_settled()
+            && self.target.is_settled()
+            && self.initiator.is_settled()
+            && self.collectives.is_settled()
+    }
+
+    #[inline(never)]
+    fn run_queues(&mut self, adapter: &mut Adapter) {
+        loop {
+            // A channel's events come before the pool's, so that a failure is announced after its operations have ended.
+            if let Some((peer, event)) = self.pool.channels.next_event() {
+                self.on_channel_event(peer, event);
+            } else if !self.target.is_settled() {
+                self.target.send_replies(&mut self.tagged.sink, adapter, &mut self.pool.channels);
+            } else if !self.initiator.is_settled() {
+                self.initiator.send_unblocked(adapter, &mut self.pool);
+            } else if !self.pool.channels.is_settled() {
+                self.pool.channels.run_deferred(adapter);
+            } else if let Some((caller, result)) = self.collectives.next_ended() {
+                self.tell_caller(caller, result);
+            } else if !self.collectives.is_settled() {
+                self.collectives.advance(adapter, &mut self.pool);
+            } else if let Some(event) = self.pool.next_event() {
+                self.on_pool_event(adapter, event);
+            } else {
+                return;
+            }
+        }
+    }
+
+    /// Gives a frame to the part that it is for.
+    #[inline(always)]
+    fn route(&mut self, peer: PeerIndex, header: Header, body: Body<'_, '_>) -> Result<(), DtoError> {
+        let (sink, channels) = (&mut self.tagged.sink, &mut self.pool.channels);
+        match header {
+            Header::Message(envelope) => self.tagged.arrived(channels, peer, envelope, body),
+            Header::Request(at, request) => self.target.request_arrived(sink, channels, peer, (at, request), body)?,
+            Header::HighData(data) => self.target.high_data_arrived(peer, data),
+            Header::Reply(reply) => self.initiator.reply_arrived(sink, &mut self.pool, peer, reply, body)?,
+            Header::Piece { group, call } => self.collectives.piece_arrived(channels, peer, group, call, body),
+            Header::GroupFailed { group, verdict } => {
+                self.collectives.verdict_arrived(channels[peer].peer(), group, verdict)?
+            }
+            Header::Control(control) => self.on_control(peer, control)?,
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn on_frame(&mut self, peer: PeerIndex, head: &Head, loan: &mut Loan<'_>) -> Result<(), DtoError> {
+        self.needs_settling = true;
+        let frame = Frame::decode(head).ok_or(DtoError::BadResponse)?;
+        let body = self.pool.channels.arrived(peer, &frame, loan)?;
+        self.route(peer, frame.header, body)
+    }
+
+    #[inline(never)]
+    fn on_control(&mut self, peer: PeerIndex, control: Control) -> Result<(), DtoError> {
+        let channels = &mut self.pool.channels;
+        match control {
+            Control::Credits(credits) => channels.credits_returned(peer, credits),
+            Control::Ack { ticket } => channels.acknowledged(peer, ticket)?,
+            Control::Decline { ticket, reason } => channels.declined(peer, ticket, reason)?,
+            Control::Cancel { ticket } => self.tagged.cancel_arrived(channels, peer, ticket),
+            Control::Recycle => self.pool.push_event(PoolEvent::RecycleProposed(peer)),
+            Control::KeepOpen => self.pool.push_event(PoolEvent::RecycleRefused(peer)),
+        }
+        Ok(())
+    }
+
+    fn on_channel_event(&mut self, peer: PeerIndex, event: ChannelEvent) {
+        match event {
+            ChannelEvent::Completed(token, result) => self.on_completion(peer, token, result),
+            ChannelEvent::Opened => self.initiator.unblock(peer),
+            ChannelEvent::Reset(error) => {
+                self.initiator.fail_all(&mut self.tagged.sink, &mut self.pool, peer, &error);
+                self.target.forget(peer);
+                self.collectives.fail_receives(peer, &error);
+            }
+        }
+    }
+
+    /// Gives a token back to the part that made it.
+    fn on_completion(&mut self, peer: PeerIndex, token: Token, result: Result<(), TransferError>) {
+        let result = result.map_err(|error| self.pool.describe(peer, error));
+        let sink = &mut self.tagged.sink;
+        match token {
+            Token::Send(number) => self.tagged.send_ended(number, result),
+            Token::Receive(number) => self.tagged.delivery_ended(&self.pool.channels, number, result),
+            Token::RmaRequest(number) if result.is_ok() => self.initiator.buffer_returned(sink, &mut self.pool, number),
+            // The reset that follows fails all the peer's requests.
+            Token::RmaRequest(_) => {}
+            Token::RmaAccess(number) => self.target.transfer_ended(sink, &self.pool.channels, number, result.is_ok()),
+            Token::Collective(run) => self.collectives.piece_ended(run, peer, result),
+        }
+    }
+
+    #[cold]
+    fn on_pool_event(&mut self, adapter: &mut Adapter, event: PoolEvent) {
+        match event {
+            PoolEvent::PeerFailed(endpoint, failure) => {
+                let error = Error::Peer(Arc::clone(&failure));
+                self.tagged.fail_receives(endpoint, &error, |source| source == Some(failure.peer));
+                self.tagged.sink.peer_failed(endpoint, &failure);
+            }
+            PoolEvent::RecycleProposed(peer) => {
+                self.pool.answer_recycle(adapter, peer, &|peer| is_awaited(&self.tagged, &self.collectives, peer));
+            }
+            PoolEvent::RecycleRefused(peer) => self.pool.keep_open(adapter, peer),
+            PoolEvent::Recycled(peer) => {
+                self.pool.watch_recycled(adapter, peer, is_awaited(&self.tagged, &self.collectives, peer));
+            }
+            PoolEvent::ConnectedAll(caller, result) => self.tell_caller(caller, result),
+        }
+    }
+
+    fn on_timer(&mut self, adapter: &mut Adapter) {
+        self.pool.dial_due_peers(adapter);
+        for peer in self.pool.channels.relieve_stalls(adapter, self.tagged.sink.has_waiters()) {
+            self.pool.fail(adapter, peer, FailureKind::Faulty, "it sent far more than its credits allowed");
+        }
+        self.collectives.expire_runs(adapter, &mut self.pool);
+    }
+
+    fn tell_caller(&mut self, caller: u32, result: Result<(), Error>) {
+        match self.callers.remove(caller as usize) {
+            Caller::Sink(context) => self.tagged.sink.sent(context, result),
+            Caller::Thread(outcome) => _ = outcome.set(result),
+        }
+    }
+}
+
+/// Whether a receive or a collective waits to hear from this peer.
+fn is_awaited<S: Sink>(tagged: &Tagged<S>, collectives: &Collectives, peer: PeerIndex) -> bool {
+    tagged.awaits(peer) || collectives.awaits(peer)
+}
+
+impl<S: Sink> Handler for Worker<S> {
+    /// The short path of an arrival: a plain message goes from the link into its receive. False for any other frame.
+    #[inline(always)]
+    fn try_arrived(&mut self, context: u64, head: &Head, body: &Loan<'_>) -> bool {
+        let Some(envelope) = wire::plain_message(head) else { return false };
+        let peer = PeerIndex::from_context(context);
+        let channel = &mut self.pool.channels[peer];
+        if !self.tagged.try_deliver(channel, envelope, body) {
+            return false;
+        }
+        if channel.count_matched_message(body.len()) {
+            self.pool.channels.return_credits_later(peer);
+            self.needs_settling = true;
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn arrived(&mut self, context: u64, head: &Head, body: &mut Loan<'_>) -> Result<(), DtoError> {
+        if body.is_whole() && self.try_arrived(context, head, body) {
+            return Ok(());
+        }
+        self.on_frame(PeerIndex::from_context(context), head, body)
+    }
+
+    fn landed(&mut self, context: u64, buffer: Buffer) {
+        self.needs_settling = true;
+        let peer = PeerIndex::from_context(context);
+        match self.pool.channels.landed(peer, buffer) {
+            Some(Landed::Received(token)) => self.on_completion(peer, token, Ok(())),
+            // The frame was checked when it began to arrive.
+            Some(Landed::Stored(header, body)) => _ = self.route(peer, header, Body::Stored(body)),
+            None => {}
+        }
+    }
+
+    fn event(&mut self, adapter: &mut Adapter, event: Event) {
+        // What arrivals have queued belongs to the connections as they were before this event.
+        Worker::settle(self, adapter);
+        match event {
+            Event::Completion { cookie, status: Ok(()), .. } => self.pool.channels.link_completed(cookie),
+            Event::Request { context, cr, private_data } => {
+                self.pool.answer_request(adapter, context as usize, cr, &private_data);
+            }
+            Event::Connection { context, event, .. } => {
+                self.pool.connection_changed(adapter, PeerIndex::from_context(context), event);
+            }
+            Event::Draining { context, .. } => self.pool.begin_draining(PeerIndex::from_context(context)),
+            Event::Shortage => {
+                self.pool.recycle_idle(adapter, &|peer| is_awaited(&self.tagged, &self.collectives, peer))
+            }
+            Event::Timer => self.on_timer(adapter),
+            // A transfer that fails ends its connection, and is failed with the cause that that event gives.
+            _ => {}
+        }
+        self.pool.advance(adapter);
+        Worker::settle(self, adapter);
+    }
+
+    #[inline(always)]
+    fn settle(&mut self, adapter: &mut Adapter) {
+        if self.needs_settling {
+            self.needs_settling = false;
+            Worker::settle(self, adapter);
+        }
+    }
+
+    #[inline(always)]
+    fn take_wakers(&mut self) -> Option<Vec<Waker>> {
+        self.tagged.sink.take_wakers()
+    }
+}
