@@ -188,6 +188,34 @@ impl<H: Handler> Engine<H> {
         if let Some(found) = state.poll(&mut 1, &mut ready) {
             return Some(found);
         }
+        self.count_empty_poll(state);
+        None
+    }
+
+    /// As [`poll`](Self::poll), but goes on while passes do something, so that `ready` sees all that had arrived.
+    #[inline(always)]
+    pub fn poll_all<T>(&self, mut ready: impl FnMut(&mut State<H>) -> Option<T>) -> Option<T> {
+        /// More than a ring holds, so it only keeps a steady sender from holding the caller for ever.
+        const MOST_PASSES: u32 = 1 << 16;
+        let mut state = self.lock();
+        if state.is_pass_due() {
+            state.progress();
+        }
+        for _ in 0..MOST_PASSES {
+            if let Some(found) = ready(&mut state) {
+                state.note_work();
+                return Some(found);
+            }
+            if !state.progress() {
+                break;
+            }
+        }
+        self.count_empty_poll(state);
+        None
+    }
+
+    #[inline(always)]
+    fn count_empty_poll(&self, mut state: Guard<'_, H>) {
         state.empty_polls += 1;
         if state.empty_polls == POLLS_PER_COUNT {
             state.empty_polls = 0;
@@ -200,7 +228,6 @@ impl<H: Handler> Engine<H> {
                 self.signals.yielding(idle::yield_core);
             }
         }
-        None
     }
 
     /// Polls, then sleeps, until `ready` has something or `deadline` passes.

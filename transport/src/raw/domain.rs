@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use dapl_core::engine::{Engine, State};
+use dapl_core::engine::{Engine, State, WaitPolicy};
 
 use super::{Access, EndpointId, Sink};
 use crate::settings::Settings;
@@ -72,6 +72,29 @@ impl<S: Sink> Domain<S> {
     #[inline(always)]
     pub fn poll<T>(&self, mut ready: impl FnMut(&mut Access<'_, S>) -> Option<T>) -> Option<T> {
         self.engine.poll(
+            #[inline(always)]
+            |state| ask(state, &mut ready),
+        )
+    }
+
+    /// As [`poll`](Self::poll), but goes on while passes do something, so that `ready` sees all that had arrived.
+    #[inline(always)]
+    pub fn poll_all<T>(&self, mut ready: impl FnMut(&mut Access<'_, S>) -> Option<T>) -> Option<T> {
+        self.engine.poll_all(
+            #[inline(always)]
+            |state| ask(state, &mut ready),
+        )
+    }
+
+    /// Polls, then sleeps, until `ready` has something or the policy's time runs out.
+    #[inline(always)]
+    pub fn wait_with<T>(
+        &self,
+        policy: &mut WaitPolicy<'_>,
+        mut ready: impl FnMut(&mut Access<'_, S>) -> Option<T>,
+    ) -> Option<T> {
+        self.engine.wait_with(
+            policy,
             #[inline(always)]
             |state| ask(state, &mut ready),
         )

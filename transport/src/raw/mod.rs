@@ -12,7 +12,7 @@ mod peers;
 mod sharing;
 
 pub use access::Access;
-pub use dapl_core::engine::{Buffer, Layout, WakeupFd};
+pub use dapl_core::engine::{Buffer, Layout, WaitPolicy, WakeupFd};
 pub use domain::Domain;
 pub use group::Group;
 
