@@ -6,6 +6,7 @@
 
 #![deny(unsafe_code)]
 
+mod board;
 mod cipher;
 mod deadline;
 mod environment;
@@ -23,6 +24,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::{env, thread};
 
+pub use self::board::{Board, hydra_board, pmix_board};
 use self::cipher::Cipher;
 use self::deadline::Deadline;
 use self::environment::Method;

@@ -1,11 +1,13 @@
 //! The PMI-1 wire protocol, on the socket that `PMI_FD` names. Servers of PMI-2, such as Slurm's, speak it too.
 
 use std::fs::File;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 
+use super::board::Board;
 use super::store::KeyValueStore;
 use super::{Position, Result};
 
@@ -36,6 +38,15 @@ impl Pmi {
     /// Greets the launcher, which may block.
     pub fn init(mut self) -> Result<impl KeyValueStore> {
         self.ask("init", " pmi_version=1 pmi_subversion=1", "response_to_init")?;
+        self.into_store()
+    }
+
+    /// For a connection on which the process's MPI has greeted the launcher.
+    pub fn into_board(self) -> Result<impl Board> {
+        self.into_store()
+    }
+
+    fn into_store(mut self) -> Result<Store> {
         let reply = self.ask("get_my_kvsname", "", "my_kvsname")?;
         let name = field(&reply, "kvsname").ok_or("the launcher's PMI names no store")?.to_owned();
         Ok(Store { pmi: self, name })
@@ -83,6 +94,24 @@ impl KeyValueStore for Store {
 
     fn finalize(mut self) -> Result<()> {
         self.pmi.ask("finalize", "", "finalize_ack").map(drop)
+    }
+}
+
+/// One name service may serve several jobs, so each name ends with a digest of the store's.
+impl Board for Store {
+    fn post(&mut self, key: &str, value: &str) -> bool {
+        self.pmi.ask("publish_name", &format!(" service={} port={value}", self.service(key)), "publish_result").is_ok()
+    }
+
+    fn read(&mut self, _rank: usize, key: &str) -> Option<String> {
+        let reply = self.pmi.ask("lookup_name", &format!(" service={}", self.service(key)), "lookup_result").ok()?;
+        field(&reply, "port").filter(|value| !value.is_empty()).map(String::from)
+    }
+}
+
+impl Store {
+    fn service(&self, key: &str) -> String {
+        format!("{key}-{:x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(&self.name))
     }
 }
 

@@ -7,6 +7,7 @@ use std::{mem, ptr};
 
 use libloading::Library;
 
+use super::board::Board;
 use super::store::KeyValueStore;
 use super::{Position, Result};
 
@@ -15,6 +16,7 @@ const WHOLE_JOB: u32 = u32::MAX - 1;
 const GLOBAL: u8 = 3;
 const BOOL: u16 = 1;
 const STRING: u16 = 3;
+const INT: u16 = 6;
 const UINT32: u16 = 14;
 
 #[derive(Clone, Copy)]
@@ -34,6 +36,7 @@ struct Value {
 union Data {
     flag: bool,
     string: *const c_char,
+    int: c_int,
     uint32: u32,
     /// As large as the members that are not used here.
     whole: [u64; 3],
@@ -79,7 +82,7 @@ impl Pmix {
         let mut me = Process { namespace: [0; 256], rank: 0 };
         // SAFETY: `me` is writable, and there are no options.
         functions.check("PMIx_Init", unsafe { (functions.init)(&mut me, ptr::null_mut(), 0) })?;
-        let Found::Number(size) = functions.get(&me.whole_job(), "pmix.job.size")? else {
+        let Found::Number(size) = functions.get(&me.whole_job(), "pmix.job.size", &[])? else {
             return Err("PMIx gives no job size".into());
         };
         let position = Position { rank: me.rank as usize, size: size as usize };
@@ -94,6 +97,15 @@ impl Pmix {
             ));
         }
         Ok(Self { functions, me, position })
+    }
+
+    /// Takes another reference to the connection that the process's MPI has. A second copy of the library would make
+    /// a second connection in the same name.
+    pub fn share() -> Option<impl Board> {
+        // SAFETY: with `RTLD_NOLOAD`, no initialiser runs.
+        unsafe { libloading::os::unix::Library::open(Some(LIBRARY), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()?;
+        std::env::var_os("PMIX_NAMESPACE")?;
+        Self::init(None).ok().map(Shared)
     }
 }
 
@@ -111,7 +123,7 @@ impl KeyValueStore for Pmix {
     }
 
     fn get(&mut self, rank: usize, key: &str) -> Result<Vec<u8>> {
-        match self.functions.get(&Process { rank: rank as u32, ..self.me }, key)? {
+        match self.functions.get(&Process { rank: rank as u32, ..self.me }, key, &[])? {
             Found::Text(text) => Ok(text),
             _ => Err(format!("{key} is not a string")),
         }
@@ -122,6 +134,50 @@ impl KeyValueStore for Pmix {
         self.functions.fence(&self.me.whole_job(), false)?;
         // SAFETY: it matches the `PMIx_Init` that made `self`, and there are no options.
         self.functions.check("PMIx_Finalize", unsafe { (self.functions.finalize)(ptr::null(), 0) })
+    }
+}
+
+struct Shared(Pmix);
+
+impl Board for Shared {
+    fn post(&mut self, key: &str, value: &str) -> bool {
+        self.0.functions.put(key, value).is_ok()
+    }
+
+    fn read(&mut self, rank: usize, key: &str) -> Option<String> {
+        // With "pmix.get.refresh", PMIx 5 never finds a value that is posted late.
+        let options = [Info::number("pmix.timeout", 1)];
+        match self.0.functions.get(&Process { rank: rank as u32, ..self.0.me }, key, &options) {
+            Ok(Found::Text(text)) => String::from_utf8(text).ok(),
+            _ => None,
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // SAFETY: it matches the `PMIx_Init` that made this, and only drops a reference.
+        unsafe { (self.0.functions.finalize)(ptr::null(), 0) };
+    }
+}
+
+impl Info {
+    fn new(key: &str, kind: u16) -> Self {
+        let mut info = Self { key: [0; 512], flags: 0, value: Value { kind, data: Data { whole: [0; 3] } } };
+        info.key[..key.len()].copy_from_slice(key.as_bytes());
+        info
+    }
+
+    fn flag(key: &str, flag: bool) -> Self {
+        let mut info = Self::new(key, BOOL);
+        info.value.data.flag = flag;
+        info
+    }
+
+    fn number(key: &str, number: c_int) -> Self {
+        let mut info = Self::new(key, INT);
+        info.value.data.int = number;
+        info
     }
 }
 
@@ -168,19 +224,17 @@ impl Functions {
     }
 
     fn fence(&self, job: &Process, collect: bool) -> Result<()> {
-        const COLLECT: &[u8] = b"pmix.collect";
-        let mut option = Info { key: [0; 512], flags: 0, value: Value { kind: BOOL, data: Data { whole: [0; 3] } } };
-        option.key[..COLLECT.len()].copy_from_slice(COLLECT);
-        option.value.data.flag = collect;
+        let option = Info::flag("pmix.collect", collect);
         // SAFETY: there is one process and one option, and both outlive the call.
         self.check("PMIx_Fence", unsafe { (self.fence)(job, 1, &option, 1) })
     }
 
-    fn get(&self, process: &Process, key: &str) -> Result<Found> {
+    fn get(&self, process: &Process, key: &str, options: &[Info]) -> Result<Found> {
         let key = c_string(key);
+        let first = options.first().map_or(ptr::null(), |_| options.as_ptr());
         let mut value = ptr::null_mut();
         // SAFETY: the arguments outlive the call, and `value` is writable.
-        self.check("PMIx_Get", unsafe { (self.get)(process, key.as_ptr(), ptr::null(), 0, &mut value) })?;
+        self.check("PMIx_Get", unsafe { (self.get)(process, key.as_ptr(), first, options.len(), &mut value) })?;
         // SAFETY: a value's kind says which member is set. It and its string come from `malloc`, and are the caller's.
         unsafe {
             let found = match value.as_ref() {
