@@ -1,160 +1,115 @@
-//! One collective call, on its way to Hawser or to MPI.
+//! One MPI call's row in the jump table.
 
-use std::cell::Cell;
-use std::ffi::{CString, c_int, c_void};
-use std::time::Instant;
+use std::ffi::CStr;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use crate::abi::{Handle, SUCCESS};
-use crate::communicator::Communicator;
-use crate::entry::Kind;
-use crate::hawser::{Api, HAWSER_INVALID_ARGUMENT, HAWSER_OK, hawser_group, hawser_result};
-use crate::layer::Layer;
-use crate::pmpi;
+use crate::host::{self, Host};
+use crate::{hawser, interface};
 
-/// Why Hawser has not carried a call to its end.
-pub enum Stop {
-    /// It is MPI's, and nothing has changed.
-    Declined,
-    /// MPI has found an error, and called the handler.
-    Raised(c_int),
-    Failed(Box<str>),
+/// The two names of a call. A profiler defines the first, and calls the second.
+#[derive(Clone, Copy)]
+pub enum Name {
+    Mpi,
+    Pmpi,
 }
 
-pub type Outcome<T = ()> = Result<T, Stop>;
-
-impl Stop {
-    #[inline(always)]
-    pub fn unless(is_for_hawser: bool) -> Outcome {
-        if is_for_hawser { Ok(()) } else { Err(Self::Declined) }
-    }
-
-    pub fn unless_success(code: c_int) -> Outcome {
-        if code == SUCCESS { Ok(()) } else { Err(Self::Raised(code)) }
-    }
-
-    pub fn failed(why: impl Into<Box<str>>) -> Self {
-        Self::Failed(why.into())
-    }
+pub struct Call {
+    /// With its `PMPI_`.
+    name: &'static str,
+    /// Where each [`Name`] jumps. At first, to a function that calls [`Call::bind`].
+    pub targets: [AtomicPtr<()>; 2],
+    definitions: OnceLock<Definitions>,
+    /// Hawser's function for it, if there is one.
+    route: Mutex<Option<usize>>,
+    watcher: OnceLock<extern "C" fn()>,
 }
 
-pub struct Call<'a> {
-    pub layer: &'a Layer,
-    pub communicator: &'a Communicator,
-    /// What this rank's arguments say that it sends, for the report.
-    pub bytes: Cell<usize>,
+/// The addresses of the definitions that this library hides.
+#[derive(Clone, Copy, Default)]
+pub struct Definitions {
+    /// The MPI's own `PMPI_` function.
+    pub host: Option<usize>,
+    /// An `MPI_` function that is not the MPI's: that of a profiler which was loaded after this library.
+    pub profiler: Option<usize>,
 }
 
-impl Call<'_> {
-    #[inline(always)]
-    pub fn rank(&self) -> usize {
-        self.communicator.rank
-    }
-
-    #[inline(always)]
-    pub fn size(&self) -> usize {
-        self.communicator.size
-    }
-
-    #[inline(always)]
-    pub fn root(&self, root: c_int) -> Outcome<usize> {
-        Stop::unless((root as usize) < self.size()).map(|()| root as usize)
-    }
-
-    #[inline(always)]
-    pub fn is_in_place(&self, buffer: *mut c_void) -> bool {
-        buffer.addr() == self.layer.abi.in_place
-    }
-
-    /// For a rank that sends itself another length than it expects. The others cannot know, so it cannot decline.
-    #[cold]
-    pub fn refuse_lengths<T>(&self, sent: usize, expected: usize) -> Outcome<T> {
-        self.carrier()?;
-        Err(Stop::failed(format!(
-            "this rank sends itself {sent} bytes and expects {expected}: make the counts agree, or use \
-             `hawser run --no-collectives`"
-        )))
-    }
-
-    /// The way into Hawser. A communicator's first use of it is collective, so a call is checked beforehand.
-    #[inline(always)]
-    pub fn carrier(&self) -> Outcome<Carrier> {
-        self.communicator.group(self.layer).map(Carrier)
-    }
-}
-
-pub struct Carrier(crate::hawser::Group);
-
-impl Carrier {
-    #[inline(always)]
-    pub fn run(self, collective: impl FnOnce(&Api, *mut hawser_group) -> hawser_result) -> Outcome {
-        match collective(self.0.api, self.0.raw) {
-            HAWSER_OK => Ok(()),
-            HAWSER_INVALID_ARGUMENT => Err(Stop::Declined),
-            failure => self.0.api.check(failure).map_err(Stop::failed),
+impl Call {
+    /// `name` ends with a NUL.
+    pub const fn new(name: &'static str, mpi: *mut (), pmpi: *mut ()) -> Self {
+        Self {
+            name,
+            targets: [AtomicPtr::new(mpi), AtomicPtr::new(pmpi)],
+            definitions: OnceLock::new(),
+            route: Mutex::new(None),
+            watcher: OnceLock::new(),
         }
     }
-}
 
-/// Gives a call on `comm` to `attempt`, and if that declines, to `mpi`.
-///
-/// # Safety
-///
-/// The thread is in that call.
-#[inline(always)]
-pub unsafe fn carry(
-    kind: Kind,
-    comm: Handle,
-    attempt: impl FnOnce(&Call<'_>) -> Outcome,
-    mpi: impl FnOnce() -> c_int,
-) -> c_int {
-    let Some(layer) = Layer::get() else { return mpi() };
-    let (comm, report) = (layer.abi.clean(comm), layer.report.as_ref().map(|report| (report, Instant::now())));
-    let (mut outcome, mut bytes) = (Err(Stop::Declined), 0);
-    never_unwind(
-        #[inline(always)]
-        || {
-            // SAFETY: as the caller promises.
-            let found = unsafe { layer.communicators.find(&layer.abi, comm) };
-            if let Some(communicator) = found.filter(|communicator| communicator.size > 0) {
-                let call = Call { layer, communicator, bytes: Cell::new(0) };
-                (outcome, bytes) = (attempt(&call), call.bytes.get());
-                if matches!(outcome, Err(Stop::Raised(_) | Stop::Failed(_))) {
-                    communicator.abandon();
-                }
-            }
-        },
-    );
-    let (code, was_carried) = match outcome {
-        Ok(()) => (SUCCESS, true),
-        Err(Stop::Declined) => (mpi(), false),
-        Err(Stop::Raised(code)) => (code, true),
-        Err(Stop::Failed(why)) => (raise(layer, kind, comm, &why), true),
-    };
-    if let Some((report, start)) = report {
-        report.count(kind, was_carried, bytes, start.elapsed());
+    pub fn symbol(&self, name: Name) -> &'static CStr {
+        let skipped = match name {
+            Name::Mpi => 1,
+            Name::Pmpi => 0,
+        };
+        CStr::from_bytes_with_nul(&self.name.as_bytes()[skipped..]).unwrap_or_default()
     }
-    code
-}
 
-/// An error handler may throw a C++ exception through an entry, but a panic must not leave by that way.
-#[inline(always)]
-extern "C" fn never_unwind(work: impl FnOnce()) {
-    work();
-}
+    /// Its name without a prefix.
+    pub fn stem(&self) -> &'static [u8] {
+        &self.name.as_bytes()["PMPI_".len()..self.name.len() - 1]
+    }
 
-/// Calls the communicator's handler with a new code of class `MPI_ERR_OTHER`, whose string says why.
-#[cold]
-fn raise(layer: &Layer, kind: Kind, comm: Handle, why: &str) -> c_int {
-    /// Open MPI's limit, with room for the terminator. MPICH's is higher.
-    const LONGEST: usize = 255;
-    let text = format!("MPI_{kind:?} failed in Hawser: {why}");
-    let text = CString::new(&text[..text.floor_char_boundary(LONGEST)]).unwrap_or_default();
-    let class = layer.abi.err_other;
-    // SAFETY: the text is a string, and the handle is live.
-    unsafe {
-        let code = pmpi::output(|code| pmpi::Add_error_code(class, code));
-        let code = code.filter(|&code| pmpi::Add_error_string(code, text.as_ptr()) == SUCCESS).unwrap_or(class);
-        pmpi::Comm_call_errhandler(comm, code);
-        code
+    /// Records what the names meant before the MPI's symbols were redirected.
+    pub fn define(&self, definitions: Definitions) {
+        self.definitions.get_or_init(|| definitions);
+    }
+
+    pub fn definitions(&self) -> Definitions {
+        self.definitions.get().copied().unwrap_or_default()
+    }
+
+    pub fn watch(&self, callback: extern "C" fn()) {
+        self.watcher.get_or_init(|| callback);
+    }
+
+    /// Sends it to `function`, or else to the MPI, by way of any profiler.
+    pub fn route(&self, function: Option<usize>) {
+        *self.route.lock().unwrap_or_else(PoisonError::into_inner) = function;
+        self.update_targets();
+    }
+
+    fn update_targets(&self) {
+        let route = self.route.lock().unwrap_or_else(PoisonError::into_inner);
+        let Definitions { host, profiler } = self.definitions();
+        let below = host.map(|host| route.unwrap_or(host));
+        for (target, address) in self.targets.iter().zip([profiler.or(below), below]) {
+            if let Some(address) = address {
+                target.store(std::ptr::with_exposed_provenance_mut(address), Release);
+            }
+        }
+    }
+
+    /// Finds where a first call under `name` goes. `None` if nothing defines it.
+    #[cold]
+    pub fn bind(&self, name: Name) -> Option<*mut ()> {
+        let symbol = self.symbol(name);
+        let target = if Host::get().is_some() {
+            hawser::attach();
+            self.watcher.get().inspect(|callback| callback());
+            self.update_targets();
+            let Definitions { host, profiler } = self.definitions();
+            let is_defined = host.is_some() || (matches!(name, Name::Mpi) && profiler.is_some());
+            is_defined.then(|| self.targets[name as usize].load(Acquire))
+        } else {
+            // A program that was built without MPI may have a library of stubs in its place.
+            let stub = host::next_definition(symbol).map(std::ptr::with_exposed_provenance_mut);
+            stub.inspect(|&stub| self.targets[name as usize].store(stub, Release))
+        };
+        if target.is_none() {
+            let symbol = symbol.to_string_lossy();
+            interface::say(&format!("hawser: the program called {symbol}, but has loaded no MPI that defines it\n"));
+        }
+        target
     }
 }

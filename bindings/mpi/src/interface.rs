@@ -1,10 +1,50 @@
-//! What `libhawser-mpi.so` and `libhawser.so` know of each other. Both compile this file.
+//! What `libhawser-mpi.so` and `libhawser.so` share. Both compile this file.
 
 use std::ffi::{CStr, c_char};
+use std::io::Write;
 
-/// The function of `libhawser.so` that takes a [`Preload`].
+/// The function of `libhawser.so` that takes a [`Preload`], and null or why some calls may bypass that library.
 #[allow(dead_code, reason = "libhawser.so defines it by an attribute")]
 pub const ATTACH: &CStr = c"hawser_mpi_attach";
+
+/// Whether this process is rank 0 or alone, as far as the launcher's variables tell. It speaks for a job whose MPI
+/// cannot be asked.
+pub fn seems_first_rank() -> bool {
+    let ranks = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID"];
+    ranks.into_iter().find_map(std::env::var_os).is_none_or(|rank| rank == "0")
+}
+
+/// Whether `HAWSER_LINKS` is set, which makes running without Hawser an error.
+pub fn is_hawser_demanded() -> bool {
+    let is_blank = |byte: &u8| byte.is_ascii_whitespace() || *byte == b',';
+    std::env::var_os("HAWSER_LINKS").is_some_and(|links| !links.as_encoded_bytes().iter().all(is_blank))
+}
+
+/// The line that says why a job runs without Hawser, or why it may not.
+pub fn notice(why: &str, is_demanded: bool) -> String {
+    if is_demanded {
+        format!("hawser: HAWSER_LINKS demands Hawser, but {why}. Unset it to let the job run on its MPI alone.\n")
+    } else {
+        format!("hawser: this job runs without Hawser: {why}\n")
+    }
+}
+
+/// Writes to standard error in one piece, so that the lines of ranks do not mix.
+pub fn say(text: &str) {
+    // With no standard error there is nobody to tell.
+    let _ = std::io::stderr().write_all(text.as_bytes());
+}
+
+/// Says why Hawser cannot be used, and ends the process if it is demanded.
+pub fn stand_aside(why: &str, is_speaker: bool) {
+    let is_demanded = is_hawser_demanded();
+    if is_speaker || is_demanded {
+        say(&notice(why, is_demanded));
+    }
+    if is_demanded {
+        std::process::exit(1);
+    }
+}
 
 /// Changes whenever [`Preload`] or its list of calls does.
 pub const VERSION: u32 = 1;
@@ -19,6 +59,6 @@ pub struct Preload {
     pub lookup: unsafe extern "C" fn(name: *const c_char) -> usize,
     /// Sends the call `MPI_name` to `function`, or with 0 back to the MPI. A call that the MPI lacks stays absent.
     pub route: unsafe extern "C" fn(name: *const c_char, function: usize),
-    /// Makes the objects loaded so far call through the preloaded library. Gives null, or why some call may not.
-    pub capture: extern "C" fn() -> *const c_char,
+    /// Has `callback` run before the program's first call of `MPI_name`, which is not routed.
+    pub watch: unsafe extern "C" fn(name: *const c_char, callback: extern "C" fn()),
 }

@@ -1,25 +1,39 @@
-//! `libhawser-mpi.so`: preloaded, it carries MPI's blocking collectives through `hawser.h`.
+//! `libhawser-mpi.so`: preloaded, it leads a program's MPI calls to `libhawser.so`.
 //!
-//! A call comes in at an `entry`, is described in bytes by `movers` or `reductions`, and goes to the group of its
-//! `communicator`. At any point before that it may be declined, and goes to MPI untouched. Every rank must decide
-//! alike, so a valid call is declined only for what MPI requires to be equal on all of them.
-//!
-//! # Safety
-//!
-//! Every entry requires what the MPI standard requires of its arguments. Safety comments name that "MPI's rules".
+//! Each exported name is one jump through a table. A call goes to the MPI's own function until `libhawser.so`, which
+//! is opened by the first call, routes it elsewhere. In a process without MPI nothing happens.
 
-mod abi;
 mod call;
-mod communicator;
-mod datatype;
-mod entry;
+mod capture;
+mod elf;
+mod exports;
 mod hawser;
-mod layer;
-mod movers;
-mod narrow;
-mod operation;
-mod pmpi;
-mod reductions;
-mod report;
-mod staging;
-mod symbols;
+mod host;
+mod interface;
+
+use host::Host;
+
+/// A program that links MPI may ask `dlsym` for its functions before it calls any.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_START: extern "C" fn() = {
+    extern "C" fn find_linked_mpi() {
+        if Host::is_linked() {
+            Host::get();
+        }
+    }
+    find_linked_mpi
+};
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = {
+    extern "C" fn notice_bypass() {
+        if !hawser::was_wanted() && host::has_run_unseen() && interface::seems_first_rank() {
+            let why =
+                "the program loaded its MPI and took MPI_Init from it directly; add the MPI's library to LD_PRELOAD";
+            interface::say(&interface::notice(why, false));
+        }
+    }
+    notice_bypass
+};

@@ -199,6 +199,10 @@ impl Abi {
         }
     }
 
+    pub fn handle_size(&self) -> usize {
+        if self.family == Family::Mpich { size_of::<c_int>() } else { size_of::<usize>() }
+    }
+
     /// Reads an item of a C array of handles.
     ///
     /// # Safety

@@ -31,3 +31,13 @@ fn set_route(name: &str, function: usize) {
         unsafe { (preload.route)(name.as_ptr(), function) };
     }
 }
+
+/// Has `callback` run when the program first makes one of these calls, which stay with the host.
+pub fn watch(names: impl IntoIterator<Item = String>, callback: extern "C" fn()) {
+    for name in names {
+        if let (Some(preload), Ok(name)) = (host::PRELOAD.get(), CString::new(name)) {
+            // SAFETY: the name is a C string.
+            unsafe { (preload.watch)(name.as_ptr(), callback) };
+        }
+    }
+}

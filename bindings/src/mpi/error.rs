@@ -4,7 +4,6 @@
 
 use std::ffi::{CString, c_int};
 use std::fmt::Display;
-use std::io::Write;
 
 use super::abi::{self, Class, Handle, SUCCESS};
 use super::host;
@@ -40,10 +39,4 @@ pub fn new_code(text: &str) -> c_int {
     let code = host::output(|code| unsafe { host::Add_error_code(class, code) });
     // SAFETY: the text is a C string, which the host copies.
     code.filter(|&code| unsafe { host::Add_error_string(code, text.as_ptr()) } == SUCCESS).unwrap_or(class)
-}
-
-/// Writes to standard error in one piece, so that the lines of ranks do not mix.
-pub fn say(text: &str) {
-    // With no standard error there is nobody to tell.
-    let _ = std::io::stderr().write_all(text.as_bytes());
 }

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::abi::{Handle, SUCCESS};
+use super::abi::{Handle, RawHandle, SUCCESS};
 use super::interface::Preload;
 
 /// What a function gives if the host lacks it. Any code but success serves.
@@ -61,6 +61,31 @@ impl Function {
     }
 }
 
+/// A function of the host that takes counts, and its `_c` form for large ones.
+///
+/// An `int` argument is passed as the word that it extends to, so a signature with `i64` counts serves both.
+pub struct Counted(pub Function, pub Function);
+
+impl Counted {
+    /// The form that takes these counts.
+    pub fn address(&self, counts: &[i64]) -> *const () {
+        if counts.iter().all(|&count| c_int::try_from(count).is_ok()) { self.0.address() } else { self.1.address() }
+    }
+}
+
+/// The host's `PMPI_$name` and `PMPI_$name_c`, as a `&'static Counted`.
+macro_rules! counted {
+    ($name:ident) => {{
+        use $crate::mpi::host::{Counted, Function};
+        static FORMS: Counted = Counted(
+            Function::new(concat!("PMPI_", stringify!($name), "\0")),
+            Function::new(concat!("PMPI_", stringify!($name), "_c\0")),
+        );
+        &FORMS
+    }};
+}
+pub(super) use counted;
+
 /// Declares functions that call the host's `PMPI_` ones. Each requires of its arguments what the standard does.
 macro_rules! functions {
     ($($name:ident($($argument:ident: $type:ty),* $(,)?);)*) => { $(
@@ -77,10 +102,10 @@ macro_rules! functions {
 pub(super) use functions;
 
 /// Called with an object, a key, the attribute's value and the key's own data.
-pub type DeleteAttribute = unsafe extern "C" fn(super::abi::RawHandle, c_int, *mut c_void, *mut c_void) -> c_int;
+pub type DeleteAttribute = unsafe extern "C" fn(RawHandle, c_int, *mut c_void, *mut c_void) -> c_int;
 /// Called with an object, a key, the key's data, the value, and where to put the copy's value and whether it has one.
 pub type CopyAttribute =
-    unsafe extern "C" fn(super::abi::RawHandle, c_int, *mut c_void, *mut c_void, *mut *mut c_void, *mut c_int) -> c_int;
+    unsafe extern "C" fn(RawHandle, c_int, *mut c_void, *mut c_void, *mut *mut c_void, *mut c_int) -> c_int;
 
 functions! {
     Abort(comm: Handle, code: c_int);

@@ -1,17 +1,17 @@
 //! What a rank keeps once its job has voted for Hawser.
 
 use std::ffi::c_int;
-use std::ptr;
 use std::sync::Arc;
 
 use hawser_transport::Peer;
 use hawser_transport::raw::{Domain, EndpointId};
 
-use super::abi::{self, Handle};
+use super::abi::Handle;
 use super::global::Global;
-use super::host;
 use super::report::Report;
 use super::request::Requests;
+
+pub type Access<'a> = hawser_transport::raw::Access<'a, Requests>;
 
 pub struct Job {
     pub domain: Domain<Requests>,
@@ -21,6 +21,12 @@ pub struct Job {
     pub members: Arc<[Peer]>,
     /// A communicator of the host's with the same members. The program never sees it, and its errors return.
     pub private: Handle,
+    /// The group of `private`.
+    pub group: Handle,
+    /// The key of the attribute that adopted communicators have.
+    pub key: c_int,
+    /// The host's `MPI_TAG_UB`.
+    pub highest_tag: u32,
     pub carries_collectives: bool,
     pub report: Option<Report>,
 }
@@ -34,12 +40,10 @@ pub fn get() -> &'static Job {
     unsafe { JOB.get() }
 }
 
-impl Job {
-    /// Keeps the host moving, since a peer may be held up by what it has asked of this rank's. Call it unlocked.
-    pub fn poll_host(&self) {
-        let abi = abi::get();
-        let ignore = ptr::without_provenance_mut(abi.status_ignore);
-        // SAFETY: the thread is inside an MPI call. Nothing is sent on this communicator, so the probe makes progress.
-        host::output::<c_int>(|found| unsafe { host::Iprobe(abi.any_source, 0, self.private, found, ignore) });
-    }
+/// # Safety
+///
+/// It is called once, before the entries that use [`get`] are routed.
+pub unsafe fn set(job: Job) -> &'static Job {
+    // SAFETY: nothing can have called `get`.
+    unsafe { JOB.set(job) }
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use super::abi::{self, SUCCESS};
 use super::collective::{self, NAMES};
-use super::error::say;
 use super::host;
+use super::interface::say;
 use super::job::Job;
 
 const LINKS: [&str; 3] = ["shm", "verbs", "tcp"];

@@ -18,3 +18,4 @@ pub fn entries() -> Vec<Entry> {
 pub fn shared_bytes() -> u64 {
     0
 }
+pub fn start(_: &crate::mpi::job::Job) {}

@@ -1,1 +1,0 @@
-../include/hawser.h

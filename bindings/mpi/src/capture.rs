@@ -1,0 +1,85 @@
+//! Closes the ways round a preloaded library.
+//!
+//! `dlsym` on the MPI's handle and `RTLD_DEEPBIND` both find the MPI's own functions. A message that was sent by one
+//! way and received by the other would never arrive.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use crate::call::{Call, Name};
+use crate::elf::{self, Object};
+use crate::exports;
+
+/// Extensions that would have to see Hawser's messages or requests.
+const UNSUPPORTED: [&str; 2] = ["MPIX_Comm_revoke", "MPIX_Request_is_complete"];
+
+/// This library's symbols by name. A pointer to one of its functions could be another library's definition.
+fn own_addresses(own: &Object) -> BTreeMap<&[u8], usize> {
+    own.symbols().filter_map(|symbol| Some((symbol.name, symbol.address?))).collect()
+}
+
+/// What replaces the MPI's function. Nothing does if another library stands between, as it would be led back here.
+fn replacement(call: &Call, library: &Object, own: &BTreeMap<&[u8], usize>) -> Option<usize> {
+    call.definitions().host.filter(|&host| library.contains(host))?;
+    own.get(call.symbol(Name::Pmpi).to_bytes()).copied()
+}
+
+fn is_absent(call: &Call) -> bool {
+    let definitions = call.definitions();
+    definitions.host.is_none() && definitions.profiler.is_none()
+}
+
+/// Makes later look-ups in the MPI's `library` find this library's functions. Also withdraws the names that the MPI
+/// lacks, since programs such as mpi4py use a newer call wherever it is defined.
+pub fn redirect(library: &Object) -> io::Result<()> {
+    let own = Object::own().ok_or(io::ErrorKind::NotFound)?;
+    let addresses = own_addresses(&own);
+    for symbol in library.symbols().filter(|symbol| symbol.address.is_some()) {
+        let call = exports::find_symbol(symbol.name);
+        if let Some(ours) = call.and_then(|call| replacement(call, library, &addresses)) {
+            // SAFETY: the loader adds the base to this value, and gets a function with the same meaning.
+            unsafe { library.patch(symbol.value_at, ours.wrapping_sub(library.base)) }?;
+        }
+    }
+    for symbol in own.symbols().filter(|symbol| exports::find_symbol(symbol.name).is_some_and(is_absent)) {
+        // SAFETY: the loader passes over a symbol whose value is 0.
+        unsafe { own.patch(symbol.value_at, 0) }?;
+    }
+    Ok(())
+}
+
+/// Does for the references that are already bound what [`redirect`] does for later ones.
+pub fn rebind(library: &Object) -> io::Result<()> {
+    let own = Object::own().ok_or(io::ErrorKind::NotFound)?;
+    let addresses = own_addresses(&own);
+    let mut result = Ok(());
+    elf::each(|object| {
+        let is_wanted = |address| library.contains(address) || own.contains(address);
+        object.each_binding(is_wanted, |at, symbol, bound| {
+            let Some(call) = exports::find_symbol(symbol.name) else { return };
+            // A reference that is bound lazily points into its own object until it is first used.
+            let wanted = if library.contains(bound) && object.base != library.base {
+                replacement(call, library, &addresses)
+            } else {
+                (symbol.is_weak && is_absent(call)).then_some(0)
+            };
+            // SAFETY: the word holds a function's address, and gets what the loader would now bind it to.
+            if let Some(Err(error)) = wanted.map(|wanted| unsafe { object.patch(at, wanted) }) {
+                result = Err(error);
+            }
+        });
+    });
+    result
+}
+
+/// What in this process would reach past Hawser, if anything.
+pub fn obstacle() -> Option<String> {
+    let objects = elf::loaded();
+    if objects.iter().any(|object| object.file_name().starts_with(b"liboshmem")) {
+        return Some("Open MPI's OpenSHMEM library reads the MPI's own requests".into());
+    }
+    // Language bindings import every name, so only the program's own imports tell what it uses.
+    let program = objects.first()?;
+    let is_imported = |name: &&str| program.symbols().any(|symbol| symbol.name == name.as_bytes());
+    UNSUPPORTED.into_iter().find(is_imported).map(|name| format!("the program uses {name}"))
+}

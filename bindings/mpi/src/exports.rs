@@ -1,0 +1,141 @@
+//! The names that this library exports.
+//!
+//! Every argument of these calls, and every result, takes one word. So a jump needs to know only how many there are.
+
+use std::sync::atomic::Ordering::Acquire;
+
+use crate::call::{Call, Name};
+
+/// What a call gives if no library defines it. Any code but success serves.
+const ABSENT: usize = usize::MAX;
+
+/// Defines one name of a call, and the function that its first call goes to.
+macro_rules! jump {
+    ($symbol:expr, $name:expr, $first:ident, ($($argument:ident)*)) => {
+        #[allow(clippy::too_many_arguments)]
+        unsafe extern "C-unwind" fn $first($($argument: usize),*) -> usize {
+            // SAFETY: the target is a definition of this call, and gets the caller's arguments.
+            CALL.bind($name).map_or(ABSENT, |target| unsafe { as_function(target)($($argument),*) })
+        }
+
+        const _: () = {
+            #[unsafe(export_name = $symbol)]
+            unsafe extern "C-unwind" fn export($($argument: usize),*) -> usize {
+                // SAFETY: the table holds only functions with this call's arguments.
+                unsafe { as_function(CALL.targets[$name as usize].load(Acquire))($($argument),*) }
+            }
+        };
+    };
+}
+
+macro_rules! call {
+    ($name:ident ($($argument:ident)*)) => {{
+        type Function = unsafe extern "C-unwind" fn($($argument: usize),*) -> usize;
+
+        #[inline(always)]
+        unsafe fn as_function(target: *mut ()) -> Function {
+            // SAFETY: the caller gives the address of such a function.
+            unsafe { std::mem::transmute::<*mut (), Function>(target) }
+        }
+
+        jump!(concat!("MPI_", stringify!($name)), Name::Mpi, first_mpi, ($($argument)*));
+        jump!(concat!("PMPI_", stringify!($name)), Name::Pmpi, first_pmpi, ($($argument)*));
+        static CALL: Call =
+            Call::new(concat!("PMPI_", stringify!($name), "\0"), first_mpi as *mut (), first_pmpi as *mut ());
+        &CALL
+    }};
+}
+
+/// Each row has some arguments, and the calls that take so many.
+macro_rules! calls {
+    ($($arguments:tt: $($name:ident)*;)*) => {
+        pub static CALLS: &[&Call] = &[$($(call!($name $arguments),)*)*];
+    };
+}
+
+calls! {
+    // Starting and ending
+    (): Finalize;
+    (session): Session_finalize;
+    (count words): Init;
+    (info handler session): Session_init;
+    (count words wanted provided): Init_thread;
+
+    // Making communicators
+    (comm new): Comm_dup;
+    (comm a b): Comm_dup_with_info Comm_idup Comm_create Cart_sub;
+    (comm a b c): Comm_idup_with_info Comm_split Comm_create_group;
+    (from a b c new): Comm_split_type Comm_create_from_group;
+    (comm a b c reorder new): Cart_create Graph_create;
+    (comm count sources degrees targets weights info reorder new): Dist_graph_create;
+    (comm ins sources in_weights outs targets out_weights info reorder new): Dist_graph_create_adjacent;
+
+    // Messages
+    (buffer count datatype rank tag comm): Send Send_c Bsend Bsend_c Rsend Rsend_c Ssend Ssend_c;
+    (buffer count datatype rank tag comm output):
+        Isend Isend_c Ibsend Ibsend_c Irsend Irsend_c Issend Issend_c Recv Recv_c Irecv Irecv_c
+        Send_init Send_init_c Bsend_init Bsend_init_c Rsend_init Rsend_init_c Ssend_init Ssend_init_c
+        Recv_init Recv_init_c;
+    (input sent sent_type to sent_tag buffer received received_type from received_tag comm output):
+        Sendrecv Sendrecv_c Isendrecv Isendrecv_c;
+    (buffer count datatype to sent_tag from received_tag comm output):
+        Sendrecv_replace Sendrecv_replace_c Isendrecv_replace Isendrecv_replace_c;
+    (rank tag comm status): Probe;
+    (rank tag comm output status): Iprobe Mprobe;
+    (rank tag comm found message status): Improbe;
+    (buffer count datatype message output): Mrecv Mrecv_c Imrecv Imrecv_c;
+    (buffer size): Buffer_attach Buffer_attach_c Buffer_detach Buffer_detach_c;
+    (owner buffer size): Comm_attach_buffer Comm_attach_buffer_c Session_attach_buffer Session_attach_buffer_c;
+
+    // Requests
+    (handle):
+        Start Cancel Request_free Request_c2f Request_f2c Request_toint Request_fromint
+        Message_c2f Message_f2c Message_toint Message_fromint;
+    (a b): Wait Startall Win_test;
+    (a b status): Test Request_get_status Waitall;
+    (count requests output statuses): Testall Request_get_status_all Waitany;
+    (count requests a b statuses): Testany Request_get_status_any Waitsome Testsome Request_get_status_some;
+
+    // Blocking collectives
+    (comm): Barrier;
+    (buffer count datatype root comm): Bcast Bcast_c;
+    (input output count datatype op comm):
+        Allreduce Allreduce_c Reduce_scatter Reduce_scatter_c Reduce_scatter_block Reduce_scatter_block_c
+        Scan Scan_c Exscan Exscan_c;
+    (a b c d e f comm): Reduce Reduce_c Allgather Allgather_c Alltoall Alltoall_c;
+    (a b c d e f g comm): Gather Gather_c Scatter Scatter_c Allgatherv Allgatherv_c;
+    (a b c d e f g h comm): Gatherv Gatherv_c Scatterv Scatterv_c Alltoallv Alltoallv_c Alltoallw Alltoallw_c;
+
+    // Non-blocking collectives
+    (comm request): Ibarrier;
+    (buffer count datatype root comm request): Ibcast Ibcast_c;
+    (input output count datatype op comm request):
+        Iallreduce Iallreduce_c Ireduce_scatter Ireduce_scatter_c Ireduce_scatter_block Ireduce_scatter_block_c
+        Iscan Iscan_c Iexscan Iexscan_c;
+    (a b c d e f comm request):
+        Ireduce Ireduce_c Iallgather Iallgather_c Ialltoall Ialltoall_c
+        Ineighbor_allgather Ineighbor_allgather_c Ineighbor_alltoall Ineighbor_alltoall_c;
+    (a b c d e f g comm request):
+        Igather Igather_c Iscatter Iscatter_c Iallgatherv Iallgatherv_c Ineighbor_allgatherv Ineighbor_allgatherv_c;
+    (a b c d e f g h comm request):
+        Igatherv Igatherv_c Iscatterv Iscatterv_c Ialltoallv Ialltoallv_c Ialltoallw Ialltoallw_c
+        Ineighbor_alltoallv Ineighbor_alltoallv_c Ineighbor_alltoallw Ineighbor_alltoallw_c;
+
+    // Windows, and the ways to an intercommunicator
+    (info comm window): Win_create_dynamic;
+    (a b c d e window): Win_create Win_create_c Win_allocate Win_allocate_c;
+    (port info root comm new): Comm_accept Comm_connect;
+    (comm leader bridge other_leader tag new): Intercomm_create;
+    (a b c d e f g h): Comm_spawn Intercomm_create_from_groups;
+    (count commands arguments sizes infos root comm new codes): Comm_spawn_multiple;
+}
+
+/// The call whose name, without a prefix, is `stem`.
+pub fn find(stem: &[u8]) -> Option<&'static Call> {
+    CALLS.iter().copied().find(|call| call.stem() == stem)
+}
+
+/// The call that defines `symbol`, under either of its names.
+pub fn find_symbol(symbol: &[u8]) -> Option<&'static Call> {
+    find(symbol.strip_prefix(b"MPI_").or_else(|| symbol.strip_prefix(b"PMPI_"))?)
+}

@@ -1,0 +1,160 @@
+//! The calls that make an intracommunicator. The host makes it, and Hawser adopts it if it has adopted the parent.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hawser_transport::Peer;
+
+use super::abi::{self, Handle, RawHandle, SUCCESS, UNDEFINED};
+use super::communicator::{self, Communicator};
+use super::entry::{Entry, entries};
+use super::{error, host, job, progress};
+
+/// Defines the entry for a call that is collective over its parent, the first argument. `$adopt` gets the parent, the
+/// new handle and its context. The other arguments pass through as words.
+macro_rules! constructor {
+    ($name:ident($($before:ident),*; new $(, $after:ident)?) => $adopt:expr) => {{
+        #[allow(clippy::too_many_arguments)]
+        unsafe extern "C-unwind" fn entry(comm: RawHandle, $($before: usize,)* new: *mut Handle $(, $after: usize)?) -> c_int {
+            host::functions! {
+                $name(comm: Handle, $($before: usize,)* new: *mut Handle $(, $after: usize)?);
+            }
+            // SAFETY: these are the program's own arguments.
+            unsafe { construct(comm.get(), new, &|| $name(comm.get(), $($before,)* new $(, $after)?), $adopt) }
+        }
+        (stringify!($name), entry as *const ())
+    }};
+}
+
+pub fn entries() -> Vec<Entry> {
+    let mut entries = entries![Comm_create_group => create_group];
+    entries.extend([
+        constructor!(Comm_dup(; new) => adopt_duplicate),
+        constructor!(Comm_dup_with_info(info; new) => adopt_duplicate),
+        constructor!(Comm_idup(; new, request) => adopt_unfinished_duplicate),
+        constructor!(Comm_idup_with_info(info; new, request) => adopt_unfinished_duplicate),
+        constructor!(Comm_create(group; new) => adopt_subset),
+        constructor!(Comm_split(color, key; new) => adopt_subset),
+        constructor!(Comm_split_type(kind, key, info; new) => adopt_subset),
+        constructor!(Cart_create(count, sizes, periods, reorder; new) => adopt_subset),
+        constructor!(Cart_sub(kept; new) => adopt_subset),
+        constructor!(Graph_create(count, index, edges, reorder; new) => adopt_subset),
+        constructor!(Dist_graph_create(count, sources, degrees, targets, weights, info, reorder; new) => adopt_subset),
+        constructor!(
+            Dist_graph_create_adjacent(ins, sources, in_weights, outs, targets, out_weights, info, reorder; new)
+                => adopt_subset
+        ),
+    ]);
+    entries
+}
+
+/// # Safety
+///
+/// The thread is in a call on `parent`, and if `make` succeeds it has written `new`.
+unsafe fn construct(
+    parent: Handle,
+    new: *mut Handle,
+    make: &dyn Fn() -> c_int,
+    adopt: fn(&Communicator, Handle, u64) -> Option<()>,
+) -> c_int {
+    // SAFETY: a communicator is not freed during a call on it.
+    let Some(parent) = (unsafe { communicator::find(parent) }) else { return make() };
+    // Every rank counts the call, even one that fails or gets no communicator.
+    let context = parent.next_child_context();
+    let code = make();
+    // SAFETY: the caller vouches for it.
+    match unsafe { made(code, new) } {
+        Some(handle) => adopt(parent, handle, context).map_or_else(|| refuse(parent.handle), |()| SUCCESS),
+        None => code,
+    }
+}
+
+/// The communicator that a constructor has made, if any.
+///
+/// # Safety
+///
+/// If `code` is success, `new` is readable.
+pub unsafe fn made(code: c_int, new: *mut Handle) -> Option<Handle> {
+    // SAFETY: the call has succeeded.
+    (code == SUCCESS).then(|| unsafe { abi::get().read(new, 0) }).filter(|&handle| handle != abi::get().comm_null)
+}
+
+/// Other ranks may have adopted it, so this one cannot quietly leave it to the host.
+#[cold]
+fn refuse(comm: Handle) -> c_int {
+    error::raise(comm, "Making a communicator", &"the MPI would not describe it")
+}
+
+/// It asks the host nothing, and the duplicate has inherited the attribute.
+fn adopt_duplicate(parent: &Communicator, handle: Handle, context: u64) -> Option<()> {
+    communicator::adopt(Communicator::new(handle, parent.rank, Arc::clone(&parent.members), context));
+    Some(())
+}
+
+fn adopt_unfinished_duplicate(parent: &Communicator, handle: Handle, context: u64) -> Option<()> {
+    progress::note_host_work();
+    adopt_duplicate(parent, handle, context)
+}
+
+fn adopt_subset(_: &Communicator, handle: Handle, context: u64) -> Option<()> {
+    adopt(handle, members(handle)?, context)
+}
+
+pub fn adopt(handle: Handle, members: Arc<[Peer]>, context: u64) -> Option<()> {
+    // SAFETY: the communicator is live, and the attribute's value is never read.
+    let rank = unsafe {
+        (host::Comm_set_attr(handle, job::get().key, ptr::null_mut()) == SUCCESS).then_some(())?;
+        host::output(|rank| host::Comm_rank(handle, rank))?
+    };
+    communicator::adopt(Communicator::new(handle, rank as usize, members, context));
+    Some(())
+}
+
+/// `None` if one is outside the job. Then each member has some other outside its own job, so all agree.
+fn members(comm: Handle) -> Option<Arc<[Peer]>> {
+    host::functions! {
+        Group_translate_ranks(from: Handle, count: c_int, ranks: *const c_int, to: Handle, translated: *mut c_int);
+    }
+    let (abi, job) = (abi::get(), job::get());
+    // SAFETY: the handles are live, and both arrays have an item for each member.
+    let in_job = unsafe {
+        let size = host::output(|size| host::Comm_size(comm, size))?;
+        let group = abi.output(|group| host::Comm_group(comm, group))?;
+        let (ranks, mut in_job) = (Vec::from_iter(0..size), vec![UNDEFINED; size as usize]);
+        Group_translate_ranks(group, size, ranks.as_ptr(), job.group, in_job.as_mut_ptr());
+        host::Group_free(&mut abi.store(group));
+        in_job
+    };
+    in_job.into_iter().map(|rank| job.members.get(rank as usize).copied()).collect()
+}
+
+/// Adopts a communicator that only its own members have made, unless one of them is outside the job. They share no
+/// count of calls, so the first chooses the context.
+pub fn adopt_by_agreement(handle: Handle) -> c_int {
+    host::functions! {
+        Bcast(buffer: *mut c_void, count: c_int, datatype: Handle, root: c_int, comm: Handle);
+    }
+    static CHOSEN: AtomicU64 = AtomicU64::new(0);
+    let Some(members) = members(handle) else { return SUCCESS };
+    // The complement is no communicator's context, since those have 63 bits.
+    let mut context = communicator::derive_context(!(job::get().rank as u64), CHOSEN.fetch_add(1, Relaxed));
+    // SAFETY: the buffer holds one number, and every member makes this call first.
+    match unsafe { Bcast((&raw mut context).cast(), 1, abi::get().uint64, 0, handle) } {
+        SUCCESS => adopt(handle, members, context).map_or_else(|| refuse(handle), |()| SUCCESS),
+        code => code,
+    }
+}
+
+unsafe extern "C-unwind" fn create_group(comm: RawHandle, group: RawHandle, tag: c_int, new: *mut Handle) -> c_int {
+    host::functions! {
+        Comm_create_group(comm: Handle, group: Handle, tag: c_int, new: *mut Handle);
+    }
+    // SAFETY: these are the program's own arguments.
+    unsafe {
+        let code = Comm_create_group(comm.get(), group.get(), tag, new);
+        made(code, new).filter(|_| communicator::find(comm.get()).is_some()).map_or(code, adopt_by_agreement)
+    }
+}

@@ -1,0 +1,135 @@
+//! Waiting for Hawser, while keeping the host's own work moving.
+
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use hawser_transport::raw::WaitPolicy;
+
+use super::abi::{self, Handle, RawHandle};
+use super::entry::{self, Entry, entries};
+use super::job::{self, Access, Job};
+use super::{host, request};
+
+/// Calls that start work which the host does later, and only while it is called.
+const BACKGROUND_WORK: &str = "Ibarrier Win_create_dynamic Comm_accept Comm_connect Comm_spawn Comm_spawn_multiple \
+    Intercomm_create Intercomm_create_from_groups";
+/// More of them, each with a `_c` form.
+const COUNTED_BACKGROUND_WORK: &str = "Win_create Win_allocate Ibcast Ireduce Iallreduce Ireduce_scatter \
+    Ireduce_scatter_block Iscan Iexscan Igather Igatherv Iscatter Iscatterv Iallgather Iallgatherv Ialltoall \
+    Ialltoallv Ialltoallw Ineighbor_allgather Ineighbor_allgatherv Ineighbor_alltoall Ineighbor_alltoallv \
+    Ineighbor_alltoallw";
+
+/// The calls between two polls of a host that has been given no such work, and the most for one that has.
+const IDLE_STRIDE: u32 = 1024;
+const BUSY_STRIDE: u32 = 64;
+/// A host with work is polled about this often, if the program makes calls as often.
+const BUSY_INTERVAL: Duration = Duration::from_micros(10);
+
+static IS_HOST_BUSY: AtomicBool = AtomicBool::new(false);
+/// The calls until the next poll. Threads may lose each other's counts, which is harmless.
+static COUNTDOWN: AtomicU32 = AtomicU32::new(IDLE_STRIDE);
+
+/// Starts to notice when the program gives the host work.
+pub fn watch_host() {
+    let counted = COUNTED_BACKGROUND_WORK.split_whitespace().flat_map(|name| [name.into(), format!("{name}_c")]);
+    entry::watch(BACKGROUND_WORK.split_whitespace().map(String::from).chain(counted), note_host_work);
+}
+
+/// From now on a waiting rank stays awake, as it would without Hawser, and polls the host often.
+pub extern "C" fn note_host_work() {
+    if !IS_HOST_BUSY.load(Relaxed) {
+        IS_HOST_BUSY.store(true, Relaxed);
+        COUNTDOWN.store(0, Relaxed);
+    }
+}
+
+impl Job {
+    /// Polls, and in time sleeps, until `ready` has something.
+    #[inline(always)]
+    pub fn wait<T>(&self, ready: impl FnMut(&mut Access<'_>) -> Option<T>) -> T {
+        self.tick();
+        let mut hook = || self.tend();
+        let found = self.domain.wait_with(&mut WaitPolicy::until(None).with_hook(Some(&mut hook)), ready);
+        found.expect("a wait without a deadline does not time out")
+    }
+
+    /// Makes one pass, unless `ready` has something at once.
+    #[inline(always)]
+    pub fn poll<T>(&self, ready: impl FnMut(&mut Access<'_>) -> Option<T>) -> Option<T> {
+        let found = self.domain.poll(ready);
+        if found.is_none() {
+            self.tick();
+        }
+        found
+    }
+
+    /// Counts a call that may be one of many short ones, and now and then does what a long wait does.
+    #[inline(always)]
+    pub fn tick(&self) {
+        match COUNTDOWN.load(Relaxed).checked_sub(1) {
+            Some(left) => COUNTDOWN.store(left, Relaxed),
+            None => self.end_stride(),
+        }
+    }
+
+    #[cold]
+    fn end_stride(&self) {
+        static LAST: Mutex<Option<(Instant, u32)>> = Mutex::new(None);
+        let mut stride = IDLE_STRIDE;
+        if self.tend() {
+            let (now, mut last) = (Instant::now(), LAST.lock().unwrap_or_else(PoisonError::into_inner));
+            stride = last.filter(|&(then, _)| now - then < BUSY_INTERVAL).map_or(0, |(_, stride)| 2 * stride + 1);
+            stride = stride.min(BUSY_STRIDE);
+            *last = Some((now, stride));
+        }
+        COUNTDOWN.store(stride, Relaxed);
+    }
+
+    /// The hook of every long wait. It is called unlocked, and says whether the host may have work.
+    pub fn tend(&self) -> bool {
+        request::fail_hopeless_receives(self);
+        self.poll_host();
+        IS_HOST_BUSY.load(Relaxed)
+    }
+
+    /// Makes the host progress, since a peer may be held up by what it has asked of this rank's.
+    pub fn poll_host(&self) {
+        let abi = abi::get();
+        let ignore = ptr::without_provenance_mut(abi.status_ignore);
+        // SAFETY: the thread is inside an MPI call. Nothing is sent on this communicator, so the probe makes progress.
+        host::output::<c_int>(|found| unsafe { host::Iprobe(abi.any_source, 0, self.private, found, ignore) });
+    }
+
+    /// Waits until no message is held up by its connection. Programs take a barrier to deliver what was sent before.
+    #[inline]
+    pub fn finish_connecting(&self) {
+        if self.domain.with(|access| access.is_connecting()) {
+            self.wait_for_connections();
+        }
+    }
+
+    #[cold]
+    fn wait_for_connections(&self) {
+        self.wait(|access| (!access.is_connecting()).then_some(()));
+    }
+}
+
+pub fn entries() -> Vec<Entry> {
+    entries![Win_test => win_test]
+}
+
+/// Programs take a barrier to have delivered what was sent before it, and MPICH answers this call before it polls.
+unsafe extern "C-unwind" fn win_test(window: RawHandle, flag: *mut c_int) -> c_int {
+    host::functions! {
+        Win_test(window: Handle, flag: *mut c_int);
+    }
+    /// One poll may take just one message.
+    const POLLS_TO_CATCH_UP: usize = 4;
+    (0..POLLS_TO_CATCH_UP).for_each(|_| job::get().poll_host());
+    // SAFETY: these are the program's own arguments.
+    unsafe { Win_test(window.get(), flag) }
+}

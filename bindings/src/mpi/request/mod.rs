@@ -1,0 +1,271 @@
+//! Requests, into which operations complete in place.
+//!
+//! They live in the domain's [`Sink`], so its lock guards them all, at every threading level.
+
+mod all;
+mod array;
+mod fortran;
+mod pool;
+mod single;
+mod some;
+
+use std::ffi::c_int;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hawser_transport::raw::{Claim, EndpointId, Sink};
+use hawser_transport::{Error, FailureKind, Peer, PeerFailure};
+
+pub use self::fortran::find_integer_offset;
+pub use self::pool::Requests;
+pub use self::single::complete;
+use super::abi::{self, Class, Handle};
+use super::entry::Entry;
+use super::job::{self, Job};
+use super::message::Persistent;
+use super::status::{Origin, Status};
+use super::{communicator, error};
+
+pub fn entries() -> Vec<Entry> {
+    [single::entries(), all::entries(), some::entries(), fortran::entries()].concat()
+}
+
+/// Names a request of the [`Requests`], which alone can reach it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct RequestId(NonNull<Request>);
+
+// SAFETY: it is dereferenced only through the pool, under the domain's lock.
+unsafe impl Send for RequestId {}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum State {
+    /// The program holds it, and has yet to see it complete.
+    Active,
+    /// Complete from the start, and the handle of any number of operations.
+    Shared,
+    /// A persistent request that is not started.
+    Inactive,
+    /// A message that a probe has matched.
+    Message,
+    /// The program has freed it, and it goes back to the pool when its operation ends.
+    Detached,
+    /// The same for the copy of a buffered send.
+    Buffered,
+    Free,
+}
+
+/// What a request's receive takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Receives {
+    Nothing,
+    FromOne,
+    FromAny,
+}
+
+/// In the pool, its optional fields are `None`.
+#[repr(C)]
+pub struct Request {
+    pub state: State,
+    /// How many of its operations have yet to end. Only an exchange has two.
+    pub pending: u8,
+    pub receives: Receives,
+    /// Its Fortran integer. Open MPI reads that through a handle, and the odd address tells ours from its own.
+    integer: [u8; 4],
+    handle: Handle,
+    /// Whose handler its errors go to.
+    pub comm: Handle,
+    pub origin: Origin,
+    pub len: usize,
+    error: Option<Box<Error>>,
+    pub details: Option<Box<Details>>,
+    /// Where its send goes, if it has one.
+    pub destination: Peer,
+    next_free: Option<RequestId>,
+}
+
+pub enum Details {
+    Persistent(Persistent),
+    Claimed(Claim),
+}
+
+/// Why a request failed. It is raised once the lock is free.
+pub struct Failure {
+    comm: Handle,
+    pub error: Error,
+}
+
+impl Request {
+    #[inline(always)]
+    pub fn handle(&self) -> Handle {
+        self.handle
+    }
+
+    /// Readies it for `pending` operations, whose status is empty unless one receives a message.
+    #[inline(always)]
+    pub fn activate(&mut self, comm: Handle, pending: u8, receives: Receives) {
+        self.state = State::Active;
+        self.pending = pending;
+        self.receives = receives;
+        self.comm = comm;
+        if receives == Receives::Nothing {
+            self.origin = Origin::any();
+            self.len = 0;
+        }
+    }
+
+    /// Writes the status of a complete request, and gives its failure.
+    ///
+    /// # Safety
+    ///
+    /// `status` is writable, or ignored.
+    #[inline(always)]
+    unsafe fn report(&self, status: Status) -> Result<(), Box<Failure>> {
+        let is_cancelled = matches!(self.error.as_deref(), Some(Error::Canceled));
+        // SAFETY: the caller vouches for it.
+        unsafe { status.set(self.origin, self.len, is_cancelled) };
+        match self.error.as_deref() {
+            Some(error) if !is_cancelled => Err(Failure::new(self.comm, error)),
+            _ => Ok(()),
+        }
+    }
+
+    fn has_lost_peer(&self) -> bool {
+        matches!(self.error.as_deref(), Some(Error::Peer(_)))
+    }
+
+    /// Keeps the first error.
+    #[cold]
+    fn fail(&mut self, error: Error) {
+        self.error.get_or_insert_with(|| Box::new(error));
+    }
+}
+
+impl Failure {
+    #[cold]
+    pub fn new(comm: Handle, error: &Error) -> Box<Self> {
+        Box::new(Self { comm, error: error.clone() })
+    }
+
+    /// The error code, for `call` to return or to put in a status.
+    fn code(&self, call: &str) -> c_int {
+        let rank_of = |peer| job::get().members.iter().position(|&member| member == peer);
+        match &self.error {
+            Error::Truncated { .. } => abi::get().class(Class::Truncate),
+            Error::Peer(failure) if let Some(rank) = rank_of(failure.peer) => {
+                error::new_code(&format!("{call} failed in Hawser: rank {rank} of the job is lost: {failure}"))
+            }
+            error => error::new_code(&format!("{call} failed in Hawser: {error}")),
+        }
+    }
+
+    /// Calls the communicator's handler, and gives `code` back.
+    fn raise_as(&self, code: c_int) -> c_int {
+        // The program may have freed the communicator, and its handler with it.
+        if communicator::members_of(self.comm).is_some() {
+            error::raise_code(self.comm, code)
+        } else if communicator::members_of(abi::get().comm_world).is_some() && matches!(self.error, Error::Peer(_)) {
+            error::raise_code(abi::get().comm_world, code)
+        } else {
+            code
+        }
+    }
+
+    #[cold]
+    pub fn raise(&self, call: &str) -> c_int {
+        self.raise_as(self.code(call))
+    }
+}
+
+/// Whether `error` says only that the peer has finalized.
+pub fn has_finalized(error: &Error) -> bool {
+    matches!(error, Error::Peer(failure) if failure.kind == FailureKind::Closed)
+}
+
+/// Spares a long wait the lock while [`Requests::lost`] is empty.
+static HAS_LOST_PEERS: AtomicBool = AtomicBool::new(false);
+
+impl Sink for Requests {
+    type Context = RequestId;
+
+    #[inline(always)]
+    fn cancel_key(id: &RequestId) -> u64 {
+        id.0.addr().get() as u64
+    }
+
+    #[inline]
+    fn sent(&mut self, id: RequestId, result: Result<(), Error>) {
+        // Sending to a rank that finalizes without a receive is no error in any MPI.
+        if let Err(error) = result
+            && !has_finalized(&error)
+        {
+            self[id].fail(error);
+        }
+        self.end_operation(id);
+    }
+
+    #[inline(always)]
+    fn received(
+        &mut self,
+        id: RequestId,
+        status: Option<&hawser_transport::Status>,
+        result: Result<(), Error>,
+        _: bool,
+    ) {
+        let request = &mut self[id];
+        request.origin = status.map_or_else(Origin::any, |status| Origin(status.label.tag.unwrap_or(0)));
+        request.len = status.map_or(0, |status| status.len);
+        if let Err(error) = result {
+            request.fail(error);
+        }
+        self.end_operation(id);
+    }
+
+    fn peer_failed(&mut self, _: EndpointId, failure: &Arc<PeerFailure>) {
+        if failure.kind != FailureKind::Closed && self.lost.iter().all(|lost| lost.peer != failure.peer) {
+            self.lost.push(Arc::clone(failure));
+            HAS_LOST_PEERS.store(true, Relaxed);
+        }
+    }
+}
+
+impl Requests {
+    /// The failure of a member of `comm`, for which a receive from any source might wait for ever.
+    #[inline(always)]
+    pub fn lost_member(&self, comm: Handle) -> Option<Error> {
+        if self.lost.is_empty() { None } else { self.find_lost_member(comm) }
+    }
+
+    #[cold]
+    fn find_lost_member(&self, comm: Handle) -> Option<Error> {
+        let members = communicator::members_of(comm)?;
+        self.lost.iter().find(|lost| members.contains(&lost.peer)).cloned().map(Error::Peer)
+    }
+}
+
+/// Fails the receives that a dead peer leaves waiting although they do not name it: those from any source, and those
+/// of an exchange whose send has failed.
+pub fn fail_hopeless_receives(job: &Job) {
+    if !HAS_LOST_PEERS.load(Relaxed) {
+        return;
+    }
+    job.domain.with(|access| {
+        for id in access.sink().ids() {
+            let requests = &*access.sink();
+            let request = &requests[id];
+            let error = match (request.state, request.pending, request.receives) {
+                (State::Active, 1.., Receives::FromAny) => requests.lost_member(request.comm),
+                (State::Active, 1.., Receives::FromOne) => request.error.as_deref().cloned(),
+                _ => None,
+            };
+            if let Some(error) = error
+                && access.cancel(job.endpoint, Requests::cancel_key(&id))
+            {
+                access.sink()[id].error = Some(Box::new(error));
+            }
+        }
+    });
+}
