@@ -1,4 +1,4 @@
-//! What `raw` offers a binding beyond the safe API: tag spaces, a floor for the eager limit, and cancelling sends.
+//! What `raw` offers a binding beyond the safe API: tag spaces, buffering of long messages, and cancelling sends.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use hawser_transport::raw::{Buffer, Domain, EndpointId, Envelope, Pattern, Sink, TagSpace};
 use hawser_transport::{Completion, Error, LinkKind, Peer, Selector, Status};
 
-use crate::harness::settings;
+use crate::harness::{payload, settings};
 
 test_on!([shm, tcp, verbs_scm]: tag_spaces_keep_messages_apart);
 test_on!([shm, tcp, verbs_scm]: an_unmatched_send_can_be_canceled);
-test_on!([shm, tcp, verbs_scm]: sends_below_the_floor_complete_unreceived);
+test_on!([shm, tcp, verbs_scm]: sends_within_the_buffering_limit_complete_unreceived);
 
 /// Longer than every link's eager limit.
 const LONG: usize = 600 << 10;
@@ -35,10 +35,9 @@ impl Sink for Results {
     }
 }
 
-/// A sender, and the receiver that is its peer `to`.
+/// A receiver, which a sender in the same domain knows as `to`.
 struct Pair {
     domain: Domain<Results>,
-    sender: EndpointId,
     receiver: EndpointId,
     to: Peer,
 }
@@ -56,13 +55,13 @@ impl Pair {
     fn both_kinds(link: LinkKind) -> [Self; 2] {
         [false, true].map(|is_loopback| {
             let domain = Domain::open(&settings().with_links(&[link]), Results::default()).unwrap();
-            let (sender, receiver, to) = domain.with(|access| {
+            let (receiver, to) = domain.with(|access| {
                 let sender = access.open_endpoint().unwrap();
                 let receiver = if is_loopback { sender } else { access.open_endpoint().unwrap() };
                 let address = access.address(receiver).unwrap();
-                (sender, receiver, access.insert(sender, &address).unwrap())
+                (receiver, access.insert(sender, &address).unwrap())
             });
-            Self { domain, sender, receiver, to }
+            Self { domain, receiver, to }
         })
     }
 
@@ -128,14 +127,28 @@ fn an_unmatched_send_can_be_canceled(link: LinkKind) {
     }
 }
 
-fn sends_below_the_floor_complete_unreceived(link: LinkKind) {
+fn sends_within_the_buffering_limit_complete_unreceived(link: LinkKind) {
     for pair in Pair::both_kinds(link) {
-        pair.domain.with(|access| access.set_min_eager(pair.sender, LONG - 1)).unwrap();
+        pair.domain.with(|access| access.set_min_eager(pair.receiver, LONG - 1)).unwrap();
         pair.send(1, LONG, Completion::Buffered, 1);
         pair.send(2, LONG - 1, Completion::Buffered, 2);
         pair.result(2).unwrap();
         pair.await_arrival(2);
         assert!(pair.domain.with(|access| access.sink().0.is_empty()), "the longer send did not wait");
         assert_eq!((pair.receive(2), pair.receive(1), pair.result(1).unwrap()), (LONG - 1, LONG, 0));
+
+        // Receives that come at all moments, also in the middle of the buffering, get the right bytes.
+        let message = payload(1, LONG - 1);
+        for polls in (0..40).map(|step| step * step * 20) {
+            let mut received = vec![0; LONG - 1];
+            let body = message.clone().into_boxed_slice().into();
+            pair.domain.with(|access| access.send(pair.to, 3, body, Completion::Buffered, 3)).unwrap();
+            (0..polls).find_map(|_| pair.domain.poll(|access| access.sink().0.contains_key(&3).then_some(())));
+            // SAFETY: `received` is next touched after the receive has completed.
+            let buffer = unsafe { Buffer::new(received.as_mut_ptr(), received.len()) };
+            pair.domain.with(|access| access.receive(pair.receiver, 3, buffer, 4)).unwrap();
+            assert_eq!((pair.result(4).unwrap(), pair.result(3).unwrap()), (LONG - 1, 0));
+            assert!(received == message);
+        }
     }
 }

@@ -122,15 +122,15 @@ impl Credits {
 #[derive(Default)]
 pub(super) struct StallWatch {
     next_check: Option<Duration>,
-    /// The domain's polls that have found nothing since the last check.
-    empty_polls: u64,
+    /// The domain's count of empty polls at the last check.
+    empty_polls_before: u64,
 }
 
 impl StallWatch {
-    pub fn start(&mut self, adapter: &mut Adapter) {
+    pub fn start(&mut self, adapter: &mut Adapter, empty_polls: u64) {
         if self.next_check.is_none() {
             let time = adapter.now() + STALL_PERIOD;
-            *self = Self { next_check: Some(time), empty_polls: 0 };
+            *self = Self { next_check: Some(time), empty_polls_before: empty_polls };
             adapter.wake_at(time);
         }
     }
@@ -215,12 +215,6 @@ impl Channels {
         self.message_matched(peer, Cost(freed));
     }
 
-    /// A caller has waited, or tried again, and got nothing.
-    #[inline(always)]
-    pub fn count_empty_poll(&mut self) {
-        self.stalls.empty_polls += 1;
-    }
-
     /// If it is time, returns the credits that a waiting receiver withholds. `has_waiters` says that tasks wait without
     /// polling. Gives the peers that have sent far more than their credits allow.
     pub fn relieve_stalls(&mut self, adapter: &mut Adapter, has_waiters: bool) -> Vec<PeerIndex> {
@@ -228,7 +222,7 @@ impl Channels {
         if self.stalls.next_check.take_if(|time| *time <= adapter.now()).is_none() {
             return flooding;
         }
-        let new_polls = self.stalls.empty_polls;
+        let new_polls = self.empty_polls - self.stalls.empty_polls_before;
         for channel in self.channels.iter_mut().filter(|channel| channel.credits.withheld > 0) {
             let credits = &mut channel.credits;
             let is_stalled = !mem::take(&mut credits.has_matched);
@@ -241,7 +235,7 @@ impl Channels {
                 channel.return_credits(adapter);
             } else {
                 credits.empty_polls = empty_polls as u32;
-                self.stalls.start(adapter);
+                self.stalls.start(adapter, self.empty_polls);
             }
         }
         flooding

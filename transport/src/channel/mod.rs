@@ -11,6 +11,7 @@
 //! | `state` | What one channel knows, and the short path |
 //! | `send` | The backlog, the choice of protocol, and the end of a send |
 //! | `receive` | Putting a body in a buffer, or storing it until there is one |
+//! | `buffering` | Pulling an unmatched rendezvous message, so that its send can complete |
 //! | `credits` | Flow control |
 //! | `sequence` | Counting frames, to tell whether a broken connection lost any |
 //! | `connection` | What happens to all that when a connection begins or ends |
@@ -18,6 +19,7 @@
 //! No frame can be sent while the link lends an arrival. So what an arrival makes due is *deferred*, and
 //! [`Channels::run_deferred`] does it at the end of the pass.
 
+mod buffering;
 mod connection;
 mod credits;
 mod receive;
@@ -28,6 +30,7 @@ mod state;
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
+use buffering::Buffering;
 pub(crate) use connection::Connection;
 pub(crate) use credits::Cost;
 use credits::StallWatch;
@@ -51,6 +54,9 @@ pub(crate) struct Channels {
     deferred: VecDeque<(PeerIndex, Deferred)>,
     events: VecDeque<(PeerIndex, ChannelEvent)>,
     stalls: StallWatch,
+    buffering: Buffering,
+    /// How often a caller has waited, or tried again, and got nothing.
+    empty_polls: u64,
 }
 
 /// Says whose a transfer is: the layer, and that layer's own number for it. The channel only hands it back.
@@ -61,6 +67,8 @@ pub(crate) enum Token {
     RmaRequest(u32),
     RmaAccess(u32),
     Collective(u32),
+    /// The channel's own, which never comes out of it.
+    Buffering(u32),
 }
 
 /// What became of a call that was given a token.
@@ -106,6 +114,7 @@ enum Deferred {
     ReturnCredits,
     Flush,
     WatchForStalls,
+    WatchUnmatched(usize),
     Pull { into: Buffer, grant: Grant, cookie: u64 },
 }
 
@@ -140,6 +149,12 @@ impl Channels {
         self.deferred.is_empty() && self.events.is_empty()
     }
 
+    /// A caller has waited, or tried again, and got nothing.
+    #[inline(always)]
+    pub fn count_empty_poll(&mut self) {
+        self.empty_polls += 1;
+    }
+
     /// Sends what arrivals have made due.
     #[inline]
     pub fn run_deferred(&mut self, adapter: &mut Adapter) {
@@ -149,7 +164,8 @@ impl Channels {
                 Deferred::Control(control) => self[peer].send_control(adapter, control),
                 Deferred::ReturnCredits => self[peer].return_credits(adapter),
                 Deferred::Flush => self.flush(adapter, peer),
-                Deferred::WatchForStalls => self.stalls.start(adapter),
+                Deferred::WatchForStalls => self.stalls.start(adapter, self.empty_polls),
+                Deferred::WatchUnmatched(number) => self.watch_unmatched(adapter, number),
                 Deferred::Pull { into, grant, cookie } => {
                     if let Some(ep) = self[peer].connection.for_replies() {
                         adapter.pull(ep, into, grant, cookie);
@@ -196,8 +212,10 @@ impl Channels {
     }
 
     fn complete(&mut self, peer: PeerIndex, token: Option<Token>, result: Result<(), TransferError>) {
-        if let Some(token) = token {
-            self.events.push_back((peer, ChannelEvent::Completed(token, result)));
+        match token {
+            Some(Token::Buffering(number)) => self.buffering_ended(peer, number, result),
+            Some(token) => self.events.push_back((peer, ChannelEvent::Completed(token, result))),
+            None => {}
         }
     }
 

@@ -24,8 +24,25 @@ pub(crate) enum Body<'a, 'link> {
 pub(crate) struct StoredBody(Stored);
 
 enum Stored {
-    Eager { bytes: Bytes, ack: Option<Ticket> },
-    Rendezvous { len: usize, grant: Grant, ticket: Ticket, wants_ack: bool },
+    Eager {
+        bytes: Bytes,
+        ack: Option<Ticket>,
+    },
+    Rendezvous(Rendezvous),
+    /// A rendezvous message that `buffering` keeps under this number.
+    MaybeBuffered {
+        len: usize,
+        number: u32,
+    },
+}
+
+/// A body that waits at its sender.
+#[derive(Clone, Copy)]
+pub(super) struct Rendezvous {
+    pub len: usize,
+    grant: Grant,
+    ticket: Ticket,
+    wants_ack: bool,
 }
 
 enum Bytes {
@@ -89,7 +106,7 @@ impl StoredBody {
     pub fn len(&self) -> usize {
         match &self.0 {
             Stored::Eager { bytes, .. } => bytes.as_slice().len(),
-            Stored::Rendezvous { len, .. } => *len,
+            Stored::Rendezvous(Rendezvous { len, .. }) | Stored::MaybeBuffered { len, .. } => *len,
         }
     }
 
@@ -98,20 +115,12 @@ impl StoredBody {
         Cost::of(self.bytes().map_or(0, <[u8]>::len))
     }
 
-    /// `None` if they wait at the sender.
+    /// `None` if they come by rendezvous.
     #[inline(always)]
     pub fn bytes(&self) -> Option<&[u8]> {
         match &self.0 {
             Stored::Eager { bytes, .. } => Some(bytes.as_slice()),
-            Stored::Rendezvous { .. } => None,
-        }
-    }
-
-    /// Present if the sender waits until a receive takes it.
-    fn ticket(&self) -> Option<Ticket> {
-        match self.0 {
-            Stored::Eager { ack, .. } => ack,
-            Stored::Rendezvous { ticket, .. } => Some(ticket),
+            Stored::Rendezvous(_) | Stored::MaybeBuffered { .. } => None,
         }
     }
 }
@@ -140,11 +149,6 @@ impl Bytes {
 }
 
 impl Channel {
-    /// Whether `body` is the one that the peer now calls `ticket`.
-    pub fn has_ticket(&self, body: &StoredBody, ticket: u32) -> bool {
-        body.ticket() == Some(self.ticket(ticket))
-    }
-
     pub(super) fn landing_token(&self) -> Option<Token> {
         match self.landing.as_ref()?.destination {
             Destination::Receiver(token) => token,
@@ -210,12 +214,12 @@ impl Channels {
         let len = rts.len.get() as usize;
         let channel = &mut self[peer];
         channel.count_frame(frame, len);
-        Ok(StoredBody(Stored::Rendezvous {
+        Ok(StoredBody(Stored::Rendezvous(Rendezvous {
             len,
             grant: rts.grant.map(|word| word.get()),
             ticket: channel.ticket(rts.ticket.get()),
             wants_ack: frame.fields.ack.is_some(),
-        }))
+        })))
     }
 
     #[inline(always)]
@@ -244,9 +248,12 @@ impl Channels {
                 self.acknowledge(peer, ack);
                 Progress::Done
             }
-            Body::Stored(StoredBody(Stored::Rendezvous { len, grant, ticket, wants_ack })) => {
-                self.pull(peer, into.truncated(len), grant, ticket, wants_ack, token);
+            Body::Stored(StoredBody(Stored::Rendezvous(rendezvous))) => {
+                self.pull(peer, rendezvous, into, token);
                 Progress::Pending
+            }
+            Body::Stored(StoredBody(Stored::MaybeBuffered { number, .. })) => {
+                self.receive_buffered(peer, number, into, token)
             }
         }
     }
@@ -268,15 +275,39 @@ impl Channels {
         }
     }
 
+    /// Lets the send of a stored message complete without a receive, if it is at most `limit` bytes long and does not
+    /// ask to hear of its delivery.
+    #[inline(always)]
+    pub fn allow_buffering(&mut self, peer: PeerIndex, body: &mut StoredBody, limit: usize) {
+        if let Stored::Rendezvous(rendezvous @ Rendezvous { len, wants_ack: false, .. }) = body.0
+            && len <= limit
+        {
+            body.0 = Stored::MaybeBuffered { len, number: self.buffer_later(peer, rendezvous) };
+        }
+    }
+
+    /// The number by which the peer knows a stored message, if it still waits for a receive to take that.
+    pub fn ticket_of(&self, peer: PeerIndex, body: &StoredBody) -> Option<u32> {
+        let ticket = match body.0 {
+            Stored::Eager { ack, .. } => ack?,
+            Stored::Rendezvous(rendezvous) => rendezvous.ticket,
+            Stored::MaybeBuffered { number, .. } => self.unbuffered(number)?.ticket,
+        };
+        (ticket.generation == self[peer].generation).then_some(ticket.number)
+    }
+
     /// Drops a message. If its sender waits for it to be received, that send fails with `reason`.
     pub fn decline(&mut self, peer: PeerIndex, body: StoredBody, reason: DeclineReason) {
-        let Some(ticket) = body.ticket().filter(|ticket| ticket.generation == self[peer].generation) else { return };
-        if self[peer].connection.for_replies().is_none() {
-            return;
-        }
-        self.defer(peer, Deferred::Control(Control::Decline { ticket: ticket.number, reason }));
-        if let Stored::Rendezvous { grant, .. } = body.0 {
-            self.pull(peer, Buffer::empty(), grant, ticket, false, None);
+        let ticket = self.ticket_of(peer, &body).filter(|_| self[peer].connection.for_replies().is_some());
+        let rendezvous = match body.0 {
+            Stored::Eager { .. } => None,
+            Stored::Rendezvous(rendezvous) => Some(rendezvous),
+            Stored::MaybeBuffered { number, .. } => self.drop_buffered(peer, number),
+        };
+        let Some(ticket) = ticket else { return };
+        self.defer(peer, Deferred::Control(Control::Decline { ticket, reason }));
+        if let Some(rendezvous) = rendezvous {
+            self.pull(peer, Rendezvous { wants_ack: false, ..rendezvous }, Buffer::empty(), None);
         }
     }
 
@@ -298,20 +329,13 @@ impl Channels {
     }
 
     #[inline(never)]
-    fn pull(
-        &mut self,
-        peer: PeerIndex,
-        into: Buffer,
-        grant: Grant,
-        ticket: Ticket,
-        wants_ack: bool,
-        token: Option<Token>,
-    ) {
+    pub(super) fn pull(&mut self, peer: PeerIndex, rendezvous: Rendezvous, into: Buffer, token: Option<Token>) {
+        let Rendezvous { len, grant, ticket, wants_ack } = rendezvous;
         if ticket.generation != self[peer].generation {
             return self.complete(peer, token, Err(TransferError::RtsExpired));
         }
         let key = self.begin_transfer(peer, token, Direction::Pulling { ack: wants_ack.then_some(ticket.number) });
-        self.defer(peer, Deferred::Pull { into, grant, cookie: key as u64 });
+        self.defer(peer, Deferred::Pull { into: into.truncated(len), grant, cookie: key as u64 });
     }
 
     pub(super) fn body_pulled(&mut self, key: usize, ack: Option<u32>) {

@@ -24,8 +24,8 @@ pub(crate) struct Outgoing {
 pub(crate) enum Protocol {
     /// Eagerly. What cannot leave at once is copied, so the buffer is free when the call returns.
     Inject,
-    /// The receiver may have no buffer for it yet. Eagerly up to the link's limit or `min_eager`, else by rendezvous.
-    MaybeEarly { min_eager: u32 },
+    /// The receiver may have no buffer for it yet. Eagerly up to the link's limit, else by rendezvous.
+    MaybeEarly,
     /// The receiver has a buffer for it. By rendezvous only if it is long and an RDMA device can move it: on shm and
     /// tcp a pull brings the same stream of bytes, a round trip later.
     Expected,
@@ -105,7 +105,7 @@ impl Channel {
         let is_long = len > self.eager_limit.bytes as usize;
         match protocol {
             Protocol::Inject => false,
-            Protocol::MaybeEarly { min_eager } => is_long && len > min_eager as usize,
+            Protocol::MaybeEarly => is_long,
             Protocol::Expected => is_long && !self.eager_limit.pulls_are_streamed,
             Protocol::Paced => is_long || self.unpaced_cost >= Cost::WINDOW,
         }

@@ -127,10 +127,10 @@ impl<S: Sink> Access<'_, S> {
         self.post(|worker, adapter| worker.tagged.send(adapter, &mut worker.pool, request))
     }
 
-    /// Has an endpoint's sends of up to `bytes` complete without waiting for a receive, on every link and to itself.
-    /// The most is [`PEER_WINDOW`](crate::limits::PEER_WINDOW).
+    /// Lets sends of up to `bytes` to this endpoint complete without a receive. A long message that stays unmatched
+    /// while the endpoint waits for something else is then copied into its memory.
     pub fn set_min_eager(&mut self, endpoint: EndpointId, bytes: usize) -> Result<(), Error> {
-        self.0.handler.tagged.set_min_eager(endpoint, bytes)
+        self.0.handler.tagged.set_buffering_limit(endpoint, bytes)
     }
 
     /// Tries to take back the unfinished send to `to` that has this [cancel key](Sink::cancel_key).

@@ -38,8 +38,9 @@ impl<S: Sink> Tagged<S> {
         if let Some((buffer, delivery)) = self.match_receive(endpoint, &message) {
             channels.message_matched(peer, cost);
             self.deliver(channels, body, buffer, delivery);
-        } else if let Some(stored) = channels.store(peer, body) {
+        } else if let Some(mut stored) = channels.store(peer, body) {
             let queues = &mut self.endpoints[endpoint];
+            channels.allow_buffering(peer, &mut stored, queues.buffering_limit);
             queues.push_early(EarlyMessage { source: message.source, envelope, body: EarlyBody::Stored(stored) });
             channels.message_stored(peer, cost, queues.early_bytes() <= EARLY_BUDGET);
         }
@@ -51,7 +52,7 @@ impl<S: Sink> Tagged<S> {
         let channel = &channels[peer];
         let is_it = |message: &EarlyMessage<_>| {
             message.source.index == peer
-                && matches!(&message.body, EarlyBody::Stored(body) if channel.has_ticket(body, ticket))
+                && matches!(&message.body, EarlyBody::Stored(body) if channels.ticket_of(peer, body) == Some(ticket))
         };
         let found = self.endpoints[channel.endpoint().index as usize].take_early_where(is_it);
         if let Some(EarlyMessage { body: EarlyBody::Stored(body), .. }) = found {

@@ -11,8 +11,8 @@ use crate::types::{Envelope, Pattern, Peer, Status};
 pub(super) struct Queues<C> {
     /// The endpoint's, or 0 if no endpoint has this index.
     pub serial: u32,
-    /// Sends of up to so many bytes complete without a receive.
-    pub min_eager: u32,
+    /// Messages of up to so many bytes are buffered here if that lets their sends complete.
+    pub buffering_limit: usize,
     pub posted: Posted<Receive<C>>,
     pub multi_recvs: MultiRecvBuffers,
     early: Early<EarlyMessage<C>>,
@@ -106,7 +106,7 @@ impl<C> Queues<C> {
     pub fn new(serial: u32) -> Self {
         Self {
             serial,
-            min_eager: 0,
+            buffering_limit: 0,
             posted: Posted::default(),
             multi_recvs: MultiRecvBuffers::default(),
             early: Early::default(),

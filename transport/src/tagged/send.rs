@@ -6,7 +6,7 @@ use super::Tagged;
 use super::queues::{EarlyBody, EarlyMessage, MessageInfo};
 use crate::channel::{Channels, Outgoing, Progress, Protocol, StoredBody, Token};
 use crate::pool::Pool;
-use crate::types::limits::{MAX_INJECT, MAX_MESSAGE, PEER_WINDOW};
+use crate::types::limits::{MAX_INJECT, MAX_MESSAGE};
 use crate::types::{Completion, EndpointId, Envelope, Error, Peer, PeerIndex, Sink};
 use crate::wire::Header;
 
@@ -43,8 +43,7 @@ impl<S: Sink> Tagged<S> {
         }
 
         let SendRequest { envelope, body, is_copied, completion, context, .. } = request;
-        let min_eager = self.endpoints[endpoint].min_eager;
-        let protocol = if is_copied { Protocol::Inject } else { Protocol::MaybeEarly { min_eager } };
+        let protocol = if is_copied { Protocol::Inject } else { Protocol::MaybeEarly };
         let token = context.map(|_| Token::Send(self.sends.vacant_key() as u32));
         let message = Outgoing::new(Header::Message(envelope), body, protocol, token).completing(completion);
         match (pool.send(adapter, peer, message)?, context) {
@@ -68,9 +67,9 @@ impl<S: Sink> Tagged<S> {
         channels[source.index].count_loopback_message(message.len);
         let receive = self.match_receive(endpoint, &message);
 
-        let protocol = Protocol::MaybeEarly { min_eager: self.endpoints[endpoint].min_eager };
-        let waits_for_receive =
-            completion == Completion::Matched || channels[source.index].uses_rendezvous(protocol, message.len);
+        let is_long = channels[source.index].uses_rendezvous(Protocol::MaybeEarly, message.len)
+            && message.len > self.endpoints[endpoint].buffering_limit;
+        let waits_for_receive = is_long || completion == Completion::Matched;
         let (body, complete_now) = match context {
             Some(sender) if receive.is_some() => (EarlyBody::Loopback(body, sender), None),
             Some(sender) if waits_for_receive => {
@@ -87,10 +86,8 @@ impl<S: Sink> Tagged<S> {
         }
     }
 
-    /// Has sends of up to `bytes` complete without a receive.
-    pub fn set_min_eager(&mut self, id: EndpointId, bytes: usize) -> Result<(), Error> {
-        Error::check_len(bytes, PEER_WINDOW)?;
-        self.queues(id)?.min_eager = bytes as u32;
+    pub fn set_buffering_limit(&mut self, id: EndpointId, bytes: usize) -> Result<(), Error> {
+        self.queues(id)?.buffering_limit = bytes;
         Ok(())
     }
 

@@ -163,6 +163,7 @@ impl<S: Sink> Worker<S> {
             Token::RmaRequest(_) => {}
             Token::RmaAccess(number) => self.target.transfer_ended(sink, &self.pool.channels, number, result.is_ok()),
             Token::Collective(run) => self.collectives.piece_ended(run, peer, result),
+            Token::Buffering(_) => {}
         }
     }
 
@@ -187,6 +188,7 @@ impl<S: Sink> Worker<S> {
 
     fn on_timer(&mut self, adapter: &mut Adapter) {
         self.pool.dial_due_peers(adapter);
+        self.pool.channels.buffer_unmatched(adapter);
         for peer in self.pool.channels.relieve_stalls(adapter, self.tagged.sink.has_waiters()) {
             self.pool.fail(adapter, peer, FailureKind::Faulty, "it sent far more than its credits allowed");
         }
