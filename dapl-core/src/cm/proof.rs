@@ -4,7 +4,7 @@ use crate::types::Secret;
 
 pub(super) const MAGIC: [u8; 4] = *b"HWSR";
 /// Covers all that follows on the connection too: frames, ring layout, and the layers above.
-pub(super) const VERSION: u8 = 1;
+pub(super) const VERSION: u8 = 2;
 
 pub(super) type Proof = [u8; blake3::OUT_LEN];
 
