@@ -60,9 +60,11 @@ pub(super) trait Driver: Send {
     /// The adapter is closing. Tells the peers that would not otherwise find out.
     fn close(&mut self, _resources: &mut Resources) {}
 
-    /// How many table entries it holds for connections, so that a test can see them freed.
+    /// How many table entries `ucm` holds for connections, so that a simulation can see them freed.
     #[cfg(feature = "sim")]
-    fn entries(&self) -> usize;
+    fn entries(&self) -> usize {
+        0
+    }
 
     fn next_notice(&mut self) -> Option<Notice>;
 }

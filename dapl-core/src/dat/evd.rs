@@ -26,6 +26,11 @@ struct Queue {
     entries: Consumer<Entry>,
     wait_state: Arc<WaitState>,
     cno: Mutex<Option<Cno>>,
+    counts: Counts,
+}
+
+#[derive(Debug, Default)]
+struct Counts {
     waits: Count,
     blocked_waits: Count,
     found: Count,
@@ -71,10 +76,10 @@ impl Evd {
     pub(super) fn on(engine: &Arc<SharedEngine>, owner: Option<IaId>, capacity: usize) -> Result<Self, Error> {
         check_count("an EVD's capacity", capacity, Self::MAX_CAPACITY)?;
         let (producer, entries) = ring(capacity);
-        let (wait_state, cno, waits, blocked_waits, found, not_found) = Default::default();
+        let wait_state = Arc::default();
         let id = engine.with(|state| Ok(state.handler.dispatchers.insert(producer, Arc::clone(&wait_state), owner)))?;
         let engine = Arc::clone(engine);
-        Ok(Self(Arc::new(Queue { engine, id, entries, wait_state, cno, waits, blocked_waits, found, not_found })))
+        Ok(Self(Arc::new(Queue { engine, id, entries, wait_state, cno: Mutex::new(None), counts: Counts::default() })))
     }
 
     /// The name by which [`Event::Overflow`] knows this EVD.
@@ -100,7 +105,7 @@ impl Evd {
         let entry = queue.entries.pop().map(Ok).or_else(|| {
             engine.poll(|state| queue.entries.pop().map(Ok).or_else(|| state.handler.dispatchers.fault(queue.id)))
         });
-        if entry.is_some() { &queue.found } else { &queue.not_found }.add_one();
+        if entry.is_some() { &queue.counts.found } else { &queue.counts.not_found }.add_one();
         Ok(entry.transpose()?.map(|entry| queue.event(entry)))
     }
 
@@ -115,10 +120,10 @@ impl Evd {
         if queue.wait_state.has_waiter.swap(true, Ordering::Acquire) {
             return Err(HAS_WAITER);
         }
-        queue.waits.add_one();
+        queue.counts.waits.add_one();
         let waitable_changes = queue.wait_state.waitable_changes.load(Ordering::Relaxed);
         let entry = queue.interruption(waitable_changes).or_else(|| queue.take_at(threshold)).or_else(|| {
-            queue.blocked_waits.add_one();
+            queue.counts.blocked_waits.add_one();
             engine.wait(deadline_after(timeout), |state| {
                 let dispatchers = &mut state.handler.dispatchers;
                 let signalled = || dispatchers.take_signal(queue.id).then(|| queue.take_at(threshold))?;
@@ -201,7 +206,7 @@ impl Evd {
 
     /// How it has been used.
     pub fn counters(&self) -> EvdCounters {
-        let Queue { waits, blocked_waits, found, not_found, .. } = &*self.0;
+        let Counts { waits, blocked_waits, found, not_found } = &self.0.counts;
         EvdCounters {
             waits: waits.get(),
             blocked_waits: blocked_waits.get(),

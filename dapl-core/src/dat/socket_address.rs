@@ -37,14 +37,14 @@ impl Ia {
     /// The IA that `address` stands for: another's [`Ia::socket_address`], or any IP address of its host.
     pub fn locate(&self, address: SocketAddr) -> IaAddress {
         match address {
-            SocketAddr::V6(address) if address.flowinfo() & IS_UD != 0 => locate_station(address),
+            SocketAddr::V6(address) if address.flowinfo() & IS_UD != 0 => locate_by_ud_address(address),
             _ if self.links() == [LinkKind::Shm] && is_local(address.ip().to_canonical()) => self.address().clone(),
             _ => IaAddress::from_ip(address.ip().to_canonical()),
         }
     }
 }
 
-fn locate_station(address: SocketAddrV6) -> IaAddress {
+fn locate_by_ud_address(address: SocketAddrV6) -> IaAddress {
     let host = Ipv4Addr::from_bits(address.scope_id());
     let gid = if address.flowinfo() & GID_IS_SCOPE == 0 { *address.ip() } else { host.to_ipv6_mapped() };
     let mut located = IaAddress::from_ip(host.into());

@@ -19,7 +19,6 @@ pub(crate) struct VerbsSettings {
 
 /// What only uDAPL's variables change.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(feature = "verbs"), allow(dead_code))]
 pub(crate) struct Tuning {
     /// Lowers the port's MTU, and unlike `mtu` may exceed it.
     pub highest_mtu: u32,

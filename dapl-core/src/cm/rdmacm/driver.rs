@@ -182,11 +182,6 @@ impl Driver for RdmacmDriver {
         }
     }
 
-    #[cfg(feature = "sim")]
-    fn entries(&self) -> usize {
-        self.entries.len()
-    }
-
     fn next_notice(&mut self) -> Option<Notice> {
         self.notices.pop_front()
     }

@@ -207,11 +207,6 @@ impl Driver for SocketDriver {
         }
     }
 
-    #[cfg(feature = "sim")]
-    fn entries(&self) -> usize {
-        self.handshakes.len() + self.control_sockets.len()
-    }
-
     fn next_notice(&mut self) -> Option<Notice> {
         self.notices.pop_front()
     }

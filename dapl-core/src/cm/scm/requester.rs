@@ -109,8 +109,8 @@ impl Requester {
             }
             (Input::Connected, &Stage::Connecting { until }) => {
                 let ip = self.route().ip;
-                let may_be_a_stranger = !ip.is_loopback() && self.routes.iter().any(|other| other.ip != ip);
-                self.stage = Stage::AwaitingChallenge { until: may_be_a_stranger.then_some(until) };
+                let may_be_another_host = !ip.is_loopback() && self.routes.iter().any(|other| other.ip != ip);
+                self.stage = Stage::AwaitingChallenge { until: may_be_another_host.then_some(until) };
                 return None;
             }
             (Input::Connected, _) | (_, Stage::Pausing { .. }) => return None,

@@ -25,7 +25,7 @@ pub(super) struct Backoff {
 impl Backoff {
     /// Counts a sending, and says how long to wait for its answer.
     pub fn next_wait(&mut self, id: Id, retries: u32) -> Duration {
-        // The last wait is a long one, so that a low limit does not condemn a peer that is only slow.
+        // The last wait is a long one, so that a low limit does not give up on a peer that is only slow.
         let doublings = if self.unanswered >= retries { DOUBLINGS } else { self.sent.min(DOUBLINGS) };
         self.sent = self.sent.saturating_add(1);
         self.unanswered = self.unanswered.saturating_add(1);

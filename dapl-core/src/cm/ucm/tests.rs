@@ -382,7 +382,7 @@ fn a_disconnect_request_that_matches_nothing_is_answered() {
 }
 
 #[test]
-fn a_disconnect_request_with_another_id_station_or_secret_leaves_the_connection_alone() {
+fn a_disconnect_request_with_another_id_address_or_secret_leaves_the_connection_alone() {
     let (mut wire, [ours, theirs]) = Wire::established();
     for (from, sender, key) in [(Id(5), REQUESTER, 42), (ours, 2, 42), (ours, REQUESTER, 43), (ours, REQUESTER, 42)] {
         wire.expect_silence();

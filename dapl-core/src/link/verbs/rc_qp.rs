@@ -131,7 +131,8 @@ impl RcQp {
     /// As [`connect`](Self::connect), with `reads` no higher than [its own](Self::reads).
     pub fn connect_along(&mut self, path: &Path, reads: ReadLimits) -> Result<(), Error> {
         use ibv_qp_attr_mask as Field;
-        (self.info.reads_in, self.info.reads_out) = (reads.incoming, reads.outgoing);
+        self.info.reads_in = reads.incoming;
+        self.info.reads_out = reads.outgoing;
         let receiving = ibv_qp_attr {
             path_mtu: path.mtu,
             pkey_index: path.pkey_index,

@@ -69,9 +69,20 @@ impl UdEndpoint {
         let max_send_wr = SEND_DEPTH as u32;
         let cap = ibv_qp_cap { max_send_wr, max_recv_wr: 0, max_send_sge: 1, max_recv_sge: 0, max_inline_data: 0 };
         let qp = UdQp::new(port, &zone, completions, Some(&receives), cap, QKEY, &[registration.clone() as _])?;
-        let (mtu, (next_slot, sends, posted, stalled, paths)) = (port.mtu, Default::default());
+        let mtu = port.mtu;
         device.assign(qp.address().qpn(), ep);
-        Ok(Self { qp, zone, mtu, memory, registration, next_slot, sends, posted, stalled, paths })
+        Ok(Self {
+            qp,
+            zone,
+            mtu,
+            memory,
+            registration,
+            next_slot: 0,
+            sends: VecDeque::new(),
+            posted: 0,
+            stalled: false,
+            paths: HashMap::new(),
+        })
     }
 
     /// What a peer needs in order to send here.
@@ -115,7 +126,10 @@ impl UdEndpoint {
                 self.qp.send(0, &mut source[..len.min(1)], &to.path, to.address.qpn())
             };
             match sent {
-                Ok(()) => (self.posted, self.next_slot) = (self.posted + 1, (self.next_slot + 1) % SEND_DEPTH),
+                Ok(()) => {
+                    self.posted += 1;
+                    self.next_slot = (self.next_slot + 1) % SEND_DEPTH;
+                }
                 // It gets another try when those before it have finished.
                 Err(_) if self.posted > 0 => break,
                 Err(error) => {
