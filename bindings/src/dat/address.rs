@@ -9,22 +9,27 @@ use super::error::{Failure, Result};
 use super::sys::*;
 
 /// An address that the consumer is given a pointer to.
-pub struct Address(UnsafeCell<sockaddr_in6>);
+pub struct SockAddr(UnsafeCell<sockaddr_in6>);
 
-// SAFETY: Rust changes it only through `&mut`, and the consumer is not to.
-unsafe impl Sync for Address {}
+// SAFETY: Rust changes it only through `&mut`, and DAT lets the consumer only read it.
+unsafe impl Sync for SockAddr {}
 
-impl Address {
+impl SockAddr {
     pub fn new(address: SocketAddr) -> Self {
-        // SAFETY: plain data.
+        // SAFETY: all zeros are a valid `sockaddr_in6`.
         let mut raw: sockaddr_in6 = unsafe { std::mem::zeroed() };
         raw.sin6_port = address.port().to_be();
         match address {
-            // An IPv4 address lies where the flow label does.
-            SocketAddr::V4(v4) => (raw.sin6_family, raw.sin6_flowinfo) = (AF_INET as _, v4.ip().to_bits().to_be()),
+            // `sockaddr_in` has its address at the offset of `sin6_flowinfo`.
+            SocketAddr::V4(v4) => {
+                raw.sin6_family = AF_INET as _;
+                raw.sin6_flowinfo = v4.ip().to_bits().to_be();
+            }
             SocketAddr::V6(v6) => {
-                (raw.sin6_family, raw.sin6_addr) = (AF_INET6 as _, in6_addr { s6_addr: v6.ip().octets() });
-                (raw.sin6_flowinfo, raw.sin6_scope_id) = (v6.flowinfo().to_be(), v6.scope_id());
+                raw.sin6_family = AF_INET6 as _;
+                raw.sin6_addr = in6_addr { s6_addr: v6.ip().octets() };
+                raw.sin6_flowinfo = v6.flowinfo().to_be();
+                raw.sin6_scope_id = v6.scope_id();
             }
         }
         Self(raw.into())
@@ -41,7 +46,7 @@ impl Address {
 }
 
 /// What an endpoint has before it has a peer.
-pub const NOWHERE: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
+pub const UNSPECIFIED: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
 /// # Safety
 /// `address` is null, or as long as its family demands.
@@ -49,14 +54,13 @@ pub unsafe fn read(address: DAT_IA_ADDRESS_PTR) -> Result<SocketAddr> {
     if address.is_null() {
         return Err(Failure(DAT_INVALID_ADDRESS, DAT_INVALID_ADDRESS_MALFORMED));
     }
-    // SAFETY: the caller's word.
+    // SAFETY: the address is not null, and is read only as the type that its family names.
     unsafe {
         match address.cast::<libc::sa_family_t>().read_unaligned().into() {
-            AF_INET => Ok((
-                Ipv4Addr::from_bits(u32::from_be(address.cast::<sockaddr_in>().read_unaligned().sin_addr.s_addr)),
-                0,
-            )
-                .into()),
+            AF_INET => {
+                let raw = address.cast::<sockaddr_in>().read_unaligned();
+                Ok((Ipv4Addr::from_bits(u32::from_be(raw.sin_addr.s_addr)), 0).into())
+            }
             AF_INET6 => {
                 let raw = address.cast::<sockaddr_in6>().read_unaligned();
                 let (port, flow) = (u16::from_be(raw.sin6_port), u32::from_be(raw.sin6_flowinfo));
@@ -67,7 +71,7 @@ pub unsafe fn read(address: DAT_IA_ADDRESS_PTR) -> Result<SocketAddr> {
     }
 }
 
-/// The port that stands for a qualifier. One that is no port, or one for root alone, is folded as uDAPL's cma does.
+/// The port that stands for a qualifier. One below 1024 or above 65535 is mapped as uDAPL's cma maps it.
 pub fn port(qualifier: DAT_CONN_QUAL) -> u16 {
     u16::try_from(qualifier).ok().filter(|port| *port >= 1024).unwrap_or((qualifier % 32001 + 33534) as u16)
 }

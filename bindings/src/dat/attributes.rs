@@ -5,12 +5,12 @@ use std::ffi::{CStr, CString, c_char};
 use dapl_core::{Evd, Ia, MAX_PRIVATE_DATA, Manager, ReadLimits, Srq};
 
 use super::error::{Out, boundary};
-use super::handle::{self, MOST_OBJECTS};
-use super::ia::{Adapter, Opened};
+use super::handle::{self, MAX_OBJECTS};
+use super::ia::{DatIa, IaHandle};
 use super::sys::*;
 
-const OBJECTS: DAT_COUNT = MOST_OBJECTS as _;
-pub const MOST_SEGMENTS: DAT_COUNT = 1024;
+const OBJECTS: DAT_COUNT = MAX_OBJECTS as _;
+pub const MAX_SEGMENTS: DAT_COUNT = 1024;
 const MOST_BYTES: DAT_SEG_LENGTH = 1 << 31;
 /// What a request holds under librdmacm.
 const CMA_PRIVATE_DATA: DAT_COUNT = 56;
@@ -43,12 +43,12 @@ pub fn of_default_endpoint() -> DAT_EP_ATTR {
         max_rdma_size: MOST_BYTES,
         max_recv_dtos: Srq::MAX_CAPACITY as _,
         max_request_dtos: Srq::MAX_CAPACITY as _,
-        max_recv_iov: MOST_SEGMENTS,
-        max_request_iov: MOST_SEGMENTS,
+        max_recv_iov: MAX_SEGMENTS,
+        max_request_iov: MAX_SEGMENTS,
         max_rdma_read_in: reads.incoming.into(),
         max_rdma_read_out: reads.outgoing.into(),
-        max_rdma_read_iov: MOST_SEGMENTS,
-        max_rdma_write_iov: MOST_SEGMENTS,
+        max_rdma_read_iov: MAX_SEGMENTS,
+        max_rdma_write_iov: MAX_SEGMENTS,
         ..Default::default()
     }
 }
@@ -59,7 +59,7 @@ fn name(text: &CStr) -> [c_char; DAT_NAME_MAX_LENGTH as usize] {
     name
 }
 
-fn of_adapter(ia: &Adapter) -> DAT_IA_ATTR {
+fn of_adapter(ia: &DatIa) -> DAT_IA_ATTR {
     let endpoint = of_default_endpoint();
     DAT_IA_ATTR {
         adapter_name: name(&ia.line.name),
@@ -71,7 +71,7 @@ fn of_adapter(ia: &Adapter) -> DAT_IA_ATTR {
         max_rdma_read_per_ep_out: endpoint.max_rdma_read_out,
         max_evds: OBJECTS,
         max_evd_qlen: Evd::MAX_CAPACITY as _,
-        max_iov_segments_per_dto: MOST_SEGMENTS,
+        max_iov_segments_per_dto: MAX_SEGMENTS,
         max_lmrs: OBJECTS,
         max_lmr_block_size: DAT_SEG_LENGTH::MAX,
         max_lmr_virtual_address: isize::MAX as _,
@@ -82,8 +82,8 @@ fn of_adapter(ia: &Adapter) -> DAT_IA_ATTR {
         max_srqs: OBJECTS,
         max_ep_per_srq: OBJECTS,
         max_recv_per_srq: Srq::MAX_CAPACITY as _,
-        max_iov_segments_per_rdma_read: MOST_SEGMENTS,
-        max_iov_segments_per_rdma_write: MOST_SEGMENTS,
+        max_iov_segments_per_rdma_read: MAX_SEGMENTS,
+        max_iov_segments_per_rdma_write: MAX_SEGMENTS,
         max_rdma_read_in: OBJECTS,
         max_rdma_read_out: OBJECTS,
         max_rdma_read_per_ep_in_guaranteed: DAT_TRUE,
@@ -94,7 +94,7 @@ fn of_adapter(ia: &Adapter) -> DAT_IA_ATTR {
     }
 }
 
-fn of_provider(ia: &Adapter) -> DAT_PROVIDER_ATTR {
+fn of_provider(ia: &DatIa) -> DAT_PROVIDER_ATTR {
     let (info, (features, _)) = (&ia.line.info, &ia.device.features.0);
     DAT_PROVIDER_ATTR {
         provider_name: name(&ia.line.name),
@@ -128,11 +128,11 @@ pub unsafe extern "C" fn query(
     provider_mask: DAT_PROVIDER_ATTR_MASK,
     provider: *mut DAT_PROVIDER_ATTR,
 ) -> DAT_RETURN {
-    // SAFETY: the consumer's word.
+    // SAFETY: `dat_ia_query` takes each of the three as null or as a place to fill.
     let (async_evd, adapter, provider) =
         unsafe { (Out::optional(async_evd), Out::optional(adapter), Out::optional(provider)) };
     boundary(|| {
-        let opened = handle::get::<Opened>(raw)?;
+        let opened = handle::get::<IaHandle>(raw)?;
         async_evd.set(handle::raw(&opened.async_evd));
         if adapter_mask != 0 {
             adapter.set(of_adapter(&opened.ia));

@@ -11,25 +11,25 @@ use std::sync::Arc;
 
 use dapl_core::{Close, Cr, Error, MAX_PRIVATE_DATA, PeerId, Target};
 
-use super::address::{self, Address};
-use super::ep::{Core, Endpoint, Setup, either};
-use super::error::{Failure, Result, answer, boundary, count, require};
-use super::handle::{self, Body, Handle};
-use super::ia::Adapter;
-use super::service::{Listing, Supply};
+use super::address::{self, SockAddr};
+use super::ep::{DatEp, EpConfig, EpKind, either};
+use super::error::{Failure, Result, boundary, count, require, write_query};
+use super::handle::{self, Handle, ObjectType};
+use super::ia::DatIa;
+use super::service::{EpSource, ServiceInfo};
 use super::sys::*;
-use super::{Plain, lock, timeout};
+use super::{Shareable, lock, timeout};
 
 /// Bytes that the consumer is given a pointer to. It may edit them, and read as many as any connection carries.
 #[derive(Default)]
 pub struct PrivateData {
     len: usize,
-    bytes: Option<Box<Plain<UnsafeCell<[u8; MAX_PRIVATE_DATA]>>>>,
+    bytes: Option<Box<Shareable<UnsafeCell<[u8; MAX_PRIVATE_DATA]>>>>,
 }
 
 impl PrivateData {
     pub fn new(data: &[u8]) -> Self {
-        let padded = || Box::new(Plain(std::array::from_fn(|index| data.get(index).copied().unwrap_or(0)).into()));
+        let padded = || Box::new(Shareable(std::array::from_fn(|index| data.get(index).copied().unwrap_or(0)).into()));
         Self { len: data.len(), bytes: (!data.is_empty()).then(padded) }
     }
 
@@ -43,63 +43,63 @@ impl PrivateData {
 }
 
 /// What an endpoint knows of its peers.
-pub struct Remote {
-    pub address: Address,
+pub struct RemoteInfo {
+    pub address: SockAddr,
     /// The service point's qualifier as the consumer gave it, on whichever side that is.
     pub qualifier: Option<DAT_CONN_QUAL>,
     pub own_qualifier: Option<DAT_CONN_QUAL>,
     pub private_data: PrivateData,
     /// A datagram endpoint's.
-    pub peers: HashMap<PeerId, Peer>,
+    pub peers: HashMap<PeerId, UdPeer>,
     socket_address: SocketAddr,
 }
 
-pub struct Peer {
+pub struct UdPeer {
     pub address: SocketAddr,
     pub is_passive: bool,
     pub private_data: PrivateData,
 }
 
-impl Remote {
+impl RemoteInfo {
     fn at(socket_address: SocketAddr, qualifier: Option<DAT_CONN_QUAL>, own_qualifier: Option<DAT_CONN_QUAL>) -> Self {
-        let (address, (private_data, peers)) = (Address::new(socket_address), Default::default());
+        let (address, (private_data, peers)) = (SockAddr::new(socket_address), Default::default());
         Self { address, qualifier, own_qualifier, private_data, peers, socket_address }
     }
 }
 
-impl Default for Remote {
+impl Default for RemoteInfo {
     fn default() -> Self {
-        Self::at(address::NOWHERE, None, None)
+        Self::at(address::UNSPECIFIED, None, None)
     }
 }
 
-pub struct Request {
+pub struct DatCr {
     core: Cr,
-    listing: Listing,
+    service: ServiceInfo,
     /// The one that is set aside for it.
     ep: Option<Handle>,
     requester: SocketAddr,
-    address: Address,
+    address: SockAddr,
     private_data: PrivateData,
 }
 
-impl Body for Request {
+impl ObjectType for DatCr {
     const TYPE: DAT_HANDLE_TYPE = DAT_HANDLE_TYPE_CR;
     const INVALID: DAT_RETURN_SUBTYPE = DAT_INVALID_HANDLE_CR;
 }
 
-impl Endpoint {
+impl DatEp {
     /// Records the peer of the connection that `begin` asks for, unless that fails.
-    fn meet(&self, remote: Remote, begin: impl FnOnce() -> std::result::Result<(), Error>) -> Result {
+    fn change_remote(&self, remote: RemoteInfo, begin: impl FnOnce() -> std::result::Result<(), Error>) -> Result {
         let before = std::mem::replace(&mut *lock(&self.remote), remote);
         begin().map_err(|error| {
             *lock(&self.remote) = before;
-            self.blame(error)
+            self.name_state(error)
         })
     }
 
-    /// As [`meet`](Self::meet) for a datagram endpoint, whose calls raise no event before they return.
-    fn add_peer(&self, peer: Peer, begin: impl FnOnce() -> std::result::Result<PeerId, Error>) -> Result {
+    /// As [`change_remote`](Self::change_remote) for a datagram endpoint, whose calls raise no event before they return.
+    fn add_peer(&self, peer: UdPeer, begin: impl FnOnce() -> std::result::Result<PeerId, Error>) -> Result {
         let mut remote = lock(&self.remote);
         remote.peers.insert(begin()?, peer);
         Ok(())
@@ -107,27 +107,27 @@ impl Endpoint {
 }
 
 /// Gives a request its handle, and the endpoint that its service point promises.
-pub fn adopt(ia: &Arc<Adapter>, mut core: Cr) -> Result<DAT_CR_ARRIVAL_EVENT_DATA> {
-    let listing =
+pub fn adopt(ia: &Arc<DatIa>, mut core: Cr) -> Result<DAT_CR_ARRIVAL_EVENT_DATA> {
+    let service =
         *lock(&ia.device.services).get(&core.qualifier()).ok_or(Failure(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE))?;
     let request = handle::create(ia, |_| {
-        let ep = match listing.supply {
-            Supply::Reserved(ep) => Some(ep),
-            Supply::Provider if !core.is_datagram() => {
-                let endpoint = Setup::default().create(ia)?;
+        let ep = match service.ep_source {
+            EpSource::Reserved(ep) => Some(ep),
+            EpSource::Provider if !core.is_datagram() => {
+                let endpoint = EpConfig::default().create(ia)?;
                 core.set_aside(endpoint.reliable()?).inspect_err(|_| endpoint.handle.revoke())?;
                 Some(endpoint.handle)
             }
             _ => None,
         };
         let requester = core.requester().unwrap_or(ia.device.socket_address);
-        let (address, private_data) = (Address::new(requester), PrivateData::new(core.private_data()));
-        Ok(Request { core, listing, ep, requester, address, private_data })
+        let (address, private_data) = (SockAddr::new(requester), PrivateData::new(core.private_data()));
+        Ok(DatCr { core, service, ep, requester, address, private_data })
     })?;
     Ok(DAT_CR_ARRIVAL_EVENT_DATA {
-        sp_handle: DAT_SP_HANDLE { psp_handle: listing.handle.raw() },
+        sp_handle: DAT_SP_HANDLE { psp_handle: service.handle.raw() },
         local_ia_address_ptr: ia.device.address.pointer(),
-        conn_qual: listing.qualifier,
+        conn_qual: service.qualifier,
         cr_handle: request.handle.raw(),
         truncate_flag: DAT_FALSE,
     })
@@ -142,7 +142,7 @@ unsafe fn bytes<'a>(size: DAT_COUNT, data: *mut c_void, position: u32) -> Result
         0 => Ok(&[]),
         len if len > MAX_PRIVATE_DATA => Err(Failure::argument(position)),
         _ if data.is_null() => Err(Failure::argument(position + 1)),
-        // SAFETY: the caller's word.
+        // SAFETY: `data` is not null, so it holds `len` bytes.
         len => Ok(unsafe { std::slice::from_raw_parts(data.cast(), len) }),
     }
 }
@@ -158,19 +158,19 @@ pub unsafe extern "C" fn connect(
     flags: DAT_CONNECT_FLAGS,
 ) -> DAT_RETURN {
     boundary(|| {
-        let endpoint = handle::get::<Endpoint>(raw)?;
-        // SAFETY: the consumer's word.
+        let endpoint = handle::get::<DatEp>(raw)?;
+        // SAFETY: `dat_ep_connect` takes a socket address, and `size` bytes at `data`. Neither is kept.
         let (address, data) = unsafe { (address::read(address)?, bytes(size, data, 5)?) };
         require(limit != 0, Failure::argument(4))?;
         require(flags & DAT_CONNECT_MULTIPATH_REQUIRED_FLAG == 0, Failure(DAT_MODEL_NOT_SUPPORTED, DAT_NO_SUBTYPE))?;
         let target =
             Target { address: endpoint.ia.core.locate(address), qualifier: address::port(qualifier), secret: None };
         match &endpoint.core {
-            Core::Reliable(ep) => {
-                endpoint.meet(Remote::at(address, Some(qualifier), None), || ep.connect(&target, data, timeout(limit)))
-            }
-            Core::Datagram(ep) => {
-                let peer = Peer { address, is_passive: false, private_data: PrivateData::default() };
+            EpKind::Reliable(ep) => endpoint.change_remote(RemoteInfo::at(address, Some(qualifier), None), || {
+                ep.connect(&target, data, timeout(limit))
+            }),
+            EpKind::Datagram(ep) => {
+                let peer = UdPeer { address, is_passive: false, private_data: PrivateData::default() };
                 endpoint.add_peer(peer, || ep.connect(&target, data, timeout(limit)))
             }
         }
@@ -186,18 +186,20 @@ pub unsafe extern "C" fn dup_connect(
     _: DAT_QOS,
 ) -> DAT_RETURN {
     boundary(|| {
-        let (endpoint, other) = (handle::get::<Endpoint>(raw)?, handle::get::<Endpoint>(other)?);
-        // SAFETY: the consumer's word.
+        let (endpoint, other) = (handle::get::<DatEp>(raw)?, handle::get::<DatEp>(other)?);
+        // SAFETY: `dat_ep_dup_connect` takes `size` bytes at `data`, which are not kept.
         let (ep, model, data) = (endpoint.reliable()?, other.reliable()?, unsafe { bytes(size, data, 4) }?);
         require(limit != 0, Failure::argument(3))?;
-        let Remote { socket_address, qualifier, .. } = *lock(&other.remote);
-        endpoint.meet(Remote::at(socket_address, qualifier, None), || ep.dup_connect(model, data, timeout(limit)))
+        let RemoteInfo { socket_address, qualifier, .. } = *lock(&other.remote);
+        endpoint.change_remote(RemoteInfo::at(socket_address, qualifier, None), || {
+            ep.dup_connect(model, data, timeout(limit))
+        })
     })
 }
 
 pub unsafe extern "C" fn query(raw: DAT_CR_HANDLE, _: DAT_CR_PARAM_MASK, out: *mut DAT_CR_PARAM) -> DAT_RETURN {
     let query = || {
-        let request = handle::get::<Request>(raw)?;
+        let request = handle::get::<DatCr>(raw)?;
         let (private_data_size, private_data) = request.private_data.lend();
         Ok(DAT_CR_PARAM {
             remote_ia_address_ptr: request.address.pointer(),
@@ -207,8 +209,8 @@ pub unsafe extern "C" fn query(raw: DAT_CR_HANDLE, _: DAT_CR_PARAM_MASK, out: *m
             local_ep_handle: request.ep.map_or(std::ptr::null_mut(), Handle::raw),
         })
     };
-    // SAFETY: the consumer's word.
-    unsafe { answer(out, query) }
+    // SAFETY: `dat_cr_query` takes a pointer to a `DAT_CR_PARAM` to fill.
+    unsafe { write_query(out, query) }
 }
 
 pub unsafe extern "C" fn accept(
@@ -218,17 +220,16 @@ pub unsafe extern "C" fn accept(
     data: *mut c_void,
 ) -> DAT_RETURN {
     boundary(|| {
-        // SAFETY: the consumer's word.
-        let (request, data) = (handle::get::<Request>(raw)?, unsafe { bytes(size, data, 3) }?);
-        let endpoint = handle::get::<Endpoint>(request.ep.filter(|_| ep.is_null()).map_or(ep, Handle::raw))?;
-        let Request { core: cr, requester: address, listing, .. } = &**request;
+        // SAFETY: `dat_cr_accept` takes `size` bytes at `data`, which are not kept.
+        let (request, data) = (handle::get::<DatCr>(raw)?, unsafe { bytes(size, data, 3) }?);
+        let endpoint = handle::get::<DatEp>(request.ep.filter(|_| ep.is_null()).map_or(ep, Handle::raw))?;
+        let DatCr { core: cr, requester: address, service, .. } = &**request;
         match &endpoint.core {
-            Core::Reliable(ep) => {
-                endpoint.meet(Remote::at(*address, None, Some(listing.qualifier)), || cr.accept(ep, data))?
-            }
-            Core::Datagram(ep) => {
+            EpKind::Reliable(ep) => endpoint
+                .change_remote(RemoteInfo::at(*address, None, Some(service.qualifier)), || cr.accept(ep, data))?,
+            EpKind::Datagram(ep) => {
                 let peer =
-                    Peer { address: *address, is_passive: true, private_data: PrivateData::new(cr.private_data()) };
+                    UdPeer { address: *address, is_passive: true, private_data: PrivateData::new(cr.private_data()) };
                 endpoint.add_peer(peer, || ep.accept(cr, data))?;
             }
         }
@@ -239,10 +240,10 @@ pub unsafe extern "C" fn accept(
 
 pub unsafe extern "C" fn reject(raw: DAT_CR_HANDLE, size: DAT_COUNT, data: *mut c_void) -> DAT_RETURN {
     boundary(|| {
-        let request = handle::get::<Request>(raw)?;
-        // SAFETY: the consumer's word.
+        let request = handle::get::<DatCr>(raw)?;
+        // SAFETY: `dat_cr_reject` takes `size` bytes at `data`, which are not kept.
         request.core.reject(unsafe { bytes(size, data, 2) }?)?;
-        request.ep.filter(|_| request.listing.supply == Supply::Provider).into_iter().for_each(Handle::revoke);
+        request.ep.filter(|_| request.service.ep_source == EpSource::Provider).into_iter().for_each(Handle::revoke);
         request.ia.counters.add(DCNT_IA_SP_CR_REJECTED);
         request.free()
     })
@@ -250,16 +251,16 @@ pub unsafe extern "C" fn reject(raw: DAT_CR_HANDLE, size: DAT_COUNT, data: *mut 
 
 pub extern "C" fn disconnect(raw: DAT_EP_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
     boundary(|| {
-        let endpoint = handle::get::<Endpoint>(raw)?;
+        let endpoint = handle::get::<DatEp>(raw)?;
         let close = *[Close::Abrupt, Close::Graceful].get(flags as usize).ok_or(Failure::argument(2))?;
-        either!(endpoint, ep => ep.disconnect(close)).map_err(|error| endpoint.blame(error))
+        either!(endpoint, ep => ep.disconnect(close)).map_err(|error| endpoint.name_state(error))
     })
 }
 
 pub extern "C" fn reset(raw: DAT_EP_HANDLE) -> DAT_RETURN {
     boundary(|| {
-        let endpoint = handle::get::<Endpoint>(raw)?;
+        let endpoint = handle::get::<DatEp>(raw)?;
         let ep = endpoint.reliable()?;
-        endpoint.meet(Remote::default(), || ep.reset())
+        endpoint.change_remote(RemoteInfo::default(), || ep.reset())
     })
 }

@@ -6,22 +6,22 @@ use std::sync::Mutex;
 
 use dapl_core::Operation;
 
-use super::ep::{Core, Endpoint, either};
+use super::ep::{DatEp, EpKind, either};
 use super::error::{Failure, Out, Result, count, require};
-use super::evd::Dispatcher;
-use super::ia::Opened;
+use super::evd::DatEvd;
+use super::ia::IaHandle;
 use super::sys::*;
 use super::{handle, lock};
 
 /// The readings at which an object's counters were last reset.
 #[derive(Default)]
-pub struct Baseline(Mutex<HashMap<u32, u64>>);
+pub struct CounterBaseline(Mutex<HashMap<u32, u64>>);
 
 /// An IA counts calls of the C interface, so its counters are kept here.
 #[derive(Default)]
 pub struct IaCounters {
     counts: Mutex<HashMap<DAT_IA_COUNTERS, u64>>,
-    baseline: Baseline,
+    baseline: CounterBaseline,
 }
 
 /// A counter's number, name and value.
@@ -74,13 +74,13 @@ impl IaCounters {
     }
 }
 
-fn of_endpoint(endpoint: &Endpoint) -> Vec<Reading> {
+fn of_endpoint(endpoint: &DatEp) -> Vec<Reading> {
     let counters = either!(endpoint, ep => ep.counters());
     let [send, receive, write, immediate, read] =
         [Operation::Send, Operation::Receive, Operation::Write, Operation::WriteWithImmediate, Operation::Read]
             .map(|operation| counters.posted(operation));
     let mut readings = match endpoint.core {
-        Core::Reliable(_) => readings! {
+        EpKind::Reliable(_) => readings! {
             DCNT_EP_POST_SEND: send.count,
             DCNT_EP_POST_SEND_DATA: send.bytes,
             DCNT_EP_POST_WRITE: write.count,
@@ -96,7 +96,7 @@ fn of_endpoint(endpoint: &Endpoint) -> Vec<Reading> {
             DCNT_EP_RECV_RDMA_IMM: counters.written.count,
             DCNT_EP_RECV_RDMA_IMM_DATA: counters.written.bytes,
         },
-        Core::Datagram(_) => readings! {
+        EpKind::Datagram(_) => readings! {
             DCNT_EP_POST_SEND_UD: send.count,
             DCNT_EP_POST_SEND_UD_DATA: send.bytes,
             DCNT_EP_RECV_UD: counters.received.count,
@@ -112,7 +112,7 @@ fn of_endpoint(endpoint: &Endpoint) -> Vec<Reading> {
     readings
 }
 
-fn of_dispatcher(evd: &Dispatcher) -> Vec<Reading> {
+fn of_dispatcher(evd: &DatEvd) -> Vec<Reading> {
     let counters = evd.core.counters();
     readings! {
         DCNT_EVD_WAIT: counters.waits,
@@ -126,7 +126,7 @@ fn of_dispatcher(evd: &Dispatcher) -> Vec<Reading> {
 /// The numbers that `wanted` stands for, and their readings since the last reset.
 fn read(raw: DAT_HANDLE, wanted: c_int, reset: bool) -> Result<(std::ops::Range<u32>, Vec<Reading>)> {
     let wanted = count(wanted, 2)? as u32;
-    let select = |all, mut readings: Vec<Reading>, Baseline(baseline): &Baseline| {
+    let select = |all, mut readings: Vec<Reading>, CounterBaseline(baseline): &CounterBaseline| {
         require(wanted <= all, Failure::argument(2))?;
         let numbers = if wanted == all { 0..all } else { wanted..wanted + 1 };
         readings.retain(|(number, ..)| numbers.contains(number));
@@ -137,12 +137,12 @@ fn read(raw: DAT_HANDLE, wanted: c_int, reset: bool) -> Result<(std::ops::Range<
         }
         Ok((numbers, readings))
     };
-    if let Ok(opened) = handle::get::<Opened>(raw) {
+    if let Ok(opened) = handle::get::<IaHandle>(raw) {
         select(DCNT_IA_ALL_COUNTERS, opened.ia.counters.read(), &opened.ia.counters.baseline)
-    } else if let Ok(endpoint) = handle::get::<Endpoint>(raw) {
+    } else if let Ok(endpoint) = handle::get::<DatEp>(raw) {
         select(DCNT_EP_ALL_COUNTERS, of_endpoint(&endpoint), &endpoint.baseline)
     } else {
-        handle::get::<Dispatcher>(raw).and_then(|evd| select(DCNT_EVD_ALL_COUNTERS, of_dispatcher(&evd), &evd.baseline))
+        handle::get::<DatEvd>(raw).and_then(|evd| select(DCNT_EVD_ALL_COUNTERS, of_dispatcher(&evd), &evd.baseline))
     }
 }
 
@@ -153,7 +153,7 @@ pub unsafe fn query(raw: DAT_HANDLE, wanted: c_int, out: *mut u64, reset: bool) 
     let (numbers, readings) = read(raw, wanted, reset)?;
     for (index, wanted) in numbers.enumerate() {
         let reading = readings.iter().find(|(number, ..)| *number == wanted);
-        // SAFETY: the caller's word.
+        // SAFETY: `out` has room for every counter that `numbers` names.
         unsafe { Out::optional(out.add(index)) }.set(reading.map_or(0, |(.., value)| *value));
     }
     Ok(())
@@ -163,7 +163,7 @@ pub unsafe fn query(raw: DAT_HANDLE, wanted: c_int, out: *mut u64, reset: bool) 
 pub fn print(raw: DAT_HANDLE, wanted: c_int, reset: bool) -> Result {
     for (_, name, value) in read(raw, wanted, reset)?.1.into_iter().filter(|(.., value)| *value != 0) {
         let line = CString::new(format!("{name} = {value}")).unwrap_or_default();
-        // SAFETY: it is a string.
+        // SAFETY: a `CString` is terminated.
         unsafe { libc::puts(line.as_ptr()) };
     }
     Ok(())

@@ -1,28 +1,28 @@
-//! Endpoints: their making, changing and querying.
+//! Creating, modifying and querying endpoints.
 
 use std::sync::{Arc, Mutex};
 
 use dapl_core::{DatagramEp, Ep, EpBuilder, EpState, ReadLimits};
 
-use super::connection::Remote;
-use super::counters::Baseline;
-use super::error::{Failure, Out, Result, answer, boundary, require};
-use super::evd::{self, Dispatcher};
-use super::handle::{self, Body, Handle, Object, Use};
-use super::ia::Adapter;
-use super::memory::Zone;
-use super::srq::Queue;
+use super::connection::RemoteInfo;
+use super::counters::CounterBaseline;
+use super::error::{Failure, Out, Result, boundary, require, write_query};
+use super::evd::{self, DatEvd};
+use super::handle::{self, Handle, Object, ObjectType, Use};
+use super::ia::DatIa;
+use super::memory::DatPz;
+use super::srq::DatSrq;
 use super::sys::*;
-use super::{Plain, attributes, lock};
+use super::{Shareable, attributes, lock};
 
-pub struct Endpoint {
-    pub core: Core,
-    pub remote: Mutex<Remote>,
-    pub baseline: Baseline,
-    setup: Mutex<Setup>,
+pub struct DatEp {
+    pub core: EpKind,
+    pub remote: Mutex<RemoteInfo>,
+    pub baseline: CounterBaseline,
+    config: Mutex<EpConfig>,
 }
 
-pub enum Core {
+pub enum EpKind {
     Reliable(Ep),
     Datagram(DatagramEp),
 }
@@ -31,8 +31,8 @@ pub enum Core {
 macro_rules! either {
     ($endpoint:expr, $ep:ident => $call:expr) => {
         match &$endpoint.core {
-            $crate::dat::ep::Core::Reliable($ep) => $call,
-            $crate::dat::ep::Core::Datagram($ep) => $call,
+            $crate::dat::ep::EpKind::Reliable($ep) => $call,
+            $crate::dat::ep::EpKind::Datagram($ep) => $call,
         }
     };
 }
@@ -41,54 +41,54 @@ pub(super) use either;
 
 /// What the consumer has chosen. It may leave the zone and the EVDs for later.
 #[derive(Clone)]
-pub struct Setup {
-    zone: Option<Use<Zone>>,
-    receive: Option<Use<Dispatcher>>,
-    request: Option<Use<Dispatcher>>,
-    connection: Option<Use<Dispatcher>>,
-    srq: Option<Use<Queue>>,
-    attributes: Plain<DAT_EP_ATTR>,
+pub struct EpConfig {
+    zone: Option<Use<DatPz>>,
+    receive: Option<Use<DatEvd>>,
+    request: Option<Use<DatEvd>>,
+    connection: Option<Use<DatEvd>>,
+    srq: Option<Use<DatSrq>>,
+    attributes: Shareable<DAT_EP_ATTR>,
 }
 
 /// What an endpoint's events carry, so that they can be translated with no look-up.
 #[derive(Clone, Copy)]
-pub struct Context {
+pub struct EpContext {
     pub handle: Handle,
     pub is_datagram: bool,
 }
 
-impl From<u64> for Context {
+impl From<u64> for EpContext {
     #[inline]
     fn from(word: u64) -> Self {
         Self { handle: Handle(word as u32), is_datagram: word >> 32 != 0 }
     }
 }
 
-impl From<Context> for u64 {
-    fn from(context: Context) -> Self {
+impl From<EpContext> for u64 {
+    fn from(context: EpContext) -> Self {
         Self::from(context.is_datagram) << 32 | Self::from(context.handle.0)
     }
 }
 
-impl Body for Endpoint {
+impl ObjectType for DatEp {
     const TYPE: DAT_HANDLE_TYPE = DAT_HANDLE_TYPE_EP;
     const INVALID: DAT_RETURN_SUBTYPE = DAT_INVALID_HANDLE_EP;
 }
 
-impl Endpoint {
+impl DatEp {
     const OTHER_SERVICE: Failure = Failure(DAT_MODEL_NOT_SUPPORTED, DAT_NO_SUBTYPE);
 
     #[inline]
     pub fn reliable(&self) -> Result<&Ep> {
-        if let Core::Reliable(ep) = &self.core { Ok(ep) } else { Err(Self::OTHER_SERVICE) }
+        if let EpKind::Reliable(ep) = &self.core { Ok(ep) } else { Err(Self::OTHER_SERVICE) }
     }
 
     #[inline]
     pub fn datagram(&self) -> Result<&DatagramEp> {
-        if let Core::Datagram(ep) = &self.core { Ok(ep) } else { Err(Self::OTHER_SERVICE) }
+        if let EpKind::Datagram(ep) = &self.core { Ok(ep) } else { Err(Self::OTHER_SERVICE) }
     }
 
-    /// Its state, and the subtype that blames that state.
+    /// Its state, and the subtype of `DAT_INVALID_STATE` that names it.
     fn state(&self) -> (DAT_EP_STATE, DAT_RETURN_SUBTYPE) {
         match either!(self, ep => ep.state()) {
             EpState::Unconnected => (DAT_EP_STATE_UNCONNECTED, DAT_INVALID_STATE_EP_UNCONNECTED),
@@ -111,7 +111,7 @@ impl Endpoint {
 
     /// Names the endpoint's state in a failure that is due to it.
     #[cold]
-    pub fn blame(&self, failure: impl Into<Failure>) -> Failure {
+    pub fn name_state(&self, failure: impl Into<Failure>) -> Failure {
         match failure.into() {
             Failure(DAT_INVALID_STATE, DAT_NO_SUBTYPE) => Failure(DAT_INVALID_STATE, self.state().1),
             other => other,
@@ -119,14 +119,14 @@ impl Endpoint {
     }
 }
 
-impl Default for Setup {
+impl Default for EpConfig {
     fn default() -> Self {
         let (zone, receive, request, connection, srq) = Default::default();
-        Self { zone, receive, request, connection, srq, attributes: Plain(attributes::of_default_endpoint()) }
+        Self { zone, receive, request, connection, srq, attributes: Shareable(attributes::of_default_endpoint()) }
     }
 }
 
-impl Setup {
+impl EpConfig {
     /// Takes from `given` what `mask` names.
     fn change(&mut self, mask: DAT_EP_PARAM_MASK, given: &DAT_EP_PARAM) -> Result {
         if mask & DAT_EP_FIELD_PZ_HANDLE != 0 {
@@ -152,7 +152,7 @@ impl Setup {
         Ok(())
     }
 
-    fn parts(&self, ia: &Adapter, handle: Handle) -> Result<EpBuilder> {
+    fn parts(&self, ia: &DatIa, handle: Handle) -> Result<EpBuilder> {
         let (DAT_EP_ATTR { service_type, recv_completion_flags, .. }, most) =
             (self.attributes.0, attributes::of_default_endpoint());
         let counts = |of: &DAT_EP_ATTR| [of.max_recv_dtos, of.max_request_dtos, of.max_recv_iov, of.max_request_iov];
@@ -160,13 +160,22 @@ impl Setup {
             counts(&self.attributes.0).into_iter().zip(counts(&most)).all(|(count, most)| (0..=most).contains(&count));
         require(fits && service_type <= DAT_IB_SERVICE_TYPE_UD, Failure(DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE))?;
 
-        let mut parts = EpBuilder::new(self.zone.as_ref().map_or(&ia.device.limbo, |zone| &zone.0))
-            .context(Context { handle, is_datagram: service_type == DAT_IB_SERVICE_TYPE_UD }.into())
+        let mut parts = EpBuilder::new(self.zone.as_ref().map_or(&ia.device.placeholder_pz, |zone| &zone.0))
+            .context(EpContext { handle, is_datagram: service_type == DAT_IB_SERVICE_TYPE_UD }.into())
             .solicited_wait(recv_completion_flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG != 0);
-        parts = self.receive.iter().fold(parts, |parts, evd| parts.receive_evd(&evd.core));
-        parts = self.request.iter().fold(parts, |parts, evd| parts.request_evd(&evd.core));
-        parts = self.connection.iter().fold(parts, |parts, evd| parts.connection_evd(&evd.core));
-        Ok(self.srq.iter().fold(parts, |parts, srq| parts.srq(&srq.core).release_evd(ia.core.async_evd())))
+        if let Some(evd) = &self.receive {
+            parts = parts.receive_evd(&evd.core);
+        }
+        if let Some(evd) = &self.request {
+            parts = parts.request_evd(&evd.core);
+        }
+        if let Some(evd) = &self.connection {
+            parts = parts.connection_evd(&evd.core);
+        }
+        if let Some(srq) = &self.srq {
+            parts = parts.srq(&srq.core).release_evd(ia.core.async_evd());
+        }
+        Ok(parts)
     }
 
     fn read_limits(&self) -> ReadLimits {
@@ -177,18 +186,20 @@ impl Setup {
         }
     }
 
-    pub fn create(self, ia: &Arc<Adapter>) -> Result<Arc<Object<Endpoint>>> {
+    pub fn create(self, ia: &Arc<DatIa>) -> Result<Arc<Object<DatEp>>> {
         handle::create(ia, |handle| {
             let parts = self.parts(ia, handle)?;
             let core = if self.attributes.0.service_type == DAT_IB_SERVICE_TYPE_UD {
-                Core::Datagram(parts.build_datagram()?)
+                EpKind::Datagram(parts.build_datagram()?)
             } else {
                 let ep = parts.build()?;
                 ep.set_read_limits(self.read_limits())?;
-                self.zone.iter().try_for_each(|_| ep.prepare())?;
-                Core::Reliable(ep)
+                if self.zone.is_some() {
+                    ep.prepare()?;
+                }
+                EpKind::Reliable(ep)
             };
-            Ok(Endpoint { core, remote: Mutex::default(), baseline: Baseline::default(), setup: self.into() })
+            Ok(DatEp { core, remote: Mutex::default(), baseline: CounterBaseline::default(), config: self.into() })
         })
     }
 }
@@ -207,7 +218,7 @@ pub unsafe extern "C" fn create(
     attributes: *const DAT_EP_ATTR,
     out: *mut DAT_EP_HANDLE,
 ) -> DAT_RETURN {
-    // SAFETY: the consumer's word.
+    // SAFETY: `dat_ep_create` takes null or readable attributes, and a pointer to a handle to fill.
     boundary(|| unsafe {
         create_from(ia, [zone, receive, request, connection], None, attributes, Out::required(out, 7)?)
     })
@@ -225,7 +236,7 @@ pub unsafe extern "C" fn create_with_srq(
 ) -> DAT_RETURN {
     boundary(|| {
         let srq = Some(Use::new(handle::get(srq)?));
-        // SAFETY: the consumer's word.
+        // SAFETY: `dat_ep_create_with_srq` takes readable attributes, and a pointer to a handle to fill.
         unsafe { create_from(ia, [zone, receive, request, connection], srq, attributes, Out::required(out, 8)?) }
     })
 }
@@ -235,13 +246,13 @@ pub unsafe extern "C" fn create_with_srq(
 unsafe fn create_from(
     ia: DAT_IA_HANDLE,
     [pz_handle, recv_evd_handle, request_evd_handle, connect_evd_handle]: [DAT_HANDLE; 4],
-    srq: Option<Use<Queue>>,
+    srq: Option<Use<DatSrq>>,
     attributes: *const DAT_EP_ATTR,
     out: Out<DAT_EP_HANDLE>,
 ) -> Result {
-    let (ia, mut setup) = (Adapter::get(ia)?, Setup { srq, ..Setup::default() });
-    // SAFETY: the caller's word.
-    let ep_attr = unsafe { attributes.as_ref() }.copied().unwrap_or(setup.attributes.0);
+    let (ia, mut config) = (DatIa::get(ia)?, EpConfig { srq, ..EpConfig::default() });
+    // SAFETY: `attributes` is null or valid, and is copied at once.
+    let ep_attr = unsafe { attributes.as_ref() }.copied().unwrap_or(config.attributes.0);
     let given = DAT_EP_PARAM {
         pz_handle,
         recv_evd_handle,
@@ -250,35 +261,35 @@ unsafe fn create_from(
         ep_attr,
         ..Default::default()
     };
-    setup.change(OBJECTS | DAT_EP_FIELD_EP_ATTR_ALL, &given)?;
-    out.set(setup.create(&ia)?.handle.raw());
+    config.change(OBJECTS | DAT_EP_FIELD_EP_ATTR_ALL, &given)?;
+    out.set(config.create(&ia)?.handle.raw());
     Ok(())
 }
 
 pub unsafe extern "C" fn modify(raw: DAT_EP_HANDLE, mask: DAT_EP_PARAM_MASK, given: *const DAT_EP_PARAM) -> DAT_RETURN {
     boundary(|| {
-        // SAFETY: the consumer's word.
-        let (endpoint, given) = (handle::get::<Endpoint>(raw)?, unsafe { given.as_ref() }.ok_or(Failure::argument(3))?);
+        // SAFETY: `dat_ep_modify` takes a readable `DAT_EP_PARAM`.
+        let (endpoint, given) = (handle::get::<DatEp>(raw)?, unsafe { given.as_ref() }.ok_or(Failure::argument(3))?);
         require(mask & !(OBJECTS | DAT_EP_FIELD_EP_ATTR_ALL) == 0, Failure::argument(2))?;
-        let mut present = lock(&endpoint.setup);
-        let mut setup = present.clone();
-        setup.change(mask, given)?;
-        require(setup.attributes.0.service_type == present.attributes.0.service_type, Failure::argument(3))?;
-        let parts = setup.parts(&endpoint.ia, endpoint.handle)?;
+        let mut present = lock(&endpoint.config);
+        let mut config = present.clone();
+        config.change(mask, given)?;
+        require(config.attributes.0.service_type == present.attributes.0.service_type, Failure::argument(3))?;
+        let parts = config.parts(&endpoint.ia, endpoint.handle)?;
         let modified = match &endpoint.core {
-            Core::Reliable(ep) => ep.modify(&parts).and_then(|()| ep.set_read_limits(setup.read_limits())),
-            Core::Datagram(ep) => ep.modify(&parts),
+            EpKind::Reliable(ep) => ep.modify(&parts).and_then(|()| ep.set_read_limits(config.read_limits())),
+            EpKind::Datagram(ep) => ep.modify(&parts),
         };
-        modified.map_err(|error| endpoint.blame(error))?;
-        *present = setup;
+        modified.map_err(|error| endpoint.name_state(error))?;
+        *present = config;
         Ok(())
     })
 }
 
 pub unsafe extern "C" fn query(raw: DAT_EP_HANDLE, _: DAT_EP_PARAM_MASK, out: *mut DAT_EP_PARAM) -> DAT_RETURN {
     let query = || {
-        let endpoint = handle::get::<Endpoint>(raw)?;
-        let (setup, ep_state) = (lock(&endpoint.setup).clone(), endpoint.state().0);
+        let endpoint = handle::get::<DatEp>(raw)?;
+        let (config, ep_state) = (lock(&endpoint.config).clone(), endpoint.state().0);
         let ports = endpoint.reliable().ok().and_then(Ep::qualifiers).unwrap_or_default();
         let remote = lock(&endpoint.remote);
         Ok(DAT_EP_PARAM {
@@ -289,16 +300,16 @@ pub unsafe extern "C" fn query(raw: DAT_EP_HANDLE, _: DAT_EP_PARAM_MASK, out: *m
             local_port_qual: remote.own_qualifier.unwrap_or(ports.local.into()),
             remote_ia_address_ptr: remote.address.pointer(),
             remote_port_qual: remote.qualifier.unwrap_or(ports.remote.into()),
-            pz_handle: handle::raw(&setup.zone),
-            recv_evd_handle: handle::raw(&setup.receive),
-            request_evd_handle: handle::raw(&setup.request),
-            connect_evd_handle: handle::raw(&setup.connection),
-            srq_handle: handle::raw(&setup.srq),
-            ep_attr: setup.attributes.0,
+            pz_handle: handle::raw(&config.zone),
+            recv_evd_handle: handle::raw(&config.receive),
+            request_evd_handle: handle::raw(&config.request),
+            connect_evd_handle: handle::raw(&config.connection),
+            srq_handle: handle::raw(&config.srq),
+            ep_attr: config.attributes.0,
         })
     };
-    // SAFETY: the consumer's word.
-    unsafe { answer(out, query) }
+    // SAFETY: `dat_ep_query` takes a pointer to a `DAT_EP_PARAM` to fill.
+    unsafe { write_query(out, query) }
 }
 
 pub unsafe extern "C" fn get_status(
@@ -308,9 +319,9 @@ pub unsafe extern "C" fn get_status(
     requests_idle: *mut DAT_BOOLEAN,
 ) -> DAT_RETURN {
     boundary(|| {
-        let endpoint = handle::get::<Endpoint>(raw)?;
+        let endpoint = handle::get::<DatEp>(raw)?;
         let outstanding = either!(endpoint, ep => ep.outstanding());
-        // SAFETY: the consumer's word.
+        // SAFETY: `dat_ep_get_status` takes each of the three as null or as a place to fill.
         unsafe {
             Out::optional(state).set(endpoint.state().0);
             Out::optional(receives_idle).set((outstanding.receives == 0).into());
@@ -322,7 +333,7 @@ pub unsafe extern "C" fn get_status(
 
 pub extern "C" fn free(raw: DAT_EP_HANDLE) -> DAT_RETURN {
     boundary(|| {
-        let endpoint = handle::get::<Endpoint>(raw)?;
+        let endpoint = handle::get::<DatEp>(raw)?;
         match endpoint.state() {
             (
                 DAT_EP_STATE_RESERVED

@@ -83,7 +83,7 @@ impl<T> Out<T> {
     #[inline]
     pub fn set(self, value: T) {
         if !self.0.is_null() {
-            // SAFETY: the word of whoever made it.
+            // SAFETY: both constructors require a pointer that is null or valid for writes.
             unsafe { self.0.write(value) };
         }
     }
@@ -100,7 +100,7 @@ pub fn boundary(body: impl FnOnce() -> Result) -> DAT_RETURN {
 ///
 /// # Safety
 /// As for [`Out::required`].
-pub unsafe fn answer<T>(out: *mut T, query: impl FnOnce() -> Result<T>) -> DAT_RETURN {
-    // SAFETY: the caller's word.
+pub unsafe fn write_query<T>(out: *mut T, query: impl FnOnce() -> Result<T>) -> DAT_RETURN {
+    // SAFETY: this function has the same requirement of `out`.
     boundary(|| query().and_then(|value| unsafe { Out::required(out, 3) }.map(|out| out.set(value))))
 }

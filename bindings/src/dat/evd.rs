@@ -4,30 +4,30 @@ use std::sync::{Arc, Mutex};
 
 use dapl_core::{Error, Evd};
 
-use super::cno::Notifier;
-use super::counters::Baseline;
-use super::error::{Failure, Out, Result, answer, boundary, count, require};
+use super::cno::DatCno;
+use super::counters::CounterBaseline;
+use super::error::{Failure, Out, Result, boundary, count, require, write_query};
 use super::event::translate;
-use super::handle::{self, Body, Object, Use};
-use super::ia::{Adapter, Device};
+use super::handle::{self, Object, ObjectType, Use};
+use super::ia::{DatIa, SharedDevice};
 use super::sys::*;
 use super::{lock, timeout};
 
-pub struct Dispatcher {
+pub struct DatEvd {
     pub core: Evd,
-    pub baseline: Baseline,
+    pub baseline: CounterBaseline,
     flags: DAT_EVD_FLAGS,
-    cno: Mutex<Option<Use<Notifier>>>,
-    device: Arc<Device>,
+    cno: Mutex<Option<Use<DatCno>>>,
+    device: Arc<SharedDevice>,
 }
 
-impl Body for Dispatcher {
+impl ObjectType for DatEvd {
     const TYPE: DAT_HANDLE_TYPE = DAT_HANDLE_TYPE_EVD;
     const INVALID: DAT_RETURN_SUBTYPE = DAT_INVALID_HANDLE1;
     const IN_USE: DAT_RETURN_SUBTYPE = DAT_INVALID_STATE_EVD_IN_USE;
 }
 
-impl Drop for Dispatcher {
+impl Drop for DatEvd {
     fn drop(&mut self) {
         lock(&self.device.evds).remove(&self.core.id());
     }
@@ -35,29 +35,31 @@ impl Drop for Dispatcher {
 
 /// Gives `core` a handle.
 pub fn adopt(
-    ia: &Arc<Adapter>,
+    ia: &Arc<DatIa>,
     core: Evd,
     flags: DAT_EVD_FLAGS,
-    cno: Option<Use<Notifier>>,
-) -> Result<Arc<Object<Dispatcher>>> {
+    cno: Option<Use<DatCno>>,
+) -> Result<Arc<Object<DatEvd>>> {
     core.set_cno(cno.as_ref().map(|cno| &cno.core))?;
     handle::create(ia, |handle| {
         lock(&ia.device.evds).insert(core.id(), handle);
-        Ok(Dispatcher { core, baseline: Baseline::default(), flags, cno: cno.into(), device: Arc::clone(&ia.device) })
+        Ok(DatEvd {
+            core,
+            baseline: CounterBaseline::default(),
+            flags,
+            cno: cno.into(),
+            device: Arc::clone(&ia.device),
+        })
     })
 }
 
 /// The EVD that is to take a `stream` of events, or none. `role` names it in a failure.
-pub fn serving(
-    raw: DAT_EVD_HANDLE,
-    stream: DAT_EVD_FLAGS,
-    role: DAT_RETURN_SUBTYPE,
-) -> Result<Option<Use<Dispatcher>>> {
-    let found = handle::borrow::<Dispatcher>(raw).ok();
+pub fn serving(raw: DAT_EVD_HANDLE, stream: DAT_EVD_FLAGS, role: DAT_RETURN_SUBTYPE) -> Result<Option<Use<DatEvd>>> {
+    let found = handle::borrow::<DatEvd>(raw).ok();
     found.filter(|evd| evd.as_ref().is_none_or(|evd| evd.flags & stream != 0)).ok_or(Failure(DAT_INVALID_HANDLE, role))
 }
 
-/// Programs lean on the room that uDAPL adds when it rounds a length up.
+/// uDAPL rounds the length up to a power of two, and programs rely on the extra room.
 fn capacity(length: DAT_COUNT) -> Result<usize> {
     let length = count(length, 2)?;
     require((1..=Evd::MAX_CAPACITY).contains(&length), Failure::argument(2))?;
@@ -72,8 +74,8 @@ pub unsafe extern "C" fn create(
     out: *mut DAT_EVD_HANDLE,
 ) -> DAT_RETURN {
     boundary(|| {
-        // SAFETY: the consumer's word.
-        let (ia, cno, out) = (Adapter::get(ia)?, handle::borrow(cno)?, unsafe { Out::required(out, 5) }?);
+        // SAFETY: `dat_evd_create` takes a pointer to a handle to fill.
+        let (ia, cno, out) = (DatIa::get(ia)?, handle::borrow(cno)?, unsafe { Out::required(out, 5) }?);
         let known = DAT_EVD_DEFAULT_FLAG | DAT_EVD_SOFTWARE_FLAG | DAT_IB_EVD_EXTENSION_FLAG;
         require(flags & !known == 0, Failure::argument(4))?;
         out.set(adopt(&ia, Evd::new(&ia.core, capacity(length)?)?, flags, cno)?.handle.raw());
@@ -83,7 +85,7 @@ pub unsafe extern "C" fn create(
 
 pub extern "C" fn free(raw: DAT_EVD_HANDLE) -> DAT_RETURN {
     boundary(|| {
-        let evd = handle::get::<Dispatcher>(raw)?;
+        let evd = handle::get::<DatEvd>(raw)?;
         evd.free()?;
         // A waiter keeps the object until it wakes, and must not keep the CNO in use.
         lock(&evd.cno).take();
@@ -94,19 +96,19 @@ pub extern "C" fn free(raw: DAT_EVD_HANDLE) -> DAT_RETURN {
 
 pub unsafe extern "C" fn query(raw: DAT_EVD_HANDLE, _: DAT_EVD_PARAM_MASK, out: *mut DAT_EVD_PARAM) -> DAT_RETURN {
     let query = || {
-        let evd = handle::get::<Dispatcher>(raw)?;
+        let evd = handle::get::<DatEvd>(raw)?;
         let enabled = if evd.core.is_enabled() { DAT_EVD_STATE_ENABLED } else { DAT_EVD_STATE_DISABLED };
         let waitable = if evd.core.is_waitable() { DAT_EVD_STATE_WAITABLE } else { DAT_EVD_STATE_UNWAITABLE };
         let (ia_handle, evd_qlen, cno_handle) = (evd.ia.raw(), evd.core.capacity() as _, handle::raw(&lock(&evd.cno)));
         Ok(DAT_EVD_PARAM { ia_handle, evd_qlen, evd_state: enabled | waitable, cno_handle, evd_flags: evd.flags })
     };
-    // SAFETY: the consumer's word.
-    unsafe { answer(out, query) }
+    // SAFETY: `dat_evd_query` takes a pointer to a `DAT_EVD_PARAM` to fill.
+    unsafe { write_query(out, query) }
 }
 
 pub extern "C" fn modify_cno(raw: DAT_EVD_HANDLE, cno: DAT_CNO_HANDLE) -> DAT_RETURN {
     boundary(|| {
-        let (evd, cno) = (handle::get::<Dispatcher>(raw)?, handle::borrow::<Notifier>(cno)?);
+        let (evd, cno) = (handle::get::<DatEvd>(raw)?, handle::borrow::<DatCno>(cno)?);
         let mut attached = lock(&evd.cno);
         evd.core.set_cno(cno.as_ref().map(|cno| &cno.core))?;
         *attached = cno;
@@ -115,22 +117,22 @@ pub extern "C" fn modify_cno(raw: DAT_EVD_HANDLE, cno: DAT_CNO_HANDLE) -> DAT_RE
 }
 
 pub extern "C" fn set_enabled<const ENABLED: bool>(raw: DAT_EVD_HANDLE) -> DAT_RETURN {
-    boundary(|| handle::get::<Dispatcher>(raw).map(|evd| evd.core.set_enabled(ENABLED)))
+    boundary(|| handle::get::<DatEvd>(raw).map(|evd| evd.core.set_enabled(ENABLED)))
 }
 
 pub extern "C" fn set_waitable<const WAITABLE: bool>(raw: DAT_EVD_HANDLE) -> DAT_RETURN {
-    boundary(|| handle::get::<Dispatcher>(raw).map(|evd| evd.core.set_waitable(WAITABLE)))
+    boundary(|| handle::get::<DatEvd>(raw).map(|evd| evd.core.set_waitable(WAITABLE)))
 }
 
 pub extern "C" fn resize(raw: DAT_EVD_HANDLE, length: DAT_COUNT) -> DAT_RETURN {
-    boundary(|| Ok(handle::get::<Dispatcher>(raw)?.core.resize(capacity(length)?)?))
+    boundary(|| Ok(handle::get::<DatEvd>(raw)?.core.resize(capacity(length)?)?))
 }
 
 pub unsafe extern "C" fn post(raw: DAT_EVD_HANDLE, event: *const DAT_EVENT) -> DAT_RETURN {
     boundary(|| {
-        let evd = handle::get::<Dispatcher>(raw)?;
+        let evd = handle::get::<DatEvd>(raw)?;
         require(evd.flags & DAT_EVD_SOFTWARE_FLAG != 0, Failure::argument(1))?;
-        // SAFETY: the consumer's word, and a software event has this member.
+        // SAFETY: `dat_evd_post_se` takes a readable event, and its number says which member of the union is set.
         let pointer = unsafe {
             require(!event.is_null() && (*event).event_number == DAT_SOFTWARE_EVENT, Failure::argument(2))?;
             (*event).event_data.software_event_data.pointer
@@ -144,8 +146,8 @@ pub unsafe extern "C" fn post(raw: DAT_EVD_HANDLE, event: *const DAT_EVENT) -> D
 
 pub unsafe extern "C" fn dequeue(raw: DAT_EVD_HANDLE, out: *mut DAT_EVENT) -> DAT_RETURN {
     boundary(|| {
-        // SAFETY: the consumer's word.
-        let (evd, out) = (handle::get::<Dispatcher>(raw)?, unsafe { Out::required(out, 2) }?);
+        // SAFETY: `dat_evd_dequeue` takes a pointer to a `DAT_EVENT` to fill.
+        let (evd, out) = (handle::get::<DatEvd>(raw)?, unsafe { Out::required(out, 2) }?);
         let event = evd.core.dequeue()?.ok_or(Failure(DAT_QUEUE_EMPTY, DAT_NO_SUBTYPE))?;
         translate(&evd, event).map(|event| out.set(event))
     })
@@ -159,8 +161,8 @@ pub unsafe extern "C" fn wait(
     nmore: *mut DAT_COUNT,
 ) -> DAT_RETURN {
     boundary(|| {
-        let evd = handle::get::<Dispatcher>(raw)?;
-        // SAFETY: the consumer's word.
+        let evd = handle::get::<DatEvd>(raw)?;
+        // SAFETY: `dat_evd_wait` takes pointers to an event and a count to fill.
         let (out, nmore) = unsafe { (Out::required(out, 4)?, Out::required(nmore, 5)?) };
         let waited = evd.core.wait(count(threshold, 3)?, timeout(limit))?;
         nmore.set(waited.nmore as _);

@@ -4,11 +4,11 @@ use std::ptr;
 
 use dapl_core::{Completion, ConnectionEvent, DeviceEvent, DtoError, Event, Operation, PeerId};
 
-use super::address::Address;
+use super::address::SockAddr;
 use super::connection::{self, PrivateData};
-use super::ep::{Context, Endpoint};
+use super::ep::{DatEp, EpContext};
 use super::error::{Failure, Result};
-use super::evd::Dispatcher;
+use super::evd::DatEvd;
 use super::handle::Object;
 use super::sys::*;
 use super::{extension, lock};
@@ -18,7 +18,7 @@ type Extension = DAT_IB_EXTENSION_EVENT_DATA;
 const _: () = assert!(size_of::<Extension>() <= size_of::<[DAT_UINT64; 8]>());
 
 #[inline]
-pub fn translate(evd: &Object<Dispatcher>, event: Event) -> Result<DAT_EVENT> {
+pub fn translate(evd: &Object<DatEvd>, event: Event) -> Result<DAT_EVENT> {
     let translated = match event {
         Event::Completion(completion) => completed(&completion),
         other => rare(evd, other)?,
@@ -30,7 +30,7 @@ pub fn translate(evd: &Object<Dispatcher>, event: Event) -> Result<DAT_EVENT> {
 fn new(event_number: u32, event_data: DAT_EVENT_DATA, extension: Option<Extension>) -> DAT_EVENT {
     let mut event = DAT_EVENT { event_number, event_data, evd_handle: ptr::null_mut(), event_extension_data: [0; 8] };
     if let Some(extension) = extension {
-        // SAFETY: it fits, and needs no more alignment than the words have.
+        // SAFETY: an `Extension` fits in the eight words, and needs no more alignment than they have.
         unsafe { event.event_extension_data.as_mut_ptr().cast::<Extension>().write(extension) };
     }
     event
@@ -38,7 +38,7 @@ fn new(event_number: u32, event_data: DAT_EVENT_DATA, extension: Option<Extensio
 
 #[inline]
 fn completed(&Completion { context, operation, cookie, result, immediate, .. }: &Completion) -> DAT_EVENT {
-    let Context { handle, is_datagram } = context.into();
+    let EpContext { handle, is_datagram } = context.into();
     let (operation, kind) = match operation {
         Operation::Send if is_datagram => (DAT_IB_DTO_SEND_UD, Some(DAT_IB_UD_SEND)),
         Operation::Receive if is_datagram => (DAT_IB_DTO_RECV_UD, Some(DAT_IB_UD_RECV)),
@@ -84,7 +84,7 @@ fn status(error: DtoError) -> DAT_DTO_COMPLETION_STATUS {
 }
 
 #[inline(never)]
-fn rare(evd: &Object<Dispatcher>, event: Event) -> Result<DAT_EVENT> {
+fn rare(evd: &Object<DatEvd>, event: Event) -> Result<DAT_EVENT> {
     let trouble = |number, dat_handle, reason: u32| {
         evd.ia.counters.add(DCNT_IA_ASYNC_ERROR);
         let asynch_error_event_data = DAT_ASYNCH_ERROR_EVENT_DATA { dat_handle, reason: reason as _ };
@@ -104,9 +104,9 @@ fn rare(evd: &Object<Dispatcher>, event: Event) -> Result<DAT_EVENT> {
             let pointer = ptr::with_exposed_provenance_mut(value as usize);
             new(DAT_SOFTWARE_EVENT, DAT_EVENT_DATA { software_event_data: DAT_SOFTWARE_EVENT_DATA { pointer } }, None)
         }
-        // So uDAPL passes on a card's word that an endpoint takes no more from its SRQ.
+        // uDAPL reports in this way that an endpoint takes no more receives from its SRQ.
         Event::Released { context, .. } => {
-            trouble(DAT_ASYNC_ERROR_EP_BROKEN, Context::from(context).handle.raw(), DAT_EP_OTHER_ERROR)
+            trouble(DAT_ASYNC_ERROR_EP_BROKEN, EpContext::from(context).handle.raw(), DAT_EP_OTHER_ERROR)
         }
         Event::Overflow { evd: full } => {
             trouble(DAT_ASYNC_ERROR_EVD_OVERFLOW, evd.ia.device.evd(full), DAT_EVD_OVERFLOW_ERROR)
@@ -143,16 +143,16 @@ fn outcome(event: &ConnectionEvent) -> (DAT_EVENT_NUMBER, PrivateData) {
     (number, PrivateData::default())
 }
 
-fn about(context: Context, data: Option<&PrivateData>) -> DAT_EVENT_DATA {
+fn about(context: EpContext, data: Option<&PrivateData>) -> DAT_EVENT_DATA {
     let (private_data_size, private_data) = data.map_or((0, ptr::null_mut()), PrivateData::lend);
     let ep_handle = context.handle.raw();
     DAT_EVENT_DATA { connect_event_data: DAT_CONNECTION_EVENT_DATA { ep_handle, private_data_size, private_data } }
 }
 
 /// The endpoint keeps the private data, if it is still there.
-fn connected(context: Context, event: &ConnectionEvent) -> DAT_EVENT {
+fn connected(context: EpContext, event: &ConnectionEvent) -> DAT_EVENT {
     let (number, data) = outcome(event);
-    let Some(ep) = (!data.is_empty()).then(|| context.handle.object::<Endpoint>()).flatten() else {
+    let Some(ep) = (!data.is_empty()).then(|| context.handle.object::<DatEp>()).flatten() else {
         return new(number, about(context, None), None);
     };
     let mut remote = lock(&ep.remote);
@@ -160,10 +160,10 @@ fn connected(context: Context, event: &ConnectionEvent) -> DAT_EVENT {
     new(number, about(context, Some(&remote.private_data)), None)
 }
 
-fn resolved(context: Context, peer: PeerId, event: &ConnectionEvent) -> DAT_EVENT {
+fn resolved(context: EpContext, peer: PeerId, event: &ConnectionEvent) -> DAT_EVENT {
     let token = extension::token(peer);
     let mut extension = Extension { context: DAT_CONTEXT { as_64: token }, ..Default::default() };
-    let ep = context.handle.object::<Endpoint>();
+    let ep = context.handle.object::<DatEp>();
     let mut remote = ep.as_ref().map(|ep| lock(&ep.remote));
     let record = remote.as_mut().and_then(|remote| remote.peers.get_mut(&peer));
     let is_passive = record.as_ref().is_some_and(|record| record.is_passive);
@@ -185,7 +185,7 @@ fn resolved(context: Context, peer: PeerId, event: &ConnectionEvent) -> DAT_EVEN
         record.private_data = data;
     }
     if let Some(info) = ep.datagram().ok().and_then(|ep| ep.peer(peer).ok()) {
-        let (ah, ia_addr) = (ptr::without_provenance_mut(token as usize), Address::new(record.address).into_raw());
+        let (ah, ia_addr) = (ptr::without_provenance_mut(token as usize), SockAddr::new(record.address).into_raw());
         extension.__bindgen_anon_1.remote_ah = DAT_IB_ADDR_HANDLE { ah, qpn: info.queue_pair, ia_addr };
     }
     new(number, about(context, Some(&record.private_data)), Some(extension))

@@ -5,10 +5,10 @@ use std::ffi::{CStr, c_int, c_void};
 use dapl_core::{Atomic, Error, PeerId};
 use slotmap::{Key, KeyData};
 
-use super::ep::Endpoint;
+use super::ep::DatEp;
 use super::error::{Failure, NOT_IMPLEMENTED, Out, Result, boundary};
 use super::sys::*;
-use super::transfer::{Posting, remote};
+use super::transfer::{Dto, remote};
 use super::{attributes, counters, handle, ia, lock};
 
 /// Points to a C `va_list`.
@@ -49,14 +49,14 @@ fn peer(token: u64) -> PeerId {
 /// # Safety
 /// `address` is null or points to a `DAT_IB_ADDR_HANDLE`.
 unsafe fn peer_at(address: *mut c_void) -> Result<PeerId> {
-    // SAFETY: the caller's word.
+    // SAFETY: `address` is null or points to an address handle, which is only read here.
     let address = unsafe { address.cast::<DAT_IB_ADDR_HANDLE>().as_ref() };
     address.map(|address| peer(address.ah.addr() as u64)).ok_or(Failure(DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE))
 }
 
 unsafe extern "C" fn dispatch(raw: DAT_HANDLE, operation: DAT_EXTENDED_OP, next: Arguments) -> DAT_RETURN {
-    // SAFETY: each arm reads what the operation's macro in dat_ib_extensions.h passes, in order, and the consumer
-    // vouches for the pointers among that.
+    // SAFETY: each arm reads what the operation's macro in dat_ib_extensions.h passes, in order and by type. The
+    // pointers among that are valid as that header describes them.
     unsafe {
         match operation as DAT_IB_OP {
             DAT_IB_FETCH_AND_ADD_OP => boundary(|| atomic(raw, Atomic::FetchAdd(word(next)), next)),
@@ -66,23 +66,23 @@ unsafe extern "C" fn dispatch(raw: DAT_HANDLE, operation: DAT_EXTENDED_OP, next:
             DAT_IB_RDMA_WRITE_IMMED_OP => boundary(|| {
                 let (count, triplets, cookie) = (int(next), pointer(next).cast(), context(next));
                 let (to, immediate, flags) = (remote(pointer(next).cast())?, unsigned(next), unsigned(next));
-                let endpoint = handle::get::<Endpoint>(raw)?;
-                let (ep, posting) = (endpoint.reliable()?, Posting { count, triplets, cookie, flags });
-                posting.post(&endpoint, |from, work| ep.post_write_with_immediate(from, to, immediate, work))
+                let endpoint = handle::get::<DatEp>(raw)?;
+                let (ep, dto) = (endpoint.reliable()?, Dto { count, triplets, cookie, flags });
+                dto.post(&endpoint, |from, work| ep.post_write_with_immediate(from, to, immediate, work))
             }),
             DAT_IB_UD_SEND_OP => boundary(|| {
                 let (count, triplets, peer) = (int(next), pointer(next).cast(), peer_at(pointer(next))?);
-                let posting = Posting { count, triplets, cookie: context(next), flags: unsigned(next) };
-                let endpoint = handle::get::<Endpoint>(raw)?;
+                let dto = Dto { count, triplets, cookie: context(next), flags: unsigned(next) };
+                let endpoint = handle::get::<DatEp>(raw)?;
                 let ep = endpoint.datagram()?;
-                posting.post(&endpoint, |from, work| ep.post_send(from, peer, work))
+                dto.post(&endpoint, |from, work| ep.post_send(from, peer, work))
             }),
             DAT_IB_UD_CM_FREE_OP => boundary(|| {
-                lock(&handle::get::<Endpoint>(raw)?.remote).peers.remove(&peer(context(next).as_64));
+                lock(&handle::get::<DatEp>(raw)?.remote).peers.remove(&peer(context(next).as_64));
                 Ok(())
             }),
             DAT_IB_UD_AH_FREE_OP => boundary(|| {
-                handle::get::<Endpoint>(raw)?.datagram()?.forget(peer_at(pointer(next))?);
+                handle::get::<DatEp>(raw)?.datagram()?.forget(peer_at(pointer(next))?);
                 Ok(())
             }),
             DAT_IB_QUERY_COUNTERS_OP => {
@@ -90,7 +90,7 @@ unsafe extern "C" fn dispatch(raw: DAT_HANDLE, operation: DAT_EXTENDED_OP, next:
             }
             DAT_IB_PRINT_COUNTERS_OP => boundary(|| counters::print(raw, int(next), int(next) != 0)),
             // Those that there are always run.
-            DAT_IB_START_COUNTERS_OP | DAT_IB_STOP_COUNTERS_OP => boundary(|| ia::Adapter::get(raw).map(drop)),
+            DAT_IB_START_COUNTERS_OP | DAT_IB_STOP_COUNTERS_OP => boundary(|| ia::DatIa::get(raw).map(drop)),
             DAT_IB_OPEN_QUERY_OP => open_query(raw, next),
             DAT_IB_CLOSE_QUERY_OP => ia::close(raw, DAT_CLOSE_ABRUPT_FLAG),
             _ => NOT_IMPLEMENTED.code(),
@@ -101,25 +101,22 @@ unsafe extern "C" fn dispatch(raw: DAT_HANDLE, operation: DAT_EXTENDED_OP, next:
 /// # Safety
 /// What follows an atomic's operands is `next`.
 unsafe fn atomic(raw: DAT_EP_HANDLE, atomic: Atomic, next: Arguments) -> Result {
-    let endpoint = handle::get::<Endpoint>(raw)?;
+    let endpoint = handle::get::<DatEp>(raw)?;
     let ep = endpoint.reliable()?;
-    // SAFETY: the caller's word.
+    // SAFETY: both atomics' macros pass a local triplet, a cookie, a remote triplet and flags next.
     unsafe {
         let (triplets, cookie, at) = (pointer(next).cast(), context(next), remote(pointer(next).cast())?);
-        Posting { count: 1, triplets, cookie, flags: unsigned(next) }.post(
-            &endpoint,
-            |segments, work| match *segments {
-                [result] => ep.post_atomic(result, at, atomic, work),
-                _ => Err(Error::InvalidParameter("an atomic's result takes 8 bytes".into())),
-            },
-        )
+        Dto { count: 1, triplets, cookie, flags: unsigned(next) }.post(&endpoint, |segments, work| match *segments {
+            [result] => ep.post_atomic(result, at, atomic, work),
+            _ => Err(Error::InvalidParameter("an atomic's result takes 8 bytes".into())),
+        })
     }
 }
 
 /// # Safety
 /// libdat2 passes the IA's name in place of a handle, and `next` is what follows it.
 unsafe fn open_query(name: DAT_HANDLE, next: Arguments) -> DAT_RETURN {
-    // SAFETY: the caller's word.
+    // SAFETY: `name` is a string. A handle to fill follows it, and then the masks and places of `dat_ia_query`.
     boundary(|| unsafe {
         let out = Out::required(pointer(next).cast(), 2)?;
         let raw = ia::open_named(CStr::from_ptr(name.cast()), 0, std::ptr::null_mut())?.handle.raw();

@@ -1,7 +1,7 @@
-//! Handles, which are checked before they are believed.
+//! Handles, and the checks that a consumer's handle names a live object of the right type.
 //!
 //! libdat2 reads the first word of any handle to find its provider, so a handle points to a *slot* that is never freed.
-//! All slots lie in one array, so that anything else is known by its address alone.
+//! All slots lie in one array, so a pointer outside that array is no handle.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -12,17 +12,17 @@ use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use super::error::{Failure, Out, Result, boundary, require};
-use super::ia::Adapter;
+use super::ia::DatIa;
 use super::sys::*;
-use super::{Plain, lock};
+use super::{Shareable, lock};
 
 const INDEX_BITS: u32 = 20;
-pub const MOST_OBJECTS: usize = 1 << INDEX_BITS;
-/// A freed slot rests until so many more are freed, so that a stale handle is caught rather than taken for a new object.
+pub const MAX_OBJECTS: usize = 1 << INDEX_BITS;
+/// A freed slot is reused only after this many more are freed, so a stale handle seldom names a new object.
 const QUARANTINE: usize = 4096;
 
 /// What a handle of one type names.
-pub trait Body: Send + Sync + 'static {
+pub trait ObjectType: Send + Sync + 'static {
     const TYPE: DAT_HANDLE_TYPE;
     const INVALID: DAT_RETURN_SUBTYPE;
     const IN_USE: DAT_RETURN_SUBTYPE = DAT_NO_SUBTYPE;
@@ -33,10 +33,10 @@ pub trait Body: Send + Sync + 'static {
 pub struct Handle(pub u32);
 
 pub struct Object<T> {
-    /// First, so that it ends before its IA does.
+    /// Declared first, so that it is dropped before its IA.
     body: T,
     pub handle: Handle,
-    pub ia: Arc<Adapter>,
+    pub ia: Arc<DatIa>,
     users: AtomicUsize,
 }
 
@@ -47,19 +47,19 @@ pub struct Use<T>(Arc<Object<T>>);
 struct Slot {
     provider: AtomicPtr<DAT_PROVIDER>,
     context: AtomicU64,
-    tenant: Mutex<Option<Tenant>>,
+    entry: Mutex<Option<SlotEntry>>,
 }
 
-struct Tenant {
+struct SlotEntry {
     handle: Handle,
     kind: DAT_HANDLE_TYPE,
-    ia: Arc<Adapter>,
+    ia: Arc<DatIa>,
     object: Arc<dyn Any + Send + Sync>,
 }
 
 struct Slots {
     /// Room for them all, of which only the pages in use are ever touched.
-    start: Plain<*mut Slot>,
+    start: Shareable<*mut Slot>,
     /// How many are initialised.
     len: AtomicUsize,
     /// The last handles of those that are free, oldest first.
@@ -67,14 +67,14 @@ struct Slots {
 }
 
 static SLOTS: LazyLock<Slots> = LazyLock::new(|| {
-    let room: &mut [MaybeUninit<Slot>] = Box::leak(Box::new_uninit_slice(MOST_OBJECTS));
-    Slots { start: Plain(room.as_mut_ptr().cast()), len: AtomicUsize::new(0), free: Mutex::default() }
+    let room: &mut [MaybeUninit<Slot>] = Box::leak(Box::new_uninit_slice(MAX_OBJECTS));
+    Slots { start: Shareable(room.as_mut_ptr().cast()), len: AtomicUsize::new(0), free: Mutex::default() }
 });
 
 impl Slots {
     #[inline]
     fn get(&self, index: usize) -> Option<&Slot> {
-        // SAFETY: so many slots are initialised, and they stay so.
+        // SAFETY: slots below `len` are initialised, and are never freed.
         (index < self.len.load(Acquire)).then(|| unsafe { &*self.start.0.add(index) })
     }
 
@@ -87,10 +87,10 @@ impl Slots {
     fn claim(&self) -> Option<Handle> {
         let mut free = lock(&self.free);
         let len = self.len.load(Relaxed);
-        if free.len() > QUARANTINE || len == MOST_OBJECTS {
+        if free.len() > QUARANTINE || len == MAX_OBJECTS {
             return free.pop_front().map(Handle::next_use);
         }
-        let slot = Slot { provider: AtomicPtr::default(), context: AtomicU64::new(0), tenant: Mutex::new(None) };
+        let slot = Slot { provider: AtomicPtr::default(), context: AtomicU64::new(0), entry: Mutex::new(None) };
         // SAFETY: it is within the room, nobody reads it before `len` covers it, and the lock keeps other writers away.
         unsafe { self.start.0.add(len).write(slot) };
         self.len.store(len + 1, Release);
@@ -101,7 +101,7 @@ impl Slots {
 impl Handle {
     #[inline]
     fn index(self) -> usize {
-        self.0 as usize % MOST_OBJECTS
+        self.0 as usize % MAX_OBJECTS
     }
 
     fn next_use(self) -> Self {
@@ -116,16 +116,15 @@ impl Handle {
 
     /// Its object, unless that is freed or of another type.
     #[inline]
-    pub fn object<T: Body>(self) -> Option<Arc<Object<T>>> {
+    pub fn object<T: ObjectType>(self) -> Option<Arc<Object<T>>> {
         SLOTS.get(self.index())?.object().filter(|object| object.handle == self)
     }
 
-    /// Ends it, whoever uses its object. The object itself lasts until they, and calls under way, let go.
+    /// Makes the handle invalid, even if its object is in use. The object is dropped with its last reference.
     pub fn revoke(self) {
-        let tenant =
-            SLOTS.get(self.index()).and_then(|slot| lock(&slot.tenant).take_if(|tenant| tenant.handle == self));
-        if let Some(tenant) = tenant {
-            tenant.ia.dismiss(self, tenant.kind);
+        let entry = SLOTS.get(self.index()).and_then(|slot| lock(&slot.entry).take_if(|entry| entry.handle == self));
+        if let Some(entry) = entry {
+            entry.ia.remove_member(self, entry.kind);
             lock(&SLOTS.free).push_back(self);
         }
     }
@@ -133,14 +132,14 @@ impl Handle {
 
 impl Slot {
     #[inline]
-    fn object<T: Body>(&self) -> Option<Arc<Object<T>>> {
-        let object = Arc::clone(&lock(&self.tenant).as_ref()?.object);
+    fn object<T: ObjectType>(&self) -> Option<Arc<Object<T>>> {
+        let object = Arc::clone(&lock(&self.entry).as_ref()?.object);
         object.downcast().ok()
     }
 }
 
-/// Makes an object of `ia` around what `make` gives, which is told the handle.
-pub fn create<T: Body>(ia: &Arc<Adapter>, make: impl FnOnce(Handle) -> Result<T>) -> Result<Arc<Object<T>>> {
+/// Creates an object on `ia`. `make` gets the new handle, and gives the body.
+pub fn create<T: ObjectType>(ia: &Arc<DatIa>, make: impl FnOnce(Handle) -> Result<T>) -> Result<Arc<Object<T>>> {
     let full = Failure(DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY);
     let handle = SLOTS.claim().ok_or(full)?;
     let slot = SLOTS.get(handle.index()).ok_or(full)?;
@@ -148,28 +147,28 @@ pub fn create<T: Body>(ia: &Arc<Adapter>, make: impl FnOnce(Handle) -> Result<T>
     let object = Arc::new(Object { body, handle, ia: Arc::clone(ia), users: AtomicUsize::new(0) });
     slot.provider.store(ia.line.table(), Relaxed);
     slot.context.store(0, Relaxed);
-    *lock(&slot.tenant) = Some(Tenant { handle, kind: T::TYPE, ia: Arc::clone(ia), object: object.clone() });
-    ia.enrol(handle, T::TYPE);
+    *lock(&slot.entry) = Some(SlotEntry { handle, kind: T::TYPE, ia: Arc::clone(ia), object: object.clone() });
+    ia.add_member(handle, T::TYPE);
     Ok(object)
 }
 
 /// The object that a consumer's handle names.
 #[inline]
-pub fn get<T: Body>(raw: DAT_HANDLE) -> Result<Arc<Object<T>>> {
+pub fn get<T: ObjectType>(raw: DAT_HANDLE) -> Result<Arc<Object<T>>> {
     SLOTS.at(raw).and_then(Slot::object).ok_or(Failure(DAT_INVALID_HANDLE, T::INVALID))
 }
 
 /// As [`get`], for an object that another is to use, or none.
-pub fn borrow<T: Body>(raw: DAT_HANDLE) -> Result<Option<Use<T>>> {
+pub fn borrow<T: ObjectType>(raw: DAT_HANDLE) -> Result<Option<Use<T>>> {
     (!raw.is_null()).then(|| get(raw).map(Use::new)).transpose()
 }
 
 /// Frees an object that no other uses.
-pub extern "C" fn free<T: Body>(raw: DAT_HANDLE) -> DAT_RETURN {
+pub extern "C" fn free<T: ObjectType>(raw: DAT_HANDLE) -> DAT_RETURN {
     boundary(|| get::<T>(raw)?.free())
 }
 
-impl<T: Body> Object<T> {
+impl<T: ObjectType> Object<T> {
     pub fn free(&self) -> Result {
         require(self.users.load(Relaxed) == 0, Failure(DAT_INVALID_STATE, T::IN_USE))?;
         self.handle.revoke();
@@ -220,18 +219,18 @@ impl<T> Drop for Use<T> {
 
 /// The slot and the type of an object of any type.
 fn any(raw: DAT_HANDLE) -> Result<(&'static Slot, DAT_HANDLE_TYPE)> {
-    let found = SLOTS.at(raw).and_then(|slot| Some((slot, lock(&slot.tenant).as_ref()?.kind)));
+    let found = SLOTS.at(raw).and_then(|slot| Some((slot, lock(&slot.entry).as_ref()?.kind)));
     found.ok_or(Failure(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE1))
 }
 
 pub unsafe extern "C" fn set_context(raw: DAT_HANDLE, context: DAT_CONTEXT) -> DAT_RETURN {
-    // SAFETY: the union is plain data of this width.
+    // SAFETY: `as_64` spans the whole union, and any bits are a valid `u64`.
     boundary(|| any(raw).map(|(slot, _)| slot.context.store(unsafe { context.as_64 }, Relaxed)))
 }
 
 pub unsafe extern "C" fn get_context(raw: DAT_HANDLE, out: *mut DAT_CONTEXT) -> DAT_RETURN {
     boundary(|| {
-        // SAFETY: the consumer's word.
+        // SAFETY: `dat_get_consumer_context` takes a pointer to a `DAT_CONTEXT` to fill.
         unsafe { Out::required(out, 2) }?.set(DAT_CONTEXT { as_64: any(raw)?.0.context.load(Relaxed) });
         Ok(())
     })
@@ -239,7 +238,7 @@ pub unsafe extern "C" fn get_context(raw: DAT_HANDLE, out: *mut DAT_CONTEXT) -> 
 
 pub unsafe extern "C" fn get_type(raw: DAT_HANDLE, out: *mut DAT_HANDLE_TYPE) -> DAT_RETURN {
     boundary(|| {
-        // SAFETY: the consumer's word.
+        // SAFETY: `dat_get_handle_type` takes a pointer to a `DAT_HANDLE_TYPE` to fill.
         unsafe { Out::required(out, 2) }?.set(any(raw)?.1);
         Ok(())
     })

@@ -8,58 +8,58 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use dapl_core::{EvdId, Ia, Manager, Pz, Settings};
 
-use super::address::Address;
-use super::cno::Notifier;
+use super::address::SockAddr;
+use super::cno::DatCno;
 use super::counters::IaCounters;
 use super::error::{Failure, Out, Result, boundary, count, require};
-use super::evd::{self, Dispatcher};
-use super::handle::{self, Body, Handle, Object, Use};
-use super::registry::{self, Line};
-use super::service::Listing;
+use super::evd::{self, DatEvd};
+use super::handle::{self, Handle, Object, ObjectType, Use};
+use super::registry::{self, RegistryEntry};
+use super::service::ServiceInfo;
 use super::sys::*;
-use super::{Plain, attributes, lock};
+use super::{Shareable, attributes, lock};
 
-/// Each endpoint on an SRQ reports its end on the async EVD, which programs make for a handful of errors.
-const LEAST_ASYNC_CAPACITY: usize = 1024;
+/// Programs size the async EVD for a few errors, but every endpoint on an SRQ reports its disconnection there.
+const MIN_ASYNC_CAPACITY: usize = 1024;
 
-/// What the open IAs of one line share, as those of one card do in uDAPL: programs mix their objects.
-pub struct Device {
+/// What all IAs opened under one name share. In uDAPL they share a card, so programs mix their objects.
+pub struct SharedDevice {
     pub core: Ia,
     pub manager: Manager,
     pub socket_address: SocketAddr,
-    pub address: Address,
+    pub address: SockAddr,
     /// The zone of endpoints that are yet to be given one. It has no memory.
-    pub limbo: Pz,
+    pub placeholder_pz: Pz,
     pub evds: Mutex<HashMap<EvdId, Handle>>,
     /// The last service point at each port, whose requests may outlive it.
-    pub services: Mutex<HashMap<u16, Listing>>,
+    pub services: Mutex<HashMap<u16, ServiceInfo>>,
     /// The provider-specific attributes, and the text that they point to.
-    pub features: Plain<(Vec<DAT_NAMED_ATTR>, CString)>,
+    pub features: Shareable<(Vec<DAT_NAMED_ATTR>, CString)>,
 }
 
 /// An open IA, as its objects know it.
-pub struct Adapter {
+pub struct DatIa {
     /// Shared by IAs that share an async EVD.
     pub core: Arc<Ia>,
-    pub device: Arc<Device>,
-    pub line: &'static Line,
+    pub device: Arc<SharedDevice>,
+    pub line: &'static RegistryEntry,
     pub counters: IaCounters,
     handle: OnceLock<Handle>,
     members: Mutex<HashMap<Handle, DAT_HANDLE_TYPE>>,
 }
 
 /// What an IA's handle names.
-pub struct Opened {
-    pub async_evd: Option<Use<Dispatcher>>,
+pub struct IaHandle {
+    pub async_evd: Option<Use<DatEvd>>,
 }
 
-impl Body for Opened {
+impl ObjectType for IaHandle {
     const TYPE: DAT_HANDLE_TYPE = DAT_HANDLE_TYPE_IA;
     const INVALID: DAT_RETURN_SUBTYPE = DAT_INVALID_HANDLE_IA;
 }
 
-impl Device {
-    fn open(line: &Line) -> Result<Self> {
+impl SharedDevice {
+    fn open(line: &RegistryEntry) -> Result<Self> {
         // A return code cannot say why, and the log's own setting may be what is wrong.
         let complain = |why: &dyn std::fmt::Display, failure| {
             // With no standard error there is nobody to tell.
@@ -71,9 +71,16 @@ impl Device {
         hawser_transport::Settings::from(settings.clone()).install_logger();
         let core = Ia::open(&settings)
             .map_err(|why| complain(&why, Failure(DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_DEVICE)))?;
-        let (manager, socket_address, (evds, services)) = (settings.manager, core.socket_address(), Default::default());
-        let (address, features) = (Address::new(socket_address), Plain(attributes::features(&core, manager)));
-        Ok(Self { limbo: Pz::new(&core)?, core, manager, socket_address, address, evds, services, features })
+        Ok(Self {
+            manager: settings.manager,
+            socket_address: core.socket_address(),
+            address: SockAddr::new(core.socket_address()),
+            placeholder_pz: Pz::new(&core)?,
+            evds: Mutex::default(),
+            services: Mutex::default(),
+            features: Shareable(attributes::features(&core, settings.manager)),
+            core,
+        })
     }
 
     /// The handle of an EVD, or null if that is freed.
@@ -82,9 +89,9 @@ impl Device {
     }
 }
 
-impl Adapter {
+impl DatIa {
     pub fn get(raw: DAT_IA_HANDLE) -> Result<Arc<Self>> {
-        handle::get::<Opened>(raw).map(|opened| Arc::clone(&opened.ia))
+        handle::get::<IaHandle>(raw).map(|opened| Arc::clone(&opened.ia))
     }
 
     /// Its handle, as the consumer knows it.
@@ -92,12 +99,12 @@ impl Adapter {
         self.handle.get().map_or(std::ptr::null_mut(), |handle| registry::consumers_handle(handle.raw()))
     }
 
-    pub fn enrol(&self, handle: Handle, kind: DAT_HANDLE_TYPE) {
+    pub fn add_member(&self, handle: Handle, kind: DAT_HANDLE_TYPE) {
         lock(&self.members).insert(handle, kind);
         self.counters.created(kind);
     }
 
-    pub fn dismiss(&self, handle: Handle, kind: DAT_HANDLE_TYPE) {
+    pub fn remove_member(&self, handle: Handle, kind: DAT_HANDLE_TYPE) {
         lock(&self.members).remove(&handle);
         self.counters.freed(kind);
     }
@@ -105,19 +112,19 @@ impl Adapter {
     fn revoke_all(&self) {
         let members: Vec<_> = lock(&self.members).keys().copied().collect();
         for handle in members {
-            handle.object::<Dispatcher>().inspect(|evd| evd.core.abort());
-            handle.object::<Notifier>().inspect(|cno| cno.core.abort());
+            handle.object::<DatEvd>().inspect(|evd| evd.core.abort());
+            handle.object::<DatCno>().inspect(|cno| cno.core.abort());
             handle.revoke();
         }
     }
 }
 
 /// Opens an IA that reports to the async EVD `given`, or to a new one if that is null.
-pub fn open_named(name: &CStr, async_capacity: usize, given: DAT_EVD_HANDLE) -> Result<Arc<Object<Opened>>> {
-    let line = Line::named(name)?;
-    let device = line.share_device(|| Device::open(line))?;
+pub fn open_named(name: &CStr, async_capacity: usize, given: DAT_EVD_HANDLE) -> Result<Arc<Object<IaHandle>>> {
+    let line = RegistryEntry::named(name)?;
+    let device = line.share_device(|| SharedDevice::open(line))?;
     let not_async = Failure(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EVD_ASYNC);
-    let given = handle::borrow::<Dispatcher>(given).map_err(|_| not_async)?;
+    let given = handle::borrow::<DatEvd>(given).map_err(|_| not_async)?;
     let core = match &given {
         Some(evd) if Arc::ptr_eq(&evd.ia.device, &device) && evd.ia.core.async_evd().id() == evd.core.id() => {
             Arc::clone(&evd.ia.core)
@@ -126,14 +133,14 @@ pub fn open_named(name: &CStr, async_capacity: usize, given: DAT_EVD_HANDLE) -> 
         None => Arc::new(device.core.sibling()?),
     };
     let (counters, handle, members) = Default::default();
-    let ia = Arc::new(Adapter { core, device, line, counters, handle, members });
+    let ia = Arc::new(DatIa { core, device, line, counters, handle, members });
     let make = |handle| {
         ia.handle.get_or_init(|| handle);
         if given.is_some() {
-            return Ok(Opened { async_evd: given });
+            return Ok(IaHandle { async_evd: given });
         }
-        ia.core.async_evd().resize(async_capacity.max(LEAST_ASYNC_CAPACITY))?;
-        Ok(Opened {
+        ia.core.async_evd().resize(async_capacity.max(MIN_ASYNC_CAPACITY))?;
+        Ok(IaHandle {
             async_evd: Some(Use::new(evd::adopt(&ia, ia.core.async_evd().clone(), DAT_EVD_ASYNC_FLAG, None)?)),
         })
     };
@@ -148,7 +155,7 @@ pub unsafe extern "C" fn open(
 ) -> DAT_RETURN {
     boundary(|| {
         require(!name.is_null(), Failure::argument(1))?;
-        // SAFETY: the consumer's word.
+        // SAFETY: `dat_ia_open` takes a string, an EVD handle to read and replace, and an IA handle to fill.
         let (name, async_evd, out) = unsafe { (CStr::from_ptr(name), async_evd.as_mut(), Out::required(out, 4)?) };
         let async_evd = async_evd.ok_or(Failure::argument(3))?;
         let is_elsewhere = *async_evd == DAT_EVD_ASYNC_EXISTS;
@@ -162,7 +169,7 @@ pub unsafe extern "C" fn open(
 
 pub extern "C" fn close(raw: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
     boundary(|| {
-        let opened = handle::get::<Opened>(raw)?;
+        let opened = handle::get::<IaHandle>(raw)?;
         require(matches!(flags, DAT_CLOSE_ABRUPT_FLAG | DAT_CLOSE_GRACEFUL_FLAG), Failure::argument(2))?;
         // The consumer made neither the async EVD nor the requests.
         let is_consumers = |(handle, kind): (&Handle, &DAT_HANDLE_TYPE)| {

@@ -4,49 +4,49 @@ use std::sync::atomic::{Ordering, fence};
 
 use dapl_core::{Lmr, Pz, Rights, Segment};
 
-use super::Plain;
-use super::attributes::MOST_SEGMENTS;
-use super::error::{Failure, Out, Result, answer, boundary, require};
-use super::handle::{self, Body, Handle, Use};
-use super::ia::Adapter;
+use super::Shareable;
+use super::attributes::MAX_SEGMENTS;
+use super::error::{Failure, Out, Result, boundary, require, write_query};
+use super::handle::{self, Handle, ObjectType, Use};
+use super::ia::DatIa;
 use super::sys::*;
 
-pub struct Zone(pub Pz);
+pub struct DatPz(pub Pz);
 
-impl Body for Zone {
+impl ObjectType for DatPz {
     const TYPE: DAT_HANDLE_TYPE = DAT_HANDLE_TYPE_PZ;
     const INVALID: DAT_RETURN_SUBTYPE = DAT_INVALID_HANDLE_PZ;
     const IN_USE: DAT_RETURN_SUBTYPE = DAT_INVALID_STATE_PZ_IN_USE;
 }
 
 /// Its LMR context is its [`Handle`].
-pub struct Region {
+pub struct DatLmr {
     core: Lmr,
-    _zone: Use<Zone>,
+    _zone: Use<DatPz>,
     /// All but the IA's handle.
-    parameters: Plain<DAT_LMR_PARAM>,
+    parameters: Shareable<DAT_LMR_PARAM>,
 }
 
-impl Body for Region {
+impl ObjectType for DatLmr {
     const TYPE: DAT_HANDLE_TYPE = DAT_HANDLE_TYPE_LMR;
     const INVALID: DAT_RETURN_SUBTYPE = DAT_INVALID_HANDLE_LMR;
 }
 
-pub unsafe extern "C" fn create_zone(ia: DAT_IA_HANDLE, out: *mut DAT_PZ_HANDLE) -> DAT_RETURN {
+pub unsafe extern "C" fn create_pz(ia: DAT_IA_HANDLE, out: *mut DAT_PZ_HANDLE) -> DAT_RETURN {
     boundary(|| {
-        // SAFETY: the consumer's word.
-        let (ia, out) = (Adapter::get(ia)?, unsafe { Out::required(out, 2) }?);
-        out.set(handle::create(&ia, |_| Ok(Zone(Pz::new(&ia.core)?)))?.handle.raw());
+        // SAFETY: `dat_pz_create` takes a pointer to a handle to fill.
+        let (ia, out) = (DatIa::get(ia)?, unsafe { Out::required(out, 2) }?);
+        out.set(handle::create(&ia, |_| Ok(DatPz(Pz::new(&ia.core)?)))?.handle.raw());
         Ok(())
     })
 }
 
-pub unsafe extern "C" fn query_zone(raw: DAT_PZ_HANDLE, _: DAT_PZ_PARAM_MASK, out: *mut DAT_PZ_PARAM) -> DAT_RETURN {
-    // SAFETY: the consumer's word.
-    unsafe { answer(out, || Ok(DAT_PZ_PARAM { ia_handle: handle::get::<Zone>(raw)?.ia.raw() })) }
+pub unsafe extern "C" fn query_pz(raw: DAT_PZ_HANDLE, _: DAT_PZ_PARAM_MASK, out: *mut DAT_PZ_PARAM) -> DAT_RETURN {
+    // SAFETY: `dat_pz_query` takes a pointer to a `DAT_PZ_PARAM` to fill.
+    unsafe { write_query(out, || Ok(DAT_PZ_PARAM { ia_handle: handle::get::<DatPz>(raw)?.ia.raw() })) }
 }
 
-pub unsafe extern "C" fn create_region(
+pub unsafe extern "C" fn create_lmr(
     ia: DAT_IA_HANDLE,
     mem_type: DAT_MEM_TYPE,
     region_desc: DAT_REGION_DESCRIPTION,
@@ -61,14 +61,15 @@ pub unsafe extern "C" fn create_region(
     registered_address: *mut DAT_VADDR,
 ) -> DAT_RETURN {
     boundary(|| {
-        // SAFETY: the consumer's word, and every member of the union starts with a pointer.
+        // SAFETY: `dat_lmr_create` takes a pointer to a handle to fill. Every member of the union starts with a
+        // pointer.
         let (out, pointer) = unsafe { (Out::required(out, 8)?, region_desc.for_va) };
-        let (ia, zone) = (Adapter::get(ia)?, Use::new(handle::get::<Zone>(pz_handle)?));
+        let (ia, zone) = (DatIa::get(ia)?, Use::new(handle::get::<DatPz>(pz_handle)?));
         require(va_type == DAT_VA_TYPE_VA, Failure(DAT_MODEL_NOT_SUPPORTED, DAT_NO_SUBTYPE))?;
         let (start, length) = match mem_type {
             DAT_MEM_TYPE_VIRTUAL | DAT_MEM_TYPE_SHARED_VIRTUAL => (pointer.expose_provenance() as u64, length),
             DAT_MEM_TYPE_LMR => {
-                handle::get::<Region>(pointer).map(|other| (other.core.remote().address, other.core.len() as u64))?
+                handle::get::<DatLmr>(pointer).map(|other| (other.core.remote().address, other.core.len() as u64))?
             }
             _ => return Err(Failure::argument(2)),
         };
@@ -78,7 +79,7 @@ pub unsafe extern "C" fn create_region(
             Rights { read: allows(DAT_MEM_PRIV_REMOTE_READ_FLAG), write: allows(DAT_MEM_PRIV_REMOTE_WRITE_FLAG) };
         let region = handle::create(&ia, |Handle(lmr_context)| {
             let pointer = std::ptr::with_exposed_provenance_mut(start as usize);
-            // SAFETY: the consumer keeps the memory until it frees the region.
+            // SAFETY: DAT requires the memory to stay mapped until `dat_lmr_free`.
             let core = unsafe { Lmr::register(&zone.0, pointer, len, rights, allows(DAT_MEM_PRIV_LOCAL_WRITE_FLAG)) }?;
             let parameters = DAT_LMR_PARAM {
                 ia_handle: std::ptr::null_mut(),
@@ -93,10 +94,10 @@ pub unsafe extern "C" fn create_region(
                 registered_size: length,
                 registered_address: start,
             };
-            Ok(Region { core, _zone: zone, parameters: Plain(parameters) })
+            Ok(DatLmr { core, _zone: zone, parameters: Shareable(parameters) })
         })?;
         out.set(region.handle.raw());
-        // SAFETY: the consumer's word.
+        // SAFETY: `dat_lmr_create` takes each of the four as null or as a place to fill.
         unsafe {
             Out::optional(lmr_context).set(region.handle.0);
             Out::optional(rmr_context).set(region.core.remote().key);
@@ -107,26 +108,22 @@ pub unsafe extern "C" fn create_region(
     })
 }
 
-pub unsafe extern "C" fn query_region(
-    raw: DAT_LMR_HANDLE,
-    _: DAT_LMR_PARAM_MASK,
-    out: *mut DAT_LMR_PARAM,
-) -> DAT_RETURN {
+pub unsafe extern "C" fn query_lmr(raw: DAT_LMR_HANDLE, _: DAT_LMR_PARAM_MASK, out: *mut DAT_LMR_PARAM) -> DAT_RETURN {
     let query =
-        || handle::get::<Region>(raw).map(|region| DAT_LMR_PARAM { ia_handle: region.ia.raw(), ..region.parameters.0 });
-    // SAFETY: the consumer's word.
-    unsafe { answer(out, query) }
+        || handle::get::<DatLmr>(raw).map(|region| DAT_LMR_PARAM { ia_handle: region.ia.raw(), ..region.parameters.0 });
+    // SAFETY: `dat_lmr_query` takes a pointer to a `DAT_LMR_PARAM` to fill.
+    unsafe { write_query(out, query) }
 }
 
 /// Memory is coherent on every link, so this only checks and orders.
 pub unsafe extern "C" fn sync(ia: DAT_IA_HANDLE, triplets: *const DAT_LMR_TRIPLET, count: DAT_VLEN) -> DAT_RETURN {
     boundary(|| {
-        Adapter::get(ia)?;
+        DatIa::get(ia)?;
         let check = |segments: &[Segment<'_>]| {
             fence(Ordering::SeqCst);
             segments.iter().try_for_each(|segment| segment.check())
         };
-        // SAFETY: the consumer's word.
+        // SAFETY: both `dat_lmr_sync_rdma_*` calls take `count` triplets.
         unsafe { with_segments(count.try_into().map_err(|_| Failure::argument(3))?, triplets, check) }
     })
 }
@@ -141,12 +138,12 @@ pub unsafe fn with_segments(
     triplets: *const DAT_LMR_TRIPLET,
     action: impl FnOnce(&[Segment<'_>]) -> std::result::Result<(), dapl_core::Error>,
 ) -> Result {
-    require((0..=MOST_SEGMENTS).contains(&count), Failure::argument(2))?;
+    require((0..=MAX_SEGMENTS).contains(&count), Failure::argument(2))?;
     require(count == 0 || !triplets.is_null(), Failure::argument(3))?;
-    // SAFETY: the caller's word.
+    // SAFETY: `triplets` is not null, and `count` is not negative, so there are that many.
     let triplets = if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(triplets, count as usize) } };
     let region = |triplet: &DAT_LMR_TRIPLET| {
-        Handle(triplet.lmr_context).object::<Region>().ok_or(Failure(DAT_PRIVILEGES_VIOLATION, DAT_NO_SUBTYPE))
+        Handle(triplet.lmr_context).object::<DatLmr>().ok_or(Failure(DAT_PRIVILEGES_VIOLATION, DAT_NO_SUBTYPE))
     };
     if let [triplet @ DAT_LMR_TRIPLET { segment_length: 1.., .. }] = triplets {
         return Ok(action(&[region(triplet)?.segment(triplet)])?);
@@ -156,7 +153,7 @@ pub unsafe fn with_segments(
     Ok(action(&regions.iter().zip(triplets).map(|(region, triplet)| region.segment(triplet)).collect::<Vec<_>>())?)
 }
 
-impl Region {
+impl DatLmr {
     /// An address below the region wraps round, and so is out of bounds.
     #[inline]
     fn segment(&self, triplet: &DAT_LMR_TRIPLET) -> Segment<'_> {

@@ -5,29 +5,29 @@ use std::ptr;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::error::{Failure, Result, boundary};
-use super::ia::Device;
+use super::ia::SharedDevice;
 use super::sys::*;
-use super::{Plain, lock, table};
+use super::{Shareable, lock, table};
 
 type Registration = unsafe extern "C" fn(*const DAT_PROVIDER, *const DAT_PROVIDER_INFO) -> DAT_RETURN;
 type Translation = unsafe extern "C" fn(DAT_IA_HANDLE, *mut DAT_IA_HANDLE) -> DAT_RETURN;
 
 /// A line of `dat.conf`. It is never freed, since a freed handle still leads libdat2 to its table.
-pub struct Line {
+pub struct RegistryEntry {
     pub info: DAT_PROVIDER_INFO,
     pub name: CString,
     pub instance_data: String,
     /// What its open IAs share.
-    pub device: Mutex<Weak<Device>>,
-    table: Plain<DAT_PROVIDER>,
+    pub device: Mutex<Weak<SharedDevice>>,
+    table: Shareable<DAT_PROVIDER>,
 }
 
-/// The one that was loaded last comes last.
-static LINES: Mutex<Vec<&'static Line>> = Mutex::new(Vec::new());
+/// In the order of loading. Of two with one name, the later is used.
+static REGISTRY: Mutex<Vec<&'static RegistryEntry>> = Mutex::new(Vec::new());
 
-impl Line {
+impl RegistryEntry {
     pub fn named(name: &CStr) -> Result<&'static Self> {
-        let found = lock(&LINES).iter().copied().rfind(|line| *line.name == *name);
+        let found = lock(&REGISTRY).iter().copied().rfind(|line| *line.name == *name);
         found.ok_or(Failure(DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED))
     }
 
@@ -36,7 +36,7 @@ impl Line {
     }
 
     /// The device of the line's other IAs, unless they are a parent process's, or else what `open` gives.
-    pub fn share_device(&self, open: impl FnOnce() -> Result<Device>) -> Result<Arc<Device>> {
+    pub fn share_device(&self, open: impl FnOnce() -> Result<SharedDevice>) -> Result<Arc<SharedDevice>> {
         let mut shared = lock(&self.device);
         match shared.upgrade().filter(|device| !device.core.links().is_empty()) {
             Some(device) => Ok(device),
@@ -50,7 +50,8 @@ impl Line {
 /// # Safety
 /// `F` is the function's type.
 unsafe fn libdat<F: Copy>(name: &CStr) -> Result<F> {
-    // SAFETY: nothing is loaded, so no code runs; the library stays, as it is calling; and the caller vouches for `F`.
+    // SAFETY: `RTLD_NOLOAD` runs no initialiser. libdat2 stays loaded, since it is calling this library. `F` is the
+    // symbol's type.
     unsafe {
         // A program may have opened it without making its symbols global, or may hold a copy of its own.
         let library = libc::dlopen(c"libdat2.so.2".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
@@ -67,7 +68,7 @@ unsafe fn libdat<F: Copy>(name: &CStr) -> Result<F> {
 /// The small number by which the consumer knows an IA. One that was opened only for a query has none.
 pub fn consumers_handle(ia: DAT_IA_HANDLE) -> DAT_IA_HANDLE {
     let mut handle = ia;
-    // SAFETY: that is its type, and it only compares the handle.
+    // SAFETY: `Translation` is the type of this function, which only compares `ia` and writes `handle`.
     let _ = unsafe { libdat::<Translation>(c"dats_get_ia_handle").map(|translate| translate(ia, &mut handle)) };
     handle
 }
@@ -76,21 +77,22 @@ pub fn consumers_handle(ia: DAT_IA_HANDLE) -> DAT_IA_HANDLE {
 /// `info` is valid and its name is terminated, and `instance_data` is null or a string.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_provider_init(info: *const DAT_PROVIDER_INFO, instance_data: *const c_char) {
-    // SAFETY: the caller's word, and the function's type is the header's.
+    // SAFETY: `info` and the two strings are readable, and are copied. `Registration` is the function's type in
+    // dat_registry.h, and the table that it keeps is never freed.
     boundary(|| unsafe {
         let info = info.as_ref().ok_or(Failure::argument(1))?;
         let name = CStr::from_ptr(info.ia_name.as_ptr()).to_owned();
         let instance_data = if instance_data.is_null() { c"" } else { CStr::from_ptr(instance_data) }.to_string_lossy();
-        let is_known = |line: &mut &Line| {
+        let is_known = |line: &mut &RegistryEntry| {
             let key =
                 |info: &DAT_PROVIDER_INFO| (info.dapl_version_major, info.dapl_version_minor, info.is_thread_safe);
             (&line.name, &*line.instance_data, key(&line.info)) == (&name, &*instance_data, key(info))
         };
-        let mut lines = lock(&LINES);
+        let mut lines = lock(&REGISTRY);
         let known = lines.extract_if(.., is_known).next();
         let line = known.unwrap_or_else(|| {
-            let table = Plain(table::new(name.as_ptr()));
-            Box::leak(Box::new(Line {
+            let table = Shareable(table::new(name.as_ptr()));
+            Box::leak(Box::new(RegistryEntry {
                 info: *info,
                 name,
                 instance_data: instance_data.into(),
@@ -108,9 +110,9 @@ pub unsafe extern "C" fn dat_provider_init(info: *const DAT_PROVIDER_INFO, insta
 /// As for [`dat_provider_init`].
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_provider_fini(info: *const DAT_PROVIDER_INFO) {
-    // SAFETY: the caller's word, and the function's type is the header's.
+    // SAFETY: `info` and its name are readable. `Registration` is the function's type in dat_registry.h.
     boundary(|| unsafe {
-        let line = Line::named(CStr::from_ptr(info.as_ref().ok_or(Failure::argument(1))?.ia_name.as_ptr()))?;
+        let line = RegistryEntry::named(CStr::from_ptr(info.as_ref().ok_or(Failure::argument(1))?.ia_name.as_ptr()))?;
         libdat::<Registration>(c"dat_registry_remove_provider")?(line.table(), info);
         Ok(())
     });

@@ -1,48 +1,48 @@
-//! Service points, public and reserved.
+//! ServicePoint points, public and reserved.
 
 use std::sync::Arc;
 
 use dapl_core::{Psp, Rsp};
 
 use super::address::port;
-use super::ep::Endpoint;
-use super::error::{Failure, Out, Result, answer, boundary, require};
-use super::evd::{self, Dispatcher};
-use super::handle::{self, Body, Handle, Object, Use};
-use super::ia::Adapter;
+use super::ep::DatEp;
+use super::error::{Failure, Out, Result, boundary, require, write_query};
+use super::evd::{self, DatEvd};
+use super::handle::{self, Handle, Object, ObjectType, Use};
+use super::ia::DatIa;
 use super::lock;
 use super::sys::*;
 
-pub struct Service<T> {
+pub struct ServicePoint<T> {
     _core: T,
-    evd: Use<Dispatcher>,
-    listing: Listing,
+    evd: Use<DatEvd>,
+    service: ServiceInfo,
 }
 
-pub type Public = Service<Psp>;
-pub type Reserved = Service<Rsp>;
+pub type DatPsp = ServicePoint<Psp>;
+pub type DatRsp = ServicePoint<Rsp>;
 
-impl Body for Public {
+impl ObjectType for DatPsp {
     const TYPE: DAT_HANDLE_TYPE = DAT_HANDLE_TYPE_PSP;
     const INVALID: DAT_RETURN_SUBTYPE = DAT_INVALID_HANDLE_PSP;
 }
 
-impl Body for Reserved {
+impl ObjectType for DatRsp {
     const TYPE: DAT_HANDLE_TYPE = DAT_HANDLE_TYPE_RSP;
     const INVALID: DAT_RETURN_SUBTYPE = DAT_INVALID_HANDLE_RSP;
 }
 
 /// What a request must know of the service point that it came to.
 #[derive(Clone, Copy)]
-pub struct Listing {
+pub struct ServiceInfo {
     pub handle: Handle,
     pub qualifier: DAT_CONN_QUAL,
-    pub supply: Supply,
+    pub ep_source: EpSource,
 }
 
 /// Where a request's endpoint comes from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Supply {
+pub enum EpSource {
     Consumer,
     Provider,
     Reserved(Handle),
@@ -53,21 +53,21 @@ fn create<T>(
     ia: DAT_IA_HANDLE,
     qualifier: Option<DAT_CONN_QUAL>,
     evd: DAT_EVD_HANDLE,
-    supply: Supply,
-    listen: impl FnOnce(&Adapter, &Dispatcher, Option<u16>) -> Result<(T, u16)>,
-) -> Result<Arc<Object<Service<T>>>>
+    ep_source: EpSource,
+    listen: impl FnOnce(&DatIa, &DatEvd, Option<u16>) -> Result<(T, u16)>,
+) -> Result<Arc<Object<ServicePoint<T>>>>
 where
-    Service<T>: Body,
+    ServicePoint<T>: ObjectType,
 {
-    let (ia, evd) = (Adapter::get(ia)?, evd::serving(evd, DAT_EVD_CR_FLAG, DAT_INVALID_HANDLE_EVD_CR)?);
+    let (ia, evd) = (DatIa::get(ia)?, evd::serving(evd, DAT_EVD_CR_FLAG, DAT_INVALID_HANDLE_EVD_CR)?);
     let evd = evd.ok_or(Failure(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EVD_CR))?;
     handle::create(&ia, |handle| {
-        // Another thread may take a request at once, and must find the listing.
+        // Another thread may take a request at once, and must find the service.
         let mut services = lock(&ia.device.services);
         let (_core, port) = listen(&ia, &evd, qualifier.map(port))?;
-        let listing = Listing { handle, qualifier: qualifier.unwrap_or(port.into()), supply };
-        services.insert(port, listing);
-        Ok(Service { _core, evd, listing })
+        let service = ServiceInfo { handle, qualifier: qualifier.unwrap_or(port.into()), ep_source };
+        services.insert(port, service);
+        Ok(ServicePoint { _core, evd, service })
     })
 }
 
@@ -76,15 +76,15 @@ fn public(
     qualifier: Option<DAT_CONN_QUAL>,
     evd: DAT_EVD_HANDLE,
     flags: DAT_PSP_FLAGS,
-) -> Result<Listing> {
+) -> Result<ServiceInfo> {
     require(flags <= DAT_PSP_PROVIDER_FLAG, Failure::argument(4))?;
-    let supply = if flags == DAT_PSP_PROVIDER_FLAG { Supply::Provider } else { Supply::Consumer };
-    let listen = |ia: &Adapter, evd: &Dispatcher, port| {
+    let ep_source = if flags == DAT_PSP_PROVIDER_FLAG { EpSource::Provider } else { EpSource::Consumer };
+    let listen = |ia: &DatIa, evd: &DatEvd, port| {
         let psp = Psp::new(&ia.core, &evd.core, port, None)?;
         let port = psp.qualifier();
         Ok((psp, port))
     };
-    create(ia, qualifier, evd, supply, listen).map(|psp| psp.listing)
+    create(ia, qualifier, evd, ep_source, listen).map(|psp| psp.service)
 }
 
 pub unsafe extern "C" fn create_public(
@@ -95,7 +95,7 @@ pub unsafe extern "C" fn create_public(
     out: *mut DAT_PSP_HANDLE,
 ) -> DAT_RETURN {
     boundary(|| {
-        // SAFETY: the consumer's word.
+        // SAFETY: `dat_psp_create` takes a pointer to a handle to fill.
         unsafe { Out::required(out, 5) }?.set(public(ia, Some(qualifier), evd, flags)?.handle.raw());
         Ok(())
     })
@@ -109,11 +109,11 @@ pub unsafe extern "C" fn create_any(
     out: *mut DAT_PSP_HANDLE,
 ) -> DAT_RETURN {
     boundary(|| {
-        // SAFETY: the consumer's word.
+        // SAFETY: `dat_psp_create_any` takes pointers to a qualifier and a handle to fill.
         let (qualifier, out) = unsafe { (Out::required(qualifier, 2)?, Out::required(out, 5)?) };
-        let listing = public(ia, None, evd, flags)?;
-        qualifier.set(listing.qualifier);
-        out.set(listing.handle.raw());
+        let service = public(ia, None, evd, flags)?;
+        qualifier.set(service.qualifier);
+        out.set(service.handle.raw());
         Ok(())
     })
 }
@@ -126,13 +126,13 @@ pub unsafe extern "C" fn create_reserved(
     out: *mut DAT_RSP_HANDLE,
 ) -> DAT_RETURN {
     boundary(|| {
-        // SAFETY: the consumer's word.
-        let (endpoint, out) = (handle::get::<Endpoint>(ep)?, unsafe { Out::required(out, 5) }?);
-        let listen = |ia: &Adapter, evd: &Dispatcher, wanted| {
+        // SAFETY: `dat_rsp_create` takes a pointer to a handle to fill.
+        let (endpoint, out) = (handle::get::<DatEp>(ep)?, unsafe { Out::required(out, 5) }?);
+        let listen = |ia: &DatIa, evd: &DatEvd, wanted| {
             let rsp = Rsp::new(&ia.core, &evd.core, wanted, None, endpoint.reliable()?);
-            Ok((rsp.map_err(|error| endpoint.blame(error))?, port(qualifier)))
+            Ok((rsp.map_err(|error| endpoint.name_state(error))?, port(qualifier)))
         };
-        out.set(create(ia, Some(qualifier), evd, Supply::Reserved(endpoint.handle), listen)?.handle.raw());
+        out.set(create(ia, Some(qualifier), evd, EpSource::Reserved(endpoint.handle), listen)?.handle.raw());
         Ok(())
     })
 }
@@ -143,18 +143,18 @@ pub unsafe extern "C" fn query_public(
     out: *mut DAT_PSP_PARAM,
 ) -> DAT_RETURN {
     let query = || {
-        let psp = handle::get::<Public>(raw)?;
+        let psp = handle::get::<DatPsp>(raw)?;
         let psp_flags =
-            if psp.listing.supply == Supply::Provider { DAT_PSP_PROVIDER_FLAG } else { DAT_PSP_CONSUMER_FLAG };
+            if psp.service.ep_source == EpSource::Provider { DAT_PSP_PROVIDER_FLAG } else { DAT_PSP_CONSUMER_FLAG };
         Ok(DAT_PSP_PARAM {
             ia_handle: psp.ia.raw(),
-            conn_qual: psp.listing.qualifier,
+            conn_qual: psp.service.qualifier,
             evd_handle: psp.evd.handle.raw(),
             psp_flags,
         })
     };
-    // SAFETY: the consumer's word.
-    unsafe { answer(out, query) }
+    // SAFETY: `dat_psp_query` takes a pointer to a `DAT_PSP_PARAM` to fill.
+    unsafe { write_query(out, query) }
 }
 
 pub unsafe extern "C" fn query_reserved(
@@ -163,15 +163,16 @@ pub unsafe extern "C" fn query_reserved(
     out: *mut DAT_RSP_PARAM,
 ) -> DAT_RETURN {
     let query = || {
-        let rsp = handle::get::<Reserved>(raw)?;
-        let ep_handle = if let Supply::Reserved(ep) = rsp.listing.supply { ep.raw() } else { std::ptr::null_mut() };
+        let rsp = handle::get::<DatRsp>(raw)?;
+        let ep_handle =
+            if let EpSource::Reserved(ep) = rsp.service.ep_source { ep.raw() } else { std::ptr::null_mut() };
         Ok(DAT_RSP_PARAM {
             ia_handle: rsp.ia.raw(),
-            conn_qual: rsp.listing.qualifier,
+            conn_qual: rsp.service.qualifier,
             evd_handle: rsp.evd.handle.raw(),
             ep_handle,
         })
     };
-    // SAFETY: the consumer's word.
-    unsafe { answer(out, query) }
+    // SAFETY: `dat_rsp_query` takes a pointer to a `DAT_RSP_PARAM` to fill.
+    unsafe { write_query(out, query) }
 }

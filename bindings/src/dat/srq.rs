@@ -2,19 +2,19 @@
 
 use dapl_core::Srq;
 
-use super::error::{Failure, Out, answer, boundary, count};
-use super::handle::{self, Body, Use};
-use super::ia::Adapter;
-use super::memory::{Zone, with_segments};
+use super::error::{Failure, Out, boundary, count, write_query};
+use super::handle::{self, ObjectType, Use};
+use super::ia::DatIa;
+use super::memory::{DatPz, with_segments};
 use super::sys::*;
 
-pub struct Queue {
+pub struct DatSrq {
     pub core: Srq,
-    zone: Use<Zone>,
+    zone: Use<DatPz>,
     attributes: DAT_SRQ_ATTR,
 }
 
-impl Body for Queue {
+impl ObjectType for DatSrq {
     const TYPE: DAT_HANDLE_TYPE = DAT_HANDLE_TYPE_SRQ;
     const INVALID: DAT_RETURN_SUBTYPE = DAT_INVALID_HANDLE_SRQ;
     const IN_USE: DAT_RETURN_SUBTYPE = DAT_INVALID_STATE_SRQ_IN_USE;
@@ -27,12 +27,12 @@ pub unsafe extern "C" fn create(
     out: *mut DAT_SRQ_HANDLE,
 ) -> DAT_RETURN {
     boundary(|| {
-        let (ia, zone) = (Adapter::get(ia)?, Use::new(handle::get::<Zone>(zone)?));
-        // SAFETY: the consumer's word.
+        let (ia, zone) = (DatIa::get(ia)?, Use::new(handle::get::<DatPz>(zone)?));
+        // SAFETY: `dat_srq_create` takes readable attributes, and a pointer to a handle to fill.
         let (attributes, out) = unsafe { (*attributes.as_ref().ok_or(Failure::argument(3))?, Out::required(out, 4)?) };
         let core = Srq::new(&zone.0)?;
         core.resize(count(attributes.max_recv_dtos, 3)?)?;
-        out.set(handle::create(&ia, |_| Ok(Queue { core, zone, attributes }))?.handle.raw());
+        out.set(handle::create(&ia, |_| Ok(DatSrq { core, zone, attributes }))?.handle.raw());
         Ok(())
     })
 }
@@ -44,19 +44,19 @@ pub unsafe extern "C" fn receive(
     cookie: DAT_DTO_COOKIE,
 ) -> DAT_RETURN {
     boundary(|| {
-        let queue = handle::get::<Queue>(raw)?;
-        // SAFETY: the consumer's word, and the cookie is plain data of this width.
+        let queue = handle::get::<DatSrq>(raw)?;
+        // SAFETY: `dat_srq_post_recv` takes `count` triplets. Any bits of the cookie are a valid `u64`.
         unsafe { with_segments(count, triplets, |segments| queue.core.post_receive(segments, cookie.as_64)) }
     })
 }
 
 pub extern "C" fn resize(raw: DAT_SRQ_HANDLE, capacity: DAT_COUNT) -> DAT_RETURN {
-    boundary(|| Ok(handle::get::<Queue>(raw)?.core.resize(count(capacity, 2)?)?))
+    boundary(|| Ok(handle::get::<DatSrq>(raw)?.core.resize(count(capacity, 2)?)?))
 }
 
 pub unsafe extern "C" fn query(raw: DAT_SRQ_HANDLE, _: DAT_SRQ_PARAM_MASK, out: *mut DAT_SRQ_PARAM) -> DAT_RETURN {
     let query = || {
-        let queue = handle::get::<Queue>(raw)?;
+        let queue = handle::get::<DatSrq>(raw)?;
         let available = queue.core.available() as _;
         Ok(DAT_SRQ_PARAM {
             ia_handle: queue.ia.raw(),
@@ -70,6 +70,6 @@ pub unsafe extern "C" fn query(raw: DAT_SRQ_HANDLE, _: DAT_SRQ_PARAM_MASK, out: 
             outstanding_dto_count: available,
         })
     };
-    // SAFETY: the consumer's word.
-    unsafe { answer(out, query) }
+    // SAFETY: `dat_srq_query` takes a pointer to a `DAT_SRQ_PARAM` to fill.
+    unsafe { write_query(out, query) }
 }
