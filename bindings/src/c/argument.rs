@@ -23,7 +23,7 @@ pub fn require(condition: bool, problem: &'static str) -> Result {
 #[inline(always)]
 pub unsafe fn input<'a, T>(pointer: *const T, if_null: &'static str) -> Result<&'a T> {
     require(!pointer.is_null(), if_null)?;
-    // SAFETY: as the caller promises.
+    // SAFETY: the pointer is not null, so it is valid for `'a`.
     Ok(unsafe { &*pointer })
 }
 
@@ -33,7 +33,7 @@ pub unsafe fn input<'a, T>(pointer: *const T, if_null: &'static str) -> Result<&
 #[inline(always)]
 pub unsafe fn output<'a, T>(pointer: *mut T) -> Result<&'a mut MaybeUninit<T>> {
     require(!pointer.is_null(), "the pointer for an output is null")?;
-    // SAFETY: as the caller promises.
+    // SAFETY: the pointer is not null, so it is writable, and `MaybeUninit` asks nothing of its contents.
     Ok(unsafe { &mut *pointer.cast() })
 }
 
@@ -49,7 +49,7 @@ fn require_array<T>(start: *const T, count: usize) -> Result {
 #[inline(always)]
 pub unsafe fn inputs<'a, T>(start: *const T, count: usize) -> Result<&'a [T]> {
     require_array(start, count)?;
-    // SAFETY: as the caller promises.
+    // SAFETY: `start` is not null, so `count` items are valid there, and their size fits an `isize`.
     Ok(if count == 0 { &[] } else { unsafe { slice::from_raw_parts(start, count) } })
 }
 
@@ -59,7 +59,7 @@ pub unsafe fn inputs<'a, T>(start: *const T, count: usize) -> Result<&'a [T]> {
 #[inline(always)]
 pub unsafe fn outputs<'a, T>(start: *mut T, count: usize) -> Result<&'a mut [MaybeUninit<T>]> {
     require_array(start, count)?;
-    // SAFETY: as the caller promises.
+    // SAFETY: `start` is not null, so `count` items are writable there, and their size fits an `isize`.
     Ok(if count == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(start.cast(), count) } })
 }
 
@@ -69,7 +69,7 @@ pub unsafe fn outputs<'a, T>(start: *mut T, count: usize) -> Result<&'a mut [May
 #[inline(always)]
 pub unsafe fn buffer(start: *const c_void, len: usize) -> Result<Buffer> {
     require_array(start.cast::<u8>(), len)?;
-    // SAFETY: as the caller promises.
+    // SAFETY: `start` is not null, so it meets the contract of `Buffer::new`.
     Ok(if len == 0 { Buffer::empty() } else { unsafe { Buffer::new(start.cast_mut().cast(), len) } })
 }
 
@@ -80,7 +80,7 @@ pub unsafe fn buffer(start: *const c_void, len: usize) -> Result<Buffer> {
 /// `value` came from C, and so is initialised.
 #[inline(always)]
 pub unsafe fn variant<T: TryFromBytes>(value: MaybeUninit<T>, if_unknown: &'static str) -> Result<T> {
-    // SAFETY: as the caller promises; an enum without fields has no padding.
+    // SAFETY: C has initialised the value, and an enum without fields has no padding.
     let bytes = unsafe { slice::from_raw_parts(value.as_ptr().cast(), size_of::<T>()) };
     T::try_read_from_bytes(bytes).map_err(|_| Error::InvalidArgument(if_unknown))
 }

@@ -21,7 +21,7 @@ const NULL_BUFFER: &str = "a buffer is null, but this member needs it";
 
 /// A buffer of which this member uses `len` bytes.
 #[inline(always)]
-pub fn whole(start: *const c_void, len: usize) -> Result<*mut u8> {
+pub fn required_buffer(start: *const c_void, len: usize) -> Result<*mut u8> {
     require(!start.is_null() || len == 0, NULL_BUFFER).map(|()| start.cast_mut().cast())
 }
 
@@ -29,7 +29,7 @@ pub fn whole(start: *const c_void, len: usize) -> Result<*mut u8> {
 #[inline(always)]
 pub fn blocks_in(start: *const c_void, blocks: Blocks<'_>, group: &Group) -> Result<(*mut u8, usize)> {
     match blocks {
-        Blocks::Equal(len) => Ok((whole(start, len)?, len)),
+        Blocks::Equal(len) => Ok((required_buffer(start, len)?, len)),
         Blocks::Varied(blocks) => {
             require(!start.is_null() || blocks.iter().all(|block| block.len == 0), NULL_BUFFER)?;
             Ok((start.cast_mut().cast(), blocks.get(group.rank()).map_or(0, |block| block.len)))
@@ -42,7 +42,7 @@ pub fn blocks_in(start: *const c_void, blocks: Blocks<'_>, group: &Group) -> Res
 /// `blocks` is null, or has one for each member for `'a`.
 pub unsafe fn varied<'a>(blocks: *const hawser_block, group: &Group) -> Result<Blocks<'a>> {
     const { assert!(size_of::<hawser_block>() == size_of::<Block>()) };
-    // SAFETY: as the caller promises; the two types have one layout.
+    // SAFETY: there is a block for each member, and `Block` has the layout of `hawser_block`.
     unsafe { inputs(blocks.cast::<Block>(), group.size()) }.map(Blocks::Varied)
 }
 
@@ -50,12 +50,12 @@ pub unsafe fn varied<'a>(blocks: *const hawser_block, group: &Group) -> Result<B
 ///
 /// As for [`varied`], at the root.
 unsafe fn varied_at<'a>(root: usize, blocks: *const hawser_block, group: &Group) -> Result<Blocks<'a>> {
-    // SAFETY: as the caller promises.
+    // SAFETY: this member is the root, so it has a block for each member.
     if group.rank() == root { unsafe { varied(blocks, group) } } else { Ok(Blocks::Varied(&[])) }
 }
 
 /// The buffer that only the root has.
-fn roots(root: usize, start: *const c_void, blocks: Blocks<'_>, group: &Group) -> Result<*mut u8> {
+fn root_buffer(root: usize, start: *const c_void, blocks: Blocks<'_>, group: &Group) -> Result<*mut u8> {
     if group.rank() == root { Ok(blocks_in(start, blocks, group)?.0) } else { Ok(std::ptr::null_mut()) }
 }
 
@@ -65,7 +65,7 @@ fn roots(root: usize, start: *const c_void, blocks: Blocks<'_>, group: &Group) -
 /// the quicker within a host. Any number of the others may be under way at once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_barrier(group: *mut hawser_group, context: *mut c_void) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group, and a barrier has no buffers.
     unsafe { call(group, context, |_| Ok(Collective::Barrier)) }
 }
 
@@ -78,8 +78,12 @@ pub unsafe extern "C" fn hawser_broadcast(
     length: usize,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
-    unsafe { call(group, context, |_| Ok(Collective::Broadcast { root, buffer: whole(buffer, length)?, len: length })) }
+    // SAFETY: hawser.h requires an open group, and lends `buffer` until the collective ends.
+    unsafe {
+        call(group, context, |_| {
+            Ok(Collective::Broadcast { root, buffer: required_buffer(buffer, length)?, len: length })
+        })
+    }
 }
 
 fn gather<'a>(
@@ -88,7 +92,13 @@ fn gather<'a>(
     (input, len): (*const c_void, usize),
     (output, blocks): (*mut c_void, Blocks<'a>),
 ) -> Result<Collective<'a>> {
-    Ok(Collective::Gather { root, input: whole(input, len)?, len, output: roots(root, output, blocks, group)?, blocks })
+    Ok(Collective::Gather {
+        root,
+        input: required_buffer(input, len)?,
+        len,
+        output: root_buffer(root, output, blocks, group)?,
+        blocks,
+    })
 }
 
 /// Puts each member's `length` bytes in the root's output, in rank order. Only the root needs one.
@@ -103,7 +113,7 @@ pub unsafe extern "C" fn hawser_gather(
     length: usize,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group, and lends `input` and `output` until the collective ends.
     unsafe { call(group, context, |group| gather(group, root, (input, length), (output, Blocks::Equal(length)))) }
 }
 
@@ -118,7 +128,8 @@ pub unsafe extern "C" fn hawser_gatherv(
     blocks: *const hawser_block,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group, and lends `input` and `output` until the collective ends. Each array has
+    // a block for each member.
     unsafe {
         call(group, context, |group| gather(group, root, (input, length), (output, varied_at(root, blocks, group)?)))
     }
@@ -130,8 +141,8 @@ fn scatter<'a>(
     (input, blocks): (*const c_void, Blocks<'a>),
     (output, len): (*mut c_void, usize),
 ) -> Result<Collective<'a>> {
-    let input = roots(root, input, blocks, group)?;
-    Ok(Collective::Scatter { root, input, blocks, output: whole(output, len)?, len })
+    let input = root_buffer(root, input, blocks, group)?;
+    Ok(Collective::Scatter { root, input, blocks, output: required_buffer(output, len)?, len })
 }
 
 /// Gives each member `length` bytes of the root's input, in rank order. Only the root needs one.
@@ -146,7 +157,7 @@ pub unsafe extern "C" fn hawser_scatter(
     length: usize,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group, and lends `input` and `output` until the collective ends.
     unsafe { call(group, context, |group| scatter(group, root, (input, Blocks::Equal(length)), (output, length))) }
 }
 
@@ -161,7 +172,8 @@ pub unsafe extern "C" fn hawser_scatterv(
     length: usize,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group, and lends `input` and `output` until the collective ends. Each array has
+    // a block for each member.
     unsafe {
         call(group, context, |group| scatter(group, root, (input, varied_at(root, blocks, group)?), (output, length)))
     }
@@ -174,7 +186,7 @@ fn allgather<'a>(
     blocks: Blocks<'a>,
 ) -> Result<Collective<'a>> {
     let (output, own) = blocks_in(output, blocks, group)?;
-    Ok(Collective::Allgather { input: whole(input, own)?, output, blocks })
+    Ok(Collective::Allgather { input: required_buffer(input, own)?, output, blocks })
 }
 
 /// Puts each member's `length` bytes in every output, in rank order.
@@ -188,7 +200,7 @@ pub unsafe extern "C" fn hawser_allgather(
     length: usize,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group, and lends `input` and `output` until the collective ends.
     unsafe { call(group, context, |group| allgather(group, input, output, Blocks::Equal(length))) }
 }
 
@@ -201,7 +213,8 @@ pub unsafe extern "C" fn hawser_allgatherv(
     blocks: *const hawser_block,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group, and lends `input` and `output` until the collective ends. Each array has
+    // a block for each member.
     unsafe { call(group, context, |group| allgather(group, input, output, varied(blocks, group)?)) }
 }
 
@@ -226,7 +239,7 @@ pub unsafe extern "C" fn hawser_alltoall(
     context: *mut c_void,
 ) -> hawser_result {
     let blocks = Blocks::Equal(length);
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group, and lends `input` and `output` until the collective ends.
     unsafe { call(group, context, |group| alltoall(group, (input, blocks), (output, blocks))) }
 }
 
@@ -240,7 +253,8 @@ pub unsafe extern "C" fn hawser_alltoallv(
     received: *const hawser_block,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group, and lends `input` and `output` until the collective ends. Each array has
+    // a block for each member.
     unsafe {
         call(group, context, |group| alltoall(group, (input, varied(sent, group)?), (output, varied(received, group)?)))
     }

@@ -45,7 +45,7 @@ pub enum hawser_datatype {
 /// As for [`variant`].
 #[inline(always)]
 pub unsafe fn datatype(value: MaybeUninit<hawser_datatype>) -> Result<Datatype> {
-    // SAFETY: as the caller promises.
+    // SAFETY: `variant` has this function's requirement.
     Ok(match unsafe { variant(value, "that is no hawser_datatype") }? {
         HAWSER_I8 => Datatype::I8,
         HAWSER_U8 => Datatype::U8,

@@ -9,7 +9,7 @@ use hawser_transport::raw::{self, EndpointId};
 use hawser_transport::{Address, Error, Settings};
 
 use super::argument::{input, output, outputs, require};
-use super::events::Events;
+use super::events::EventQueue;
 use super::result::{Result, boundary, hawser_result};
 
 /// The length of an address, in bytes.
@@ -20,7 +20,7 @@ pub const HAWSER_FOREVER: c_int = -1;
 
 /// A reliable, connectionless endpoint with one queue of events. Any number of threads may share it.
 pub struct hawser_endpoint {
-    pub(super) domain: raw::Domain<Events>,
+    pub(super) domain: raw::Domain<EventQueue>,
     pub(super) id: EndpointId,
     /// How many of its groups are open.
     pub(super) groups: AtomicUsize,
@@ -28,7 +28,7 @@ pub struct hawser_endpoint {
 
 impl hawser_endpoint {
     pub(super) fn open(settings: &Settings) -> Result<Box<Self>> {
-        let domain = raw::Domain::open(settings, Events::default())?;
+        let domain = raw::Domain::open(settings, EventQueue::default())?;
         let id = domain.with(|access| access.open_endpoint())?;
         Ok(Box::new(Self { domain, id, groups: AtomicUsize::new(0) }))
     }
@@ -42,7 +42,7 @@ pub struct hawser_address {
 }
 
 /// cbindgen:ignore
-pub type Access<'a> = raw::Access<'a, Events>;
+pub type Access<'a> = raw::Access<'a, EventQueue>;
 
 /// The endpoint behind `endpoint`, unless it is a parent process's.
 ///
@@ -51,7 +51,7 @@ pub type Access<'a> = raw::Access<'a, Events>;
 /// `endpoint` is null, or open for `'a`.
 #[inline(always)]
 pub unsafe fn enter<'a>(endpoint: *const hawser_endpoint) -> Result<&'a hawser_endpoint> {
-    // SAFETY: as the caller promises.
+    // SAFETY: an open endpoint is a live box, which threads only share.
     let endpoint = unsafe { input(endpoint, "the endpoint is null") }?;
     if endpoint.domain.is_inherited() { Err(Error::Closed) } else { Ok(endpoint) }
 }
@@ -69,7 +69,7 @@ pub extern "C" fn hawser_version() -> *const c_char {
 pub unsafe extern "C" fn hawser_setting(name: *const c_char, value: *mut c_char, capacity: usize) -> hawser_result {
     boundary(|| {
         require(!name.is_null(), "the name is null")?;
-        // SAFETY: by the rules, `name` is a string and `value` has that capacity.
+        // SAFETY: `name` is not null, so it is a string, and `value` has `capacity` bytes.
         let (name, value) = unsafe { (CStr::from_ptr(name), outputs(value.cast::<u8>(), capacity)?) };
         let mut settings = Settings::from_env()?.describe().into_iter();
         let setting = settings.find(|setting| setting.name.as_bytes() == name.to_bytes());
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn hawser_setting(name: *const c_char, value: *mut c_char,
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_endpoint_open(endpoint: *mut *mut hawser_endpoint) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules, an output is writable.
+        // SAFETY: `endpoint` points to the caller's variable, or is null.
         let endpoint = unsafe { output(endpoint) }?;
         let settings = Settings::from_env()?;
         settings.install_logger();
@@ -100,10 +100,10 @@ pub unsafe extern "C" fn hawser_endpoint_open(endpoint: *mut *mut hawser_endpoin
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_endpoint_close(endpoint: *mut hawser_endpoint) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: the endpoint is null, or is open until this call frees it.
         let Some(open) = (unsafe { endpoint.as_ref() }) else { return Ok(()) };
         require(open.groups.load(Relaxed) == 0, "the endpoint has open groups: close them first")?;
-        // SAFETY: it was boxed when it was opened, and by the rules nothing uses it any more.
+        // SAFETY: it was boxed when it was opened, and hawser.h forbids any use of an object that is being closed.
         let endpoint = unsafe { Box::from_raw(endpoint) };
         if endpoint.domain.is_inherited() { Ok(()) } else { endpoint.domain.close_endpoint(endpoint.id) }
     })
@@ -116,7 +116,7 @@ pub unsafe extern "C" fn hawser_endpoint_address(
     address: *mut hawser_address,
 ) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint and an address to fill.
         let (endpoint, address) = unsafe { (enter(endpoint)?, output(address)?) };
         let own: Address = endpoint.domain.with(|access| access.address(endpoint.id))?;
         address.write(hawser_address { bytes: own.to_bytes() });

@@ -15,7 +15,7 @@ use super::endpoint::{Access, enter, hawser_endpoint};
 use super::peers::{HAWSER_ANY_PEER, hawser_peer};
 use super::regions::Regions;
 use super::result::hawser_result::{self, HAWSER_OK};
-use super::result::{Result, code, culprit, fail};
+use super::result::{Result, code, fail, peer_of};
 
 /// As the context of a one-sided operation: it is to have no event. If it fails, `hawser_flush` says so.
 pub const HAWSER_SILENT: *mut c_void = -1isize as *mut c_void;
@@ -67,9 +67,9 @@ impl Context {
         Self(pointer.expose_provenance())
     }
 
-    /// For an operation that no flush waits for, so that only its event can tell of its end.
+    /// Refuses `HAWSER_SILENT`, for an operation that no flush waits for and that therefore needs its event.
     #[inline(always)]
-    pub fn audible(pointer: *mut c_void) -> Result<Self> {
+    pub fn with_event(pointer: *mut c_void) -> Result<Self> {
         require(pointer != HAWSER_SILENT, "only a one-sided operation can be HAWSER_SILENT")?;
         Ok(Self::new(pointer))
     }
@@ -84,16 +84,16 @@ impl hawser_event {
 }
 
 #[derive(Default)]
-pub struct Events {
+pub struct EventQueue {
     queue: VecDeque<hawser_event>,
     /// The cause of each failure in the queue.
     causes: VecDeque<Error>,
     /// For each peer, the first failure of a silent operation that no flush has reported.
-    unheard: Vec<Error>,
+    silent_failures: Vec<Error>,
     pub regions: Regions,
 }
 
-impl Events {
+impl EventQueue {
     #[inline(always)]
     fn push(&mut self, event: hawser_event, result: Result) {
         match result {
@@ -106,7 +106,7 @@ impl Events {
     fn push_failure(&mut self, mut event: hawser_event, cause: Error) {
         event.result = (&cause).into();
         if event.peer == 0 {
-            event.peer = culprit(&cause);
+            event.peer = peer_of(&cause);
         }
         self.queue.push_back(event);
         self.causes.push_back(cause);
@@ -114,15 +114,15 @@ impl Events {
 
     #[cold]
     fn keep_for_flush(&mut self, cause: Error) {
-        if self.unheard.iter().all(|earlier| culprit(earlier) != culprit(&cause)) {
-            self.unheard.push(cause);
+        if self.silent_failures.iter().all(|earlier| peer_of(earlier) != peer_of(&cause)) {
+            self.silent_failures.push(cause);
         }
     }
 
     /// How the silent operations to `peer`, or to any, have ended since this was last asked.
     pub fn silent_outcome(&mut self, peer: hawser_peer) -> Result {
-        let found = self.unheard.iter().position(|cause| peer == HAWSER_ANY_PEER || culprit(cause) == peer);
-        found.map_or(Ok(()), |at| Err(self.unheard.remove(at)))
+        let found = self.silent_failures.iter().position(|cause| peer == HAWSER_ANY_PEER || peer_of(cause) == peer);
+        found.map_or(Ok(()), |at| Err(self.silent_failures.remove(at)))
     }
 
     /// Moves events to `room`, up to the first failure, and says how many. `None` if there are none.
@@ -143,7 +143,7 @@ impl Events {
     }
 }
 
-impl Sink for Events {
+impl Sink for EventQueue {
     type Context = Context;
 
     fn cancel_key(context: &Context) -> u64 {
@@ -191,7 +191,7 @@ pub unsafe extern "C" fn hawser_poll(
     count: *mut usize,
 ) -> hawser_result {
     code((|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint, room for `capacity` events and a count to fill.
         let (endpoint, room, count) = unsafe { (enter(endpoint)?, outputs(events, capacity)?, output(count)?) };
         let taken = endpoint.domain.poll(
             #[inline(always)]
@@ -214,7 +214,7 @@ pub unsafe extern "C" fn hawser_wait(
     count: *mut usize,
 ) -> hawser_result {
     code((|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint, room for `capacity` events and a count to fill.
         let (endpoint, room, count) = unsafe { (enter(endpoint)?, outputs(events, capacity)?, output(count)?) };
         require(capacity > 0, "a wait needs room for an event")?;
         let take = |access: &mut Access<'_>| access.sink().take(room);

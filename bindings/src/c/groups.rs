@@ -47,7 +47,7 @@ pub struct hawser_group_info {
 #[inline(always)]
 unsafe fn exclusive<'a>(group: *mut hawser_group) -> Result<&'a mut hawser_group> {
     require(!group.is_null(), "the group is null")?;
-    // SAFETY: as the caller promises.
+    // SAFETY: the group is not null, so it is a live box that no other thread is using.
     Ok(unsafe { &mut *group })
 }
 
@@ -55,14 +55,14 @@ unsafe fn exclusive<'a>(group: *mut hawser_group) -> Result<&'a mut hawser_group
 ///
 /// # Safety
 ///
-/// The rules hold for `group`, and for the memory that the collective names.
+/// `group` is null, or open and this thread's alone. The memory that the collective names is lent until it ends.
 #[inline(always)]
 pub unsafe fn call<'a>(
     group: *mut hawser_group,
     context: *mut c_void,
     describe: impl FnOnce(&Group) -> Result<Collective<'a>>,
 ) -> hawser_result {
-    // SAFETY: as the caller promises.
+    // SAFETY: `exclusive` and `run` have this function's requirements of the group and of the memory.
     code(unsafe { exclusive(group).and_then(|group| group.run(&describe(&group.group)?, context)) })
 }
 
@@ -74,17 +74,18 @@ impl hawser_group {
 
     /// # Safety
     ///
-    /// The rules hold for the memory that `collective` names.
+    /// The memory that `collective` names is lent until it ends.
     unsafe fn run(&mut self, collective: &Collective<'_>, context: *mut c_void) -> Result {
         let Self { endpoint, ref mut group, timeout, idle, idle_data } = *self;
-        // SAFETY: an endpoint outlives its groups, and the caller of `hawser_group_set_idle` vouched for the function.
+        // SAFETY: an endpoint cannot be closed while it has groups. The collective's memory is lent, and `idle` is the
+        // function that `hawser_group_set_idle` was given for `idle_data`.
         unsafe {
             let domain = &enter(endpoint)?.domain;
             if context == HAWSER_BLOCKING {
                 let mut idle = idle.map(|idle| move || idle(idle_data));
                 domain.collective(group, collective, timeout, idle.as_mut().map(|idle| idle as _))
             } else {
-                domain.with(|access| access.start_collective(group, collective, timeout, Context::audible(context)?))
+                domain.with(|access| access.start_collective(group, collective, timeout, Context::with_event(context)?))
             }
         }
     }
@@ -103,7 +104,7 @@ pub unsafe extern "C" fn hawser_group_open(
     group: *mut *mut hawser_group,
 ) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint, `count` members and a group pointer to fill.
         let (endpoint, members, made) = unsafe { (enter(endpoint)?, peer_list(members, count)?, output(group)?) };
         let group = endpoint.domain.with(|access| access.group(endpoint.id, &members, id))?;
         made.write(hawser_group::open(endpoint, group));
@@ -117,7 +118,7 @@ pub unsafe extern "C" fn hawser_group_open(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_group_close(group: *mut hawser_group) -> hawser_result {
     boundary(|| {
-        // SAFETY: it was boxed when it was opened, by the rules nothing uses it any more, and its endpoint is open.
+        // SAFETY: the group was boxed when it was opened, nothing may use it now, and its endpoint is still open.
         unsafe {
             if let Some(endpoint) = group.as_ref().map(|group| &*group.endpoint) {
                 drop(Box::from_raw(group));
@@ -132,7 +133,7 @@ pub unsafe extern "C" fn hawser_group_close(group: *mut hawser_group) -> hawser_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_group_abandon(group: *mut hawser_group) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules, and an endpoint outlives its groups.
+        // SAFETY: hawser.h allows one thread at a time on a group, and an endpoint outlives its groups.
         let (group, endpoint) =
             unsafe { exclusive(group).and_then(|group| Ok((&group.group, enter(group.endpoint)?))) }?;
         endpoint.domain.with(|access| access.abandon_group(group));
@@ -145,7 +146,7 @@ pub unsafe extern "C" fn hawser_group_abandon(group: *mut hawser_group) -> hawse
 /// One that runs out fails with `HAWSER_TIMED_OUT`, and at the other members with `HAWSER_MEMBER_TIMED_OUT`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_group_set_timeout(group: *mut hawser_group, timeout_ms: c_int) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h allows one thread at a time on an open group.
     code(unsafe { exclusive(group) }.map(|group| group.timeout = timeout(timeout_ms)))
 }
 
@@ -158,15 +159,18 @@ pub unsafe extern "C" fn hawser_group_set_idle(
     idle: hawser_idle,
     data: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
-    code(unsafe { exclusive(group) }.map(|group| (group.idle, group.idle_data) = (idle, data)))
+    // SAFETY: hawser.h allows one thread at a time on an open group.
+    code(unsafe { exclusive(group) }.map(|group| {
+        group.idle = idle;
+        group.idle_data = data;
+    }))
 }
 
 /// Gives this member's rank, the group's size and a counter.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_group_query(group: *const hawser_group, info: *mut hawser_group_info) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open group and an `info` to fill.
         let (hawser_group { group, .. }, info) = unsafe { (input(group, "the group is null")?, output(info)?) };
         info.write(hawser_group_info { rank: group.rank(), size: group.size(), shared_bytes: group.shared_bytes() });
         Ok(())

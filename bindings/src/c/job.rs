@@ -35,7 +35,7 @@ pub struct hawser_job {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_join(job: *mut hawser_job) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules, an output is writable.
+        // SAFETY: `job` points to the caller's variable, or is null.
         let job = unsafe { output(job) }?;
         let settings = Settings::from_env()?;
         settings.install_logger();
@@ -62,17 +62,17 @@ pub unsafe extern "C" fn hawser_join(job: *mut hawser_job) -> hawser_result {
 /// Other groups must be closed first. The job is left as zeros, and leaving such a job, or null, does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_leave(job: *mut hawser_job) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: `job` is null, or is what `hawser_join` filled, which only this call may change.
     let Some(job) = (unsafe { job.as_mut() }).filter(|job| !job.endpoint.is_null()) else {
         return hawser_result::HAWSER_OK;
     };
-    // SAFETY: by the rules, the endpoint is open.
+    // SAFETY: a job's endpoint is open until `hawser_leave` sets it to null.
     if unsafe { &*job.endpoint }.groups.load(Relaxed) > 1 {
         return fail(Error::InvalidArgument("the endpoint has open groups besides the world: close them first"));
     }
     let left = hawser_job { rank: 0, size: 0, peers: ptr::null(), endpoint: ptr::null_mut(), world: ptr::null_mut() };
     let hawser_job { size, peers, endpoint, world, .. } = mem::replace(job, left);
-    // SAFETY: `hawser_join` made all three, and by the rules nothing uses them any more.
+    // SAFETY: `hawser_join` made all three, and the job that pointed to them has just been cleared.
     unsafe {
         drop(Box::from_raw(ptr::slice_from_raw_parts_mut(peers.cast_mut(), size)));
         hawser_group_close(world);

@@ -60,7 +60,7 @@ pub unsafe extern "C" fn hawser_inject(
     length: usize,
 ) -> hawser_result {
     code((|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint and `length` readable bytes, which are copied before this returns.
         let (endpoint, body) = unsafe { (enter(endpoint)?, argument::buffer(buffer, length)?) };
         endpoint.domain.with(
             #[inline(always)]
@@ -83,15 +83,15 @@ pub unsafe extern "C" fn hawser_send(
     context: *mut c_void,
 ) -> hawser_result {
     code((|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint, and lends the buffer until the send has its event.
         let (endpoint, body) = unsafe { (enter(endpoint)?, argument::buffer(buffer, length)?) };
-        // SAFETY: it came from C.
+        // SAFETY: `completion` was passed by C, so it is initialised.
         let completion = match unsafe { variant(completion, "that is no hawser_completion") }? {
             HAWSER_BUFFERED => Completion::Buffered,
             HAWSER_DELIVERED => Completion::Delivered,
             HAWSER_MATCHED => Completion::Matched,
         };
-        let context = Context::audible(context)?;
+        let context = Context::with_event(context)?;
         endpoint.domain.with(
             #[inline(always)]
             |access| access.send(Peer::from_bits(peer), Label::tagged(tag), body, completion, context),
@@ -114,7 +114,7 @@ pub unsafe extern "C" fn hawser_receive(
     context: *mut c_void,
 ) -> hawser_result {
     code((|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint, and lends the buffer until the receive has its event.
         let (endpoint, buffer) = unsafe { (enter(endpoint)?, argument::buffer(buffer, capacity)?) };
         endpoint.domain.with(
             #[inline(always)]
@@ -129,7 +129,7 @@ pub unsafe extern "C" fn hawser_receive(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_cancel(endpoint: *mut hawser_endpoint, context: *mut c_void) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint. The context is only compared.
         let endpoint = unsafe { enter(endpoint) }?;
         endpoint.domain.with(|access| access.cancel(endpoint.id, context.addr() as u64));
         Ok(())
@@ -138,14 +138,14 @@ pub unsafe extern "C" fn hawser_cancel(endpoint: *mut hawser_endpoint, context: 
 
 /// # Safety
 ///
-/// The rules hold for both pointers.
-unsafe fn look(
+/// `endpoint` is null or open, and `message` is null or writable.
+unsafe fn probe_with(
     endpoint: *mut hawser_endpoint,
     message: *mut hawser_message,
     mut find: impl FnMut(&mut Access<'_>, &hawser_endpoint) -> Result<Option<(Status, u64)>>,
 ) -> hawser_result {
     boundary(|| {
-        // SAFETY: as the caller promises.
+        // SAFETY: this function requires an endpoint that is null or open, and a message that is null or writable.
         let (endpoint, message) = unsafe { (enter(endpoint)?, output(message)?) };
         let found = endpoint.domain.poll(|access| find(access, endpoint).transpose());
         let (Status { source, label, message_len, .. }, claim) = found.unwrap_or(Err(Error::TryAgain))?;
@@ -164,9 +164,9 @@ pub unsafe extern "C" fn hawser_probe(
     ignore: u64,
     message: *mut hawser_message,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open endpoint and a message to fill.
     unsafe {
-        look(endpoint, message, |access, endpoint| {
+        probe_with(endpoint, message, |access, endpoint| {
             Ok(access.peek(endpoint.id, selector(peer, tag, ignore))?.map(|status| (status, 0)))
         })
     }
@@ -181,9 +181,9 @@ pub unsafe extern "C" fn hawser_claim(
     ignore: u64,
     message: *mut hawser_message,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open endpoint and a message to fill.
     unsafe {
-        look(endpoint, message, |access, endpoint| {
+        probe_with(endpoint, message, |access, endpoint| {
             let claimed = access.claim(endpoint.id, selector(peer, tag, ignore))?;
             Ok(claimed.map(|(status, claim)| (status, claim.into_bits())))
         })
@@ -200,7 +200,7 @@ pub unsafe extern "C" fn hawser_receive_claimed(
     context: *mut c_void,
 ) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint, and lends the buffer until the receive has its event.
         let (endpoint, buffer) = unsafe { (enter(endpoint)?, argument::buffer(buffer, capacity)?) };
         require(claim != 0, "the message was not claimed: use hawser_claim, not hawser_probe")?;
         endpoint.domain.with(|access| access.receive_claimed(Claim::from_bits(claim), buffer, Context::new(context)))

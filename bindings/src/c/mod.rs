@@ -1,11 +1,12 @@
 //! The API of `hawser.h`, which cbindgen makes from these files. Their public items and rustdoc are the header's, so
-//! they have C's names and speak of C.
+//! they have C's names and describe of C.
 //!
 //! A `hawser_endpoint` is a transport domain with one endpoint, and its sink is the queue of [`events`].
 //!
 //! # Safety
 //!
-//! Every `extern "C"` function here requires what the rules in `docs/embedding/c.md` do. Safety comments name that "the rules".
+//! Every `extern "C"` function here requires what hawser.h says: a pointer is null or valid for its length, an object
+//! is open, and the buffers of an operation are lent to Hawser until it ends.
 
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 #![allow(dead_code, reason = "some constants and variants are only ever named by C")]

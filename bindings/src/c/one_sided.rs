@@ -103,7 +103,7 @@ unsafe fn post(
     (peer, hawser_place { key, address }): (hawser_peer, hawser_place),
     operation: impl FnOnce(&mut Access<'_>, Peer, Place) -> Result,
 ) -> hawser_result {
-    // SAFETY: as the caller promises.
+    // SAFETY: this function requires an endpoint that is null or open.
     code(unsafe { enter(endpoint) }.and_then(|endpoint| {
         endpoint.domain.with(
             #[inline(always)]
@@ -114,9 +114,9 @@ unsafe fn post(
 
 /// # Safety
 ///
-/// The rules hold for the array and for each run.
+/// `runs` is null or has `count` elements, and each meets the contract of [`Buffer::new`].
 unsafe fn vector(runs: *const hawser_run, count: usize) -> Result<Buffer> {
-    // SAFETY: as the caller promises.
+    // SAFETY: the array has `count` runs, and each is lent. None is null unless it is empty.
     unsafe {
         let runs = inputs(runs, count)?;
         runs.iter().try_for_each(|run| argument::buffer(run.start, run.length).map(drop))?;
@@ -137,7 +137,7 @@ pub unsafe extern "C" fn hawser_put(
     length: usize,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open endpoint, and lends the buffer until the put ends.
     unsafe {
         post(endpoint, (peer, place), |access, to, at| {
             access.put(to, at, argument::buffer(buffer, length)?, None, Context::new(context))
@@ -156,7 +156,7 @@ pub unsafe extern "C" fn hawser_put_notify(
     tag: u64,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open endpoint, and lends the buffer until the put ends.
     unsafe {
         post(endpoint, (peer, place), |access, to, at| {
             access.put(to, at, argument::buffer(buffer, length)?, Some(tag), Context::new(context))
@@ -173,7 +173,7 @@ pub unsafe extern "C" fn hawser_put_inject(
     buffer: *const c_void,
     length: usize,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open endpoint and `length` readable bytes, which are copied before this returns.
     unsafe {
         post(endpoint, (peer, place), |access, to, at| {
             access.put_copy(to, at, &argument::buffer(buffer, length)?, None, Context::new(HAWSER_SILENT))
@@ -191,7 +191,7 @@ pub unsafe extern "C" fn hawser_putv(
     count: usize,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open endpoint and `count` runs, and lends their bytes until the put ends.
     unsafe {
         post(endpoint, (peer, place), |access, to, at| {
             access.put(to, at, vector(runs, count)?, None, Context::new(context))
@@ -209,7 +209,7 @@ pub unsafe extern "C" fn hawser_get(
     length: usize,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open endpoint, and lends the buffer until the get ends.
     unsafe {
         post(endpoint, (peer, place), |access, from, at| {
             access.get(from, at, argument::buffer(buffer, length)?, Context::new(context))
@@ -227,7 +227,7 @@ pub unsafe extern "C" fn hawser_getv(
     count: usize,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open endpoint and `count` runs, and lends their bytes until the get ends.
     unsafe {
         post(endpoint, (peer, place), |access, from, at| {
             access.get(from, at, vector(runs, count)?, Context::new(context))
@@ -252,7 +252,8 @@ pub unsafe extern "C" fn hawser_atomic(
     length: usize,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open endpoint and readable operands, which are copied now, and lends `result` until
+    // the operation ends. Both enums were passed by C, so they are initialised.
     unsafe {
         post(endpoint, (peer, place), |access, to, at| {
             let op: AtomicOp = variant(op, "that is no hawser_atomic_op")?.into();
@@ -276,7 +277,7 @@ pub unsafe extern "C" fn hawser_fence(
     timeout_ms: c_int,
 ) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint. The peer is checked.
         let endpoint = unsafe { enter(endpoint) }?;
         let fenced = endpoint.domain.wait(deadline(timeout_ms), |access| {
             Some(access.fence(Peer::from_bits(peer))).filter(|result| !matches!(result, Err(Error::TryAgain)))
@@ -295,7 +296,7 @@ pub unsafe extern "C" fn hawser_flush(
     timeout_ms: c_int,
 ) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint. The peer is checked.
         let endpoint = unsafe { enter(endpoint) }?;
         let flushed = endpoint.domain.wait(deadline(timeout_ms), |access| match access.unfinished(one_or_any(peer)) {
             Ok(0) => Some(access.sink().silent_outcome(peer)),
@@ -314,7 +315,7 @@ pub unsafe extern "C" fn hawser_unfinished(
     count: *mut usize,
 ) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint and a count to fill.
         let (endpoint, count) = unsafe { (enter(endpoint)?, output(count)?) };
         count.write(endpoint.domain.with(|access| access.unfinished(one_or_any(peer)))?);
         Ok(())

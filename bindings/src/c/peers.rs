@@ -108,7 +108,7 @@ pub fn one_or_any(peer: hawser_peer) -> Option<Peer> {
 ///
 /// As for [`inputs`].
 pub unsafe fn peer_list(peers: *const hawser_peer, count: usize) -> Result<Vec<Peer>> {
-    // SAFETY: as the caller promises.
+    // SAFETY: `inputs` has this function's requirement, and the peers are copied at once.
     Ok(unsafe { inputs(peers, count) }?.iter().copied().map(Peer::from_bits).collect())
 }
 
@@ -123,7 +123,7 @@ pub unsafe extern "C" fn hawser_insert(
     peers: *mut hawser_peer,
 ) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint, `count` addresses and room for as many peers.
         let (endpoint, addresses, peers) =
             unsafe { (enter(endpoint)?, inputs(addresses, count)?, outputs(peers, count)?) };
         let insert = |address: &hawser_address| {
@@ -148,10 +148,10 @@ pub unsafe extern "C" fn hawser_connect_all(
     context: *mut c_void,
 ) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint and `count` peers.
         let (endpoint, peers) = unsafe { (enter(endpoint)?, peer_list(peers, count)?) };
         let timeout = timeout(timeout_ms).unwrap_or(Duration::MAX);
-        endpoint.domain.with(|access| access.connect_all(endpoint.id, &peers, timeout, Context::audible(context)?))
+        endpoint.domain.with(|access| access.connect_all(endpoint.id, &peers, timeout, Context::with_event(context)?))
     })
 }
 
@@ -163,7 +163,7 @@ pub unsafe extern "C" fn hawser_peer_query(
     info: *mut hawser_peer_info,
 ) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint and an `info` to fill.
         let (endpoint, info) = unsafe { (enter(endpoint)?, output(info)?) };
         info.write(endpoint.domain.with(|access| access.peer_info(Peer::from_bits(peer)))?.into());
         Ok(())

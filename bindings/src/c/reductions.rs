@@ -9,7 +9,7 @@ use zerocopy::TryFromBytes;
 
 use self::hawser_reduction::*;
 use super::argument::{self, variant};
-use super::collectives::{blocks_in, hawser_block, varied, whole};
+use super::collectives::{blocks_in, hawser_block, required_buffer, varied};
 use super::datatype::{datatype, hawser_datatype};
 use super::groups::{call, hawser_group};
 use super::result::{Result, hawser_result};
@@ -60,15 +60,15 @@ pub struct hawser_operator {
 
 /// # Safety
 ///
-/// The rules hold for `op`.
+/// `op` is null or readable. Its `combine`, if set, is as `hawser_combine` describes.
 #[inline(always)]
 unsafe fn operator(op: *const hawser_operator) -> Result<Operator> {
-    // SAFETY: as the caller promises.
+    // SAFETY: `op` is null or readable, and is not kept.
     let op = unsafe { argument::input(op, "the operator is null") }?;
     if let Some(combine) = op.combine {
         return Operator::custom(op.element_size, op.commutative != 0, combine, op.data);
     }
-    // SAFETY: they came from C.
+    // SAFETY: C has initialised both fields, since it set no `combine`.
     let (reduction, datatype) =
         unsafe { (variant(op.reduction, "that is no hawser_reduction")?, datatype(op.datatype)?) };
     let reduction = match reduction {
@@ -90,15 +90,15 @@ unsafe fn operator(op: *const hawser_operator) -> Result<Operator> {
 
 /// # Safety
 ///
-/// The rules hold for `op`.
+/// `op` is null or readable. Its `combine`, if set, is as `hawser_combine` describes.
 #[inline(always)]
 unsafe fn operands(
     (input, output, len): (*const c_void, *mut c_void, usize),
     op: *const hawser_operator,
     has_output: bool,
 ) -> Result<Operands> {
-    let (input, output) = (whole(input, len)?, whole(output, if has_output { len } else { 0 })?);
-    // SAFETY: as the caller promises.
+    let (input, output) = (required_buffer(input, len)?, required_buffer(output, if has_output { len } else { 0 })?);
+    // SAFETY: `operator` has this function's requirement of `op`.
     Ok(Operands { input, output, len, operator: unsafe { operator(op) }? })
 }
 
@@ -116,7 +116,8 @@ pub unsafe extern "C" fn hawser_reduce(
     op: *const hawser_operator,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group and a readable `op`, and lends `input` and `output` until the reduction
+    // ends.
     unsafe {
         call(group, context, |group| {
             Ok(Collective::Reduce { root, operands: operands((input, output, length), op, group.rank() == root)? })
@@ -134,7 +135,8 @@ pub unsafe extern "C" fn hawser_allreduce(
     op: *const hawser_operator,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group and a readable `op`, and lends `input` and `output` until the reduction
+    // ends.
     unsafe { call(group, context, |_| operands((input, output, length), op, true).map(Collective::Allreduce)) }
 }
 
@@ -148,7 +150,8 @@ pub unsafe extern "C" fn hawser_scan(
     op: *const hawser_operator,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group and a readable `op`, and lends `input` and `output` until the reduction
+    // ends.
     unsafe { call(group, context, |_| operands((input, output, length), op, true).map(Collective::Scan)) }
 }
 
@@ -162,7 +165,8 @@ pub unsafe extern "C" fn hawser_exclusive_scan(
     op: *const hawser_operator,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group and a readable `op`, and lends `input` and `output` until the reduction
+    // ends.
     unsafe {
         call(group, context, |group| {
             operands((input, output, length), op, group.rank() > 0).map(Collective::ExclusiveScan)
@@ -177,7 +181,7 @@ fn scattered<'a>(
     operator: Operator,
 ) -> Result<Collective<'a>> {
     let (input, own) = blocks_in(input, blocks, group)?;
-    Ok(Collective::ReduceScatter { input, blocks, output: whole(output, own)?, operator })
+    Ok(Collective::ReduceScatter { input, blocks, output: required_buffer(output, own)?, operator })
 }
 
 /// Combines the members' inputs, which have `length` bytes for each member, and gives each member its block.
@@ -190,7 +194,8 @@ pub unsafe extern "C" fn hawser_reduce_scatter(
     op: *const hawser_operator,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group and a readable `op`, and lends `input` and `output` until the reduction
+    // ends.
     unsafe { call(group, context, |group| scattered(group, (input, Blocks::Equal(length)), output, operator(op)?)) }
 }
 
@@ -204,6 +209,7 @@ pub unsafe extern "C" fn hawser_reduce_scatterv(
     op: *const hawser_operator,
     context: *mut c_void,
 ) -> hawser_result {
-    // SAFETY: by the rules.
+    // SAFETY: hawser.h requires an open group and a readable `op`, and lends `input` and `output` until the reduction
+    // ends.
     unsafe { call(group, context, |group| scattered(group, (input, varied(blocks, group)?), output, operator(op)?)) }
 }

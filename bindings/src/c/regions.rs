@@ -75,7 +75,7 @@ pub unsafe extern "C" fn hawser_region_open(
     key: *mut u64,
 ) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint and a key to fill.
         let (endpoint, key) = unsafe { (enter(endpoint)?, output(key)?) };
         require(flags & !ALL_FLAGS == 0, "a flag is none of HAWSER_REGION_*")?;
         require(!start.is_null() || matches!(length, 0 | usize::MAX), "the region is null, but its length is not 0")?;
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn hawser_region_open(
         options.addressing = if has(HAWSER_REGION_VIRTUAL) { Addressing::Virtual } else { Addressing::Offset };
         endpoint.domain.with(|access| {
             let index = access.sink().regions.open.vacant_key();
-            // SAFETY: by the rules, the memory stays until the region is closed.
+            // SAFETY: hawser.h lends the memory to peers until the region is closed.
             let made = unsafe { access.register(start.cast(), length, options, index as u64) }?;
             let regions = &mut access.sink().regions;
             regions.open.insert(Region { context: Context::new(context), counters: Default::default() });
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn hawser_region_open(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_region_close(endpoint: *mut hawser_endpoint, key: u64) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint. The key is checked.
         let domain = &unsafe { enter(endpoint) }?.domain;
         let index = domain.with(|access| access.sink().regions.by_key.remove(&key)).ok_or_else(no_such_region)?;
         domain.close_region(key)?;
@@ -117,7 +117,7 @@ pub unsafe extern "C" fn hawser_region_query(
     counters: *mut hawser_region_counters,
 ) -> hawser_result {
     boundary(|| {
-        // SAFETY: by the rules.
+        // SAFETY: hawser.h requires an open endpoint and counters to fill.
         let (endpoint, counters) = unsafe { (enter(endpoint)?, output(counters)?) };
         endpoint.domain.poll(|_| None::<()>);
         endpoint.domain.with(|access| {

@@ -102,7 +102,7 @@ impl From<&Error> for hawser_result {
 }
 
 /// The peer that `error` names, or 0.
-pub fn culprit(error: &Error) -> hawser_peer {
+pub fn peer_of(error: &Error) -> hawser_peer {
     match error {
         Error::Peer(failure) => failure.peer.to_bits(),
         Error::Refused(refusal) => refusal.peer.to_bits(),
@@ -160,16 +160,16 @@ pub fn boundary(body: impl FnOnce() -> Result) -> hawser_result {
 /// The text is never null, and lasts until the thread's next call into Hawser.
 #[unsafe(no_mangle)]
 pub extern "C" fn hawser_last_error() -> *const c_char {
-    let speak = |last: &RefCell<LastError>| {
+    let describe = |last: &RefCell<LastError>| {
         let LastError { error, words } = &mut *last.borrow_mut();
         let text = || error.as_ref().map(Error::to_string).unwrap_or_default().replace('\0', " ");
         words.get_or_insert_with(|| CString::new(text()).unwrap_or_default()).as_ptr()
     };
-    LAST_ERROR.try_with(speak).unwrap_or(c"".as_ptr())
+    LAST_ERROR.try_with(describe).unwrap_or(c"".as_ptr())
 }
 
 /// The peer that this thread's last failure names, such as a member that was lost, or 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn hawser_last_error_peer() -> hawser_peer {
-    LAST_ERROR.try_with(|last| last.borrow().error.as_ref().map_or(0, culprit)).unwrap_or(0)
+    LAST_ERROR.try_with(|last| last.borrow().error.as_ref().map_or(0, peer_of)).unwrap_or(0)
 }

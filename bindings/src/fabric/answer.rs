@@ -12,7 +12,7 @@ use super::nic;
 use super::sys::*;
 
 /// The size of each structure handed out. A newer libfabric copies its own, longer ones, and finds zeros there.
-const ROOM: usize = 1024;
+const STRUCT_SIZE: usize = 1024;
 
 /// What libfabric 1.20 to 2.5 appended to `fi_domain_attr`.
 #[repr(C)]
@@ -35,7 +35,7 @@ pub struct Info {
 }
 
 /// What `fi_getinfo` says of every domain.
-pub struct Answer {
+pub struct InfoTemplate {
     /// Its pointers are all null.
     pub info: Info,
     pub source: Address,
@@ -44,7 +44,7 @@ pub struct Answer {
     pub domain_key: Vec<u8>,
 }
 
-impl Answer {
+impl InfoTemplate {
     /// The entry for the domain of `device`, or for the one that leaves the choice to Hawser, ahead of `next`.
     pub fn allocate(&self, device: Option<&RdmaDevice>, next: *mut fi_info) -> *mut fi_info {
         let Self { info, source, destination, endpoint_key, domain_key } = self;
@@ -58,7 +58,7 @@ impl Answer {
         let tail = (offset_of!(fi_domain_attr, tclass) + size_of::<u32>()).next_multiple_of(align_of::<DomainTail>());
         let limits =
             DomainTail { max_ep_auth_key: 0, max_group_id: 0, max_cntr_value: u64::MAX, max_err_cntr_value: u64::MAX };
-        // SAFETY: the tail is aligned, and ends within the structure's ROOM bytes.
+        // SAFETY: the tail is aligned, and ends within the structure's STRUCT_SIZE bytes.
         unsafe { domain_attr.byte_add(tail).cast::<DomainTail>().write(limits) };
         structure(fi_info {
             next,
@@ -82,8 +82,8 @@ impl Answer {
 }
 
 fn structure<T: Copy>(value: T) -> *mut T {
-    const { assert!(size_of::<T>() <= ROOM) };
-    let piece = zeroed(ROOM).cast::<T>();
+    const { assert!(size_of::<T>() <= STRUCT_SIZE) };
+    let piece = zeroed(STRUCT_SIZE).cast::<T>();
     // SAFETY: the piece is large enough, and `calloc` aligns it for any C type.
     unsafe { piece.write(value) };
     piece
@@ -104,7 +104,7 @@ fn zeroed(len: usize) -> *mut c_void {
     // SAFETY: the call has no conditions.
     let piece = unsafe { libc::calloc(1, len) };
     if piece.is_null() {
-        handle_alloc_error(Layout::new::<[u8; ROOM]>());
+        handle_alloc_error(Layout::new::<[u8; STRUCT_SIZE]>());
     }
     piece
 }

@@ -6,17 +6,17 @@ use hawser_transport::raw::{Atomic, Buffer};
 use hawser_transport::{AtomicOp, Datatype, limits};
 
 use super::buffer::Elements::{self, Run, Runs};
-use super::buffer::sole;
+use super::buffer::only_segment;
 use super::element;
 use super::error::{Result, boundary, require};
-use super::handle::enter_quickly;
-use super::rma::Target;
+use super::handle::Handle;
+use super::rma::RmaTarget;
 use super::sys::*;
 use super::table::table;
-use super::transmit::{self, Form};
+use super::transmit::{self, CallForm};
 
 /// With `FI_TAGGED` the key would be a tag, and the target a receive buffer.
-const REFUSED: u64 = FI_TAGGED | FI_REMOTE_CQ_DATA;
+const UNSUPPORTED_FLAGS: u64 = FI_TAGGED | FI_REMOTE_CQ_DATA;
 
 pub static OPS: fi_ops_atomic = table!(fi_ops_atomic {
     write: write,
@@ -62,7 +62,7 @@ pub unsafe extern "C" fn query(
         require(flags & FI_TAGGED == 0, FI_EOPNOTSUPP)?;
         require(matches!(flags, 0 | FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC), FI_EBADFLAGS)?;
         let size = offered(datatype, op, flags)?.0.size();
-        // SAFETY: the caller's contract makes `out` null or writable.
+        // SAFETY: `fi_query_atomic` takes null or attributes to fill.
         if let Some(out) = unsafe { out.as_mut() } {
             *out = fi_atomic_attr { count: limits::MAX_ATOMIC / size, size };
         }
@@ -78,7 +78,7 @@ unsafe extern "C" fn valid<const FLAG: u64>(
 ) -> c_int {
     boundary(|| {
         let size = offered(datatype, op, FLAG)?.0.size();
-        // SAFETY: the caller's contract makes `count` null or writable.
+        // SAFETY: the `fi_*atomicvalid` calls take null or a count to fill.
         if let Some(count) = unsafe { count.as_mut() } {
             *count = limits::MAX_ATOMIC / size;
         }
@@ -86,7 +86,7 @@ unsafe extern "C" fn valid<const FLAG: u64>(
     })
 }
 
-/// What every call comes to.
+/// The body of every atomic call.
 ///
 /// # Safety
 ///
@@ -96,19 +96,18 @@ unsafe fn post(
     ep: *mut fid_ep,
     operand: Elements,
     kind: Kind,
-    to: Target,
+    to: RmaTarget,
     what: (fi_datatype, fi_op),
-    form: Form,
+    form: CallForm,
 ) -> isize {
     let (flag, direction, compare, result) = match kind {
         Kind::Update => (0, FI_WRITE, None, None),
         Kind::Fetch { result } => (FI_FETCH_ATOMIC, FI_READ, None, Some(result)),
         Kind::Compare { compare, result } => (FI_COMPARE_ATOMIC, FI_READ, Some(compare), Some(result)),
     };
-    // SAFETY: as the caller promises.
+    // SAFETY: `ep` is open. `atomic` copies the inputs before it returns, and keeps only the result, which is lent.
     unsafe {
-        enter_quickly(
-            ep,
+        Handle::from_c(ep).enter_quickly(
             #[inline(always)]
             move |ep| {
                 let (datatype, op) = offered(what.0, what.1, flag)?;
@@ -137,15 +136,23 @@ unsafe fn post(
 /// As for [`post`], and `msg` is null or valid.
 #[inline(always)]
 unsafe fn post_message(ep: *mut fid_ep, msg: *const fi_msg_atomic, kind: Kind, flags: u64) -> isize {
-    // SAFETY: as the caller promises.
+    // SAFETY: a valid `msg` has as many entries in each array as it says, and `post` has this function's other
+    // requirements.
     unsafe {
         let Some(msg) = msg.as_ref() else { return -(FI_EINVAL as isize) };
-        if flags & REFUSED != 0 {
+        if flags & UNSUPPORTED_FLAGS != 0 {
             return -(FI_EBADFLAGS as isize);
         }
-        let Ok(remote) = sole(msg.rma_iov, msg.rma_iov_count) else { return -(FI_EINVAL as isize) };
-        let to = Target { room: remote.count, ..Target::new(msg.addr, remote.addr, remote.key) };
-        post(ep, Runs(msg.msg_iov, msg.iov_count), kind, to, (msg.datatype, msg.op), Form::Flagged(msg.context, flags))
+        let Ok(remote) = only_segment(msg.rma_iov, msg.rma_iov_count) else { return -(FI_EINVAL as isize) };
+        let to = RmaTarget { room: remote.count, ..RmaTarget::new(msg.addr, remote.addr, remote.key) };
+        post(
+            ep,
+            Runs(msg.msg_iov, msg.iov_count),
+            kind,
+            to,
+            (msg.datatype, msg.op),
+            CallForm::Flagged(msg.context, flags),
+        )
     }
 }
 
@@ -161,9 +168,16 @@ unsafe extern "C" fn write(
     op: fi_op,
     context: *mut c_void,
 ) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_atomic` takes an open endpoint and readable operands.
     unsafe {
-        post(ep, Run(buf, count), Kind::Update, Target::new(to, address, key), (datatype, op), Form::Plain(context))
+        post(
+            ep,
+            Run(buf, count),
+            Kind::Update,
+            RmaTarget::new(to, address, key),
+            (datatype, op),
+            CallForm::Plain(context),
+        )
     }
 }
 
@@ -179,14 +193,21 @@ unsafe extern "C" fn writev(
     op: fi_op,
     context: *mut c_void,
 ) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_atomicv` takes an open endpoint and readable operands.
     unsafe {
-        post(ep, Runs(iov, count), Kind::Update, Target::new(to, address, key), (datatype, op), Form::Plain(context))
+        post(
+            ep,
+            Runs(iov, count),
+            Kind::Update,
+            RmaTarget::new(to, address, key),
+            (datatype, op),
+            CallForm::Plain(context),
+        )
     }
 }
 
 unsafe extern "C" fn writemsg(ep: *mut fid_ep, msg: *const fi_msg_atomic, flags: u64) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_atomicmsg` takes an open endpoint and readable operands.
     unsafe { post_message(ep, msg, Kind::Update, flags) }
 }
 
@@ -200,8 +221,10 @@ unsafe extern "C" fn inject(
     datatype: fi_datatype,
     op: fi_op,
 ) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { post(ep, Run(buf, count), Kind::Update, Target::new(to, address, key), (datatype, op), Form::Inject) }
+    // SAFETY: `fi_inject_atomic` takes an open endpoint and readable operands.
+    unsafe {
+        post(ep, Run(buf, count), Kind::Update, RmaTarget::new(to, address, key), (datatype, op), CallForm::Inject)
+    }
 }
 
 unsafe extern "C" fn readwrite(
@@ -219,8 +242,10 @@ unsafe extern "C" fn readwrite(
     context: *mut c_void,
 ) -> isize {
     let kind = Kind::Fetch { result: Run(result, count) };
-    // SAFETY: the caller's contract.
-    unsafe { post(ep, Run(buf, count), kind, Target::new(to, address, key), (datatype, op), Form::Plain(context)) }
+    // SAFETY: `fi_fetch_atomic` takes an open endpoint and readable operands, and lends `result` until it completes.
+    unsafe {
+        post(ep, Run(buf, count), kind, RmaTarget::new(to, address, key), (datatype, op), CallForm::Plain(context))
+    }
 }
 
 unsafe extern "C" fn readwritev(
@@ -239,8 +264,11 @@ unsafe extern "C" fn readwritev(
     context: *mut c_void,
 ) -> isize {
     let kind = Kind::Fetch { result: Runs(results, result_count) };
-    // SAFETY: the caller's contract.
-    unsafe { post(ep, Runs(iov, count), kind, Target::new(to, address, key), (datatype, op), Form::Plain(context)) }
+    // SAFETY: `fi_fetch_atomicv` takes an open endpoint and readable operands, and lends the results until it
+    // completes.
+    unsafe {
+        post(ep, Runs(iov, count), kind, RmaTarget::new(to, address, key), (datatype, op), CallForm::Plain(context))
+    }
 }
 
 unsafe extern "C" fn readwritemsg(
@@ -252,7 +280,8 @@ unsafe extern "C" fn readwritemsg(
     flags: u64,
 ) -> isize {
     let kind = Kind::Fetch { result: Runs(results, result_count) };
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_fetch_atomicmsg` takes an open endpoint and readable operands, and lends the results until it
+    // completes.
     unsafe { post_message(ep, msg, kind, flags) }
 }
 
@@ -273,8 +302,10 @@ unsafe extern "C" fn compwrite(
     context: *mut c_void,
 ) -> isize {
     let kind = Kind::Compare { compare: Run(compare, count), result: Run(result, count) };
-    // SAFETY: the caller's contract.
-    unsafe { post(ep, Run(buf, count), kind, Target::new(to, address, key), (datatype, op), Form::Plain(context)) }
+    // SAFETY: `fi_compare_atomic` takes an open endpoint and readable operands, and lends `result` until it completes.
+    unsafe {
+        post(ep, Run(buf, count), kind, RmaTarget::new(to, address, key), (datatype, op), CallForm::Plain(context))
+    }
 }
 
 unsafe extern "C" fn compwritev(
@@ -296,8 +327,11 @@ unsafe extern "C" fn compwritev(
     context: *mut c_void,
 ) -> isize {
     let kind = Kind::Compare { compare: Runs(compares, compare_count), result: Runs(results, result_count) };
-    // SAFETY: the caller's contract.
-    unsafe { post(ep, Runs(iov, count), kind, Target::new(to, address, key), (datatype, op), Form::Plain(context)) }
+    // SAFETY: `fi_compare_atomicv` takes an open endpoint and readable operands, and lends the results until it
+    // completes.
+    unsafe {
+        post(ep, Runs(iov, count), kind, RmaTarget::new(to, address, key), (datatype, op), CallForm::Plain(context))
+    }
 }
 
 unsafe extern "C" fn compwritemsg(
@@ -312,6 +346,7 @@ unsafe extern "C" fn compwritemsg(
     flags: u64,
 ) -> isize {
     let kind = Kind::Compare { compare: Runs(compares, compare_count), result: Runs(results, result_count) };
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_compare_atomicmsg` takes an open endpoint and readable operands, and lends the results until it
+    // completes.
     unsafe { post_message(ep, msg, kind, flags) }
 }

@@ -1,4 +1,4 @@
-//! Address vectors. A map and a table are the same thing here: an `fi_addr_t` is an index.
+//! Address avs. A map and a table are the same thing here: an `fi_addr_t` is an index.
 
 use std::collections::BTreeSet;
 use std::ffi::{c_char, c_int, c_void};
@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use hawser_transport::Address;
 
-use super::eq::{self, Events, Notice};
+use super::eq::{self, EqEntry, EventQueue};
 use super::error::{Errno, Result, boundary, require};
-use super::handle::{self, Access, bind_once, enter, header};
+use super::handle::{self, Access, Handle, bind_once, header};
 use super::output::{write_bytes, write_text};
 use super::sys::*;
 use super::table::{pointer, table};
@@ -22,7 +22,7 @@ pub struct AddressVector {
     vacant: BTreeSet<usize>,
     /// Whether it was opened with `FI_EVENT`, so that insertions are reported to `events`.
     is_asynchronous: bool,
-    events: Option<Arc<Events>>,
+    events: Option<Arc<EventQueue>>,
 }
 
 impl AddressVector {
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_av,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_av_open` takes an open domain, attributes that it may change, and a writable `out`.
     unsafe {
         handle::open(domain, out, |domain| {
             let attr = attr.as_mut().ok_or(Errno(FI_EINVAL))?;
@@ -80,21 +80,21 @@ pub unsafe extern "C" fn open(
                 attr.type_ = FI_AV_TABLE;
             }
             let vector = AddressVector { is_asynchronous: attr.flags & FI_EVENT != 0, ..Default::default() };
-            let key = domain.with(|access| access.sink().vectors.insert(vector));
+            let key = domain.with(|access| access.sink().avs.insert(vector));
             Ok((fid_av { fid: header(FI_CLASS_AV, &FID, context), ops: pointer(&OPS) }, key))
         })
     }
 }
 
 unsafe extern "C" fn close(av: *mut fid) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_close` takes an open address vector, which nothing uses afterwards.
     unsafe {
         handle::close::<fid_av>(av, |av| {
             av.domain.with(|access| {
                 let objects = access.sink();
                 require(objects.endpoints.iter().all(|(_, endpoint)| endpoint.vector != Some(av.key)), FI_EBUSY)?;
                 require(objects.sets.iter().all(|(_, set)| set.vector != av.key), FI_EBUSY)?;
-                objects.vectors.remove(av.key);
+                objects.avs.remove(av.key);
                 Ok(())
             })
         })
@@ -102,12 +102,12 @@ unsafe extern "C" fn close(av: *mut fid) -> c_int {
 }
 
 unsafe extern "C" fn bind(av: *mut fid, eq: *mut fid, flags: u64) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_av_bind` takes an open address vector and an open object.
     unsafe {
-        enter(av.cast::<fid_av>(), |av| {
+        Handle::from_c(av.cast::<fid_av>()).enter(|av| {
             require(flags == 0, FI_EBADFLAGS)?;
             let events = eq::events_of(eq)?.clone();
-            av.domain.with(|access| bind_once(&mut access.sink().vectors[av.key].events, events))
+            av.domain.with(|access| bind_once(&mut access.sink().avs[av.key].events, events))
         })
     }
 }
@@ -123,7 +123,7 @@ unsafe extern "C" fn insert(
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the caller's contract each array, where given, has `count` elements.
+    // SAFETY: `fi_av_insert` takes an open address vector, and each of its arrays is null or has `count` elements.
     unsafe {
         insert_all(av, indices, flags, context, || {
             require(count == 0 || !addresses.is_null(), FI_EINVAL)?;
@@ -141,7 +141,7 @@ unsafe extern "C" fn insertsvc(
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_av_insertsvc` takes what `fi_av_insertsym` does for one node and one service.
     unsafe { insertsym(av, node, 1, service, 1, index, flags, context) }
 }
 
@@ -155,7 +155,8 @@ unsafe extern "C" fn insertsym(
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the caller's contract each array, where given, has an element for each service of each node.
+    // SAFETY: `fi_av_insertsym` takes two strings, and each array is null or has an element for each service of each
+    // node.
     unsafe {
         insert_all(av, indices, flags, context, || {
             let (node, service) = name::text(node).zip(name::text(service)).ok_or(Errno(FI_EINVAL))?;
@@ -171,7 +172,7 @@ unsafe extern "C" fn insertsym(
     }
 }
 
-/// What every form of insertion comes to. `candidates` runs outside the domain's lock, since it may look names up.
+/// The body of every insertion. `candidates` runs outside the domain's lock, since it may look names up.
 ///
 /// # Safety
 ///
@@ -184,20 +185,20 @@ unsafe fn insert_all(
     candidates: impl FnOnce() -> Result<Vec<Candidate>>,
 ) -> c_int {
     let errors = if flags & FI_SYNC_ERR != 0 { context.cast::<c_int>() } else { std::ptr::null_mut() };
-    let notice = |data: usize| Notice::new(av, context, data as u64);
-    // SAFETY: as the caller promises.
+    let eq_entry = |data: usize| EqEntry::new(av, context, data as u64);
+    // SAFETY: `av` is open, and `i` is below the number of candidates, for which both arrays have room.
     unsafe {
-        enter(av, |av| {
+        Handle::from_c(av).enter(|av| {
             require(flags & !(FI_MORE | FI_SYNC_ERR) == 0, FI_EBADFLAGS)?;
             let candidates = candidates()?;
             let (events, inserted) = av.domain.with(|access| {
-                let vector = &mut access.sink().vectors[av.key];
+                let vector = &mut access.sink().avs[av.key];
                 let events =
                     vector.is_asynchronous.then(|| vector.events.clone().ok_or(Errno(FI_ENOEQ))).transpose()?;
                 let (count, mut inserted) = (candidates.len(), Vec::new());
                 for (i, candidate) in candidates.into_iter().enumerate() {
                     let index = candidate.map(|address| vector.insert(address)).map_err(|why| match &events {
-                        Some(events) => events.report_failure(notice(i), Errno(FI_EINVAL), why),
+                        Some(events) => events.report_failure(eq_entry(i), Errno(FI_EINVAL), why),
                         None => tracing::warn!("fi_av_insert skips address {i} of {count}: {why}"),
                     });
                     inserted.extend(index);
@@ -214,7 +215,7 @@ unsafe fn insert_all(
                 endpoint::wire_up(&av.domain, key, &inserted)?;
             }
             let Some(events) = events else { return Ok(inserted.len()) };
-            events.report(FI_AV_COMPLETE, notice(inserted.len()));
+            events.report(FI_AV_COMPLETE, eq_entry(inserted.len()));
             Ok(0)
         })
     }
@@ -222,7 +223,7 @@ unsafe fn insert_all(
 
 /// Tells the endpoints that use `vector` of its new addresses.
 fn introduce(access: &mut Access, vector: usize, addresses: &[fi_addr_t]) -> Result {
-    users(access, vector).into_iter().try_for_each(|key| endpoint::meet_sources(access, key, addresses))
+    users(access, vector).into_iter().try_for_each(|key| endpoint::resolve_sources(access, key, addresses))
 }
 
 /// The endpoints that are bound to `vector`.
@@ -232,9 +233,9 @@ fn users(access: &mut Access, vector: usize) -> Vec<usize> {
 }
 
 unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usize, flags: u64) -> c_int {
-    // SAFETY: by the caller's contract `indices` has `count` elements.
+    // SAFETY: `fi_av_remove` takes an open address vector and `count` indices.
     unsafe {
-        enter(av, |av| {
+        Handle::from_c(av).enter(|av| {
             require(flags == 0, FI_EBADFLAGS)?;
             require(count == 0 || !indices.is_null(), FI_EINVAL)?;
             av.domain.with(|access| {
@@ -242,7 +243,7 @@ unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usi
                 (0..count).map(|i| indices.add(i).read()).try_for_each(|index| {
                     let users = objects.endpoints.iter_mut().filter(|(_, endpoint)| endpoint.vector == Some(av.key));
                     users.for_each(|(_, endpoint)| endpoint.peers.forget(index));
-                    objects.vectors[av.key].remove(index)
+                    objects.avs[av.key].remove(index)
                 })
             })
         })
@@ -250,10 +251,10 @@ unsafe extern "C" fn remove(av: *mut fid_av, indices: *mut fi_addr_t, count: usi
 }
 
 unsafe extern "C" fn lookup(av: *mut fid_av, index: fi_addr_t, out: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_av_lookup` takes an open address vector, and `*len` writable bytes at `out`.
     unsafe {
-        enter(av, |av| {
-            let bytes = av.domain.with(|access| access.sink().vectors[av.key].get(index).map(Address::to_bytes))?;
+        Handle::from_c(av).enter(|av| {
+            let bytes = av.domain.with(|access| access.sink().avs[av.key].get(index).map(Address::to_bytes))?;
             // Unlike `fi_getname`, this call truncates without an error.
             write_bytes(&bytes, out, len).map(drop)
         })
@@ -266,7 +267,7 @@ unsafe extern "C" fn straddr(
     out: *mut c_char,
     len: *mut usize,
 ) -> *const c_char {
-    // SAFETY: by the caller's contract `address` is a whole address, and `out` has room for `*len` bytes.
+    // SAFETY: `fi_av_straddr` takes a whole address, and `*len` writable bytes at `out`.
     let code: c_int = boundary(|| unsafe {
         require(!address.is_null() && !len.is_null(), FI_EINVAL)?;
         let text = match Address::from_bytes(slice::from_raw_parts(address.cast(), Address::LEN)) {

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use foldhash::HashSet;
 
 use super::error::{Errno, Result, require};
-use super::handle::{self, Handle, enter, header};
+use super::handle::{self, Handle, header};
 use super::sys::*;
 use super::table::{pointer, table};
 
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_av_set,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_av_set` takes an open address vector, readable attributes and a writable `out`.
     unsafe {
         handle::open_under(av, out, |av| {
             let &fi_av_set_attr { start_addr, end_addr, stride, comm_key_size, flags, .. } =
@@ -73,7 +73,7 @@ pub unsafe extern "C" fn open(
                 let objects = access.sink();
                 let is_named =
                     |address: &u64| range.contains(address) && (address - range.start).is_multiple_of(stride);
-                let members: Vec<_> = objects.vectors[av.key].indices().filter(is_named).collect();
+                let members: Vec<_> = objects.avs[av.key].indices().filter(is_named).collect();
                 objects.sets.insert(AddressSet { vector: av.key, index: members.iter().copied().collect(), members })
             });
             Ok((fid_av_set { fid: header(FI_CLASS_AV_SET, &FID, context), ops: pointer(&OPS) }, key))
@@ -87,7 +87,7 @@ pub unsafe extern "C" fn open(
 ///
 /// `set` is null or an open object.
 pub unsafe fn key_of<F>(set: *const fid_av_set, beside: &Handle<F>) -> Result<usize> {
-    // SAFETY: as the caller promises; the table proves the type.
+    // SAFETY: an open object starts with its `fid`, and only a set has this table.
     unsafe {
         require(set.as_ref().is_some_and(|set| set.fid.ops == pointer(&FID)), FI_EINVAL)?;
         beside.key_of::<fid_av_set>(set.cast_mut().cast())
@@ -95,7 +95,7 @@ pub unsafe fn key_of<F>(set: *const fid_av_set, beside: &Handle<F>) -> Result<us
 }
 
 unsafe extern "C" fn close(set: *mut fid) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_close` takes an open set, which nothing uses afterwards.
     unsafe {
         handle::close::<fid_av_set>(set, |set| {
             set.domain.with(|access| access.sink().sets.remove(set.key));
@@ -112,9 +112,9 @@ unsafe fn combine(
     other: *const fid_av_set,
     change: impl FnOnce(&mut AddressSet, &AddressSet),
 ) -> c_int {
-    // SAFETY: as the caller promises.
+    // SAFETY: both sets are open, and `key_of` checks the type of the second.
     unsafe {
-        enter(set, |set| {
+        Handle::from_c(set).enter(|set| {
             let other = key_of(other, set)?;
             set.domain.with(|access| {
                 let sets = &mut access.sink().sets;
@@ -129,49 +129,45 @@ unsafe fn combine(
 }
 
 unsafe extern "C" fn union(set: *mut fid_av_set, other: *const fid_av_set) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_av_set_union` takes two open sets.
     unsafe { combine(set, other, |set, other| other.members.iter().for_each(|&address| _ = set.add(address))) }
 }
 
 unsafe extern "C" fn intersect(set: *mut fid_av_set, other: *const fid_av_set) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_av_set_intersect` takes two open sets.
     unsafe { combine(set, other, |set, other| set.retain(|address| other.index.contains(address))) }
 }
 
 unsafe extern "C" fn diff(set: *mut fid_av_set, other: *const fid_av_set) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_av_set_diff` takes two open sets.
     unsafe { combine(set, other, |set, other| set.retain(|address| !other.index.contains(address))) }
 }
 
 unsafe extern "C" fn insert(set: *mut fid_av_set, address: fi_addr_t) -> c_int {
-    // SAFETY: the caller's contract.
-    unsafe {
-        enter(set, |set| {
-            set.domain.with(|access| {
-                let objects = access.sink();
-                let set = &mut objects.sets[set.key];
-                objects.vectors[set.vector].get(address)?;
-                require(set.add(address), FI_EINVAL)
-            })
+    // SAFETY: `fi_av_set_insert` takes an open set.
+    unsafe { Handle::from_c(set) }.enter(|set| {
+        set.domain.with(|access| {
+            let objects = access.sink();
+            let set = &mut objects.sets[set.key];
+            objects.avs[set.vector].get(address)?;
+            require(set.add(address), FI_EINVAL)
         })
-    }
+    })
 }
 
 unsafe extern "C" fn remove(set: *mut fid_av_set, address: fi_addr_t) -> c_int {
-    // SAFETY: the caller's contract.
-    unsafe {
-        enter(set, |set| {
-            set.domain.with(|access| {
-                let set = &mut access.sink().sets[set.key];
-                require(set.index.remove(&address), FI_EINVAL)?;
-                set.members.retain(|member| *member != address);
-                Ok(())
-            })
+    // SAFETY: `fi_av_set_remove` takes an open set.
+    unsafe { Handle::from_c(set) }.enter(|set| {
+        set.domain.with(|access| {
+            let set = &mut access.sink().sets[set.key];
+            require(set.index.remove(&address), FI_EINVAL)?;
+            set.members.retain(|member| *member != address);
+            Ok(())
         })
-    }
+    })
 }
 
 unsafe extern "C" fn addr(set: *mut fid_av_set, out: *mut fi_addr_t) -> c_int {
-    // SAFETY: the caller's contract.
-    unsafe { enter(set, |_| out.as_mut().map(|out| *out = ADDRESS).ok_or(Errno(FI_EINVAL))) }
+    // SAFETY: `fi_av_set_addr` takes an open set and an address to fill.
+    unsafe { Handle::from_c(set).enter(|_| out.as_mut().map(|out| *out = ADDRESS).ok_or(Errno(FI_EINVAL))) }
 }

@@ -18,10 +18,10 @@ pub trait Memory {
 }
 
 /// A start and a length.
-pub struct Span(pub *const c_void, pub usize);
+pub struct Contiguous(pub *const c_void, pub usize);
 
 /// An array of segments and its length.
-pub struct Vector(pub *const iovec, pub usize);
+pub struct IoVector(pub *const iovec, pub usize);
 
 /// Memory that a call counts in elements.
 #[derive(Clone, Copy)]
@@ -32,19 +32,19 @@ pub enum Elements {
     Runs(*const fi_ioc, usize),
 }
 
-impl Memory for Span {
+impl Memory for Contiguous {
     #[inline(always)]
     unsafe fn lend(self) -> Result<Buffer> {
         check_start(self.0, self.1)?;
-        // SAFETY: as the caller promises.
+        // SAFETY: the start is not null unless the length is 0, and the trait's contract lends the memory.
         Ok(unsafe { Buffer::new(self.0.cast_mut().cast(), self.1) })
     }
 }
 
-impl Memory for Vector {
+impl Memory for IoVector {
     #[inline(always)]
     unsafe fn lend(self) -> Result<Buffer> {
-        // SAFETY: as the caller promises, for the array and for each segment.
+        // SAFETY: the array has that many segments, and the trait's contract lends each.
         unsafe { gather(self.0, self.1, |segment| (segment.iov_base, segment.iov_len)) }
     }
 }
@@ -55,10 +55,10 @@ impl Elements {
     /// As for [`Memory::lend`], with elements of `size` bytes.
     #[inline(always)]
     pub unsafe fn lend(self, size: usize) -> Result<Buffer> {
-        // SAFETY: as the caller promises. A length that saturates is refused as too long.
+        // SAFETY: the caller lends `count` elements of `size` bytes. A length that saturates is refused as too long.
         unsafe {
             match self {
-                Self::Run(start, count) => Span(start, count.saturating_mul(size)).lend(),
+                Self::Run(start, count) => Contiguous(start, count.saturating_mul(size)).lend(),
                 Self::Runs(runs, count) => gather(runs, count, |run| (run.addr, run.count.saturating_mul(size))),
             }
         }
@@ -74,7 +74,7 @@ unsafe fn gather<T>(segments: *const T, count: usize, run: impl Fn(&T) -> (*mut 
         return Ok(Buffer::empty());
     }
     require(count <= IOV_LIMIT && !segments.is_null(), FI_EINVAL)?;
-    // SAFETY: as the caller promises.
+    // SAFETY: `segments` is not null, so it has `count` elements, and each is lent.
     unsafe {
         let runs = || slice::from_raw_parts(segments, count).iter().map(&run);
         runs().try_for_each(|(start, len)| check_start(start, len))?;
@@ -88,9 +88,9 @@ unsafe fn gather<T>(segments: *const T, count: usize, run: impl Fn(&T) -> (*mut 
 ///
 /// `segments` is null or has `count` elements.
 #[inline(always)]
-pub unsafe fn sole<T: Copy>(segments: *const T, count: usize) -> Result<T> {
+pub unsafe fn only_segment<T: Copy>(segments: *const T, count: usize) -> Result<T> {
     require(count == 1, FI_EINVAL)?;
-    // SAFETY: as the caller promises.
+    // SAFETY: `count` is 1, so `segments` is null or points to one element.
     unsafe { segments.as_ref().copied().ok_or(Errno(FI_EINVAL)) }
 }
 

@@ -5,16 +5,16 @@ use std::ptr::null_mut;
 
 use hawser_transport::raw::{Blocks, Collective, Operands, Operator};
 
-use super::buffer::sole;
+use super::buffer::only_segment;
 use super::error::{Errno, Result, boundary, require};
-use super::handle::enter;
+use super::handle::Handle;
 use super::objects::Operation;
 use super::sys::*;
 use super::table::table;
 use super::{element, group};
 
 /// Flags that would change a collective's meaning, and are not offered.
-const REFUSED: u64 = FI_INJECT | FI_FENCE | FI_TRIGGER | FI_REMOTE_CQ_DATA;
+const UNSUPPORTED_FLAGS: u64 = FI_INJECT | FI_FENCE | FI_TRIGGER | FI_REMOTE_CQ_DATA;
 
 pub static OPS: fi_ops_collective = table!(fi_ops_collective {
     barrier: barrier,
@@ -93,7 +93,7 @@ pub unsafe extern "C" fn query(
     flags: u64,
 ) -> c_int {
     boundary(|| {
-        // SAFETY: the caller's contract makes `attr` null or valid.
+        // SAFETY: `fi_query_collective` takes attributes to read and fill.
         let attr = unsafe { attr.as_mut() }.filter(|attr| attr.mode == 0).ok_or(Errno(FI_EINVAL))?;
         require(flags == 0, FI_EBADFLAGS)?;
         require(kind <= FI_GATHER, FI_EOPNOTSUPP)?;
@@ -107,16 +107,16 @@ pub unsafe extern "C" fn query(
     })
 }
 
-/// What every call comes to. Without `flags` it takes the endpoint's.
+/// The body of every collective call. Without `flags` it takes the endpoint's.
 ///
 /// # Safety
 ///
 /// `ep` is open, and the call's buffers are lent until it completes.
 unsafe fn post(ep: *mut fid_ep, group: fi_addr_t, call: Call, flags: Option<u64>, context: *mut c_void) -> isize {
-    // SAFETY: as the caller promises.
+    // SAFETY: `ep` is open, and the plan names only the call's buffers, which are lent.
     unsafe {
-        enter(ep, |ep| {
-            require(flags.unwrap_or(0) & REFUSED == 0, FI_EBADFLAGS)?;
+        Handle::from_c(ep).enter(|ep| {
+            require(flags.unwrap_or(0) & UNSUPPORTED_FLAGS == 0, FI_EBADFLAGS)?;
             ep.domain.with(|access| {
                 let side = access.sink().endpoints[ep.key].tx;
                 let reported = (flags.unwrap_or(side.op_flags) | side.forced_flags) & FI_COMPLETION;
@@ -128,12 +128,12 @@ unsafe fn post(ep: *mut fid_ep, group: fi_addr_t, call: Call, flags: Option<u64>
 }
 
 unsafe extern "C" fn barrier(ep: *mut fid_ep, group: fi_addr_t, context: *mut c_void) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_barrier` takes an open endpoint, and has no buffers.
     unsafe { post(ep, group, Call::BARRIER, None, context) }
 }
 
 unsafe extern "C" fn barrier2(ep: *mut fid_ep, group: fi_addr_t, flags: u64, context: *mut c_void) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_barrier2` takes an open endpoint, and has no buffers.
     unsafe { post(ep, group, Call::BARRIER, Some(flags), context) }
 }
 
@@ -147,9 +147,10 @@ unsafe extern "C" fn msg(
     result_count: usize,
     flags: u64,
 ) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: the call takes an open endpoint, a readable `msg` and `result_count` results, and lends their memory
+    // until it completes.
     unsafe {
-        let side = |runs, count| if count == 0 { Ok(fi_ioc::default()) } else { sole::<fi_ioc>(runs, count) };
+        let side = |runs, count| if count == 0 { Ok(fi_ioc::default()) } else { only_segment::<fi_ioc>(runs, count) };
         let Some(msg) = msg.as_ref() else { return -(FI_EINVAL as isize) };
         let (Ok(input), Ok(output)) = (side(msg.msg_iov, msg.iov_count), side(results, result_count)) else {
             return -(FI_EINVAL as isize);
@@ -178,7 +179,7 @@ unsafe extern "C" fn broadcast(
     context: *mut c_void,
 ) -> isize {
     let call = Call { root, ..Call::new(FI_BROADCAST, buf, buf, count, datatype) };
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_broadcast` takes an open endpoint, and lends `buf` until the broadcast completes.
     unsafe { post(ep, group, call, Some(flags), context) }
 }
 
@@ -195,7 +196,7 @@ unsafe extern "C" fn alltoall(
     context: *mut c_void,
 ) -> isize {
     let call = Call::new(FI_ALLTOALL, buf, result, count, datatype);
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_alltoall` takes an open endpoint, and lends `buf` and `result` until it completes.
     unsafe { post(ep, group, call, Some(flags), context) }
 }
 
@@ -213,7 +214,7 @@ unsafe extern "C" fn allreduce(
     context: *mut c_void,
 ) -> isize {
     let call = Call { op, ..Call::new(FI_ALLREDUCE, buf, result, count, datatype) };
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_allreduce` takes an open endpoint, and lends `buf` and `result` until it completes.
     unsafe { post(ep, group, call, Some(flags), context) }
 }
 
@@ -230,7 +231,7 @@ unsafe extern "C" fn allgather(
     context: *mut c_void,
 ) -> isize {
     let call = Call::new(FI_ALLGATHER, buf, result, count, datatype);
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_allgather` takes an open endpoint, and lends `buf` and `result` until it completes.
     unsafe { post(ep, group, call, Some(flags), context) }
 }
 
@@ -248,7 +249,7 @@ unsafe extern "C" fn reduce_scatter(
     context: *mut c_void,
 ) -> isize {
     let call = Call { op, ..Call::new(FI_REDUCE_SCATTER, buf, result, count, datatype) };
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_reduce_scatter` takes an open endpoint, and lends `buf` and `result` until it completes.
     unsafe { post(ep, group, call, Some(flags), context) }
 }
 
@@ -267,7 +268,7 @@ unsafe extern "C" fn reduce(
     context: *mut c_void,
 ) -> isize {
     let call = Call { op, root, ..Call::new(FI_REDUCE, buf, result, count, datatype) };
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_reduce` takes an open endpoint, and lends `buf` and `result` until it completes.
     unsafe { post(ep, group, call, Some(flags), context) }
 }
 
@@ -285,7 +286,7 @@ unsafe extern "C" fn scatter(
     context: *mut c_void,
 ) -> isize {
     let call = Call { root, ..Call::new(FI_SCATTER, buf, result, count, datatype) };
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_scatter` takes an open endpoint, and lends `buf` and `result` until it completes.
     unsafe { post(ep, group, call, Some(flags), context) }
 }
 
@@ -303,6 +304,6 @@ unsafe extern "C" fn gather(
     context: *mut c_void,
 ) -> isize {
     let call = Call { root, ..Call::new(FI_GATHER, buf, result, count, datatype) };
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_gather` takes an open endpoint, and lends `buf` and `result` until it completes.
     unsafe { post(ep, group, call, Some(flags), context) }
 }

@@ -3,11 +3,11 @@
 use std::ffi::{c_int, c_void};
 
 use super::error::{Errno, Result, require};
-use super::handle::{self, enter, enter_quickly, header};
-use super::poll::Source;
+use super::handle::{self, Handle, header};
+use super::poll::Pollable;
 use super::sys::*;
 use super::table::{pointer, table};
-use super::wait::{self, Alarm};
+use super::wait::{self, WaitObject};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Counts {
@@ -22,14 +22,14 @@ pub struct Counter {
     /// The count of failures that the application last learnt or set. A wait ends at any other, even one that came
     /// just before the call: with automatic progress, no caller could rule that out.
     known_failures: u64,
-    pub alarm: Alarm,
+    pub wait_object: WaitObject,
 }
 
 impl Counter {
     #[inline(always)]
     fn change(&mut self, change: impl FnOnce(&mut Self)) {
         change(self);
-        self.alarm.trip();
+        self.wait_object.notify();
     }
 
     #[inline(always)]
@@ -53,8 +53,8 @@ impl Counter {
     }
 
     /// `fi_trywait`. A change keeps the caller awake once, since it may have come after the caller's last read.
-    pub fn set_alarm(&mut self) -> Result {
-        self.alarm.set(std::mem::replace(&mut self.tried, self.counts) != self.counts)
+    pub fn try_wait(&mut self) -> Result {
+        self.wait_object.set(std::mem::replace(&mut self.tried, self.counts) != self.counts)
     }
 }
 
@@ -76,14 +76,14 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_cntr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_cntr_open` takes an open domain, readable attributes, and a writable `out`.
     unsafe {
         handle::open(domain, out, |domain| {
             let attr = attr.as_ref().ok_or(Errno(FI_EINVAL))?;
             require(attr.flags == 0, FI_EBADFLAGS)?;
             require(attr.events == FI_CNTR_EVENTS_COMP, FI_ENOSYS)?;
             let (counts, tried) = Default::default();
-            let counter = Counter { counts, tried, known_failures: 0, alarm: Alarm::new(attr.wait_obj)? };
+            let counter = Counter { counts, tried, known_failures: 0, wait_object: WaitObject::new(attr.wait_obj)? };
             let key = domain.with(|access| access.sink().counters.insert(counter));
             Ok((fid_cntr { fid: header(FI_CLASS_CNTR, &FID, context), ops: pointer(&OPS) }, key))
         })
@@ -91,11 +91,11 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn close(counter: *mut fid) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_close` takes an open counter, which nothing uses afterwards.
     unsafe {
         handle::close::<fid_cntr>(counter, |counter| {
             counter.domain.with(|access| {
-                require(!access.sink().is_in_use(Source::Counter(counter.key)), FI_EBUSY)?;
+                require(!access.sink().is_in_use(Pollable::Counter(counter.key)), FI_EBUSY)?;
                 access.sink().counters.remove(counter.key);
                 Ok(())
             })
@@ -104,12 +104,12 @@ unsafe extern "C" fn close(counter: *mut fid) -> c_int {
 }
 
 unsafe extern "C" fn control(counter: *mut fid, command: c_int, out: *mut c_void) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_control` takes an open counter, and an `out` of the type that the command names.
     unsafe {
-        enter(counter.cast::<fid_cntr>(), |counter| {
+        Handle::from_c(counter.cast::<fid_cntr>()).enter(|counter| {
             counter.domain.with(|access| {
-                let Counter { counts, tried, alarm, .. } = &mut access.sink().counters[counter.key];
-                alarm.control(command, out, counts != tried)
+                let Counter { counts, tried, wait_object, .. } = &mut access.sink().counters[counter.key];
+                wait_object.control(command, out, counts != tried)
             })
         })
     }
@@ -123,17 +123,15 @@ unsafe extern "C" fn control(counter: *mut fid, command: c_int, out: *mut c_void
 #[inline(always)]
 unsafe fn observe(counter: *mut fid_cntr, field: impl Fn(&mut Counter) -> u64) -> u64 {
     let mut value = 0;
-    // SAFETY: as the caller promises.
-    let _: c_int = unsafe {
-        enter_quickly(counter, |counter| {
-            // Applications spin on this call, so it polls in the way that gives an idle core away.
-            counter.domain.poll(|access| {
-                value = field(&mut access.sink().counters[counter.key]);
-                None::<()>
-            });
-            Ok(())
-        })
-    };
+    // SAFETY: `counter` is open, as this function requires.
+    let _: c_int = unsafe { Handle::from_c(counter) }.enter_quickly(|counter| {
+        // Applications spin on this call, so it polls in the way that gives an idle core away.
+        counter.domain.poll(|access| {
+            value = field(&mut access.sink().counters[counter.key]);
+            None::<()>
+        });
+        Ok(())
+    });
     value
 }
 
@@ -141,63 +139,64 @@ unsafe fn observe(counter: *mut fid_cntr, field: impl Fn(&mut Counter) -> u64) -
 ///
 /// `counter` is open.
 unsafe fn update(counter: *mut fid_cntr, change: impl FnOnce(&mut Counter)) -> c_int {
-    // SAFETY: as the caller promises.
-    unsafe {
-        enter(counter, |counter| {
-            counter.domain.with(|access| {
-                access.sink().counters[counter.key].change(change);
-                access.notify();
-            });
-            Ok(())
-        })
-    }
+    // SAFETY: `counter` is open, as this function requires.
+    unsafe { Handle::from_c(counter) }.enter(|counter| {
+        counter.domain.with(|access| {
+            access.sink().counters[counter.key].change(change);
+            access.notify();
+        });
+        Ok(())
+    })
 }
 
 unsafe extern "C" fn read(counter: *mut fid_cntr) -> u64 {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_cntr_read` takes an open counter.
     unsafe { observe(counter, |counter| counter.counts.successes) }
 }
 
 unsafe extern "C" fn readerr(counter: *mut fid_cntr) -> u64 {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_cntr_readerr` takes an open counter.
     unsafe { observe(counter, Counter::tell_failures) }
 }
 
 unsafe extern "C" fn add(counter: *mut fid_cntr, value: u64) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_cntr_add` takes an open counter.
     unsafe { update(counter, |Counter { counts, .. }| counts.successes = counts.successes.wrapping_add(value)) }
 }
 
 unsafe extern "C" fn adderr(counter: *mut fid_cntr, value: u64) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_cntr_adderr` takes an open counter.
     unsafe { update(counter, |Counter { counts, .. }| counts.failures = counts.failures.wrapping_add(value)) }
 }
 
 unsafe extern "C" fn set(counter: *mut fid_cntr, value: u64) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_cntr_set` takes an open counter.
     unsafe { update(counter, |counter| counter.counts.successes = value) }
 }
 
 unsafe extern "C" fn seterr(counter: *mut fid_cntr, value: u64) -> c_int {
-    // SAFETY: the caller's contract.
-    unsafe { update(counter, |counter| (counter.counts.failures, counter.known_failures) = (value, value)) }
+    // SAFETY: `fi_cntr_seterr` takes an open counter.
+    unsafe {
+        update(counter, |counter| {
+            counter.counts.failures = value;
+            counter.known_failures = value;
+        })
+    }
 }
 
 unsafe extern "C" fn wait_for(counter: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
-    // SAFETY: the caller's contract.
-    unsafe {
-        enter(counter, |counter| {
-            // Each waiter keeps its own copy, so that one failure wakes them all.
-            let mut known_failures = None;
-            let outcome = counter.domain.wait(wait::deadline(timeout), |access| {
-                let counter = &mut access.sink().counters[counter.key];
-                if counter.counts.successes >= threshold {
-                    return Some(Ok(()));
-                }
-                let known = *known_failures.get_or_insert(counter.known_failures);
-                (counter.tell_failures() != known).then_some(Err(Errno(FI_EAVAIL)))
-            });
-            outcome.unwrap_or(Err(Errno(FI_ETIMEDOUT)))
-        })
-    }
+    // SAFETY: `fi_cntr_wait` takes an open counter.
+    unsafe { Handle::from_c(counter) }.enter(|counter| {
+        // Each waiter keeps its own copy, so that one failure wakes them all.
+        let mut known_failures = None;
+        let outcome = counter.domain.wait(wait::deadline(timeout), |access| {
+            let counter = &mut access.sink().counters[counter.key];
+            if counter.counts.successes >= threshold {
+                return Some(Ok(()));
+            }
+            let known = *known_failures.get_or_insert(counter.known_failures);
+            (counter.tell_failures() != known).then_some(Err(Errno(FI_EAVAIL)))
+        });
+        outcome.unwrap_or(Err(Errno(FI_ETIMEDOUT)))
+    })
 }

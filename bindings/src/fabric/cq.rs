@@ -6,21 +6,21 @@ use std::mem::offset_of;
 use std::ptr::null_mut;
 
 use super::error::{Errno, Result, require};
-use super::handle::{self, enter, enter_quickly, header};
+use super::handle::{self, Handle, header};
 use super::output::{ErrorText, explain};
-use super::poll::Source;
+use super::poll::Pollable;
 use super::sys::*;
 use super::table::{pointer, table};
-use super::wait::{self, Alarm};
+use super::wait::{self, WaitObject};
 
-/// Marks an entry that has a [`Failure`]. Bits from 60 up belong to providers.
+/// Marks an entry that has a [`CqError`]. Bits from 60 up belong to providers.
 const FAILED: u64 = 1 << 60;
 const FIRST_CAPACITY: usize = 128;
 
 /// An `fi_cq_tagged_entry` and its source. Every format is a prefix of it.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Entry {
+pub struct CqEntry {
     pub context: usize,
     pub flags: u64,
     pub len: usize,
@@ -30,7 +30,7 @@ pub struct Entry {
     pub source: fi_addr_t,
 }
 
-impl Entry {
+impl CqEntry {
     pub const EMPTY: Self = Self { context: 0, flags: 0, len: 0, buf: 0, data: 0, tag: 0, source: FI_ADDR_NOTAVAIL };
 
     /// # Safety
@@ -43,33 +43,33 @@ impl Entry {
     }
 }
 
-const _: () = assert!(offset_of!(Entry, source) == size_of::<fi_cq_tagged_entry>());
+const _: () = assert!(offset_of!(CqEntry, source) == size_of::<fi_cq_tagged_entry>());
 
 /// Why an operation failed. The routine outcomes carry no text: every probe that misses is one.
-pub enum Failure {
+pub enum CqError {
     NoMessage,
     Canceled,
     Truncated { excess: usize },
     Explained(Errno, String),
 }
 
-pub struct Queue {
+pub struct CompletionQueue {
     /// Those before `taken` have been read.
-    entries: Vec<Entry>,
+    entries: Vec<CqEntry>,
     taken: usize,
     /// One for each entry marked [`FAILED`].
-    failures: VecDeque<Failure>,
+    failures: VecDeque<CqError>,
     /// Calls of `fi_cq_signal`, and how many of them had come when a reader last woke for one.
     signals: u64,
     signals_taken: u64,
     text: ErrorText,
-    pub alarm: Alarm,
+    pub wait_object: WaitObject,
 }
 
-impl Queue {
-    fn new(alarm: Alarm) -> Self {
+impl CompletionQueue {
+    fn new(wait_object: WaitObject) -> Self {
         let (entries, failures) = Default::default();
-        Self { entries, taken: 0, failures, signals: 0, signals_taken: 0, text: ErrorText::new(), alarm }
+        Self { entries, taken: 0, failures, signals: 0, signals_taken: 0, text: ErrorText::new(), wait_object }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -77,13 +77,13 @@ impl Queue {
     }
 
     /// `fi_trywait`. A signal that no reader has woken for keeps the caller awake once.
-    pub fn set_alarm(&mut self) -> Result {
+    pub fn try_wait(&mut self) -> Result {
         let is_signaled = std::mem::replace(&mut self.signals_taken, self.signals) != self.signals;
-        self.alarm.set(is_signaled || !self.is_empty())
+        self.wait_object.set(is_signaled || !self.is_empty())
     }
 
     #[inline(always)]
-    pub fn push(&mut self, entry: Entry) {
+    pub fn push(&mut self, entry: CqEntry) {
         if self.entries.len() == self.entries.capacity() {
             self.make_room();
         }
@@ -93,7 +93,7 @@ impl Queue {
             self.entries.as_mut_ptr().add(len).write(entry);
             self.entries.set_len(len + 1);
         }
-        self.alarm.trip();
+        self.wait_object.notify();
     }
 
     #[cold]
@@ -102,8 +102,8 @@ impl Queue {
         self.entries.reserve(self.entries.len().max(FIRST_CAPACITY));
     }
 
-    pub fn push_failure(&mut self, entry: Entry, failure: Failure) {
-        self.push(Entry { flags: entry.flags | FAILED, ..entry });
+    pub fn push_failure(&mut self, entry: CqEntry, failure: CqError) {
+        self.push(CqEntry { flags: entry.flags | FAILED, ..entry });
         self.failures.push_back(failure);
     }
 
@@ -122,7 +122,7 @@ impl Queue {
             && let Some(entry) = self.entries.get(self.taken + taken)
             && entry.flags & FAILED == 0
         {
-            // SAFETY: as the caller promises.
+            // SAFETY: `taken` is below `count`, for which both arrays have room, and `F` is an entry format.
             unsafe {
                 out.add(taken).write(entry.prefix());
                 if !sources.is_null() {
@@ -135,10 +135,10 @@ impl Queue {
         Some(Ok(taken))
     }
 
-    fn take_failure(&mut self) -> Option<(Entry, Failure)> {
+    fn take_failure(&mut self) -> Option<(CqEntry, CqError)> {
         let entry = *self.entries.get(self.taken).filter(|entry| entry.flags & FAILED != 0)?;
         self.taken += 1;
-        Some((Entry { flags: entry.flags & !FAILED, ..entry }, self.failures.pop_front()?))
+        Some((CqEntry { flags: entry.flags & !FAILED, ..entry }, self.failures.pop_front()?))
     }
 }
 
@@ -162,12 +162,12 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_cq,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_cq_open` takes an open domain, readable attributes, and a writable `out`.
     unsafe {
         handle::open(domain, out, |domain| {
             let attr = attr.as_ref().ok_or(Errno(FI_EINVAL))?;
             require(attr.flags & !FI_AFFINITY == 0, FI_EBADFLAGS)?;
-            let alarm = Alarm::new(attr.wait_obj)?;
+            let wait_object = WaitObject::new(attr.wait_obj)?;
             let ops = match attr.format {
                 FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => &const { ops::<fi_cq_entry>() },
                 FI_CQ_FORMAT_MSG => &const { ops::<fi_cq_msg_entry>() },
@@ -175,18 +175,18 @@ pub unsafe extern "C" fn open(
                 FI_CQ_FORMAT_TAGGED => &const { ops::<fi_cq_tagged_entry>() },
                 _ => return Err(Errno(FI_EINVAL)),
             };
-            let key = domain.with(|access| access.sink().queues.insert(Queue::new(alarm)));
+            let key = domain.with(|access| access.sink().queues.insert(CompletionQueue::new(wait_object)));
             Ok((fid_cq { fid: header(FI_CLASS_CQ, &FID, context), ops: pointer(ops) }, key))
         })
     }
 }
 
 unsafe extern "C" fn close(cq: *mut fid) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_close` takes an open completion queue, which nothing uses afterwards.
     unsafe {
         handle::close::<fid_cq>(cq, |cq| {
             cq.domain.with(|access| {
-                require(!access.sink().is_in_use(Source::Queue(cq.key)), FI_EBUSY)?;
+                require(!access.sink().is_in_use(Pollable::Queue(cq.key)), FI_EBUSY)?;
                 access.sink().queues.remove(cq.key);
                 Ok(())
             })
@@ -195,19 +195,19 @@ unsafe extern "C" fn close(cq: *mut fid) -> c_int {
 }
 
 unsafe extern "C" fn control(cq: *mut fid, command: c_int, out: *mut c_void) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_control` takes an open queue, and an `out` of the type that the command names.
     unsafe {
-        enter(cq.cast::<fid_cq>(), |cq| {
+        Handle::from_c(cq.cast::<fid_cq>()).enter(|cq| {
             cq.domain.with(|access| {
                 let queue = &mut access.sink().queues[cq.key];
-                queue.alarm.control(command, out, !queue.is_empty())
+                queue.wait_object.control(command, out, !queue.is_empty())
             })
         })
     }
 }
 
 unsafe extern "C" fn read<F: Copy>(cq: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_cq_read` takes an open queue and room for `count` entries. `open` chose `F` by the queue's format.
     unsafe { poll::<F>(cq, out, count, null_mut()) }
 }
 
@@ -217,7 +217,7 @@ unsafe extern "C" fn readfrom<F: Copy>(
     count: usize,
     sources: *mut fi_addr_t,
 ) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_cq_readfrom` takes an open queue, and room for `count` entries of its format and as many sources.
     unsafe { poll::<F>(cq, out, count, sources) }
 }
 
@@ -226,10 +226,9 @@ unsafe extern "C" fn readfrom<F: Copy>(
 /// `cq` is open and has format `F`. `out`, and `sources` unless null, have room for `count` entries.
 #[inline(always)]
 unsafe fn poll<F: Copy>(cq: *mut fid_cq, out: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize {
-    // SAFETY: as the caller promises.
+    // SAFETY: `cq` is open, and `take` has this function's requirements of `out` and `sources`.
     unsafe {
-        enter_quickly(
-            cq,
+        Handle::from_c(cq).enter_quickly(
             #[inline(always)]
             move |cq| {
                 // Reading no entries is how an application asks for progress, whatever the queue holds.
@@ -253,7 +252,7 @@ unsafe extern "C" fn sread<F: Copy>(
     condition: *const c_void,
     timeout: c_int,
 ) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_cq_sread` takes what `fi_cq_sreadfrom` does, less the sources.
     unsafe { sreadfrom::<F>(cq, out, count, null_mut(), condition, timeout) }
 }
 
@@ -266,9 +265,9 @@ unsafe extern "C" fn sreadfrom<F: Copy>(
     _condition: *const c_void,
     timeout: c_int,
 ) -> isize {
-    // SAFETY: by the caller's contract `out` has room for `count` entries of the queue's format.
+    // SAFETY: `fi_cq_sreadfrom` takes an open queue, and room for `count` entries of its format and as many sources.
     unsafe {
-        enter(cq, |cq| {
+        Handle::from_c(cq).enter(|cq| {
             // A signal wakes every reader that is waiting, or else the next one.
             let mut signals_before = None;
             let taken = cq.domain.wait(wait::deadline(timeout), |access| {
@@ -285,27 +284,27 @@ unsafe extern "C" fn sreadfrom<F: Copy>(
 }
 
 unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
-    // SAFETY: by the caller's contract `out` is writable, and so are the `err_data_size` bytes at its `err_data`. It is
-    // written field by field, because its size depends on the headers that the application was built with.
+    // SAFETY: `fi_cq_readerr` takes an open queue and a writable entry, with `err_data_size` bytes at its `err_data`.
+    // It is written field by field, because its size depends on the headers that the application was built with.
     unsafe {
-        enter(cq, |cq| {
+        Handle::from_c(cq).enter(|cq| {
             require(!out.is_null(), FI_EINVAL)?;
             let taken = cq.domain.poll(|access| {
-                let api_version = access.sink().terms.api_version;
+                let api_version = access.sink().config.api_version;
                 let queue = &mut access.sink().queues[cq.key];
                 let (entry, failure) = queue.take_failure()?;
                 let (errno, excess, text) = match &failure {
-                    Failure::NoMessage => (FI_ENOMSG, 0, None),
-                    Failure::Canceled => (FI_ECANCELED, 0, None),
-                    Failure::Truncated { excess } => (FI_ETRUNC, *excess, None),
-                    Failure::Explained(Errno(errno), text) => (*errno, 0, Some(text)),
+                    CqError::NoMessage => (FI_ENOMSG, 0, None),
+                    CqError::Canceled => (FI_ECANCELED, 0, None),
+                    CqError::Truncated { excess } => (FI_ETRUNC, *excess, None),
+                    CqError::Explained(Errno(errno), text) => (*errno, 0, Some(text)),
                 };
                 out.cast::<fi_cq_tagged_entry>().write(entry.prefix());
                 (*out).olen = excess;
                 (*out).err = errno as c_int;
                 (*out).prov_errno = errno as c_int;
                 let size = if api_version >= version(1, 5) { &raw mut (*out).err_data_size } else { null_mut() };
-                queue.text.hand_out(text, &raw mut (*out).err_data, size);
+                queue.text.fill_entry(text, &raw mut (*out).err_data, size);
                 if api_version >= version(1, 20) {
                     // That version appended `src_addr`.
                     size.add(1).cast::<fi_addr_t>().write(entry.source);
@@ -318,18 +317,16 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
 }
 
 unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
-    // SAFETY: the caller's contract.
-    unsafe {
-        enter(cq, |cq| {
-            cq.domain.with(|access| {
-                let queue = &mut access.sink().queues[cq.key];
-                queue.signals += 1;
-                queue.alarm.trip();
-                access.notify();
-            });
-            Ok(())
-        })
-    }
+    // SAFETY: `fi_cq_signal` takes an open queue.
+    unsafe { Handle::from_c(cq) }.enter(|cq| {
+        cq.domain.with(|access| {
+            let queue = &mut access.sink().queues[cq.key];
+            queue.signals += 1;
+            queue.wait_object.notify();
+            access.notify();
+        });
+        Ok(())
+    })
 }
 
 unsafe extern "C" fn strerror(
@@ -339,6 +336,6 @@ unsafe extern "C" fn strerror(
     out: *mut c_char,
     room: usize,
 ) -> *const c_char {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_cq_strerror` takes the fields of an error entry, and `room` writable bytes at `out`.
     unsafe { explain(prov_errno, err_data, out, room) }
 }

@@ -3,8 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use super::error::{Errno, Result, complain, require};
-use super::handle::{self, Domain, Handle, bind_once, enter, header};
+use super::error::{Errno, Result, print_error, require};
+use super::handle::{self, Domain, Handle, bind_once, header};
 use super::objects::Objects;
 use super::sys::*;
 use super::table::{pointer, table};
@@ -13,7 +13,7 @@ use super::{atomic, av, collective, counter, cq, endpoint, eq, info, mr, name, p
 static DOMAINS: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
 
 /// What the application chose when it opened a domain.
-pub struct Terms {
+pub struct DomainConfig {
     /// The interface version that it asked for.
     pub api_version: u32,
     /// The key of endpoints that have none of their own. It may be empty.
@@ -49,7 +49,7 @@ pub unsafe fn open(
     attr: &fi_domain_attr,
     context: *mut c_void,
 ) -> Result<*mut fid_domain> {
-    // SAFETY: as the caller promises.
+    // SAFETY: the name is null or a string, and the key has `auth_key_size` bytes.
     let (device, auth_key) = unsafe { (name::text(attr.name), name::key(attr.auth_key, attr.auth_key_size)?) };
     let mut settings = info::settings()?;
     if let Some(device) = device.filter(|device| *device != info::NAME) {
@@ -57,10 +57,10 @@ pub unsafe fn open(
     }
     let has_mode = |mode| attr.mr_mode == info::MR_BASIC || attr.mr_mode as u64 & mode != 0;
     let (addresses_virtually, generates_keys) = (has_mode(FI_MR_VIRT_ADDR), has_mode(FI_MR_PROV_KEY));
-    let terms = Terms { api_version, auth_key, reports_regions: false, addresses_virtually, generates_keys };
-    let objects = Objects::new(fabric, terms);
+    let config = DomainConfig { api_version, auth_key, reports_regions: false, addresses_virtually, generates_keys };
+    let objects = Objects::new(fabric, config);
     let domain = Arc::new(Domain::open(&settings, objects).map_err(|error| {
-        complain(format_args!("cannot open a domain: {error}"));
+        print_error(format_args!("cannot open a domain: {error}"));
         Errno::from(error)
     })?);
     let mut domains = DOMAINS.lock().unwrap_or_else(PoisonError::into_inner);
@@ -72,19 +72,19 @@ pub unsafe fn open(
 }
 
 unsafe extern "C" fn close(domain: *mut fid) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_close` takes an open domain, which nothing uses afterwards.
     unsafe { handle::close::<fid_domain>(domain, |handle| require(Arc::strong_count(&handle.domain) == 1, FI_EBUSY)) }
 }
 
 unsafe extern "C" fn bind(domain: *mut fid, eq: *mut fid, flags: u64) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_domain_bind` takes an open domain and an open object.
     unsafe {
-        enter(domain.cast::<fid_domain>(), |Handle { domain, .. }| {
+        Handle::from_c(domain.cast::<fid_domain>()).enter(|Handle { domain, .. }| {
             require(flags & !FI_REG_MR == 0, FI_EBADFLAGS)?;
             let events = eq::events_of(eq)?.clone();
             domain.with(|access| {
                 bind_once(&mut access.sink().events, events)?;
-                access.sink().terms.reports_regions = flags != 0;
+                access.sink().config.reports_regions = flags != 0;
                 Ok(())
             })
         })

@@ -11,10 +11,10 @@ use super::handle::header;
 use super::output::{ErrorText, explain};
 use super::sys::*;
 use super::table::{pointer, table};
-use super::wait::{self, Alarm};
+use super::wait::{self, WaitObject};
 
 /// What the objects bound to a queue share with it.
-pub struct Events {
+pub struct EventQueue {
     state: Mutex<State>,
     arrived: Condvar,
     process: u32,
@@ -22,49 +22,49 @@ pub struct Events {
 
 struct State {
     events: VecDeque<Event>,
-    alarm: Alarm,
+    wait_object: WaitObject,
     text: ErrorText,
 }
 
 enum Event {
     Success { kind: u32, bytes: Vec<u8> },
-    Failure { notice: Notice, errno: Errno, text: String },
+    Failure { eq_entry: EqEntry, errno: Errno, text: String },
 }
 
 /// An `fi_eq_entry`, with addresses for its pointers.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Notice {
+pub struct EqEntry {
     object: usize,
     context: usize,
     data: u64,
 }
 
-impl Notice {
+impl EqEntry {
     pub fn new<F>(object: *const F, context: *mut c_void, data: u64) -> Self {
         Self { object: object.expose_provenance(), context: context.expose_provenance(), data }
     }
 }
 
-impl Events {
-    pub fn report(&self, kind: u32, Notice { object, context, data }: Notice) {
+impl EventQueue {
+    pub fn report(&self, kind: u32, EqEntry { object, context, data }: EqEntry) {
         let bytes = [&object.to_ne_bytes()[..], &context.to_ne_bytes(), &data.to_ne_bytes()].concat();
         self.push(Event::Success { kind, bytes });
     }
 
-    pub fn report_failure(&self, notice: Notice, errno: Errno, text: String) {
-        self.push(Event::Failure { notice, errno, text });
+    pub fn report_failure(&self, eq_entry: EqEntry, errno: Errno, text: String) {
+        self.push(Event::Failure { eq_entry, errno, text });
     }
 
-    pub fn set_alarm(&self) -> Result {
-        let State { events, alarm, .. } = &mut *self.lock();
-        alarm.set(!events.is_empty())
+    pub fn try_wait(&self) -> Result {
+        let State { events, wait_object, .. } = &mut *self.lock();
+        wait_object.set(!events.is_empty())
     }
 
     fn push(&self, event: Event) {
         let mut state = self.lock();
         state.events.push_back(event);
-        state.alarm.trip();
+        state.wait_object.notify();
         self.arrived.notify_all();
     }
 
@@ -85,9 +85,9 @@ impl Events {
 }
 
 #[repr(C)]
-struct Queue {
+struct EqHandle {
     descriptor: fid_eq,
-    events: Arc<Events>,
+    events: Arc<EventQueue>,
     /// Whether the application's error entries have `err_data_size`.
     has_error_size: bool,
     /// Keeps the fabric from closing.
@@ -101,12 +101,15 @@ static OPS: fi_ops_eq =
 
 pub fn open(fabric: Arc<()>, api_version: u32, attr: &fi_eq_attr, context: *mut c_void) -> Result<*mut fid_eq> {
     require(attr.flags & !(FI_WRITE | FI_AFFINITY) == 0, FI_EBADFLAGS)?;
-    let state =
-        Mutex::new(State { events: VecDeque::new(), alarm: Alarm::new(attr.wait_obj)?, text: ErrorText::new() });
-    let events = Arc::new(Events { state, arrived: Condvar::new(), process: process::id() });
+    let state = Mutex::new(State {
+        events: VecDeque::new(),
+        wait_object: WaitObject::new(attr.wait_obj)?,
+        text: ErrorText::new(),
+    });
+    let events = Arc::new(EventQueue { state, arrived: Condvar::new(), process: process::id() });
     let descriptor = fid_eq { fid: header(FI_CLASS_EQ, &FID, context), ops: pointer(&OPS) };
     let has_error_size = api_version >= version(1, 5);
-    Ok(Box::into_raw(Box::new(Queue { descriptor, events, has_error_size, _fabric: fabric })).cast())
+    Ok(Box::into_raw(Box::new(EqHandle { descriptor, events, has_error_size, _fabric: fabric })).cast())
 }
 
 /// The events of `object`, if that is an event queue that this process opened.
@@ -114,11 +117,11 @@ pub fn open(fabric: Arc<()>, api_version: u32, attr: &fi_eq_attr, context: *mut 
 /// # Safety
 ///
 /// `object` is null or an open object, and stays so while the result is used.
-pub unsafe fn events_of<'a>(object: *mut fid) -> Result<&'a Arc<Events>> {
-    // SAFETY: as the caller promises; the table proves the type.
+pub unsafe fn events_of<'a>(object: *mut fid) -> Result<&'a Arc<EventQueue>> {
+    // SAFETY: an open object starts with its `fid`, and only an event queue has this table.
     let events = unsafe {
         require(object.as_ref().is_some_and(|object| object.ops == pointer(&FID)), FI_EINVAL)?;
-        &(*object.cast::<Queue>()).events
+        &(*object.cast::<EqHandle>()).events
     };
     require(events.process == process::id(), FI_EOPBADSTATE)?;
     Ok(events)
@@ -127,35 +130,35 @@ pub unsafe fn events_of<'a>(object: *mut fid) -> Result<&'a Arc<Events>> {
 /// # Safety
 ///
 /// `eq` is open.
-unsafe fn enter<T: Success, C: Code>(eq: *mut fid_eq, call: impl FnOnce(&Events) -> Result<T>) -> C {
-    // SAFETY: as the caller promises.
+unsafe fn enter<T: Success, C: Code>(eq: *mut fid_eq, call: impl FnOnce(&EventQueue) -> Result<T>) -> C {
+    // SAFETY: `eq` is open for the whole call, and the reference does not outlive that.
     boundary(|| call(unsafe { events_of(eq.cast()) }?))
 }
 
 unsafe extern "C" fn close(eq: *mut fid) -> c_int {
-    // SAFETY: this table is only on queues boxed above, and the caller's contract ends all use of this one.
+    // SAFETY: this table is only on queues that `open` boxed, and nothing uses one after `fi_close`.
     boundary(|| unsafe {
         // In a forked child there is nothing to do.
         if let Ok(events) = events_of(eq) {
             require(Arc::strong_count(events) == 1, FI_EBUSY)?;
-            drop(Box::from_raw(eq.cast::<Queue>()));
+            drop(Box::from_raw(eq.cast::<EqHandle>()));
         }
         Ok(())
     })
 }
 
 unsafe extern "C" fn control(eq: *mut fid, command: c_int, out: *mut c_void) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_control` takes an open queue, and an `out` of the type that the command names.
     unsafe {
         enter(eq.cast(), |events| {
-            let State { events, alarm, .. } = &mut *events.lock();
-            alarm.control(command, out, !events.is_empty())
+            let State { events, wait_object, .. } = &mut *events.lock();
+            wait_object.control(command, out, !events.is_empty())
         })
     }
 }
 
 unsafe extern "C" fn read(eq: *mut fid_eq, kind: *mut u32, out: *mut c_void, room: usize, flags: u64) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_eq_read` takes what `fi_eq_sread` does, less the timeout.
     unsafe { sread(eq, kind, out, room, 0, flags) }
 }
 
@@ -167,7 +170,7 @@ unsafe extern "C" fn sread(
     timeout: c_int,
     flags: u64,
 ) -> isize {
-    // SAFETY: by the caller's contract each output is null or writable, `out` for `room` bytes.
+    // SAFETY: `fi_eq_sread` takes an open queue. Each output is null or writable, `out` for `room` bytes.
     unsafe {
         enter(eq, |events| {
             let mut state = if timeout == 0 { events.lock() } else { events.lock_when_ready(wait::deadline(timeout)) };
@@ -191,17 +194,18 @@ unsafe extern "C" fn sread(
 }
 
 unsafe extern "C" fn readerr(eq: *mut fid_eq, out: *mut fi_eq_err_entry, flags: u64) -> isize {
-    // SAFETY: by the caller's contract `out` is writable, and so are the `err_data_size` bytes at its `err_data`.
+    // SAFETY: `fi_eq_readerr` takes an open queue and a writable entry, with `err_data_size` bytes at its `err_data`.
     unsafe {
         enter(eq, |events| {
             require(!out.is_null(), FI_EINVAL)?;
-            let has_size = (*eq.cast::<Queue>()).has_error_size;
+            let has_size = (*eq.cast::<EqHandle>()).has_error_size;
             let State { events, text: own, .. } = &mut *events.lock();
-            let Some(Event::Failure { notice, errno, text }) = events.front() else { return Err(Errno(FI_EAGAIN)) };
-            out.cast::<Notice>().write(*notice);
-            ((*out).err, (*out).prov_errno) = (errno.0 as c_int, errno.0 as c_int);
+            let Some(Event::Failure { eq_entry, errno, text }) = events.front() else { return Err(Errno(FI_EAGAIN)) };
+            out.cast::<EqEntry>().write(*eq_entry);
+            (*out).err = errno.0 as c_int;
+            (*out).prov_errno = errno.0 as c_int;
             let size = if has_size { &raw mut (*out).err_data_size } else { ptr::null_mut() };
-            own.hand_out(Some(text), &raw mut (*out).err_data, size);
+            own.fill_entry(Some(text), &raw mut (*out).err_data, size);
             if flags & FI_PEEK == 0 {
                 events.pop_front();
             }
@@ -211,7 +215,7 @@ unsafe extern "C" fn readerr(eq: *mut fid_eq, out: *mut fi_eq_err_entry, flags: 
 }
 
 unsafe extern "C" fn write(eq: *mut fid_eq, kind: u32, entry: *const c_void, len: usize, _flags: u64) -> isize {
-    // SAFETY: by the caller's contract `entry` has `len` bytes.
+    // SAFETY: `fi_eq_write` takes an open queue, and `len` readable bytes at `entry`.
     unsafe {
         enter(eq, |events| {
             require(len == 0 || !entry.is_null(), FI_EINVAL)?;
@@ -229,6 +233,6 @@ unsafe extern "C" fn strerror(
     out: *mut c_char,
     room: usize,
 ) -> *const c_char {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_eq_strerror` takes the fields of an error entry, and `room` writable bytes at `out`.
     unsafe { explain(prov_errno, err_data, out, room) }
 }

@@ -64,7 +64,7 @@ pub fn require(condition: bool, errno: u32) -> Result {
 }
 
 /// Says why the provider cannot start. A return code cannot, and the log's own setting may be what is wrong.
-pub fn complain(why: impl Display) {
+pub fn print_error(why: impl Display) {
     // With no standard error there is nobody to tell.
     let _ = std::io::stderr().write_all(format!("hawser: {why}\n").as_bytes());
 }

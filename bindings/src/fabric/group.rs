@@ -5,9 +5,9 @@ use std::ffi::{c_int, c_void};
 use hawser_transport::raw::{Collective, Group, Sink};
 use hawser_transport::{Error, Peer};
 
-use super::eq::Notice;
+use super::eq::EqEntry;
 use super::error::{Errno, Result, require};
-use super::handle::{self, Access, header};
+use super::handle::{self, Access, Handle, header};
 use super::objects::{Objects, Operation};
 use super::sys::*;
 use super::table::table;
@@ -24,7 +24,7 @@ pub struct Membership {
     /// Absent for an endpoint that joined only as a member of the parent group, and while it is lent to a call.
     group: Option<Group>,
     /// Until it is reported: a number that no other join of the domain has, and the event.
-    joining: Option<(usize, Notice)>,
+    joining: Option<(usize, EqEntry)>,
 }
 
 /// Where the group at `address` of `endpoint` is in [`Objects::groups`].
@@ -51,10 +51,10 @@ pub unsafe fn start(
     let Membership { members, group, .. } = &mut access.sink().groups[key];
     let collective = plan(members, group.as_ref().ok_or(Errno(FI_EINVAL))?.rank())?;
     let mut group = group.take().ok_or(Errno(FI_EINVAL))?;
-    // SAFETY: as the caller promises.
+    // SAFETY: this function requires that the collective's buffers are lent until it completes.
     let started = unsafe { access.start_collective(&mut group, &collective, None, operation) };
     access.sink().groups[key].group = Some(group);
-    started.or_else(|error| transmit::refused(access, operation, error))
+    started.or_else(|error| transmit::report_refusal(access, operation, error))
 }
 
 static FID: fi_ops = table!(fi_ops { close: close } unsupported { bind, control, ops_open });
@@ -66,28 +66,29 @@ pub unsafe extern "C" fn join(
     out: *mut *mut fid_mc,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the caller's contract a collective join's target is an `fi_collective_addr`.
+    // SAFETY: `fi_join_collective` takes an open endpoint and a writable `out`, and passes an `fi_collective_addr` as
+    // the target. `*out` is read only once it has been written.
     unsafe {
         let opened: c_int = handle::open_under(ep, out, |ep| {
             require(flags & FI_COLLECTIVE != 0, FI_ENOSYS)?;
             let target = target.cast::<fi_collective_addr>().as_ref().ok_or(Errno(FI_EINVAL))?;
             let set = av_set::key_of(target.set, ep)?;
-            let key = ep.domain.with(|access| enrol(access, ep.key, set, target.coll_addr))?;
+            let key = ep.domain.with(|access| create_group(access, ep.key, set, target.coll_addr))?;
             Ok((fid_mc { fid: header(FI_CLASS_MC, &FID, context), fi_addr: GROUP | key as u64 }, key))
         });
         if opened != 0 {
             return opened;
         }
         // The event names the handle, so it can be prepared only now.
-        handle::enter(*out, |mc| {
-            mc.domain.with(|access| await_members(access, mc.key, Notice::new(*out, context, 0)));
+        Handle::from_c(*out).enter(|mc| {
+            mc.domain.with(|access| await_members(access, mc.key, EqEntry::new(*out, context, 0)));
             Ok(())
         })
     }
 }
 
 /// Makes the group of the addresses in `set`, which takes no traffic.
-fn enrol(access: &mut Access, key: usize, set: usize, parent: fi_addr_t) -> Result<usize> {
+fn create_group(access: &mut Access, key: usize, set: usize, parent: fi_addr_t) -> Result<usize> {
     let objects = access.sink();
     let (endpoint, set) = (&objects.endpoints[key], &objects.sets[set]);
     endpoint.check_enabled()?;
@@ -109,12 +110,12 @@ fn enrol(access: &mut Access, key: usize, set: usize, parent: fi_addr_t) -> Resu
     Ok(access.sink().groups.insert(Membership { endpoint: key, members, group, joining: None }))
 }
 
-/// Has `notice` reported once every member has joined.
-fn await_members(access: &mut Access, key: usize, notice: Notice) {
+/// Reports `eq_entry` once every member has joined.
+fn await_members(access: &mut Access, key: usize, eq_entry: EqEntry) {
     let objects = access.sink();
     objects.joins += 1;
     let Membership { endpoint, group, joining, .. } = &mut objects.groups[key];
-    *joining = Some((objects.joins, notice));
+    *joining = Some((objects.joins, eq_entry));
     let (endpoint, operation) = (*endpoint, Operation::join(*endpoint, key, objects.joins));
     if group.is_none() {
         return access.sink().sent(operation, Ok(()));
@@ -130,17 +131,17 @@ fn await_members(access: &mut Access, key: usize, notice: Notice) {
 #[cold]
 pub fn joined(objects: &mut Objects, key: usize, number: usize, result: std::result::Result<(), Error>) {
     let Some(membership) = objects.groups.get_mut(key) else { return };
-    let Some((_, notice)) = membership.joining.take_if(|(awaited, _)| *awaited == number) else { return };
+    let Some((_, eq_entry)) = membership.joining.take_if(|(awaited, _)| *awaited == number) else { return };
     let endpoint = &objects.endpoints[membership.endpoint];
     let Some(events) = endpoint.events.as_ref().or(objects.events.as_ref()) else { return };
     match result {
-        Ok(()) => events.report(FI_JOIN_COMPLETE, notice),
-        Err(error) => events.report_failure(notice, Errno::from(&error), endpoint.explain(&error)),
+        Ok(()) => events.report(FI_JOIN_COMPLETE, eq_entry),
+        Err(error) => events.report_failure(eq_entry, Errno::from(&error), endpoint.explain(&error)),
     }
 }
 
 unsafe extern "C" fn close(mc: *mut fid) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_close` takes an open group, which nothing uses afterwards.
     unsafe {
         handle::close::<fid_mc>(mc, |mc| {
             mc.domain.with(|access| access.sink().groups.remove(mc.key));

@@ -27,33 +27,6 @@ pub fn header(class: u32, ops: &'static fi_ops, context: *mut c_void) -> fid {
     fid { fclass: class as usize, context, ops: pointer(ops) }
 }
 
-/// Runs a call on the object behind `descriptor`. In a forked child the call fails, since the domain is the parent's.
-///
-/// # Safety
-///
-/// `descriptor` came from [`open`] and is not closed.
-#[inline(always)]
-pub unsafe fn enter<F, T: Success, C: Code>(descriptor: *mut F, call: impl FnOnce(&Handle<F>) -> Result<T>) -> C {
-    // SAFETY: as the caller promises.
-    unsafe { enter_quickly(descriptor, |handle| caught(|| call(handle))) }
-}
-
-/// As [`enter`], for the calls that every message makes. Catching a panic would keep their bodies out of line and add
-/// a fifth to their cost, so here one aborts the process at the `extern "C"` function instead.
-///
-/// # Safety
-///
-/// As for [`enter`].
-#[inline(always)]
-pub unsafe fn enter_quickly<F, T: Success, C: Code>(
-    descriptor: *mut F,
-    call: impl FnOnce(&Handle<F>) -> Result<T>,
-) -> C {
-    // SAFETY: the descriptor is the first field of a live handle.
-    let handle = unsafe { &*descriptor.cast::<Handle<F>>() };
-    code(if handle.domain.is_inherited() { Err(Errno(FI_EOPBADSTATE)) } else { call(handle) })
-}
-
 /// Opens an object on `domain`. `create` adds its state, and gives its descriptor and key.
 ///
 /// # Safety
@@ -64,7 +37,7 @@ pub unsafe fn open<F>(
     out: *mut *mut F,
     create: impl FnOnce(&Domain) -> Result<(F, usize)>,
 ) -> c_int {
-    // SAFETY: as the caller promises.
+    // SAFETY: an open domain is an open object of this provider, and `out` is passed on unchanged.
     unsafe { open_under(domain, out, |parent| create(&parent.domain)) }
 }
 
@@ -78,9 +51,9 @@ pub unsafe fn open_under<P, F>(
     out: *mut *mut F,
     create: impl FnOnce(&Handle<P>) -> Result<(F, usize)>,
 ) -> c_int {
-    // SAFETY: as the caller promises.
+    // SAFETY: `parent` is open, and `out` is written only if it is not null.
     unsafe {
-        enter(parent, |parent| {
+        Handle::from_c(parent).enter(|parent| {
             require(!out.is_null(), FI_EINVAL)?;
             let (descriptor, key) = create(parent)?;
             out.write(Box::into_raw(Box::new(Handle::new(descriptor, parent.domain.clone(), key))).cast());
@@ -96,7 +69,8 @@ pub unsafe fn open_under<P, F>(
 /// `descriptor` is the open descriptor of a boxed `Handle<F>`, which no other thread is using.
 pub unsafe fn close<F>(descriptor: *mut fid, release: impl FnOnce(&Handle<F>) -> Result) -> c_int {
     let handle = descriptor.cast::<Handle<F>>();
-    // SAFETY: as the caller promises; nothing borrows the handle once `release` has returned.
+    // SAFETY: the descriptor is that of a boxed `Handle<F>`, and nothing borrows the handle once `release` has
+    // returned.
     boundary(|| unsafe {
         if !(*handle).domain.is_inherited() {
             release(&*handle)?;
@@ -111,20 +85,42 @@ impl<F> Handle<F> {
         Self { descriptor, domain, key }
     }
 
+    /// # Safety
+    ///
+    /// `descriptor` came from [`open`], and stays open for `'a`.
+    #[inline(always)]
+    pub unsafe fn from_c<'a>(descriptor: *mut F) -> &'a Self {
+        // SAFETY: the descriptor is the first field of a live `repr(C)` handle.
+        unsafe { &*descriptor.cast::<Self>() }
+    }
+
+    /// Runs the body of a C call, and gives its return code. In a forked child it fails: the domain is the parent's.
+    #[inline(always)]
+    pub fn enter<T: Success, C: Code>(&self, call: impl FnOnce(&Self) -> Result<T>) -> C {
+        self.enter_quickly(|handle| caught(|| call(handle)))
+    }
+
+    /// As [`enter`](Self::enter), for the calls that every message makes. Catching a panic would keep their bodies out
+    /// of line and add a fifth to their cost, so here a panic aborts the process at the `extern "C"` function.
+    #[inline(always)]
+    pub fn enter_quickly<T: Success, C: Code>(&self, call: impl FnOnce(&Self) -> Result<T>) -> C {
+        code(if self.domain.is_inherited() { Err(Errno(FI_EOPBADSTATE)) } else { call(self) })
+    }
+
     /// The key of `other`, which must be an object of the same domain.
     ///
     /// # Safety
     ///
     /// `other` is an open descriptor of type `G` from this provider.
     pub unsafe fn key_of<G>(&self, other: *mut fid) -> Result<usize> {
-        // SAFETY: as the caller promises.
+        // SAFETY: an open descriptor of type `G` is the first field of a `Handle<G>`.
         let other = unsafe { &*other.cast::<Handle<G>>() };
         require(Arc::ptr_eq(&self.domain, &other.domain), FI_EDOMAIN)?;
         Ok(other.key)
     }
 }
 
-/// Fills an object's place for a binding of which it takes one.
+/// Records an `fi_*_bind`, and refuses a second one of the same kind.
 pub fn bind_once<T>(place: &mut Option<T>, bound: T) -> Result {
     require(place.is_none(), FI_EINVAL)?;
     *place = Some(bound);

@@ -7,8 +7,8 @@ use std::sync::Once;
 
 use hawser_transport::{RdmaDevice, Settings, limits};
 
-use super::answer::{Answer, Info};
-use super::error::{Errno, Result, boundary, complain, require};
+use super::answer::{Info, InfoTemplate};
+use super::error::{Errno, Result, boundary, print_error, require};
 use super::sys::*;
 use super::{caps, name};
 
@@ -38,7 +38,7 @@ pub const TX_OP_FLAGS: u64 = FI_COMPLETION | FI_INJECT | LEVELS;
 pub const RX_OP_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
 
 /// Reported for what only memory limits, unless the hints ask for more.
-const PLENTY: usize = 1 << 16;
+const DEFAULT_LIMIT: usize = 1 << 16;
 
 /// All 64 bits, with no fields of their own.
 const PLAIN_TAG_FORMAT: u64 = 0xaaaa_aaaa_aaaa_aaaa;
@@ -54,7 +54,7 @@ const MR_SCALABLE: c_int = 2;
 pub fn settings() -> Result<Settings> {
     static COMPLAINT: Once = Once::new();
     let settings = Settings::from_env().map_err(|error| {
-        COMPLAINT.call_once(|| complain(error));
+        COMPLAINT.call_once(|| print_error(error));
         Errno(FI_EINVAL)
     })?;
     settings.install_logger();
@@ -72,7 +72,7 @@ pub unsafe extern "C" fn getinfo(
     boundary(|| {
         require(flags & CORE_PROVIDERS_ONLY == 0, FI_ENODATA)?;
         let settings = settings()?;
-        // SAFETY: the caller's contract makes the arguments readable and `out` writable.
+        // SAFETY: `fi_getinfo` takes strings and hints that are null or readable, and a writable `out`.
         unsafe {
             let hints = read(hints);
             check(name::text(hints.fabric.name).is_none_or(|name| name == NAME), "another fabric")?;
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn getinfo(
             let (source, destination) = usable(name::ends(node, service, flags, &hints.top), "such an address")?;
             let endpoint_key = usable(name::key(hints.ep.auth_key, hints.ep.auth_key_size), "such a key")?;
             let domain_key = usable(name::key(hints.domain.auth_key, hints.domain.auth_key_size), "such a key")?;
-            let answer = Answer { info, source, destination, endpoint_key, domain_key };
+            let answer = InfoTemplate { info, source, destination, endpoint_key, domain_key };
             let domains = domains(&settings, name::text(hints.domain.name));
             check(!domains.is_empty(), "another domain")?;
             out.write(domains.iter().rfold(null_mut(), |next, device| answer.allocate(device.as_ref(), next)));
@@ -121,7 +121,7 @@ fn usable<T>(value: Result<T>, what: &str) -> Result<T> {
 ///
 /// `hints` and each pointer in it is null or readable.
 unsafe fn read(hints: *const fi_info) -> Info {
-    // SAFETY: as the caller promises.
+    // SAFETY: every pointer is checked for null, and what it points to is copied.
     unsafe {
         let Some(&top) = hints.as_ref() else { return Info::default() };
         Info {
@@ -162,7 +162,7 @@ fn transmit_side(hints: &fi_tx_attr, caps: u64) -> Result<fi_tx_attr> {
         op_flags: hints.op_flags,
         msg_order: ORDER,
         inject_size: limits::MAX_INJECT,
-        size: hints.size.max(PLENTY),
+        size: hints.size.max(DEFAULT_LIMIT),
         iov_limit: IOV_LIMIT,
         rma_iov_limit: 1,
         ..Default::default()
@@ -175,7 +175,7 @@ fn receive_side(hints: &fi_rx_attr, caps: u64) -> Result<fi_rx_attr> {
         caps: caps & caps::RECEIVE,
         op_flags: hints.op_flags,
         msg_order: ORDER,
-        size: hints.size.max(PLENTY),
+        size: hints.size.max(DEFAULT_LIMIT),
         iov_limit: IOV_LIMIT,
         ..Default::default()
     })
@@ -219,17 +219,17 @@ fn domain(hints: &fi_domain_attr, asked_version: u32) -> Result<fi_domain_attr> 
         },
         mr_key_size: size_of::<u64>(),
         cq_data_size: size_of::<u64>(),
-        cq_cnt: hints.cq_cnt.max(PLENTY),
-        ep_cnt: hints.ep_cnt.max(PLENTY),
-        tx_ctx_cnt: hints.tx_ctx_cnt.max(PLENTY),
-        rx_ctx_cnt: hints.rx_ctx_cnt.max(PLENTY),
+        cq_cnt: hints.cq_cnt.max(DEFAULT_LIMIT),
+        ep_cnt: hints.ep_cnt.max(DEFAULT_LIMIT),
+        tx_ctx_cnt: hints.tx_ctx_cnt.max(DEFAULT_LIMIT),
+        rx_ctx_cnt: hints.rx_ctx_cnt.max(DEFAULT_LIMIT),
         max_ep_tx_ctx: 1,
         max_ep_rx_ctx: 1,
-        cntr_cnt: hints.cntr_cnt.max(PLENTY),
+        cntr_cnt: hints.cntr_cnt.max(DEFAULT_LIMIT),
         mr_iov_limit: 1,
         caps: caps::REACH,
         max_err_data: MAX_ERROR_TEXT,
-        mr_cnt: hints.mr_cnt.max(PLENTY),
+        mr_cnt: hints.mr_cnt.max(DEFAULT_LIMIT),
         ..Default::default()
     };
     *data_progress(&mut domain) = or(*data_progress(&mut hints.clone()), FI_PROGRESS_AUTO);

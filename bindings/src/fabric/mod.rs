@@ -6,22 +6,24 @@
 //!
 //! # Safety
 //!
-//! Every `extern "C"` function here requires what libfabric's manual requires of the call that it implements. Safety
-//! comments name that "the caller's contract".
+//! Every `extern "C"` function here requires what libfabric's manual requires of the call that it implements.
 
 mod answer;
 mod atomic;
 mod av;
 mod av_set;
 mod buffer;
+#[deny(unsafe_code)]
 mod caps;
 mod collective;
 mod counter;
 mod cq;
 mod domain;
+#[deny(unsafe_code)]
 mod element;
 mod endpoint;
 mod eq;
+#[deny(unsafe_code)]
 mod error;
 mod group;
 mod handle;
@@ -30,6 +32,7 @@ mod mr;
 mod msg;
 mod name;
 mod nic;
+#[deny(unsafe_code)]
 mod objects;
 mod output;
 mod poll;
@@ -40,5 +43,6 @@ mod send;
 mod sys;
 mod table;
 mod tagged;
+#[deny(unsafe_code)]
 mod transmit;
 mod wait;

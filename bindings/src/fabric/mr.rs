@@ -5,15 +5,15 @@ use std::ptr::null_mut;
 
 use hawser_transport::{Addressing, RegionOptions, Rights};
 
-use super::buffer::sole;
-use super::eq::Notice;
+use super::buffer::only_segment;
+use super::eq::EqEntry;
 use super::error::{Errno, Result, require};
-use super::handle::{self, Access, bind_once, enter, header};
+use super::handle::{self, Access, Handle, bind_once, header};
 use super::sys::*;
 use super::table::{pointer, table};
 use super::{counter, endpoint};
 
-pub struct Region {
+pub struct MemoryRegion {
     /// The transport's, if peers may reach it.
     key: Option<u64>,
     /// Counts the operations that change it.
@@ -36,7 +36,7 @@ unsafe extern "C" fn reg(
     context: *mut c_void,
 ) -> c_int {
     let segment = iovec { iov_base: start.cast_mut(), iov_len: len };
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_mr_reg` takes what `fi_mr_regv` does for one segment, and `segment` outlives the call.
     unsafe { regv(domain, &segment, 1, access, offset, key, flags, out, context) }
 }
 
@@ -52,7 +52,8 @@ unsafe extern "C" fn regv(
     context: *mut c_void,
 ) -> c_int {
     let mut attr = fi_mr_attr { iov_count, access, offset, requested_key, context, ..Default::default() };
-    // SAFETY: the caller's contract. The segments are the first field, which newer headers wrap in a union.
+    // SAFETY: `attr` holds the arguments of `fi_mr_regv`, which mean the same. The segments are its first field, which
+    // newer headers wrap in a union.
     unsafe {
         std::ptr::from_mut(&mut attr).cast::<*const iovec>().write(mr_iov);
         regattr(domain, &attr, flags, out)
@@ -61,24 +62,25 @@ unsafe extern "C" fn regv(
 
 unsafe extern "C" fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> c_int {
     let mut events = None;
-    // SAFETY: the caller's contract. Only fields that the application's version of `fi_mr_attr` has are read.
+    // SAFETY: `fi_mr_regattr` takes an open domain, readable attributes and a writable `out`. Only fields that the
+    // application's version of `fi_mr_attr` has are read.
     unsafe {
         let code = handle::open(domain.cast(), out, |domain| {
             require(!attr.is_null(), FI_EINVAL)?;
             require(flags & !FI_RMA_EVENT == 0, FI_EBADFLAGS)?;
             domain.with(|access| {
                 let objects = access.sink();
-                events = objects.events.clone().filter(|_| objects.terms.reports_regions);
-                require(objects.terms.api_version < version(1, 5) || (*attr).auth_key_size == 0, FI_EINVAL)?;
+                events = objects.events.clone().filter(|_| objects.config.reports_regions);
+                require(objects.config.api_version < version(1, 5) || (*attr).auth_key_size == 0, FI_EINVAL)?;
                 let place = objects.regions.vacant_key();
                 let key = register(access, attr, place)?;
-                access.sink().regions.insert(Region { key, counter: None });
+                access.sink().regions.insert(MemoryRegion { key, counter: None });
                 let fid = header(FI_CLASS_MR, &FID, (*attr).context);
                 Ok((fid_mr { fid, mem_desc: null_mut(), key: key.unwrap_or((*attr).requested_key) }, place))
             })
         });
         if let Some(events) = events.filter(|_| code == 0) {
-            events.report(FI_MR_COMPLETE, Notice::new(*out, (*attr).context, 0));
+            events.report(FI_MR_COMPLETE, EqEntry::new(*out, (*attr).context, 0));
         }
         code
     }
@@ -90,7 +92,7 @@ unsafe extern "C" fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u
 ///
 /// `attr` is as `fi_mr_regattr` takes it.
 unsafe fn register(access: &mut Access, attr: *const fi_mr_attr, place: usize) -> Result<Option<u64>> {
-    // SAFETY: as the caller promises, which lends the memory to peers until the region is closed.
+    // SAFETY: `attr` is readable, and `fi_mr_regattr` lends the memory to peers until the region is closed.
     unsafe {
         let allows = |flag| (*attr).access & flag != 0;
         let rights = Rights { read: allows(FI_REMOTE_READ), write: allows(FI_REMOTE_WRITE) };
@@ -98,13 +100,13 @@ unsafe fn register(access: &mut Access, attr: *const fi_mr_attr, place: usize) -
             return Ok(None);
         }
         require((*attr).offset == 0, FI_EINVAL)?;
-        let segment = sole(attr.cast::<*const iovec>().read(), (*attr).iov_count)?;
-        let terms = &access.sink().terms;
+        let segment = only_segment(attr.cast::<*const iovec>().read(), (*attr).iov_count)?;
+        let config = &access.sink().config;
         let mut options = RegionOptions::new(rights);
-        if terms.addresses_virtually {
+        if config.addresses_virtually {
             options = options.with_addressing(Addressing::Virtual);
         }
-        if !terms.generates_keys {
+        if !config.generates_keys {
             options = options.with_key((*attr).requested_key);
         }
         Ok(Some(access.register(segment.iov_base.cast(), segment.iov_len, options, place as u64)?))
@@ -112,7 +114,7 @@ unsafe fn register(access: &mut Access, attr: *const fi_mr_attr, place: usize) -
 }
 
 unsafe extern "C" fn close(region: *mut fid) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_close` takes an open region, which nothing uses afterwards.
     unsafe {
         handle::close::<fid_mr>(region, |region| {
             if let Some(key) = region.domain.with(|access| access.sink().regions[region.key].key) {
@@ -125,9 +127,9 @@ unsafe extern "C" fn close(region: *mut fid) -> c_int {
 }
 
 unsafe extern "C" fn bind(region: *mut fid, other: *mut fid, flags: u64) -> c_int {
-    // SAFETY: the caller's contract; an object's table proves its type, and that it is this provider's.
+    // SAFETY: `fi_mr_bind` takes two open objects. An object's table proves its type, and that it is this provider's.
     unsafe {
-        enter(region.cast::<fid_mr>(), |region| {
+        Handle::from_c(region.cast::<fid_mr>()).enter(|region| {
             let table = other.as_ref().ok_or(Errno(FI_EINVAL))?.ops;
             // Every endpoint of the domain serves the region already.
             if table == pointer(&endpoint::FID) {

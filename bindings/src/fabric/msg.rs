@@ -4,10 +4,10 @@ use std::ffi::c_void;
 
 use hawser_transport::{Label, Selector};
 
-use super::buffer::{Span, Vector};
+use super::buffer::{Contiguous, IoVector};
 use super::sys::*;
 use super::table::table;
-use super::transmit::Form;
+use super::transmit::CallForm;
 use super::{receive, send};
 
 pub static OPS: fi_ops_msg = table!(fi_ops_msg {
@@ -30,8 +30,8 @@ unsafe extern "C" fn recv(
     source: fi_addr_t,
     context: *mut c_void,
 ) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { receive::post(ep, Span(buf, len), source, Selector::untagged(), context, None) }
+    // SAFETY: `fi_recv` takes an open endpoint, and lends `buf` until the receive completes.
+    unsafe { receive::post(ep, Contiguous(buf, len), source, Selector::untagged(), context, None) }
 }
 
 unsafe extern "C" fn recvv(
@@ -42,15 +42,23 @@ unsafe extern "C" fn recvv(
     source: fi_addr_t,
     context: *mut c_void,
 ) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { receive::post(ep, Vector(iov, count), source, Selector::untagged(), context, None) }
+    // SAFETY: `fi_recvv` takes an open endpoint, and lends the segments in `iov` until the receive completes.
+    unsafe { receive::post(ep, IoVector(iov, count), source, Selector::untagged(), context, None) }
 }
 
 unsafe extern "C" fn recvmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_recvmsg` takes an open endpoint and a readable `msg`, and lends its segments until the receive
+    // completes.
     unsafe {
         let Some(msg) = msg.as_ref() else { return -(FI_EINVAL as isize) };
-        receive::post(ep, Vector(msg.msg_iov, msg.iov_count), msg.addr, Selector::untagged(), msg.context, Some(flags))
+        receive::post(
+            ep,
+            IoVector(msg.msg_iov, msg.iov_count),
+            msg.addr,
+            Selector::untagged(),
+            msg.context,
+            Some(flags),
+        )
     }
 }
 
@@ -62,8 +70,8 @@ unsafe extern "C" fn send(
     to: fi_addr_t,
     context: *mut c_void,
 ) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { send::post(ep, Span(buf, len), to, Label::untagged(), Form::Plain(context)) }
+    // SAFETY: `fi_send` takes an open endpoint, and lends `buf` until the send completes.
+    unsafe { send::post(ep, Contiguous(buf, len), to, Label::untagged(), CallForm::Plain(context)) }
 }
 
 unsafe extern "C" fn sendv(
@@ -74,23 +82,24 @@ unsafe extern "C" fn sendv(
     to: fi_addr_t,
     context: *mut c_void,
 ) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { send::post(ep, Vector(iov, count), to, Label::untagged(), Form::Plain(context)) }
+    // SAFETY: `fi_sendv` takes an open endpoint, and lends the segments in `iov` until the send completes.
+    unsafe { send::post(ep, IoVector(iov, count), to, Label::untagged(), CallForm::Plain(context)) }
 }
 
 unsafe extern "C" fn sendmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_sendmsg` takes an open endpoint and a readable `msg`, and lends its segments until the send
+    // completes.
     unsafe {
         let Some(msg) = msg.as_ref() else { return -(FI_EINVAL as isize) };
-        let form = Form::Flagged(msg.context, flags);
+        let form = CallForm::Flagged(msg.context, flags);
         let label = Label { data: form.data(msg.data), ..Label::untagged() };
-        send::post(ep, Vector(msg.msg_iov, msg.iov_count), msg.addr, label, form)
+        send::post(ep, IoVector(msg.msg_iov, msg.iov_count), msg.addr, label, form)
     }
 }
 
 unsafe extern "C" fn inject(ep: *mut fid_ep, buf: *const c_void, len: usize, to: fi_addr_t) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { send::inject(ep, Span(buf, len), to, Label::untagged()) }
+    // SAFETY: `fi_inject` takes an open endpoint, and `buf` is readable during the call.
+    unsafe { send::inject(ep, Contiguous(buf, len), to, Label::untagged()) }
 }
 
 unsafe extern "C" fn senddata(
@@ -102,11 +111,11 @@ unsafe extern "C" fn senddata(
     to: fi_addr_t,
     context: *mut c_void,
 ) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { send::post(ep, Span(buf, len), to, Label::untagged().with_data(data), Form::Plain(context)) }
+    // SAFETY: `fi_senddata` takes an open endpoint, and lends `buf` until the send completes.
+    unsafe { send::post(ep, Contiguous(buf, len), to, Label::untagged().with_data(data), CallForm::Plain(context)) }
 }
 
 unsafe extern "C" fn injectdata(ep: *mut fid_ep, buf: *const c_void, len: usize, data: u64, to: fi_addr_t) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { send::inject(ep, Span(buf, len), to, Label::untagged().with_data(data)) }
+    // SAFETY: `fi_injectdata` takes an open endpoint, and `buf` is readable during the call.
+    unsafe { send::inject(ep, Contiguous(buf, len), to, Label::untagged().with_data(data)) }
 }

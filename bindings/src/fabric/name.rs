@@ -18,7 +18,7 @@ pub fn anywhere() -> Address {
 ///
 /// `text` is null or terminated, and outlives the result.
 pub unsafe fn text<'a>(text: *const c_char) -> Option<&'a CStr> {
-    // SAFETY: as the caller promises.
+    // SAFETY: `text` is not null, so it is terminated and outlives the result.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })
 }
 
@@ -26,7 +26,7 @@ pub unsafe fn text<'a>(text: *const c_char) -> Option<&'a CStr> {
 ///
 /// `bytes` is null or has `len` bytes.
 pub unsafe fn address(bytes: *const c_void, len: usize) -> Result<Option<Address>> {
-    // SAFETY: as the caller promises.
+    // SAFETY: `bytes` is not null, so it has `len` bytes.
     let bytes = (!bytes.is_null()).then(|| unsafe { slice::from_raw_parts(bytes.cast(), len) });
     Ok(bytes.map(Address::from_bytes).transpose()?)
 }
@@ -42,7 +42,7 @@ pub unsafe fn key(bytes: *const u8, len: usize) -> Result<Vec<u8>> {
     }
     // A length alone asks for 1.20's keys in the address vector.
     require(!bytes.is_null(), FI_EINVAL)?;
-    // SAFETY: as the caller promises.
+    // SAFETY: `bytes` is not null, so it has `len` bytes.
     Ok(unsafe { slice::from_raw_parts(bytes, len) }.to_vec())
 }
 
@@ -129,7 +129,7 @@ pub unsafe fn ends(
     flags: u64,
     hints: &fi_info,
 ) -> Result<(Address, Option<Address>)> {
-    // SAFETY: as the caller promises.
+    // SAFETY: `node` and `service` are null or strings, and each address in the hints is null or as long as they say.
     unsafe {
         let (node, service) = (text(node), text(service));
         let named = node.or(service).map(|_| resolve(node, service, flags).map(Address::well_known)).transpose();

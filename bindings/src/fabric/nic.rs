@@ -59,7 +59,7 @@ pub fn describe(device: &RdmaDevice) -> *mut fid_nic {
 }
 
 unsafe extern "C" fn close(nic: *mut fid) -> c_int {
-    // SAFETY: this table is only on what `describe` boxed, and the caller's contract ends all use of this one.
+    // SAFETY: this table is only on what `describe` boxed, and nothing uses that after `fi_close`.
     drop(unsafe { Box::from_raw(nic.cast::<Nic>()) });
     0
 }
@@ -68,7 +68,7 @@ unsafe extern "C" fn control(nic: *mut fid, command: c_int, out: *mut c_void) ->
     boundary(|| {
         require(command as u32 == FI_DUP, FI_ENOSYS)?;
         require(!out.is_null(), FI_EINVAL)?;
-        // SAFETY: this table is only on what `describe` boxed, and by the caller's contract `out` takes the copy.
+        // SAFETY: this table is only on what `describe` boxed, and `FI_DUP` takes a pointer to fill.
         unsafe { out.cast::<*mut fid_nic>().write(describe(&(*nic.cast::<Nic>()).device)) };
         Ok(())
     })
@@ -76,7 +76,7 @@ unsafe extern "C" fn control(nic: *mut fid, command: c_int, out: *mut c_void) ->
 
 /// Appends to the text in `out`, as `fi_tostr` expects.
 unsafe extern "C" fn tostr(nic: *const fid, out: *mut c_char, room: usize) -> c_int {
-    // SAFETY: this table is only on what `describe` boxed, and by the caller's contract `out` has `room` bytes.
+    // SAFETY: this table is only on what `describe` boxed, and `fi_tostr` passes `room` bytes at `out`.
     boundary(|| unsafe {
         let RdmaDevice { name, pci, bits_per_second, mtu, .. } = &(*nic.cast::<Nic>()).device;
         let pci = pci.map_or("none".into(), |pci| pci.to_string());

@@ -11,14 +11,14 @@ use slab::Slab;
 use super::av::AddressVector;
 use super::av_set::AddressSet;
 use super::counter::Counter;
-use super::cq::{Entry, Failure, Queue};
-use super::domain::Terms;
-use super::endpoint::{Endpoint, Side};
-use super::eq::Events;
+use super::cq::{CompletionQueue, CqEntry, CqError};
+use super::domain::DomainConfig;
+use super::endpoint::{Direction, FiEndpoint};
+use super::eq::EventQueue;
 use super::error::Errno;
 use super::group::{self, Membership};
-use super::mr::Region;
-use super::poll::{PollSet, Source};
+use super::mr::MemoryRegion;
+use super::poll::{PollSet, Pollable};
 use super::sys::*;
 
 /// No entry has this flag.
@@ -26,21 +26,21 @@ const JOIN: u32 = FI_MULTICAST as u32;
 
 /// Everything opened on one domain.
 pub struct Objects {
-    pub endpoints: Slab<Endpoint>,
+    pub endpoints: Slab<FiEndpoint>,
     /// Where each open endpoint is in `endpoints`.
     pub endpoint_keys: HashMap<EndpointId, usize>,
-    pub queues: Slab<Queue>,
+    pub queues: Slab<CompletionQueue>,
     pub counters: Slab<Counter>,
-    pub vectors: Slab<AddressVector>,
+    pub avs: Slab<AddressVector>,
     pub sets: Slab<AddressSet>,
     pub groups: Slab<Membership>,
     /// How many groups have been joined.
     pub joins: usize,
-    pub regions: Slab<Region>,
+    pub regions: Slab<MemoryRegion>,
     pub poll_sets: Slab<PollSet>,
     /// The domain's event queue.
-    pub events: Option<Arc<Events>>,
-    pub terms: Terms,
+    pub events: Option<Arc<EventQueue>>,
+    pub config: DomainConfig,
     /// Keeps the fabric from closing.
     _fabric: Arc<()>,
 }
@@ -75,8 +75,9 @@ impl Operation {
 
     /// Its entry, with what is known of the message that an endpoint has for it.
     #[inline(always)]
-    pub fn entry(self, message: Option<(&Status, &Endpoint)>) -> Entry {
-        let mut entry = Entry { context: self.context, flags: u64::from(self.flags) & !FI_COMPLETION, ..Entry::EMPTY };
+    pub fn entry(self, message: Option<(&Status, &FiEndpoint)>) -> CqEntry {
+        let mut entry =
+            CqEntry { context: self.context, flags: u64::from(self.flags) & !FI_COMPLETION, ..CqEntry::EMPTY };
         if let Some((status, endpoint)) = message {
             entry.source = endpoint.peers.source(status.source);
             entry.len = status.len;
@@ -90,30 +91,30 @@ impl Operation {
 }
 
 impl Objects {
-    pub fn new(fabric: Arc<()>, terms: Terms) -> Self {
+    pub fn new(fabric: Arc<()>, config: DomainConfig) -> Self {
         Self {
             endpoints: Slab::new(),
             endpoint_keys: HashMap::default(),
             queues: Slab::new(),
             counters: Slab::new(),
-            vectors: Slab::new(),
+            avs: Slab::new(),
             sets: Slab::new(),
             groups: Slab::new(),
             joins: 0,
             regions: Slab::new(),
             poll_sets: Slab::new(),
             events: None,
-            terms,
+            config,
             _fabric: fabric,
         }
     }
 
     /// Whether another object is bound to a queue or a counter, which then cannot close.
-    pub fn is_in_use(&self, source: Source) -> bool {
+    pub fn is_in_use(&self, source: Pollable) -> bool {
         let mut endpoints = self.endpoints.iter().map(|(_, endpoint)| endpoint);
         let is_bound = match source {
-            Source::Queue(key) => endpoints.any(|endpoint| endpoint.uses_queue(key)),
-            Source::Counter(key) => {
+            Pollable::Queue(key) => endpoints.any(|endpoint| endpoint.uses_queue(key)),
+            Pollable::Counter(key) => {
                 endpoints.any(|endpoint| endpoint.uses_counter(key))
                     || self.regions.iter().any(|(_, region)| region.counter == Some(key))
             }
@@ -122,13 +123,13 @@ impl Objects {
     }
 
     #[inline(always)]
-    pub fn report(&mut self, side: Side, entry: Entry) {
+    pub fn report(&mut self, side: Direction, entry: CqEntry) {
         if let Some(queue) = side.queue {
             self.queues[queue as usize].push(entry);
         }
     }
 
-    pub fn report_failure(&mut self, side: Side, entry: Entry, failure: Failure) {
+    pub fn report_failure(&mut self, side: Direction, entry: CqEntry, failure: CqError) {
         if let Some(queue) = side.queue {
             self.queues[queue as usize].push_failure(entry, failure);
         }
@@ -149,7 +150,7 @@ impl Objects {
         let is_receive = entry.flags & FI_RECV != 0;
         if is_receive && status.is_none() && endpoint.peers.has_left_for_good(&error) {
             // Unless it is the last, a message still on its way into a multi-receive buffer will release that.
-            return endpoint.unanswerable.extend(last.then_some(operation));
+            return endpoint.orphaned_receives.extend(last.then_some(operation));
         }
         if !last {
             entry.flags &= !FI_MULTI_RECV;
@@ -159,11 +160,11 @@ impl Objects {
             self.counters[counter].add_failure();
         }
         let failure = match &error {
-            Error::Canceled => Failure::Canceled,
+            Error::Canceled => CqError::Canceled,
             Error::Truncated { message_len, .. } => {
-                Failure::Truncated { excess: message_len.saturating_sub(entry.len) }
+                CqError::Truncated { excess: message_len.saturating_sub(entry.len) }
             }
-            _ => Failure::Explained(Errno::from(&error), self.endpoints[operation.endpoint as usize].explain(&error)),
+            _ => CqError::Explained(Errno::from(&error), self.endpoints[operation.endpoint as usize].explain(&error)),
         };
         self.report_failure(side, entry, failure);
     }
@@ -223,13 +224,13 @@ impl Sink for Objects {
         let counter = endpoint.counter(if access.fetched { FI_REMOTE_READ } else { FI_REMOTE_WRITE });
         if let Some(data) = access.data {
             let (flags, source) = (FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, endpoint.peers.source(access.source));
-            self.report(endpoint.rx, Entry { flags, len: access.len, data, source, ..Entry::EMPTY });
+            self.report(endpoint.rx, CqEntry { flags, len: access.len, data, source, ..CqEntry::EMPTY });
         }
         self.count(counter);
     }
 
     fn has_waiters(&self) -> bool {
-        self.queues.iter().any(|(_, queue)| queue.alarm.is_set())
-            || self.counters.iter().any(|(_, counter)| counter.alarm.is_set())
+        self.queues.iter().any(|(_, queue)| queue.wait_object.is_armed())
+            || self.counters.iter().any(|(_, counter)| counter.wait_object.is_armed())
     }
 }

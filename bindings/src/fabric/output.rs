@@ -12,7 +12,7 @@ use super::sys::*;
 ///
 /// `len` is null or valid, and `out` is null or has room for `*len` bytes.
 pub unsafe fn write_bytes(bytes: &[u8], out: *mut c_void, len: *mut usize) -> Result<bool> {
-    // SAFETY: as the caller promises.
+    // SAFETY: both pointers are checked for null, and at most the `*len` bytes that `out` has are written.
     unsafe {
         let room = std::mem::replace(len.as_mut().ok_or(Errno(FI_EINVAL))?, bytes.len());
         if out.is_null() {
@@ -33,7 +33,7 @@ pub unsafe fn write_text(text: &[u8], out: *mut c_char, room: usize) -> usize {
         return 0;
     }
     let len = text.len().min(room - 1);
-    // SAFETY: as the caller promises, and `len` is less than `room`.
+    // SAFETY: `out` is not null, so it has `room` bytes, and `len` is less than that.
     unsafe {
         out.copy_from(text.as_ptr().cast(), len);
         out.add(len).write(0);
@@ -54,8 +54,8 @@ impl ErrorText {
     /// # Safety
     ///
     /// `data` is valid, and `size` is too, or null for an entry that has none. `*data` has room for `*size` bytes.
-    pub unsafe fn hand_out(&mut self, text: Option<&String>, data: *mut *mut c_void, size: *mut usize) {
-        // SAFETY: as the caller promises.
+    pub unsafe fn fill_entry(&mut self, text: Option<&String>, data: *mut *mut c_void, size: *mut usize) {
+        // SAFETY: the text goes to the caller's buffer of `*size` bytes, or to this one of `MAX_ERROR_TEXT`.
         unsafe {
             let (own, mut room) = (self.0.as_mut_ptr().cast(), size.as_ref().map_or(0, |size| *size));
             // Open MPI reuses its entry, and so passes the queue's own buffer back in.
@@ -85,7 +85,7 @@ pub unsafe fn explain(prov_errno: c_int, err_data: *const c_void, out: *mut c_ch
         // SAFETY: for other errors an entry has terminated text.
         _ => unsafe { CStr::from_ptr(err_data.cast()) },
     };
-    // SAFETY: as the caller promises.
+    // SAFETY: `write_text` has this function's requirement of `out`.
     match unsafe { write_text(text.to_bytes(), out, room) } {
         0 => text.as_ptr(),
         _ => out,

@@ -6,7 +6,7 @@ use std::ptr::{null_mut, with_exposed_provenance_mut};
 use super::counter::{self, Counts};
 use super::cq;
 use super::error::{Errno, Result, require};
-use super::handle::{self, Handle, enter, header};
+use super::handle::{self, Handle, header};
 use super::objects::Objects;
 use super::sys::*;
 use super::table::{pointer, table};
@@ -15,7 +15,7 @@ use super::table::{pointer, table};
 pub struct PollSet(Vec<Member>);
 
 struct Member {
-    source: Source,
+    source: Pollable,
     /// The address of the application's context for it.
     context: usize,
     /// A counter's values when it was last reported.
@@ -23,13 +23,13 @@ struct Member {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Source {
+pub enum Pollable {
     Queue(usize),
     Counter(usize),
 }
 
 impl PollSet {
-    pub fn holds(&self, source: Source) -> bool {
+    pub fn holds(&self, source: Pollable) -> bool {
         self.0.iter().any(|member| member.source == source)
     }
 }
@@ -39,7 +39,7 @@ static FID: fi_ops = table!(fi_ops { close: close } unsupported { bind, control,
 static OPS: fi_ops_poll = table!(fi_ops_poll { poll: poll, poll_add: add, poll_del: delete });
 
 pub unsafe extern "C" fn open(domain: *mut fid_domain, attr: *mut fi_poll_attr, out: *mut *mut fid_poll) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_poll_open` takes an open domain, null or readable attributes, and a writable `out`.
     unsafe {
         handle::open(domain, out, |domain| {
             require(attr.as_ref().is_none_or(|attr| attr.flags == 0), FI_EBADFLAGS)?;
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn open(domain: *mut fid_domain, attr: *mut fi_poll_attr, 
 }
 
 unsafe extern "C" fn close(set: *mut fid) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_close` takes an open poll set, which nothing uses afterwards.
     unsafe {
         handle::close::<fid_poll>(set, |set| {
             set.domain.with(|access| access.sink().poll_sets.remove(set.key));
@@ -62,22 +62,22 @@ unsafe extern "C" fn close(set: *mut fid) -> c_int {
 /// # Safety
 ///
 /// `object` is null or open.
-unsafe fn source(set: &Handle<fid_poll>, object: *mut fid) -> Result<Source> {
-    // SAFETY: as the caller promises; an object's table proves its type, and that it is this provider's.
+unsafe fn source(set: &Handle<fid_poll>, object: *mut fid) -> Result<Pollable> {
+    // SAFETY: `object` is null or open. Its table proves its type, and that it is this provider's.
     unsafe {
         let table = object.as_ref().ok_or(Errno(FI_EINVAL))?.ops;
         if table == pointer(&cq::FID) {
-            return set.key_of::<fid_cq>(object).map(Source::Queue);
+            return set.key_of::<fid_cq>(object).map(Pollable::Queue);
         }
         require(table == pointer(&counter::FID), FI_EINVAL)?;
-        set.key_of::<fid_cntr>(object).map(Source::Counter)
+        set.key_of::<fid_cntr>(object).map(Pollable::Counter)
     }
 }
 
 unsafe extern "C" fn add(set: *mut fid_poll, object: *mut fid, _flags: u64) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_poll_add` takes an open set and an open object, which `source` has found not to be null.
     unsafe {
-        enter(set, |set| {
+        Handle::from_c(set).enter(|set| {
             let source = source(set, object)?;
             set.domain.with(|access| {
                 let set = &mut access.sink().poll_sets[set.key];
@@ -94,9 +94,9 @@ unsafe extern "C" fn add(set: *mut fid_poll, object: *mut fid, _flags: u64) -> c
 }
 
 unsafe extern "C" fn delete(set: *mut fid_poll, object: *mut fid, _flags: u64) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_poll_del` takes an open set and an open object.
     unsafe {
-        enter(set, |set| {
+        Handle::from_c(set).enter(|set| {
             let source = source(set, object)?;
             set.domain.with(|access| {
                 let PollSet(members) = &mut access.sink().poll_sets[set.key];
@@ -108,22 +108,22 @@ unsafe extern "C" fn delete(set: *mut fid_poll, object: *mut fid, _flags: u64) -
 }
 
 unsafe extern "C" fn poll(set: *mut fid_poll, contexts: *mut *mut c_void, room: c_int) -> c_int {
-    // SAFETY: by the caller's contract `contexts` has `room` elements.
+    // SAFETY: `fi_poll` takes an open set and `room` writable contexts, and no more are written.
     unsafe {
-        enter(set, |set| {
+        Handle::from_c(set).enter(|set| {
             require(room > 0 && !contexts.is_null(), FI_EINVAL)?;
             let found = set.domain.poll(|access| {
                 let Objects { poll_sets, queues, counters, .. } = access.sink();
                 let members = poll_sets[set.key].0.iter_mut();
-                let with_news = members.filter_map(|Member { source, context, reported }| {
-                    let has_news = match *source {
-                        Source::Queue(key) => !queues[key].is_empty(),
-                        Source::Counter(key) => counters[key].differs_from(reported),
+                let ready = members.filter_map(|Member { source, context, reported }| {
+                    let is_ready = match *source {
+                        Pollable::Queue(key) => !queues[key].is_empty(),
+                        Pollable::Counter(key) => counters[key].differs_from(reported),
                     };
-                    has_news.then(|| with_exposed_provenance_mut(*context))
+                    is_ready.then(|| with_exposed_provenance_mut(*context))
                 });
                 let mut count = 0;
-                for context in with_news.take(room as usize) {
+                for context in ready.take(room as usize) {
                     contexts.add(count).write(context);
                     count += 1;
                 }

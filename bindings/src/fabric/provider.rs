@@ -65,7 +65,7 @@ unsafe extern "C" fn open_fabric(_: *mut fi_fabric_attr, out: *mut *mut fid_fabr
     boundary(|| {
         require(!out.is_null(), FI_EINVAL)?;
         let descriptor = fid_fabric { fid: header(FI_CLASS_FABRIC, &FID, context), ops: pointer(&OPS), api_version: 0 };
-        // SAFETY: the caller's contract makes `out` writable.
+        // SAFETY: `fi_fabric` takes a pointer to fill, and it is not null.
         unsafe { out.write(Box::into_raw(Box::new(Fabric { descriptor, users: Arc::default() })).cast()) };
         Ok(())
     })
@@ -73,7 +73,7 @@ unsafe extern "C" fn open_fabric(_: *mut fi_fabric_attr, out: *mut *mut fid_fabr
 
 unsafe extern "C" fn close_fabric(fabric: *mut fid) -> c_int {
     let fabric = fabric.cast::<Fabric>();
-    // SAFETY: this table is only on fabrics boxed above, and the caller's contract ends all use of this one.
+    // SAFETY: this table is only on what `open_fabric` boxed, and nothing uses that after `fi_close`.
     boundary(|| unsafe {
         require(Arc::strong_count(&(*fabric).users) == 1, FI_EBUSY)?;
         drop(Box::from_raw(fabric));
@@ -87,7 +87,7 @@ unsafe extern "C" fn open_domain(
     out: *mut *mut fid_domain,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: this table is only on fabrics boxed above, and the caller's contract makes `out` writable.
+    // SAFETY: this table is only on what `open_fabric` boxed. `fi_domain` takes a readable `info` and a writable `out`.
     boundary(|| unsafe {
         require(!out.is_null(), FI_EINVAL)?;
         let fabric = &*fabric.cast::<Fabric>();
@@ -103,7 +103,8 @@ unsafe extern "C" fn open_eq(
     out: *mut *mut fid_eq,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: this table is only on fabrics boxed above, and the caller's contract makes `out` writable.
+    // SAFETY: this table is only on what `open_fabric` boxed. `fi_eq_open` takes readable attributes and a writable
+    // `out`.
     boundary(|| unsafe {
         require(!out.is_null(), FI_EINVAL)?;
         let (fabric, attr) = (&*fabric.cast::<Fabric>(), attr.as_ref().ok_or(Errno(FI_EINVAL))?);

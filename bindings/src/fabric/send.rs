@@ -1,16 +1,16 @@
-//! What every form of send comes to. Each form inlines this with its constants, leaving only its own branches.
+//! The one send behind all `fi_*send*` calls. Each inlines it, so only its own branches are left.
 
 use std::ptr::null_mut;
 
 use hawser_transport::raw::Buffer;
 use hawser_transport::{Completion, Error, Label, Peer};
 
-use super::buffer::{Memory, Span};
+use super::buffer::{Contiguous, Memory};
 use super::endpoint;
-use super::handle::{Access, enter_quickly};
+use super::handle::{Access, Handle};
 use super::objects::Operation;
 use super::sys::*;
-use super::transmit::{self, Form, refused};
+use super::transmit::{self, CallForm, report_refusal};
 
 /// Posts a send.
 ///
@@ -18,28 +18,26 @@ use super::transmit::{self, Form, refused};
 ///
 /// `ep` is open, and `memory` is lent until the send completes, or with `FI_INJECT` until this returns.
 #[inline(always)]
-pub unsafe fn post(ep: *mut fid_ep, memory: impl Memory, to: fi_addr_t, label: Label, form: Form) -> isize {
-    // SAFETY: as the caller promises.
-    unsafe {
-        enter_quickly(
-            ep,
-            #[inline(always)]
-            move |ep| {
-                let buffer = memory.lend()?;
-                transmit::start(
-                    ep,
-                    to,
-                    entry_flags(label),
-                    form,
-                    #[inline(always)]
-                    move |access, peer, flags, operation| match flags & FI_INJECT {
-                        0 => access.send(peer, label, buffer, level(flags), operation),
-                        _ => send_copy(access, peer, label, &buffer, flags, operation),
-                    },
-                )
-            },
-        )
-    }
+pub unsafe fn post(ep: *mut fid_ep, memory: impl Memory, to: fi_addr_t, label: Label, form: CallForm) -> isize {
+    // SAFETY: `ep` is open, as this function requires.
+    unsafe { Handle::from_c(ep) }.enter_quickly(
+        #[inline(always)]
+        move |ep| {
+            // SAFETY: this function requires that `memory` is lent for as long as the send uses it.
+            let buffer = unsafe { memory.lend() }?;
+            transmit::start(
+                ep,
+                to,
+                entry_flags(label),
+                form,
+                #[inline(always)]
+                move |access, peer, flags, operation| match flags & FI_INJECT {
+                    0 => access.send(peer, label, buffer, completion_level(flags), operation),
+                    _ => send_copy(access, peer, label, &buffer, flags, operation),
+                },
+            )
+        },
+    )
 }
 
 /// Sends a copy, with no entry on success.
@@ -48,32 +46,30 @@ pub unsafe fn post(ep: *mut fid_ep, memory: impl Memory, to: fi_addr_t, label: L
 ///
 /// `ep` is open, and `memory` is readable.
 #[inline(always)]
-pub unsafe fn inject(ep: *mut fid_ep, memory: Span, to: fi_addr_t, label: Label) -> isize {
-    // SAFETY: as the caller promises.
-    unsafe {
-        enter_quickly(
-            ep,
-            #[inline(always)]
-            move |ep| {
-                let buffer = memory.lend()?;
-                ep.domain.with(
-                    #[inline(always)]
-                    move |access| {
-                        let peer = endpoint::peer(access, ep.key, to)?;
-                        let endpoint = &access.sink().endpoints[ep.key];
-                        if endpoint.counter(FI_SEND).is_some() {
-                            let flags = endpoint.tx.op_flags;
-                            let operation = Operation::new(ep.key, null_mut(), entry_flags(label));
-                            let posted = send_copy(access, peer, label, &buffer, flags, operation);
-                            return posted.or_else(|error| refused(access, operation, error));
-                        }
-                        // With no context for an error entry to carry, a failed peer is this call's own error.
-                        Ok(access.inject(peer, label, &buffer)?)
-                    },
-                )
-            },
-        )
-    }
+pub unsafe fn inject(ep: *mut fid_ep, memory: Contiguous, to: fi_addr_t, label: Label) -> isize {
+    // SAFETY: `ep` is open, as this function requires.
+    unsafe { Handle::from_c(ep) }.enter_quickly(
+        #[inline(always)]
+        move |ep| {
+            // SAFETY: `memory` is readable, and both ways below copy it before they return.
+            let buffer = unsafe { memory.lend() }?;
+            ep.domain.with(
+                #[inline(always)]
+                move |access| {
+                    let peer = endpoint::peer(access, ep.key, to)?;
+                    let endpoint = &access.sink().endpoints[ep.key];
+                    if endpoint.counter(FI_SEND).is_some() {
+                        let flags = endpoint.tx.op_flags;
+                        let operation = Operation::new(ep.key, null_mut(), entry_flags(label));
+                        let posted = send_copy(access, peer, label, &buffer, flags, operation);
+                        return posted.or_else(|error| report_refusal(access, operation, error));
+                    }
+                    // With no context for an error entry to carry, a failed peer is this call's own error.
+                    Ok(access.inject(peer, label, &buffer)?)
+                },
+            )
+        },
+    )
 }
 
 #[inline(never)]
@@ -85,7 +81,7 @@ fn send_copy(
     flags: u64,
     operation: Operation,
 ) -> Result<(), Error> {
-    access.send_copy(peer, label, buffer, level(flags), operation)
+    access.send_copy(peer, label, buffer, completion_level(flags), operation)
 }
 
 #[inline(always)]
@@ -94,7 +90,7 @@ fn entry_flags(label: Label) -> u64 {
 }
 
 #[inline(always)]
-fn level(flags: u64) -> Completion {
+fn completion_level(flags: u64) -> Completion {
     if flags & FI_MATCH_COMPLETE != 0 {
         Completion::Matched
     } else if flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) != 0 {

@@ -4,10 +4,10 @@ use std::ffi::c_void;
 
 use hawser_transport::{Label, Selector};
 
-use super::buffer::{Span, Vector};
+use super::buffer::{Contiguous, IoVector};
 use super::sys::*;
 use super::table::table;
-use super::transmit::Form;
+use super::transmit::CallForm;
 use super::{receive, send};
 
 pub static OPS: fi_ops_tagged = table!(fi_ops_tagged {
@@ -32,8 +32,8 @@ unsafe extern "C" fn recv(
     ignore: u64,
     context: *mut c_void,
 ) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { receive::post(ep, Span(buf, len), source, Selector::tagged(tag).ignoring(ignore), context, None) }
+    // SAFETY: `fi_trecv` takes an open endpoint, and lends `buf` until the receive completes.
+    unsafe { receive::post(ep, Contiguous(buf, len), source, Selector::tagged(tag).ignoring(ignore), context, None) }
 }
 
 unsafe extern "C" fn recvv(
@@ -46,15 +46,16 @@ unsafe extern "C" fn recvv(
     ignore: u64,
     context: *mut c_void,
 ) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { receive::post(ep, Vector(iov, count), source, Selector::tagged(tag).ignoring(ignore), context, None) }
+    // SAFETY: `fi_trecvv` takes an open endpoint, and lends the segments in `iov` until the receive completes.
+    unsafe { receive::post(ep, IoVector(iov, count), source, Selector::tagged(tag).ignoring(ignore), context, None) }
 }
 
 unsafe extern "C" fn recvmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_trecvmsg` takes an open endpoint and a readable `msg`, and lends its segments until the receive
+    // completes. With `FI_CLAIM` its context is an `fi_context`.
     unsafe {
         let Some(msg) = msg.as_ref() else { return -(FI_EINVAL as isize) };
-        let memory = Vector(msg.msg_iov, msg.iov_count);
+        let memory = IoVector(msg.msg_iov, msg.iov_count);
         let selector = Selector::tagged(msg.tag).ignoring(msg.ignore);
         if flags & FI_PEEK != 0 {
             receive::peek(ep, msg.addr, selector, msg.context, flags)
@@ -75,8 +76,8 @@ unsafe extern "C" fn send(
     tag: u64,
     context: *mut c_void,
 ) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { send::post(ep, Span(buf, len), to, Label::tagged(tag), Form::Plain(context)) }
+    // SAFETY: `fi_tsend` takes an open endpoint, and lends `buf` until the send completes.
+    unsafe { send::post(ep, Contiguous(buf, len), to, Label::tagged(tag), CallForm::Plain(context)) }
 }
 
 unsafe extern "C" fn sendv(
@@ -88,23 +89,24 @@ unsafe extern "C" fn sendv(
     tag: u64,
     context: *mut c_void,
 ) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { send::post(ep, Vector(iov, count), to, Label::tagged(tag), Form::Plain(context)) }
+    // SAFETY: `fi_tsendv` takes an open endpoint, and lends the segments in `iov` until the send completes.
+    unsafe { send::post(ep, IoVector(iov, count), to, Label::tagged(tag), CallForm::Plain(context)) }
 }
 
 unsafe extern "C" fn sendmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_tsendmsg` takes an open endpoint and a readable `msg`, and lends its segments until the send
+    // completes.
     unsafe {
         let Some(msg) = msg.as_ref() else { return -(FI_EINVAL as isize) };
-        let form = Form::Flagged(msg.context, flags);
+        let form = CallForm::Flagged(msg.context, flags);
         let label = Label { data: form.data(msg.data), ..Label::tagged(msg.tag) };
-        send::post(ep, Vector(msg.msg_iov, msg.iov_count), msg.addr, label, form)
+        send::post(ep, IoVector(msg.msg_iov, msg.iov_count), msg.addr, label, form)
     }
 }
 
 unsafe extern "C" fn inject(ep: *mut fid_ep, buf: *const c_void, len: usize, to: fi_addr_t, tag: u64) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { send::inject(ep, Span(buf, len), to, Label::tagged(tag)) }
+    // SAFETY: `fi_tinject` takes an open endpoint, and `buf` is readable during the call.
+    unsafe { send::inject(ep, Contiguous(buf, len), to, Label::tagged(tag)) }
 }
 
 unsafe extern "C" fn senddata(
@@ -117,8 +119,8 @@ unsafe extern "C" fn senddata(
     tag: u64,
     context: *mut c_void,
 ) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { send::post(ep, Span(buf, len), to, Label::tagged(tag).with_data(data), Form::Plain(context)) }
+    // SAFETY: `fi_tsenddata` takes an open endpoint, and lends `buf` until the send completes.
+    unsafe { send::post(ep, Contiguous(buf, len), to, Label::tagged(tag).with_data(data), CallForm::Plain(context)) }
 }
 
 unsafe extern "C" fn injectdata(
@@ -129,6 +131,6 @@ unsafe extern "C" fn injectdata(
     to: fi_addr_t,
     tag: u64,
 ) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe { send::inject(ep, Span(buf, len), to, Label::tagged(tag).with_data(data)) }
+    // SAFETY: `fi_tinjectdata` takes an open endpoint, and `buf` is readable during the call.
+    unsafe { send::inject(ep, Contiguous(buf, len), to, Label::tagged(tag).with_data(data)) }
 }

@@ -14,11 +14,11 @@ use super::objects::Operation;
 use super::sys::*;
 
 /// Flags that would change an operation's meaning, and are not offered.
-const REFUSED: u64 = FI_TRIGGER | FI_MULTICAST | FI_COMMIT_COMPLETE;
+const UNSUPPORTED_FLAGS: u64 = FI_TRIGGER | FI_MULTICAST | FI_COMMIT_COMPLETE;
 
 /// The form of a call, which says where its flags come from.
 #[derive(Clone, Copy)]
-pub enum Form {
+pub enum CallForm {
     /// It has a context, and takes the endpoint's flags.
     Plain(*mut c_void),
     /// It has a context and flags.
@@ -27,7 +27,7 @@ pub enum Form {
     Inject,
 }
 
-impl Form {
+impl CallForm {
     /// `data`, if the call's own flags say that it counts.
     #[inline(always)]
     pub fn data(self, data: u64) -> Option<u64> {
@@ -41,35 +41,35 @@ pub fn start(
     ep: &Handle<fid_ep>,
     to: fi_addr_t,
     kind: u64,
-    form: Form,
+    form: CallForm,
     post: impl FnOnce(&mut Access, Peer, u64, Operation) -> std::result::Result<(), Error>,
 ) -> Result {
-    let own_flags = if let Form::Flagged(_, flags) = form { flags } else { 0 };
-    require(own_flags & REFUSED == 0, FI_EBADFLAGS)?;
+    let own_flags = if let CallForm::Flagged(_, flags) = form { flags } else { 0 };
+    require(own_flags & UNSUPPORTED_FLAGS == 0, FI_EBADFLAGS)?;
     ep.domain.with(
         #[inline(always)]
         move |access| {
             let peer = endpoint::peer(access, ep.key, to)?;
             let side = access.sink().endpoints[ep.key].tx;
             let (context, flags) = match form {
-                Form::Plain(context) => (context, side.op_flags | side.forced_flags),
-                Form::Flagged(context, flags) => (context, flags | side.forced_flags),
-                Form::Inject => (null_mut(), FI_INJECT),
+                CallForm::Plain(context) => (context, side.op_flags | side.forced_flags),
+                CallForm::Flagged(context, flags) => (context, flags | side.forced_flags),
+                CallForm::Inject => (null_mut(), FI_INJECT),
             };
             let operation = Operation::new(ep.key, context, kind | flags & FI_COMPLETION);
             if own_flags & FI_FENCE != 0
                 && let Err(error) = access.fence(peer)
             {
-                return refused(access, operation, error);
+                return report_refusal(access, operation, error);
             }
-            post(access, peer, flags, operation).or_else(|error| refused(access, operation, error))
+            post(access, peer, flags, operation).or_else(|error| report_refusal(access, operation, error))
         },
     )
 }
 
 /// A failed peer gives an error entry, whether it failed before the call or after.
 #[cold]
-pub fn refused(access: &mut Access, operation: Operation, error: Error) -> Result {
+pub fn report_refusal(access: &mut Access, operation: Operation, error: Error) -> Result {
     let (Error::Peer(_) | Error::Member(_)) = error else { return Err(error.into()) };
     access.sink().sent(operation, Err(error));
     access.notify();

@@ -1,17 +1,19 @@
 //! Endpoints: opening, binding and closing them, and their options.
 
+#[deny(unsafe_code)]
 mod peers;
+#[deny(unsafe_code)]
 mod state;
 
 use std::ffi::{c_int, c_void};
 
 use hawser_transport::raw::{EndpointId, Sink};
 use hawser_transport::{Address, Error};
-pub use peers::{meet_sources, peer, wire_up};
-pub use state::{Endpoint, Side};
+pub use peers::{peer, resolve_sources, wire_up};
+pub use state::{Direction, FiEndpoint};
 
-use super::error::{Errno, Result, complain, require};
-use super::handle::{self, Access, Domain, bind_once, enter, header};
+use super::error::{Errno, Result, print_error, require};
+use super::handle::{self, Access, Domain, Handle, bind_once, header};
 use super::objects::Operation;
 use super::output::write_bytes;
 use super::sys::*;
@@ -24,7 +26,7 @@ pub fn drain(domain: &Domain, key: usize) {
         let objects = access.sink();
         let endpoint = objects.endpoints.get_mut(key)?;
         objects.endpoint_keys.remove(&endpoint.id);
-        endpoint.retire().then_some(endpoint.id)
+        endpoint.begin_close().then_some(endpoint.id)
     });
     if let Some(id) = id {
         // What could not be delivered has been logged, and the endpoint is gone either way.
@@ -48,7 +50,8 @@ pub unsafe extern "C" fn open(
     out: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_endpoint` takes an open domain, an `fi_info` whose pointers are null or readable, and a writable
+    // `out`.
     unsafe {
         handle::open(domain, out, |domain| {
             let info = info.as_ref().ok_or(Errno(FI_EINVAL))?;
@@ -61,9 +64,9 @@ pub unsafe extern "C" fn open(
             let own_key = info.ep_attr.as_ref().map(|attr| name::key(attr.auth_key, attr.auth_key_size)).transpose()?;
             domain.with(|access| {
                 let auth_key =
-                    own_key.filter(|key| !key.is_empty()).unwrap_or_else(|| access.sink().terms.auth_key.clone());
+                    own_key.filter(|key| !key.is_empty()).unwrap_or_else(|| access.sink().config.auth_key.clone());
                 let id = listen(access, source, &auth_key)?;
-                let endpoint = Endpoint::new(id, caps, [tx_flags, rx_flags], auth_key);
+                let endpoint = FiEndpoint::new(id, caps, [tx_flags, rx_flags], auth_key);
                 let objects = access.sink();
                 let key = objects.endpoints.insert(endpoint);
                 objects.endpoint_keys.insert(id, key);
@@ -81,11 +84,11 @@ fn listen(access: &mut Access, source: Address, auth_key: &[u8]) -> Result<Endpo
         access.open_endpoint_at(&name::with_key(source, auth_key))
     };
     opened.map_err(|error| {
-        // A server may try one port after another, and the code says it all.
+        // A server may try one port after another, so this is not printed.
         if error.is_address_in_use() {
             return Errno(FI_EADDRINUSE);
         }
-        complain(format_args!("cannot open an endpoint: {error}"));
+        print_error(format_args!("cannot open an endpoint: {error}"));
         error.into()
     })
 }
@@ -104,7 +107,7 @@ fn descriptor(context: *mut c_void) -> fid_ep {
 }
 
 unsafe extern "C" fn close(ep: *mut fid) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_close` takes an open endpoint, which nothing uses afterwards.
     unsafe {
         handle::close::<fid_ep>(ep, |ep| {
             let has_groups =
@@ -122,15 +125,16 @@ unsafe extern "C" fn close(ep: *mut fid) -> c_int {
 /// # Safety
 ///
 /// `ep` is an open endpoint.
-unsafe fn configure(ep: *mut fid, change: impl FnOnce(&mut Endpoint) -> Result) -> c_int {
-    // SAFETY: as the caller promises.
-    unsafe { enter(ep.cast::<fid_ep>(), |ep| ep.domain.with(|access| change(&mut access.sink().endpoints[ep.key]))) }
+unsafe fn configure(ep: *mut fid, change: impl FnOnce(&mut FiEndpoint) -> Result) -> c_int {
+    // SAFETY: `ep` is open, as this function requires.
+    unsafe { Handle::from_c(ep.cast::<fid_ep>()) }
+        .enter(|ep| ep.domain.with(|access| change(&mut access.sink().endpoints[ep.key])))
 }
 
 unsafe extern "C" fn bind(ep: *mut fid, other: *mut fid, flags: u64) -> c_int {
-    // SAFETY: the caller's contract; an object's table proves its type, and that it is this provider's.
+    // SAFETY: `fi_ep_bind` takes two open objects. An object's table proves its type, and that it is this provider's.
     unsafe {
-        enter(ep.cast::<fid_ep>(), |ep| {
+        Handle::from_c(ep.cast::<fid_ep>()).enter(|ep| {
             let table = other.as_ref().ok_or(Errno(FI_EINVAL))?.ops;
             ep.domain.with(|access| {
                 let endpoint = &mut access.sink().endpoints[ep.key];
@@ -154,17 +158,17 @@ fn enable(domain: &Domain, key: usize) -> Result {
         let objects = access.sink();
         objects.endpoints[key].enable()?;
         let vector = objects.endpoints[key].vector.ok_or(Errno(FI_ENOAV))?;
-        let addresses: Vec<_> = objects.vectors[vector].indices().collect();
-        meet_sources(access, key, &addresses).map(|()| addresses)
+        let addresses: Vec<_> = objects.avs[vector].indices().collect();
+        resolve_sources(access, key, &addresses).map(|()| addresses)
     })?;
     wire_up(domain, key, &addresses)
 }
 
 unsafe extern "C" fn control(ep: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
-    // SAFETY: by the caller's contract the argument of both flag commands is a `uint64_t`.
+    // SAFETY: `fi_control` takes an open endpoint, and the argument of both flag commands is a `uint64_t`.
     unsafe {
         if command as u32 == FI_ENABLE {
-            return enter(ep.cast::<fid_ep>(), |ep| enable(&ep.domain, ep.key));
+            return Handle::from_c(ep.cast::<fid_ep>()).enter(|ep| enable(&ep.domain, ep.key));
         }
         configure(ep, |endpoint| match command as u32 {
             FI_GETOPSFLAG => {
@@ -189,7 +193,7 @@ fn check_option(level: c_int, name: c_int) -> Result {
 }
 
 unsafe extern "C" fn getopt(ep: *mut fid, level: c_int, name: c_int, out: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_getopt` takes an open endpoint, and `*len` writable bytes at `out`.
     unsafe {
         configure(ep, |endpoint| {
             check_option(level, name)?;
@@ -199,7 +203,7 @@ unsafe extern "C" fn getopt(ep: *mut fid, level: c_int, name: c_int, out: *mut c
 }
 
 unsafe extern "C" fn setopt(ep: *mut fid, level: c_int, name: c_int, value: *const c_void, len: usize) -> c_int {
-    // SAFETY: by the caller's contract `value` has `len` bytes.
+    // SAFETY: `fi_setopt` takes an open endpoint, and `len` readable bytes at `value`.
     unsafe {
         configure(ep, |endpoint| {
             check_option(level, name)?;
@@ -211,9 +215,9 @@ unsafe extern "C" fn setopt(ep: *mut fid, level: c_int, name: c_int, value: *con
 }
 
 unsafe extern "C" fn getname(ep: *mut fid, out: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `fi_getname` takes an open endpoint, and `*len` writable bytes at `out`.
     unsafe {
-        enter(ep.cast::<fid_ep>(), |ep| {
+        Handle::from_c(ep.cast::<fid_ep>()).enter(|ep| {
             let address = ep.domain.with(|access| {
                 let id = access.sink().endpoints[ep.key].id;
                 access.address(id)
@@ -225,9 +229,9 @@ unsafe extern "C" fn getname(ep: *mut fid, out: *mut c_void, len: *mut usize) ->
 
 /// Moves an endpoint that is not yet enabled to a well-known address.
 unsafe extern "C" fn setname(ep: *mut fid, address: *mut c_void, len: usize) -> c_int {
-    // SAFETY: by the caller's contract `address` has `len` bytes.
+    // SAFETY: `fi_setname` takes an open endpoint, and `len` readable bytes at `address`.
     unsafe {
-        enter(ep.cast::<fid_ep>(), |ep| {
+        Handle::from_c(ep.cast::<fid_ep>()).enter(|ep| {
             let source = name::address(address, len)?.ok_or(Errno(FI_EINVAL))?;
             let old = ep.domain.with(|access| {
                 access.sink().endpoints[ep.key].check_binding()?;
@@ -245,20 +249,18 @@ unsafe extern "C" fn setname(ep: *mut fid, address: *mut c_void, len: usize) -> 
 }
 
 unsafe extern "C" fn cancel(ep: *mut fid, context: *mut c_void) -> isize {
-    // SAFETY: the caller's contract.
-    unsafe {
-        enter(ep.cast::<fid_ep>(), |ep| {
-            ep.domain.with(|access| {
-                let is_it = |operation: &Operation| operation.context == context.addr();
-                let Endpoint { id, ref mut unanswerable, .. } = access.sink().endpoints[ep.key];
-                let Some(position) = unanswerable.iter().position(is_it) else {
-                    return require(access.cancel(id, context.addr() as u64), FI_ENOENT);
-                };
-                let operation = unanswerable.swap_remove(position);
-                access.sink().received(operation, None, Err(Error::Canceled), true);
-                access.notify();
-                Ok(())
-            })
+    // SAFETY: `fi_cancel` takes an open endpoint. The context is only compared.
+    unsafe { Handle::from_c(ep.cast::<fid_ep>()) }.enter(|ep| {
+        ep.domain.with(|access| {
+            let is_it = |operation: &Operation| operation.context == context.addr();
+            let FiEndpoint { id, ref mut orphaned_receives, .. } = access.sink().endpoints[ep.key];
+            let Some(position) = orphaned_receives.iter().position(is_it) else {
+                return require(access.cancel(id, context.addr() as u64), FI_ENOENT);
+            };
+            let operation = orphaned_receives.swap_remove(position);
+            access.sink().received(operation, None, Err(Error::Canceled), true);
+            access.notify();
+            Ok(())
         })
-    }
+    })
 }

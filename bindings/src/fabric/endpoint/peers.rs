@@ -8,13 +8,13 @@ use crate::fabric::handle::{Access, Domain};
 use crate::fabric::name;
 use crate::fabric::sys::*;
 
-/// The peers that one endpoint has met.
+/// The transport's peers for the addresses that one endpoint has used.
 #[derive(Default)]
 pub struct Peers {
     by_address: Vec<Option<Peer>>,
     /// Kept only for `FI_SOURCE`. An address vector may hold one peer several times.
     addresses: Option<HashMap<Peer, Vec<fi_addr_t>>>,
-    /// Those met at a well-known address, where another endpoint may take their place.
+    /// Those at a well-known address, where another endpoint may take their place.
     servers: HashSet<Peer>,
 }
 
@@ -23,13 +23,13 @@ impl Peers {
         Self { addresses: names_sources.then(HashMap::default), ..Self::default() }
     }
 
-    /// What an entry says of a message from `peer`.
+    /// The source address in the entry of a message from `peer`.
     #[inline(always)]
     pub fn source(&self, peer: Peer) -> fi_addr_t {
         self.addresses.as_ref().map_or(FI_ADDR_NOTAVAIL, |addresses| look_up(addresses, peer))
     }
 
-    /// The name by which the application knows `peer`, for a message. It searches.
+    /// The `fi_addr_t` of `peer`, for an error message. It takes linear time.
     pub fn find(&self, peer: Peer) -> Option<usize> {
         self.by_address.iter().position(|known| *known == Some(peer))
     }
@@ -69,18 +69,18 @@ fn look_up(addresses: &HashMap<Peer, Vec<fi_addr_t>>, peer: Peer) -> fi_addr_t {
 pub fn peer(access: &mut Access, key: usize, address: fi_addr_t) -> Result<Peer> {
     match access.sink().endpoints[key].peers.by_address.get(address as usize) {
         Some(&Some(peer)) => Ok(peer),
-        _ => meet(access, key, address),
+        _ => resolve(access, key, address),
     }
 }
 
 /// The transport learns of a peer on first use, so that a large address vector costs only its addresses.
 #[cold]
-fn meet(access: &mut Access, key: usize, index: fi_addr_t) -> Result<Peer> {
+fn resolve(access: &mut Access, key: usize, index: fi_addr_t) -> Result<Peer> {
     let objects = access.sink();
     let endpoint = &objects.endpoints[key];
     endpoint.check_enabled()?;
     let id = endpoint.id;
-    let address = objects.vectors[endpoint.vector.ok_or(Errno(FI_ENOAV))?].get(index)?;
+    let address = objects.avs[endpoint.vector.ok_or(Errno(FI_ENOAV))?].get(index)?;
     let address = name::with_key(address.clone(), &endpoint.auth_key);
     let peer = access.insert(id, &address)?;
     let peers = &mut access.sink().endpoints[key].peers;
@@ -89,8 +89,8 @@ fn meet(access: &mut Access, key: usize, index: fi_addr_t) -> Result<Peer> {
     Ok(peer)
 }
 
-/// An endpoint that names sources must know a peer before that sends, so it meets `addresses` at once.
-pub fn meet_sources(access: &mut Access, key: usize, addresses: &[fi_addr_t]) -> Result {
+/// With `FI_SOURCE` an entry gives the sender's address, so `addresses` are resolved now and not on first use.
+pub fn resolve_sources(access: &mut Access, key: usize, addresses: &[fi_addr_t]) -> Result {
     let endpoint = &access.sink().endpoints[key];
     if endpoint.peers.addresses.is_none() || endpoint.check_enabled().is_err() {
         return Ok(());
@@ -103,7 +103,7 @@ pub fn wire_up(domain: &Domain, key: usize, addresses: &[fi_addr_t]) -> Result {
     let job = domain.with(|access| {
         let objects = access.sink();
         let endpoint = objects.endpoints.get(key).filter(|endpoint| endpoint.check_enabled().is_ok())?;
-        let known = addresses.iter().filter_map(|&index| objects.vectors[endpoint.vector?].get(index).ok());
+        let known = addresses.iter().filter_map(|&index| objects.avs[endpoint.vector?].get(index).ok());
         Some((
             endpoint.id,
             known.map(|address| name::with_key(address.clone(), &endpoint.auth_key)).collect::<Vec<_>>(),

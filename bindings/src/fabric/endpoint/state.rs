@@ -7,7 +7,7 @@ use hawser_transport::raw::EndpointId;
 use hawser_transport::{Error, Peer};
 
 use super::peers::Peers;
-use crate::fabric::eq::Events;
+use crate::fabric::eq::EventQueue;
 use crate::fabric::error::{Errno, Result, require};
 use crate::fabric::info;
 use crate::fabric::objects::Operation;
@@ -19,9 +19,9 @@ const DEFAULT_MIN_MULTI_RECV: usize = 64;
 const COUNTED: [u64; 7] = [FI_COLLECTIVE, FI_READ, FI_WRITE, FI_RECV, FI_SEND, FI_REMOTE_READ, FI_REMOTE_WRITE];
 const COUNTER_SLOTS: usize = 8;
 
-/// Where the entries of one direction go.
+/// The completion queue and the flags of one direction: transmit or receive.
 #[derive(Clone, Copy, Default)]
-pub struct Side {
+pub struct Direction {
     pub queue: Option<u32>,
     /// The flags of calls that take none.
     pub op_flags: u64,
@@ -36,13 +36,13 @@ enum Phase {
     Drained,
 }
 
-pub struct Endpoint {
+pub struct FiEndpoint {
     pub id: EndpointId,
-    pub tx: Side,
-    pub rx: Side,
+    pub tx: Direction,
+    pub rx: Direction,
     counters: [Option<u32>; COUNTER_SLOTS],
     pub vector: Option<usize>,
-    pub events: Option<Arc<Events>>,
+    pub events: Option<Arc<EventQueue>>,
     pub min_multi_recv: usize,
     caps: u64,
     phase: Phase,
@@ -53,7 +53,7 @@ pub struct Endpoint {
     pub joins: HashMap<Vec<Peer>, u64>,
     /// Receives from peers that have closed their endpoints. They wait to be canceled rather than fail, because a
     /// correct MPI program may still have one posted when the other rank finalizes.
-    pub unanswerable: Vec<Operation>,
+    pub orphaned_receives: Vec<Operation>,
 }
 
 /// The counter's place for an operation whose entry has `flags`, of which one is in [`COUNTED`].
@@ -62,12 +62,12 @@ fn slot(flags: u64) -> usize {
     (flags / FI_COLLECTIVE).trailing_zeros() as usize % COUNTER_SLOTS
 }
 
-impl Endpoint {
+impl FiEndpoint {
     pub fn new(id: EndpointId, caps: u64, [tx_flags, rx_flags]: [u64; 2], auth_key: Vec<u8>) -> Self {
         Self {
             id,
-            tx: Side { op_flags: tx_flags & info::TX_OP_FLAGS, ..Side::default() },
-            rx: Side { op_flags: rx_flags & info::RX_OP_FLAGS, ..Side::default() },
+            tx: Direction { op_flags: tx_flags & info::TX_OP_FLAGS, ..Direction::default() },
+            rx: Direction { op_flags: rx_flags & info::RX_OP_FLAGS, ..Direction::default() },
             counters: Default::default(),
             vector: None,
             events: None,
@@ -77,7 +77,7 @@ impl Endpoint {
             auth_key,
             peers: Peers::new(caps & FI_SOURCE != 0),
             joins: HashMap::default(),
-            unanswerable: Vec::new(),
+            orphaned_receives: Vec::new(),
         }
     }
 
@@ -90,7 +90,7 @@ impl Endpoint {
         require(self.phase == Phase::Binding, FI_EOPBADSTATE)
     }
 
-    /// Whether a receive's source address counts.
+    /// Whether a receive matches only messages from its source address.
     #[inline(always)]
     pub fn is_directed(&self) -> bool {
         self.caps & FI_DIRECTED_RECV != 0
@@ -122,7 +122,7 @@ impl Endpoint {
     }
 
     /// The sides that `FI_TRANSMIT` and `FI_RECV` in `flags` name.
-    fn sides(&mut self, flags: u64) -> impl Iterator<Item = &mut Side> {
+    fn sides(&mut self, flags: u64) -> impl Iterator<Item = &mut Direction> {
         [(FI_TRANSMIT, &mut self.tx), (FI_RECV, &mut self.rx)]
             .into_iter()
             .filter_map(move |(flag, side)| (flags & flag != 0).then_some(side))
@@ -149,7 +149,7 @@ impl Endpoint {
     pub(super) fn enable(&mut self) -> Result {
         require(self.phase != Phase::Drained, FI_EOPBADSTATE)?;
         require(self.vector.is_some(), FI_ENOAV)?;
-        let is_served = |side: Side, kinds: &[u64]| {
+        let is_served = |side: Direction, kinds: &[u64]| {
             side.queue.is_some()
                 || kinds.iter().all(|kind| self.caps & kind == 0)
                 || kinds.iter().any(|&kind| self.counter(kind).is_some())
@@ -162,10 +162,14 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Begins its close. False if that has been done.
-    pub(super) fn retire(&mut self) -> bool {
+    /// False if it was closing already.
+    pub(super) fn begin_close(&mut self) -> bool {
         // What a closing endpoint leaves unfinished yields no completion: its contexts may be gone already.
-        (self.tx, self.rx, self.counters, self.events, self.peers) = Default::default();
+        self.tx = Direction::default();
+        self.rx = Direction::default();
+        self.counters = Default::default();
+        self.events = None;
+        self.peers = Peers::default();
         std::mem::replace(&mut self.phase, Phase::Drained) != Phase::Drained
     }
 
