@@ -6,7 +6,7 @@ use std::{mem, process};
 
 use super::Endpoint;
 use super::operation::{self, Operation, lend, lend_mut};
-use super::slots::{Outcome, Slots, Ticket};
+use super::slots::{Outcome, SlotId, Slots};
 use crate::raw::{Access, Buffer};
 use crate::{Completion, Error, Label, Peer, Selector, Status};
 
@@ -53,8 +53,12 @@ impl Endpoint {
     /// [`Error::TryAgain`] while too much is queued for `peer`.
     #[inline]
     pub fn inject(&self, peer: Peer, label: impl Into<Label>, bytes: &[u8]) -> Result<(), Error> {
+        self.inject_labelled(peer, label.into(), bytes)
+    }
+
+    fn inject_labelled(&self, peer: Peer, label: Label, bytes: &[u8]) -> Result<(), Error> {
         // SAFETY: an inject copies the bytes before it returns.
-        let (label, buffer) = (label.into(), unsafe { lend(bytes) });
+        let buffer = unsafe { lend(bytes) };
         let attempt = self.domain.poll(|access| match access.inject(peer, label, &buffer) {
             Err(Error::TryAgain) => None,
             result => Some(result),
@@ -101,11 +105,15 @@ impl Endpoint {
     /// Describes the message that a receive with `selector` would take, and leaves it there. Waits up to `timeout`
     /// for one: [`Duration::ZERO`] only looks, and [`Duration::MAX`] waits for ever.
     pub fn peek(&self, selector: impl Into<Selector>, timeout: Duration) -> Result<Option<Status>, Error> {
-        let selector = selector.into();
-        self.look(timeout, |access| access.peek(self.id, selector))
+        self.peek_selected(selector.into(), timeout)
     }
 
-    pub(super) fn look<T>(
+    fn peek_selected(&self, selector: Selector, timeout: Duration) -> Result<Option<Status>, Error> {
+        self.poll_or_wait(timeout, |access| access.peek(self.id, selector))
+    }
+
+    /// Polls once if `timeout` is zero, and otherwise waits that long for `find` to give something.
+    pub(super) fn poll_or_wait<T>(
         &self,
         timeout: Duration,
         mut find: impl FnMut(&mut Access<'_, Slots>) -> Result<Option<T>, Error>,
@@ -117,14 +125,12 @@ impl Endpoint {
         }
     }
 
-    #[inline]
     fn send_lent(&self, peer: Peer, label: Label, buffer: Buffer, completion: Completion) -> Result<(), Error> {
-        operation::sent(self.run(None, |access, ticket| access.send(peer, label, buffer, completion, ticket)))
+        operation::sent(self.run(None, |access, slot_id| access.send(peer, label, buffer, completion, slot_id)))
     }
 
-    #[inline]
     fn recv_lent(&self, selector: Selector, buffer: Buffer, deadline: Option<Instant>) -> Result<Status, Error> {
-        operation::received(self.run(deadline, |access, ticket| access.receive(self.id, selector, buffer, ticket)))
+        operation::received(self.run(deadline, |access, slot_id| access.receive(self.id, selector, buffer, slot_id)))
     }
 
     /// Posts an operation and stays until it has ended. At `deadline` it is withdrawn, if it still can be.
@@ -132,12 +138,12 @@ impl Endpoint {
     pub(super) fn run(
         &self,
         deadline: Option<Instant>,
-        post: impl FnOnce(&mut Access<'_, Slots>, Ticket) -> Result<(), Error>,
+        post: impl FnOnce(&mut Access<'_, Slots>, SlotId) -> Result<(), Error>,
     ) -> Outcome {
         let mut guard = None;
-        let mut operation = Operation::post(self, |access, ticket| {
+        let mut operation = Operation::post(self, |access, slot_id| {
             guard = Some(AbortOnUnwind);
-            post(access, ticket)
+            post(access, slot_id)
         });
         let timed_out = !operation.wait(self, deadline) && operation.cancel(self);
         let outcome = operation.finish(self);

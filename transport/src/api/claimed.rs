@@ -34,8 +34,11 @@ pub struct Claimed<'e> {
 impl Endpoint {
     /// As [`peek`](Self::peek), but reserves the message, so that no other thread can receive it first.
     pub fn claim(&self, selector: impl Into<Selector>, timeout: Duration) -> Result<Option<Claimed<'_>>, Error> {
-        let selector = selector.into();
-        let found = self.look(timeout, |access| access.claim(self.id, selector))?;
+        self.claim_selected(selector.into(), timeout)
+    }
+
+    fn claim_selected(&self, selector: Selector, timeout: Duration) -> Result<Option<Claimed<'_>>, Error> {
+        let found = self.poll_or_wait(timeout, |access| access.claim(self.id, selector))?;
         Ok(found.map(|(status, claim)| Claimed { endpoint: self, status, claim_bits: claim.into_bits() }))
     }
 }
@@ -48,19 +51,19 @@ impl<'e> Claimed<'e> {
 
     /// Receives the message, as [`Endpoint::recv`] does.
     pub fn recv(self, buffer: &mut [u8]) -> Result<Status, Error> {
-        let (endpoint, claim) = self.redeem();
+        let (endpoint, claim) = self.into_claim();
         // SAFETY: the receive ends within this borrow.
         let lent = unsafe { lend_mut(buffer) };
-        operation::received(endpoint.run(None, |access, ticket| access.receive_claimed(claim, lent, ticket)))
+        operation::received(endpoint.run(None, |access, slot_id| access.receive_claimed(claim, lent, slot_id)))
     }
 
     /// Starts to receive the message, as [`Endpoint::start_recv`] does.
     pub fn start_recv(self, buffer: Vec<u8>) -> Request<'e, Status> {
-        let (endpoint, claim) = self.redeem();
-        Request::receive(endpoint, buffer, |access, lent, ticket| access.receive_claimed(claim, lent, ticket))
+        let (endpoint, claim) = self.into_claim();
+        Request::receive(endpoint, buffer, |access, lent, slot_id| access.receive_claimed(claim, lent, slot_id))
     }
 
-    fn redeem(self) -> (&'e Endpoint, Claim) {
+    fn into_claim(self) -> (&'e Endpoint, Claim) {
         let this = ManuallyDrop::new(self);
         (this.endpoint, Claim::from_bits(this.claim_bits))
     }

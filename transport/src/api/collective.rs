@@ -138,7 +138,7 @@ impl Parts<'_> {
     }
 
     /// The same for a member that is not the root, and knows only its own length.
-    fn unseen(self, len: usize) -> Blocks<'static> {
+    fn at_non_root(self, len: usize) -> Blocks<'static> {
         if self == Self::Equal { Blocks::Equal(len) } else { Blocks::Varied(&[]) }
     }
 }
@@ -190,17 +190,25 @@ impl<T: Element> Collective<'_, T> {
                 own(blocks, output, output_len)?;
                 Raw::ReduceScatter { input, blocks, output, operator: operator.raw }
             }
-            Self::Gather { root, parts } if rank != root => {
-                Raw::Gather { root, input, len: input_len, output: ptr::null_mut(), blocks: parts.unseen(input_len) }
-            }
+            Self::Gather { root, parts } if rank != root => Raw::Gather {
+                root,
+                input,
+                len: input_len,
+                output: ptr::null_mut(),
+                blocks: parts.at_non_root(input_len),
+            },
             Self::Gather { root, parts } => {
                 let blocks = parts.blocks::<T>(output_len, size, first)?;
                 let (input, len) = own(blocks, input, input_len)?;
                 Raw::Gather { root, input, len, output, blocks }
             }
-            Self::Scatter { root, parts } if rank != root => {
-                Raw::Scatter { root, input: ptr::null(), blocks: parts.unseen(output_len), output, len: output_len }
-            }
+            Self::Scatter { root, parts } if rank != root => Raw::Scatter {
+                root,
+                input: ptr::null(),
+                blocks: parts.at_non_root(output_len),
+                output,
+                len: output_len,
+            },
             Self::Scatter { root, parts } => {
                 let blocks = parts.blocks::<T>(input_len, size, first)?;
                 let (output, len) = own(blocks, output, output_len)?;

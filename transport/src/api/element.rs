@@ -90,7 +90,7 @@ unsafe extern "C" fn combine_all<T: Element, F: Fn(T, T) -> T>(
     closure: *mut c_void,
 ) {
     for index in 0..count {
-        // SAFETY: as the caller promises, and any bits are a `T`.
+        // SAFETY: each pointer has `count` elements, `closure` is an `F`, and any bits are a `T`.
         unsafe {
             let [left, right] = [left, right].map(|operand| operand.cast::<T>().add(index).read_unaligned());
             out.cast::<T>().add(index).write_unaligned((*closure.cast::<F>())(left, right));

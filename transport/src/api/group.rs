@@ -101,9 +101,16 @@ impl<'e> Group<'e> {
         assert!(!self.endpoint.domain.is_inherited(), "a forked child cannot use its parent's Hawser objects");
         let mut lists = Default::default();
         let collective = collective.lower(buffers.lend(), &self.raw, &mut lists)?;
-        let guard = AbortOnUnwind;
         // SAFETY: the call stays within the buffers, which like the operator are held until it returns.
-        let result = unsafe { self.endpoint.domain.collective(&mut self.raw, &collective, self.timeout, None) };
+        unsafe { self.run_raw(&collective) }
+    }
+
+    /// # Safety
+    /// The memory and the operator that `collective` names are lent until this returns.
+    unsafe fn run_raw(&mut self, collective: &raw::Collective<'_>) -> Result<(), Error> {
+        let guard = AbortOnUnwind;
+        // SAFETY: a blocking collective ends before it returns, and the guard keeps a panic from ending the loan early.
+        let result = unsafe { self.endpoint.domain.collective(&mut self.raw, collective, self.timeout, None) };
         mem::forget(guard);
         result
     }
@@ -118,11 +125,11 @@ impl<'e> Group<'e> {
             ManuallyDrop::new((buffers, collective.operator().and_then(|operator| operator.closure.clone())));
         let mut lists = Default::default();
         let lowered = collective.lower(held.0.lend(), &self.raw, &mut lists);
-        let operation = Operation::post(self.endpoint, |access, ticket| {
+        let operation = Operation::post(self.endpoint, |access, slot_id| {
             let collective = lowered?;
             // SAFETY: the call stays within the buffers, which like the operator are neither given back nor freed
             // before it ends.
-            unsafe { access.start_collective(&mut self.raw, &collective, self.timeout, ticket) }
+            unsafe { access.start_collective(&mut self.raw, &collective, self.timeout, slot_id) }
         });
         GroupRequest { endpoint: self.endpoint, operation, held: Some(ManuallyDrop::into_inner(held)) }
     }

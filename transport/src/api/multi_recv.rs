@@ -39,25 +39,29 @@ impl Endpoint {
     /// Starts to receive the messages that `selector` accepts into `buffer`, one behind another, until fewer than
     /// `min_free` bytes are left or the next does not fit. Only a first message that is too long is truncated.
     pub fn start_multi_recv(&self, selector: impl Into<Selector>, buffer: Vec<u8>, min_free: usize) -> MultiRecv<'_> {
-        let (selector, mut buffer) = (selector.into(), ManuallyDrop::new(buffer));
+        self.start_multi_selected(selector.into(), buffer, min_free)
+    }
+
+    fn start_multi_selected(&self, selector: Selector, buffer: Vec<u8>, min_free: usize) -> MultiRecv<'_> {
+        let mut buffer = ManuallyDrop::new(buffer);
         // SAFETY: the bytes stay in place, and only reported messages are read before the operation ends.
         let lent = unsafe { lend_mut(&mut buffer) };
-        let ticket = self.domain.with(|access| {
-            let ticket = access.sink().open();
-            if let Err(error) = access.receive_many(self.id, selector, lent, min_free, ticket) {
-                access.sink().complete(ticket, Err(error), true);
+        let slot_id = self.domain.with(|access| {
+            let slot_id = access.sink().open();
+            if let Err(error) = access.receive_many(self.id, selector, lent, min_free, slot_id) {
+                access.sink().complete(slot_id, Err(error), true);
             }
-            ticket
+            slot_id
         });
-        MultiRecv { endpoint: self, operation: Operation::Pending(ticket), buffer: ManuallyDrop::into_inner(buffer) }
+        MultiRecv { endpoint: self, operation: Operation::Pending(slot_id), buffer: ManuallyDrop::into_inner(buffer) }
     }
 }
 
 impl MultiRecv<'_> {
     /// Makes progress without blocking. If this is true, [`wait`](Self::wait) returns at once.
     pub fn test(&mut self) -> bool {
-        let Operation::Pending(ticket) = self.operation else { return true };
-        self.endpoint.domain.poll(|access| access.sink().is_ready(ticket).then_some(())).is_some()
+        let Operation::Pending(slot_id) = self.operation else { return true };
+        self.endpoint.domain.poll(|access| access.sink().is_ready(slot_id).then_some(())).is_some()
     }
 
     /// Blocks for the next message. Gives `None` once the buffer is used up or cancelled, and all has been read.
@@ -97,10 +101,10 @@ impl MultiRecv<'_> {
     }
 
     fn next_outcome(&mut self) -> Outcome {
-        if let Operation::Pending(ticket) = self.operation {
+        if let Operation::Pending(slot_id) = self.operation {
             let earlier = self.endpoint.domain.wait(None, |access| {
                 let slots = access.sink();
-                slots.is_ready(ticket).then(|| slots.take_earlier(ticket))
+                slots.is_ready(slot_id).then(|| slots.take_earlier(slot_id))
             });
             if let Some(outcome) = earlier.flatten() {
                 return outcome;

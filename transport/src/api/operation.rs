@@ -5,46 +5,44 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use super::Endpoint;
-use super::slots::{Outcome, Slots, Ticket};
+use super::slots::{Outcome, SlotId, Slots};
 use crate::raw::{Access, Buffer, Sink};
 use crate::{Error, Status};
 
 /// The operation may touch its buffer for as long as it is `Pending`.
 #[derive(Debug)]
 pub(super) enum Operation {
-    Pending(Ticket),
+    Pending(SlotId),
     Ended(Outcome),
 }
 
 impl Operation {
     /// A posting error ends the operation as any other error does.
     #[inline]
-    pub fn post(endpoint: &Endpoint, post: impl FnOnce(&mut Access<'_, Slots>, Ticket) -> Result<(), Error>) -> Self {
+    pub fn post(endpoint: &Endpoint, post: impl FnOnce(&mut Access<'_, Slots>, SlotId) -> Result<(), Error>) -> Self {
         endpoint.domain.with(|access| {
-            let ticket = access.sink().open();
-            if let Err(error) = post(access, ticket) {
-                access.sink().complete(ticket, Err(error), true);
+            let slot_id = access.sink().open();
+            if let Err(error) = post(access, slot_id) {
+                access.sink().complete(slot_id, Err(error), true);
             }
-            access.sink().take_last(ticket).map_or(Self::Pending(ticket), Self::Ended)
+            access.sink().take_last(slot_id).map_or(Self::Pending(slot_id), Self::Ended)
         })
     }
 
     /// Makes one pass over the links. True once the operation has ended.
-    #[inline]
     pub fn test(&mut self, endpoint: &Endpoint) -> bool {
-        self.end_with(|ticket| endpoint.domain.poll(|access| access.sink().take_last(ticket)))
+        self.end_with(|slot_id| endpoint.domain.poll(|access| access.sink().take_last(slot_id)))
     }
 
     /// True once the operation has ended, which is certain if there is no deadline.
-    #[inline]
     pub fn wait(&mut self, endpoint: &Endpoint, deadline: Option<Instant>) -> bool {
-        self.end_with(|ticket| endpoint.domain.wait(deadline, |access| access.sink().take_last(ticket)))
+        self.end_with(|slot_id| endpoint.domain.wait(deadline, |access| access.sink().take_last(slot_id)))
     }
 
     #[inline]
-    fn end_with(&mut self, take: impl FnOnce(Ticket) -> Option<Outcome>) -> bool {
-        let Self::Pending(ticket) = *self else { return true };
-        take(ticket).map(|outcome| *self = Self::Ended(outcome)).is_some()
+    fn end_with(&mut self, take: impl FnOnce(SlotId) -> Option<Outcome>) -> bool {
+        let Self::Pending(slot_id) = *self else { return true };
+        take(slot_id).map(|outcome| *self = Self::Ended(outcome)).is_some()
     }
 
     /// Waits for the end, and takes its outcome.
@@ -60,37 +58,42 @@ impl Operation {
 
     /// Ready once a completion is waiting.
     pub fn poll_ready(&self, endpoint: &Endpoint, context: &Context<'_>) -> Poll<()> {
-        let Self::Pending(ticket) = *self else { return Poll::Ready(()) };
-        if endpoint.domain.with(|access| access.sink().is_ready(ticket)) {
+        let Self::Pending(slot_id) = *self else { return Poll::Ready(()) };
+        if endpoint.domain.with(|access| access.sink().is_ready(slot_id)) {
             return Poll::Ready(());
         }
         endpoint.domain.progress();
         let waker = context.waker().clone();
         let (poll, _dropped_outside_the_lock) = endpoint.domain.with(|access| {
-            if access.sink().is_ready(ticket) {
+            if access.sink().is_ready(slot_id) {
                 return (Poll::Ready(()), Some(waker));
             }
             access.hand_over();
-            (Poll::Pending, access.sink().wake_later(ticket, waker))
+            (Poll::Pending, access.sink().wake_later(slot_id, waker))
         });
         poll
     }
 
     /// Withdraws a receive that no message has matched.
     pub fn cancel(&self, endpoint: &Endpoint) -> bool {
-        let Self::Pending(ticket) = *self else { return false };
-        endpoint.domain.with(|access| access.cancel(endpoint.id, Slots::cancel_key(&ticket)))
+        let Self::Pending(slot_id) = *self else { return false };
+        endpoint.domain.with(|access| access.cancel(endpoint.id, Slots::cancel_key(&slot_id)))
     }
 
     /// Lets the operation end unobserved, and frees `buffer` when it has. A receive is withdrawn if it can be.
+    #[inline]
     pub fn abandon(&self, endpoint: &Endpoint, buffer: impl Send + 'static, is_receive: bool) {
-        if let Self::Pending(ticket) = *self
-            && !endpoint.domain.is_inherited()
-        {
+        if let Self::Pending(slot_id) = *self {
+            Self::abandon_pending(slot_id, endpoint, Box::new(buffer), is_receive);
+        }
+    }
+
+    fn abandon_pending(slot_id: SlotId, endpoint: &Endpoint, buffer: Box<dyn Send>, is_receive: bool) {
+        if !endpoint.domain.is_inherited() {
             let _dropped_outside_the_lock = endpoint.domain.with(|access| {
-                let waker = access.sink().abandon(ticket, buffer);
+                let waker = access.sink().abandon(slot_id, buffer);
                 if is_receive {
-                    access.cancel(endpoint.id, Slots::cancel_key(&ticket));
+                    access.cancel(endpoint.id, Slots::cancel_key(&slot_id));
                 }
                 waker
             });

@@ -1,4 +1,4 @@
-//! Connecting to peers ahead of use, and learning how they fare.
+//! Connecting to peers ahead of use, and querying their state.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
+use super::operation::Operation;
 use super::{Endpoint, Request};
 use crate::{Error, Peer, PeerFailure, PeerInfo};
 
-/// The failures that have not been asked for: the latest of each peer, so that they stay bounded.
+/// The failures that `next_failure` has yet to give. Only the latest of each peer is kept, which bounds their number.
 #[derive(Default)]
 pub(super) struct Failures {
     order: VecDeque<Peer>,
@@ -42,7 +43,9 @@ impl Endpoint {
 
     /// Starts to [connect to all](Self::connect_all) of `peers`. The request's buffer is empty.
     pub fn start_connect_all(&self, peers: &[Peer], timeout: Duration) -> Request<'_, ()> {
-        Request::keeping(self, Default::default(), |access, ticket| access.connect_all(self.id, peers, timeout, ticket))
+        Request::keeping(self, Default::default(), || {
+            Operation::post(self, |access, slot_id| access.connect_all(self.id, peers, timeout, slot_id))
+        })
     }
 
     /// The state of the connection to `peer`, and its counters.
@@ -64,6 +67,6 @@ impl Endpoint {
     /// The next peer to have failed or closed, with its latest failure. Waits up to `timeout` for one:
     /// [`Duration::ZERO`] only looks, and [`Duration::MAX`] waits for ever.
     pub fn next_failure(&self, timeout: Duration) -> Option<Arc<PeerFailure>> {
-        self.look(timeout, |access| Ok(access.sink().failures.pop())).ok()?
+        self.poll_or_wait(timeout, |access| Ok(access.sink().failures.pop())).ok()?
     }
 }

@@ -30,12 +30,12 @@ pub struct Region<'e> {
     endpoint: &'e Endpoint,
     start: Place,
     memory: *mut [u8],
-    tally: usize,
+    log: usize,
 }
 
 // SAFETY: the region owns its memory, and touches it only under the domain's lock.
 unsafe impl Send for Region<'_> {}
-// SAFETY: as above.
+// SAFETY: `read` and `write` copy under the domain's lock, so threads that share a region do not race.
 unsafe impl Sync for Region<'_> {}
 
 /// A put with immediate data, which has taken effect.
@@ -54,20 +54,20 @@ pub struct Notice {
 
 /// What peers have done to each region.
 #[derive(Default)]
-pub(super) struct Tallies(Slab<Tally>);
+pub(super) struct RegionLogs(Slab<RegionLog>);
 
 #[derive(Default)]
-struct Tally {
+struct RegionLog {
     writes: u64,
     notices: VecDeque<Notice>,
 }
 
-impl Tallies {
+impl RegionLogs {
     #[inline]
     pub fn add(&mut self, &RmaAccess { region, source, address, len, wrote, data, .. }: &RmaAccess) {
-        let tally = &mut self.0[region as usize];
-        tally.writes += u64::from(wrote);
-        tally.notices.extend(data.map(|data| Notice { source, address, len, data }));
+        let log = &mut self.0[region as usize];
+        log.writes += u64::from(wrote);
+        log.notices.extend(data.map(|data| Notice { source, address, len, data }));
     }
 }
 
@@ -78,17 +78,21 @@ impl Endpoint {
     ///
     /// [`Error::KeyInUse`] if an open region has the key that `options` asks for.
     pub fn register(&self, memory: impl Into<Box<[u8]>>, options: RegionOptions) -> Result<Region<'_>, Error> {
-        let memory = Box::into_raw(memory.into());
+        self.register_boxed(memory.into(), options)
+    }
+
+    fn register_boxed(&self, memory: Box<[u8]>, options: RegionOptions) -> Result<Region<'_>, Error> {
+        let memory = Box::into_raw(memory);
         let registered = self.domain.with(|access| {
-            let tally = access.sink().tallies.0.vacant_key();
+            let log = access.sink().region_logs.0.vacant_key();
             // SAFETY: the memory is freed only after the region is closed, and is reached only through raw pointers.
-            let key = unsafe { access.register(memory.cast(), memory.len(), options, tally as u64) }?;
-            Ok((key, access.sink().tallies.0.insert(Tally::default())))
+            let key = unsafe { access.register(memory.cast(), memory.len(), options, log as u64) }?;
+            Ok((key, access.sink().region_logs.0.insert(RegionLog::default())))
         });
         // SAFETY: it came from a box, and nothing refers to it.
-        let (key, tally) = registered.inspect_err(|_: &Error| drop(unsafe { Box::from_raw(memory) }))?;
+        let (key, log) = registered.inspect_err(|_: &Error| drop(unsafe { Box::from_raw(memory) }))?;
         let address = if options.addressing == Addressing::Virtual { memory.addr() as u64 } else { 0 };
-        Ok(Region { endpoint: self, start: Place { key, address }, memory, tally })
+        Ok(Region { endpoint: self, start: Place { key, address }, memory, log })
     }
 }
 
@@ -109,7 +113,7 @@ impl Region<'_> {
     /// Stores `bytes` from `offset` on.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         let to = self.locate(offset, bytes.len())?;
-        // SAFETY: as in `read`.
+        // SAFETY: the bytes lie in the region, which the caller's slice cannot overlap.
         self.endpoint.domain.with(|_| unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) });
         Ok(())
     }
@@ -124,8 +128,8 @@ impl Region<'_> {
     pub fn wait_for_writes(&self, count: u64, timeout: Duration) -> u64 {
         let mut writes = 0;
         // The closure cannot fail.
-        let _ = self.endpoint.look(timeout, |access| {
-            writes = access.sink().tallies.0[self.tally].writes;
+        let _ = self.endpoint.poll_or_wait(timeout, |access| {
+            writes = access.sink().region_logs.0[self.log].writes;
             Ok((writes >= count).then_some(()))
         });
         writes
@@ -133,7 +137,10 @@ impl Region<'_> {
 
     /// Takes the oldest notice of a put with immediate data, waiting up to `timeout` for one.
     pub fn next_notice(&self, timeout: Duration) -> Option<Notice> {
-        self.endpoint.look(timeout, |access| Ok(access.sink().tallies.0[self.tally].notices.pop_front())).ok().flatten()
+        self.endpoint
+            .poll_or_wait(timeout, |access| Ok(access.sink().region_logs.0[self.log].notices.pop_front()))
+            .ok()
+            .flatten()
     }
 
     /// Gives the memory back. New operations are refused at once; those under way get
@@ -144,11 +151,11 @@ impl Region<'_> {
     }
 
     /// # Safety
-    /// It is not used again.
+    /// The region is neither used nor dropped afterwards.
     unsafe fn withdraw(&mut self) -> Box<[u8]> {
         // It fails only for a key that is not open, and this one is.
         let _ = self.endpoint.domain.close_region(self.start.key);
-        self.endpoint.domain.with(|access| access.sink().tallies.0.remove(self.tally));
+        self.endpoint.domain.with(|access| access.sink().region_logs.0.remove(self.log));
         // SAFETY: it came from a box, and no peer touches it any more.
         unsafe { Box::from_raw(self.memory) }
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::Endpoint;
 use super::operation::{self, Operation, lend, lend_mut};
-use super::slots::{Outcome, Slots, Ticket};
+use super::slots::{Outcome, SlotId, Slots};
 use crate::raw::{Access, Buffer};
 use crate::{Completion, Error, Label, Peer, Selector, Status};
 
@@ -70,40 +70,39 @@ impl Endpoint {
         completion: Completion,
     ) -> Request<'_, (), B> {
         let label = label.into();
-        Request::lending(self, bytes, |access, lent, ticket| access.send(peer, label, lent, completion, ticket))
+        Request::lending(self, bytes, |lent| self.post_send(peer, label, lent, completion))
+    }
+
+    fn post_send(&self, peer: Peer, label: Label, lent: Buffer, completion: Completion) -> Operation {
+        Operation::post(self, |access, slot_id| access.send(peer, label, lent, completion, slot_id))
     }
 
     /// Starts to [receive](Self::recv) a message of up to `buffer.len()` bytes. The buffer comes back with its length
     /// unchanged, ready for reuse; [`Status::len`] says how much of it is the message.
     #[inline]
     pub fn start_recv(&self, selector: impl Into<Selector>, buffer: Vec<u8>) -> Request<'_, Status> {
-        let selector = selector.into();
-        Request::receive(self, buffer, |access, lent, ticket| access.receive(self.id, selector, lent, ticket))
+        self.start_selected(selector.into(), buffer)
+    }
+
+    fn start_selected(&self, selector: Selector, buffer: Vec<u8>) -> Request<'_, Status> {
+        Request::receive(self, buffer, |access, lent, slot_id| access.receive(self.id, selector, lent, slot_id))
     }
 }
 
 impl<'e, B: SendBuffer> Request<'e, (), B> {
     /// An operation that reads `bytes`.
     #[inline]
-    pub(super) fn lending(
-        endpoint: &'e Endpoint,
-        bytes: B,
-        post: impl FnOnce(&mut Access<'_, Slots>, Buffer, Ticket) -> Result<(), Error>,
-    ) -> Self {
+    pub(super) fn lending(endpoint: &'e Endpoint, bytes: B, post: impl FnOnce(Buffer) -> Operation) -> Self {
         let bytes = ManuallyDrop::new(bytes);
         // SAFETY: the bytes stay in place, and are neither given back nor freed before the operation ends.
         let lent = unsafe { lend(&bytes) };
-        Self::keeping(endpoint, bytes, |access, ticket| post(access, lent, ticket))
+        Self::keeping(endpoint, bytes, || post(lent))
     }
 
     /// An operation that has been lent `buffer`, which a panic must therefore not free.
     #[inline]
-    pub(super) fn keeping(
-        endpoint: &'e Endpoint,
-        buffer: ManuallyDrop<B>,
-        post: impl FnOnce(&mut Access<'_, Slots>, Ticket) -> Result<(), Error>,
-    ) -> Self {
-        let operation = Operation::post(endpoint, post);
+    pub(super) fn keeping(endpoint: &'e Endpoint, buffer: ManuallyDrop<B>, post: impl FnOnce() -> Operation) -> Self {
+        let operation = post();
         let buffer = Some(ManuallyDrop::into_inner(buffer));
         Self { endpoint, operation, buffer, interpret: operation::sent, is_receive: false }
     }
@@ -114,12 +113,12 @@ impl<'e> Request<'e, Status> {
     pub(super) fn receive(
         endpoint: &'e Endpoint,
         buffer: Vec<u8>,
-        post: impl FnOnce(&mut Access<'_, Slots>, Buffer, Ticket) -> Result<(), Error>,
+        post: impl FnOnce(&mut Access<'_, Slots>, Buffer, SlotId) -> Result<(), Error>,
     ) -> Self {
         let mut buffer = ManuallyDrop::new(buffer);
         // SAFETY: the bytes stay in place, and are neither given back nor freed before the operation ends.
         let lent = unsafe { lend_mut(&mut buffer) };
-        let operation = Operation::post(endpoint, |access, ticket| post(access, lent, ticket));
+        let operation = Operation::post(endpoint, |access, slot_id| post(access, lent, slot_id));
         let buffer = Some(ManuallyDrop::into_inner(buffer));
         Self { endpoint, operation, buffer, interpret: operation::received, is_receive: true }
     }
