@@ -1,5 +1,6 @@
 //! What messages and connections cost in memory.
 
+use std::mem;
 use std::time::Duration;
 
 use hawser_transport::{Completion, Endpoint, Error, LinkKind};
@@ -7,35 +8,35 @@ use hawser_transport::{Completion, Endpoint, Error, LinkKind};
 use crate::harness::remote::Remote;
 use crate::harness::{Footprint, LONG, Role, SHORT, World, allocator, open, peer, tags};
 
-// Not on verbs: under emulation a round trip is so slow that its caller sleeps, which allocates.
 test_on!([shm, tcp]: a_short_message_allocates_nothing);
 test_on!([shm, tcp, verbs_scm]: early_messages_cost_memory_in_proportion_to_their_size);
 test_on!([shm, tcp]: an_idle_connection_is_small_even_among_300);
 test_on!([shm]: a_million_early_bytes_are_held_cheaply_and_given_back);
 
+/// The count covers every thread. `tests/install/c/cost.c` counts system calls too.
 fn a_short_message_allocates_nothing(link: LinkKind) {
     let endpoint = open(link);
     let remote = Remote::spawn(&endpoint, link, Role::Echo, SHORT);
-    let mut buffers = (vec![0; SHORT], vec![0; SHORT]);
-    let mut allocations = Vec::with_capacity(10);
-    while allocations.len() < allocations.capacity() {
+    let (mut inbox, mut outbox) = (vec![0; SHORT], vec![0; SHORT]);
+    let mut allocations_in = |rounds| {
         let before = allocator::calls();
-        for _ in 0..200 {
-            let receive = endpoint.start_recv(tags::DATA, buffers.0);
-            let send = endpoint.start_send(remote.peer, tags::DATA, buffers.1, Completion::Buffered);
-            buffers = (receive.wait().1, send.wait().1);
+        for _ in 0..rounds {
+            let receive = endpoint.start_recv(tags::DATA, mem::take(&mut inbox));
+            let send = endpoint.start_send(remote.peer, tags::DATA, mem::take(&mut outbox), Completion::Buffered);
+            inbox = receive.wait().1;
+            outbox = send.wait().1;
 
-            endpoint.send(remote.peer, tags::DATA, &buffers.1).unwrap();
-            endpoint.recv(tags::DATA, &mut buffers.0).unwrap();
+            endpoint.send(remote.peer, tags::DATA, &outbox).unwrap();
+            endpoint.recv(tags::DATA, &mut inbox).unwrap();
 
-            endpoint.inject(remote.peer, tags::DATA, &buffers.1).unwrap();
+            endpoint.inject(remote.peer, tags::DATA, &outbox).unwrap();
             endpoint.peek(tags::DATA, Duration::MAX).unwrap();
-            endpoint.recv(tags::DATA, &mut buffers.0).unwrap();
+            endpoint.recv(tags::DATA, &mut inbox).unwrap();
         }
-        allocations.push(allocator::calls() - before);
-    }
-    // Connecting allocates, and so may the first use of a path that timing makes rare.
-    assert!(allocations.iter().filter(|&&count| count == 0).count() >= 5, "{allocations:?}");
+        allocator::calls() - before
+    };
+    assert!(allocations_in(2000) > 0, "connecting allocates, which shows that allocations are counted");
+    assert_eq!(allocations_in(2000), 0);
 }
 
 fn early_messages_cost_memory_in_proportion_to_their_size(link: LinkKind) {

@@ -16,6 +16,7 @@ test_on!([shm, tcp, verbs, sim]:
     only_an_unmatched_receive_can_be_cancelled,
     another_endpoints_peer_is_refused,
 );
+test_on!([shm]: many_receives_are_cancelled_in_reverse_order);
 test_on!([shm, tcp, verbs]: a_receive_that_times_out_takes_nothing);
 
 fn any_tag() -> Selector {
@@ -150,4 +151,28 @@ fn a_receive_that_times_out_takes_nothing(link: LinkKind) {
     a.send(peer(&a, &b), 7, &[1]).unwrap();
     b.claim(7, Duration::MAX).unwrap().unwrap().recv(&mut buffer).unwrap();
     assert_eq!(buffer, [1]);
+}
+
+/// `benches/matching.rs` times this.
+fn many_receives_are_cancelled_in_reverse_order(link: LinkKind) {
+    const COUNT: usize = 30_000;
+    const KEPT_EVERY: usize = 1000;
+    let world = World::<2>::new(link);
+    let [a, b] = &world.endpoints;
+    for selector in [Selector::tagged(7).from(peer(b, a)), Selector::tagged(7), any_tag()] {
+        let receives: Vec<_> = (0..COUNT).map(|_| b.start_recv(selector, vec![0])).collect();
+        let mut kept = Vec::new();
+        for (number, receive) in receives.into_iter().enumerate().rev() {
+            if number % KEPT_EVERY == 0 {
+                kept.push(receive);
+            } else {
+                assert!(receive.cancel());
+                assert!(matches!(receive.wait().0, Err(Error::Canceled)));
+            }
+        }
+        for (number, receive) in kept.into_iter().rev().enumerate() {
+            world.post(a, b, 7, &[number as u8]);
+            assert_eq!(world.message(receive).1, [number as u8], "the others keep their order");
+        }
+    }
 }
