@@ -31,6 +31,16 @@ pub fn file() -> String {
     }
 }
 
+/// What `MPI_Get_library_version` says.
+pub fn version() -> String {
+    /// No ABI has a higher `MPI_MAX_LIBRARY_VERSION_STRING`.
+    const LONGEST: usize = 8192;
+    let mut text = vec![0; LONGEST];
+    // SAFETY: the buffer has room for any version.
+    output(|len| unsafe { Get_library_version(text.as_mut_ptr(), len) });
+    CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned()
+}
+
 /// A function of the host, which is looked up on first use.
 pub struct Function {
     /// It ends with a NUL.
@@ -120,6 +130,7 @@ functions! {
     Comm_rank(comm: Handle, rank: *mut c_int);
     Comm_size(comm: Handle, size: *mut c_int);
     Comm_free(comm: *mut Handle);
+    Get_library_version(text: *mut u8, len: *mut c_int);
     Group_free(group: *mut Handle);
     Iprobe(source: c_int, tag: c_int, comm: Handle, found: *mut c_int, status: *mut c_void);
     Allreduce(input: *const c_void, output: *mut c_void, count: c_int, datatype: Handle, op: Handle, comm: Handle);

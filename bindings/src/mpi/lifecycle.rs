@@ -118,6 +118,7 @@ fn begin(voter: Voter, make_private: fn(Handle) -> Option<Handle>) -> Option<&'s
 fn end(finalize: impl FnOnce() -> c_int) -> c_int {
     let job = job::get();
     if let Some(report) = &job.report {
+        job.finish_connecting();
         report.print(job);
     }
     job.domain.with(|access| access.hand_over());

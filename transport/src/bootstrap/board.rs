@@ -15,12 +15,11 @@ pub trait Board {
     fn read(&mut self, rank: usize, key: &str) -> Option<String>;
 }
 
-/// The name service of Hydra, the launcher of MPICH and its relatives, if that started this process.
+/// The name service of the launcher's PMI, which is spoken to in version 1 of its protocol.
 ///
-/// The MPI must have started, and no other thread may be in one of its calls.
-pub fn hydra_board() -> Option<Box<dyn Board>> {
-    // Other servers hold a client to the version of PMI that it began with.
-    env::var_os("MPI_LOCALNRANKS")?;
+/// The MPI must have started, and no other thread may be in one of its calls. Hydra takes either version at any time,
+/// but other launchers only the one that the MPI began with.
+pub fn pmi_board() -> Option<Box<dyn Board>> {
     let number = |name| env::var(name).ok()?.parse::<usize>().ok();
     let position = Position { rank: number("PMI_RANK")?, size: number("PMI_SIZE")? };
     let pmi = Pmi::open(number("PMI_FD")?.try_into().ok()?, position).ok()?;

@@ -24,7 +24,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::{env, thread};
 
-pub use self::board::{Board, hydra_board, pmix_board};
+pub use self::board::{Board, pmi_board, pmix_board};
 use self::cipher::Cipher;
 use self::deadline::Deadline;
 use self::environment::Method;

@@ -100,7 +100,10 @@ impl KeyValueStore for Store {
 /// One name service may serve several jobs, so each name ends with a digest of the store's.
 impl Board for Store {
     fn post(&mut self, key: &str, value: &str) -> bool {
-        self.pmi.ask("publish_name", &format!(" service={} port={value}", self.service(key)), "publish_result").is_ok()
+        let reply =
+            self.pmi.ask("publish_name", &format!(" service={} port={value}", self.service(key)), "publish_result");
+        // Slurm gives no `rc`.
+        reply.is_ok_and(|reply| field(&reply, "info") != Some("fail"))
     }
 
     fn read(&mut self, _rank: usize, key: &str) -> Option<String> {

@@ -3,7 +3,7 @@
 //! A collective call would hang if some rank lacked this library, so a [roll call](roll_call) comes first. After it
 //! the ranks can use the host's collectives. They exchange ballots, and then check that their hosts reach each other.
 
-mod names;
+mod board;
 mod obstacle;
 mod reach;
 mod roll_call;
@@ -133,16 +133,8 @@ fn prepare(voter: Voter, private: Handle) -> Result<Candidate, String> {
 
 /// The longest standard send that the host may complete unreceived. Programs whose ranks both send first rely on it.
 fn min_eager() -> usize {
-    host::functions! {
-        Get_library_version(text: *mut u8, len: *mut c_int);
-    }
-    /// No ABI has a higher `MPI_MAX_LIBRARY_VERSION_STRING`.
-    const LONGEST: usize = 8192;
-    let mut text = vec![0; LONGEST];
-    // SAFETY: the buffer has room for any version.
-    host::output(|len| unsafe { Get_library_version(text.as_mut_ptr(), len) });
     // The others' limits depend on their network layer, and none is known to be higher than this.
-    if text.starts_with(b"Intel") { hawser_transport::limits::PEER_WINDOW } else { 256 << 10 }
+    if host::version().starts_with("Intel") { hawser_transport::limits::PEER_WINDOW } else { 256 << 10 }
 }
 
 fn highest_tag(voter: Voter, private: Handle) -> Option<u32> {

@@ -9,11 +9,10 @@
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use hawser_transport::bootstrap::{self, Board};
+use hawser_transport::bootstrap::Board;
 
-use super::names::NameService;
-use super::{Model, Voter};
-use crate::mpi::abi::{self, Family, Handle};
+use super::{Voter, board};
+use crate::mpi::abi::Handle;
 use crate::mpi::interface;
 
 /// Ranks leave the host's start together, so this need only cover a busy machine, and the launcher's time per rank.
@@ -34,17 +33,10 @@ pub fn take(voter: Voter, errors_return: Handle) -> Result<(), Failed> {
         why: "its launcher gives the ranks no way to learn whether they all have Hawser".into(),
         is_speaker: voter.rank == 0,
     };
-    let mut roll = Roll { board: find_board(voter, errors_return).ok_or_else(no_board)?, voter, start: Instant::now() };
-    if voter.rank == 0 { roll.call().ok_or_else(no_board)? } else { roll.answer() }
-}
-
-fn find_board(voter: Voter, errors_return: Handle) -> Option<Box<dyn Board>> {
-    let is_under_slurm = std::env::var("PMIX_NAMESPACE").is_ok_and(|name| name.starts_with("slurm"));
-    // The MPI's name service needs `MPI_Init`, and Slurm's PMIx has none.
-    let needs_pmix = voter.model == Model::Sessions || is_under_slurm;
-    let hydra = || (abi::get().family != Family::OpenMpi).then(bootstrap::hydra_board).flatten();
-    let names = || (voter.model == Model::World).then(|| NameService::open(errors_return)).flatten();
-    hydra().or_else(|| needs_pmix.then(bootstrap::pmix_board).flatten()).or_else(|| Some(Box::new(names()?) as _))
+    let mut roll =
+        Roll { board: board::find(voter, errors_return).ok_or_else(no_board)?, voter, start: Instant::now() };
+    let outcome = if voter.rank == 0 { roll.call() } else { roll.answer() };
+    outcome.ok_or_else(no_board)?
 }
 
 struct Roll {
@@ -96,24 +88,21 @@ impl Roll {
         Some(missing.map_or(Ok(()), |rank| Err(Failed { why: absent(rank), is_speaker: true })))
     }
 
-    fn answer(&mut self) -> Result<(), Failed> {
-        let Some(nonce) = self.wait_for(0, "open", Some(self.deadline())) else { return Err(self.miss_first_rank()) };
-        // If this fails, rank 0 answers no.
-        self.board.post(&key(&format!("{nonce}-{}", self.voter.rank)), "present");
-        match self.wait_for(0, &nonce, None) {
-            Some(verdict) if verdict != "yes" => Err(Failed { why: absent(verdict), is_speaker: false }),
-            _ => Ok(()),
-        }
-    }
-
-    /// The lowest rank with this library speaks. Each looks for word from a few below it, once they have had time.
-    fn miss_first_rank(&mut self) -> Failed {
-        const HEARD: usize = 4;
+    /// Another rank's part. `None` if the board takes no post.
+    fn answer(&mut self) -> Option<Result<(), Failed>> {
         let rank = self.voter.rank;
-        self.board.post(&key(&format!("waited-{rank}")), "yes");
-        let deadline = Some(self.start.elapsed() + Duration::from_millis(300));
-        let mut below = (1..rank).rev().take(HEARD);
-        let is_speaker = !below.any(|lower| self.wait_for(lower, &format!("waited-{lower}"), deadline).is_some());
-        Failed { why: absent(0), is_speaker }
+        self.board.post(&key(&format!("started-{rank}")), "yes").then_some(())?;
+        let Some(nonce) = self.wait_for(0, "open", Some(self.deadline())) else {
+            // The lowest rank with this library speaks, as far as a look at the nearest few can tell.
+            let mut below = (1..rank).rev().take(4);
+            let is_speaker = !below.any(|lower| self.board.read(lower, &key(&format!("started-{lower}"))).is_some());
+            return Some(Err(Failed { why: absent(0), is_speaker }));
+        };
+        // If this fails, rank 0 answers no.
+        self.board.post(&key(&format!("{nonce}-{rank}")), "present");
+        match self.wait_for(0, &nonce, None) {
+            Some(verdict) if verdict != "yes" => Some(Err(Failed { why: absent(verdict), is_speaker: false })),
+            _ => Some(Ok(())),
+        }
     }
 }
