@@ -129,7 +129,7 @@ fn an_unmatched_send_can_be_canceled(link: LinkKind) {
 
 fn sends_within_the_buffering_limit_complete_unreceived(link: LinkKind) {
     for pair in Pair::both_kinds(link) {
-        pair.domain.with(|access| access.set_min_eager(pair.receiver, LONG - 1)).unwrap();
+        pair.domain.with(|access| access.set_buffering_limit(pair.receiver, LONG - 1)).unwrap();
         pair.send(1, LONG, Completion::Buffered, 1);
         pair.send(2, LONG - 1, Completion::Buffered, 2);
         pair.result(2).unwrap();

@@ -129,7 +129,7 @@ impl<S: Sink> Access<'_, S> {
 
     /// Lets sends of up to `bytes` to this endpoint complete without a receive. A long message that stays unmatched
     /// while the endpoint waits for something else is then copied into its memory.
-    pub fn set_min_eager(&mut self, endpoint: EndpointId, bytes: usize) -> Result<(), Error> {
+    pub fn set_buffering_limit(&mut self, endpoint: EndpointId, bytes: usize) -> Result<(), Error> {
         self.0.handler.tagged.set_buffering_limit(endpoint, bytes)
     }
 

@@ -35,7 +35,8 @@ unsafe extern "C-unwind" fn wait_all(count: c_int, handles: *mut Handle, statuse
                         status.set_error(SUCCESS);
                     }
                     Found::Idle => statuses.at(next).set_empty(),
-                    Found::Pending => {
+                    Found::Pending(id) => {
+                        requests.end_if_stranded(id);
                         is_all_ours = is_all_ours || !array.skip(next).census(requests).has_hosts;
                         return (!is_all_ours || !requests.lost.is_empty()).then_some(());
                     }

@@ -103,7 +103,7 @@ impl Array {
         for index in 0..self.len {
             match requests.look_up(self.get(index)) {
                 Found::Hosts => census.has_hosts = true,
-                Found::Pending => census.has_pending = true,
+                Found::Pending(_) => census.has_pending = true,
                 Found::Complete(id) => {
                     census.has_complete = true;
                     census.has_lost_peer |= requests[id].has_lost_peer();
@@ -140,7 +140,7 @@ impl Array {
             unsafe {
                 match requests.look_up(self.get(index)) {
                     Found::Complete(id) => failures.note(status, self.report(requests, id, index, status)),
-                    Found::Pending => status.set_error(abi::get().class(Class::Pending)),
+                    Found::Pending(_) => status.set_error(abi::get().class(Class::Pending)),
                     Found::Idle => status.set_empty(),
                     Found::Hosts => {}
                 }

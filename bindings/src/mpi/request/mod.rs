@@ -64,6 +64,8 @@ pub enum Receives {
     Nothing,
     FromOne,
     FromAny,
+    /// Its source has finalized. As without Hawser it stays pending, so that the program can poll and cancel it.
+    FromFinalized,
 }
 
 /// In the pool, its optional fields are `None`.
@@ -219,7 +221,12 @@ impl Sink for Requests {
         request.origin = status.map_or_else(Origin::any, |status| Origin(status.label.tag.unwrap_or(0)));
         request.len = status.map_or(0, |status| status.len);
         if let Err(error) = result {
+            let is_stranded = status.is_none() && has_finalized(&error);
             request.fail(error);
+            if is_stranded {
+                request.receives = Receives::FromFinalized;
+                return;
+            }
         }
         self.end_operation(id);
     }
@@ -233,6 +240,15 @@ impl Sink for Requests {
 }
 
 impl Requests {
+    /// Ends a receive whose source has finalized, with that error, for a caller that would wait for it for ever.
+    #[inline(always)]
+    fn end_if_stranded(&mut self, id: RequestId) {
+        if self[id].receives == Receives::FromFinalized {
+            self[id].receives = Receives::FromOne;
+            self.end_operation(id);
+        }
+    }
+
     /// The failure of a member of `comm`, for which a receive from any source might wait for ever.
     #[inline(always)]
     pub fn lost_member(&self, comm: Handle) -> Option<Error> {

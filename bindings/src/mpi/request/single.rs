@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use hawser_transport::Error;
 use hawser_transport::raw::Sink;
 
-use super::{Failure, Receives, RequestId, Requests, State, has_finalized};
+use super::{Failure, Receives, RequestId, Requests, State};
 use crate::mpi::abi::{self, Class, Family, Handle, SUCCESS};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::job::{self, Access};
@@ -30,7 +30,7 @@ pub(super) enum Found {
     /// A null or inactive request, or one that is no longer valid.
     Idle,
     Hosts,
-    Pending,
+    Pending(RequestId),
     Complete(RequestId),
 }
 
@@ -42,7 +42,7 @@ impl Requests {
         };
         match (self[id].state, self[id].pending) {
             (State::Active | State::Shared, 0) => Found::Complete(id),
-            (State::Active, _) => Found::Pending,
+            (State::Active, _) => Found::Pending(id),
             _ => Found::Idle,
         }
     }
@@ -78,6 +78,7 @@ impl Requests {
     #[inline(always)]
     pub unsafe fn finish_blocking(&mut self, id: RequestId, status: Status) -> Option<Result<(), Box<Failure>>> {
         if self[id].pending != 0 {
+            self.end_if_stranded(id);
             return None;
         }
         // SAFETY: the caller vouches for it.
@@ -115,13 +116,18 @@ enum Ended {
 ///
 /// `request` is writable, and so is `status` unless it is ignored.
 #[inline(always)]
-unsafe fn try_finish(access: &mut Access<'_>, request: *mut Handle, status: Status) -> Option<Ended> {
+unsafe fn try_finish(access: &mut Access<'_>, request: *mut Handle, status: Status, blocks: bool) -> Option<Ended> {
     let requests = access.sink();
     // SAFETY: the caller vouches for both places.
     unsafe {
         match requests.look_up(abi::get().read(request, 0)) {
             Found::Complete(id) => Some(Ended::Ours(requests.finish(id, request, 0, status))),
-            Found::Pending => None,
+            Found::Pending(id) => {
+                if blocks {
+                    requests.end_if_stranded(id);
+                }
+                None
+            }
             Found::Hosts => Some(Ended::NotOurs),
             Found::Idle => {
                 status.set_empty();
@@ -137,7 +143,7 @@ unsafe extern "C-unwind" fn wait(request: *mut Handle, status: Status) -> c_int 
         if request.is_null() {
             return Wait(request, status);
         }
-        match job::get().wait(|access| try_finish(access, request, status)) {
+        match job::get().wait(|access| try_finish(access, request, status, true)) {
             Ended::Ours(Ok(())) => SUCCESS,
             Ended::Ours(Err(failure)) => failure.raise("MPI_Wait"),
             Ended::NotOurs => until_host_is_done(|flag| Test(request, flag, status), || Wait(request, status)),
@@ -175,7 +181,7 @@ unsafe extern "C-unwind" fn test(request: *mut Handle, flag: *mut c_int, status:
         if request.is_null() || flag.is_null() {
             return Test(request, flag, status);
         }
-        let ended = job::get().poll(|access| try_finish(access, request, status));
+        let ended = job::get().poll(|access| try_finish(access, request, status, false));
         flag.write(ended.is_some().into());
         match ended {
             None | Some(Ended::Ours(Ok(()))) => SUCCESS,
@@ -195,7 +201,7 @@ unsafe extern "C-unwind" fn get_status(request: abi::RawHandle, flag: *mut c_int
         let ended = job::get().poll(|access| match access.sink().look_up(handle) {
             _ if flag.is_null() => Some(Ended::NotOurs),
             Found::Complete(id) => Some(Ended::Ours(access.sink()[id].report(status))),
-            Found::Pending => None,
+            Found::Pending(_) => None,
             Found::Hosts => Some(Ended::NotOurs),
             Found::Idle => {
                 status.set_empty();
@@ -257,9 +263,9 @@ unsafe extern "C-unwind" fn cancel(request: *mut Handle) -> c_int {
                 access.cancel_send(destination, key);
             }
             (State::Active, 1.., Receives::FromOne | Receives::FromAny) => _ = access.cancel(job::get().endpoint, key),
-            // Without Hawser it would still be waiting.
-            (State::Active, 0, _) if request.error.as_deref().is_some_and(has_finalized) => {
+            (State::Active, 1.., Receives::FromFinalized) => {
                 request.error = Some(Box::new(Error::Canceled));
+                access.sink().end_if_stranded(id);
             }
             (State::Active | State::Shared | State::Inactive, ..) => {}
             _ => return false,

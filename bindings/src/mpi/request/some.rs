@@ -90,7 +90,7 @@ impl Completions {
                         break;
                     }
                 }
-                Found::Pending => self.has_active = true,
+                Found::Pending(_) => self.has_active = true,
                 Found::Hosts | Found::Idle => {}
             }
         }

@@ -40,7 +40,9 @@ fn can_speak_pmi() -> bool {
     };
     // MPICH's version lists the options that it was built with.
     let may_speak_2 = || is_asked_for_2() || has_library() || host::version().contains("=pmi2");
-    abi::get().family != Family::OpenMpi && (is_set("MPI_LOCALNRANKS") || (is_set("SLURM_STEP_ID") && !may_speak_2()))
+    // Hydra sets this variable, but under Slurm so does Intel MPI itself.
+    abi::get().family != Family::OpenMpi
+        && if is_set("SLURM_STEP_ID") { !may_speak_2() } else { is_set("MPI_LOCALNRANKS") }
 }
 
 /// While it is open, errors that belong to no communicator return.

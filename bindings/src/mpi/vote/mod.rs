@@ -122,7 +122,7 @@ fn prepare(voter: Voter, private: Handle) -> Result<Candidate, String> {
         let domain = Domain::open(&settings, Requests::new(integer_offset))?;
         let (endpoint, address) = domain.with(|access| {
             let endpoint = access.open_endpoint()?;
-            access.set_min_eager(endpoint, min_eager())?;
+            access.set_buffering_limit(endpoint, buffering_limit())?;
             access.address(endpoint).map(|address| (endpoint, address))
         })?;
         Ok((domain, endpoint, address))
@@ -132,9 +132,9 @@ fn prepare(voter: Voter, private: Handle) -> Result<Candidate, String> {
 }
 
 /// The longest standard send that the host may complete unreceived. Programs whose ranks both send first rely on it.
-fn min_eager() -> usize {
-    // The others' limits depend on their network layer, and none is known to be higher than this.
-    if host::version().starts_with("Intel") { hawser_transport::limits::PEER_WINDOW } else { 256 << 10 }
+fn buffering_limit() -> usize {
+    // Intel MPI buffers what its memory holds. The others' limits depend on their network layer.
+    if host::version().starts_with("Intel") { 32 << 20 } else { 256 << 10 }
 }
 
 fn highest_tag(voter: Voter, private: Handle) -> Option<u32> {
