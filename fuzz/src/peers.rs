@@ -115,16 +115,16 @@ fn collective(job: &mut Job, input: &mut Input<'_>) {
             let operands = Operands { input, output, len, operator };
             let collective = [
                 Collective::Barrier,
-                Collective::Broadcast { root, buffer: output, len },
+                Collective::Broadcast { root, buffer: output.into(), len },
                 Collective::Reduce { root, operands },
                 Collective::Allreduce(operands),
                 Collective::Scan(operands),
                 Collective::ExclusiveScan(operands),
                 Collective::ReduceScatter { input, blocks, output, operator },
-                Collective::Gather { root, input, len, output, blocks },
-                Collective::Scatter { root, input, blocks, output, len },
-                Collective::Allgather { input, output, blocks },
-                Collective::Alltoall { input, sent: blocks, output, received: blocks },
+                Collective::Gather { root, input: input.into(), len, output: output.into(), blocks },
+                Collective::Scatter { root, input: input.into(), blocks, output: output.into(), len },
+                Collective::Allgather { input: input.into(), output: output.into(), blocks },
+                Collective::Alltoall { input: input.into(), sent: blocks, output: output.into(), received: blocks },
             ][kind];
             // SAFETY: each half of the buffer holds a block for every rank, and the ledger keeps it.
             unsafe { access.start_collective(&mut group, &collective, timeout, context) }

@@ -81,7 +81,7 @@ pub unsafe extern "C" fn hawser_broadcast(
     // SAFETY: hawser.h requires an open group, and lends `buffer` until the collective ends.
     unsafe {
         call(group, context, |_| {
-            Ok(Collective::Broadcast { root, buffer: required_buffer(buffer, length)?, len: length })
+            Ok(Collective::Broadcast { root, buffer: required_buffer(buffer, length)?.into(), len: length })
         })
     }
 }
@@ -94,9 +94,9 @@ fn gather<'a>(
 ) -> Result<Collective<'a>> {
     Ok(Collective::Gather {
         root,
-        input: required_buffer(input, len)?,
+        input: required_buffer(input, len)?.into(),
         len,
-        output: root_buffer(root, output, blocks, group)?,
+        output: root_buffer(root, output, blocks, group)?.into(),
         blocks,
     })
 }
@@ -142,7 +142,7 @@ fn scatter<'a>(
     (output, len): (*mut c_void, usize),
 ) -> Result<Collective<'a>> {
     let input = root_buffer(root, input, blocks, group)?;
-    Ok(Collective::Scatter { root, input, blocks, output: required_buffer(output, len)?, len })
+    Ok(Collective::Scatter { root, input: input.into(), blocks, output: required_buffer(output, len)?.into(), len })
 }
 
 /// Gives each member `length` bytes of the root's input, in rank order. Only the root needs one.
@@ -186,7 +186,7 @@ fn allgather<'a>(
     blocks: Blocks<'a>,
 ) -> Result<Collective<'a>> {
     let (output, own) = blocks_in(output, blocks, group)?;
-    Ok(Collective::Allgather { input: required_buffer(input, own)?, output, blocks })
+    Ok(Collective::Allgather { input: required_buffer(input, own)?.into(), output: output.into(), blocks })
 }
 
 /// Puts each member's `length` bytes in every output, in rank order.
@@ -224,7 +224,7 @@ fn alltoall<'a>(
     (output, received): (*mut c_void, Blocks<'a>),
 ) -> Result<Collective<'a>> {
     let (input, output) = (blocks_in(input, sent, group)?.0, blocks_in(output, received, group)?.0);
-    Ok(Collective::Alltoall { input, sent, output, received })
+    Ok(Collective::Alltoall { input: input.into(), sent, output: output.into(), received })
 }
 
 /// Puts block `j` of member `i`'s input in block `i` of member `j`'s output. Each block has `length` bytes.

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use hawser_transport::raw::{Collective, Group};
+use hawser_transport::raw::{Collective, Group, WaitPolicy};
 
 use super::argument::{input, output, require, timeout};
 use super::endpoint::{enter, hawser_endpoint};
@@ -82,8 +82,14 @@ impl hawser_group {
         unsafe {
             let domain = &enter(endpoint)?.domain;
             if context == HAWSER_BLOCKING {
-                let mut idle = idle.map(|idle| move || idle(idle_data));
-                domain.collective(group, collective, timeout, idle.as_mut().map(|idle| idle as _))
+                let mut hook = idle.map(|idle| {
+                    move || {
+                        idle(idle_data);
+                        false
+                    }
+                });
+                let policy = WaitPolicy::timeout(timeout).with_hook(hook.as_mut().map(|hook| hook as _));
+                domain.collective(group, collective, policy)
             } else {
                 domain.with(|access| access.start_collective(group, collective, timeout, Context::with_event(context)?))
             }

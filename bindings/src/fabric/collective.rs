@@ -73,14 +73,16 @@ impl Call {
         require(len == 0 || !(uses_input && input.is_null() || uses_output && output.is_null()), FI_EFAULT)?;
         let operands = || self.operator().map(|operator| Operands { input, output, len, operator });
         Ok(match self.kind {
-            FI_BROADCAST => Collective::Broadcast { root: root?, buffer: output, len },
-            FI_ALLTOALL => Collective::Alltoall { input, sent: blocks, output, received: blocks },
+            FI_BROADCAST => Collective::Broadcast { root: root?, buffer: output.into(), len },
+            FI_ALLTOALL => {
+                Collective::Alltoall { input: input.into(), sent: blocks, output: output.into(), received: blocks }
+            }
             FI_ALLREDUCE => Collective::Allreduce(operands()?),
-            FI_ALLGATHER => Collective::Allgather { input, output, blocks },
+            FI_ALLGATHER => Collective::Allgather { input: input.into(), output: output.into(), blocks },
             FI_REDUCE_SCATTER => Collective::ReduceScatter { input, blocks, output, operator: self.operator()? },
             FI_REDUCE => Collective::Reduce { root: root?, operands: operands()? },
-            FI_SCATTER => Collective::Scatter { root: root?, input, blocks, output, len },
-            FI_GATHER => Collective::Gather { root: root?, input, len, output, blocks },
+            FI_SCATTER => Collective::Scatter { root: root?, input: input.into(), blocks, output: output.into(), len },
+            FI_GATHER => Collective::Gather { root: root?, input: input.into(), len, output: output.into(), blocks },
             _ => return Err(Errno(FI_EINVAL)),
         })
     }

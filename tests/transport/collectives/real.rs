@@ -1,5 +1,6 @@
 //! Blocking calls against the model, with a thread for each member.
 
+use std::sync::Barrier;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -13,6 +14,7 @@ test_on!([shm, tcp, verbs_scm]: blocking_calls_equal_the_model);
 test_on!([shm]:
     two_levels_equal_the_model,
     members_that_cannot_pass_a_segment_use_messages,
+    a_root_runs_further_ahead_than_its_segment_holds,
     a_short_call_allocates_nothing_and_a_dropped_group_frees_everything,
     a_bad_argument_is_refused_and_leaves_the_group_usable,
 );
@@ -104,6 +106,26 @@ fn two_levels_equal_the_model(_: LinkKind) {
 fn members_that_cannot_pass_a_segment_use_messages(_: LinkKind) {
     let endpoints = [(); 3].map(|()| open_with(&[LinkKind::Tcp, LinkKind::Shm]));
     assert_eq!(check(&endpoints, &[1], &[5]), [0; 3]);
+}
+
+fn a_root_runs_further_ahead_than_its_segment_holds(link: LinkKind) {
+    let root_is_done = Barrier::new(3);
+    on_threads(&[(); 3].map(|()| open(link)), |group| {
+        let is_root = group.rank() == 0;
+        group.barrier().unwrap();
+        if !is_root {
+            root_is_done.wait();
+        }
+        for call in 0..400u64 {
+            let mut values = vec![if is_root { call } else { 0 }; [1, 40][call as usize % 2]];
+            group.run(Collective::Broadcast { root: 0 }, &mut values[..]).unwrap();
+            assert!(values.iter().all(|value| *value == call), "{call}: {values:?}");
+        }
+        if is_root {
+            root_is_done.wait();
+        }
+        group.barrier().unwrap();
+    });
 }
 
 fn a_short_call_allocates_nothing_and_a_dropped_group_frees_everything(link: LinkKind) {

@@ -5,7 +5,7 @@ use std::ptr;
 
 use super::{Element, Operator};
 use crate::Error;
-use crate::raw::{self, Block, Blocks, Operands};
+use crate::raw::{self, Block, Blocks, Memory, Operands};
 
 /// What the members of a [`Group`](crate::Group) do together.
 ///
@@ -173,13 +173,13 @@ impl<T: Element> Collective<'_, T> {
         let own = |blocks: Blocks<'_>, start: *const u8, len: usize| {
             let block = blocks.of(start, rank);
             require(in_place || block.len == len, OWN_PART)?;
-            Ok::<_, Error>(if in_place { (block.start, block.len) } else { (start.cast_mut(), len) })
+            Ok::<_, Error>(if in_place { (block.memory, block.len) } else { (start.into(), len) })
         };
         Ok(match *self {
             Self::Barrier => Raw::Barrier,
             Self::Broadcast { root } => {
                 require(in_place, "a broadcast takes one buffer")?;
-                Raw::Broadcast { root, buffer: output, len: output_len }
+                Raw::Broadcast { root, buffer: output.into(), len: output_len }
             }
             Self::Reduce { root, operator } => Raw::Reduce { root, operands: operands(operator, rank == root)? },
             Self::Allreduce(operator) => Raw::Allreduce(operands(operator, true)?),
@@ -192,37 +192,37 @@ impl<T: Element> Collective<'_, T> {
             }
             Self::Gather { root, parts } if rank != root => Raw::Gather {
                 root,
-                input,
+                input: input.into(),
                 len: input_len,
-                output: ptr::null_mut(),
+                output: Memory::NONE,
                 blocks: parts.at_non_root(input_len),
             },
             Self::Gather { root, parts } => {
                 let blocks = parts.blocks::<T>(output_len, size, first)?;
                 let (input, len) = own(blocks, input, input_len)?;
-                Raw::Gather { root, input, len, output, blocks }
+                Raw::Gather { root, input, len, output: output.into(), blocks }
             }
             Self::Scatter { root, parts } if rank != root => Raw::Scatter {
                 root,
-                input: ptr::null(),
+                input: Memory::NONE,
                 blocks: parts.at_non_root(output_len),
-                output,
+                output: output.into(),
                 len: output_len,
             },
             Self::Scatter { root, parts } => {
                 let blocks = parts.blocks::<T>(input_len, size, first)?;
                 let (output, len) = own(blocks, output, output_len)?;
-                Raw::Scatter { root, input, blocks, output, len }
+                Raw::Scatter { root, input: input.into(), blocks, output, len }
             }
             Self::Allgather(parts) => {
                 let blocks = parts.blocks::<T>(output_len, size, first)?;
-                Raw::Allgather { input: own(blocks, input, input_len)?.0, output, blocks }
+                Raw::Allgather { input: own(blocks, input, input_len)?.0, output: output.into(), blocks }
             }
             Self::Alltoall { sent, received } => {
                 require(!in_place || sent == received, "in place, the parts sent and received must be the same")?;
                 let (sent, received) =
                     (sent.blocks::<T>(input_len, size, first)?, received.blocks::<T>(output_len, size, second)?);
-                Raw::Alltoall { input, sent, output, received }
+                Raw::Alltoall { input: input.into(), sent, output: output.into(), received }
             }
         })
     }

@@ -110,7 +110,9 @@ impl<'e> Group<'e> {
     unsafe fn run_raw(&mut self, collective: &raw::Collective<'_>) -> Result<(), Error> {
         let guard = AbortOnUnwind;
         // SAFETY: a blocking collective ends before it returns, and the guard keeps a panic from ending the loan early.
-        let result = unsafe { self.endpoint.domain.collective(&mut self.raw, collective, self.timeout, None) };
+        let result = unsafe {
+            self.endpoint.domain.collective(&mut self.raw, collective, raw::WaitPolicy::timeout(self.timeout))
+        };
         mem::forget(guard);
         result
     }

@@ -1,5 +1,8 @@
 //! What a member asks of its group.
 
+#![deny(unsafe_code)]
+
+use super::memory::{Memory, Span};
 use crate::reduce::Operator;
 use crate::types::Error;
 use crate::types::limits::MAX_MESSAGE;
@@ -49,7 +52,7 @@ pub enum Collective<'a> {
         /// The member that has the bytes.
         root: usize,
         /// Where they are, or go.
-        buffer: *mut u8,
+        buffer: Memory,
         /// How many there are.
         len: usize,
     },
@@ -82,11 +85,11 @@ pub enum Collective<'a> {
         /// The only member with an output.
         root: usize,
         /// This member's bytes. In place, it is the root's block of `output`.
-        input: *const u8,
+        input: Memory,
         /// How many there are.
         len: usize,
         /// Takes them all.
-        output: *mut u8,
+        output: Memory,
         /// Divides `output`. Only the root's list is read.
         blocks: Blocks<'a>,
     },
@@ -95,56 +98,34 @@ pub enum Collective<'a> {
         /// The only member with an input.
         root: usize,
         /// The bytes for all.
-        input: *const u8,
+        input: Memory,
         /// Divides `input`. Only the root's list is read.
         blocks: Blocks<'a>,
         /// Takes this member's block. In place, it is the root's block of `input`.
-        output: *mut u8,
+        output: Memory,
         /// That block's length.
         len: usize,
     },
     /// Puts each member's input in its block of every output.
     Allgather {
         /// As long as this member's block. In place, it is that block of `output`.
-        input: *const u8,
+        input: Memory,
         /// Takes them all.
-        output: *mut u8,
+        output: Memory,
         /// Divides `output`. The lengths are the same on all members.
         blocks: Blocks<'a>,
     },
     /// Puts block `j` of member `i`'s input in block `i` of member `j`'s output.
     Alltoall {
         /// The bytes for all. In place, it is `output`, with the same blocks.
-        input: *const u8,
+        input: Memory,
         /// Divides `input`.
         sent: Blocks<'a>,
         /// Takes the bytes from all.
-        output: *mut u8,
+        output: Memory,
         /// Divides `output`.
         received: Blocks<'a>,
     },
-}
-
-/// A run of the caller's memory, or of scratch memory.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Span {
-    pub start: *mut u8,
-    pub len: usize,
-}
-
-impl Span {
-    pub const EMPTY: Self = Self { start: std::ptr::dangling_mut(), len: 0 };
-
-    #[inline(always)]
-    pub fn new(start: *const u8, len: usize) -> Self {
-        Self { start: start.cast_mut(), len }
-    }
-
-    /// Up to `len` of its bytes, from `offset` on.
-    #[inline(always)]
-    pub fn part(self, offset: usize, len: usize) -> Self {
-        Self { start: self.start.wrapping_add(offset), len: len.min(self.len.saturating_sub(offset)) }
-    }
 }
 
 impl Operands {
@@ -157,16 +138,23 @@ impl Operands {
 impl Blocks<'_> {
     /// A member's block of the buffer at `base`.
     #[inline(always)]
-    pub(crate) fn of(&self, base: *const u8, member: usize) -> Span {
+    pub(crate) fn of(&self, base: impl Into<Memory>, member: usize) -> Span {
+        let Block { offset, len } = self.get(member);
+        Span::new(base.into().offset(offset), len)
+    }
+
+    /// A member's block.
+    #[inline(always)]
+    pub fn get(&self, member: usize) -> Block {
         match *self {
-            Self::Equal(len) => Span::new(base.wrapping_add(member * len), len),
-            Self::Varied(blocks) => Span::new(base.wrapping_offset(blocks[member].offset), blocks[member].len),
+            Self::Equal(len) => Block { offset: member.wrapping_mul(len) as isize, len },
+            Self::Varied(blocks) => blocks[member],
         }
     }
 
     #[inline(always)]
     pub(crate) fn len_of(&self, member: usize) -> usize {
-        self.of(std::ptr::null(), member).len
+        self.get(member).len
     }
 
     #[inline(always)]
@@ -194,7 +182,6 @@ impl Collective<'_> {
     #[inline(always)]
     pub(crate) fn check(&self, rank: usize, size: usize) -> Result<(), Error> {
         const BLOCKS: &str = "there must be one block for each member, and less than 256 TiB in all";
-        const OWN_BLOCK: &str = "this member's own block has two different lengths";
         let require = |holds: bool, rule| if holds { Ok(()) } else { Err(Error::InvalidArgument(rule)) };
         let member = |root: usize| require(root < size, "the root is not a member of the group");
         let length = |len| require(len <= MAX_MESSAGE, "a buffer must be shorter than 256 TiB");
@@ -217,7 +204,6 @@ impl Collective<'_> {
                 member(root)?;
                 if rank == root || matches!(blocks, Blocks::Equal(_)) {
                     require(blocks.suit(size), BLOCKS)?;
-                    require(blocks.len_of(rank) == len, OWN_BLOCK)?;
                 }
                 length(len)
             }
@@ -225,10 +211,43 @@ impl Collective<'_> {
             Self::Alltoall { sent, received, .. } => {
                 let alike = matches!(sent, Blocks::Equal(_)) == matches!(received, Blocks::Equal(_));
                 require(alike, "the blocks sent and received must be both equal or both varied")?;
-                require(sent.suit(size) && received.suit(size), BLOCKS)?;
-                require(sent.len_of(rank) == received.len_of(rank), OWN_BLOCK)
+                require(sent.suit(size) && received.suit(size), BLOCKS)
             }
         }
+    }
+
+    /// How many bytes member `rank` of a checked call sends itself and how many it expects, if those differ.
+    #[inline(always)]
+    pub(crate) fn own_mismatch(&self, rank: usize) -> Option<(usize, usize)> {
+        let has_block = |root, blocks| rank == root || matches!(blocks, Blocks::Equal(_));
+        let (sent, expected) = match *self {
+            Self::Gather { root, len, blocks, .. } if has_block(root, blocks) => (len, blocks.len_of(rank)),
+            Self::Scatter { root, len, blocks, .. } if has_block(root, blocks) => (blocks.len_of(rank), len),
+            Self::Alltoall { sent, received, .. } => (sent.len_of(rank), received.len_of(rank)),
+            _ => return None,
+        };
+        (sent != expected).then_some((sent, expected))
+    }
+
+    /// Its kind and its root as a number, by which members notice that their calls differ.
+    #[inline(always)]
+    pub(crate) fn signature(&self) -> u16 {
+        let (kind, root) = match *self {
+            Self::Barrier => (0, 0),
+            Self::Broadcast { root, .. } => (1, root),
+            Self::Reduce { root, .. } => (2, root),
+            Self::Allreduce(_) => (3, 0),
+            Self::Scan(_) => (4, 0),
+            Self::ExclusiveScan(_) => (5, 0),
+            Self::ReduceScatter { .. } => (6, 0),
+            Self::Gather { root, .. } => (7, root),
+            Self::Allgather { .. } => (8, 0),
+            Self::Scatter { root, blocks: Blocks::Equal(_), .. } => (9, root),
+            Self::Scatter { root, .. } => (10, root),
+            Self::Alltoall { sent: Blocks::Equal(_), .. } => (11, 0),
+            Self::Alltoall { .. } => (12, 0),
+        };
+        (root << 4 | kind) as u16
     }
 
     /// The operator, if it reduces.

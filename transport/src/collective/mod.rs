@@ -1,17 +1,25 @@
-//! Collectives, apart from any connection.
+//! Collectives.
 //!
-//! A call is cut into [`stages`] by where its members are. Within a host a blocking call's stage runs on a [`shared`]
-//! segment. Every other stage becomes a [`schedule`] of messages, which [`runs`] carries out.
+//! A [`group`] cuts each call into [`stages`] by where its members are. Within a host, a blocking call's stage runs in
+//! [`shm`]. For every other stage one of the [`algorithms`] writes a [`schedule`] of messages, which [`runs`] carries out.
 
-pub(crate) mod algorithms;
+mod algorithms;
 mod call;
-pub(crate) mod patience;
-pub(crate) mod roster;
+mod caller;
+mod group;
+mod membership;
+mod memory;
 mod runs;
-pub(crate) mod schedule;
-pub(crate) mod shared;
-pub(crate) mod stages;
+mod schedule;
+mod sharing;
+mod shm;
+mod stages;
 
-pub(crate) use call::Span;
 pub use call::{Block, Blocks, Collective, Operands};
+pub(crate) use caller::Messenger;
+pub use group::Group;
+pub use membership::Lengths;
+pub(crate) use membership::{Fault, Membership};
+pub use memory::{Memory, TypedMemory};
 pub(crate) use runs::Collectives;
+pub(crate) use schedule::Schedule;

@@ -1,8 +1,10 @@
 //! A member's part in an algorithm, as a list of steps that knows nothing of how messages travel.
 
-use super::call::Span;
+use super::Lengths;
+use super::memory::{Scratch, Span};
 use super::stages::Team;
 use crate::reduce::Operator;
+use crate::types::Error;
 
 /// Transfers begin in order and end in any. Between two members they match in order.
 #[derive(Clone, Copy, Debug)]
@@ -17,9 +19,9 @@ pub(crate) enum Step {
     },
     /// For every transfer that has begun. A send may not end before its receive has begun.
     Wait,
-    /// The two may overlap.
+    /// As much as fits. Plain bytes may overlap.
     Copy {
-        from: *const u8,
+        from: Span,
         to: Span,
     },
     Combine {
@@ -29,38 +31,25 @@ pub(crate) enum Step {
     },
 }
 
-#[derive(Default)]
 pub(crate) struct Schedule {
-    pub steps: Vec<Step>,
-    pub operator: Option<Operator>,
-    pub scratch: Scratch,
+    pub(super) steps: Vec<Step>,
+    pub(super) operator: Option<Operator>,
+    pub(super) scratch: Vec<Scratch>,
+    pub(super) lengths: Lengths,
+    /// What it ends with if nothing fails: a block was longer than the room for it.
+    pub(super) truncation: Option<Error>,
+}
+
+impl Schedule {
+    /// # Safety
+    /// The spans and the operator that it is given are valid, for any thread, until its run has ended.
+    pub(super) unsafe fn new(lengths: Lengths) -> Self {
+        Self { steps: Vec::new(), operator: None, scratch: Vec::new(), lengths, truncation: None }
+    }
 }
 
 // SAFETY: it points to its own memory, and to buffers that its caller lets any thread use.
 unsafe impl Send for Schedule {}
-
-/// Memory that stays in place until this is dropped.
-#[derive(Default)]
-pub(crate) struct Scratch(Vec<Vec<Line>>);
-
-#[repr(align(64))]
-struct Line {
-    _bytes: [u8; 64],
-}
-
-impl Scratch {
-    /// Its bytes are not initialised.
-    pub fn take(&mut self, len: usize) -> Span {
-        let mut lines = Vec::<Line>::with_capacity(len.div_ceil(size_of::<Line>()));
-        let span = Span::new(lines.as_mut_ptr().cast(), len);
-        self.0.push(lines);
-        span
-    }
-
-    pub fn keep(&mut self, other: Self) {
-        self.0.extend(other.0);
-    }
-}
 
 /// Adds one stage to a schedule. Members are named by their places in the stage's team.
 pub(super) struct Writer<'a> {
@@ -86,10 +75,10 @@ impl<'a> Writer<'a> {
     }
 
     pub fn scratch(&mut self, len: usize) -> Span {
-        self.schedule.scratch.take(len)
+        Scratch::add_to(&mut self.schedule.scratch, len)
     }
 
-    /// Both sides know a transfer's length, so an empty one is left out.
+    /// An empty transfer is left out, on both sides.
     pub fn send(&mut self, to: usize, span: Span) {
         self.push_unless_empty(span, Step::Send { to: self.team.rank_of(to), span });
     }
@@ -116,28 +105,31 @@ impl<'a> Writer<'a> {
     }
 
     pub fn copy(&mut self, from: Span, to: Span) {
-        if from.start != to.start {
-            self.push_unless_empty(to, Step::Copy { from: from.start, to });
+        if from.memory != to.memory {
+            self.push_unless_empty(to, Step::Copy { from, to });
         }
     }
 
-    /// Copies many runs of one buffer to another, in one step where they follow each other in both.
-    pub fn copy_all(&mut self, runs: impl IntoIterator<Item = (Span, Span)>) {
-        let (mut source, mut target) = (Span::EMPTY, Span::EMPTY);
-        for (from, to) in runs {
-            let follows = |run: Span, next: Span| target.len > 0 && run.start.wrapping_add(target.len) == next.start;
-            if follows(source, from) && follows(target, to) {
-                target.len += to.len;
+    /// Copies many spans, in one step where they follow each other on both sides.
+    pub fn copy_all(&mut self, pairs: impl IntoIterator<Item = (Span, Span)>) {
+        let mut source = Span::EMPTY;
+        let mut target = Span::EMPTY;
+        for (from, to) in pairs {
+            let len = from.len.min(to.len);
+            if source.end() == from.memory && target.end() == to.memory {
+                source.len += len;
+                target.len += len;
             } else {
                 self.copy(source, target);
-                (source, target) = (from, to);
+                source = from.part(0, len);
+                target = to.part(0, len);
             }
         }
         self.copy(source, target);
     }
 
     pub fn combine(&mut self, left: Span, right: Span, to: Span) {
-        self.push_unless_empty(to, Step::Combine { left: left.start, right: right.start, to });
+        self.push_unless_empty(to, Step::Combine { left: left.address(), right: right.address(), to });
     }
 
     fn push_unless_empty(&mut self, span: Span, step: Step) {

@@ -1,10 +1,11 @@
 //! Two levels: a collective as stages within each host and among one member of each.
 
+#![deny(unsafe_code)]
+
 use std::ptr;
 
-use super::call::Span;
-use super::roster::Hosts;
-use super::schedule::Scratch;
+use super::membership::Hosts;
+use super::memory::{Scratch, Span};
 use super::{Block, Blocks, Collective, Operands};
 
 /// The members that take part in a stage, as seen by one of them.
@@ -24,8 +25,8 @@ impl<'a> Team<'a> {
     }
 
     pub fn host(hosts: &'a Hosts, rank: usize) -> Self {
-        let me = hosts.mates.partition_point(|mate| (*mate as usize) < rank);
-        Self { ranks: Some(&hosts.mates), me, size: hosts.mates.len(), is_host: true }
+        let me = hosts.local.partition_point(|member| (*member as usize) < rank);
+        Self { ranks: Some(&hosts.local), me, size: hosts.local.len(), is_host: true }
     }
 
     /// A team member's rank in the group.
@@ -39,7 +40,7 @@ pub(crate) fn each_stage<E>(
     hosts: &Hosts,
     rank: usize,
     collective: &Collective<'_>,
-    scratch: &mut Scratch,
+    scratch: &mut Vec<Scratch>,
     mut run: impl FnMut(Team<'_>, &Collective<'_>) -> Result<(), E>,
 ) -> Result<(), E> {
     let everyone = Team::everyone(hosts, rank);
@@ -60,7 +61,7 @@ pub(crate) fn each_stage<E>(
         (host.me == leader).then_some(Team { ranks: Some(&ranks), me: here, size: ranks.len(), is_host: false });
     let mut stage =
         |team: Option<Team<'_>>, collective: Collective<'_>| team.map_or(Ok(()), |team| run(team, &collective));
-    let spread = |span: Span| Collective::Broadcast { root: leader, buffer: span.start, len: span.len };
+    let broadcast_here = |span: Span| Collective::Broadcast { root: leader, buffer: span.memory, len: span.len };
 
     match *collective {
         Collective::Barrier => {
@@ -68,12 +69,12 @@ pub(crate) fn each_stage<E>(
         }
         Collective::Broadcast { buffer, len, .. } => {
             stage(leaders, Collective::Broadcast { root: root_host, buffer, len })?;
-            stage(Some(host), spread(Span::new(buffer, len)))
+            stage(Some(host), broadcast_here(Span::new(buffer, len)))
         }
         Collective::Reduce { operands, .. } => {
             let output = match leaders {
                 Some(_) if rank == root => operands.output,
-                Some(_) => scratch.take(operands.len).start,
+                Some(_) => Scratch::add_to(scratch, operands.len).address(),
                 None => ptr::null_mut(),
             };
             stage(Some(host), Collective::Reduce { root: leader, operands: Operands { output, ..operands } })?;
@@ -85,7 +86,7 @@ pub(crate) fn each_stage<E>(
         Collective::Allreduce(operands) => {
             stage(Some(host), Collective::Reduce { root: leader, operands })?;
             stage(leaders, Collective::Allreduce(Operands { input: operands.output, ..operands }))?;
-            stage(Some(host), spread(operands.spans().1))
+            stage(Some(host), broadcast_here(operands.spans().1))
         }
         Collective::Allgather { input, output, blocks: blocks @ Blocks::Equal(len) } if hosts.consecutive => {
             let ends = ranks.iter().skip(1).map(|rank| *rank as usize).chain([everyone.size]);
@@ -94,10 +95,10 @@ pub(crate) fn each_stage<E>(
                 len: (end - first as usize) * len,
             };
             let by_host: Vec<_> = ranks.iter().zip(ends).map(block).collect();
-            let ours = output.wrapping_offset(by_host[here].offset);
+            let ours = output.offset(by_host[here].offset);
             stage(Some(host), Collective::Gather { root: leader, input, len, output: ours, blocks })?;
             stage(leaders, Collective::Allgather { input: ours, output, blocks: Blocks::Varied(&by_host) })?;
-            stage(Some(host), spread(Span::new(output, len * everyone.size)))
+            stage(Some(host), broadcast_here(Span::new(output, len * everyone.size)))
         }
         _ => run(everyone, collective),
     }

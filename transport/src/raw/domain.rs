@@ -110,15 +110,6 @@ impl<S: Sink> Domain<S> {
         self.engine.wait(deadline, |state| ask(state, &mut ready))
     }
 
-    /// Asks `ready`, and if it has nothing, sleeps until something happens or for `limit`.
-    pub(super) fn sleep<T>(
-        &self,
-        limit: Duration,
-        mut ready: impl FnMut(&mut Access<'_, S>) -> Option<T>,
-    ) -> Option<T> {
-        self.engine.sleep(Some(limit), |state| ask(state, &mut ready))
-    }
-
     /// Makes one pass over the links. True if anything happened.
     pub fn progress(&self) -> bool {
         let mut state = self.engine.lock();

@@ -1,74 +1,13 @@
-//! Groups, and their non-blocking collectives.
+//! Groups, and their collectives.
 
-use std::convert::Infallible;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Access, Collective, EndpointId, Sink};
-use crate::collective::algorithms;
-use crate::collective::roster::{Hosts, Roster, Verdict};
-use crate::collective::schedule::{Schedule, Scratch};
-use crate::collective::shared::Board;
-use crate::collective::stages::each_stage;
-use crate::types::{Error, MemberFailureKind, Peer};
+use dapl_core::engine::{SegmentFile, SharedSegment, WaitPolicy};
 
-/// Endpoints that make collective calls together: the same calls, in the same order, and each blocking at all or at none.
-///
-/// Dropping it is local and never blocks. Calls that were started carry on, and slower members finish theirs.
-pub struct Group {
-    pub(super) roster: Arc<Roster>,
-    pub(super) hosts: Hosts,
-    /// How many calls have been made.
-    pub(super) calls: u64,
-    pub(super) sharing: Sharing,
-}
-
-/// Whether the members on this host have a segment.
-pub(super) enum Sharing {
-    /// There has been no blocking call.
-    Untried,
-    Shared(Board),
-    Unshared,
-}
-
-impl Group {
-    /// This member's place among the [`members`](Self::members).
-    #[inline]
-    pub fn rank(&self) -> usize {
-        self.roster.rank
-    }
-
-    /// How many members it has.
-    #[inline]
-    pub fn size(&self) -> usize {
-        self.roster.members.len()
-    }
-
-    /// Its members, by rank.
-    pub fn members(&self) -> &[Peer] {
-        &self.roster.members
-    }
-
-    /// The bytes that this member has written to its host's shared segment.
-    pub fn shared_bytes(&self) -> u64 {
-        if let Sharing::Shared(board) = &self.sharing { board.posted } else { 0 }
-    }
-
-    /// Checks a call, and counts it.
-    #[inline(always)]
-    pub(super) fn admit(&mut self, collective: &Collective<'_>) -> Result<(), Error> {
-        collective.check(self.rank(), self.size())?;
-        self.calls += 1;
-        self.roster.check()
-    }
-}
-
-impl fmt::Debug for Group {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Group(rank {} of {})", self.rank(), self.size())
-    }
-}
+use super::{Access, Collective, Domain, EndpointId, Group, Lengths, Sink};
+use crate::collective::{Fault, Membership, Messenger, Schedule};
+use crate::types::{Error, Peer};
 
 impl<S: Sink> Access<'_, S> {
     /// Makes a group of inserted peers, in rank order, with the endpoint's own among them. It sends nothing, and other
@@ -77,21 +16,41 @@ impl<S: Sink> Access<'_, S> {
     /// Every member gives the same members and `id`, which together name the group. So ids need only differ between
     /// groups of the same members, and that of a failed group is never used again with them.
     pub fn group(&mut self, endpoint: EndpointId, members: &[Peer], id: u64) -> Result<Group, Error> {
-        let (roster, hosts) = self.post(|worker, adapter| worker.make_group(adapter, endpoint, members, id))?;
-        Ok(Group { roster, hosts, calls: 0, sharing: Sharing::Untried })
+        self.post(|worker, adapter| {
+            let membership = Membership::new(&worker.pool, endpoint, members.into(), id, Lengths::Exact)?;
+            worker.collectives.add_group(adapter, &mut worker.pool, membership).map(Group::new)
+        })
+    }
+
+    /// As [`group`](Self::group), for some or all members of a `parent` that has [shared its
+    /// memory](Domain::share_memory). The new group uses that memory, and so never needs any set-up.
+    ///
+    /// No two subgroups of the same members may ever have the same `id`.
+    pub fn subgroup(
+        &mut self,
+        parent: &Group,
+        members: &Arc<[Peer]>,
+        id: u64,
+        lengths: Lengths,
+    ) -> Result<Group, Error> {
+        self.post(|worker, adapter| {
+            let membership = parent.membership.subset(&worker.pool, members, id, lengths)?;
+            worker.collectives.add_group(adapter, &mut worker.pool, membership).map(|added| parent.subgroup(added))
+        })
     }
 
     /// Fails a group at every member, for one that cannot make the next call. To the others it is lost.
     pub fn abandon_group(&mut self, group: &Group) {
-        let verdict = Verdict::new(group.rank(), MemberFailureKind::Lost);
-        self.post(|worker, adapter| {
-            worker.give_group_up(adapter, &group.roster, verdict, Some("it abandoned the group"))
-        });
+        self.fail_group(&group.membership, Fault::lost(group.rank()), Some("it abandoned the group"));
+    }
+
+    fn fail_group(&mut self, membership: &Membership, fault: Fault, cause: Option<&str>) {
+        self.post(|worker, adapter| worker.collectives.fail_group(adapter, &mut worker.pool, membership, fault, cause));
     }
 
     /// Starts a collective, which completes through [`Sink::sent`]. Any number may be under way on a group.
     ///
-    /// Its errors are those of [`Domain::collective`](super::Domain::collective).
+    /// Its errors are those of [`Domain::collective`].
     ///
     /// # Safety
     /// The group is this domain's. Until the completion, any thread may read the collective's input, write its output
@@ -103,14 +62,82 @@ impl<S: Sink> Access<'_, S> {
         timeout: Option<Duration>,
         context: S::Context,
     ) -> Result<(), Error> {
-        group.admit(collective)?;
-        let (mut schedule, mut scratch) = (Schedule::default(), Scratch::default());
-        let Ok(()) = each_stage::<Infallible>(&group.hosts, group.rank(), collective, &mut scratch, |team, stage| {
-            algorithms::write(&mut schedule, team, stage);
-            Ok(())
-        });
-        schedule.scratch.keep(scratch);
-        let call = (&group.roster, group.calls);
+        // SAFETY: the caller vouches for the buffers and the operator until the run completes.
+        let (call, schedule) = unsafe { group.schedule(collective) }?;
+        let call = (&group.membership, call);
         self.post(|worker, adapter| worker.start_run(adapter, call, schedule, timeout, Some(context))).map(drop)
+    }
+}
+
+impl<S: Sink> Domain<S> {
+    /// Makes a collective call, and returns when this member's part is over. Threads may call on different groups at once.
+    ///
+    /// Within a host it runs in shared memory, which a group's first such call sets up. There a call that does not wait
+    /// long allocates nothing, and does not take the domain's lock.
+    ///
+    /// # Errors
+    ///
+    /// After [`Error::InvalidArgument`] nothing has happened, and after [`Error::Truncated`] the call has run. Any other
+    /// error fails the group for good, at every member: [`Error::TimedOut`] once the policy's time has run out, and
+    /// [`Error::Member`] for what another member did.
+    ///
+    /// # Safety
+    /// The group is this domain's. Until this returns, any thread may read the collective's input, write its output and
+    /// call its operator, and nothing else writes to either buffer or reads the output.
+    #[inline]
+    pub unsafe fn collective(
+        &self,
+        group: &mut Group,
+        collective: &Collective<'_>,
+        policy: WaitPolicy<'_>,
+    ) -> Result<(), Error> {
+        assert!(!self.is_inherited(), "a forked child cannot use its parent's Hawser objects");
+        // SAFETY: the caller vouches for the buffers and the operator until this returns.
+        unsafe { group.run(self, collective, policy) }
+    }
+
+    /// Sets up the group's shared memory on each host now, for its [subgroups](Access::subgroup) to use. Every member
+    /// calls it, as it would a blocking collective.
+    pub fn share_memory(&self, group: &mut Group, policy: WaitPolicy<'_>) -> Result<(), Error> {
+        group.share_memory(self, policy)
+    }
+}
+
+impl<S: Sink> Messenger for Domain<S> {
+    fn progress(&self) -> bool {
+        Domain::progress(self)
+    }
+
+    fn start(&self, membership: &Arc<Membership>, tag: u64, schedule: Schedule) -> Result<usize, Error> {
+        let call = (membership, tag);
+        self.with(|access| access.post(|worker, adapter| worker.start_run(adapter, call, schedule, None, None)))
+    }
+
+    fn finish(&self, run: usize, policy: &mut WaitPolicy<'_>) -> Option<Result<(), Error>> {
+        self.wait_with(policy, |access| access.0.handler.collectives.take_result(run))
+    }
+
+    fn probe(&self, membership: &Membership, rank: u32, tag: u64) -> Option<usize> {
+        self.with(|access| access.0.handler.collectives.probe(membership, rank, tag))
+    }
+
+    fn check_member(&self, membership: &Membership, rank: u32) -> Result<(), String> {
+        let member = membership.members[rank as usize];
+        let alive = self.with(|access| {
+            access.post(|worker, adapter| worker.pool.check(member).and_then(|peer| worker.pool.expect(adapter, peer)))
+        });
+        alive.map_err(|error| error.cause())
+    }
+
+    fn fail_group(&self, membership: &Membership, fault: Fault, cause: Option<&str>) {
+        self.with(|access| access.fail_group(membership, fault, cause));
+    }
+
+    fn pass_segment(&self, to: Peer, file: &SegmentFile) -> Result<u64, Error> {
+        self.with(|access| access.post(|worker, adapter| worker.pass_segment(adapter, to, file)))
+    }
+
+    fn attach_segment(&self, from: Peer, key: u64, len: usize) -> Result<SharedSegment, Error> {
+        self.with(|access| access.post(|worker, adapter| worker.attach_segment(adapter, from, key, len)))
     }
 }

@@ -4,19 +4,16 @@
 //! context of the caller's choosing, and complete into its [`Sink`].
 
 mod access;
-mod blocking;
 mod domain;
 mod group;
 mod one_sided;
 mod peers;
-mod sharing;
 
 pub use access::Access;
 pub use dapl_core::engine::{Buffer, Layout, WaitPolicy, WakeupFd};
 pub use domain::Domain;
-pub use group::Group;
 
-pub use crate::collective::{Block, Blocks, Collective, Operands};
+pub use crate::collective::{Block, Blocks, Collective, Group, Lengths, Memory, Operands, TypedMemory};
 pub use crate::reduce::{CombineFn, Operator};
 pub use crate::rma::Atomic;
 pub use crate::types::{Claim, EndpointId, Envelope, Pattern, RmaAccess, Sink, TagSpace};

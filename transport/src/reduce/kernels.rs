@@ -40,10 +40,12 @@ impl<T: Copy, Op: Combine<T>> Loop for Plain<T, Op> {
     }
 }
 
+/// # Safety
+/// As for a [`Kernel`].
 #[inline(always)]
 unsafe fn each<T, Op: Combine<T>>(out: *mut T, left: *const T, right: *const T, count: usize) {
     for index in 0..count {
-        // SAFETY: as in `run`.
+        // SAFETY: each array has this element, which is read on both sides before it is written.
         unsafe {
             let result = Op::combine(left.add(index).read_unaligned(), right.add(index).read_unaligned());
             out.add(index).write_unaligned(result);
@@ -81,17 +83,21 @@ where
     }
 }
 
+/// # Safety
+/// As for a [`Kernel`], on a processor that has these instructions.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 unsafe fn with_avx2<L: Loop>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
-    // SAFETY: the contract is the same.
+    // SAFETY: the caller vouches for `count` elements at each pointer.
     unsafe { L::run(out, left, right, count) }
 }
 
+/// # Safety
+/// As for a [`Kernel`], on a processor that has these instructions.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512bw")]
 unsafe fn with_avx512<L: Loop>(out: *mut u8, left: *const u8, right: *const u8, count: usize) {
-    // SAFETY: the contract is the same.
+    // SAFETY: the caller vouches for `count` elements at each pointer.
     unsafe { L::run(out, left, right, count) }
 }
 

@@ -1,5 +1,7 @@
 //! What each reduction does to two elements.
 
+#![deny(unsafe_code)]
+
 /// A reduction on elements of type `T`.
 pub(super) trait Combine<T> {
     fn combine(left: T, right: T) -> T;

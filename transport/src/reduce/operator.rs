@@ -27,7 +27,7 @@ enum Function {
 
 // SAFETY: only the unsafe calls that take an operator use its data, and their callers allow any thread to.
 unsafe impl Send for Operator {}
-// SAFETY: as above.
+// SAFETY: it is never changed, and its data is only passed on to its function.
 unsafe impl Sync for Operator {}
 
 impl Operator {
@@ -74,7 +74,7 @@ impl Operator {
     /// The pointers are valid for `len` bytes, and overlap only as a [`CombineFn`]'s may. A custom function is sound.
     #[inline(always)]
     pub unsafe fn apply(&self, out: *mut u8, left: *const u8, right: *const u8, len: usize) {
-        // SAFETY: as the caller promises.
+        // SAFETY: each pointer has so many elements, and they overlap only as both kinds of function allow.
         unsafe {
             match self.function {
                 Function::Predefined(kernel) => kernel(out, left, right, self.count(len)),

@@ -79,8 +79,8 @@ pub(crate) enum Header {
     Message(Envelope),
     /// The body is a part of a group's collective call. The pieces of one call match in order.
     Piece { group: u64, call: u64 },
-    /// A group has failed, and `verdict` says through which member.
-    GroupFailed { group: u64, verdict: u64 },
+    /// A group has failed, and `fault` says through which member.
+    GroupFailed { group: u64, fault: u64 },
     /// A one-sided request.
     Request(Place, Request),
     /// The rest of the next put's immediate data, beyond [`LOW_DATA`].
@@ -210,7 +210,7 @@ impl Header {
                 head(Opcode::Message, HAS_DATA | flag_if(space == TagSpace::TAGGED, TAGGED), 0, [tag, data])
             }
             Self::Piece { group, call } => head(Opcode::Piece, 0, 0, [call, group]),
-            Self::GroupFailed { group, verdict } => head(Opcode::GroupFailed, 0, 0, [verdict, group]),
+            Self::GroupFailed { group, fault } => head(Opcode::GroupFailed, 0, 0, [fault, group]),
             Self::Request(Place { key, address }, request) => request.encode([key, address]),
             Self::HighData(data) => head(Opcode::HighData, 0, 0, [data, 0]),
             Self::Reply(Reply::Done(count)) => head(Opcode::Done, 0, count.into(), [0; 2]),
@@ -313,7 +313,7 @@ impl Frame {
                 })
             }
             Opcode::Piece => Header::Piece { group: third, call: second },
-            Opcode::GroupFailed => Header::GroupFailed { group: third, verdict: second },
+            Opcode::GroupFailed => Header::GroupFailed { group: third, fault: second },
             Opcode::Put => Header::Request(place, Request::Put { data: has(HAS_DATA).then_some(argument) }),
             Opcode::HighData => Header::HighData(second),
             Opcode::Get => Header::Request(place, Request::Get { len: argument.try_into().ok()? }),

@@ -35,7 +35,7 @@ fn a_message_survives_the_wire_with_any_channel_fields() {
 fn every_other_frame_survives_the_wire() {
     let mut headers = vec![
         Header::Piece { group: 1, call: u64::MAX },
-        Header::GroupFailed { group: 1, verdict: 2 },
+        Header::GroupFailed { group: 1, fault: 2 },
         Header::Request(AT, Request::Get { len: 1 << 47 }),
         Header::HighData(u64::MAX),
         Header::Reply(Reply::Done(u32::MAX)),

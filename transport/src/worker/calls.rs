@@ -7,8 +7,7 @@ use std::time::Duration;
 use dapl_core::engine::{Adapter, Buffer, SegmentFile, SharedSegment};
 
 use super::{Caller, Worker};
-use crate::collective::roster::{Hosts, Roster, Verdict};
-use crate::collective::schedule::Schedule;
+use crate::collective::{Membership, Schedule};
 use crate::rma::{Atomic, Operation};
 use crate::types::{Address, EndpointId, Error, FailureKind, Peer, Place, Sink};
 
@@ -115,21 +114,11 @@ impl<S: Sink> Worker<S> {
         self.target.regions.try_remove(key);
     }
 
-    pub fn make_group(
-        &mut self,
-        adapter: &mut Adapter,
-        endpoint: EndpointId,
-        members: &[Peer],
-        id: u64,
-    ) -> Result<(Arc<Roster>, Hosts), Error> {
-        self.collectives.make_group(adapter, &mut self.pool, endpoint, members, id)
-    }
-
     /// Starts a schedule, and gives the number by which a caller with no context asks for the result.
     pub fn start_run(
         &mut self,
         adapter: &mut Adapter,
-        call: (&Arc<Roster>, u64),
+        call: (&Arc<Membership>, u64),
         schedule: Schedule,
         timeout: Option<Duration>,
         context: Option<S::Context>,
@@ -140,20 +129,6 @@ impl<S: Sink> Worker<S> {
             self.callers.insert(Caller::Sink(context));
         }
         Ok(run)
-    }
-
-    pub fn take_result(&mut self, run: usize) -> Option<Result<(), Error>> {
-        self.collectives.take_result(run)
-    }
-
-    pub fn give_group_up(&mut self, adapter: &mut Adapter, roster: &Roster, verdict: Verdict, cause: Option<&str>) {
-        self.collectives.fail_group(adapter, &mut self.pool, roster, verdict, cause);
-    }
-
-    /// For a member that waits on another without messages: makes sure of learning of that one's death.
-    pub fn check_member(&mut self, adapter: &mut Adapter, roster: &Roster, rank: u32) -> Result<(), String> {
-        let peer = self.pool.check(roster.members[rank as usize]);
-        peer.and_then(|peer| self.pool.expect(adapter, peer)).map_err(|error| error.cause())
     }
 
     pub fn pass_segment(&mut self, adapter: &mut Adapter, to: Peer, file: &SegmentFile) -> Result<u64, Error> {

@@ -109,8 +109,8 @@ impl<S: Sink> Worker<S> {
             Header::HighData(data) => self.target.high_data_arrived(peer, data),
             Header::Reply(reply) => self.initiator.reply_arrived(sink, &mut self.pool, peer, reply, body)?,
             Header::Piece { group, call } => self.collectives.piece_arrived(channels, peer, group, call, body),
-            Header::GroupFailed { group, verdict } => {
-                self.collectives.verdict_arrived(channels[peer].peer(), group, verdict)?
+            Header::GroupFailed { group, fault } => {
+                self.collectives.fault_arrived(channels[peer].peer(), group, fault)?
             }
             Header::Control(control) => self.on_control(peer, control)?,
         }

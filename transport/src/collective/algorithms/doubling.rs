@@ -2,7 +2,7 @@
 
 use super::{powers_below, shares};
 use crate::collective::Operands;
-use crate::collective::call::Span;
+use crate::collective::memory::Span;
 use crate::collective::schedule::Writer;
 
 /// Dissemination.

@@ -1,7 +1,8 @@
 //! Moving blocks: straight to where they belong, or by Bruck's algorithms in bundles.
 
 use super::powers_below;
-use crate::collective::call::Span;
+use crate::collective::Blocks;
+use crate::collective::memory::{Memory, Span};
 use crate::collective::schedule::Writer;
 
 /// How many partners a pairwise exchange has at once.
@@ -48,7 +49,8 @@ pub(super) fn pairwise(
 pub(super) fn bruck_allgather(plan: &mut Writer<'_>, block: impl Fn(usize) -> Span) {
     let blocks: Vec<_> = (0..plan.size).map(|distance| block(plan.ahead(distance))).collect();
     let (all, places) = packed(plan, blocks.iter().map(|block| block.len));
-    let offset = |count: usize| places.get(count).map_or(all.len, |place| place.start.addr() - all.start.addr());
+    let offset =
+        |count: usize| places.get(count).map_or(all.len, |place| place.address().addr() - all.address().addr());
     let run = |first: usize, count: usize| all.part(offset(first), offset(first + count) - offset(first));
     plan.copy(blocks[0], places[0]);
     for distance in powers_below(plan.size) {
@@ -59,15 +61,15 @@ pub(super) fn bruck_allgather(plan: &mut Writer<'_>, block: impl Fn(usize) -> Sp
 }
 
 /// A block travels by the binary digits of the distance that it has to go.
-pub(super) fn bruck_alltoall(plan: &mut Writer<'_>, input: *const u8, output: *mut u8, len: usize) {
+pub(super) fn bruck_alltoall(plan: &mut Writer<'_>, input: Memory, output: Memory, len: usize) {
     let (me, size) = (plan.me, plan.size);
-    let at = |base: *const u8, index: usize| Span::new(base.wrapping_add(index * len), len);
-    let [by_distance, outgoing, incoming] = [size, size / 2, size / 2].map(|count| plan.scratch(count * len).start);
+    let at = |base: Memory, index: usize| Blocks::Equal(len).of(base, index);
+    let [by_distance, outgoing, incoming] = [size, size / 2, size / 2].map(|count| plan.scratch(count * len).memory);
     plan.copy_all((0..size).map(|distance| (at(input, (me + distance) % size), at(by_distance, distance))));
     for digit in powers_below(size) {
         let moving =
             (0..size).filter(|distance| distance & digit != 0).map(|distance| at(by_distance, distance)).enumerate();
-        let bundle = |base: *mut u8| Span::new(base, moving.clone().count() * len);
+        let bundle = |base: Memory| Span::new(base, moving.clone().count() * len);
         plan.copy_all(moving.clone().map(|(index, block)| (block, at(outgoing, index))));
         plan.exchange((plan.ahead(digit), bundle(outgoing)), (plan.behind(digit), bundle(incoming)));
         plan.copy_all(moving.clone().map(|(index, block)| (at(incoming, index), block)));

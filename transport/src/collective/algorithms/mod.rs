@@ -2,15 +2,17 @@
 //!
 //! A choice rests only on what all members are bound to agree on.
 
+#![deny(unsafe_code)]
+
 mod doubling;
 mod exchange;
 mod ring;
 mod tree;
 
-use super::call::Span;
+use super::memory::Span;
 use super::schedule::{Schedule, Writer};
 use super::stages::Team;
-use super::{Blocks, Collective, Operands};
+use super::{Blocks, Collective, Lengths, Operands};
 use crate::reduce::Operator;
 
 /// Up to so many bytes, a further message costs more than sending the same bytes several times.
@@ -19,10 +21,14 @@ const SHORT: usize = 16 << 10;
 const RING_STEP: usize = 32 << 10;
 /// Up to so many bytes for each member, blocks are forwarded in bundles.
 const BUNDLED: usize = 512;
+/// Those who forward a root's bundles must know the true length of a block, which with [`Lengths::AtMost`] they may
+/// not. So then the root of up to so many members deals with each of them directly.
+const DIRECT_MEMBERS: usize = 32;
 
 /// Adds the steps of one member of `team` to `schedule`.
 pub(crate) fn write(schedule: &mut Schedule, team: Team<'_>, collective: &Collective<'_>) {
     schedule.operator = collective.operator().copied().or(schedule.operator);
+    let may_bundle = schedule.lengths == Lengths::Exact || team.size > DIRECT_MEMBERS;
     let (plan, size) = (&mut Writer::new(schedule, team), team.size);
     let suits_ring = |len: usize| size > 1 && len / size >= RING_STEP;
     let total = |blocks: &Blocks<'_>| (0..size).map(|member| blocks.len_of(member)).sum::<usize>();
@@ -61,14 +67,20 @@ pub(crate) fn write(schedule: &mut Schedule, team: Team<'_>, collective: &Collec
                 reduce_all_and_keep_one(plan, block, output, operator);
             }
         }
-        Collective::Gather { root, input, len, output, blocks } => match blocks {
-            Blocks::Equal(..=BUNDLED) => tree::gather(plan, root, Span::new(input, len), output),
-            _ => exchange::gather(plan, root, Span::new(input, len), |member| blocks.of(output, member)),
-        },
-        Collective::Scatter { root, input, blocks, output, len } => match blocks {
-            Blocks::Equal(..=BUNDLED) => tree::scatter(plan, root, input, Span::new(output, len)),
-            _ => exchange::scatter(plan, root, |member| blocks.of(input, member), Span::new(output, len)),
-        },
+        Collective::Gather { root, input, len, output, blocks } => {
+            let (input, block) = (Span::new(input, len), |member| blocks.of(output, member));
+            match blocks {
+                Blocks::Equal(_) if may_bundle && len <= BUNDLED => tree::gather(plan, root, input, block),
+                _ => exchange::gather(plan, root, input, block),
+            }
+        }
+        Collective::Scatter { root, input, blocks, output, len } => {
+            let (block, output) = (|member| blocks.of(input, member), Span::new(output, len));
+            match blocks {
+                Blocks::Equal(len @ ..=BUNDLED) if may_bundle => tree::scatter(plan, root, block, len, output),
+                _ => exchange::scatter(plan, root, block, output),
+            }
+        }
         Collective::Allgather { input, output, blocks } => {
             let block = |member| blocks.of(output, member);
             plan.copy(Span::new(input, blocks.len_of(plan.me)), block(plan.me));
@@ -100,7 +112,7 @@ fn allreduce_by_doubling(plan: &mut Writer<'_>, operands: &Operands) {
 fn reduce_all_and_keep_one(plan: &mut Writer<'_>, block: impl Fn(usize) -> Span, output: Span, operator: Operator) {
     let (all, places) = exchange::packed(plan, (0..plan.size).map(|member| block(member).len));
     plan.copy_all(places.iter().enumerate().map(|(member, place)| (block(member), *place)));
-    allreduce_by_doubling(plan, &Operands { input: all.start, output: all.start, len: all.len, operator });
+    allreduce_by_doubling(plan, &Operands { input: all.address(), output: all.address(), len: all.len, operator });
     plan.wait();
     plan.copy(places[plan.me], output);
 }

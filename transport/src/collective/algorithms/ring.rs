@@ -1,6 +1,6 @@
 //! Rings, in which no byte crosses a link twice.
 
-use crate::collective::call::Span;
+use crate::collective::memory::Span;
 use crate::collective::schedule::Writer;
 
 /// Each member starts with its own block. One that is `complete` has them all, and is sent none.
@@ -23,7 +23,7 @@ pub(super) fn reduce_scatter(plan: &mut Writer<'_>, block: impl Fn(usize) -> Spa
         let theirs = sums[step % 2].part(0, own.len);
         plan.exchange((plan.ahead(1), sum), (plan.behind(1), theirs));
         // In place, the output may overlap this member's block without being it.
-        let distance = own.start.addr().abs_diff(output.start.addr());
+        let distance = own.address().addr().abs_diff(output.address().addr());
         sum = if step == plan.size && !(1..own.len).contains(&distance) { output } else { theirs };
         plan.combine(theirs, own, sum);
     }

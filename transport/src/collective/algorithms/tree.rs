@@ -2,7 +2,7 @@
 
 use super::powers_below;
 use crate::collective::Operands;
-use crate::collective::call::Span;
+use crate::collective::memory::Span;
 use crate::collective::schedule::Writer;
 
 /// A member in a tree. Places count from the root, and a subtree is a run of places that begins with its own root.
@@ -44,10 +44,13 @@ impl Node {
         move |first, end| all.part((first - self.place) * len, (end - first) * len)
     }
 
-    /// Pairs the root's bundle with the same blocks in rank order at `base`.
-    fn unrotated(self, bundle: impl Fn(usize, usize) -> Span, base: *const u8, len: usize) -> [(Span, Span); 2] {
-        let (all, wrap) = (Span::new(base, self.size * len), self.size - self.root);
-        [(bundle(0, wrap), all.part(self.root * len, all.len)), (bundle(wrap, self.size), all.part(0, self.root * len))]
+    /// Pairs each block of the root's bundle with the same member's `block` of the caller's.
+    fn by_member(
+        self,
+        bundle: impl Fn(usize, usize) -> Span,
+        block: impl Fn(usize) -> Span,
+    ) -> impl Iterator<Item = (Span, Span)> {
+        (0..self.size).map(move |place| (bundle(place, place + 1), block(self.at(place).member())))
     }
 }
 
@@ -66,23 +69,21 @@ pub(super) fn scatter_in_place(plan: &mut Writer<'_>, root: usize, span: impl Fn
     plan.wait();
 }
 
-pub(super) fn scatter(plan: &mut Writer<'_>, root: usize, input: *const u8, output: Span) {
+/// Every block has `len` bytes.
+pub(super) fn scatter(plan: &mut Writer<'_>, root: usize, block: impl Fn(usize) -> Span, len: usize, output: Span) {
     let node = Node::mine(plan, root);
-    let bundle = node.bundle(plan, output.len);
+    let bundle = node.bundle(plan, len);
+    // In place, the root's output is part of an input that may be read-only.
+    let own = if plan.me == root { block(root) } else { bundle(node.place, node.place + 1) };
     if plan.me == root {
-        node.unrotated(bundle, input, output.len).into_iter().for_each(|(bundled, ranked)| plan.copy(ranked, bundled));
+        plan.copy_all(node.by_member(bundle, block).map(|(bundled, block)| (block, bundled)));
     }
     scatter_in_place(plan, root, bundle);
-    // In place, the root's output is part of an input that may be read-only.
-    let own = if plan.me == root {
-        Span::new(input.wrapping_add(root * output.len), output.len)
-    } else {
-        bundle(node.place, node.place + 1)
-    };
     plan.copy(own, output);
 }
 
-pub(super) fn gather(plan: &mut Writer<'_>, root: usize, input: Span, output: *mut u8) {
+/// Every member's input is as long as this one's.
+pub(super) fn gather(plan: &mut Writer<'_>, root: usize, input: Span, block: impl Fn(usize) -> Span) {
     let node = Node::mine(plan, root);
     let bundle = node.bundle(plan, input.len);
     plan.copy(input, bundle(node.place, node.place + 1));
@@ -90,10 +91,7 @@ pub(super) fn gather(plan: &mut Writer<'_>, root: usize, input: Span, output: *m
     plan.wait();
     match node.parent() {
         Some(parent) => plan.send(parent, bundle(node.place, node.end)),
-        None => node
-            .unrotated(bundle, output, input.len)
-            .into_iter()
-            .for_each(|(bundled, ranked)| plan.copy(bundled, ranked)),
+        None => plan.copy_all(node.by_member(bundle, block)),
     }
 }
 

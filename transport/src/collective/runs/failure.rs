@@ -1,6 +1,6 @@
 //! How a group fails.
 //!
-//! A member that waits on a dead one finds out from the pool. It passes its verdict on, as does everyone who hears it,
+//! A member that waits on a dead one finds out from the pool. It passes its fault on, as does everyone who hears it,
 //! so that the calls end also at members that never talk to the dead one.
 
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use dapl_core::engine::Adapter;
 use super::pieces::drop_piece;
 use super::{Collectives, GroupKey};
 use crate::channel::{Body, Channels, Outgoing, Token};
-use crate::collective::roster::{Roster, Verdict};
+use crate::collective::membership::{Fault, Membership};
 use crate::collective::schedule::Step;
 use crate::pool::Pool;
 use crate::types::{EndpointId, Error, FailureKind, MemberFailure, MemberFailureKind, Peer, PeerIndex};
@@ -22,61 +22,61 @@ use crate::wire::Header;
 const GRACE: Duration = Duration::from_secs(2);
 
 impl Collectives {
-    /// Fails a group that has not failed yet. There is no `cause` for a verdict that another member reached.
+    /// Fails a group that has not failed yet. There is no `cause` for a fault that another member reached.
     pub fn fail_group(
         &mut self,
         adapter: &mut Adapter,
         pool: &mut Pool,
-        roster: &Roster,
-        verdict: Verdict,
+        membership: &Membership,
+        fault: Fault,
         cause: Option<&str>,
     ) {
-        if roster.failure.get().is_some() {
+        if membership.failure.get().is_some() {
             return;
         }
-        let member = verdict.member as usize % roster.members.len();
-        let peer = roster.members[member];
+        let member = fault.member as usize % membership.members.len();
+        let peer = membership.members[member];
         let cause = cause.unwrap_or("another member found so").into();
-        let failure = MemberFailure { member, peer, kind: verdict.kind, name: pool.name(peer.index), cause };
+        let failure = MemberFailure { member, peer, kind: fault.kind, name: pool.name(peer.index), cause };
         let error = Error::Member(Arc::new(failure));
         tracing::debug!("{error}");
-        self.verdicts.insert(roster.key(), verdict);
+        self.faults.insert(membership.key(), fault);
 
-        let is_gone = verdict.kind == MemberFailureKind::Lost && !pool.channels[peer.index].is_open();
-        let to_tell = self.members_to_tell(pool, roster);
-        self.stop_runs(adapter, &mut pool.channels, roster, &error);
-        roster.failure.get_or_init(|| (verdict, error));
+        let is_gone = fault.kind == MemberFailureKind::Lost && !pool.channels[peer.index].is_open();
+        let to_tell = self.members_to_tell(pool, membership);
+        self.stop_runs(adapter, &mut pool.channels, membership, &error);
+        membership.failure.get_or_init(|| (fault, error));
         for rank in to_tell.into_iter().filter(|&rank| !(is_gone && rank == member)) {
-            let news = Outgoing::empty(Header::GroupFailed { group: roster.name, verdict: verdict.encode() });
+            let news = Outgoing::empty(Header::GroupFailed { group: membership.name, fault: fault.encode() });
             // A member that cannot be reached needs no telling.
-            let _ = pool.send(adapter, roster.members[rank].index, news);
+            let _ = pool.send(adapter, membership.members[rank].index, news);
         }
     }
 
     /// Those at every power of two keep the news spreading. Those that are connected, or have a part in an unfinished
     /// call, might otherwise see this member leave and blame it.
-    fn members_to_tell(&self, pool: &Pool, roster: &Roster) -> Vec<usize> {
-        let size = roster.members.len();
+    fn members_to_tell(&self, pool: &Pool, membership: &Membership) -> Vec<usize> {
+        let size = membership.members.len();
         let is_near = |rank: usize| {
-            let ahead = (rank + size - roster.rank) % size;
+            let ahead = (rank + size - membership.rank) % size;
             ahead.is_power_of_two() || (size - ahead).is_power_of_two()
         };
         let mut is_told: Vec<_> =
-            (0..size).map(|rank| is_near(rank) || pool.has_connection(roster.members[rank].index)).collect();
-        for run in self.runs_of(roster) {
+            (0..size).map(|rank| is_near(rank) || pool.has_connection(membership.members[rank].index)).collect();
+        for run in self.runs_of(membership) {
             for step in &self.runs[run].schedule.steps {
                 if let Step::Send { to: rank, .. } | Step::Receive { from: rank, .. } = *step {
                     is_told[rank as usize] = true;
                 }
             }
         }
-        (0..size).filter(|&rank| is_told[rank] && rank != roster.rank).collect()
+        (0..size).filter(|&rank| is_told[rank] && rank != membership.rank).collect()
     }
 
     /// Has the group's runs end with `error`, as soon as their buffers are free.
-    fn stop_runs(&mut self, adapter: &mut Adapter, channels: &mut Channels, roster: &Roster, error: &Error) {
+    fn stop_runs(&mut self, adapter: &mut Adapter, channels: &mut Channels, membership: &Membership, error: &Error) {
         let deadline = Some(adapter.now() + GRACE);
-        let stopped = self.runs_of(roster);
+        let stopped = self.runs_of(membership);
         for &index in &stopped {
             let run = &mut self.runs[index];
             run.result.get_or_insert(Err(error.clone()));
@@ -85,14 +85,14 @@ impl Collectives {
             self.set_timer(adapter, deadline);
         }
         let is_stopped = |token| matches!(token, Token::Collective(run) if stopped.contains(&(run as usize)));
-        for member in &roster.members {
+        for member in membership.members.iter() {
             channels.cancel_queued(member.index, is_stopped);
         }
-        self.drop_pieces(channels, roster.key());
+        self.drop_pieces(channels, membership.key());
     }
 
-    fn runs_of(&self, roster: &Roster) -> Vec<usize> {
-        self.runs.iter().filter(|(_, run)| run.roster.key() == roster.key()).map(|(index, _)| index).collect()
+    fn runs_of(&self, membership: &Membership) -> Vec<usize> {
+        self.runs.iter().filter(|(_, run)| run.membership.key() == membership.key()).map(|(index, _)| index).collect()
     }
 
     /// Ends a failed group's waits for pieces, and drops its early ones.
@@ -110,16 +110,16 @@ impl Collectives {
 
     /// Another member says that a group has failed.
     #[cold]
-    pub fn verdict_arrived(&mut self, from: Peer, group: u64, verdict: u64) -> Result<(), DtoError> {
-        self.arrived_verdicts.push(((from.serial, group), Verdict::decode(verdict).ok_or(DtoError::BadResponse)?));
+    pub fn fault_arrived(&mut self, from: Peer, group: u64, fault: u64) -> Result<(), DtoError> {
+        self.arrived_faults.push(((from.serial, group), Fault::decode(fault).ok_or(DtoError::BadResponse)?));
         Ok(())
     }
 
-    pub(super) fn adopt_verdict(&mut self, adapter: &mut Adapter, pool: &mut Pool, group: GroupKey, verdict: Verdict) {
-        match self.groups.get(&group).and_then(|roster| roster.upgrade()) {
-            Some(roster) => self.fail_group(adapter, pool, &roster, verdict, None),
+    pub(super) fn adopt_fault(&mut self, adapter: &mut Adapter, pool: &mut Pool, group: GroupKey, fault: Fault) {
+        match self.groups.get(&group).and_then(|membership| membership.upgrade()) {
+            Some(membership) => self.fail_group(adapter, pool, &membership, fault, None),
             None => {
-                self.verdicts.entry(group).or_insert(verdict);
+                self.faults.entry(group).or_insert(fault);
                 self.drop_pieces(&mut pool.channels, group);
             }
         }
@@ -131,8 +131,8 @@ impl Collectives {
 
     pub(super) fn note_failure(&mut self, index: usize, peer: PeerIndex, kind: MemberFailureKind, cause: String) {
         let run = &mut self.runs[index];
-        let member = run.roster.members.iter().position(|member| member.index == peer).unwrap_or_default();
-        run.failure.get_or_insert((Verdict::new(member, kind), cause));
+        let member = run.membership.members.iter().position(|member| member.index == peer).unwrap_or_default();
+        run.failure.get_or_insert((Fault::new(member, kind), cause));
         self.due.push(index);
     }
 
@@ -164,8 +164,8 @@ impl Collectives {
             }
             if run.result.is_none() {
                 run.result = Some(Err(Error::TimedOut));
-                let roster = Arc::clone(&run.roster);
-                self.fail_group(adapter, pool, &roster, roster.timed_out(), Some(Roster::TIMED_OUT));
+                let membership = Arc::clone(&run.membership);
+                self.fail_group(adapter, pool, &membership, membership.timed_out(), Some(Membership::TIMED_OUT));
                 continue;
             }
             // A peer that is stopped never lets go by itself.
@@ -185,17 +185,17 @@ impl Collectives {
     /// Fails the groups of an endpoint that is closing. Their other members hear of it only if a call is unfinished.
     pub fn close_groups(&mut self, adapter: &mut Adapter, pool: &mut Pool, endpoint: EndpointId) {
         let closed = self.groups.extract_if(|(serial, _), _| *serial == endpoint.serial);
-        for roster in closed.filter_map(|(_, roster)| roster.upgrade()).collect::<Vec<_>>() {
-            let verdict = Verdict::new(roster.rank, MemberFailureKind::Lost);
+        for membership in closed.filter_map(|(_, membership)| membership.upgrade()).collect::<Vec<_>>() {
+            let fault = Fault::new(membership.rank, MemberFailureKind::Lost);
             let mut is_unfinished = false;
-            for run in self.runs_of(&roster) {
+            for run in self.runs_of(&membership) {
                 is_unfinished |= self.runs[run].result.is_none();
                 self.runs[run].result.get_or_insert(Err(Error::Closed));
             }
             if is_unfinished {
-                self.fail_group(adapter, pool, &roster, verdict, Some("it closed its endpoint"));
+                self.fail_group(adapter, pool, &membership, fault, Some("it closed its endpoint"));
             } else {
-                roster.failure.get_or_init(|| (verdict, Error::Closed));
+                membership.failure.get_or_init(|| (fault, Error::Closed));
             }
         }
     }
@@ -203,6 +203,6 @@ impl Collectives {
     /// Forgets what is left of an endpoint whose channels have been reset.
     pub fn remove_endpoint(&mut self, channels: &Channels, endpoint: EndpointId) {
         self.early.extract(|piece, _| channels[piece.source].endpoint() == endpoint);
-        self.verdicts.retain(|(serial, _), _| *serial != endpoint.serial);
+        self.faults.retain(|(serial, _), _| *serial != endpoint.serial);
     }
 }

@@ -6,34 +6,33 @@ mod failure;
 mod pieces;
 
 use std::collections::VecDeque;
-use std::ptr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use dapl_core::engine::Adapter;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use pieces::PieceReceive;
 use slab::Slab;
 
-use super::roster::{Hosts, Roster, Verdict};
+use super::membership::{Fault, Membership};
 use super::schedule::{Schedule, Step};
 use crate::channel::StoredBody;
 use crate::matching::{Early, Posted};
 use crate::pool::Pool;
-use crate::types::{EndpointId, Error, Peer};
+use crate::types::Error;
 
-/// An endpoint's serial number and a group's name, as [`Roster::key`] gives them.
+/// An endpoint's serial number and a group's name, as [`Membership::key`] gives them.
 type GroupKey = (u32, u64);
 
 /// The groups of one domain, and their unfinished calls.
 #[derive(Default)]
 pub(crate) struct Collectives {
     /// A group lives as long as its handle or a run does.
-    groups: HashMap<GroupKey, Weak<Roster>>,
+    groups: HashMap<GroupKey, Weak<Membership>>,
     /// Kept whether or not the group exists here, since its members may still send.
-    verdicts: HashMap<GroupKey, Verdict>,
-    /// Verdicts that have arrived in this pass, and cannot be passed on before its end.
-    arrived_verdicts: Vec<(GroupKey, Verdict)>,
+    faults: HashMap<GroupKey, Fault>,
+    /// Faults that have arrived in this pass, and cannot be passed on before its end.
+    arrived_faults: Vec<(GroupKey, Fault)>,
     /// A run's key is the number in its tokens.
     runs: Slab<Run>,
     /// The runs that may be able to go on.
@@ -48,7 +47,7 @@ pub(crate) struct Collectives {
 
 /// A schedule under way.
 struct Run {
-    roster: Arc<Roster>,
+    membership: Arc<Membership>,
     /// Its number among the group's calls.
     call: u64,
     schedule: Schedule,
@@ -59,52 +58,30 @@ struct Run {
     caller: Option<u32>,
     deadline: Option<Duration>,
     /// A failure that it has met, and its group is yet to learn.
-    failure: Option<(Verdict, String)>,
+    failure: Option<(Fault, String)>,
     /// It takes no more steps, and ends with this once its buffers are free.
     result: Option<Result<(), Error>>,
 }
 
 impl Collectives {
-    pub fn make_group(
+    pub fn add_group(
         &mut self,
         adapter: &mut Adapter,
         pool: &mut Pool,
-        endpoint: EndpointId,
-        members: &[Peer],
-        id: u64,
-    ) -> Result<(Arc<Roster>, Hosts), Error> {
-        pool.address(endpoint)?;
-        let mut name = mix(0, id);
-        let mut rank = None;
-        let mut hosts = Vec::new();
-        let mut seen = HashSet::default();
-        for (index, &member) in members.iter().enumerate() {
-            let peer = pool.check_in(endpoint, member)?;
-            let address = pool.address_of(peer).ok_or(Error::UnknownPeer)?;
-            if !seen.insert(member) {
-                return Err(Error::InvalidArgument("a peer is in the group twice"));
-            }
-            if pool.is_loopback(peer) {
-                rank = Some(index);
-            }
-            // Members may know a well-known address in different forms, which have only the port in common.
-            name = mix(name, address.identity().map_or(address.listener().port.into(), |identity| identity.0 as u64));
-            hosts.push(address.identity().and(address.listener().adapter.sharing_host()));
-        }
-        let rank = rank.ok_or(Error::InvalidArgument("a group's members must include the endpoint that makes it"))?;
-        let roster = Arc::new(Roster { name, members: members.into(), rank, failure: Default::default() });
-
-        if self.groups.get(&roster.key()).is_some_and(|group| group.strong_count() > 0) {
+        membership: Membership,
+    ) -> Result<Arc<Membership>, Error> {
+        let membership = Arc::new(membership);
+        if self.groups.get(&membership.key()).is_some_and(|group| group.strong_count() > 0) {
             return Err(Error::InvalidArgument("a group of these members already has this id"));
         }
         if self.groups.len() == self.groups.capacity() {
             self.groups.retain(|_, group| group.strong_count() > 0);
         }
-        self.groups.insert(roster.key(), Arc::downgrade(&roster));
-        if let Some(&verdict) = self.verdicts.get(&roster.key()) {
-            self.fail_group(adapter, pool, &roster, verdict, None);
+        self.groups.insert(membership.key(), Arc::downgrade(&membership));
+        if let Some(&fault) = self.faults.get(&membership.key()) {
+            self.fail_group(adapter, pool, &membership, fault, None);
         }
-        Ok((roster, Hosts::new(hosts.into_iter(), rank)))
+        Ok(membership)
     }
 
     /// Starts a schedule. Its end comes from [`next_ended`](Self::next_ended) with `caller`. With no caller, ask
@@ -113,15 +90,15 @@ impl Collectives {
         &mut self,
         adapter: &mut Adapter,
         pool: &mut Pool,
-        (roster, call): (&Arc<Roster>, u64),
+        (membership, call): (&Arc<Membership>, u64),
         schedule: Schedule,
         timeout: Option<Duration>,
         caller: Option<u32>,
     ) -> Result<usize, Error> {
-        roster.check()?;
+        membership.check()?;
         let deadline = timeout.and_then(|timeout| adapter.now().checked_add(timeout));
         let run = self.runs.insert(Run {
-            roster: Arc::clone(roster),
+            membership: Arc::clone(membership),
             call,
             schedule,
             next_step: 0,
@@ -148,13 +125,13 @@ impl Collectives {
 
     #[inline(always)]
     pub fn is_settled(&self) -> bool {
-        self.due.is_empty() && self.arrived_verdicts.is_empty() && self.ended.is_empty()
+        self.due.is_empty() && self.arrived_faults.is_empty() && self.ended.is_empty()
     }
 
     /// Acts on what has arrived or completed since the last call.
     pub fn advance(&mut self, adapter: &mut Adapter, pool: &mut Pool) {
-        for (group, verdict) in std::mem::take(&mut self.arrived_verdicts) {
-            self.adopt_verdict(adapter, pool, group, verdict);
+        for (group, fault) in std::mem::take(&mut self.arrived_faults) {
+            self.adopt_fault(adapter, pool, group, fault);
         }
         while let Some(run) = self.due.pop() {
             self.take_steps(adapter, pool, run);
@@ -171,9 +148,9 @@ impl Collectives {
     /// Takes all the steps that can be taken. It does no harm to a run that cannot go on, or is gone.
     fn take_steps(&mut self, adapter: &mut Adapter, pool: &mut Pool, index: usize) {
         while let Some(run) = self.runs.get_mut(index) {
-            if let Some((verdict, cause)) = run.failure.take() {
-                let roster = Arc::clone(&run.roster);
-                self.fail_group(adapter, pool, &roster, verdict, Some(&cause));
+            if let Some((fault, cause)) = run.failure.take() {
+                let membership = Arc::clone(&run.membership);
+                self.fail_group(adapter, pool, &membership, fault, Some(&cause));
                 continue;
             }
             let step = run.schedule.steps.get(run.next_step).filter(|_| run.result.is_none()).copied();
@@ -183,7 +160,7 @@ impl Collectives {
             run.next_step += 1;
             match step {
                 None => {
-                    let result = run.result.get_or_insert(Ok(())).clone();
+                    let result = run.result.get_or_insert(run.schedule.truncation.take().map_or(Ok(()), Err)).clone();
                     if let Some(caller) = run.caller {
                         self.runs.remove(index);
                         self.ended.push_back((caller, result));
@@ -194,19 +171,14 @@ impl Collectives {
                 Some(Step::Send { to, span }) => self.send_piece(adapter, pool, index, to, span),
                 Some(Step::Receive { from, span }) => self.receive_piece(adapter, pool, index, from, span),
                 // SAFETY: a step touches only its schedule's scratch memory and the buffers lent to its call.
-                Some(Step::Copy { from, to }) => unsafe { ptr::copy(from, to.start, to.len) },
+                Some(Step::Copy { from, to }) => unsafe { to.copy_from(from) },
                 Some(Step::Combine { left, right, to }) => {
                     if let Some(operator) = &run.schedule.operator {
                         // SAFETY: all three are the schedule's own memory or its call's, and are equal or apart.
-                        unsafe { operator.apply(to.start, left, right, to.len) };
+                        unsafe { operator.apply(to.address(), left, right, to.len) };
                     }
                 }
             }
         }
     }
-}
-
-/// Mixes `word` into a name. Every member must get the same, which a hasher does not promise.
-fn mix(name: u64, word: u64) -> u64 {
-    (name.rotate_left(29) ^ word).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }

@@ -4,7 +4,8 @@ use dapl_core::engine::{Adapter, Buffer};
 
 use super::Collectives;
 use crate::channel::{Body, Channels, Outgoing, Progress, Protocol, Token};
-use crate::collective::Span;
+use crate::collective::memory::Span;
+use crate::collective::{Lengths, Membership};
 use crate::matching::MatchBits;
 use crate::pool::Pool;
 use crate::types::{Error, MemberFailureKind, Pattern, PeerIndex, TagSpace};
@@ -16,22 +17,18 @@ pub(super) struct PieceReceive {
     into: Buffer,
 }
 
-/// # Safety
-/// The span is a run's, and the buffer goes to a transfer that the run counts. A run keeps its memory, and leaves the
-/// span alone, until that has ended.
-unsafe fn lend(span: Span) -> Buffer {
-    // SAFETY: the caller's contract is that of a buffer.
-    unsafe { Buffer::new(span.start, span.len) }
+fn pattern(membership: &Membership, from: u32, call: u64) -> Pattern {
+    Pattern::in_space(TagSpace(membership.name), Some(membership.members[from as usize]), call, 0)
 }
 
 impl Collectives {
     pub(super) fn send_piece(&mut self, adapter: &mut Adapter, pool: &mut Pool, index: usize, to: u32, span: Span) {
         let run = &mut self.runs[index];
-        let peer = run.roster.members[to as usize].index;
-        let header = Header::Piece { group: run.roster.name, call: run.call };
+        let peer = run.membership.members[to as usize].index;
+        let header = Header::Piece { group: run.membership.name, call: run.call };
         // SAFETY: the span is this run's, which counts the transfer below unless it is over at once.
         let piece =
-            Outgoing::new(header, unsafe { lend(span) }, Protocol::Paced, Some(Token::Collective(index as u32)));
+            Outgoing::new(header, unsafe { span.lend() }, Protocol::Paced, Some(Token::Collective(index as u32)));
         match pool.send(adapter, peer, piece) {
             Ok(Progress::Done) => {}
             Ok(Progress::Pending) => run.transfers += 1,
@@ -48,11 +45,11 @@ impl Collectives {
         span: Span,
     ) {
         let run = &mut self.runs[index];
-        let source = run.roster.members[from as usize];
-        let pattern = Pattern::in_space(TagSpace(run.roster.name), Some(source), run.call, 0);
+        let source = run.membership.members[from as usize];
+        let pattern = pattern(&run.membership, from, run.call);
         run.transfers += 1;
         // SAFETY: the span is this run's, which has just counted the transfer.
-        let receive = PieceReceive { run: index, into: unsafe { lend(span) } };
+        let receive = PieceReceive { run: index, into: unsafe { span.lend() } };
         if let Some(key) = self.early.find(pattern) {
             let body = Body::Stored(self.early.remove(key));
             return self.deliver_piece(&mut pool.channels, source.index, body, receive);
@@ -78,7 +75,7 @@ impl Collectives {
         if let Some(key) = self.posted.find(piece) {
             let receive = self.posted.remove(key);
             self.deliver_piece(channels, peer, body, receive);
-        } else if self.verdicts.contains_key(&(channels[peer].peer().serial, group)) {
+        } else if self.faults.contains_key(&(channels[peer].peer().serial, group)) {
             drop_piece(channels, peer, body);
         } else if let Some(stored) = channels.store(peer, body) {
             self.early.push(piece, stored);
@@ -87,7 +84,12 @@ impl Collectives {
 
     fn deliver_piece(&mut self, channels: &mut Channels, peer: PeerIndex, body: Body<'_, '_>, receive: PieceReceive) {
         let PieceReceive { run, into } = receive;
-        if body.len() != into.len() {
+        let schedule = &mut self.runs[run].schedule;
+        let must_match = schedule.lengths == Lengths::Exact || schedule.operator.is_some();
+        if body.len() > into.len() && !must_match {
+            schedule.truncation.get_or_insert(Error::Truncated { message_len: body.len(), buffer_len: into.len() });
+        }
+        if body.len() != into.len() && must_match {
             let cause = format!("it sent {} bytes where {} were expected", body.len(), into.len());
             self.note_failure(run, peer, MemberFailureKind::Mismatch, cause);
             drop_piece(channels, peer, body);
@@ -105,6 +107,12 @@ impl Collectives {
             Err(error) => self.lose_member(run as usize, peer, &error),
         }
         self.end_transfer(run as usize);
+    }
+
+    /// The length of a piece that has come from member `rank` before its receive.
+    pub fn probe(&mut self, membership: &Membership, rank: u32, call: u64) -> Option<usize> {
+        let key = self.early.find(pattern(membership, rank, call))?;
+        Some(self.early.get(key).len())
     }
 
     /// Whether a run waits for a piece from this peer.

@@ -1,0 +1,153 @@
+//! One blocking call: how it waits, how it reaches its domain, and how it ends.
+
+use std::sync::Arc;
+
+use dapl_core::engine::{Condition, SegmentFile, SharedSegment, WaitPolicy};
+
+use super::membership::{Fault, Lengths, Membership};
+use super::memory::{Scratch, Span};
+use super::schedule::{Schedule, Step};
+use super::stages::Team;
+use super::{Collective, algorithms};
+use crate::types::{Error, MemberFailureKind, Peer};
+
+/// What a blocking call needs of its domain. Each method takes the domain's lock.
+pub(crate) trait Messenger {
+    /// Makes one pass over the links. True if anything happened.
+    fn progress(&self) -> bool;
+
+    /// Starts a run, and gives its number. Pieces match those of other members' runs with the same `tag`.
+    fn start(&self, membership: &Arc<Membership>, tag: u64, schedule: Schedule) -> Result<usize, Error>;
+
+    /// `None` if the time runs out before the run has ended.
+    fn finish(&self, run: usize, policy: &mut WaitPolicy<'_>) -> Option<Result<(), Error>>;
+
+    /// The length of a piece that has come from member `rank` before its receive.
+    fn probe(&self, membership: &Membership, rank: u32, tag: u64) -> Option<usize>;
+
+    /// Makes sure of learning of a member's death, and gives the cause if it is known.
+    fn check_member(&self, membership: &Membership, rank: u32) -> Result<(), String>;
+
+    /// There is no `cause` for a fault that another member found.
+    fn fail_group(&self, membership: &Membership, fault: Fault, cause: Option<&str>);
+
+    /// Gives the key to send after it.
+    fn pass_segment(&self, to: Peer, file: &SegmentFile) -> Result<u64, Error>;
+
+    fn attach_segment(&self, from: Peer, key: u64, len: usize) -> Result<SharedSegment, Error>;
+}
+
+/// The call cannot go on. Its [`Caller`] knows why.
+pub(crate) struct Stopped;
+
+pub(crate) struct Caller<'a, 'p> {
+    pub messenger: &'a dyn Messenger,
+    pub membership: &'a Arc<Membership>,
+    /// Its number among the group's calls.
+    pub call: u64,
+    pub policy: WaitPolicy<'p>,
+    /// What the call ends with, if that is not its group's failure: a timeout, or a block that was too long.
+    pub error: Option<Error>,
+}
+
+impl Caller<'_, '_> {
+    #[inline(always)]
+    pub fn conclude(self, result: Result<(), Stopped>) -> Result<(), Error> {
+        match (result, self.error) {
+            (Ok(()), None) => Ok(()),
+            (Ok(()), Some(error)) | (Err(Stopped), Some(error @ Error::TimedOut)) => Err(error),
+            (Err(Stopped), _) => self.membership.check().and(Err(Error::Closed)),
+        }
+    }
+
+    #[inline(always)]
+    pub fn wait<T>(&mut self, condition: &mut impl Condition<Output = Result<T, Stopped>>) -> Result<T, Stopped> {
+        self.policy.wait(condition).unwrap_or_else(|| Err(self.time_out()))
+    }
+
+    #[cold]
+    fn time_out(&mut self) -> Stopped {
+        self.error = Some(Error::TimedOut);
+        self.messenger.fail_group(self.membership, self.membership.timed_out(), Some(Membership::TIMED_OUT));
+        Stopped
+    }
+
+    #[cold]
+    pub fn mismatch(&mut self, rank: u32, cause: &str) -> Stopped {
+        self.messenger.fail_group(self.membership, Fault::new(rank as usize, MemberFailureKind::Mismatch), Some(cause));
+        Stopped
+    }
+
+    /// Member `rank` has sent a block of another length than this one expects.
+    #[cold]
+    pub fn lengths_differ(&mut self, rank: u32, sent: usize, expected: usize) -> Result<(), Stopped> {
+        if self.membership.lengths == Lengths::Exact {
+            return Err(self.mismatch(rank, &format!("it sent {sent} bytes where {expected} were expected")));
+        }
+        if sent > expected {
+            self.error.get_or_insert(Error::Truncated { message_len: sent, buffer_len: expected });
+        }
+        Ok(())
+    }
+
+    /// Runs a stage by messages.
+    ///
+    /// # Safety
+    /// The collective has been checked, and its buffers and operator are valid.
+    pub unsafe fn run_by_messages(&mut self, team: Team<'_>, collective: &Collective<'_>) -> Result<(), Stopped> {
+        // SAFETY: the schedule gets only the collective's buffers and operator, and its run ends before this returns.
+        let mut schedule = unsafe { Schedule::new(self.membership.lengths) };
+        algorithms::write(&mut schedule, team, collective);
+        let run = self.start(self.call, schedule)?;
+        self.finish(run)
+    }
+
+    /// Starts to send the first `len` bytes of `message` to each of `ranks`, and gives the run to [`finish`](Self::finish).
+    pub fn send_to_all(
+        &mut self,
+        tag: u64,
+        ranks: impl Iterator<Item = u32>,
+        mut message: Scratch,
+        len: usize,
+    ) -> Result<usize, Stopped> {
+        let span = message.span(len);
+        // SAFETY: the schedule owns the only memory that it gets.
+        let mut schedule = unsafe { Schedule::new(Lengths::Exact) };
+        schedule.steps.extend(ranks.map(|to| Step::Send { to, span }));
+        schedule.scratch.push(message);
+        self.start(tag, schedule)
+    }
+
+    /// # Safety
+    /// The span is writable.
+    pub unsafe fn receive(&mut self, tag: u64, from: u32, span: Span) -> Result<(), Stopped> {
+        // SAFETY: the schedule gets only the span, and its run ends before this returns.
+        let mut schedule = unsafe { Schedule::new(Lengths::Exact) };
+        schedule.steps.push(Step::Receive { from, span });
+        let run = self.start(tag, schedule)?;
+        self.finish(run)
+    }
+
+    /// It fails only if the group has.
+    fn start(&self, tag: u64, schedule: Schedule) -> Result<usize, Stopped> {
+        self.messenger.start(self.membership, tag, schedule).map_err(|_| Stopped)
+    }
+
+    /// Returns only once the run has let go of its buffers, even after a timeout.
+    pub fn finish(&mut self, run: usize) -> Result<(), Stopped> {
+        loop {
+            match self.messenger.finish(run, &mut self.policy) {
+                Some(Ok(())) => return Ok(()),
+                Some(Err(error @ Error::Truncated { .. })) => {
+                    self.error.get_or_insert(error);
+                    return Ok(());
+                }
+                Some(Err(_)) => return Err(Stopped),
+                None => {
+                    self.time_out();
+                    self.policy = WaitPolicy::until(None);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Who is in a group, where they are, and whether the group has failed.
+
+#![deny(unsafe_code)]
+
+use std::sync::{Arc, OnceLock};
+
+use foldhash::{HashMap, HashSet};
+
+use crate::pool::Pool;
+use crate::types::{EndpointId, Error, MemberFailureKind, Peer};
+
+/// What a group's handle and its unfinished calls share.
+#[derive(Debug)]
+pub(crate) struct Membership {
+    /// The same at every member, and in each of the group's messages.
+    pub name: u64,
+    /// The part of the name that comes from the members' addresses.
+    members_hash: u64,
+    endpoint: EndpointId,
+    pub members: Arc<[Peer]>,
+    pub rank: usize,
+    pub hosts: Arc<Hosts>,
+    pub lengths: Lengths,
+    /// Why the group has failed, and the error that its calls give from then on.
+    pub failure: OnceLock<(Fault, Error)>,
+}
+
+/// What a member means by the length of a block that it receives. The lengths of a reduction are always exact.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lengths {
+    /// A block of another length fails the group.
+    Exact,
+    /// A shorter block fills its start. A longer one is cut, and the call ends with [`Error::Truncated`].
+    AtMost,
+}
+
+/// Which member made a group fail, and how.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Fault {
+    pub member: u32,
+    pub kind: MemberFailureKind,
+}
+
+impl Membership {
+    pub const TIMED_OUT: &str = "a call passed its deadline";
+
+    pub fn new(
+        pool: &Pool,
+        endpoint: EndpointId,
+        members: Arc<[Peer]>,
+        id: u64,
+        lengths: Lengths,
+    ) -> Result<Self, Error> {
+        pool.address(endpoint)?;
+        let mut members_hash = 0;
+        let mut rank = None;
+        let mut host_identities = Vec::with_capacity(members.len());
+        let mut seen = HashSet::default();
+        for (index, &member) in members.iter().enumerate() {
+            let peer = pool.check_in(endpoint, member)?;
+            let address = pool.address_of(peer).ok_or(Error::UnknownPeer)?;
+            if !seen.insert(member) {
+                return Err(Error::InvalidArgument("a peer is in the group twice"));
+            }
+            if pool.is_loopback(peer) {
+                rank = Some(index);
+            }
+            // Members may know a well-known address in different forms, which have only the port in common.
+            let identity = address.identity().map_or(address.listener().port.into(), |identity| identity.0 as u64);
+            members_hash = mix(members_hash, identity);
+            host_identities.push(address.identity().and(address.listener().adapter.sharing_host()));
+        }
+        let rank = rank.ok_or(Error::InvalidArgument("a group's members must include the endpoint that makes it"))?;
+        let hosts = Arc::new(Hosts::new(&host_identities, rank));
+        let name = mix(members_hash, id);
+        Ok(Self { name, members_hash, endpoint, members, rank, hosts, lengths, failure: OnceLock::new() })
+    }
+
+    /// That of another group of the same endpoint. One of the same members shares this one's tables.
+    pub fn subset(&self, pool: &Pool, members: &Arc<[Peer]>, id: u64, lengths: Lengths) -> Result<Self, Error> {
+        if *members != self.members {
+            return Self::new(pool, self.endpoint, Arc::clone(members), id, lengths);
+        }
+        pool.address(self.endpoint)?;
+        let (members, hosts) = (Arc::clone(&self.members), Arc::clone(&self.hosts));
+        Ok(Self { name: mix(self.members_hash, id), members, hosts, lengths, failure: OnceLock::new(), ..*self })
+    }
+
+    /// The fault of a member whose own call has timed out.
+    pub fn timed_out(&self) -> Fault {
+        Fault::new(self.rank, MemberFailureKind::TimedOut)
+    }
+
+    /// Tells it from the other groups of the domain.
+    pub fn key(&self) -> (u32, u64) {
+        (self.members[self.rank].serial, self.name)
+    }
+
+    /// Its members on this host.
+    pub fn local_members(&self) -> impl Iterator<Item = Peer> {
+        self.hosts.local.iter().map(|&rank| self.members[rank as usize])
+    }
+
+    #[inline(always)]
+    pub fn check(&self) -> Result<(), Error> {
+        self.failure.get().map_or(Ok(()), |(_, error)| Err(error.clone()))
+    }
+}
+
+impl Fault {
+    const KINDS: [MemberFailureKind; 3] =
+        [MemberFailureKind::Lost, MemberFailureKind::TimedOut, MemberFailureKind::Mismatch];
+
+    pub fn new(member: usize, kind: MemberFailureKind) -> Self {
+        Self { member: member as u32, kind }
+    }
+
+    pub fn lost(member: usize) -> Self {
+        Self::new(member, MemberFailureKind::Lost)
+    }
+
+    /// Never 0.
+    pub fn encode(self) -> u64 {
+        u64::from(self.member) << 32 | (self.kind as u64 + 1)
+    }
+
+    pub fn decode(word: u64) -> Option<Self> {
+        Some(Self { member: (word >> 32) as u32, kind: *Self::KINDS.get((word as u32).checked_sub(1)? as usize)? })
+    }
+}
+
+/// Mixes `word` into a hash. Every member must get the same, which a hasher does not promise.
+fn mix(hash: u64, word: u64) -> u64 {
+    let mixed = (hash ^ word).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mixed ^ mixed >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93)
+}
+
+/// The members of a group by host. Every member works out the same hosts, numbered by their lowest ranks.
+#[derive(Debug)]
+pub(crate) struct Hosts {
+    /// By rank.
+    pub host_of: Box<[u32]>,
+    /// The lowest rank of each host.
+    pub leaders: Box<[u32]>,
+    /// The ranks on this member's host, rising.
+    pub local: Box<[u32]>,
+    /// Whether each host has a run of consecutive ranks.
+    pub consecutive: bool,
+}
+
+impl Hosts {
+    /// `identities` are those of the members' hosts. A member with none is a host by itself.
+    pub fn new(identities: &[Option<u64>], rank: usize) -> Self {
+        let mut numbers = HashMap::default();
+        let mut leaders = Vec::new();
+        let mut host_of = Vec::with_capacity(identities.len());
+        for (member, identity) in (0..).zip(identities) {
+            let next = leaders.len() as u32;
+            let host = identity.map_or(next, |identity| *numbers.entry(identity).or_insert(next));
+            if host == next {
+                leaders.push(member);
+            }
+            host_of.push(host);
+        }
+        let local = (0..host_of.len() as u32).filter(|&member| host_of[member as usize] == host_of[rank]).collect();
+        Self { consecutive: host_of.is_sorted(), host_of: host_of.into(), leaders: leaders.into(), local }
+    }
+}
