@@ -5,6 +5,7 @@
 
 mod cache;
 mod combiner;
+mod concatenation;
 mod flatten;
 mod pack;
 mod predefined;
@@ -16,7 +17,8 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use hawser_transport::raw::{Buffer, Layout};
+use concatenation::Concatenation;
+use hawser_transport::raw::{Buffer, Layout, TypedMemory};
 use pack::Elements;
 pub use predefined::{Class, Element};
 
@@ -97,12 +99,6 @@ impl Datatype {
         }
     }
 
-    /// Whether any number of elements are one ascending run.
-    #[inline(always)]
-    pub fn is_dense(&self) -> bool {
-        self.elements.is_none()
-    }
-
     /// `count` elements from `address` on. `None` for a negative count, or for a null pointer that is not `MPI_BOTTOM`.
     #[inline(always)]
     pub fn data(&self, address: *const c_void, count: i64) -> Option<Data> {
@@ -143,6 +139,23 @@ impl Data {
     #[inline(always)]
     pub fn as_contiguous(&self) -> Option<*mut u8> {
         self.layout.is_none().then_some(self.start)
+    }
+
+    /// The `parts`, one after another.
+    pub fn concatenated(parts: Vec<Self>) -> Self {
+        let layout = Concatenation::new(parts);
+        Self { start: ptr::null_mut(), len: layout.len(), layout: Some(Arc::new(layout)) }
+    }
+
+    /// Its first byte, or else its layout.
+    #[inline(always)]
+    pub fn into_contiguous(self) -> Result<*mut u8, TypedMemory> {
+        self.layout.map_or(Ok(self.start), |layout| Err(TypedMemory { base: self.start, layout }))
+    }
+
+    /// Up to `len` of its first bytes.
+    pub fn truncated(self, len: usize) -> Self {
+        Self { len: self.len.min(len), ..self }
     }
 
     /// # Safety
