@@ -2,16 +2,18 @@
 //!
 //! A call with an invalid argument goes to the host, which raises its own error. These are for the rest.
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_int};
 use std::fmt::Display;
+use std::sync::{Mutex, PoisonError};
 
 use super::abi::{self, Class, Handle, SUCCESS};
 use super::host;
 
-/// Calls the handler of `comm` with a new code of class `MPI_ERR_OTHER`, whose string says why `call` failed.
+/// Calls the handler of `comm` with a code of class `MPI_ERR_OTHER`, whose string says why `call` failed.
 #[cold]
 pub fn raise(comm: Handle, call: &str, why: &dyn Display) -> c_int {
-    raise_code(comm, new_code(&format!("{call} failed in Hawser: {why}")))
+    raise_code(comm, code_for(&format!("{call} failed in Hawser: {why}")))
 }
 
 /// Calls the handler of `comm` with the code that stands for a whole class.
@@ -28,9 +30,20 @@ pub fn raise_code(comm: Handle, code: c_int) -> c_int {
     code
 }
 
-/// A code of class `MPI_ERR_OTHER` whose string is `text`.
+/// A code of class `MPI_ERR_OTHER` whose string is `text`. A host has only so many, so each text gets one.
 #[cold]
-pub fn new_code(text: &str) -> c_int {
+pub fn code_for(text: &str) -> c_int {
+    static CODES: Mutex<BTreeMap<String, c_int>> = Mutex::new(BTreeMap::new());
+    let codes = || CODES.lock().unwrap_or_else(PoisonError::into_inner);
+    let known = codes().get(text).copied();
+    known.unwrap_or_else(|| {
+        let code = add_code(text);
+        codes().insert(text.into(), code);
+        code
+    })
+}
+
+fn add_code(text: &str) -> c_int {
     /// Open MPI's limit, with room for the terminator. The others' are higher.
     const LONGEST: usize = 255;
     let text = CString::new(&text[..text.floor_char_boundary(LONGEST)]).unwrap_or_default();

@@ -89,7 +89,8 @@ unsafe extern "C" fn hawser_mpi_attach(preload: &Preload, obstacle: *const c_cha
 
 /// The entries that need a job.
 fn job_entries(job: &Job) -> Vec<Entry> {
-    let collectives = if job.carries_collectives { collective::entries() } else { Vec::new() };
+    let collectives =
+        if job.carries_collectives { collective::entries() } else { progress::entries_without_collectives() };
     [constructor::entries(), message::entries(), request::entries(), progress::entries(), collectives].concat()
 }
 

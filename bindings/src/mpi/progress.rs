@@ -118,6 +118,19 @@ impl Job {
     }
 }
 
+/// The entries for a job that leaves its collectives to the host.
+pub fn entries_without_collectives() -> Vec<Entry> {
+    unsafe extern "C-unwind" fn barrier(comm: RawHandle) -> c_int {
+        host::functions! {
+            Barrier(comm: Handle);
+        }
+        job::get().finish_connecting();
+        // SAFETY: it is the program's own argument.
+        unsafe { Barrier(comm.get()) }
+    }
+    entries![Barrier => barrier]
+}
+
 pub fn entries() -> Vec<Entry> {
     entries![Win_test => win_test]
 }

@@ -158,9 +158,9 @@ impl Failure {
         match &self.error {
             Error::Truncated { .. } => abi::get().class(Class::Truncate),
             Error::Peer(failure) if let Some(rank) = rank_of(failure.peer) => {
-                error::new_code(&format!("{call} failed in Hawser: rank {rank} of the job is lost: {failure}"))
+                error::code_for(&format!("{call} failed in Hawser: rank {rank} of the job is lost: {failure}"))
             }
-            error => error::new_code(&format!("{call} failed in Hawser: {error}")),
+            error => error::code_for(&format!("{call} failed in Hawser: {error}")),
         }
     }
 

@@ -113,7 +113,10 @@ fn stand_aside(voter: Voter, why: Option<&str>, is_demanded: bool) {
 
 fn prepare(voter: Voter, private: Handle) -> Result<Candidate, String> {
     let settings = Settings::from_env().map_err(|error| error.to_string())?;
-    settings.install_logger();
+    // Otherwise the log starts after the vote, so that a job which stands aside says so in one line.
+    if std::env::var_os("HAWSER_LOG").is_some() {
+        settings.install_logger();
+    }
     obstacle::check(&settings)?;
     let integer_offset = request::find_integer_offset(private).ok_or("its MPI's requests have an unknown layout")?;
     status::learn_from_host(private, voter.rank as c_int);
@@ -183,6 +186,7 @@ fn decide(voter: Voter, private: Handle, candidate: Result<Candidate, String>) -
         return None;
     };
     let is_demanded = ballots.iter().any(|ballot| ballot.demands_hawser != 0);
+    let settings = candidate.as_ref().ok().map(|candidate| candidate.settings.clone());
     let mut objector = ballots.iter().position(|ballot| ballot.objects != 0);
     let job = match candidate {
         Ok(candidate) if objector.is_none() => {
@@ -193,7 +197,10 @@ fn decide(voter: Voter, private: Handle, candidate: Result<Candidate, String>) -
         Ok(_) => Err(String::new()),
         Err(why) => Err(why),
     };
-    let Some(objector) = objector else { return job.ok() };
+    let Some(objector) = objector else {
+        settings.inspect(Settings::install_logger);
+        return job.ok();
+    };
     let why = job.as_ref().err().filter(|_| objector == voter.rank).map(|why| format!("at rank {objector}, {why}"));
     stand_aside(voter, why.as_deref(), is_demanded);
     if let Ok(job) = job {

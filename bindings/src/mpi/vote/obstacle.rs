@@ -34,8 +34,7 @@ pub fn check(settings: &Settings) -> Result<(), String> {
 fn tolerates_faults() -> bool {
     // SAFETY: Open MPI defines it as a `bool`, and sets it only while it starts.
     let is_on = |address| unsafe { ptr::with_exposed_provenance::<u8>(address).read() != 0 };
-    let is_yes = |value: String| ["1", "yes", "true", "on"].contains(&value.to_lowercase().as_str());
-    host::symbol(c"ompi_ftmpi_enabled").is_some_and(is_on) || std::env::var("MPIR_CVAR_ENABLE_FT").is_ok_and(is_yes)
+    host::symbol(c"ompi_ftmpi_enabled").is_some_and(is_on)
 }
 
 fn takes_gpu_buffers() -> bool {
@@ -49,8 +48,9 @@ fn takes_gpu_buffers() -> bool {
         let query = unsafe { std::mem::transmute::<usize, extern "C" fn(c_int, *mut c_int) -> c_int>(query) };
         (0..2).any(|kind| host::output(|answer| query(kind, answer)).is_some_and(|answer| answer != 0))
     };
-    // Intel MPI has no such question, and takes them only when this is set.
-    let offloads = std::env::var("I_MPI_OFFLOAD").is_ok_and(|level| !["", "0"].contains(&level.trim()));
+    // Intel's, Cray's and MVAPICH may have no such question, and take them only when told to.
+    let switches = ["I_MPI_OFFLOAD", "MPICH_GPU_SUPPORT_ENABLED", "MV2_USE_CUDA", "MV2_USE_ROCM", "MVP_ENABLE_GPU"];
+    let offloads = switches.into_iter().flat_map(std::env::var).any(|level| !["", "0"].contains(&level.trim()));
     offloads
         || queries.into_iter().filter_map(host::symbol).any(ask)
         || host::symbol(c"MPIX_GPU_query_support").is_some_and(ask_by_number)
