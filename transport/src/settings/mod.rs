@@ -43,7 +43,7 @@ pub struct Settings {
     pub key: Option<Secret>,
     /// How long a rank waits for the others to join.
     pub join_timeout: Duration,
-    /// Whether Hawser carries MPI's collectives. With `None` it does, unless the MPI takes GPU buffers.
+    /// Whether Hawser carries MPI's collectives. With `None` it does; `Some(true)` also says that no buffer is a GPU's.
     pub collectives: Option<bool>,
     /// Whether an MPI job ends with a report of what Hawser carried.
     pub report: bool,

@@ -70,7 +70,7 @@ pub(super) const VARIABLES: &[Variable<Settings>] = &[
     },
     Variable {
         name: "HAWSER_COLLECTIVES",
-        about: "Whether Hawser carries MPI's collectives: on, off, or auto for on unless MPI takes GPU buffers",
+        about: "Whether Hawser carries MPI's collectives: auto, off, or on to use Hawser even if MPI takes GPU buffers",
         set: |settings, value| {
             settings.collectives = value.switch()?;
             Ok(())
@@ -79,7 +79,7 @@ pub(super) const VARIABLES: &[Variable<Settings>] = &[
     },
     Variable {
         name: "HAWSER_REPORT",
-        about: "Whether an MPI job ends with a table of its collectives: on or off",
+        about: "Whether an MPI job ends with a report of what Hawser carried: on or off",
         set: |settings, value| {
             settings.report = value.switch()?.unwrap_or(false);
             Ok(())

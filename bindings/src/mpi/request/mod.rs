@@ -158,7 +158,8 @@ impl Failure {
         match &self.error {
             Error::Truncated { .. } => abi::get().class(Class::Truncate),
             Error::Peer(failure) if let Some(rank) = rank_of(failure.peer) => {
-                error::code_for(&format!("{call} failed in Hawser: rank {rank} of the job is lost: {failure}"))
+                let fate = if has_finalized(&self.error) { "has finalized" } else { "is lost" };
+                error::code_for(&format!("{call} failed in Hawser: rank {rank} of the job {fate}: {failure}"))
             }
             error => error::code_for(&format!("{call} failed in Hawser: {error}")),
         }
