@@ -77,14 +77,15 @@ unsafe extern "C" fn hawser_mpi_attach(preload: &Preload, obstacle: *const c_cha
     }
     // SAFETY: it is not null.
     process().obstacle = (!obstacle.is_null()).then(|| unsafe { CStr::from_ptr(obstacle) }.to_string_lossy().into());
-    entry::route(&entries![
+    let entries: Vec<Entry> = entries![
         Init => init,
         Init_thread => init_thread,
         Finalize => finalize,
         Session_init => session_init,
         Session_finalize => session_finalize,
         Comm_create_from_group => create_from_group,
-    ]);
+    ];
+    entry::route(&entries);
 }
 
 /// The entries that need a job.
