@@ -11,6 +11,7 @@ use crate::harness::{payload, settings};
 test_on!([shm, tcp, verbs_scm]: tag_spaces_keep_messages_apart);
 test_on!([shm, tcp, verbs_scm]: an_unmatched_send_can_be_canceled);
 test_on!([shm, tcp, verbs_scm]: sends_within_the_buffering_limit_complete_unreceived);
+test_on!([shm, tcp]: a_synchronous_send_that_failed_is_not_delivered);
 
 /// Longer than every link's eager limit.
 const LONG: usize = 600 << 10;
@@ -151,4 +152,17 @@ fn sends_within_the_buffering_limit_complete_unreceived(link: LinkKind) {
             assert!(received == message);
         }
     }
+}
+
+fn a_synchronous_send_that_failed_is_not_delivered(link: LinkKind) {
+    let [pair, _] = Pair::both_kinds(link);
+    pair.send(7, 8, Completion::Matched, 1);
+    pair.await_arrival(7);
+    assert!(pair.domain.with(|access| access.provoke_dto_error(pair.to)));
+    assert!(matches!(pair.result(1), Err(Error::Peer(_))));
+    // Once this has arrived, the receiver too has seen the first connection end.
+    pair.send(8, 0, Completion::Buffered, 2);
+    pair.await_arrival(8);
+    pair.domain.with(|access| access.receive(pair.receiver, 7, zeros(8), 3)).unwrap();
+    assert!(matches!(pair.result(3), Err(Error::Peer(_))));
 }

@@ -22,7 +22,7 @@ const LONGEST_DELAY: Duration = Duration::from_millis(20);
 /// A slow copy's speed.
 const BYTES_PER_MICROSECOND: usize = 4000;
 /// So many empty polls show that the receiver is waiting, and has time for the copy.
-const POLLS_OF_A_WAITER: u64 = 8;
+const POLLS_BEFORE_BUFFERING: u64 = 8;
 
 /// A domain's early messages that may be buffered, or have been.
 #[derive(Default)]
@@ -32,6 +32,8 @@ pub(super) struct Buffering {
     bytes: usize,
     next_check: Option<Duration>,
     next_beyond_budget: Duration,
+    /// The domain's count of empty polls at the last check.
+    empty_polls_at_check: u64,
 }
 
 enum Message {
@@ -148,13 +150,16 @@ impl Channels {
         if self.buffering.next_check.is_none_or(|time| time > now) {
             return;
         }
+        let is_still_waiting =
+            self.empty_polls > std::mem::replace(&mut self.buffering.empty_polls_at_check, self.empty_polls);
         let mut due = Vec::new();
         let mut next_check = None::<Duration>;
         for (number, message) in &mut self.buffering.messages {
             let Message::Waiting { peer, rendezvous, since, empty_polls_before } = message else { continue };
             let waited = now - *since.get_or_insert(now);
             let copy_time = Duration::from_micros((rendezvous.len / BYTES_PER_MICROSECOND) as u64).max(SHORTEST_DELAY);
-            let is_receiver_waiting = self.empty_polls - *empty_polls_before >= POLLS_OF_A_WAITER;
+            let is_receiver_waiting =
+                is_still_waiting && self.empty_polls - *empty_polls_before >= POLLS_BEFORE_BUFFERING;
             let is_ripe = waited >= LONGEST_DELAY || (is_receiver_waiting && waited >= copy_time);
             let is_within_budget = self.buffering.bytes < EARLY_BUDGET;
             if is_ripe && (is_within_budget || (is_receiver_waiting && now >= self.buffering.next_beyond_budget)) {

@@ -4,7 +4,7 @@
 //! [`Channel::resume`] finds that nothing promised was lost.
 
 use dapl_core::LinkKind;
-use dapl_core::engine::{Adapter, EpId};
+use dapl_core::engine::EpId;
 
 use super::credits::{Cost, Credits};
 use super::send::EagerLimit;
@@ -18,7 +18,7 @@ use crate::wire::{History, Opcode};
 pub(crate) enum Connection {
     None,
     Open(EpId),
-    /// The pool may be about to close it. The peer is still answered, and new frames wait in the backlog.
+    /// It is being made, or may be about to close. The peer is answered, and new frames wait in the backlog.
     RepliesOnly(EpId),
 }
 
@@ -63,7 +63,7 @@ impl Channel {
     /// Drops the backlog of a channel that has been reset. If it held anything, [`resume`](Self::resume) always fails.
     pub fn discard_backlog(&mut self) {
         if !self.backlog.is_empty() {
-            self.frames.promise(u64::MAX);
+            self.frames.mark_lost();
         }
         self.backlog = Default::default();
         self.backlog_cost = Cost::ZERO;
@@ -79,10 +79,14 @@ impl Channel {
         self.frames.activity()
     }
 
-    /// Prepares for a new connection over `link`.
-    pub fn begin_connection(&mut self, link: Option<LinkKind>) {
-        self.credits = Credits::FULL;
+    /// Says which link carries the new connection.
+    pub fn set_link(&mut self, link: Option<LinkKind>) {
         self.eager_limit = EagerLimit::of(link);
+    }
+
+    /// Both sides begin each connection with a full window.
+    pub fn reset_credits(&mut self) {
+        self.credits = Credits::FULL;
     }
 
     pub fn set_connection(&mut self, connection: Connection) {
@@ -92,10 +96,12 @@ impl Channel {
 
 impl Channels {
     /// Sends what has waited for the connection to be open.
-    pub fn opened(&mut self, adapter: &mut Adapter, peer: PeerIndex) {
+    ///
+    /// That is deferred, so that the one-sided requests that waited too leave first. A message or a barrier that
+    /// follows a put then arrives after it, as on a connection that was already open.
+    pub fn opened(&mut self, peer: PeerIndex) {
         self.events.push_back((peer, ChannelEvent::Opened));
-        self.flush_uncredited(adapter, peer);
-        // Deferred, so that the one-sided requests that waited for this connection leave before the messages do.
+        self.defer(peer, Deferred::FlushUncredited);
         self.defer(peer, Deferred::Flush);
     }
 
@@ -107,7 +113,7 @@ impl Channels {
         let channel = &mut self[peer];
         channel.connection = Connection::None;
         channel.generation = channel.generation.wrapping_add(1);
-        channel.credits = Credits::FULL;
+        channel.reset_credits();
         channel.unpaced_cost = Cost::ZERO;
         let landing = channel.landing_token();
         channel.landing = None;

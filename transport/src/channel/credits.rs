@@ -28,7 +28,7 @@ const OVERDRAFT: u64 = 2 * WINDOW;
 const MOST_WITHHELD: u64 = WINDOW + OVERDRAFT + 2 * WINDOW;
 const STALL_PERIOD: Duration = Duration::from_millis(20);
 /// After so many polls without a match, the caller is waiting for something and not just making progress.
-const POLLS_OF_A_WAITER: u64 = 32;
+const POLLS_BEFORE_RELIEF: u64 = 32;
 
 /// A number of credits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -229,7 +229,7 @@ impl Channels {
             let empty_polls = if is_stalled { u64::from(credits.empty_polls) + new_polls } else { 0 };
             if credits.withheld > MOST_WITHHELD {
                 flooding.push(channel.peer().index);
-            } else if is_stalled && (empty_polls >= POLLS_OF_A_WAITER || has_waiters) {
+            } else if is_stalled && (empty_polls >= POLLS_BEFORE_RELIEF || has_waiters) {
                 credits.empty_polls = 0;
                 credits.owed += mem::take(&mut credits.withheld);
                 channel.return_credits(adapter);

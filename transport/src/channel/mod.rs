@@ -9,7 +9,7 @@
 //! | File | Job |
 //! | --- | --- |
 //! | `state` | What one channel knows, and the short path |
-//! | `send` | The backlog, the choice of protocol, and the end of a send |
+//! | `send` | The backlog, the choice of policy, and the end of a send |
 //! | `receive` | Putting a body in a buffer, or storing it until there is one |
 //! | `buffering` | Pulling an unmatched rendezvous message, so that its send can complete |
 //! | `credits` | Flow control |
@@ -37,7 +37,7 @@ use credits::StallWatch;
 use dapl_core::engine::{Adapter, Buffer, Grant};
 pub(crate) use receive::{Body, Landed, StoredBody};
 use send::Sending;
-pub(crate) use send::{Outgoing, Protocol};
+pub(crate) use send::{Outgoing, SendPolicy};
 use slab::Slab;
 pub(crate) use state::Channel;
 
@@ -92,8 +92,8 @@ pub(crate) enum ChannelEvent {
 
 pub(crate) enum TransferError {
     Declined(DeclineReason),
-    /// The connection that brought the RTS ended before there was a buffer for the body.
-    RtsExpired,
+    /// The frame's sender waited for a receive, and its send failed with its connection before there was one.
+    SendFailed,
     Reset(Error),
 }
 
@@ -113,6 +113,7 @@ enum Deferred {
     Control(Control),
     ReturnCredits,
     Flush,
+    FlushUncredited,
     WatchForStalls,
     WatchUnmatched(usize),
     Pull { into: Buffer, grant: Grant, cookie: u64 },
@@ -164,6 +165,7 @@ impl Channels {
                 Deferred::Control(control) => self[peer].send_control(adapter, control),
                 Deferred::ReturnCredits => self[peer].return_credits(adapter),
                 Deferred::Flush => self.flush(adapter, peer),
+                Deferred::FlushUncredited => self.flush_uncredited(adapter, peer),
                 Deferred::WatchForStalls => self.stalls.start(adapter, self.empty_polls),
                 Deferred::WatchUnmatched(number) => self.watch_unmatched(adapter, number),
                 Deferred::Pull { into, grant, cookie } => {

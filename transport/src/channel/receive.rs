@@ -11,12 +11,12 @@ use super::credits::Cost;
 use super::{Channel, Channels, Deferred, Direction, Progress, Token, TransferError};
 use crate::types::PeerIndex;
 use crate::types::limits::PEER_WINDOW;
-use crate::wire::{AckRequest, AckWhen, Control, DeclineReason, Frame, Header, Rts};
+use crate::wire::{AckRequest, AckWhen, Control, DeclineReason, DecodedHead, Header, Rts};
 
 /// The body of a frame that has begun to arrive.
 pub(crate) enum Body<'a, 'link> {
     /// An eager body, in the link's memory for the length of this call. Only its start may be here yet.
-    Lent(&'a Frame, &'a mut Loan<'link>),
+    Lent(&'a DecodedHead, &'a mut Loan<'link>),
     Stored(StoredBody),
 }
 
@@ -59,7 +59,7 @@ struct Ticket {
 
 /// An eager body that is still coming. The link finishes it before the peer's next frame.
 pub(super) struct Landing {
-    frame: Frame,
+    frame: DecodedHead,
     len: usize,
     destination: Destination,
 }
@@ -162,12 +162,12 @@ impl Channel {
 
     /// The ticket to acknowledge when a receive takes the frame's body.
     #[inline(always)]
-    fn ack_on_match(&self, frame: &Frame) -> Option<Ticket> {
+    fn ack_on_match(&self, frame: &DecodedHead) -> Option<Ticket> {
         frame.fields.ack.filter(|ack| ack.when == AckWhen::Matched).map(|ack| self.ticket(ack.ticket))
     }
 
     #[inline(always)]
-    fn count_frame(&mut self, frame: &Frame, len: usize) {
+    fn count_frame(&mut self, frame: &DecodedHead, len: usize) {
         self.frames.count_received();
         if may_be_early(frame) {
             self.received.add(len);
@@ -177,7 +177,7 @@ impl Channel {
 
 /// Whether its sender could not know that a buffer awaits it.
 #[inline(always)]
-fn may_be_early(frame: &Frame) -> bool {
+fn may_be_early(frame: &DecodedHead) -> bool {
     matches!(frame.header, Header::Message(_) | Header::Piece { .. })
 }
 
@@ -187,7 +187,7 @@ impl Channels {
     pub fn arrived<'a, 'link>(
         &mut self,
         peer: PeerIndex,
-        frame: &'a Frame,
+        frame: &'a DecodedHead,
         loan: &'a mut Loan<'link>,
     ) -> Result<Body<'a, 'link>, DtoError> {
         self.credits_returned(peer, frame.fields.credits.into());
@@ -205,7 +205,7 @@ impl Channels {
     }
 
     #[inline(never)]
-    fn rts_arrived(&mut self, peer: PeerIndex, frame: &Frame, loan: &Loan<'_>) -> Result<StoredBody, DtoError> {
+    fn rts_arrived(&mut self, peer: PeerIndex, frame: &DecodedHead, loan: &Loan<'_>) -> Result<StoredBody, DtoError> {
         if loan.len() != size_of::<Rts>() || !loan.is_whole() {
             return Err(DtoError::BadResponse);
         }
@@ -223,7 +223,7 @@ impl Channels {
     }
 
     #[inline(always)]
-    fn eager_body_complete(&mut self, peer: PeerIndex, frame: &Frame, len: usize) {
+    fn eager_body_complete(&mut self, peer: PeerIndex, frame: &DecodedHead, len: usize) {
         self[peer].count_frame(frame, len);
         if let Some(AckRequest { ticket, when: AckWhen::Arrived }) = frame.fields.ack {
             self.defer(peer, Deferred::Control(Control::Ack { ticket }));
@@ -241,6 +241,12 @@ impl Channels {
             }
             Body::Lent(frame, loan) => {
                 self[peer].land(frame, loan, into, Destination::Receiver(token));
+                Progress::Pending
+            }
+            Body::Stored(StoredBody(Stored::Eager { ack: Some(ticket), .. }))
+                if ticket.generation != self[peer].generation =>
+            {
+                self.complete(peer, token, Err(TransferError::SendFailed));
                 Progress::Pending
             }
             Body::Stored(StoredBody(Stored::Eager { bytes, ack })) => {
@@ -332,7 +338,7 @@ impl Channels {
     pub(super) fn pull(&mut self, peer: PeerIndex, rendezvous: Rendezvous, into: Buffer, token: Option<Token>) {
         let Rendezvous { len, grant, ticket, wants_ack } = rendezvous;
         if ticket.generation != self[peer].generation {
-            return self.complete(peer, token, Err(TransferError::RtsExpired));
+            return self.complete(peer, token, Err(TransferError::SendFailed));
         }
         let key = self.begin_transfer(peer, token, Direction::Pulling { ack: wants_ack.then_some(ticket.number) });
         self.defer(peer, Deferred::Pull { into: into.truncated(len), grant, cookie: key as u64 });
@@ -349,9 +355,7 @@ impl Channels {
 
     #[inline(always)]
     fn acknowledge(&mut self, peer: PeerIndex, ticket: Option<Ticket>) {
-        if let Some(Ticket { number, generation }) = ticket
-            && generation == self[peer].generation
-        {
+        if let Some(Ticket { number, .. }) = ticket {
             self.defer(peer, Deferred::Control(Control::Ack { ticket: number }));
         }
     }
@@ -359,7 +363,7 @@ impl Channels {
 
 impl Channel {
     #[inline(never)]
-    fn land(&mut self, frame: &Frame, loan: &mut Loan<'_>, into: Buffer, destination: Destination) {
+    fn land(&mut self, frame: &DecodedHead, loan: &mut Loan<'_>, into: Buffer, destination: Destination) {
         self.landing = Some(Landing { frame: *frame, len: loan.len(), destination });
         loan.land_in(into);
     }

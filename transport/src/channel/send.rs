@@ -14,14 +14,14 @@ use crate::wire::{AckRequest, AckWhen, ChannelFields, Control, DeclineReason, He
 pub(crate) struct Outgoing {
     pub(super) head: Head,
     body: Buffer,
-    protocol: Protocol,
+    policy: SendPolicy,
     completion: Completion,
     pub(super) token: Option<Token>,
 }
 
 /// How a frame's body may travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Protocol {
+pub(crate) enum SendPolicy {
     /// Eagerly. What cannot leave at once is copied, so the buffer is free when the call returns.
     Inject,
     /// The receiver may have no buffer for it yet. Eagerly up to the link's limit, else by rendezvous.
@@ -71,14 +71,14 @@ pub(super) struct Sending {
 impl Outgoing {
     /// A frame that is complete when its buffer is free.
     #[inline(always)]
-    pub fn new(header: Header, body: Buffer, protocol: Protocol, token: Option<Token>) -> Self {
-        Self { head: header.encode(), body, protocol, completion: Completion::Buffered, token }
+    pub fn new(header: Header, body: Buffer, policy: SendPolicy, token: Option<Token>) -> Self {
+        Self { head: header.encode(), body, policy, completion: Completion::Buffered, token }
     }
 
     /// A frame with no body and no completion.
     #[inline(always)]
     pub fn empty(header: Header) -> Self {
-        Self::new(header, Buffer::empty(), Protocol::Inject, None)
+        Self::new(header, Buffer::empty(), SendPolicy::Inject, None)
     }
 
     /// Has a message complete as `completion` says.
@@ -89,7 +89,7 @@ impl Outgoing {
 
     /// The memory that it takes in a backlog.
     pub(super) fn backlog_cost(&self) -> Cost {
-        if self.protocol == Protocol::Inject { Cost::of(self.body.len()) } else { Cost::ZERO }
+        if self.policy == SendPolicy::Inject { Cost::of(self.body.len()) } else { Cost::ZERO }
     }
 
     #[inline(always)]
@@ -101,13 +101,13 @@ impl Outgoing {
 impl Channel {
     /// Whether a body of `len` bytes would go by rendezvous on the present connection.
     #[inline(always)]
-    pub fn uses_rendezvous(&self, protocol: Protocol, len: usize) -> bool {
+    pub fn uses_rendezvous(&self, policy: SendPolicy, len: usize) -> bool {
         let is_long = len > self.eager_limit.bytes as usize;
-        match protocol {
-            Protocol::Inject => false,
-            Protocol::MaybeEarly => is_long,
-            Protocol::Expected => is_long && !self.eager_limit.pulls_are_streamed,
-            Protocol::Paced => is_long || self.unpaced_cost >= Cost::WINDOW,
+        match policy {
+            SendPolicy::Inject => false,
+            SendPolicy::MaybeEarly => is_long,
+            SendPolicy::Expected => is_long && !self.eager_limit.pulls_are_streamed,
+            SendPolicy::Paced => is_long || self.unpaced_cost >= Cost::WINDOW,
         }
     }
 
@@ -118,7 +118,7 @@ impl Channel {
 
     /// Keeps a frame until it can leave.
     pub fn enqueue(&mut self, mut outgoing: Outgoing) {
-        if outgoing.protocol == Protocol::Inject {
+        if outgoing.policy == SendPolicy::Inject {
             outgoing.body = outgoing.body.to_owned();
         }
         self.backlog_cost += outgoing.backlog_cost();
@@ -149,7 +149,7 @@ impl Channel {
 impl Channels {
     /// Hands a frame to the link, or gives it back if it must wait for a connection or for credits.
     #[inline(always)]
-    pub fn try_send(&mut self, adapter: &mut Adapter, peer: PeerIndex, frame: Outgoing) -> Result<Progress, Outgoing> {
+    pub fn send_now(&mut self, adapter: &mut Adapter, peer: PeerIndex, frame: Outgoing) -> Result<Progress, Outgoing> {
         let channel = &self[peer];
         let ep = match channel.connection {
             Connection::Open(ep) if frame.is_message() => channel.can_send_message().then_some(ep),
@@ -198,11 +198,11 @@ impl Channels {
     /// Numbers a frame, pays for it, and gives it to the link. Every frame passes here or through the short path.
     fn transmit(&mut self, adapter: &mut Adapter, peer: PeerIndex, ep: EpId, outgoing: Outgoing) -> Progress {
         let is_message = outgoing.is_message();
-        let Outgoing { head, body, protocol, completion, token } = outgoing;
+        let Outgoing { head, body, policy, completion, token } = outgoing;
         let ticket = self.transfers.vacant_key() as u32;
         let channel = &mut self[peer];
         let number = channel.frames.count_sent();
-        let is_rendezvous = channel.uses_rendezvous(protocol, body.len());
+        let is_rendezvous = channel.uses_rendezvous(policy, body.len());
         let cost = Cost::of(if is_rendezvous { 0 } else { body.len() });
 
         let mut fields = ChannelFields { rendezvous: is_rendezvous, credits: 0, ack: None };
@@ -214,12 +214,12 @@ impl Channels {
                 Completion::Delivered => Some(AckRequest { ticket, when: AckWhen::Arrived }),
                 Completion::Matched => Some(AckRequest { ticket, when: AckWhen::Matched }),
             };
-        } else if protocol == Protocol::Paced && is_rendezvous {
+        } else if policy == SendPolicy::Paced && is_rendezvous {
             channel.unpaced_cost = Cost::ZERO;
-        } else if protocol == Protocol::Paced {
+        } else if policy == SendPolicy::Paced {
             channel.unpaced_cost += cost;
         }
-        let promises = is_message || protocol == Protocol::Paced;
+        let promises = is_message || policy == SendPolicy::Paced;
         if promises {
             channel.sent.add(body.len());
         }
@@ -228,7 +228,7 @@ impl Channels {
         let link_has_buffer = if is_rendezvous {
             send_rts(adapter, ep, head, body, ticket);
             true
-        } else if matches!(protocol, Protocol::Inject | Protocol::Paced) {
+        } else if matches!(policy, SendPolicy::Inject | SendPolicy::Paced) {
             adapter.inject(ep, head, &body);
             false
         } else {

@@ -37,6 +37,11 @@ impl Sequence {
         self.promised = self.promised.max(number);
     }
 
+    /// Makes every later comparison show a gap.
+    pub fn mark_lost(&mut self) {
+        self.promised = u64::MAX;
+    }
+
     pub fn counts(&self) -> Counts {
         Counts { promised: self.promised, received: self.received }
     }

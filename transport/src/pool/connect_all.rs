@@ -1,6 +1,6 @@
 //! Connecting to many peers at once.
 //!
-//! The endpoints of a job stand in a ring, in the order of their identities. Each dials the half that follows it,
+//! The endpoints of a job stand in a circle, in the order of their identities. Each dials the half that follows it,
 //! nearest first, so that every listener has about as many callers as any other and no two dials cross. It then
 //! dials whichever of the other half have not dialled it.
 
@@ -15,8 +15,8 @@ use super::{Pool, PoolEvent};
 use crate::types::{EndpointId, Error, FailureKind, Peer, PeerFailure, PeerIndex};
 
 /// The dials that one call has under way.
-const WINDOW: usize = 16;
-/// A dial that takes longer leaves the window, so that a few silent hosts do not hold up the rest.
+const MOST_DIALS: usize = 16;
+/// A dial that takes longer no longer counts among those, so that a few silent hosts do not hold up the rest.
 const SLOW: Duration = Duration::from_millis(500);
 
 /// One call that connects to many peers.
@@ -45,15 +45,15 @@ impl Pool {
         number: u32,
     ) -> Result<(), Error> {
         let me = self.endpoint(endpoint)?.identity;
-        let mut ring = Vec::with_capacity(peers.len());
+        let mut circle = Vec::with_capacity(peers.len());
         for &peer in peers {
             let peer = self.check_in(endpoint, peer)?;
-            ring.push((self.peers[peer].name.identity, peer));
+            circle.push((self.peers[peer].name.identity, peer));
         }
-        ring.sort_unstable_by_key(|&(identity, peer)| (identity < me, identity, peer));
-        ring.dedup();
+        circle.sort_unstable_by_key(|&(identity, peer)| (identity < me, identity, peer));
+        circle.dedup();
         let mut failures = Vec::new();
-        ring.retain(|&(identity, peer)| match self.check_reachable(peer) {
+        circle.retain(|&(identity, peer)| match self.check_reachable(peer) {
             Err(Error::Peer(failure)) => {
                 // A peer that has closed in good order only finished sooner.
                 failures.extend((failure.kind != FailureKind::Closed).then_some(failure));
@@ -62,14 +62,14 @@ impl Pool {
             _ => identity != me,
         });
         // The nearest behind are the first to dial this endpoint.
-        let half = ring.len().div_ceil(2);
-        ring[half..].reverse();
+        let half = circle.len().div_ceil(2);
+        circle[half..].reverse();
         self.connect_alls.push(ConnectAll {
             endpoint,
             number,
             timeout,
             deadline: adapter.now().saturating_add(timeout),
-            waiting: ring.into_iter().map(|(_, peer)| peer).collect(),
+            waiting: circle.into_iter().map(|(_, peer)| peer).collect(),
             dialled: Vec::new(),
             failures,
             timer: Duration::ZERO,
@@ -111,7 +111,7 @@ impl Pool {
             return true;
         }
         let slow = call.dialled.partition_point(|&(_, slow_at)| slow_at <= now);
-        while call.dialled.len() - slow < WINDOW
+        while call.dialled.len() - slow < MOST_DIALS
             && let Some(peer) = call.waiting.pop_front()
         {
             let record = &self.peers[peer];

@@ -32,7 +32,7 @@ impl Pool {
     /// Something waits to be sent: connects now or soon, unless a connection exists or is being made.
     ///
     /// In an all-to-all both sides of each pair would dial, and half of the handshakes would be wasted. So during a
-    /// burst an endpoint lets the peers behind it in the ring of identities dial first.
+    /// burst an endpoint lets the peers behind it in the circle of identities dial first.
     pub fn connect_on_use(&mut self, adapter: &mut Adapter, peer: PeerIndex) {
         let record = &self.peers[peer];
         if !record.connection.is_idle() {
@@ -49,7 +49,7 @@ impl Pool {
     /// Something waits to hear from a peer. Only a connection shows a death, so this makes sure that one is made.
     /// It fails if the death is known already.
     #[cold]
-    pub fn expect(&mut self, adapter: &mut Adapter, peer: PeerIndex) -> Result<(), Error> {
+    pub fn ensure_watched(&mut self, adapter: &mut Adapter, peer: PeerIndex) -> Result<(), Error> {
         let record = &self.peers[peer];
         record.check_reachable()?;
         if record.connection.is_idle() && record.dial_at.is_none() {
@@ -62,7 +62,7 @@ impl Pool {
     /// Keeps a connection to `peer` until as many calls of [`unwatch`](Self::unwatch).
     pub fn watch(&mut self, adapter: &mut Adapter, peer: Peer) -> Result<(), Error> {
         let peer = self.check(peer)?;
-        self.expect(adapter, peer)?;
+        self.ensure_watched(adapter, peer)?;
         let record = &mut self.peers[peer];
         record.watchers = record.watchers.saturating_add(1);
         Ok(())

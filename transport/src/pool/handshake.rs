@@ -114,7 +114,7 @@ impl Pool {
             }
         }
         let link = adapter.ep_link(ep);
-        self.channels[peer].begin_connection(link);
+        self.channels[peer].set_link(link);
         self.set_connection(peer, PeerConnection::Open(ep));
         let record = &mut self.peers[peer];
         record.dial_at = None;
@@ -125,7 +125,7 @@ impl Pool {
             let me = &self.endpoints[record.endpoint].process;
             tracing::info!("{me}: peer {} is carried by {link}: {}", record.name, record.explain_link(adapter, link));
         }
-        self.channels.opened(adapter, peer);
+        self.channels.opened(peer);
     }
 
     pub(super) fn introduction(&self, peer: PeerIndex) -> Introduction {

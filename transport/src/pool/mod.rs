@@ -73,7 +73,7 @@ impl Pool {
     /// Sends a frame, or queues it and connects if need be. It fails if the peer can never be reached.
     #[inline(always)]
     pub fn send(&mut self, adapter: &mut Adapter, peer: PeerIndex, frame: Outgoing) -> Result<Progress, Error> {
-        self.channels.try_send(adapter, peer, frame).or_else(|frame| self.enqueue(adapter, peer, frame))
+        self.channels.send_now(adapter, peer, frame).or_else(|frame| self.enqueue(adapter, peer, frame))
     }
 
     #[inline(never)]
@@ -122,7 +122,7 @@ impl Pool {
 
     /// The error to give a caller whose transfer has failed.
     #[cold]
-    pub fn describe(&self, peer: PeerIndex, error: TransferError) -> Error {
+    pub fn to_error(&self, peer: PeerIndex, error: TransferError) -> Error {
         let record = &self.peers[peer];
         match error {
             TransferError::Reset(error) => error,
@@ -130,7 +130,7 @@ impl Pool {
             TransferError::Declined(DeclineReason::Closing) => {
                 Error::Peer(record.failure(FailureKind::Closed, "it is closing its endpoint"))
             }
-            TransferError::RtsExpired => record.last_failure.clone().map_or(Error::Closed, Error::Peer),
+            TransferError::SendFailed => record.last_failure.clone().map_or(Error::Closed, Error::Peer),
         }
     }
 

@@ -100,7 +100,8 @@ impl PeerConnection {
     pub fn for_channel(&self) -> Connection {
         match *self {
             Self::Open(ep) => Connection::Open(ep),
-            Self::RecycleProposed(ep) => Connection::RepliesOnly(ep),
+            // A frame can arrive in the same pass as the end of the handshake, and before its event.
+            Self::Dialing(ep) | Self::Accepting(ep) | Self::RecycleProposed(ep) => Connection::RepliesOnly(ep),
             _ => Connection::None,
         }
     }

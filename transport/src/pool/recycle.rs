@@ -9,12 +9,12 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use dapl_core::Close;
-use dapl_core::engine::{Adapter, Buffer};
+use dapl_core::engine::Adapter;
 
 use super::peer::PeerConnection;
 use super::{Pool, PoolEvent};
 use crate::types::{FailureKind, PeerIndex};
-use crate::wire::{Control, Header};
+use crate::wire::Control;
 
 /// So many connections are recycled at a time, at most so often.
 const BATCH: usize = 8;
@@ -71,11 +71,7 @@ impl Pool {
                 self.channels[peer].send_control(adapter, Control::Recycle);
                 ep
             }
-            // The event that the connection is open may still be on its way here, and the peer waits for an answer.
-            PeerConnection::Open(ep) | PeerConnection::Dialing(ep) | PeerConnection::Accepting(ep) => {
-                return adapter.inject(ep, Header::Control(Control::KeepOpen).encode(), &Buffer::empty());
-            }
-            _ => return,
+            _ => return self.channels[peer].send_control(adapter, Control::KeepOpen),
         };
         self.set_connection(peer, PeerConnection::Recycling(ep));
         // It fails only for an endpoint that was never connected.
@@ -84,11 +80,11 @@ impl Pool {
 
     /// The peer has sent `KeepOpen`.
     #[cold]
-    pub fn keep_open(&mut self, adapter: &mut Adapter, peer: PeerIndex) {
+    pub fn keep_open(&mut self, peer: PeerIndex) {
         if let PeerConnection::RecycleProposed(ep) = self.peers[peer].connection {
             self.set_connection(peer, PeerConnection::Open(ep));
             self.peers[peer].idleness.samples = 0;
-            self.channels.opened(adapter, peer);
+            self.channels.opened(peer);
         }
     }
 
@@ -99,7 +95,7 @@ impl Pool {
             return self.fail(adapter, peer, FailureKind::Broken, "it disconnected in mid-transfer");
         }
         self.free_connection(adapter, peer);
-        self.channels[peer].begin_connection(None);
+        self.channels[peer].reset_credits();
         self.peers[peer].was_recycled = true;
         if self.channels[peer].is_idle() {
             self.events.push_back(PoolEvent::Recycled(peer));

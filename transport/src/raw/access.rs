@@ -92,7 +92,7 @@ impl<S: Sink> Access<'_, S> {
             self.sink().sent(context, Ok(()));
             return Ok(());
         }
-        self.send_any(SendRequest { to, envelope, body, is_copied: false, completion, context: Some(context) })
+        self.send_general(SendRequest { to, envelope, body, is_copied: false, completion, context: Some(context) })
     }
 
     /// The short path of a send. True if the message has been written into the link, so that its buffer is free and it
@@ -114,13 +114,13 @@ impl<S: Sink> Access<'_, S> {
         completion: Completion,
         context: Option<S::Context>,
     ) -> Result<(), Error> {
-        // SAFETY: the request is marked as copied, so its body is sent or copied before `send_any` returns.
+        // SAFETY: the request is marked as copied, so its body is sent or copied before `send_general` returns.
         let body = unsafe { body.alias() };
-        self.send_any(SendRequest { to, envelope, body, is_copied: true, completion, context })
+        self.send_general(SendRequest { to, envelope, body, is_copied: true, completion, context })
     }
 
     #[inline(never)]
-    fn send_any(&mut self, request: SendRequest<S::Context>) -> Result<(), Error> {
+    fn send_general(&mut self, request: SendRequest<S::Context>) -> Result<(), Error> {
         if self.0.handler.pool.channels.get_mut(request.to).is_some_and(|channel| channel.should_poll_for_credits()) {
             self.0.progress();
         }
@@ -135,7 +135,8 @@ impl<S: Sink> Access<'_, S> {
 
     /// Tries to take back the unfinished send to `to` that has this [cancel key](Sink::cancel_key).
     ///
-    /// Unless a receive has matched it first, the send ends with [`Error::Canceled`]. That needs no call of the peer's.
+    /// A send that is queued, or waits for a receive to match it, ends with [`Error::Canceled`]. That needs no call of the
+    /// peer's. Any other ends as it would have. The cost grows with the number of unfinished sends.
     pub fn cancel_send(&mut self, to: Peer, key: u64) {
         self.post(|worker, adapter| {
             if let Ok(peer) = worker.pool.check(to) {
@@ -156,12 +157,12 @@ impl<S: Sink> Access<'_, S> {
         let (pattern, worker) = (pattern.into(), &mut self.0.handler);
         match worker.tagged.try_post(&mut worker.pool.channels, endpoint, pattern, buffer, context) {
             Ok(()) => Ok(()),
-            Err(buffer) => self.receive_any(endpoint, pattern, buffer, context),
+            Err(buffer) => self.receive_general(endpoint, pattern, buffer, context),
         }
     }
 
     #[inline(never)]
-    fn receive_any(
+    fn receive_general(
         &mut self,
         endpoint: EndpointId,
         pattern: Pattern,
@@ -191,7 +192,7 @@ impl<S: Sink> Access<'_, S> {
     /// The early message that a receive would take. It makes no progress, so call it in a poll.
     #[inline]
     pub fn peek(&mut self, endpoint: EndpointId, pattern: impl Into<Pattern>) -> Result<Option<Status>, Error> {
-        self.call(|worker, adapter| worker.tagged.peek(adapter, &mut worker.pool, endpoint, pattern.into()))
+        self.post_quietly(|worker, adapter| worker.tagged.peek(adapter, &mut worker.pool, endpoint, pattern.into()))
     }
 
     /// As [`peek`](Self::peek), and sets the message aside.
@@ -200,7 +201,7 @@ impl<S: Sink> Access<'_, S> {
         endpoint: EndpointId,
         pattern: impl Into<Pattern>,
     ) -> Result<Option<(Status, Claim)>, Error> {
-        self.call(|worker, adapter| worker.tagged.claim(adapter, &mut worker.pool, endpoint, pattern.into()))
+        self.post_quietly(|worker, adapter| worker.tagged.claim(adapter, &mut worker.pool, endpoint, pattern.into()))
     }
 
     /// Receives a claimed message.
@@ -261,7 +262,7 @@ impl<S: Sink> Access<'_, S> {
 
     /// For calls that are made in a waiting loop. They seldom complete anything, and must not wake other waiters then.
     #[inline(always)]
-    fn call<T>(&mut self, call: impl FnOnce(&mut Worker<S>, &mut Adapter) -> T) -> T {
+    fn post_quietly<T>(&mut self, call: impl FnOnce(&mut Worker<S>, &mut Adapter) -> T) -> T {
         let outcome = call(&mut self.0.handler, &mut self.0.adapter);
         if !self.0.handler.pool.is_settled() {
             self.post(|_, _| ());

@@ -124,7 +124,9 @@ impl<S: Sink> Messenger for Domain<S> {
     fn check_member(&self, membership: &Membership, rank: u32) -> Result<(), String> {
         let member = membership.members[rank as usize];
         let alive = self.with(|access| {
-            access.post(|worker, adapter| worker.pool.check(member).and_then(|peer| worker.pool.expect(adapter, peer)))
+            access.post(|worker, adapter| {
+                worker.pool.check(member).and_then(|peer| worker.pool.ensure_watched(adapter, peer))
+            })
         });
         alive.map_err(|error| error.cause())
     }

@@ -14,7 +14,7 @@ use crate::types::{Error, Peer, PeerIndex, Place, RefusalKind, Sink};
 use crate::wire::{Header, LOW_DATA, Reply, Request};
 
 /// The most requests that may await one peer's replies.
-const WINDOW: usize = 512;
+const MOST_UNANSWERED: usize = 512;
 /// With so many queued for a peer, an operation that would need a copy must try again.
 const MOST_QUEUED_COPIES: usize = 256;
 
@@ -72,7 +72,7 @@ impl<C> PeerRequests<C> {
     fn has_room(&self, kind: Kind, at: Place) -> bool {
         let is_further_on = at.key == self.rendezvous_end.key && at.address >= self.rendezvous_end.address;
         let keeps_order = self.rendezvous_puts == 0 || (kind == Kind::RendezvousPut && is_further_on);
-        self.unanswered.len() < WINDOW && keeps_order
+        self.unanswered.len() < MOST_UNANSWERED && keeps_order
     }
 }
 
@@ -136,7 +136,7 @@ impl<C: Copy> Initiator<C> {
     /// Gives a request to a channel that is open.
     #[inline(always)]
     fn send(&mut self, adapter: &mut Adapter, pool: &mut Pool, peer: PeerIndex, operation: Operation<C>, kind: Kind) {
-        let (len, protocol) = (operation.len(), operation.protocol());
+        let (len, policy) = (operation.len(), operation.policy());
         let Operation { at, request, body, into, context, .. } = operation;
         let number = self.sent.vacant_key() as u32;
         if let Request::Put { data: Some(data) } = request
@@ -146,7 +146,7 @@ impl<C: Copy> Initiator<C> {
         }
         let header = Header::Request(at, request);
         let channel_has_buffer = !pool.channels[peer].try_send_frame(adapter, header.encode(), &body)
-            && send_frame(adapter, pool, peer, Outgoing::new(header, body, protocol, Some(Token::RmaRequest(number))));
+            && send_frame(adapter, pool, peer, Outgoing::new(header, body, policy, Some(Token::RmaRequest(number))));
         self.sent.insert(SentRequest { peer, context, into, at, len, kind, channel_has_buffer, reply: None });
 
         let requests = self.requests(peer);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dapl_core::engine::Buffer;
 
 use crate::atomic::AtomicOp;
-use crate::channel::{Channel, Protocol};
+use crate::channel::{Channel, SendPolicy};
 use crate::pool::Pool;
 use crate::types::limits::{MAX_INJECT, MAX_MESSAGE};
 use crate::types::{Datatype, Error, PeerIndex, Place, Refusal, RefusalKind};
@@ -98,16 +98,16 @@ impl<C> Operation<C> {
         }
     }
 
-    /// A get has no body, and must have no completion of its own, which could pass for that of its reply.
+    /// A request without a body is injected, so that a get's token comes back only once, for the bytes of its reply.
     #[inline(always)]
-    pub(super) fn protocol(&self) -> Protocol {
-        if self.is_copied || self.body.is_empty() { Protocol::Inject } else { Protocol::Expected }
+    pub(super) fn policy(&self) -> SendPolicy {
+        if self.is_copied || self.body.is_empty() { SendPolicy::Inject } else { SendPolicy::Expected }
     }
 
     #[inline(always)]
     pub(super) fn kind(&self, channel: &Channel) -> Kind {
         match self.request {
-            Request::Put { .. } if channel.uses_rendezvous(self.protocol(), self.body.len()) => Kind::RendezvousPut,
+            Request::Put { .. } if channel.uses_rendezvous(self.policy(), self.body.len()) => Kind::RendezvousPut,
             Request::Get { .. } => Kind::Get,
             Request::Atomic(AtomicRequest { fetches: true, .. }) => Kind::FetchingAtomic,
             Request::Put { .. } | Request::Atomic(_) => Kind::Write,

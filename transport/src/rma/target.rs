@@ -12,7 +12,7 @@ use slab::Slab;
 use super::operation::{Operation, refusal};
 use super::regions::Regions;
 use crate::atomic::AtomicOp;
-use crate::channel::{Body, Channel, Channels, Outgoing, Progress, Protocol, Token};
+use crate::channel::{Body, Channel, Channels, Outgoing, Progress, SendPolicy, Token};
 use crate::pool::Pool;
 use crate::types::{PeerIndex, Place, RefusalKind, RmaAccess, Sink};
 use crate::wire::{AtomicRequest, Header, Reply, Request};
@@ -262,7 +262,7 @@ impl Target {
                 QueuedReply::Lent(memory, get) => {
                     let number = self.transfers.insert(RegionTransfer { peer, outcome: Ok(get), is_put: false }) as u32;
                     let token = Some(Token::RmaAccess(number));
-                    let frame = Outgoing::new(Header::Reply(Reply::Fetched), memory, Protocol::Expected, token);
+                    let frame = Outgoing::new(Header::Reply(Reply::Fetched), memory, SendPolicy::Expected, token);
                     let progress = channels.reply(adapter, peer, frame);
                     if progress != Some(Progress::Pending) {
                         self.transfer_ended(sink, channels, number, progress.is_some());

@@ -203,7 +203,7 @@ fn is_connected(channels: &mut Channels, id: EndpointId, pattern: Pattern) -> bo
 #[inline(always)]
 fn expect_source(adapter: &mut Adapter, pool: &mut Pool, pattern: Pattern) -> Result<(), Error> {
     match pattern.source {
-        Some(source) if !pool.channels[source.index].is_open() => pool.expect(adapter, source.index),
+        Some(source) if !pool.channels[source.index].is_open() => pool.ensure_watched(adapter, source.index),
         _ => Ok(()),
     }
 }

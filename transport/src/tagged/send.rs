@@ -4,9 +4,9 @@ use dapl_core::engine::{Adapter, Buffer};
 
 use super::Tagged;
 use super::queues::{EarlyBody, EarlyMessage, MessageInfo};
-use crate::channel::{Channels, Outgoing, Progress, Protocol, StoredBody, Token};
+use crate::channel::{Channels, Outgoing, Progress, SendPolicy, StoredBody, Token};
 use crate::pool::Pool;
-use crate::types::limits::{MAX_INJECT, MAX_MESSAGE};
+use crate::types::limits::{EARLY_BUDGET, MAX_INJECT, MAX_MESSAGE};
 use crate::types::{Completion, EndpointId, Envelope, Error, Peer, PeerIndex, Sink};
 use crate::wire::Header;
 
@@ -43,9 +43,9 @@ impl<S: Sink> Tagged<S> {
         }
 
         let SendRequest { envelope, body, is_copied, completion, context, .. } = request;
-        let protocol = if is_copied { Protocol::Inject } else { Protocol::MaybeEarly };
+        let policy = if is_copied { SendPolicy::Inject } else { SendPolicy::MaybeEarly };
         let token = context.map(|_| Token::Send(self.sends.vacant_key() as u32));
-        let message = Outgoing::new(Header::Message(envelope), body, protocol, token).completing(completion);
+        let message = Outgoing::new(Header::Message(envelope), body, policy, token).completing(completion);
         match (pool.send(adapter, peer, message)?, context) {
             (Progress::Done, Some(context)) => self.sink.sent(context, Ok(())),
             (Progress::Pending, Some(context)) => _ = self.sends.insert((peer, context)),
@@ -67,8 +67,9 @@ impl<S: Sink> Tagged<S> {
         channels[source.index].count_loopback_message(message.len);
         let receive = self.match_receive(endpoint, &message);
 
-        let is_long = channels[source.index].uses_rendezvous(Protocol::MaybeEarly, message.len)
-            && message.len > self.endpoints[endpoint].buffering_limit;
+        let queues = &self.endpoints[endpoint];
+        let may_buffer = message.len <= queues.buffering_limit && queues.early_bytes() <= EARLY_BUDGET;
+        let is_long = channels[source.index].uses_rendezvous(SendPolicy::MaybeEarly, message.len) && !may_buffer;
         let waits_for_receive = is_long || completion == Completion::Matched;
         let (body, complete_now) = match context {
             Some(sender) if receive.is_some() => (EarlyBody::Loopback(body, sender), None),

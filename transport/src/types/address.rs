@@ -36,7 +36,7 @@ pub(crate) struct ListenAddress {
 pub(crate) struct Identity(pub u128);
 
 impl Identity {
-    /// Whether it lies in the half of the ring of identities that leads up to `other`.
+    /// Whether it lies in the half of the circle of identities that leads up to `other`.
     pub fn is_behind(self, other: Self) -> bool {
         self.0.wrapping_sub(other.0).cast_signed() < 0
     }

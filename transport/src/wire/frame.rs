@@ -67,7 +67,7 @@ impl Opcode {
 
 /// A decoded head.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Frame {
+pub(crate) struct DecodedHead {
     pub header: Header,
     pub fields: ChannelFields,
 }
@@ -283,7 +283,7 @@ impl ChannelFields {
     }
 }
 
-impl Frame {
+impl DecodedHead {
     /// `None` for a head that no release of this version writes.
     #[inline(always)]
     pub fn decode(&[first, second, third]: &Head) -> Option<Self> {

@@ -1,6 +1,6 @@
 //! Everything that `transport` puts on a connection. `docs/internals/wire.md` shows the same as tables.
 //!
-//! A *frame* is a head of three words and a body. [`Opcode`] lists every kind of frame, and [`Frame`] is the decoded
+//! A *frame* is a head of three words and a body. [`Opcode`] lists every kind of frame, and [`DecodedHead`] is the decoded
 //! head. Nothing here keeps state or does I/O.
 
 mod frame;
@@ -9,7 +9,7 @@ mod introduction;
 mod tests;
 
 pub(crate) use frame::{
-    AckRequest, AckWhen, AtomicRequest, ChannelFields, Control, DeclineReason, Frame, Header, LOW_DATA, Opcode, Reply,
-    Request, Rts, plain_message,
+    AckRequest, AckWhen, AtomicRequest, ChannelFields, Control, DeclineReason, DecodedHead, Header, LOW_DATA, Opcode,
+    Reply, Request, Rts, plain_message,
 };
 pub(crate) use introduction::{Counts, History, Introduction, Rejection, WellKnown};

@@ -10,7 +10,7 @@ fn atomic(op: AtomicOp, datatype: Datatype, len: u16) -> Header {
 }
 
 fn assert_survives(header: Header, fields: ChannelFields) {
-    assert_eq!(Frame::decode(&fields.add_to(header.encode())), Some(Frame { header, fields }));
+    assert_eq!(DecodedHead::decode(&fields.add_to(header.encode())), Some(DecodedHead { header, fields }));
 }
 
 #[test]
@@ -69,6 +69,6 @@ fn a_head_that_makes_no_sense_is_refused() {
         rendezvous.add_to(atomic(AtomicOp::Sum, Datatype::U8, 1).encode()),
         [Opcode::KeepOpen as u64 + 1, 0, 0],
     ] {
-        assert_eq!(Frame::decode(&head), None);
+        assert_eq!(DecodedHead::decode(&head), None);
     }
 }

@@ -22,7 +22,7 @@ use crate::pool::{Pool, PoolEvent};
 use crate::rma::{Initiator, Target};
 use crate::tagged::Tagged;
 use crate::types::{Error, FailureKind, PeerIndex, Sink};
-use crate::wire::{self, Control, Frame, Header};
+use crate::wire::{self, Control, DecodedHead, Header};
 
 /// Everything that a domain's endpoints know and have under way.
 pub(crate) struct Worker<S: Sink> {
@@ -120,7 +120,7 @@ impl<S: Sink> Worker<S> {
     #[inline(never)]
     fn on_frame(&mut self, peer: PeerIndex, head: &Head, loan: &mut Loan<'_>) -> Result<(), DtoError> {
         self.needs_settling = true;
-        let frame = Frame::decode(head).ok_or(DtoError::BadResponse)?;
+        let frame = DecodedHead::decode(head).ok_or(DtoError::BadResponse)?;
         let body = self.pool.channels.arrived(peer, &frame, loan)?;
         self.route(peer, frame.header, body)
     }
@@ -153,7 +153,7 @@ impl<S: Sink> Worker<S> {
 
     /// Gives a token back to the part that made it.
     fn on_completion(&mut self, peer: PeerIndex, token: Token, result: Result<(), TransferError>) {
-        let result = result.map_err(|error| self.pool.describe(peer, error));
+        let result = result.map_err(|error| self.pool.to_error(peer, error));
         let sink = &mut self.tagged.sink;
         match token {
             Token::Send(number) => self.tagged.send_ended(number, result),
@@ -178,7 +178,7 @@ impl<S: Sink> Worker<S> {
             PoolEvent::RecycleProposed(peer) => {
                 self.pool.answer_recycle(adapter, peer, &|peer| is_awaited(&self.tagged, &self.collectives, peer));
             }
-            PoolEvent::RecycleRefused(peer) => self.pool.keep_open(adapter, peer),
+            PoolEvent::RecycleRefused(peer) => self.pool.keep_open(peer),
             PoolEvent::Recycled(peer) => {
                 self.pool.watch_recycled(adapter, peer, is_awaited(&self.tagged, &self.collectives, peer));
             }

@@ -57,7 +57,7 @@ enum Stage {
 struct Request {
     qualifier: u16,
     offer: Offer,
-    ticket: Option<u64>,
+    timestamp: Option<u64>,
     /// The consumer's own limit.
     expiry: Option<Duration>,
 }
@@ -66,7 +66,8 @@ impl Connection {
     pub fn request(id: Id, key: Key, call: Call, context: &mut Context) -> Self {
         let Call { address: peer, qualifier, service, offer, timeout, .. } = call;
         let expiry = timeout.and_then(|timeout| context.now.checked_add(timeout));
-        let stage = Stage::Requesting(Box::new(Request { qualifier, offer, ticket: None, expiry }), Backoff::default());
+        let stage =
+            Stage::Requesting(Box::new(Request { qualifier, offer, timestamp: None, expiry }), Backoff::default());
         let mut connection = Self { id, peer, peer_id: Id::NONE, requester: true, service, key, stage, deadline: None };
         connection.send_with_timeout(context);
         connection
@@ -201,12 +202,12 @@ impl Connection {
         let Stage::Requesting(request, backoff) = &mut self.stage else { return };
         let refused = |why: &[u8]| ConnectionEvent::NonPeerRejected(String::from_utf8_lossy(why).into_owned());
         match message.kind {
-            Kind::Challenge => match request.ticket.replace(message.ticket) {
+            Kind::Challenge => match request.timestamp.replace(message.timestamp) {
                 None => {
                     *backoff = Backoff::default();
                     self.send_with_timeout(context);
                 }
-                Some(old) if old != message.ticket => self.resend(context),
+                Some(old) if old != message.timestamp => self.resend(context),
                 Some(_) => {}
             },
             Kind::Deciding => backoff.reset_retries(),
@@ -271,8 +272,8 @@ impl Connection {
         let message = match &self.stage {
             Stage::Requesting(request, _) => {
                 let hello = Message { qualifier: request.qualifier, ..self.message(Kind::Hello, context) };
-                let ask = |ticket| with_offer(Message { kind: Kind::Request, ticket, ..hello }, &request.offer);
-                request.ticket.map_or(hello, ask)
+                let ask = |timestamp| with_offer(Message { kind: Kind::Request, timestamp, ..hello }, &request.offer);
+                request.timestamp.map_or(hello, ask)
             }
             Stage::Replying(offer, _) => with_offer(self.message(Kind::Reply, context), offer),
             Stage::Closing(_) => self.message(Kind::DisconnectRequest, context),

@@ -17,8 +17,8 @@ pub(crate) struct Machine {
     /// Ids are drawn with it, so that neither a stranger nor an earlier process at this address has them.
     random: Key,
     draws: u64,
-    /// The ticket at time zero.
-    first_ticket: u64,
+    /// The timestamp at time zero.
+    first_timestamp: u64,
     listeners: BTreeMap<u16, Key>,
     connections: BTreeMap<Id, Connection>,
     /// The listening side's connections, by their requesters' names for them.
@@ -31,12 +31,12 @@ impl Machine {
     pub fn new(address: UdAddress, seed: Secret, retries: u32) -> Self {
         let context = Context { address, retries, now: Duration::ZERO, actions: VecDeque::new() };
         let random = Key::new("hawser ucm ids", Some(seed));
-        let first_ticket = u64::from_le_bytes(random.draw(b"ticket"));
+        let first_timestamp = u64::from_le_bytes(random.draw(b"timestamp"));
         Self {
             context,
             random,
             draws: 0,
-            first_ticket,
+            first_timestamp,
             listeners: BTreeMap::new(),
             connections: BTreeMap::new(),
             requests: BTreeMap::new(),
@@ -138,15 +138,15 @@ impl Machine {
         let Some(&key) = self.listeners.get(&message.qualifier).filter(|key| received.is_proved_by(key)) else {
             return self.answer_unmatched(message, Kind::Absent);
         };
-        let ticket = self.first_ticket.wrapping_add(self.context.now.as_millis() as u64);
-        let age = Duration::from_millis(ticket.wrapping_sub(message.ticket));
+        let timestamp = self.first_timestamp.wrapping_add(self.context.now.as_millis() as u64);
+        let age = Duration::from_millis(timestamp.wrapping_sub(message.timestamp));
         if message.kind == Kind::Request && age < retry_span(self.context.retries) {
             let id = self.new_id();
             let connection = Connection::requested(id, key, message, &mut self.context);
             self.requests.insert((message.from, message.sender), id);
             self.insert(id, connection);
         } else {
-            let challenge = Message { ticket, ..self.answer_to(message, Kind::Challenge) };
+            let challenge = Message { timestamp, ..self.answer_to(message, Kind::Challenge) };
             self.send(message.sender, challenge.encode(Some(&key)));
         }
     }

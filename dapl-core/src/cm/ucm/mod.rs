@@ -3,8 +3,8 @@
 //! ```text
 //! Requester                                    Listener
 //!   Hello                               ->
-//!                                       <-     Challenge (ticket)
-//!   Request (ticket, qp, data)     ->
+//!                                       <-     Challenge (timestamp)
+//!   Request (timestamp, qp, data)     ->
 //!                                       <-     Deciding, to a repeated request
 //!                                       <-     Reply (qp, data) | Reject (data) | Refuse (reason)
 //!   Ready                               ->
@@ -15,8 +15,8 @@
 //! Whoever awaits an answer repeats itself, with back-off, up to the retry limit. `Deciding` starts the count again,
 //! so a slow consumer is not taken for a dead one.
 //!
-//! The ticket keeps a delayed copy of a request from reaching the consumer twice. It is the listener's time, so it
-//! costs no state. A request counts only while its ticket is younger than the time-wait, during which a finished
+//! The timestamp keeps a delayed copy of a request from reaching the consumer twice. It is the listener's time, so it
+//! costs no state. A request counts only while its timestamp is younger than the time-wait, during which a finished
 //! connection is remembered.
 //!
 //! Every message carries a proof of the service point's secret, except `Absent` and `DisconnectReply`, whose sender

@@ -419,7 +419,7 @@ fn a_copy_of_a_request_reaches_no_consumer_however_late() {
 }
 
 #[test]
-fn a_requester_that_stood_still_gets_a_new_ticket() {
+fn a_requester_that_stood_still_gets_a_new_timestamp() {
     let mut wire = Wire::new();
     wire.lose(Kind::Request, 1);
     wire.connect(call(Service::Reliable));

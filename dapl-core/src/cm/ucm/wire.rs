@@ -53,7 +53,7 @@ struct Envelope {
 struct Body {
     service: u8,
     qualifier: U16,
-    ticket: U64,
+    timestamp: U64,
     qp: QpInfo,
 }
 
@@ -66,7 +66,7 @@ pub(super) struct Message<'a> {
     pub sender: UdAddress,
     pub service: Service,
     pub qualifier: u16,
-    pub ticket: u64,
+    pub timestamp: u64,
     pub qp: QpInfo,
     pub private_data: &'a [u8],
 }
@@ -86,16 +86,16 @@ pub(super) enum Unreadable {
 
 impl Message<'_> {
     pub fn new(kind: Kind, sender: UdAddress, from: Id, to: Id) -> Self {
-        let (qualifier, ticket, qp, private_data) = Default::default();
-        Self { kind, from, to, sender, service: Service::Reliable, qualifier, ticket, qp, private_data }
+        let (qualifier, timestamp, qp, private_data) = Default::default();
+        Self { kind, from, to, sender, service: Service::Reliable, qualifier, timestamp, qp, private_data }
     }
 
     /// Without a key the proof is blank.
     pub fn encode(&self, key: Option<&Key>) -> Vec<u8> {
-        let Self { kind, from, to, sender, service, qualifier, ticket, qp, private_data } = *self;
+        let Self { kind, from, to, sender, service, qualifier, timestamp, qp, private_data } = *self;
         let envelope =
             Envelope { magic: MAGIC, version: VERSION, kind: kind as u8, from: from.0.into(), to: to.0.into(), sender };
-        let body = Body { service: service as u8, qualifier: qualifier.into(), ticket: ticket.into(), qp };
+        let body = Body { service: service as u8, qualifier: qualifier.into(), timestamp: timestamp.into(), qp };
         let mut datagram = [envelope.as_bytes(), body.as_bytes(), private_data, &Proof::default()].concat();
         if let Some((key, (covered, proof))) = key.zip(datagram.split_last_chunk_mut()) {
             *proof = key.prove(&[covered]);
@@ -117,8 +117,8 @@ impl<'a> Received<'a> {
         let (covered, proof) = datagram.split_last_chunk().filter(|_| datagram.len() <= MAX_DATAGRAM)?;
         let (body, private_data) = Body::ref_from_prefix(covered.get(size_of::<Envelope>()..)?).ok()?;
         let service = *[Service::Reliable, Service::Datagram].get(usize::from(body.service))?;
-        let (qualifier, ticket, qp) = (body.qualifier.get(), body.ticket.get(), body.qp);
-        Some(Self { message: Message { service, qualifier, ticket, qp, private_data, ..bare }, covered, proof })
+        let (qualifier, timestamp, qp) = (body.qualifier.get(), body.timestamp.get(), body.qp);
+        Some(Self { message: Message { service, qualifier, timestamp, qp, private_data, ..bare }, covered, proof })
     }
 
     pub fn is_proved_by(&self, key: &Key) -> bool {

@@ -3,7 +3,7 @@
 use dapl_core::engine::{Adapter, Buffer};
 
 use super::Collectives;
-use crate::channel::{Body, Channels, Outgoing, Progress, Protocol, Token};
+use crate::channel::{Body, Channels, Outgoing, Progress, SendPolicy, Token};
 use crate::collective::memory::Span;
 use crate::collective::{Lengths, Membership};
 use crate::matching::MatchBits;
@@ -28,7 +28,7 @@ impl Collectives {
         let header = Header::Piece { group: run.membership.name, call: run.call };
         // SAFETY: the span is this run's, which counts the transfer below unless it is over at once.
         let piece =
-            Outgoing::new(header, unsafe { span.lend() }, Protocol::Paced, Some(Token::Collective(index as u32)));
+            Outgoing::new(header, unsafe { span.lend() }, SendPolicy::Paced, Some(Token::Collective(index as u32)));
         match pool.send(adapter, peer, piece) {
             Ok(Progress::Done) => {}
             Ok(Progress::Pending) => run.transfers += 1,
@@ -56,7 +56,7 @@ impl Collectives {
         }
         self.posted.push(pattern, receive);
         if !pool.channels[source.index].is_open()
-            && let Err(error) = pool.expect(adapter, source.index)
+            && let Err(error) = pool.ensure_watched(adapter, source.index)
         {
             self.lose_member(index, source.index, &error);
         }
