@@ -1,4 +1,4 @@
-// MPI workloads for comparing transports. Usage: mpi_bench pair|sizes|onesided|busy|collectives|wireup
+// MPI workloads for comparing transports. Usage: mpi_bench pair|sizes|patterns|onesided|busy|collectives|wireup
 // Rank 0 prints "RESULT name cost distance" lines. Costs are microseconds, except where the name
 // ends in _mib. Distance is a cache line's travel time between two ranks while the cost was
 // measured, or 0 with more ranks. Received data is checked.
@@ -12,13 +12,15 @@
 #include <unistd.h>
 
 #define WORLD MPI_COMM_WORLD
-enum { WINDOW = 64, BATCHES = 7, MAX_BYTES = 4 << 20, WORDS_PER_LINE = 8 };
+enum { WINDOW = 64, BATCHES = 7, MAX_BYTES = 4 << 20, WORDS_PER_LINE = 8, ROW_WORDS = 72 };
 static const double BATCH_SECONDS = 0.02;
 
 typedef void workload(int size);
 static int rank, ranks;
 static long *out, *in, round_number;
 static MPI_Win exposed;
+static MPI_Request standing[2];
+static MPI_Datatype column;
 static atomic_long *shared_line;
 
 static void require(int ok, const char *what) {
@@ -141,6 +143,98 @@ static void deep_queue(int depth) {
     free(requests);
 }
 
+static int left(void) { return (rank + ranks - 1) % ranks; }
+static int right(void) { return (rank + 1) % ranks; }
+
+static void fill(long *words, int bytes) {
+    for (int i = 0; i < bytes / (int)sizeof(long); i += WORDS_PER_LINE) words[i] = round_number + i;
+}
+
+static void check(const long *words, int bytes, const char *what) {
+    long wrong = 0;
+    for (int i = 0; i < bytes / (int)sizeof(long); i += WORDS_PER_LINE) wrong |= words[i] ^ (round_number + i);
+    require(!wrong, what);
+}
+
+// Every rank trades a face with both neighbours at once, as a stencil code does.
+static void halo(int bytes) {
+    MPI_Request requests[4];
+    int words = bytes / sizeof(long);
+    MPI_Irecv(in, bytes, MPI_BYTE, left(), 5, WORLD, &requests[0]);
+    MPI_Irecv(in + words, bytes, MPI_BYTE, right(), 6, WORLD, &requests[1]);
+    fill(out, bytes), fill(out + words, bytes);
+    MPI_Isend(out, bytes, MPI_BYTE, right(), 5, WORLD, &requests[2]);
+    MPI_Isend(out + words, bytes, MPI_BYTE, left(), 6, WORLD, &requests[3]);
+    MPI_Waitall(4, requests, MPI_STATUSES_IGNORE);
+    check(in, bytes, "halo"), check(in + words, bytes, "halo");
+}
+
+static void shift(int bytes) {
+    fill(out, bytes);
+    MPI_Sendrecv(out, bytes, MPI_BYTE, right(), 7, in, bytes, MPI_BYTE, left(), 7, WORLD, MPI_STATUS_IGNORE);
+    check(in, bytes, "shift");
+}
+
+static void persistent_shift(int bytes) {
+    fill(out, bytes);
+    MPI_Startall(2, standing);
+    MPI_Waitall(2, standing, MPI_STATUSES_IGNORE);
+    check(in, bytes, "persistent_shift");
+}
+
+// One column of a matrix, described by a datatype.
+static void column_shift(int rows) {
+    for (int i = 0; i < rows; i++) out[i * ROW_WORDS] = round_number + i;
+    MPI_Sendrecv(out, 1, column, right(), 9, in, 1, column, left(), 9, WORLD, MPI_STATUS_IGNORE);
+    for (int i = 0; i < rows; i++) require(in[i * ROW_WORDS] == round_number + i, "column_shift");
+}
+
+// Rank 0 answers whoever asks, learning each length by a probe, as a task farm does.
+static void farm(int bytes) {
+    if (rank != 0) {
+        fill(out, bytes);
+        MPI_Send(out, bytes, MPI_BYTE, 0, 10, WORLD);
+        MPI_Recv(in, 1, MPI_LONG, 0, 11, WORLD, MPI_STATUS_IGNORE);
+        require(*in == *out, "farm");
+        return;
+    }
+    for (int asked = 1, length; asked < ranks; asked++) {
+        MPI_Status status;
+        MPI_Probe(MPI_ANY_SOURCE, 10, WORLD, &status);
+        MPI_Get_count(&status, MPI_BYTE, &length);
+        MPI_Recv(in, length, MPI_BYTE, status.MPI_SOURCE, 10, WORLD, MPI_STATUS_IGNORE);
+        MPI_Send(in, 1, MPI_LONG, status.MPI_SOURCE, 11, WORLD);
+    }
+}
+
+// A poll that finds nothing, as codes make between units of work.
+static void vain_probe(int unused) {
+    int found;
+    (void)unused;
+    MPI_Iprobe(MPI_ANY_SOURCE, 12, WORLD, &found, MPI_STATUS_IGNORE);
+    require(!found, "vain_probe");
+}
+
+static void dot_product(int unused) {
+    MPI_Request request;
+    double mine = round_number + rank, sum;
+    (void)unused;
+    MPI_Iallreduce(&mine, &sum, 1, MPI_DOUBLE, MPI_SUM, WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    require(sum == (double)round_number * ranks + ranks * (ranks - 1) / 2, "dot_product");
+}
+
+// A library duplicates its communicator, uses it once and frees it.
+static void brief_communicator(int unused) {
+    MPI_Comm copy;
+    int one = 1, sum;
+    (void)unused;
+    MPI_Comm_dup(WORLD, &copy);
+    MPI_Allreduce(&one, &sum, 1, MPI_INT, MPI_SUM, copy);
+    MPI_Comm_free(&copy);
+    require(sum == ranks, "brief_communicator");
+}
+
 // Rank 0 writes to rank 1's window and reads it back, while rank 1 waits inside MPI.
 static void put_get(int bytes) {
     int last = bytes / sizeof(long) - 1;
@@ -230,6 +324,25 @@ static void pair_suite(void) {
     measure("deep_queue", deep_queue, 4096, 4096);
 }
 
+static void pattern_suite(void) {
+    measure("halo_256", halo, 256, 1);
+    measure("halo_8k", halo, 8 << 10, 1);
+    measure("halo_512k", halo, 512 << 10, 1);
+    measure("shift_8", shift, 8, 1);
+    MPI_Recv_init(in, 2 << 10, MPI_BYTE, left(), 8, WORLD, &standing[0]);
+    MPI_Send_init(out, 2 << 10, MPI_BYTE, right(), 8, WORLD, &standing[1]);
+    measure("persistent_2k", persistent_shift, 2 << 10, 1);
+    MPI_Request_free(&standing[0]), MPI_Request_free(&standing[1]);
+    MPI_Type_vector(4096, 1, ROW_WORDS, MPI_LONG, &column);
+    MPI_Type_commit(&column);
+    measure("column_32k", column_shift, 4096, 1);
+    MPI_Type_free(&column);
+    measure("farm_64", farm, 64, 1);
+    measure("vain_probe", vain_probe, 0, 1);
+    measure("iallreduce_8", dot_product, 0, 1);
+    measure("brief_comm", brief_communicator, 0, 1);
+}
+
 static void sizes_suite(void) {
     static const int sizes[] = {8, 32, 128, 512, 2 << 10, 8 << 10, 32 << 10, 128 << 10, 512 << 10, 1 << 20, MAX_BYTES};
     char name[32];
@@ -307,6 +420,7 @@ int main(int argc, char **argv) {
         memset(in, 0, MAX_BYTES);
         if (strcmp(suite, "pair") == 0 && ranks == 2) pair_suite();
         else if (strcmp(suite, "sizes") == 0 && ranks == 2) sizes_suite();
+        else if (strcmp(suite, "patterns") == 0) pattern_suite();
         else if (strcmp(suite, "onesided") == 0 && ranks == 2) one_sided_suite();
         else if (strcmp(suite, "busy") == 0 && ranks == 2) busy_suite();
         else if (strcmp(suite, "collectives") == 0) collective_suite();
