@@ -23,21 +23,16 @@ pub enum Error {
     NoProvider(PathBuf),
     #[error("the libfabric provider does not load; install Hawser again, on this system: {0}")]
     BadProvider(libloading::Error),
-    #[error("the library of MPI collectives does not load; install Hawser again, or use --no-collectives: {0}")]
-    BadCollectives(libloading::Error),
-    #[error("libfabric cannot search {0}, because it splits its search path at colons: move the installed tree")]
+    #[error("the library to preload does not load; install Hawser again, on this system: {0}")]
+    BadPreload(libloading::Error),
+    #[error("the loader and libfabric cannot search {0}, because they split paths at colons: move the installed tree")]
     ColonInPath(PathBuf),
     #[error("no link in HAWSER_LINKS works here: {0}")]
     NoLink(String),
-    #[error("{0} cannot use Hawser: {1}")]
-    NoLibfabric(PathBuf, &'static str),
-    #[error("`{0}` would take the job off Hawser: remove it")]
+    #[error("{0} has no libfabric: leave out --libfabric, or use an MPICH configured with --with-device=ch4:ofi")]
+    NoLibfabric(PathBuf),
+    #[error("`{0}` would take the job off Hawser's provider: remove it, or leave out --libfabric")]
     Overridden(String),
-    #[error(
-        "`{0}` keeps Hawser's settings from the ranks: remove it, or start each rank under Hawser, \
-         as in `mpiexec {0} ... hawser run -- PROGRAM`"
-    )]
-    EnvironmentWithheld(String),
     #[error("cannot run {0}: {1}")]
     Exec(PathBuf, io::Error),
     #[error("a rank of the {0} benchmark failed ({1})")]

@@ -89,10 +89,6 @@ impl Report {
         let mut missing: Vec<_> = provider.as_ref().err().map(Error::to_string).into_iter().collect();
         let absent = links.iter().filter(|link| link.allowed && !link.available);
         missing.extend(absent.map(|link| format!("the {} link: {}", link.name, link.detail)));
-        let unusable = launchers.iter().filter(|found| found.libfabric == Some(false));
-        missing.extend(
-            unusable.map(|found| Error::NoLibfabric(found.path.as_str().into(), found.mpi.remedy()).to_string()),
-        );
         if launchers.is_empty() {
             missing.push("no mpiexec is on PATH: add your MPI's bin directory, or `apt install openmpi-bin`".into());
         }
@@ -206,9 +202,9 @@ impl Limit {
 impl Installation {
     fn row(&self) -> [String; 3] {
         let libfabric = match self.libfabric {
-            Some(true) => "has libfabric",
-            Some(false) => "has no libfabric",
-            None => "libfabric support unknown",
+            Some(true) => "can also use --libfabric",
+            Some(false) => "cannot use --libfabric",
+            None => "",
         };
         [self.path.clone(), format!("{} {}", self.mpi.name(), self.version), libfabric.into()]
     }

@@ -20,6 +20,7 @@ const NAMES: [&str; 9] = [
 ];
 
 /// An `mpiexec`, under any of its names.
+#[derive(Clone)]
 pub struct Launcher {
     path: PathBuf,
     /// Where the links lead: its name tells the MPI, and that MPI's tools lie beside it.
@@ -42,15 +43,6 @@ impl Mpi {
             Self::Open => "Open MPI",
             Self::Mpich => "MPICH",
             Self::Intel => "Intel MPI",
-        }
-    }
-
-    /// What to do about a build without libfabric.
-    pub fn remedy(self) -> &'static str {
-        match self {
-            Self::Open => "it was built without libfabric; use an Open MPI configured with --with-ofi",
-            Self::Mpich => "it was built without libfabric; use an MPICH configured with --with-device=ch4:ofi",
-            Self::Intel => "it has no libfabric; use Intel MPI 2019 or later",
         }
     }
 }

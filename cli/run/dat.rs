@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io, process};
 
-use super::variables::Variables;
+use super::Variables;
 use crate::provider::Provider;
 
 const OVERRIDE: &str = "DAT_OVERRIDE";

@@ -1,11 +1,12 @@
-//! `hawser run`: prepares the environment of an MPI job, then becomes the job.
+//! `hawser run`: prepares the environment of a job, then becomes the job.
 
+mod command_line;
 mod dat;
 mod forwarding;
-mod overrides;
+mod libfabric;
 mod preload;
-mod variables;
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
@@ -13,10 +14,13 @@ use std::process::Command;
 
 use hawser_transport::Settings;
 
-use self::variables::Variables;
+use self::command_line::CommandLine;
 use crate::error::Error;
-use crate::launcher::{Launcher, Mpi};
+use crate::launcher::Launcher;
 use crate::provider::Provider;
+
+/// What is added to the job's environment.
+type Variables = BTreeMap<&'static str, OsString>;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  hawser run -- mpiexec -n 4 ./solver\n  eval \"$(hawser run --print)\"")]
@@ -24,58 +28,54 @@ pub struct Options {
     /// Print the settings, and COMMAND if given, as lines for a job script; run nothing
     #[arg(long)]
     print: bool,
-    /// Leave MPI's collectives to MPI
+    /// Leave MPI's collectives to MPI; Hawser still carries the program's messages
     #[arg(long)]
     no_collectives: bool,
-    /// End the job with a table of its collectives: calls, bytes, time, and how many Hawser carried
+    /// End the job with a count of the messages and collectives that Hawser carried
     #[arg(long)]
     report: bool,
+    /// Preload nothing, and put the MPI on Hawser's libfabric provider: for statically linked programs
+    #[arg(long, conflicts_with = "report")]
+    libfabric: bool,
     /// The command that starts the job, usually mpiexec
     #[arg(trailing_var_arg = true, required_unless_present = "print")]
     command: Vec<OsString>,
 }
 
-pub fn run(Options { print, no_collectives, report, mut command }: Options, settings: &Settings) -> Result<(), Error> {
+pub fn run(options: Options, settings: &Settings) -> Result<(), Error> {
     let provider = Provider::locate()?;
-    // The launcher can follow a wrapper, such as `time`.
-    let named = command.iter().enumerate().find_map(|(at, word)| Some((at, Launcher::named(word)?)));
-    let (launcher, arguments) = match named {
-        Some((at, launcher)) => {
-            require_libfabric(&launcher)?;
-            (Some(launcher), &mut command[at + 1..])
-        }
-        // A script most likely uses the launcher on PATH.
-        None => (Launcher::named(OsStr::new("mpiexec")), &mut [][..]),
-    };
-    overrides::refuse(arguments)?;
+    let mut command = CommandLine::new(options.command);
+    // A script most likely uses the launcher on PATH.
+    let launcher = command.launcher().cloned().or_else(|| Launcher::named(OsStr::new("mpiexec")));
+    let orte = launcher.filter(Launcher::is_orte);
 
-    let orte = launcher.as_ref().filter(|launcher| launcher.is_orte());
-    let mut variables = variables::for_job(&provider, settings, orte.is_some());
-    dat::arrange(&mut variables, &provider);
-    variables.extend(no_collectives.then(|| ("HAWSER_COLLECTIVES", "off".into())));
-    variables.extend(report.then(|| ("HAWSER_REPORT", "on".into())));
-    if report || settings.report || !(no_collectives || settings.collectives == Some(false)) {
-        preload::include(provider.libraries(), &mut variables, arguments)?;
-    } else {
+    let mut variables = Variables::new();
+    if options.libfabric {
+        libfabric::refuse_conflicts(&command)?;
+        libfabric::select(&mut variables, &provider, settings, orte.is_some());
         preload::exclude(&mut variables);
+    } else {
+        preload::include(&mut variables, provider.libraries(), &mut command)?;
     }
-    forwarding::arrange(&mut variables, orte, arguments);
+    if options.no_collectives {
+        variables.insert("HAWSER_COLLECTIVES", "off".into());
+    }
+    if options.report {
+        variables.insert("HAWSER_REPORT", "on".into());
+    }
+    dat::arrange(&mut variables, &provider);
+    forwarding::arrange(&mut variables, orte.as_ref(), &mut command);
 
-    match command.split_first() {
-        Some((program, arguments)) if !print => {
-            require_a_link(settings)?;
+    match command.words().split_first() {
+        Some((program, arguments)) if !options.print => {
+            // Otherwise a job that has no link runs on its MPI alone.
+            if options.libfabric || settings.links_are_explicit() {
+                require_a_link(settings)?;
+            }
             Err(Error::Exec(program.into(), Command::new(program).args(arguments).envs(variables).exec()))
         }
-        _ => Ok(write_script(&mut io::stdout().lock(), &variables, &command)?),
+        _ => Ok(write_script(&mut io::stdout().lock(), &variables, command.words())?),
     }
-}
-
-/// An MPICH built on ch3 ignores every variable and would run quietly on its own transport. The other MPIs fail.
-fn require_libfabric(launcher: &Launcher) -> Result<(), Error> {
-    if launcher.is_mpich_ch3() {
-        return Err(Error::NoLibfabric(launcher.path().to_owned(), Mpi::Mpich.remedy()));
-    }
-    Ok(())
 }
 
 fn require_a_link(settings: &Settings) -> Result<(), Error> {

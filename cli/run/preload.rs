@@ -1,23 +1,23 @@
-//! Preloads the library that carries MPI's collectives.
+//! Preloads the library that leads a program's MPI calls, or its libfabric, to Hawser.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use super::overrides::assignments;
-use super::variables::Variables;
+use super::Variables;
+use super::command_line::CommandLine;
 use crate::error::Error;
 use crate::provider::try_loading;
 
 const LIBRARY: &str = "libhawser-mpi.so";
 const PRELOAD: &str = "LD_PRELOAD";
 
-/// Adds the library in `directory` to the lists in the environment, and to those that `arguments` give the ranks.
-pub fn include(directory: &Path, variables: &mut Variables, arguments: &mut [OsString]) -> Result<(), Error> {
+/// Adds the library in `directory` to the lists in the environment, and to those that `command` gives the ranks.
+pub fn include(variables: &mut Variables, directory: &Path, command: &mut CommandLine) -> Result<(), Error> {
     let library = directory.join(LIBRARY);
-    // The loader would only warn, and a job in which some hosts lack the library hangs.
-    try_loading(&library, "MPI_Barrier").map_err(Error::BadCollectives)?;
+    // The loader would only warn, once for every process of the job.
+    try_loading(&library, "MPI_Barrier").map_err(Error::BadPreload)?;
     // LD_PRELOAD is split at spaces too, and has no quoting.
     let has_space = library.as_os_str().as_bytes().contains(&b' ');
     let additions = [
@@ -27,11 +27,8 @@ pub fn include(directory: &Path, variables: &mut Variables, arguments: &mut [OsS
         Some(("ASAN_OPTIONS", "verify_asan_link_order=0".as_ref())),
     ];
     for (name, item) in additions.into_iter().flatten() {
-        let given: Vec<_> = assignments(arguments).filter(|given| given.name == name).collect();
-        for given in &given {
-            let word = &mut arguments[given.words.end - 1];
-            let head = word.as_bytes()[..word.len() - given.value.len()].to_vec();
-            *word = OsString::from_vec([head, appended(given.value.as_ref(), item).into_vec()].concat());
+        for given in command.assignments().iter().filter(|given| given.name == name) {
+            command.reassign(given, &appended(given.value.as_ref(), item));
         }
         variables.insert(name, appended(&env::var_os(name).unwrap_or_default(), item));
     }

@@ -55,6 +55,5 @@ fn what_is_missing_comes_with_advice() {
     assert!(advice.contains("make install") && advice.contains("openmpi-bin"), "{advice}");
 
     imitate_mpich_on_ch3(tree.scratch());
-    let advice = missing();
-    assert!(advice.contains("--with-device=ch4:ofi") && !advice.contains("openmpi-bin"), "{advice}");
+    assert!(!missing().contains("mpiexec"), "an MPI needs no libfabric");
 }

@@ -1,6 +1,8 @@
 //! `hawser run`, with commands that are not MPI jobs.
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::process::Command;
 
 use crate::{hawser, imitate_mpich_on_ch3};
 use test_support::{Tree, finish, succeed, within};
@@ -22,9 +24,46 @@ fn a_missing_command_is_named_with_the_shells_status() {
 }
 
 #[test]
-fn the_users_settings_stay_unless_they_pick_another_transport() {
+fn no_variable_that_steers_an_mpi_or_libfabric_changes() {
     let tree = Tree::install();
-    let mut command = hawser(&tree, &["run", "printenv", "FI_PROVIDER_PATH", "OMPI_MCA_osc", "OMPI_MCA_pml"]);
+    let before = succeed(&mut within(60, "env")).stdout;
+    let after = succeed(&mut hawser(&tree, &["run", "env"])).stdout;
+    let changed = after.lines().filter(|line| !before.lines().any(|old| old == *line));
+    let mut names: Vec<_> = changed.filter_map(|line| line.split('=').next()).collect();
+    names.sort_unstable();
+    let for_open_mpis_launchers = ["OMPI_MCA_mca_base_env_list_internal", "PMIX_MCA_pmdl_ompi_include_envars"];
+    let for_hawser = ["ASAN_OPTIONS", "DAT_OVERRIDE", "LD_LIBRARY_PATH", "LD_PRELOAD"];
+    assert_eq!(names, [&for_hawser[..], &for_open_mpis_launchers].concat());
+}
+
+#[test]
+fn a_launchers_name_among_a_programs_arguments_means_nothing() {
+    let outcome = succeed(&mut hawser(&Tree::install(), &["run", "echo", "mpiexec", "-x", "LD_PRELOAD=mine"]));
+    assert_eq!(outcome.stdout, "mpiexec -x LD_PRELOAD=mine\n");
+}
+
+#[test]
+fn libfabric_offers_only_hawser_to_a_program_and_never_to_an_mpi() {
+    let tree = Tree::install();
+    let providers = |command: &mut Command| {
+        let listing = succeed(command.arg("fi_info").env("FI_PROVIDER", "tcp")).stdout;
+        let names = listing.lines().filter_map(|line| line.strip_prefix("provider: "));
+        names.map(str::to_owned).collect::<BTreeSet<_>>()
+    };
+    assert_eq!(providers(&mut hawser(&tree, &["run"])), ["hawser".to_owned()].into());
+    let beside_an_mpi = providers(hawser(&tree, &["run"]).env("LD_PRELOAD", "libmpich.so.12"));
+    assert_eq!(beside_an_mpi, providers(&mut within(60, "env")));
+
+    // What such a program starts may be an MPI job.
+    let mut parent = hawser(&tree, &["run", "sh", "-c", "echo $FI_PROVIDER,$FI_PROVIDER_PATH"]);
+    assert_eq!(succeed(parent.env("LD_PRELOAD", "libfabric.so.1").env("FI_PROVIDER", "tcp")).stdout, "tcp,\n");
+}
+
+#[test]
+fn over_libfabric_the_users_settings_stay_unless_they_pick_another_transport() {
+    let tree = Tree::install();
+    let mut command =
+        hawser(&tree, &["run", "--libfabric", "printenv", "FI_PROVIDER_PATH", "OMPI_MCA_osc", "OMPI_MCA_pml"]);
     command.env("FI_PROVIDER_PATH", "/mine").env("OMPI_MCA_osc", "pt2pt").env("OMPI_MCA_pml", "ucx");
     assert_eq!(succeed(&mut command).stdout, format!("{}/lib/libfabric:/mine\npt2pt\ncm\n", tree.prefix().display()));
 }
@@ -68,13 +107,15 @@ fn a_provider_that_is_damaged_or_absent_stops_the_job() {
 }
 
 #[test]
-fn a_launcher_that_would_not_use_hawser_is_refused() {
+fn over_libfabric_a_launcher_that_would_not_use_hawser_is_refused() {
     let tree = Tree::install();
     imitate_mpich_on_ch3(tree.scratch());
-    let outcome = finish(hawser(&tree, &["run", "--"]).arg(tree.scratch().join("mpiexec.hydra")));
+    let outcome = finish(hawser(&tree, &["run", "--libfabric", "--"]).arg(tree.scratch().join("mpiexec.hydra")));
     assert!(!outcome.status.success() && outcome.stderr.contains("--with-device=ch4:ofi"), "{outcome:?}");
 
-    let outcome = finish(&mut hawser(&tree, &["run", "--", "nice", "mpiexec", "--mca", "pml", "ob1", "--version"]));
+    let command = ["--", "nice", "mpiexec.openmpi", "--mca", "pml", "ob1", "--version"];
+    succeed(hawser(&tree, &["run"]).args(command));
+    let outcome = finish(hawser(&tree, &["run", "--libfabric"]).args(command));
     assert!(!outcome.status.success() && outcome.stderr.contains("`--mca pml ob1`"), "{outcome:?}");
 }
 
@@ -85,17 +126,17 @@ fn a_misspelt_setting_draws_a_warning() {
 }
 
 #[test]
-fn the_collectives_are_preloaded_last_and_can_be_left_out() {
+fn the_library_is_preloaded_last_except_over_libfabric() {
     let tree = Tree::install();
     let preloads = |options: &[&str]| {
         let mut command = hawser(&tree, &[&["run"], options, &["--", "printenv", "LD_PRELOAD"]].concat());
         succeed(command.env("LD_PRELOAD", "libm.so.6")).stdout
     };
     assert_eq!(preloads(&[]), "libm.so.6:libhawser-mpi.so\n");
-    assert_eq!(preloads(&["--no-collectives"]), "libm.so.6\n");
-    assert_eq!(preloads(&["--no-collectives", "--report"]), "libm.so.6:libhawser-mpi.so\n");
+    assert_eq!(preloads(&["--libfabric"]), "libm.so.6\n");
+    assert_eq!(preloads(&["--no-collectives"]), "libm.so.6:libhawser-mpi.so\n");
     let inner = tree.hawser().display().to_string();
-    assert_eq!(preloads(&["--", &inner, "run", "--no-collectives"]), "libm.so.6\n");
+    assert_eq!(preloads(&["--", &inner, "run", "--libfabric"]), "libm.so.6\n");
 
     // Only a path with a space needs the search path.
     let plain = tree.scratch().join("plain");
@@ -107,5 +148,5 @@ fn the_collectives_are_preloaded_last_and_can_be_left_out() {
 
     fs::remove_file(plain.join("lib/libhawser-mpi.so")).unwrap();
     let outcome = finish(within(60, plain.join("bin/hawser")).args(["run", "true"]));
-    assert!(!outcome.status.success() && outcome.stderr.contains("--no-collectives"), "{outcome:?}");
+    assert!(!outcome.status.success() && outcome.stderr.contains("install Hawser again"), "{outcome:?}");
 }

@@ -456,22 +456,6 @@ static void callbacks(void) {
     use(WORLD);
 }
 
-// The root expects more than it is sent: first from the last rank, then from all. Each time every rank must get an
-// error from that call or the next, and not wait for ever.
-static void mismatched(void) {
-    int counts[MOST_RANKS], at[MOST_RANKS], all[2 * MOST_RANKS];
-    EACH(peer, ranks) counts[peer] = 1 + (peer == ranks - 1), at[peer] = 2 * peer;
-    EACH(round, 2) {
-        MPI_Comm fresh;
-        MPI_Comm_dup(WORLD, &fresh);
-        use(fresh), note_errors();
-        int code = round ? MPI_Gather(&rank, 1, MPI_INT, all, 2, MPI_INT, 0, comm)
-                         : MPI_Gatherv(&rank, 1, MPI_INT, all, counts, at, MPI_INT, 0, comm);
-        REQUIRE((rank != 0 || code != MPI_SUCCESS) && MPI_Barrier(comm) != MPI_SUCCESS);
-    }
-    use(WORLD);
-}
-
 // The last rank vanishes. The others print their error, and leave without the finalization that it would hang.
 static void dying(void) {
     char text[MPI_MAX_ERROR_STRING];
@@ -497,7 +481,6 @@ static const struct {
     CHECK(operations, true),    CHECK(communicators, true),      CHECK(progress, true),
     CHECK(threads, true),       CHECK(declined, false),          CHECK(dying, false),
     CHECK(padding, true),       CHECK(roomy_scatter, true),      CHECK(callbacks, false),
-    CHECK(mismatched, false),
 };
 
 int main(int argc, char **argv) {

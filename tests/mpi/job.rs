@@ -1,11 +1,12 @@
-//! Starts real jobs under Debian's Open MPI, each in namespaces of its own.
+//! Starts real jobs, each in namespaces of its own.
 
 use std::env;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use test_support::{Outcome, SOURCE, Tree, finish, succeed, within};
+use test_support::{ISOLATE, Outcome, SOURCE, Tree, can_isolate, within};
+
+use crate::library::Mpi;
 
 pub const DEADLINE_SECONDS: u32 = 180;
 
@@ -52,65 +53,82 @@ impl Cluster {
     pub fn with_device() -> Self {
         let built = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("release");
         let mut install = within(DEADLINE_SECONDS, Path::new(SOURCE).join("scripts/install"));
-        let tree = Tree::install_by(|prefix| drop(succeed(install.arg(built).arg(prefix).env_remove("DESTDIR"))));
+        let tree = Tree::install_by(|prefix| {
+            test_support::succeed(install.arg(built).arg(prefix).env_remove("DESTDIR"));
+        });
         Self { tree, network: Network::Device }
     }
 
     fn new(network: Network) -> Option<Self> {
-        let cluster = Self { tree: Tree::install(), network };
-        let trial = finish(cluster.isolated().arg("true"));
-        if !trial.status.success() {
-            assert!(env::var_os("CI").is_none(), "cannot make network namespaces: {}", trial.stderr);
-            // The test harness would hide an `eprintln!`.
-            let notice = format!("SKIPPED: cannot make network namespaces: {}", trial.stderr);
-            io::stderr().write_all(notice.as_bytes()).expect("standard error is open");
-            return None;
-        }
-        Some(cluster)
-    }
-
-    /// Builds a C program, named by its path in the source tree.
-    pub fn compile(&self, source: &str) -> PathBuf {
-        let source = Path::new(SOURCE).join(source);
-        let program = self.tree.scratch().join(source.file_stem().expect("a file name"));
-        let mut mpicc = within(DEADLINE_SECONDS, open_mpi("mpicc"));
-        succeed(
-            mpicc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"]).arg(&program).arg(source).arg("-lm"),
-        );
-        program
+        can_isolate().then(|| Self { tree: Tree::install(), network })
     }
 
     /// `hawser run -- mpiexec -n RANKS`, to which the caller adds options and a program.
-    pub fn job(&self, ranks: usize) -> Command {
+    pub fn run(&self, mpi: Mpi, ranks: usize) -> Command {
+        self.run_with(&[], mpi, ranks)
+    }
+
+    /// The same, with `flags` for `hawser run`.
+    pub fn run_with(&self, flags: &[&str], mpi: Mpi, ranks: usize) -> Command {
         let mut job = self.isolated();
-        job.arg(self.tree.hawser()).args(["run", "--"]).arg(open_mpi("mpiexec"));
-        job.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--tag-output"]);
-        job.args(["-n", &ranks.to_string()]).env("HAWSER_LOG", "info");
-        if self.network == Network::TwoHosts {
-            job.args(["--host", "198.51.100.1,198.51.100.2", "--mca", "plm_rsh_agent", "fake-ssh"]);
-        }
-        if matches!(self.network, Network::ThreeHosts | Network::EightHosts) {
-            let (count, slots) = if self.network == Network::ThreeHosts { (3, 2) } else { (8, 4) };
-            let hosts: Vec<_> = (1..=count).map(|host| format!("198.51.100.{host}:{slots}")).collect();
-            job.args(["--host", &hosts.join(","), "--mca", "plm_rsh_agent", "fake-ssh"]);
-            // Open MPI's own daemons would try docker0.
-            job.args(["--mca", "oob_tcp_if_include", "cluster"]);
-        }
+        job.arg(self.tree.hawser()).arg("run").args(flags).arg("--");
+        self.add_launcher(&mut job, mpi, ranks);
         job
     }
 
-    /// Debian's MPICH on its own transport, with no part of Hawser.
-    pub fn mpich_job(&self, ranks: usize) -> Command {
+    /// The same, with no part of Hawser.
+    pub fn run_without_hawser(&self, mpi: Mpi, ranks: usize) -> Command {
         let mut job = self.isolated();
-        job.args(["mpiexec.mpich", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", "-n", &ranks.to_string()]);
+        self.add_launcher(&mut job, mpi, ranks);
         job
+    }
+
+    /// A job of Debian's Open MPI, in whose output [`lines_of`] and [`links_of`] find each rank's.
+    pub fn job(&self, ranks: usize) -> Command {
+        tagged(self.run(Mpi::OpenMpi4, ranks))
+    }
+
+    /// The same, over the libfabric provider.
+    pub fn libfabric_job(&self, ranks: usize) -> Command {
+        tagged(self.run_with(&["--libfabric"], Mpi::OpenMpi4, ranks))
+    }
+
+    fn add_launcher(&self, job: &mut Command, mpi: Mpi, ranks: usize) {
+        let (hosts, slots) = match self.network {
+            Network::TwoHosts => (2, 1),
+            Network::ThreeHosts => (3, 2),
+            Network::EightHosts => (8, 4),
+            _ => (1, ranks),
+        };
+        let host_list = (1..=hosts).map(|host| format!("198.51.100.{host}:{slots}")).collect::<Vec<_>>().join(",");
+        mpi.prepare(job);
+        job.arg(mpi.tool("mpiexec"));
+        if mpi.is_open_mpi() {
+            // Tests run side by side, so the cores are shared even by a job of two.
+            job.env("OMPI_MCA_mpi_yield_when_idle", "1");
+            job.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
+            if hosts > 1 {
+                job.args(["--host", &host_list, "--mca", "plm_rsh_agent", "fake-ssh"]);
+                // Open MPI would try docker0.
+                job.args(["--mca", "oob_tcp_if_include", "198.51.100.0/24"]);
+                job.args(["--mca", "btl_tcp_if_include", "198.51.100.0/24"]);
+            }
+        } else if hosts > 1 {
+            job.args(["-hosts", &host_list, "-localhost", "198.51.100.1"]);
+            job.args(["-launcher", "rsh", "-launcher-exec"]).arg(Path::new(SOURCE).join("tests/mpi/fake-ssh"));
+            // UCX would take the hosts for one, as they share a kernel.
+            job.env("UCX_TLS", "self,tcp");
+        } else {
+            job.args(["-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]);
+        }
+        job.args(["-n", &ranks.to_string()]);
     }
 
     /// Runs whatever the caller adds, on the first host.
     pub fn isolated(&self) -> Command {
         let scripts = Path::new(SOURCE).join("tests/mpi");
         let mut command = match self.network {
-            Network::Loopback => within(DEADLINE_SECONDS, scripts.join("isolate")),
+            Network::Loopback => within(DEADLINE_SECONDS, ISOLATE),
             Network::TwoHosts => within(DEADLINE_SECONDS, scripts.join("two-hosts")),
             Network::ThreeHosts | Network::EightHosts => within(DEADLINE_SECONDS, scripts.join("eight-hosts")),
             #[cfg(feature = "verbs")]
@@ -127,9 +145,14 @@ impl Cluster {
     }
 }
 
-/// Debian's suffixed names reach Open MPI even where another MPI is the default.
-pub fn open_mpi(tool: &str) -> PathBuf {
-    which::which(format!("{tool}.openmpi")).unwrap_or_else(|_| tool.into())
+fn tagged(mut job: Command) -> Command {
+    job.arg("--tag-output").env("HAWSER_LOG", "info");
+    job
+}
+
+/// Builds a C program for [`Cluster::job`].
+pub fn compile(source: &str) -> PathBuf {
+    Mpi::OpenMpi4.compile(source, &[])
 }
 
 /// The lines that `rank` wrote, out of a job's tagged output.

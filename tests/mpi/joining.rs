@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::job::{Cluster, DEADLINE_SECONDS, lines_of};
+use crate::library::Mpi;
 use test_support::{Outcome, SOURCE, finish, succeed, within};
 
 fn example(cluster: &Cluster) -> PathBuf {
@@ -44,7 +45,7 @@ fn ranks_meet_through_open_mpis_pmix() {
 #[test]
 fn ranks_meet_through_mpichs_pmi() {
     let Some(cluster) = Cluster::one_host() else { return };
-    assert_all_have_pi(3, &succeed(cluster.mpich_job(3).arg(example(&cluster))));
+    assert_all_have_pi(3, &succeed(cluster.run_without_hawser(Mpi::Mpich4, 3).arg(example(&cluster))));
 }
 
 #[test]

@@ -1,5 +1,5 @@
-// Uses MPI as mpi4py does. As a program, it links no MPI and loads its argument locally. As that library, it calls the
-// large-count collectives wherever some library defines them.
+// Uses MPI as mpi4py does. As a program, it links no MPI and loads its argument locally. As that library, it uses a
+// large-count call only if some library defines it.
 #ifndef LIBRARY
 #include <dlfcn.h>
 
@@ -10,20 +10,21 @@ int main(int argc, char **argv) {
 #else
 #include <mpi.h>
 
-__attribute__((weak)) int MPI_Allgatherv_c(const void *, MPI_Count, MPI_Datatype, void *, const MPI_Count *,
-                                           const MPI_Aint *, MPI_Datatype, MPI_Comm);
+#if MPI_VERSION < 4
+int MPI_Send_c(const void *, MPI_Count, MPI_Datatype, int, int, MPI_Comm);
+#endif
+#pragma weak MPI_Send_c
 
 // On two ranks.
 int run(void) {
-    int rank, all[2], class;
-    MPI_Init(NULL, NULL);
-    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    int rank, value = 0;
+    MPI_Init(0, 0);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    const MPI_Count counts[] = {1, 1};
-    MPI_Allgatherv_c(&rank, 1, MPI_INT, all, counts, (MPI_Aint[]){1, 0}, MPI_INT, MPI_COMM_WORLD);
-    int code = MPI_Allgatherv_c(&rank, 1, MPI_INT, all, counts, (MPI_Aint[]){1L << 40, 0}, MPI_INT, MPI_COMM_WORLD);
-    MPI_Error_class(code, &class);
+    if (rank == 0) MPI_Recv(&value, 1, MPI_INT, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    else if (MPI_Send_c) MPI_Send_c(&rank, 1, MPI_INT, 0, 0, MPI_COMM_WORLD);
+    else MPI_Send(&rank, 1, MPI_INT, 0, 0, MPI_COMM_WORLD);
+    MPI_Bcast(&value, 1, MPI_INT, 0, MPI_COMM_WORLD);
     MPI_Finalize();
-    return !(all[0] == 1 && all[1] == 0 && class == MPI_ERR_COUNT);
+    return value != 1;
 }
 #endif

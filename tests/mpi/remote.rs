@@ -3,23 +3,29 @@
 use std::fs;
 use std::process::Command;
 
-use crate::job::{Cluster, assert_carried_by, lines_of};
-use test_support::{finish, succeed};
+use crate::job::{Cluster, lines_of};
+use crate::library::Mpi;
+use crate::{cases, mix};
+use test_support::succeed;
 
 #[test]
-fn ranks_on_two_hosts_conform_over_tcp() {
+fn the_mix_passes_between_hosts() {
     let Some(cluster) = Cluster::two_hosts() else { return };
-    let outcome = succeed(cluster.job(2).arg(cluster.compile("tests/mpi/conformance.c")));
-    assert_eq!(lines_of(0, &outcome.stdout).last(), Some(&"all passed"), "{outcome:?}");
-    assert_carried_by("tcp", 2, &outcome);
+    for mpi in Mpi::chosen() {
+        mix::assert_passes(cluster.run(mpi, 2), mpi, 20, "single", &["tcp"]);
+    }
 }
 
 #[test]
-fn a_peer_that_no_allowed_link_reaches_fails_the_job() {
-    let Some(cluster) = Cluster::two_hosts() else { return };
-    let outcome = finish(cluster.job(2).env("HAWSER_LINKS", "shm").arg(cluster.compile("examples/halo.c")));
-    assert!(!outcome.status.success() && !outcome.stdout.contains("answer"), "{outcome:?}");
-    assert!(outcome.stderr.contains("HAWSER_LINKS"), "{outcome:?}");
+fn the_mix_passes_within_and_between_hosts() {
+    let Some(cluster) = Cluster::three_hosts() else { return };
+    mix::assert_passes(cluster.run(Mpi::OpenMpi4, 5), Mpi::OpenMpi4, 10, "single", &["shm", "tcp"]);
+}
+
+#[test]
+fn hawser_reaches_ranks_from_which_hydra_withholds_the_environment() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    cases::assert_plain_is_carried(cluster.run(Mpi::Mpich4, 2).arg("-genvnone"), Mpi::Mpich4);
 }
 
 /// The remote rank must get Hawser's variables, and `MINE` too, which `forward_mine` asks for in its own way.
@@ -32,9 +38,9 @@ fn assert_forwards(forward_mine: impl FnOnce(&Cluster, &mut Command)) {
     let outcome = succeed(job.arg("env"));
 
     let remote = lines_of(1, &outcome.stdout);
-    let search_path = format!("FI_PROVIDER_PATH={}/lib/libfabric", cluster.tree.prefix().display());
-    for variable in [&search_path, "FI_PROVIDER=hawser", "HAWSER_LINKS=tcp", "HAWSER_LOG=dapl_core=debug", "MINE=kept"]
-    {
+    let adapters = remote.iter().find_map(|variable| variable.strip_prefix("DAT_OVERRIDE="));
+    assert!(adapters.is_some_and(|file| fs::exists(file).unwrap()), "{remote:#?}");
+    for variable in ["LD_PRELOAD=libhawser-mpi.so", "HAWSER_LINKS=tcp", "HAWSER_LOG=dapl_core=debug", "MINE=kept"] {
         assert!(remote.contains(&variable), "the remote rank lacks {variable}: {remote:#?}");
     }
     assert!(!remote.contains(&"UNASKED=lost"), "the agent let the environment through");
@@ -73,4 +79,16 @@ fn forwarding_joins_a_tuning_file() {
         fs::write(&file, "-x MINE\n").unwrap();
         job.arg("--tune").arg(file);
     });
+}
+
+#[test]
+fn a_libfabric_program_gets_hawser_on_every_host() {
+    let Some(cluster) = Cluster::two_hosts() else { return };
+    let outcome = succeed(cluster.job(2).arg("fi_info"));
+    for rank in 0..2 {
+        let mut providers = lines_of(rank, &outcome.stdout);
+        providers.retain(|line| line.starts_with("provider: "));
+        providers.dedup();
+        assert_eq!(providers, ["provider: hawser"], "{outcome:?}");
+    }
 }

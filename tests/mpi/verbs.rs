@@ -1,21 +1,16 @@
 //! Jobs over an RDMA device, which between them use every connection manager.
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::sync::{LazyLock, Mutex};
+use std::path::Path;
+use std::sync::Mutex;
 
-use crate::collectives;
-use crate::job::{Cluster, assert_carried_by, lines_of, links_of};
+use crate::job::{Cluster, assert_carried_by, compile, lines_of, links_of};
+use crate::library::Mpi;
+use crate::{collectives, mix};
 use test_support::{Outcome, succeed, within};
 
 const RANKS: usize = 4;
-
-/// Built once, since a compiler is slow under emulation.
-static CONFORMANCE: LazyLock<PathBuf> = LazyLock::new(|| {
-    let (cluster, kept) = (Cluster::with_device(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("conformance"));
-    fs::copy(cluster.compile("tests/mpi/conformance.c"), &kept).expect("the program is kept");
-    kept
-});
+const CONFORMANCE: &str = "tests/mpi/conformance.c";
 
 /// Jobs take turns, since they have no network of their own and may have only two cores.
 fn alone<T>(run: impl FnOnce(&Cluster) -> T) -> T {
@@ -29,30 +24,32 @@ fn assert_all_passed(outcome: &Outcome) {
     assert_eq!(lines_of(0, &outcome.stdout).last(), Some(&"all passed"), "{outcome:?}");
 }
 
-fn conformance(manager: &str, checks: &[&str]) {
-    let settings = [("HAWSER_LINKS", "verbs"), ("HAWSER_CM", manager), ("HAWSER_COLLECTIVES", "off")];
-    let outcome = alone(|cluster| succeed(cluster.job(RANKS).envs(settings).arg(&*CONFORMANCE).args(checks)));
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test-verbs"]
+fn four_ranks_conform_over_libfabric() {
+    let outcome = alone(|cluster| {
+        let mut job = cluster.libfabric_job(RANKS);
+        succeed(job.envs([("HAWSER_LINKS", "verbs"), ("HAWSER_CM", "cma")]).arg(compile(CONFORMANCE)))
+    });
     assert_all_passed(&outcome);
     assert_carried_by("verbs", RANKS, &outcome);
 }
 
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test-verbs"]
-fn four_ranks_conform() {
-    conformance("cma", &[]);
-}
-
-#[test]
-#[ignore = "needs an RDMA device: run scripts/test-verbs"]
-fn threads_converse_at_once() {
-    conformance("ucm", &["threads"]);
+fn the_mix_passes_with_threads() {
+    alone(|cluster| {
+        let mut job = cluster.run(Mpi::OpenMpi4, 2);
+        job.envs([("HAWSER_LINKS", "verbs"), ("HAWSER_CM", "ucm")]);
+        mix::assert_passes(job, Mpi::OpenMpi4, 3, "multiple", &["verbs"]);
+    });
 }
 
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test-verbs"]
 fn windows_work() {
     let outcome = alone(|cluster| {
-        succeed(cluster.job(2).env("HAWSER_LINKS", "verbs").arg(cluster.compile("tests/mpi/one_sided.c")))
+        succeed(cluster.libfabric_job(2).env("HAWSER_LINKS", "verbs").arg(compile("tests/mpi/one_sided.c")))
     });
     assert_all_passed(&outcome);
     assert_carried_by("verbs", 2, &outcome);
@@ -65,8 +62,8 @@ fn one_job_mixes_shared_memory_and_verbs() {
     let checks = ["sizes", "wildcards", "collectives"];
     let outcome = alone(|cluster| {
         let mut job = cluster.job(2);
-        job.env("HAWSER_COLLECTIVES", "off").arg(&*CONFORMANCE).args(checks);
-        succeed(job.args([":", "-n", "2", "env", "HAWSER_LINKS=verbs"]).arg(&*CONFORMANCE).args(checks))
+        job.env("HAWSER_COLLECTIVES", "off").arg(compile(CONFORMANCE)).args(checks);
+        succeed(job.args([":", "-n", "2", "env", "HAWSER_LINKS=verbs"]).arg(compile(CONFORMANCE)).args(checks))
     });
     assert_all_passed(&outcome);
     for rank in 0..RANKS {
@@ -108,10 +105,10 @@ fn each_device_is_a_domain() {
 #[test]
 #[ignore = "needs an RDMA device: run scripts/test-verbs"]
 fn preloaded_collectives_conform() {
-    let (report, _) = alone(|cluster| {
+    let report = alone(|cluster| {
         let mut job = cluster.job(3);
-        job.env("HAWSER_LINKS", "verbs").arg(collectives::program(cluster));
+        job.env("HAWSER_LINKS", "verbs").arg(collectives::program(Mpi::OpenMpi4));
         collectives::passed(job.args(["movers", "reductions", "progress"]))
     });
-    report.assert_all_carried(&["verbs"]);
+    report.assert_all_collectives_carried(&["verbs"]);
 }

@@ -3,17 +3,17 @@
 use std::fs;
 use std::process::Command;
 
-use crate::job::Cluster;
+use crate::job::{Cluster, compile};
 use test_support::succeed;
 
 /// Runs `mesh.c` in `job`. Every rank must finish, warn of nothing, and make one connection to each peer, over `links`.
 #[track_caller]
 pub fn assert_meshes(cluster: &Cluster, job: &mut Command, arguments: &[&str], links: &[&str]) {
-    // The preloaded collectives would add connections of their own.
+    // Collectives would make connections too.
     job.env("HAWSER_COLLECTIVES", "off");
     // With this much output, Open MPI would cut lines and mix the pieces.
     job.args(["sh", "-c", r#"exec "$0" "$@" >"$OMPI_COMM_WORLD_RANK.log" 2>&1"#]);
-    succeed(job.arg(cluster.compile("tests/mpi/mesh.c")).args(arguments));
+    succeed(job.arg(compile("tests/mpi/mesh.c")).args(arguments));
     for rank in 0..=links.len() {
         let log = fs::read_to_string(cluster.tree.scratch().join(format!("{rank}.log"))).expect("the rank has a log");
         let mut used: Vec<_> = log.split("is carried by ").skip(1).filter_map(|rest| rest.split(':').next()).collect();

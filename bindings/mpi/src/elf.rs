@@ -83,6 +83,16 @@ impl Object {
         self.segment(libc::PT_LOAD, address).is_some()
     }
 
+    /// Whether `text` is among the object's constants.
+    pub fn holds_text(&self, text: &[u8]) -> bool {
+        let is_constant = |header: &&Elf64_Phdr| header.p_flags & (libc::PF_R | libc::PF_W) == libc::PF_R;
+        self.headers.iter().filter(|header| header.p_type == libc::PT_LOAD).filter(is_constant).any(|header| {
+            let start = ptr::with_exposed_provenance(self.base.wrapping_add(header.p_vaddr as usize));
+            // SAFETY: the segment is mapped and readable, and `text` has that length.
+            !unsafe { libc::memmem(start, header.p_filesz as usize, text.as_ptr().cast(), text.len()) }.is_null()
+        })
+    }
+
     fn segment(&self, kind: u32, address: usize) -> Option<&Elf64_Phdr> {
         let offset = address.wrapping_sub(self.base) as u64;
         self.headers.iter().find(|header| header.p_type == kind && offset.wrapping_sub(header.p_vaddr) < header.p_memsz)

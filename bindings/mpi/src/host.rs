@@ -88,6 +88,17 @@ impl Host {
     }
 }
 
+/// The definition of `name` that the program itself would use.
+pub fn global_definition(name: &CStr) -> Option<usize> {
+    Scope::GLOBAL.get(name)
+}
+
+/// Whether the program links an MPI, even statically. A static one may have no symbols left, but has names for errors.
+pub fn is_mpi_program() -> bool {
+    let names_the_world = |program: &Object| program.holds_text(b"MPI_COMM_WORLD");
+    global_definition(LANDMARK).is_some() || elf::loaded().first().is_some_and(names_the_world)
+}
+
 /// The first definition of `name` after this library's own.
 pub fn next_definition(name: &CStr) -> Option<usize> {
     Scope::defining(name)?.get(name)

@@ -1,7 +1,8 @@
 //! `libhawser-mpi.so`: preloaded, it leads a program's MPI calls to `libhawser.so`.
 //!
 //! Each exported name is one jump through a table. A call goes to the MPI's own function until `libhawser.so`, which
-//! is opened by the first call, routes it elsewhere. In a process without MPI nothing happens.
+//! is opened by the first call, routes it elsewhere. A process without MPI is left alone, but that one
+//! which links libfabric gets Hawser's provider.
 
 mod call;
 mod capture;
@@ -10,6 +11,7 @@ mod exports;
 mod hawser;
 mod host;
 mod interface;
+mod libfabric;
 
 use host::Host;
 

@@ -1,18 +1,18 @@
-//! The variables that put each MPI on Hawser. One set serves all, since each ignores those of the others.
+//! `hawser run --libfabric`: makes each MPI send through its libfabric layer, and that through Hawser's provider.
 
-use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use hawser_transport::Settings;
 
+use super::Variables;
+use super::command_line::CommandLine;
+use crate::error::Error;
 use crate::provider::Provider;
 
-pub type Variables = BTreeMap<&'static str, OsString>;
-
 /// These leave an MPI no other way to send a message, so a job that cannot use Hawser fails.
-pub const REQUIRED: [(&str, &str); 8] = [
+const REQUIRED: [(&str, &str); 8] = [
     ("FI_PROVIDER", "hawser"),
     ("OMPI_MCA_pml", "cm"),
     ("OMPI_MCA_mtl", "ofi"),
@@ -46,14 +46,36 @@ const OPEN_MPI_4_BUGS: [(&str, &str); 2] = [
 /// Open MPI otherwise tells the provider of a peer only when it first sends to it.
 const CONNECT_ALL: [(&str, &str); 1] = [("OMPI_MCA_mpi_add_procs_cutoff", "2147483647")];
 
-pub fn for_job(provider: &Provider, settings: &Settings, open_mpi_4: bool) -> Variables {
-    let workarounds = OPEN_MPI_4_BUGS.into_iter().filter(|_| open_mpi_4);
-    let defaults =
-        DEFAULTS.into_iter().chain(workarounds).chain(CONNECT_ALL.into_iter().filter(|_| settings.connect_all));
-    let defaults = defaults.map(|(name, value)| (name, env::var_os(name).unwrap_or_else(|| value.into())));
-    let required = REQUIRED.map(|(name, value)| (name, value.into()));
-    let search_path = put_first(provider.directory().as_os_str(), &env::var_os("FI_PROVIDER_PATH").unwrap_or_default());
-    defaults.chain(required).chain([("FI_PROVIDER_PATH", search_path)]).collect()
+/// Fails if the job would quietly run on another transport.
+pub fn refuse_conflicts(command: &CommandLine) -> Result<(), Error> {
+    // It ignores every variable. The other MPIs fail by themselves if they lack libfabric.
+    if let Some(launcher) = command.launcher().filter(|launcher| launcher.is_mpich_ch3()) {
+        return Err(Error::NoLibfabric(launcher.path().to_owned()));
+    }
+    for given in command.assignments() {
+        if REQUIRED.iter().any(|&(name, needed)| name == given.name && needed != given.value) {
+            return Err(Error::Overridden(command.quote(&given)));
+        }
+    }
+    Ok(())
+}
+
+pub fn select(variables: &mut Variables, provider: &Provider, settings: &Settings, open_mpi_4: bool) {
+    let mut defaults = DEFAULTS.to_vec();
+    if open_mpi_4 {
+        defaults.extend(OPEN_MPI_4_BUGS);
+    }
+    if settings.connect_all {
+        defaults.extend(CONNECT_ALL);
+    }
+    for (name, value) in defaults {
+        variables.insert(name, env::var_os(name).unwrap_or_else(|| value.into()));
+    }
+    for (name, value) in REQUIRED {
+        variables.insert(name, value.into());
+    }
+    let search_path = env::var_os("FI_PROVIDER_PATH").unwrap_or_default();
+    variables.insert("FI_PROVIDER_PATH", put_first(provider.directory().as_os_str(), &search_path));
 }
 
 /// Puts `directory` at the front of a libfabric search path, behind the `@` that can open one.
