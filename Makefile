@@ -30,8 +30,12 @@ uninstall:
 deb: setup-deb build
 	@scripts/deb "$$CARGO_TARGET_DIR/release" "$$CARGO_TARGET_DIR"
 
-demo: setup-demo build
-	@DESTDIR= scripts/install "$$CARGO_TARGET_DIR/release" "$$CARGO_TARGET_DIR/demo"
+# It builds only what an MPI job on one host needs. Its results get a folder of their own, so that they cannot be
+# installed by mistake, but `make build` reuses its dependencies.
+demo: setup-demo
+	CARGO_BUILD_BUILD_DIR="$$CARGO_TARGET_DIR" cargo build --release --locked --target-dir "$$CARGO_TARGET_DIR/demo-build" \
+		-p hawser-cli -p hawser-bindings -p hawser-mpi --no-default-features --features hawser-bindings/mpi
+	@DESTDIR= scripts/install "$$CARGO_TARGET_DIR/demo-build/release" "$$CARGO_TARGET_DIR/demo"
 	@scripts/demo "$$CARGO_TARGET_DIR/demo"
 
 # The MPI tests run the release build, as users do. Loom replaces the atomics, so it needs a build of its own.

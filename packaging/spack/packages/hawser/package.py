@@ -28,7 +28,7 @@ class Hawser(Package):  # type: ignore[misc]
     depends_on("gmake", type="build")
     depends_on("llvm+clang", type="build")
     depends_on("rust@1.94:", type="build")
-    # Only for its headers: the MPI brings the libfabric that loads the provider.
+    # Only for its headers: a program brings the libfabric that loads the provider.
     depends_on("libfabric@1.17:", type="build")
 
     def install(self, spec: Spec, prefix: Prefix) -> None:
@@ -36,6 +36,7 @@ class Hawser(Package):  # type: ignore[misc]
         cargo.add_default_env("LIBCLANG_PATH", spec["llvm"].prefix.lib)
         cargo.add_default_env("BINDGEN_EXTRA_CLANG_ARGS", f"-I{spec['libfabric'].prefix.include}")
         # Spack has no package of uDAPL's headers, which the DAT provider needs.
-        features = "hawser-cli/verbs,hawser-bindings/c,hawser-bindings/fabric,hawser-bindings/verbs"
+        bindings = [f"hawser-bindings/{feature}" for feature in ("c", "fabric", "mpi", "verbs")]
+        features = ",".join(["hawser-cli/verbs", *bindings])
         cargo("build", "--release", "--locked", "--no-default-features", "--features", features)
         Executable("scripts/install")("target/release", prefix)
