@@ -1,7 +1,5 @@
 //! Everything a user can set: an adapter's settings, and those of jobs and MPI.
 
-#![deny(unsafe_code)]
-
 mod meeting;
 #[cfg(test)]
 mod tests;
