@@ -15,6 +15,13 @@ pub struct Provider {
 impl Provider {
     /// Looks relative to the running executable, so that the tree works wherever it is moved.
     pub fn locate() -> Result<Self, Error> {
+        let provider = Self::locate_library()?;
+        try_loading(&provider.library(), "fi_prov_ini").map_err(Error::BadProvider)?;
+        Ok(provider)
+    }
+
+    /// As [`locate`](Self::locate), but the library may have been built without the provider.
+    pub fn locate_library() -> Result<Self, Error> {
         let executable = own_executable()?;
         let prefix = executable.ancestors().nth(2).unwrap_or(Path::new("/"));
         let provider = Self { directory: prefix.join("lib/libfabric") };
@@ -25,7 +32,7 @@ impl Provider {
             return Err(Error::ColonInPath(provider.directory));
         }
         // Libfabric passes over a library that does not load, and says why only in its debug log.
-        try_loading(&provider.library(), "fi_prov_ini").map_err(Error::BadProvider)?;
+        load(&provider.library()).map_err(Error::BadProvider)?;
         Ok(provider)
     }
 
@@ -45,10 +52,14 @@ impl Provider {
 
 /// Checks that one of Hawser's libraries loads, and has its entry point.
 pub fn try_loading(library: &Path, entry: &str) -> Result<(), libloading::Error> {
-    // SAFETY: Hawser's own libraries do nothing when they are loaded or unloaded.
-    let library = unsafe { Library::open(Some(library), RTLD_NOW) }?;
+    let library = load(library)?;
     // SAFETY: the symbol is only looked up, never used.
     unsafe { library.get::<*const ()>(entry.as_bytes()) }.map(drop)
+}
+
+fn load(library: &Path) -> Result<Library, libloading::Error> {
+    // SAFETY: Hawser's own libraries do nothing when this command loads or unloads them.
+    unsafe { Library::open(Some(library), RTLD_NOW) }
 }
 
 pub fn own_executable() -> Result<PathBuf, Error> {

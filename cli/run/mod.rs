@@ -43,7 +43,7 @@ pub struct Options {
 }
 
 pub fn run(options: Options, settings: &Settings) -> Result<(), Error> {
-    let provider = Provider::locate()?;
+    let provider = if options.libfabric { Provider::locate() } else { Provider::locate_library() }?;
     let mut command = CommandLine::new(options.command);
     // A script most likely uses the launcher on PATH.
     let launcher = command.launcher().cloned().or_else(|| Launcher::named(OsStr::new("mpiexec")));
