@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::Ep;
-use super::provider::{Request, SharedEngine};
+use super::provider::{CrRecord, SharedEngine};
 use crate::types::{EpId, Error};
 
 /// A connection request, to be accepted or rejected once. It outlives its [`Psp`](crate::Psp).
@@ -14,7 +14,7 @@ use crate::types::{EpId, Error};
 #[derive(Debug)]
 pub struct Cr {
     pub(super) engine: Arc<SharedEngine>,
-    pub(super) request: Box<Request>,
+    pub(super) request: Box<CrRecord>,
 }
 
 impl Cr {

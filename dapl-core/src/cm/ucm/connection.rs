@@ -41,7 +41,7 @@ pub(super) struct Connection {
 }
 
 enum Stage {
-    Requesting(Box<Request>, Backoff),
+    Requesting(Box<OutgoingRequest>, Backoff),
     /// The driver has the reply.
     Confirming,
     /// The consumer has the request.
@@ -54,7 +54,7 @@ enum Stage {
     Over,
 }
 
-struct Request {
+struct OutgoingRequest {
     qualifier: u16,
     offer: Offer,
     timestamp: Option<u64>,
@@ -66,8 +66,10 @@ impl Connection {
     pub fn request(id: Id, key: Key, call: Call, context: &mut Context) -> Self {
         let Call { address: peer, qualifier, service, offer, timeout, .. } = call;
         let expiry = timeout.and_then(|timeout| context.now.checked_add(timeout));
-        let stage =
-            Stage::Requesting(Box::new(Request { qualifier, offer, timestamp: None, expiry }), Backoff::default());
+        let stage = Stage::Requesting(
+            Box::new(OutgoingRequest { qualifier, offer, timestamp: None, expiry }),
+            Backoff::default(),
+        );
         let mut connection = Self { id, peer, peer_id: Id::NONE, requester: true, service, key, stage, deadline: None };
         connection.send_with_timeout(context);
         connection

@@ -23,7 +23,7 @@ pub(in crate::cm) struct DatagramDriver<Qp> {
     /// By qualifier.
     listeners: BTreeMap<u16, PspId>,
     /// Those that the consumer has yet to answer.
-    requests: HashMap<Id, Request>,
+    requests: HashMap<Id, IncomingRequest>,
     handshakes: HashMap<Id, Handshake>,
     connections: HashMap<Id, EpId>,
     /// No later than the machine's deadline. It stays when that moves later, since every change wakes the helper
@@ -33,7 +33,7 @@ pub(in crate::cm) struct DatagramDriver<Qp> {
 }
 
 #[derive(Clone, Copy)]
-struct Request {
+struct IncomingRequest {
     psp: PspId,
     qualifier: u16,
     qp: QpInfo,
@@ -100,7 +100,7 @@ impl<Qp: DatagramQp> Driver for DatagramDriver<Qp> {
     }
 
     fn request(&self, id: Id) -> Option<RequestInfo> {
-        let &Request { psp, qp, .. } = self.requests.get(&id)?;
+        let &IncomingRequest { psp, qp, .. } = self.requests.get(&id)?;
         Some(RequestInfo { psp, from: Some((qp.gid, 0).into()), is_datagram: qp.is_datagram(), needs_qp: true })
     }
 
@@ -236,7 +236,7 @@ impl<Qp: DatagramQp> DatagramDriver<Qp> {
             Action::Requested { id, qualifier, service, offer: Offer { qp, private_data } } => {
                 match self.listeners.get(&qualifier) {
                     Some(&psp) if service == service_of(&qp) => {
-                        self.requests.insert(id, Request { psp, qualifier, qp });
+                        self.requests.insert(id, IncomingRequest { psp, qualifier, qp });
                         self.notices.push_back(Notice::Request { id, psp, private_data });
                     }
                     _ => self.machine.refuse(id, b"nobody there serves this kind of endpoint", now),

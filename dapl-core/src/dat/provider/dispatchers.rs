@@ -18,11 +18,11 @@ use crate::types::{CrId, DeviceEvent, EpId, Error};
 pub(in crate::dat) enum Entry {
     /// Any but a request.
     Event(Event),
-    Request(Box<Request>),
+    Request(Box<CrRecord>),
 }
 
 #[derive(Debug)]
-pub(in crate::dat) struct Request {
+pub(in crate::dat) struct CrRecord {
     pub cr: CrId,
     pub qualifier: u16,
     pub is_datagram: bool,

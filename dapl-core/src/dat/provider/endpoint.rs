@@ -8,7 +8,7 @@ use crate::dat::{Completion, EpCounters, EvdId, Event, Operation, Outstanding, W
 use crate::engine::Adapter;
 use crate::types::{DtoError, EpId, EpState, Error};
 
-pub(in crate::dat) struct Endpoint {
+pub(in crate::dat) struct EpRecord {
     pub id: EpId,
     pub reporting: Reporting,
     pub counters: EpCounters,
@@ -38,7 +38,7 @@ pub(in crate::dat) struct Transfer {
     pub memory_refs: MemoryRefs,
 }
 
-impl Endpoint {
+impl EpRecord {
     pub(super) fn complete(&mut self, dispatchers: &mut Dispatchers, transfer: Transfer, status: Result<(), DtoError>) {
         let Transfer { operation, work, len, immediate, .. } = transfer;
         let is_receive = operation == Operation::Receive;
@@ -81,7 +81,7 @@ impl Endpoint {
 
 impl Provider {
     #[inline]
-    pub fn endpoint(&mut self, key: EndpointKey) -> &mut Endpoint {
+    pub fn endpoint(&mut self, key: EndpointKey) -> &mut EpRecord {
         &mut self.endpoints[key]
     }
 
@@ -93,7 +93,7 @@ impl Provider {
     ) -> Result<(EndpointKey, EpId), Error> {
         let recv_side = self.open_recv_side(srq);
         // The engine's endpoint is made with the record's key, so the record comes first.
-        let key = self.endpoints.insert(Endpoint {
+        let key = self.endpoints.insert(EpRecord {
             id: EpId::default(),
             reporting,
             counters: EpCounters::default(),

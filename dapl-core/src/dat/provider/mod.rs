@@ -19,9 +19,9 @@ use std::task::Waker;
 use slotmap::{Key, KeyData, SlotMap};
 
 use self::dispatchers::Dispatchers;
-pub(super) use self::dispatchers::{Entry, Request, WaitState};
+pub(super) use self::dispatchers::{CrRecord, Entry, WaitState};
 pub(super) use self::endpoint::Reporting;
-use self::endpoint::{Endpoint, Transfer};
+use self::endpoint::{EpRecord, Transfer};
 use self::memory::MemoryRefs;
 pub(super) use self::memory::{LentBuffer, Memory};
 pub(super) use self::notifiers::Agent;
@@ -50,7 +50,7 @@ pub(super) struct IaId(pub EvdId);
 #[derive(Default)]
 pub(super) struct Provider {
     pub dispatchers: Dispatchers,
-    endpoints: SlotMap<EndpointKey, Endpoint>,
+    endpoints: SlotMap<EndpointKey, EpRecord>,
     queues: SlotMap<QueueKey, ReceiveQueue>,
     services: SlotMap<ServiceKey, Service>,
     last_zone: u32,
@@ -91,7 +91,7 @@ impl Provider {
     }
 
     fn connection_changed(&mut self, key: EndpointKey, event: ConnectionEvent) {
-        let Some(&Endpoint { id: ep, reporting, .. }) = self.endpoints.get(key) else { return };
+        let Some(&EpRecord { id: ep, reporting, .. }) = self.endpoints.get(key) else { return };
         let (context, has_ended) = (reporting.context, !matches!(event, ConnectionEvent::Established(_)));
         if has_ended {
             self.flush_receives(key);

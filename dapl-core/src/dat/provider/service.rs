@@ -1,6 +1,6 @@
 //! Service points, their requests, and the endpoints that are set aside for either.
 
-use super::{EndpointKey, Entry, IaId, Provider, Request, ServiceKey, context};
+use super::{CrRecord, EndpointKey, Entry, IaId, Provider, ServiceKey, context};
 use crate::dat::EvdId;
 use crate::engine::Adapter;
 use crate::types::{CrId, EpState, Error, PspId, Secret};
@@ -79,7 +79,7 @@ impl Provider {
             return false;
         }
         let (requester, reserved) = (adapter.requester(cr), endpoint.as_ref().map(|endpoint| endpoint.id));
-        let request = Request { cr, qualifier, is_datagram, private_data, requester, reserved };
+        let request = CrRecord { cr, qualifier, is_datagram, private_data, requester, reserved };
         let queued = self.dispatchers.offer(evd, Entry::Request(Box::new(request)), true);
         if let Some(endpoint) = endpoint.filter(|_| queued) {
             endpoint.reservation = Some(Reservation::Passive(cr));
@@ -105,7 +105,7 @@ impl Provider {
     }
 
     /// Frees the endpoint that is set aside for a request that has been answered.
-    pub fn drop_reservation(&mut self, request: &Request) {
+    pub fn drop_reservation(&mut self, request: &CrRecord) {
         if request.reserved.is_some() {
             self.endpoints
                 .values_mut()
@@ -114,7 +114,7 @@ impl Provider {
     }
 
     /// Turns a request away, unless it is answered.
-    pub fn refuse(&mut self, adapter: &mut Adapter, request: &Request) {
+    pub fn refuse(&mut self, adapter: &mut Adapter, request: &CrRecord) {
         adapter.refuse(request.cr);
         self.drop_reservation(request);
     }
