@@ -1,6 +1,7 @@
-// Collectives as real programs use them, within the standard or not. Open MPI alone gives the same values.
+// Collectives as real programs use them, within the standard or not.
 //
 //     collective_cases CASE...        on two to eight ranks; rank 0 prints "passed CASE" for each
+#include <float.h>
 #include <pthread.h>
 #include <sys/resource.h>
 
@@ -233,6 +234,156 @@ static void bad_arguments(void) {
     MPI_Type_free(&uncommitted), MPI_Type_free(&dense);
 }
 
+// An element is the digits of a number and ten to the power of their count, and may have a gap between the two.
+static pthread_t caller;
+static void append_digits(void *in, void *inout, int *count, MPI_Datatype *type) {
+    MPI_Aint lower, extent;
+    MPI_Type_get_extent(*type, &lower, &extent);
+    int stride = extent / sizeof(long), power = stride - 1;
+    REQUIRE(pthread_equal(pthread_self(), caller));
+    for (long *left = in, *right = inout; right < (long *)inout + *count * stride; left += stride, right += stride) {
+        right[0] += left[0] * right[power];
+        right[power] *= left[power];
+    }
+}
+
+// What appending the digits of the first `folded` ranks gives for element `index`.
+static long digits_of(int folded, int index) {
+    return folded == 0 ? 0 : 10 * digits_of(folded - 1, index) + (folded - 1 + index) % 10;
+}
+
+static void user_operations(void) {
+    MPI_Op op;
+    caller = pthread_self();
+    MPI_Op_create(append_digits, false, &op);
+    EACH(trial, 4) {
+        int stride = 2 + trial % 2, each = trial < 2 ? 1 : 40000 / ranks, count = each * ranks;
+        long *in = malloc(count * stride * sizeof(long)), *out = malloc(count * stride * sizeof(long));
+        MPI_Datatype type;
+        MPI_Type_vector(2, 1, stride - 1, MPI_LONG, &type);
+        MPI_Type_commit(&type);
+        EACH(call, 5) {
+            EACH(i, count * stride) in[i] = out[i] = i % stride == 0 ? (rank + i / stride) % 10 : i % stride == stride - 1 ? 10 : -rank;
+            if (call == 0) MPI_Allreduce(MPI_IN_PLACE, out, count, type, op, comm);
+            if (call == 1) MPI_Reduce(in, out, count, type, op, last, comm);
+            if (call == 2) MPI_Scan(in, out, count, type, op, comm);
+            if (call == 3) MPI_Exscan(in, out, count, type, op, comm);
+            if (call == 4) MPI_Reduce_scatter_block(MPI_IN_PLACE, out, each, type, op, comm);
+            int folded = (int[]){ranks, rank == last ? ranks : 0, rank + 1, rank, ranks}[call];
+            EACH(i, folded == 0 ? 0 : call == 4 ? each : count) {
+                REQUIRE(out[i * stride] == digits_of(folded, call == 4 ? rank * each + i : i));
+                REQUIRE(stride == 2 || out[i * stride + 1] == -rank);
+            }
+        }
+        MPI_Type_free(&type);
+        free(in), free(out);
+    }
+    MPI_Op_free(&op);
+}
+
+static void wide_and_short_floats(void) {
+    long double sum = 1 + rank * LDBL_EPSILON * 16;
+    struct { long double value; int index; } best[2] = {{rank, rank}, {-rank, rank}};
+    MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_LONG_DOUBLE, MPI_SUM, comm);
+    REQUIRE(sum == ranks + ranks * last * LDBL_EPSILON * 8);
+    MPI_Allreduce(MPI_IN_PLACE, best, 2, MPI_LONG_DOUBLE_INT, MPI_MAXLOC, comm);
+    REQUIRE(best[0].value == last && best[0].index == last && best[1].index == 0);
+#if defined MPIX_C_FLOAT16 && defined __FLT16_MAX__
+    _Float16 half = rank + 0.5;
+    if (MPIX_C_FLOAT16 == MPI_DATATYPE_NULL) return;
+    REQUIRE(MPI_Allreduce(MPI_IN_PLACE, &half, 1, MPIX_C_FLOAT16, MPI_SUM, comm) == MPI_SUCCESS && half == ranks * ranks / 2.0);
+#endif
+}
+
+// Block `i` of `sources` must hold what that rank sent as its block `theirs[i]`.
+static void check_neighbors(MPI_Comm on, int count, const int *sources, const int *theirs) {
+    int out[4], in[8], ones[] = {1, 1, 1, 1}, at[] = {0, 1, 2, 3}, spread[] = {6, 4, 2, 0};
+    MPI_Aint bytes[] = {0, 4, 8, 12};
+    MPI_Datatype ints[] = {MPI_INT, MPI_INT, MPI_INT, MPI_INT};
+    EACH(i, 4) out[i] = 10 * rank + i;
+    EACH(call, 5) {
+        EACH(i, 8) in[i] = UNTOUCHED;
+        if (call == 0) MPI_Neighbor_allgather(out, 1, MPI_INT, in, 1, MPI_INT, on);
+        if (call == 1) MPI_Neighbor_allgatherv(out, 1, MPI_INT, in, ones, spread, MPI_INT, on);
+        if (call == 2) MPI_Neighbor_alltoall(out, 1, MPI_INT, in, 1, MPI_INT, on);
+        if (call == 3) MPI_Neighbor_alltoallv(out, ones, at, MPI_INT, in, ones, spread, MPI_INT, on);
+        if (call == 4) MPI_Neighbor_alltoallw(out, ones, bytes, ints, in, ones, bytes, ints, on);
+        EACH(i, count) {
+            int expected = sources[i] == MPI_PROC_NULL ? UNTOUCHED : 10 * sources[i] + (call < 2 ? 0 : theirs[i]);
+            REQUIRE(in[call % 2 ? spread[i] : i] == expected);
+        }
+    }
+    MPI_Comm_free(&on);
+}
+
+static void neighbors(void) {
+    MPI_Comm made;
+    int before = (rank + last) % ranks, after = (rank + 1) % ranks, index[MOST_RANKS], edges[MOST_RANKS], sources[4];
+    EACH(periodic, 2) {
+        MPI_Cart_create(comm, 2, (int[]){ranks, 1}, (int[]){periodic, periodic}, false, &made);
+        EACH(axis, 2) MPI_Cart_shift(made, axis, 1, &sources[2 * axis], &sources[2 * axis + 1]);
+        check_neighbors(made, 4, sources, (int[]){1, 0, 3, 2});
+    }
+    EACH(peer, ranks) index[peer] = peer + 1, edges[peer] = last - peer;
+    MPI_Graph_create(comm, ranks, index, edges, false, &made);
+    check_neighbors(made, 1, &edges[rank], (int[]){0});
+    // Rank 0 has no source, and the last no destination.
+    MPI_Dist_graph_create_adjacent(comm, rank > 0, &before, &rank, rank < last, &after, &rank, MPI_INFO_NULL, false, &made);
+    check_neighbors(made, rank > 0, &before, (int[]){0});
+}
+
+// Several are under way at once, and outlive their datatype and their communicator.
+static void immediate_calls(void) {
+    enum { CALLS = 20 };
+    int sums[CALLS], spaced[] = {rank, UNTOUCHED, rank};
+    MPI_Request requests[CALLS + 1];
+    MPI_Datatype vector;
+    MPI_Comm brief;
+    MPI_Comm_dup(comm, &brief);
+    MPI_Type_vector(2, 1, 2, MPI_INT, &vector);
+    MPI_Type_commit(&vector);
+    if (rank == last) hear(0);
+    EACH(i, CALLS) sums[i] = i, MPI_Iallreduce(MPI_IN_PLACE, &sums[i], 1, MPI_INT, MPI_SUM, i % 2 ? brief : comm, &requests[i]);
+    MPI_Ibcast(spaced, 1, vector, last, brief, &requests[CALLS]);
+    MPI_Type_free(&vector);
+    MPI_Comm_free(&brief);
+    if (rank == 0) tell(last);
+    add_up(comm);
+    MPI_Waitall(CALLS + 1, requests, MPI_STATUSES_IGNORE);
+    EACH(i, CALLS) REQUIRE(sums[i] == i * ranks);
+    REQUIRE(spaced[0] == last && spaced[1] == UNTOUCHED && spaced[2] == last);
+}
+
+// No rank calls MPI until it sees the result, which the MPIs alone would never give it.
+static void progress_while_computing(void) {
+    enum { COUNT = MIB };
+    int *in = malloc(COUNT * sizeof(int)), *out = calloc(COUNT, sizeof(int));
+    MPI_Request request;
+    EACH(i, COUNT) in[i] = 1;
+    MPI_Iallreduce(in, out, COUNT, MPI_INT, MPI_SUM, comm, &request);
+    EACH(i, COUNT) while (((volatile int *)out)[i] != ranks) usleep(1000);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    free(in), free(out);
+}
+
+#if HAS_MPI_4_CALLS
+static void persistent_calls(void) {
+    int value = 0, sum, copy;
+    MPI_Request requests[3];
+    MPI_Allreduce_init(&value, &sum, 1, MPI_INT, MPI_SUM, comm, MPI_INFO_NULL, &requests[0]);
+    MPI_Bcast_init(&copy, 1, MPI_INT, 0, comm, MPI_INFO_NULL, &requests[1]);
+    MPI_Bcast_init(NULL, 0, MPI_INT, 0, comm, MPI_INFO_NULL, &requests[2]);
+    EACH(round, 20) {
+        value = round, copy = round + rank;
+        EACH(i, 3) MPI_Start(&requests[(i + rank) % 3]);
+        add_up(comm);
+        MPI_Waitall(3, requests, MPI_STATUSES_IGNORE);
+        REQUIRE(sum == round * ranks && copy == round);
+    }
+    EACH(i, 3) MPI_Request_free(&requests[i]);
+}
+#endif
+
 #define CASE(name) {#name, name}
 static const struct {
     const char *name;
@@ -250,6 +401,14 @@ static const struct {
     CASE(fortran_kinds),
     CASE(empty_block_at_address_one),
     CASE(bad_arguments),
+    CASE(user_operations),
+    CASE(wide_and_short_floats),
+    CASE(neighbors),
+    CASE(immediate_calls),
+    CASE(progress_while_computing),
+#if HAS_MPI_4_CALLS
+    CASE(persistent_calls),
+#endif
 };
 
 int main(int argc, char **argv) {

@@ -390,10 +390,9 @@ static int class_of(int code) {
     return class;
 }
 
-static void append_digit(void *left, void *right, int *count, MPI_Datatype *type) {
-    (void)count, (void)type;
-    long *earlier = left, *later = right;
-    later[0] += earlier[0] * later[1], later[1] *= earlier[1];
+static void keep_left(void *left, void *right, int *count, MPI_Datatype *type) {
+    (void)type;
+    memcpy(right, left, *count * sizeof(int));
 }
 
 // Hawser must carry none of these. Rank 0 alone makes the invalid calls, on a communicator that is still unused.
@@ -412,19 +411,14 @@ static void declined(void) {
         REQUIRE(errors == 5);
     }
 
-    long digits[2] = {rank % 10, 10}, expected = 0;
-    MPI_Datatype two_longs;
-    MPI_Type_contiguous(2, MPI_LONG, &two_longs);
-    MPI_Type_commit(&two_longs);
-    MPI_Op_create(append_digit, false, &op);
-    MPI_Allreduce(MPI_IN_PLACE, digits, 1, two_longs, op, comm);
-    EACH(from, ranks) expected = 10 * expected + from % 10;
-    REQUIRE(digits[0] == expected);
+    MPI_Request request;
+    MPI_Op_create(keep_left, false, &op);
+    MPI_Iallreduce(&rank, &sum, 1, MPI_INT, op, comm, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    REQUIRE(sum == 0);
 
-    long double wide = 1;
-    MPI_Allreduce(MPI_IN_PLACE, &wide, 1, MPI_LONG_DOUBLE, MPI_SUM, comm);
     MPI_Allreduce(&one, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_SELF);
-    REQUIRE(wide == ranks && sum == 1);
+    REQUIRE(sum == 1);
 
     MPI_Comm_split(comm, rank == 0, 0, &half);
     MPI_Intercomm_create(half, 0, comm, rank == 0, 0, &bridge);

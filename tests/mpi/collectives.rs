@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use test_support::succeed;
+use test_support::{SOURCE, succeed};
 
 use crate::job::{Cluster, lines_of};
 use crate::library::Mpi;
@@ -44,6 +44,62 @@ fn two_ranks_conform_on_tcp() {
 #[test]
 fn three_hosts_of_two_ranks_conform() {
     conformance(Cluster::three_hosts(), &[Mpi::OpenMpi4], 6, "shm,tcp");
+}
+
+/// Only reductions of pairs with padding are left to the MPI.
+fn conformance_with_requests(mpi: Mpi, options: &[&str]) {
+    let Some(cluster) = Cluster::one_host() else { return };
+    let header = format!("-include{SOURCE}/tests/mpi/collective_forms.h");
+    let program = mpi.compile("tests/mpi/collectives.c", &[&[header.as_str()], options].concat());
+    let report = passed(cluster.run(mpi, 3).arg(program));
+    assert_eq!(report.rows.len(), COLLECTIVES, "{report:?}");
+    for (name, &[calls, carried, _]) in &report.rows {
+        let reduces = ["educe", "can"].iter().any(|part| name.contains(part));
+        assert!(carried == calls || (reduces && 4 * carried > 3 * calls), "{name}: {report:?}");
+    }
+}
+
+#[test]
+fn immediate_calls_conform() {
+    conformance_with_requests(Mpi::OpenMpi4, &[]);
+}
+
+#[test]
+fn persistent_calls_conform() {
+    conformance_with_requests(Mpi::Mpich4, &["-DPERSISTENT"]);
+}
+
+fn cases(cluster: Option<Cluster>, mpi: Mpi, ranks: usize, allowed: &str) {
+    let Some(cluster) = cluster else { return };
+    let program = mpi.compile("tests/mpi/collective_cases.c", &[]);
+    let report = passed(cluster.run(mpi, ranks).env("HAWSER_LINKS", allowed).arg(program).arg("all"));
+    for name in ["Exscan", "Iallreduce", "Neighbor_alltoallw", "Scatterv"] {
+        let [calls, carried, _] = report.rows[name];
+        assert_eq!(carried, calls, "{name}");
+    }
+}
+
+#[test]
+fn what_real_programs_do_works_on_shm() {
+    for mpi in Mpi::chosen() {
+        // MPICH never yields its core, so it takes long to make communicators with more ranks than cores.
+        cases(Cluster::one_host(), mpi, if mpi.is_open_mpi() { 3 } else { 2 }, "shm");
+    }
+}
+
+#[test]
+fn what_real_programs_do_works_across_hosts() {
+    cases(Cluster::three_hosts(), Mpi::OpenMpi4, 5, "shm,tcp");
+}
+
+#[test]
+fn datatypes_move_the_bytes_that_the_mpi_packs() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    for mpi in Mpi::chosen() {
+        let report = passed(cluster.run(mpi, 2).arg(mpi.compile("tests/mpi/datatypes.c", &[])).arg("300"));
+        report.assert_all_collectives_carried(&["shm"]);
+        assert_eq!(report.messages, 2 * report.rows["Bcast"][0]);
+    }
 }
 
 #[test]

@@ -102,9 +102,14 @@ calls! {
     (input output count datatype op comm):
         Allreduce Allreduce_c Reduce_scatter Reduce_scatter_c Reduce_scatter_block Reduce_scatter_block_c
         Scan Scan_c Exscan Exscan_c;
-    (a b c d e f comm): Reduce Reduce_c Allgather Allgather_c Alltoall Alltoall_c;
-    (a b c d e f g comm): Gather Gather_c Scatter Scatter_c Allgatherv Allgatherv_c;
-    (a b c d e f g h comm): Gatherv Gatherv_c Scatterv Scatterv_c Alltoallv Alltoallv_c Alltoallw Alltoallw_c;
+    (a b c d e f comm):
+        Reduce Reduce_c Allgather Allgather_c Alltoall Alltoall_c
+        Neighbor_allgather Neighbor_allgather_c Neighbor_alltoall Neighbor_alltoall_c;
+    (a b c d e f g comm):
+        Gather Gather_c Scatter Scatter_c Allgatherv Allgatherv_c Neighbor_allgatherv Neighbor_allgatherv_c;
+    (a b c d e f g h comm):
+        Gatherv Gatherv_c Scatterv Scatterv_c Alltoallv Alltoallv_c Alltoallw Alltoallw_c
+        Neighbor_alltoallv Neighbor_alltoallv_c Neighbor_alltoallw Neighbor_alltoallw_c;
 
     // Non-blocking collectives
     (comm request): Ibarrier;
@@ -120,6 +125,23 @@ calls! {
     (a b c d e f g h comm request):
         Igatherv Igatherv_c Iscatterv Iscatterv_c Ialltoallv Ialltoallv_c Ialltoallw Ialltoallw_c
         Ineighbor_alltoallv Ineighbor_alltoallv_c Ineighbor_alltoallw Ineighbor_alltoallw_c;
+
+    // Persistent collectives
+    (comm info request): Barrier_init;
+    (buffer count datatype root comm info request): Bcast_init Bcast_init_c;
+    (input output count datatype op comm info request):
+        Allreduce_init Allreduce_init_c Reduce_scatter_init Reduce_scatter_init_c
+        Reduce_scatter_block_init Reduce_scatter_block_init_c Scan_init Scan_init_c Exscan_init Exscan_init_c;
+    (a b c d e f comm info request):
+        Reduce_init Reduce_init_c Allgather_init Allgather_init_c Alltoall_init Alltoall_init_c
+        Neighbor_allgather_init Neighbor_allgather_init_c Neighbor_alltoall_init Neighbor_alltoall_init_c;
+    (a b c d e f g comm info request):
+        Gather_init Gather_init_c Scatter_init Scatter_init_c Allgatherv_init Allgatherv_init_c
+        Neighbor_allgatherv_init Neighbor_allgatherv_init_c;
+    (a b c d e f g h comm info request):
+        Gatherv_init Gatherv_init_c Scatterv_init Scatterv_init_c Alltoallv_init Alltoallv_init_c
+        Alltoallw_init Alltoallw_init_c Neighbor_alltoallv_init Neighbor_alltoallv_init_c
+        Neighbor_alltoallw_init Neighbor_alltoallw_init_c;
 
     // Windows, and the ways to an intercommunicator
     (info comm window): Win_create_dynamic;

@@ -107,7 +107,7 @@ fn begin(voter: Voter, make_private: fn(Handle) -> Option<Handle>) -> Option<&'s
     if job.carries_collectives {
         collective::start(job);
     }
-    progress::watch_host();
+    progress::watch_host(job);
     entry::route(&job_entries(job));
     process().phase = Phase::Running(voter.model);
     Some(job)

@@ -12,16 +12,13 @@ use hawser_transport::raw::WaitPolicy;
 use super::abi::{self, Handle, RawHandle};
 use super::entry::{self, Entry, entries};
 use super::job::{self, Access, Job};
-use super::{host, request};
+use super::{collective, host, request};
 
 /// Calls that start work which the host does later, and only while it is called.
-const BACKGROUND_WORK: &str = "Ibarrier Win_create_dynamic Comm_accept Comm_connect Comm_spawn Comm_spawn_multiple \
+const BACKGROUND_WORK: &str = "Win_create_dynamic Comm_accept Comm_connect Comm_spawn Comm_spawn_multiple \
     Intercomm_create Intercomm_create_from_groups";
 /// More of them, each with a `_c` form.
-const COUNTED_BACKGROUND_WORK: &str = "Win_create Win_allocate Ibcast Ireduce Iallreduce Ireduce_scatter \
-    Ireduce_scatter_block Iscan Iexscan Igather Igatherv Iscatter Iscatterv Iallgather Iallgatherv Ialltoall \
-    Ialltoallv Ialltoallw Ineighbor_allgather Ineighbor_allgatherv Ineighbor_alltoall Ineighbor_alltoallv \
-    Ineighbor_alltoallw";
+const COUNTED_BACKGROUND_WORK: &str = "Win_create Win_allocate";
 
 /// The calls between two polls of a host that has been given no such work, and the most for one that has.
 const IDLE_STRIDE: u32 = 1024;
@@ -34,9 +31,12 @@ static IS_HOST_BUSY: AtomicBool = AtomicBool::new(false);
 static COUNTDOWN: AtomicU32 = AtomicU32::new(IDLE_STRIDE);
 
 /// Starts to notice when the program gives the host work.
-pub fn watch_host() {
+pub fn watch_host(job: &Job) {
     let counted = COUNTED_BACKGROUND_WORK.split_whitespace().flat_map(|name| [name.into(), format!("{name}_c")]);
     entry::watch(BACKGROUND_WORK.split_whitespace().map(String::from).chain(counted), note_host_work);
+    if !job.carries_collectives {
+        entry::watch(collective::immediate_names(), note_host_work);
+    }
 }
 
 /// From now on a waiting rank stays awake, as it would without Hawser, and polls the host often.

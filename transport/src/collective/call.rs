@@ -17,6 +17,15 @@ pub struct Block {
     pub len: usize,
 }
 
+/// A block that goes to one member, or comes from it.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    /// The other side, which may be this member itself.
+    pub member: usize,
+    /// Where its bytes are, or go.
+    pub block: Block,
+}
+
 /// How a buffer is divided among the members. All use the same variant.
 #[derive(Clone, Copy, Debug)]
 pub enum Blocks<'a> {
@@ -126,6 +135,29 @@ pub enum Collective<'a> {
         /// Divides `output`.
         received: Blocks<'a>,
     },
+    /// Moves blocks between the members that each one lists. Those from one member to another match in order.
+    Exchange {
+        /// The bytes to send.
+        input: Memory,
+        /// Which blocks of `input` go to whom.
+        sends: &'a [Transfer],
+        /// Takes the bytes received.
+        output: Memory,
+        /// Which blocks of `output` come from whom.
+        receives: &'a [Transfer],
+    },
+}
+
+impl Transfer {
+    /// Pairs the blocks that member `rank` sends itself with those that it receives from itself.
+    pub(crate) fn own_pairs<'a>(
+        sends: &'a [Self],
+        receives: &'a [Self],
+        rank: usize,
+    ) -> impl Iterator<Item = (&'a Self, &'a Self)> {
+        let own = move |transfers: &'a [Self]| transfers.iter().filter(move |transfer| transfer.member == rank);
+        own(sends).zip(own(receives))
+    }
 }
 
 impl Operands {
@@ -213,6 +245,10 @@ impl Collective<'_> {
                 require(alike, "the blocks sent and received must be both equal or both varied")?;
                 require(sent.suit(size) && received.suit(size), BLOCKS)
             }
+            Self::Exchange { sends, receives, .. } => sends.iter().chain(receives).try_for_each(|transfer| {
+                require(transfer.member < size, "a block's other side is not a member of the group")?;
+                length(transfer.block.len)
+            }),
         }
     }
 
@@ -224,6 +260,9 @@ impl Collective<'_> {
             Self::Gather { root, len, blocks, .. } if has_block(root, blocks) => (len, blocks.len_of(rank)),
             Self::Scatter { root, len, blocks, .. } if has_block(root, blocks) => (blocks.len_of(rank), len),
             Self::Alltoall { sent, received, .. } => (sent.len_of(rank), received.len_of(rank)),
+            Self::Exchange { sends, receives, .. } => Transfer::own_pairs(sends, receives, rank)
+                .map(|(send, receive)| (send.block.len, receive.block.len))
+                .max_by_key(|&(sent, expected)| (sent > expected, sent != expected))?,
             _ => return None,
         };
         (sent != expected).then_some((sent, expected))
@@ -246,6 +285,7 @@ impl Collective<'_> {
             Self::Scatter { root, .. } => (10, root),
             Self::Alltoall { sent: Blocks::Equal(_), .. } => (11, 0),
             Self::Alltoall { .. } => (12, 0),
+            Self::Exchange { .. } => (13, 0),
         };
         (root << 4 | kind) as u16
     }

@@ -9,6 +9,7 @@ use super::memory::{Scratch, Span};
 use super::schedule::{Schedule, Step};
 use super::stages::Team;
 use super::{Collective, algorithms};
+use crate::reduce::Operator;
 use crate::types::{Error, MemberFailureKind, Peer};
 
 /// What a blocking call needs of its domain. Each method takes the domain's lock.
@@ -98,8 +99,25 @@ impl Caller<'_, '_> {
         // SAFETY: the schedule gets only the collective's buffers and operator, and its run ends before this returns.
         let mut schedule = unsafe { Schedule::new(self.membership.lengths) };
         algorithms::write(&mut schedule, team, collective);
-        let run = self.start(self.call, schedule)?;
-        self.finish(run)
+        let Some(operator) = schedule.operator.filter(Operator::needs_calling_thread) else {
+            let run = self.start(self.call, schedule)?;
+            return self.finish(run);
+        };
+        // No algorithm combines while a transfer is under way, so each stretch between two such steps can be a run.
+        for stretch in schedule.steps.split_inclusive(|step| matches!(step, Step::Combine { .. })) {
+            let (transfers, combine) = match stretch {
+                [transfers @ .., Step::Combine { left, right, to }] => (transfers, Some((left, right, to))),
+                transfers => (transfers, None),
+            };
+            // SAFETY: the schedule outlives this loop, in which the run ends.
+            let run = self.start(self.call, unsafe { schedule.borrow(transfers) })?;
+            self.finish(run)?;
+            if let Some((&left, &right, to)) = combine {
+                // SAFETY: all three are the schedule's own memory or the call's, and are equal or apart.
+                unsafe { operator.apply(to.address(), left, right, to.len) };
+            }
+        }
+        Ok(())
     }
 
     /// Starts to send the first `len` bytes of `message` to each of `ranks`, and gives the run to [`finish`](Self::finish).

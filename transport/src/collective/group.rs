@@ -36,7 +36,7 @@ impl Sharing {
     #[inline(always)]
     fn attachment_for(&mut self, collective: &Collective<'_>) -> Option<&mut Attachment> {
         let Self::Shared(attachment) = self else { return None };
-        collective.operator().is_none_or(|operator| attachment.fits(operator)).then_some(attachment)
+        attachment.can_run(collective).then_some(attachment)
     }
 
     fn set_up(&mut self, caller: &mut Caller<'_, '_>, team: Team<'_>) -> Result<(), Stopped> {
@@ -123,7 +123,7 @@ impl Group {
         let policy = policy.crowded(matches!(sharing, Sharing::Shared(attachment) if attachment.is_crowded()));
         let mut caller = Caller { messenger, membership, call: *calls, policy, error };
         let everyone = Team::everyone(&membership.hosts, membership.rank);
-        // SAFETY: the call has been checked, an attachment is given only if the operator fits, and the caller vouches
+        // SAFETY: the call has been checked, an attachment is given only if it can run it, and the caller vouches
         // for the buffers.
         let result = unsafe {
             match sharing.attachment_for(collective) {
@@ -139,6 +139,9 @@ impl Group {
     /// # Safety
     /// The collective's buffers and operator are valid, for any thread, until the schedule's run has ended.
     pub(crate) unsafe fn schedule(&mut self, collective: &Collective<'_>) -> Result<(u64, Schedule), Error> {
+        if collective.operator().is_some_and(|operator| operator.needs_calling_thread()) {
+            return Err(Error::InvalidArgument("only a blocking call can keep its operator on the calling thread"));
+        }
         let truncation = self.admit(collective)?;
         // SAFETY: the schedule gets only the collective's buffers and operator, and scratch memory that it keeps.
         let mut schedule = unsafe { Schedule::new(self.membership.lengths) };
@@ -151,6 +154,35 @@ impl Group {
             });
         schedule.scratch.append(&mut scratch);
         Ok((self.calls, schedule))
+    }
+
+    /// Works out a collective once, for [`Access::start_plan`](crate::raw::Access::start_plan) to run any number of
+    /// times. Making a plan counts as a call on the group. Starting one does not, so members may start theirs in any order.
+    ///
+    /// # Safety
+    /// The collective's buffers and operator are valid whenever the plan runs.
+    pub unsafe fn plan(&mut self, collective: &Collective<'_>) -> Result<Plan, Error> {
+        // SAFETY: the schedule itself is never run, and the caller vouches for the runs that borrow it.
+        let (call, schedule) = unsafe { self.schedule(collective) }?;
+        Ok(Plan { membership: Arc::clone(&self.membership), call, schedule })
+    }
+}
+
+/// A collective that can be started again and again.
+pub struct Plan {
+    membership: Arc<Membership>,
+    call: u64,
+    schedule: Schedule,
+}
+
+impl Plan {
+    /// Its group, its number among the group's calls, and the steps of one run.
+    ///
+    /// # Safety
+    /// The plan and its buffers are valid, and the plan has no other run, until that run has ended.
+    pub(crate) unsafe fn instance(&self) -> ((&Arc<Membership>, u64), Schedule) {
+        // SAFETY: the plan owns the schedule.
+        ((&self.membership, self.call), unsafe { self.schedule.borrow(&self.schedule.steps) })
     }
 }
 

@@ -15,9 +15,9 @@ mod sharing;
 mod shm;
 mod stages;
 
-pub use call::{Block, Blocks, Collective, Operands};
+pub use call::{Block, Blocks, Collective, Operands, Transfer};
 pub(crate) use caller::Messenger;
-pub use group::Group;
+pub use group::{Group, Plan};
 pub use membership::Lengths;
 pub(crate) use membership::{Fault, Membership};
 pub use memory::{Memory, TypedMemory};

@@ -44,7 +44,15 @@ impl Schedule {
     /// # Safety
     /// The spans and the operator that it is given are valid, for any thread, until its run has ended.
     pub(super) unsafe fn new(lengths: Lengths) -> Self {
-        Self { steps: Vec::new(), operator: None, scratch: Vec::new(), lengths, truncation: None }
+        Self { steps: Vec::with_capacity(8), operator: None, scratch: Vec::new(), lengths, truncation: None }
+    }
+
+    /// A schedule of some of its `steps`, which works in this one's scratch memory.
+    ///
+    /// # Safety
+    /// This one, with all that it was given, is valid until the other's run has ended.
+    pub(super) unsafe fn borrow(&self, steps: &[Step]) -> Self {
+        Self { steps: steps.to_vec(), scratch: Vec::new(), truncation: self.truncation.clone(), ..*self }
     }
 }
 
@@ -80,11 +88,23 @@ impl<'a> Writer<'a> {
 
     /// An empty transfer is left out, on both sides.
     pub fn send(&mut self, to: usize, span: Span) {
-        self.push_unless_empty(span, Step::Send { to: self.team.rank_of(to), span });
+        if span.len > 0 {
+            self.send_even_if_empty(to, span);
+        }
     }
 
     pub fn receive(&mut self, from: usize, span: Span) {
-        self.push_unless_empty(span, Step::Receive { from: self.team.rank_of(from), span });
+        if span.len > 0 {
+            self.receive_even_if_empty(from, span);
+        }
+    }
+
+    pub fn send_even_if_empty(&mut self, to: usize, span: Span) {
+        self.schedule.steps.push(Step::Send { to: self.team.rank_of(to), span });
+    }
+
+    pub fn receive_even_if_empty(&mut self, from: usize, span: Span) {
+        self.schedule.steps.push(Step::Receive { from: self.team.rank_of(from), span });
     }
 
     /// Sends and receives at once, and waits.
@@ -96,8 +116,9 @@ impl<'a> Writer<'a> {
 
     /// As `exchange`, with messages that say only that their senders have come this far.
     pub fn signal(&mut self, to: usize, from: usize) {
-        let (to, from, span) = (self.team.rank_of(to), self.team.rank_of(from), Span::EMPTY);
-        self.schedule.steps.extend([Step::Receive { from, span }, Step::Send { to, span }, Step::Wait]);
+        self.receive_even_if_empty(from, Span::EMPTY);
+        self.send_even_if_empty(to, Span::EMPTY);
+        self.wait();
     }
 
     pub fn wait(&mut self) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use dapl_core::engine::{SegmentFile, SharedSegment, WaitPolicy};
 
-use super::{Access, Collective, Domain, EndpointId, Group, Lengths, Sink};
+use super::{Access, Collective, Domain, EndpointId, Group, Lengths, Plan, Sink};
 use crate::collective::{Fault, Membership, Messenger, Schedule};
 use crate::types::{Error, Peer};
 
@@ -66,6 +66,16 @@ impl<S: Sink> Access<'_, S> {
         let (call, schedule) = unsafe { group.schedule(collective) }?;
         let call = (&group.membership, call);
         self.post(|worker, adapter| worker.start_run(adapter, call, schedule, timeout, Some(context))).map(drop)
+    }
+
+    /// Starts one run of a plan, which completes through [`Sink::sent`].
+    ///
+    /// # Safety
+    /// As for [`start_collective`](Self::start_collective). Until the completion the plan is kept, and not started again.
+    pub unsafe fn start_plan(&mut self, plan: &Plan, context: S::Context) -> Result<(), Error> {
+        // SAFETY: the caller keeps the plan and its buffers until the run completes.
+        let (call, schedule) = unsafe { plan.instance() };
+        self.post(|worker, adapter| worker.start_run(adapter, call, schedule, None, Some(context))).map(drop)
     }
 }
 

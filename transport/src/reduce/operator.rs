@@ -16,6 +16,7 @@ pub type CombineFn = unsafe extern "C" fn(*mut c_void, *const c_void, *const c_v
 pub struct Operator {
     size: u32,
     commutative: bool,
+    needs_calling_thread: bool,
     function: Function,
 }
 
@@ -35,9 +36,12 @@ impl Operator {
     #[inline]
     pub fn new(reduction: Reduction, datatype: Datatype) -> Result<Self, Error> {
         match reduction.kernel(datatype) {
-            Some(kernel) => {
-                Ok(Self { size: datatype.size() as u32, commutative: true, function: Function::Predefined(kernel) })
-            }
+            Some(kernel) => Ok(Self {
+                size: datatype.size() as u32,
+                commutative: true,
+                needs_calling_thread: false,
+                function: Function::Predefined(kernel),
+            }),
             None => Err(Error::InvalidArgument("the reduction is not defined on this type of element")),
         }
     }
@@ -49,7 +53,17 @@ impl Operator {
     pub fn custom(size: usize, commutative: bool, function: CombineFn, data: *mut c_void) -> Result<Self, Error> {
         let size = u32::try_from(size).ok().filter(|size| *size > 0);
         let size = size.ok_or(Error::InvalidArgument("an element has at least one byte, and less than 4 GiB"))?;
-        Ok(Self { size, commutative, function: Function::Custom(function, data) })
+        Ok(Self { size, commutative, needs_calling_thread: false, function: Function::Custom(function, data) })
+    }
+
+    /// Has it run only on the thread that makes the call, with no lock held. Only a blocking call can take it then.
+    #[must_use]
+    pub fn on_calling_thread(self) -> Self {
+        Self { needs_calling_thread: true, ..self }
+    }
+
+    pub(crate) fn needs_calling_thread(&self) -> bool {
+        self.needs_calling_thread
     }
 
     /// The bytes of one element.

@@ -92,10 +92,17 @@ impl Divided {
         Self { memory: Memory::NONE, len: 0, varied: Some(Vec::new()) }
     }
 
-    /// Blocks like `first`, one after another.
+    /// A block like `first` for each rank, one after another.
     #[inline(always)]
     pub fn equal(call: &mut Call<'_>, first: Typed) -> Outcome<Self> {
-        let count = first.count.checked_mul(call.size() as i64).ok_or(Stop::Declined)?;
+        Self::equal_among(call, first, call.size())
+    }
+
+    /// As [`equal`](Self::equal), with so many `blocks`.
+    #[inline(always)]
+    pub fn equal_among(call: &mut Call<'_>, first: Typed, blocks: usize) -> Outcome<Self> {
+        require(first.count >= 0)?;
+        let count = first.count.checked_mul(blocks as i64).ok_or(Stop::Declined)?;
         require(!first.is_in_place())?;
         let Some(datatype) = Datatype::find(first.datatype) else { return first.data().map(|_| Self::unseen(0)) };
         let all = datatype.data(first.address, count).ok_or(Stop::Declined)?;
@@ -116,10 +123,18 @@ impl Divided {
     ///
     /// Each of the buffer's arrays is null, or has an item for each rank.
     pub unsafe fn varied(call: &mut Call<'_>, buffer: Varied) -> Outcome<Self> {
-        require(!is_in_place(buffer.address) && buffer.types != Types::PerRank(ptr::null()))?;
+        // SAFETY: there is a block for each rank.
+        unsafe { Self::varied_among(call, buffer, call.size()) }
+    }
+
+    /// # Safety
+    ///
+    /// Each of the buffer's arrays is null, or has an item for each of so many `blocks`.
+    pub unsafe fn varied_among(call: &mut Call<'_>, buffer: Varied, blocks: usize) -> Outcome<Self> {
+        require(!is_in_place(buffer.address) && (buffer.types != Types::PerRank(ptr::null()) || blocks == 0))?;
         let common = if let Types::One(handle) = buffer.types { Datatype::find(handle) } else { None };
-        let mut parts = Vec::with_capacity(call.size());
-        for rank in 0..call.size() {
+        let mut parts = Vec::with_capacity(blocks);
+        for rank in 0..blocks {
             // SAFETY: the arrays have an item for this rank, and that of datatypes is not null.
             parts.push(unsafe { buffer.part(rank, common.as_ref()) }?);
         }
@@ -168,6 +183,10 @@ impl Divided {
 }
 
 impl Varied {
+    pub fn new(address: *mut c_void, counts: Numbers, displacements: Numbers, types: Types) -> Self {
+        Self { address, counts, displacements, types }
+    }
+
     /// One rank's block. `common` is the datatype of all, if they have one and it is valid.
     ///
     /// # Safety

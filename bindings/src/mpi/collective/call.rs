@@ -1,17 +1,20 @@
 //! One collective call, on its way to Hawser or to the host.
 
 use std::ffi::{c_int, c_void};
+use std::mem;
 use std::time::Instant;
 
 use hawser_transport::Error;
-use hawser_transport::raw::{Collective, Memory, TypedMemory, WaitPolicy};
+use hawser_transport::raw::{Collective, Group, Memory, WaitPolicy};
 
-use super::{NAMES, SHARED};
+use super::request::{self, Kept};
+use super::{NAMES, SHARED, State};
 use crate::mpi::abi::{self, Class, Handle, RawHandle, SUCCESS};
 use crate::mpi::communicator::{self, Communicator};
 use crate::mpi::datatype::Data;
-use crate::mpi::error;
 use crate::mpi::job::{self, Job};
+use crate::mpi::request::RequestId;
+use crate::mpi::{error, progress};
 
 /// Why Hawser has not carried a call to a good end.
 pub enum Stop {
@@ -79,13 +82,24 @@ pub fn allow_alias() -> Outcome {
     require(SHARED.get().is_some_and(|shared| !shared.refuses_aliases))
 }
 
+/// The three forms of each collective.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Blocking,
+    Immediate,
+    Persistent,
+}
+
 pub struct Call<'a> {
     pub job: &'static Job,
     communicator: &'a Communicator,
+    pub mode: Mode,
     /// What this rank's arguments say that it sends, for the report.
     pub bytes: usize,
-    #[allow(clippy::vec_box, reason = "each `Memory` points to one of them")]
-    typed: Vec<Box<TypedMemory>>,
+    /// What a request must keep of this call.
+    pub kept: Kept,
+    /// The request of an immediate call, once that has started.
+    pub request: Option<RequestId>,
 }
 
 impl Call<'_> {
@@ -104,29 +118,44 @@ impl Call<'_> {
         require((root as usize) < self.size()).map(|()| root as usize)
     }
 
-    /// Where `data` begins, for as long as this call lasts.
+    #[inline(always)]
+    pub fn comm(&self) -> Handle {
+        self.communicator.handle
+    }
+
+    #[inline(always)]
+    pub fn state(&mut self) -> &mut State {
+        // SAFETY: this thread is the one in a collective call on the communicator, and has only this `Call` for it.
+        unsafe { &mut *self.communicator.collective.get() }
+    }
+
+    #[inline(always)]
+    pub fn group(&mut self) -> Outcome<&mut Group> {
+        let (job, communicator) = (self.job, self.communicator);
+        Ok(self.state().group(job, communicator)?)
+    }
+
+    /// Where `data` begins, for as long as this call or its request lasts.
     #[inline(always)]
     pub fn memory(&mut self, data: Data) -> Memory {
-        data.into_contiguous().map_or_else(|typed| self.keep(typed), Memory::from)
+        data.into_contiguous().map_or_else(|typed| self.kept.add(typed), Memory::from)
     }
 
-    #[inline(never)]
-    fn keep(&mut self, typed: TypedMemory) -> Memory {
-        self.typed.push(Box::new(typed));
-        Memory::from(&*self.typed[self.typed.len() - 1])
-    }
-
+    /// Runs, starts or plans the collective, as this call's mode asks. Only a blocking call may do so more than once.
+    ///
     /// # Safety
     ///
     /// The collective's memory is that of this call's arguments.
     pub unsafe fn run(&mut self, collective: &Collective<'_>) -> Outcome {
+        if self.mode != Mode::Blocking {
+            // SAFETY: the caller vouches for the memory.
+            return unsafe { request::prepare(self, collective) };
+        }
         let job = self.job;
-        // SAFETY: this thread is the one in a collective call on the communicator.
-        let group = unsafe { &mut *self.communicator.collective.get() }.group(job, self.communicator)?;
         let mut tend = || job.tend();
         let policy = WaitPolicy::until(None).with_hook(Some(&mut tend));
         // SAFETY: the group is this domain's, and the program leaves a call's buffers alone until it returns.
-        Ok(unsafe { job.domain.collective(group, collective, policy) }?)
+        Ok(unsafe { job.domain.collective(self.group()?, collective, policy) }?)
     }
 }
 
@@ -134,10 +163,11 @@ impl Call<'_> {
 ///
 /// # Safety
 ///
-/// The thread is in that call, on `comm`.
+/// The thread is in that call, on `comm`. Unless the call is blocking, `request` is null or writable.
 #[inline(always)]
 pub unsafe fn carry(
     row: usize,
+    (mode, request): (Mode, *mut Handle),
     comm: Handle,
     attempt: impl FnOnce(&mut Call<'_>) -> Outcome,
     host: impl FnOnce() -> c_int,
@@ -148,18 +178,29 @@ pub unsafe fn carry(
     let mut bytes = 0;
     never_unwind(|| {
         // SAFETY: a communicator is not freed during a call on it.
-        let communicator = unsafe { communicator::find(comm) };
-        if let Some(communicator) = communicator.filter(|communicator| communicator.members.len() > 1) {
-            job.tick();
-            let mut call = Call { job, communicator, bytes: 0, typed: Vec::new() };
-            outcome = attempt(&mut call);
-            bytes = call.bytes;
+        let Some(communicator) = (unsafe { communicator::find(comm) }) else { return };
+        if communicator.members.len() == 1 || (mode != Mode::Blocking && request.is_null()) {
+            return;
+        }
+        job.tick();
+        let mut call = Call { job, communicator, mode, bytes: 0, kept: Kept::default(), request: None };
+        outcome = attempt(&mut call);
+        bytes = call.bytes;
+        if mode != Mode::Blocking {
+            let made = request::finish(call, mem::replace(&mut outcome, Ok(())));
+            // SAFETY: `request` is not null.
+            outcome = made.map(|handle| unsafe { abi::get().write(request, 0, handle) });
         }
     });
     let was_carried = !matches!(outcome, Err(Stop::Declined));
     let code = match outcome {
         Ok(()) => SUCCESS,
-        Err(Stop::Declined) => host(),
+        Err(Stop::Declined) => {
+            if mode == Mode::Immediate {
+                progress::note_host_work();
+            }
+            host()
+        }
         Err(Stop::Truncated) => error::raise_class(comm, Class::Truncate),
         Err(Stop::Failed(error)) => raise(row, comm, &error),
     };
@@ -167,6 +208,23 @@ pub unsafe fn carry(
         report.count(row, was_carried, bytes, start.elapsed());
     }
     code
+}
+
+/// As [`carry`], for the forms that give a request. They share this one copy of it.
+///
+/// # Safety
+///
+/// The thread is in that call, on `comm`, and `request` is null or writable.
+#[inline(never)]
+pub unsafe fn carry_with_request(
+    row: usize,
+    form: (Mode, *mut Handle),
+    comm: Handle,
+    attempt: &dyn Fn(&mut Call<'_>) -> Outcome,
+    host: &dyn Fn() -> c_int,
+) -> c_int {
+    // SAFETY: the caller vouches for the call and for the request.
+    unsafe { carry(row, form, comm, attempt, host) }
 }
 
 #[cold]

@@ -13,14 +13,16 @@ use std::ffi::{c_int, c_void};
 use hawser_transport::raw::{Collective, Memory};
 
 use super::blocks::{Divided, Numbers, Types, Varied};
-use super::call::{Call, Outcome, Stop, Typed, allow_alias, is_in_place};
+use super::call::{Call, Mode, Outcome, Stop, Typed, allow_alias, is_in_place};
 use crate::mpi::abi::{self, Family, Handle, RawHandle};
 use crate::mpi::datatype::{Data, Datatype};
 
 /// Programs take a barrier to have delivered what was sent before it.
 #[inline(always)]
 pub unsafe fn barrier(call: &mut Call<'_>) -> Outcome {
-    call.job.finish_connecting();
+    if call.mode == Mode::Blocking {
+        call.job.finish_connecting();
+    }
     // SAFETY: a barrier has no memory.
     unsafe { call.run(&Collective::Barrier) }
 }
@@ -103,7 +105,7 @@ pub unsafe fn gatherv(
     root: c_int,
 ) -> Outcome {
     let root = call.root(root)?;
-    let whole = Varied { address: output, counts, displacements, types: Types::One(received_type.get()) };
+    let whole = Varied::new(output, counts, displacements, Types::One(received_type.get()));
     // SAFETY: at the root, the arrays have an item for each rank.
     let ((input, len), whole) = unsafe { varied_sides(call, root, Typed::new(input, sent, sent_type), whole) }?;
     call.bytes = len;
@@ -150,7 +152,7 @@ pub unsafe fn scatterv(
     root: c_int,
 ) -> Outcome {
     let root = call.root(root)?;
-    let whole = Varied { address: input, counts, displacements, types: Types::One(sent_type.get()) };
+    let whole = Varied::new(input, counts, displacements, Types::One(sent_type.get()));
     // SAFETY: at the root, the arrays have an item for each rank.
     let ((output, len), whole) =
         unsafe { varied_sides(call, root, Typed::new(output, received, received_type), whole) }?;
@@ -215,12 +217,15 @@ pub unsafe fn allgatherv(
     received_type: RawHandle,
 ) -> Outcome {
     let own = Typed::new(input, sent, sent_type);
-    let buffer = Varied { address: output, counts, displacements, types: Types::One(received_type.get()) };
+    let buffer = Varied::new(output, counts, displacements, Types::One(received_type.get()));
     // SAFETY: the arrays have an item for each rank.
     let whole = unsafe { Divided::varied(call, buffer) }?;
     let (mut input, len) = own_block(call, own, &whole, received_type.get())?;
     let (in_whole, room) = whole.block(call.rank());
     if len < room {
+        if call.mode == Mode::Persistent {
+            return Err(Stop::Truncated);
+        }
         // The others cannot know that this rank sends less, so its whole block goes to them.
         // SAFETY: the arrays have an item for this rank.
         let block: Data = unsafe { buffer.part(call.rank(), Datatype::find(received_type.get()).as_ref()) }?;
@@ -281,8 +286,8 @@ pub unsafe fn alltoallv(
     received_type: RawHandle,
 ) -> Outcome {
     let (sent_type, received_type) = (Types::One(sent_type.get()), Types::One(received_type.get()));
-    let input = Varied { address: input, counts: sent, displacements: sent_at, types: sent_type };
-    let output = Varied { address: output, counts: received, displacements: received_at, types: received_type };
+    let input = Varied::new(input, sent, sent_at, sent_type);
+    let output = Varied::new(output, received, received_at, received_type);
     // SAFETY: both are the call's.
     unsafe { exchange_varied(call, input, output) }
 }
@@ -299,8 +304,8 @@ pub unsafe fn alltoallw(
     received_types: *const Handle,
 ) -> Outcome {
     let (sent_types, received_types) = (Types::PerRank(sent_types), Types::PerRank(received_types));
-    let input = Varied { address: input, counts: sent, displacements: sent_at, types: sent_types };
-    let output = Varied { address: output, counts: received, displacements: received_at, types: received_types };
+    let input = Varied::new(input, sent, sent_at, sent_types);
+    let output = Varied::new(output, received, received_at, received_types);
     // SAFETY: both are the call's.
     unsafe { exchange_varied(call, input, output) }
 }

@@ -1,40 +1,70 @@
-//! The entries of the collectives. Each has a second form for large counts, and the two match in a call.
+//! The entries of the collectives. Each is blocking, immediate or persistent, and each of those has a second form for
+//! large counts, which matches the first in a call.
 
 use std::ffi::{c_int, c_void};
+use std::{mem, ptr};
 
-use super::call::carry;
-use super::{copy, reduce};
+use super::call::{Mode, carry, carry_with_request};
+use super::{copy, neighbor, reduce};
 use crate::mpi::abi::{Handle, RawHandle};
 use crate::mpi::entry::Entry;
 use crate::mpi::host::Function;
 
 type Address = *mut c_void;
 
-/// Gives the entry `MPI_$name$suffix`, whose last argument is the communicator.
+/// Gives the entry `MPI_$name`. In `$body`, `$host` calls the host's function with the same arguments.
 macro_rules! entry {
-    ($name:ident $suffix:literal, $attempt:path, ($($argument:ident: $type:ty),*)) => {{
-        const NAME: &str = concat!(stringify!($name), $suffix);
-        static HOST: Function = Function::new(concat!("PMPI_", stringify!($name), $suffix, "\0"));
-        type Signature = unsafe extern "C-unwind" fn($($type,)* RawHandle) -> c_int;
+    ($name:expr, ($($argument:ident: $type:ty),*), |$host:ident| $body:expr) => {{
+        static HOST: Function = Function::new(concat!("PMPI_", $name, "\0"));
+        type Signature = unsafe extern "C-unwind" fn($($type),*) -> c_int;
 
-        unsafe extern "C-unwind" fn entry($($argument: $type,)* comm: RawHandle) -> c_int {
+        unsafe extern "C-unwind" fn entry($($argument: $type),*) -> c_int {
             // SAFETY: the host's function has the standard's signature, and gets the program's own arguments.
-            let host = || unsafe { std::mem::transmute::<*const (), Signature>(HOST.address())($($argument,)* comm) };
+            let $host = || unsafe { mem::transmute::<*const (), Signature>(HOST.address())($($argument),*) };
             // SAFETY: the thread is in this call, whose arguments are as the standard requires.
-            unsafe { carry(Row::$name as usize, comm.get(), |call| $attempt(call, $($argument.into()),*), host) }
+            unsafe { $body }
         }
-        (NAME, entry as *const ())
+        ($name, entry as *const ())
+    }};
+}
+
+/// Gives the three entries of a collective, for one width of counts.
+macro_rules! forms {
+    ($name:ident $immediate:ident $suffix:literal, $attempt:path, ($($argument:ident: $type:ty),*)) => {{
+        const ROW: usize = 3 * Kind::$name as usize;
+        [
+            entry!(concat!(stringify!($name), $suffix), ($($argument: $type,)* comm: RawHandle), |host| {
+                let form = (Mode::Blocking, ptr::null_mut());
+                carry(ROW, form, comm.get(), |call| $attempt(call, $($argument.into()),*), host)
+            }),
+            entry!(
+                concat!(stringify!($immediate), $suffix),
+                ($($argument: $type,)* comm: RawHandle, request: *mut Handle),
+                |host| {
+                    let form = (Mode::Immediate, request);
+                    carry_with_request(ROW + 1, form, comm.get(), &|call| $attempt(call, $($argument.into()),*), &host)
+                }
+            ),
+            entry!(
+                concat!(stringify!($name), "_init", $suffix),
+                ($($argument: $type,)* comm: RawHandle, info: RawHandle, request: *mut Handle),
+                |host| {
+                    let form = (Mode::Persistent, request);
+                    carry_with_request(ROW + 2, form, comm.get(), &|call| $attempt(call, $($argument.into()),*), &host)
+                }
+            ),
+        ]
     }};
 }
 
 macro_rules! collectives {
-    ($($name:ident => $attempt:path[$($argument:ident: $type:ty),*];)*) => {
+    ($($name:ident $immediate:ident => $attempt:path[$($argument:ident: $type:ty),*];)*) => {
         /// The rows of the report, without `MPI_`.
-        pub const NAMES: &[&str] = &["Barrier", $(stringify!($name)),*];
+        pub const NAMES: &[&str] =
+            &[$(stringify!($name), stringify!($immediate), concat!(stringify!($name), "_init")),*];
 
         #[allow(non_camel_case_types)]
-        enum Row {
-            Barrier,
+        enum Kind {
             $($name),*
         }
 
@@ -43,66 +73,93 @@ macro_rules! collectives {
             let narrow = {
                 type Count = c_int;
                 type Displacement = c_int;
-                [$(entry!($name "", $attempt, ($($argument: $type),*))),*]
+                [$(forms!($name $immediate "", $attempt, ($($argument: $type),*))),*]
             };
             let wide = {
                 type Count = i64;
                 type Displacement = isize;
-                [$(entry!($name "_c", $attempt, ($($argument: $type),*))),*]
+                [$(forms!($name $immediate "_c", $attempt, ($($argument: $type),*))),*]
             };
-            [&[entry!(Barrier "", copy::barrier, ())][..], &narrow, &wide].concat()
+            // A barrier has no counts.
+            [narrow.as_flattened(), wide[1..].as_flattened()].concat()
         }
     };
 }
 
+/// The calls that give the host work to do later, in a job whose collectives are the host's.
+pub fn immediate_names() -> impl Iterator<Item = String> {
+    entries().into_iter().skip(1).step_by(3).map(|(name, _)| name.to_owned())
+}
+
 collectives! {
-    Bcast => copy::bcast[buffer: Address, count: Count, datatype: RawHandle, root: c_int];
-    Reduce => reduce::reduce[
+    Barrier Ibarrier => copy::barrier[];
+    Bcast Ibcast => copy::bcast[buffer: Address, count: Count, datatype: RawHandle, root: c_int];
+    Reduce Ireduce => reduce::reduce[
         input: Address, output: Address, count: Count, datatype: RawHandle, op: RawHandle, root: c_int
     ];
-    Allreduce => reduce::allreduce[input: Address, output: Address, count: Count, datatype: RawHandle, op: RawHandle];
-    Reduce_scatter => reduce::reduce_scatter[
+    Allreduce Iallreduce => reduce::allreduce[input: Address, output: Address, count: Count, datatype: RawHandle, op: RawHandle];
+    Reduce_scatter Ireduce_scatter => reduce::reduce_scatter[
         input: Address, output: Address, counts: *const Count, datatype: RawHandle, op: RawHandle
     ];
-    Reduce_scatter_block => reduce::reduce_scatter_block[
+    Reduce_scatter_block Ireduce_scatter_block => reduce::reduce_scatter_block[
         input: Address, output: Address, count: Count, datatype: RawHandle, op: RawHandle
     ];
-    Scan => reduce::scan[input: Address, output: Address, count: Count, datatype: RawHandle, op: RawHandle];
-    Exscan => reduce::exscan[input: Address, output: Address, count: Count, datatype: RawHandle, op: RawHandle];
-    Gather => copy::gather[
+    Scan Iscan => reduce::scan[input: Address, output: Address, count: Count, datatype: RawHandle, op: RawHandle];
+    Exscan Iexscan => reduce::exscan[input: Address, output: Address, count: Count, datatype: RawHandle, op: RawHandle];
+    Gather Igather => copy::gather[
         input: Address, sent: Count, sent_type: RawHandle,
         output: Address, received: Count, received_type: RawHandle, root: c_int
     ];
-    Gatherv => copy::gatherv[
+    Gatherv Igatherv => copy::gatherv[
         input: Address, sent: Count, sent_type: RawHandle,
         output: Address, received: *const Count, received_at: *const Displacement, received_type: RawHandle, root: c_int
     ];
-    Scatter => copy::scatter[
+    Scatter Iscatter => copy::scatter[
         input: Address, sent: Count, sent_type: RawHandle,
         output: Address, received: Count, received_type: RawHandle, root: c_int
     ];
-    Scatterv => copy::scatterv[
+    Scatterv Iscatterv => copy::scatterv[
         input: Address, sent: *const Count, sent_at: *const Displacement, sent_type: RawHandle,
         output: Address, received: Count, received_type: RawHandle, root: c_int
     ];
-    Allgather => copy::allgather[
+    Allgather Iallgather => copy::allgather[
         input: Address, sent: Count, sent_type: RawHandle,
         output: Address, received: Count, received_type: RawHandle
     ];
-    Allgatherv => copy::allgatherv[
+    Allgatherv Iallgatherv => copy::allgatherv[
         input: Address, sent: Count, sent_type: RawHandle,
         output: Address, received: *const Count, received_at: *const Displacement, received_type: RawHandle
     ];
-    Alltoall => copy::alltoall[
+    Alltoall Ialltoall => copy::alltoall[
         input: Address, sent: Count, sent_type: RawHandle,
         output: Address, received: Count, received_type: RawHandle
     ];
-    Alltoallv => copy::alltoallv[
+    Alltoallv Ialltoallv => copy::alltoallv[
         input: Address, sent: *const Count, sent_at: *const Displacement, sent_type: RawHandle,
         output: Address, received: *const Count, received_at: *const Displacement, received_type: RawHandle
     ];
-    Alltoallw => copy::alltoallw[
+    Alltoallw Ialltoallw => copy::alltoallw[
         input: Address, sent: *const Count, sent_at: *const Displacement, sent_types: *const Handle,
         output: Address, received: *const Count, received_at: *const Displacement, received_types: *const Handle
+    ];
+    Neighbor_allgather Ineighbor_allgather => neighbor::allgather[
+        input: Address, sent: Count, sent_type: RawHandle,
+        output: Address, received: Count, received_type: RawHandle
+    ];
+    Neighbor_allgatherv Ineighbor_allgatherv => neighbor::allgatherv[
+        input: Address, sent: Count, sent_type: RawHandle,
+        output: Address, received: *const Count, received_at: *const Displacement, received_type: RawHandle
+    ];
+    Neighbor_alltoall Ineighbor_alltoall => neighbor::alltoall[
+        input: Address, sent: Count, sent_type: RawHandle,
+        output: Address, received: Count, received_type: RawHandle
+    ];
+    Neighbor_alltoallv Ineighbor_alltoallv => neighbor::alltoallv[
+        input: Address, sent: *const Count, sent_at: *const Displacement, sent_type: RawHandle,
+        output: Address, received: *const Count, received_at: *const Displacement, received_type: RawHandle
+    ];
+    Neighbor_alltoallw Ineighbor_alltoallw => neighbor::alltoallw[
+        input: Address, sent: *const Count, sent_at: *const isize, sent_types: *const Handle,
+        output: Address, received: *const Count, received_at: *const isize, received_types: *const Handle
     ];
 }

@@ -1,6 +1,6 @@
 //! MPI's collectives.
 //!
-//! A call comes in at an `entry`, is described in bytes by `copy` or `reduce`, and goes to its communicator's group.
+//! A call comes in at an `entry`, is described in bytes by `copy`, `reduce` or `neighbor`, and goes to its communicator's group.
 //! Until then it may be *declined*, and goes to the host untouched. Every rank must decide alike, so a call is declined
 //! only for what MPI requires to be equal on all of them, or for arguments that the host will refuse at once.
 
@@ -8,17 +8,21 @@ mod blocks;
 mod call;
 mod copy;
 mod entry;
+mod host_operator;
+mod neighbor;
 mod operation;
 mod reduce;
+mod request;
 
 use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
-pub use entry::{NAMES, entries};
+pub use entry::{NAMES, entries, immediate_names};
 use hawser_transport::Error;
 use hawser_transport::raw::{Group, Lengths, WaitPolicy};
+pub use request::{Kept, restart};
 
 use super::abi::{self, SUCCESS};
 use super::communicator::{self, Communicator};
@@ -42,6 +46,7 @@ static BYTES_OF_THE_FREED: AtomicU64 = AtomicU64::new(0);
 pub struct State {
     /// Made on first use, which takes no word with the other ranks.
     group: Option<Group>,
+    neighbors: Option<Arc<neighbor::Neighbors>>,
 }
 
 impl State {

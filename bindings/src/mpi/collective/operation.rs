@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use hawser_transport::Reduction::{self, *};
 use hawser_transport::raw::Operator;
 
-use crate::mpi::abi::{self, Handle, Predefined};
+use crate::mpi::abi::{self, Family, Handle, Predefined};
 use crate::mpi::datatype::Class::*;
 use crate::mpi::datatype::Element;
 
@@ -27,23 +27,57 @@ static PREDEFINED: [(Predefined, Reduction); 12] = [
     (Predefined(0x5800_000a, 0x2a, c"ompi_mpi_op_bxor"), BitXor),
 ];
 
-/// `None` for the program's own operation, and for whatever else a host may accept or refuse.
+/// Handles of the host's that are no operation of the program's, besides those above.
+const OTHERS: [Predefined; 3] = [
+    Predefined(0x1800_0000, 0x20, c"ompi_mpi_op_null"),
+    Predefined(0x5800_000d, 0x3c, c"ompi_mpi_op_replace"),
+    Predefined(0x5800_000e, 0x3d, c"ompi_mpi_op_no_op"),
+];
+
+/// Who combines the elements of a reduction.
+pub enum Kernel {
+    Hawser(Operator),
+    /// The host's `MPI_Reduce_local`.
+    Host,
+}
+
+/// `None` for whatever a host may accept or refuse.
 #[inline(always)]
-pub fn operator(op: Handle, Element { class, datatype }: Element) -> Option<Operator> {
+pub fn kernel(op: Handle, element: Option<Element>) -> Option<Kernel> {
     static HANDLES: OnceLock<[Option<Handle>; 12]> = OnceLock::new();
     let handles = HANDLES.get_or_init(|| PREDEFINED.map(|(name, _)| abi::get().resolve(name)));
-    let reduction = PREDEFINED[handles.iter().position(|handle| *handle == Some(op))?].1;
+    let Some(index) = handles.iter().position(|handle| *handle == Some(op)) else {
+        return is_user_defined(op).then_some(Kernel::Host);
+    };
+    let (reduction, Element { class, datatype }) = (PREDEFINED[index].1, element?);
     let reduction = match (reduction, class) {
-        (Sum | Prod, Signed | Unsigned | Integer | Float | Complex)
-        | (Min | Max, Signed | Unsigned | Integer | Float)
+        (
+            Sum | Prod,
+            Signed | Unsigned | Integer | Float | ShortFloat(_) | LongDouble | Complex | LongDoubleComplex,
+        )
+        | (Min | Max, Signed | Unsigned | Integer | Float | ShortFloat(_) | LongDouble)
         | (LogicalAnd | LogicalOr | LogicalXor, Signed | Unsigned | Boolean)
         | (BitAnd | BitOr | BitXor, Signed | Unsigned | Integer | Byte)
-        | (MinLoc | MaxLoc, IntegerPair | FloatPair | Pair(_)) => reduction,
+        | (MinLoc | MaxLoc, IntegerPair | FloatPair | Pair(_) | LongDoublePair) => reduction,
         // Bit by bit, the result is right for either form of true.
         (LogicalAnd, Logical) => BitAnd,
         (LogicalOr, Logical) => BitOr,
         (LogicalXor, Logical) => BitXor,
         _ => return None,
     };
-    Operator::new(reduction, datatype).ok()
+    datatype.map_or(Some(Kernel::Host), |datatype| Operator::new(reduction, datatype).ok().map(Kernel::Hawser))
+}
+
+#[inline(never)]
+fn is_user_defined(op: Handle) -> bool {
+    static HANDLES: OnceLock<[Option<Handle>; OTHERS.len()]> = OnceLock::new();
+    let abi = abi::get();
+    match abi.family {
+        // The highest bit says that it was allocated, and the next four say of what kind it is.
+        Family::Mpich => op.0 & 0xbc00_0000 == 0x9800_0000,
+        Family::Standard => op.0 >= 0x1000,
+        Family::OpenMpi => {
+            op.0 != 0 && !HANDLES.get_or_init(|| OTHERS.map(|name| abi.resolve(name))).contains(&Some(op))
+        }
+    }
 }

@@ -7,25 +7,38 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use hawser_transport::raw::{Block, Blocks, Collective, Operands};
+use hawser_transport::raw::{Block, Blocks, Collective, Operands, Operator};
 
 use super::blocks::Numbers;
-use super::call::{Call, Outcome, Stop, allow_alias, is_in_place, require};
-use super::operation;
+use super::call::{Call, Mode, Outcome, Stop, allow_alias, is_in_place, require};
+use super::host_operator::{Aligned, HostOperator};
+use super::operation::{self, Kernel};
 use crate::mpi::abi::{self, Family, RawHandle};
 use crate::mpi::datatype::Datatype;
 
-/// Pairs with padding are reduced in a copy, so many bytes at a time.
-const PADDED_PIECE: usize = 256 << 10;
+/// Elements that cannot be reduced where they lie go through a copy, about so many bytes at a time.
+const PIECE: usize = 512 << 10;
 
 /// The arguments that all reductions have, checked.
 struct Arguments {
-    /// Its length counts the padding of pairs.
-    operands: Operands,
-    /// The bytes of one element, without padding.
-    size: usize,
+    input: *mut u8,
+    output: *mut u8,
+    /// The elements of the input.
+    count: usize,
+    operator: Operator,
+    form: Form,
     /// Whether the program gave one buffer as both input and output.
     is_alias: bool,
+}
+
+/// How the program's elements differ from the operator's. It is the same on every rank.
+enum Form {
+    Same,
+    /// One of C's pairs, of so many bytes without its padding. A program may keep data of its own in that, or end its
+    /// buffer before it.
+    Padded(usize),
+    /// The operator's are packed. Ranks may lay theirs out differently, so all go in pieces, even those without gaps.
+    Packed(HostOperator),
 }
 
 impl Arguments {
@@ -34,23 +47,35 @@ impl Arguments {
     fn new(
         call: &mut Call<'_>,
         (input, output): (*mut c_void, *mut c_void),
-        (count, datatype): (i64, RawHandle),
+        (count, handle): (i64, RawHandle),
         op: RawHandle,
         has_output: bool,
     ) -> Outcome<Self> {
-        let datatype = Datatype::find(datatype.get()).ok_or(Stop::Declined)?;
+        let datatype = Datatype::find(handle.get()).ok_or(Stop::Declined)?;
         let count = usize::try_from(count).map_err(|_| Stop::Declined)?;
         call.bytes = count.saturating_mul(datatype.size);
-        let operator = datatype.element.and_then(|element| operation::operator(op.get(), element));
-        let operator = operator.filter(|operator| operator.size() == datatype.extent as usize).ok_or(Stop::Declined)?;
-        let len = count.checked_mul(operator.size()).ok_or(Stop::Declined)?;
-
-        let is_alias = input == output && has_output && count > 0;
+        let is_alias = input == output && has_output && count > 0 && !input.is_null();
         let input = if is_in_place(input) { output } else { input };
-        let is_valid = |address: *mut c_void| !is_in_place(address) && (!address.is_null() || count == 0);
+        let is_valid = |address: *mut c_void| {
+            !is_in_place(address) && (count == 0 || !address.wrapping_byte_offset(datatype.true_lower_bound).is_null())
+        };
         require(is_valid(input) && (!has_output || is_valid(output)))?;
-        let operands = Operands { input: input.cast(), output: output.cast(), len, operator };
-        Ok(Self { operands, size: datatype.size, is_alias })
+
+        let (operator, form) = match operation::kernel(op.get(), datatype.element).ok_or(Stop::Declined)? {
+            Kernel::Hawser(operator) if operator.size() == datatype.size => (operator, Form::Same),
+            // The copies, and the program's function, are for the calling thread alone.
+            _ if call.mode != Mode::Blocking => return Err(Stop::Declined),
+            Kernel::Hawser(operator) => {
+                require(operator.size() == datatype.extent as usize)?;
+                (operator, Form::Padded(datatype.size))
+            }
+            Kernel::Host => {
+                let host = HostOperator::new(op.get(), handle.get(), datatype, count).ok_or(Stop::Declined)?;
+                (host.operator()?, Form::Packed(host))
+            }
+        };
+        require(count.checked_mul(operator.size()).is_some())?;
+        Ok(Self { input: input.cast(), output: output.cast(), count, operator, form, is_alias })
     }
 
     /// MPICH looks for aliases in every reduction, and Open MPI only where it is `checked_by_open_mpi`.
@@ -63,9 +88,10 @@ impl Arguments {
         }
     }
 
+    /// The bytes that the operator has for so many elements.
     #[inline(always)]
-    fn is_padded(&self) -> bool {
-        self.size != self.operands.operator.size()
+    fn len_of(&self, count: usize) -> usize {
+        count * self.operator.size()
     }
 
     /// Runs a reduction whose output, if it `has_output`, is as long as its input.
@@ -80,81 +106,130 @@ impl Arguments {
         has_output: bool,
         make: impl Fn(Operands) -> Collective<'static>,
     ) -> Outcome {
-        if self.operands.len == 0 {
-            return Ok(());
-        }
+        let Self { input, output, operator, .. } = *self;
         // SAFETY: the operands are the call's.
         unsafe {
-            if self.is_padded() { self.run_padded(call, has_output, &make) } else { call.run(&make(self.operands)) }
+            match self.form {
+                _ if self.count == 0 => Ok(()),
+                Form::Same => call.run(&make(Operands { input, output, len: self.len_of(self.count), operator })),
+                _ => self.run_in_pieces(call, has_output, &make),
+            }
         }
     }
 
-    /// A program may keep data of its own in a pair's padding, or end its buffer before that.
-    ///
     /// # Safety
     ///
     /// These are the arguments of `call`.
     #[inline(never)]
-    unsafe fn run_padded(
+    unsafe fn run_in_pieces(
         &self,
         call: &mut Call<'_>,
         has_output: bool,
         make: &dyn Fn(Operands) -> Collective<'static>,
     ) -> Outcome {
-        let Operands { input, output, len, operator } = self.operands;
-        let mut piece = vec![0u8; len.min(PADDED_PIECE)];
-        let copy = piece.as_mut_ptr();
-        for offset in (0..len).step_by(PADDED_PIECE) {
-            let len = PADDED_PIECE.min(len - offset);
-            // SAFETY: the call's buffers have so many pairs from `offset` on, and the copy has room for them.
+        let (operator, per_piece) = (self.operator, PIECE.div_ceil(self.operator.size()));
+        let mut piece = Aligned::default();
+        for first in (0..self.count).step_by(per_piece) {
+            let count = per_piece.min(self.count - first);
+            let len = self.len_of(count);
+            if let Form::Packed(host) = &self.form
+                && let Some(offset) = host.dense_offset(first)
+            {
+                let (input, output) = (self.input.wrapping_offset(offset), self.output.wrapping_offset(offset));
+                // SAFETY: the call's buffers have these elements, just as the operator takes them.
+                unsafe { call.run(&make(Operands { input, output, len, operator })) }?;
+                continue;
+            }
+            let copy = piece.room(len);
+            // SAFETY: the call's buffers have these elements, and the copy has room for them.
             unsafe {
-                self.copy_pairs(input.add(offset), copy, len);
+                self.convert::<true>(self.input, first, count, copy);
                 call.run(&make(Operands { input: copy, output: copy, len, operator }))?;
                 if has_output {
-                    self.copy_pairs(copy, output.add(offset), len);
+                    self.convert::<false>(self.output, first, count, copy);
                 }
             }
         }
         Ok(())
     }
 
-    /// Copies the value and the `int` of each of C's pairs, in `len` bytes of them.
+    /// Copies `count` elements of a program's `buffer`, from `first` on, to the operator's form or, without `LOAD`, back.
     ///
     /// # Safety
     ///
-    /// Both sides hold so many pairs, and are apart.
-    unsafe fn copy_pairs(&self, from: *const u8, to: *mut u8, len: usize) {
-        let value_len = self.size - size_of::<c_int>();
-        let index_offset = value_len.next_multiple_of(align_of::<c_int>());
-        for pair in (0..len).step_by(self.operands.operator.size()) {
-            // SAFETY: both fields lie within the pair.
-            unsafe {
-                ptr::copy_nonoverlapping(from.add(pair), to.add(pair), value_len);
-                ptr::copy_nonoverlapping(
-                    from.add(pair + index_offset),
-                    to.add(pair + index_offset),
-                    size_of::<c_int>(),
-                );
+    /// The buffer has those elements, and `copy` has room for them elsewhere.
+    unsafe fn convert<const LOAD: bool>(&self, buffer: *mut u8, first: usize, count: usize, copy: *mut u8) {
+        let stride = self.operator.size();
+        let size = match &self.form {
+            // SAFETY: the caller vouches for both sides.
+            Form::Packed(host) => return unsafe { host.convert::<LOAD>(buffer, first, count, copy) },
+            Form::Padded(size) => *size,
+            Form::Same => unreachable!("such elements are reduced where they lie"),
+        };
+        let value_len = size - size_of::<c_int>();
+        let fields = [(0, value_len), (value_len.next_multiple_of(align_of::<c_int>()), size_of::<c_int>())];
+        let pairs = buffer.wrapping_add(first * stride);
+        let (from, to) = if LOAD { (pairs, copy) } else { (copy, pairs) };
+        for pair in (0..count * stride).step_by(stride) {
+            for (offset, len) in fields {
+                // SAFETY: the value and the index lie within the pair, which both sides have.
+                unsafe { ptr::copy_nonoverlapping(from.add(pair + offset), to.add(pair + offset), len) };
             }
         }
     }
 
-    /// Pairs with padding are left to the host, since a piece of every block would have to be copied.
+    /// Runs a reduce-scatter, in which rank `r` gets `count_of(r)` elements.
     ///
     /// # Safety
     ///
-    /// These are the arguments of `call`, and `blocks` divides the input.
-    unsafe fn scatter(&self, call: &mut Call<'_>, blocks: Blocks<'_>) -> Outcome {
-        require(!self.is_padded())?;
+    /// These are the arguments of `call`, and the counts add up to its input.
+    unsafe fn scatter(&self, call: &mut Call<'_>, count_of: &dyn Fn(usize) -> usize) -> Outcome {
         self.check_alias(false)?;
-        let Operands { input, output, len, operator } = self.operands;
-        // SAFETY: the output has room for this rank's block.
-        if len == 0 {
-            Ok(())
-        } else {
-            unsafe { call.run(&Collective::ReduceScatter { input, blocks, output, operator }) }
+        let Self { input, output, operator, .. } = *self;
+        let ranks = 0..call.size();
+        if self.count == 0 {
+            return Ok(());
+        } else if matches!(self.form, Form::Same) {
+            let blocks = consecutive_blocks(ranks.map(|rank| self.len_of(count_of(rank))));
+            // SAFETY: the blocks are the input, and the output has room for this rank's.
+            return unsafe {
+                call.run(&Collective::ReduceScatter { input, blocks: Blocks::Varied(&blocks), output, operator })
+            };
         }
+        let per_piece = (PIECE / call.size()).div_ceil(operator.size()).max(1);
+        let mut piece = Aligned::default();
+        for done in (0..ranks.clone().map(count_of).max().unwrap_or(0)).step_by(per_piece) {
+            let taken = |rank| count_of(rank).saturating_sub(done).min(per_piece);
+            let blocks = consecutive_blocks(ranks.clone().map(|rank| self.len_of(taken(rank))));
+            let copy = piece.room(blocks.iter().map(|block| block.len).sum());
+            let mut first = done;
+            for (rank, block) in blocks.iter().enumerate() {
+                // SAFETY: the input has this part of the rank's block, and the copy has room for it.
+                unsafe { self.convert::<true>(input, first, taken(rank), copy.offset(block.offset)) };
+                first += count_of(rank);
+            }
+            // SAFETY: the blocks are the copy. In place, what the result overwrites has been copied by now.
+            unsafe {
+                call.run(&Collective::ReduceScatter {
+                    input: copy,
+                    blocks: Blocks::Varied(&blocks),
+                    output: copy,
+                    operator,
+                })?;
+                self.convert::<false>(output, done, taken(call.rank()), copy);
+            }
+        }
+        Ok(())
     }
+}
+
+fn consecutive_blocks(lens: impl Iterator<Item = usize>) -> Vec<Block> {
+    let mut end = 0;
+    let block = |len| {
+        end += len;
+        Block { offset: (end - len) as isize, len }
+    };
+    lens.map(block).collect()
 }
 
 pub unsafe fn reduce(
@@ -214,7 +289,7 @@ pub unsafe fn exscan(
     let has_output = call.rank() > 0;
     let mut arguments = Arguments::new(call, (input, output), (count, datatype), op, has_output)?;
     // MPICH refuses an alias on the first rank too, though that has no output.
-    arguments.is_alias = input == output && count > 0;
+    arguments.is_alias = input == output && count > 0 && !input.is_null();
     arguments.check_alias(false)?;
     // SAFETY: the arguments are the call's.
     unsafe { arguments.run(call, has_output, Collective::ExclusiveScan) }
@@ -230,8 +305,8 @@ pub unsafe fn reduce_scatter_block(
 ) -> Outcome {
     let total = count.saturating_mul(call.size() as i64);
     let arguments = Arguments::new(call, (input, output), (total, datatype), op, true)?;
-    // SAFETY: the arguments are the call's, and the blocks add up to its input.
-    unsafe { arguments.scatter(call, Blocks::Equal(count as usize * arguments.size)) }
+    // SAFETY: the arguments are the call's, and the counts add up to its input.
+    unsafe { arguments.scatter(call, &|_| count as usize) }
 }
 
 pub unsafe fn reduce_scatter(
@@ -248,13 +323,6 @@ pub unsafe fn reduce_scatter(
     let total = counts.iter().fold(0i64, |total, &count| total.saturating_add(count));
     let has_output = counts[call.rank()] > 0;
     let arguments = Arguments::new(call, (input, output), (total, datatype), op, has_output)?;
-    let mut blocks = Vec::with_capacity(counts.len());
-    let mut offset = 0;
-    for count in counts {
-        let len = count as usize * arguments.size;
-        blocks.push(Block { offset: offset as isize, len });
-        offset += len;
-    }
-    // SAFETY: the arguments are the call's, and the blocks add up to its input.
-    unsafe { arguments.scatter(call, Blocks::Varied(&blocks)) }
+    // SAFETY: the arguments are the call's, and the counts add up to its input.
+    unsafe { arguments.scatter(call, &|rank| counts[rank] as usize) }
 }

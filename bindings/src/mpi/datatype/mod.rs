@@ -18,6 +18,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use concatenation::Concatenation;
+pub use flatten::true_bounds;
 use hawser_transport::raw::{Buffer, Layout, TypedMemory};
 use pack::Elements;
 pub use predefined::{Class, Element};
@@ -37,7 +38,7 @@ pub struct Datatype {
     /// The bytes from one element to the next.
     pub extent: isize,
     /// From an element's address to its lowest byte.
-    true_lower_bound: isize,
+    pub true_lower_bound: isize,
     /// `None` if any number of elements are one ascending run.
     elements: Option<Arc<Elements>>,
     /// What reductions take it for.
@@ -97,6 +98,11 @@ impl Datatype {
             }),
             None => cache::find(handle),
         }
+    }
+
+    /// Whether any number of elements are one ascending run.
+    pub fn is_dense(&self) -> bool {
+        self.elements.is_none()
     }
 
     /// `count` elements from `address` on. `None` for a negative count, or for a null pointer that is not `MPI_BOTTOM`.

@@ -11,11 +11,12 @@ use hawser_transport::Datatype::{self, *};
 use self::Class::*;
 use crate::mpi::abi::{self, Handle, Predefined};
 
-/// A predefined datatype that Hawser can reduce.
+/// A predefined datatype that can be reduced.
 #[derive(Clone, Copy)]
 pub struct Element {
     pub class: Class,
-    pub datatype: Datatype,
+    /// `None` if only the host has loops for it.
+    pub datatype: Option<Datatype>,
 }
 
 /// The standard's groups of datatypes, each of which allows certain operations.
@@ -35,6 +36,11 @@ pub enum Class {
     FloatPair,
     /// One of C's mixed pairs.
     Pair(Datatype),
+    /// A float of 16 bits.
+    ShortFloat(Datatype),
+    LongDouble,
+    LongDoubleComplex,
+    LongDoublePair,
 }
 
 const LONG_INT: Datatype = if c_long::BITS == 64 { PairI64I32 } else { PairI32I32 };
@@ -92,6 +98,14 @@ const CLASSES: &[(Predefined, Class)] = &[
     (Predefined(0x8c00_0001, 0x229, c"ompi_mpi_double_int"), Pair(PairF64I32)),
     (Predefined(0x8c00_0002, 0x22a, c"ompi_mpi_long_int"), Pair(LONG_INT)),
     (Predefined(0x8c00_0003, 0x22c, c"ompi_mpi_short_int"), Pair(PairI16I32)),
+    (Predefined(0x4c00_100c, 0x220, c"ompi_mpi_long_double"), LongDouble),
+    (Predefined(0x4c00_2042, 0x224, c"ompi_mpi_c_long_double_complex"), LongDoubleComplex),
+    (Predefined(0x4c00_2036, 0x225, c"ompi_mpi_cxx_ldblcplex"), LongDoubleComplex),
+    (Predefined(0x8c00_0004, 0x22d, c"ompi_mpi_longdbl_int"), LongDoublePair),
+    // Extensions. Intel MPI and MPICH give bfloat16 different values, and Open MPI has none.
+    (Predefined(0x4c00_0246, 0x2f8, c"ompi_mpi_short_float"), ShortFloat(F16)),
+    (Predefined(0x4c00_0247, 0x2f9, c"ompi_mpi_bfloat16"), ShortFloat(Bf16)),
+    (Predefined(0x4c00_024c, 0x2f9, c"ompi_mpi_bfloat16"), ShortFloat(Bf16)),
 ];
 
 /// The `size` comes from the host, since those of Fortran's types depend on how it was built.
@@ -115,8 +129,9 @@ pub fn element(handle: Handle, size: usize) -> Option<Element> {
         (IntegerPair, 8) => PairI32I32,
         (FloatPair, 8) => PairF32F32,
         (FloatPair, 16) => PairF64F64,
-        (Pair(datatype), _) => datatype,
+        (Pair(datatype), _) | (ShortFloat(datatype), 2) => datatype,
+        (LongDouble | LongDoubleComplex | LongDoublePair, _) => return Some(Element { class, datatype: None }),
         _ => return None,
     };
-    Some(Element { class, datatype })
+    Some(Element { class, datatype: Some(datatype) })
 }

@@ -11,7 +11,7 @@ use crate::mpi::host::{self, Counted, counted};
 use crate::mpi::job::{self, Access};
 use crate::mpi::request::{Details, Receives, RequestId, State};
 use crate::mpi::status::Origin;
-use crate::mpi::{error, progress};
+use crate::mpi::{collective, error, progress};
 
 host::functions! {
     Start(request: *mut Handle);
@@ -96,7 +96,7 @@ entry! {
 fn start_ours(access: &mut Access<'_>, id: RequestId) -> Result<(), Class> {
     let request = &mut access.sink()[id];
     let (State::Inactive, Some(Details::Persistent(persistent))) = (request.state, request.details.as_deref()) else {
-        return Err(Class::Request);
+        return collective::restart(access, id);
     };
     // SAFETY: the standard leaves the memory to MPI until the request is complete.
     let (comm, buffer) = (request.comm, unsafe { persistent.data.buffer() });

@@ -26,7 +26,7 @@ use super::entry::Entry;
 use super::job::{self, Job};
 use super::message::Persistent;
 use super::status::{Origin, Status};
-use super::{communicator, error};
+use super::{collective, communicator, error};
 
 pub fn entries() -> Vec<Entry> {
     [single::entries(), all::entries(), some::entries(), fortran::entries()].concat()
@@ -92,6 +92,17 @@ pub struct Request {
 pub enum Details {
     Persistent(Persistent),
     Claimed(Claim),
+    Collective(collective::Kept),
+}
+
+impl Details {
+    fn is_persistent(&self) -> bool {
+        match self {
+            Self::Persistent(_) => true,
+            Self::Claimed(_) => false,
+            Self::Collective(kept) => kept.is_persistent,
+        }
+    }
 }
 
 /// Why a request failed. It is raised once the lock is free.
@@ -141,7 +152,7 @@ impl Request {
 
     /// Keeps the first error.
     #[cold]
-    fn fail(&mut self, error: Error) {
+    pub fn fail(&mut self, error: Error) {
         self.error.get_or_insert_with(|| Box::new(error));
     }
 }

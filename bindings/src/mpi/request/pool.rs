@@ -139,7 +139,7 @@ impl Requests {
     #[inline(always)]
     pub(super) fn retire(&mut self, id: RequestId) -> bool {
         let request = &mut self[id];
-        if matches!(request.details.as_deref(), Some(Details::Persistent(_))) {
+        if request.details.as_deref().is_some_and(Details::is_persistent) {
             request.state = State::Inactive;
             request.error = None;
             return false;

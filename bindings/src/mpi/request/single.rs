@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use hawser_transport::Error;
 use hawser_transport::raw::Sink;
 
-use super::{Failure, Receives, RequestId, Requests, State};
+use super::{Details, Failure, Receives, RequestId, Requests, State};
 use crate::mpi::abi::{self, Class, Family, Handle, SUCCESS};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::job::{self, Access};
@@ -257,6 +257,7 @@ unsafe extern "C-unwind" fn cancel(request: *mut Handle) -> c_int {
         let key = Requests::cancel_key(&id);
         let request = &mut access.sink()[id];
         match (request.state, request.pending, request.receives) {
+            _ if matches!(request.details.as_deref(), Some(Details::Collective(_))) => return false,
             // Open MPI cancels no send, so its programs may count on the message.
             (State::Active, 1.., Receives::Nothing) if abi::get().family != Family::OpenMpi => {
                 let destination = request.destination;

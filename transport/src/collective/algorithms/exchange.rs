@@ -1,9 +1,9 @@
 //! Moving blocks: straight to where they belong, or by Bruck's algorithms in bundles.
 
 use super::powers_below;
-use crate::collective::Blocks;
 use crate::collective::memory::{Memory, Span};
 use crate::collective::schedule::Writer;
+use crate::collective::{Blocks, Transfer};
 
 /// How many partners a pairwise exchange has at once.
 const PARTNERS: usize = 8;
@@ -16,11 +16,12 @@ pub(super) fn gather(plan: &mut Writer<'_>, root: usize, input: Span, block: imp
     plan.copy(input, block(root));
 }
 
+/// Even an empty block is sent, since programs often give the size of their buffer as what they receive.
 pub(super) fn scatter(plan: &mut Writer<'_>, root: usize, block: impl Fn(usize) -> Span, output: Span) {
     if plan.me != root {
-        return plan.receive(root, output);
+        return plan.receive_even_if_empty(root, output);
     }
-    (1..plan.size).for_each(|distance| plan.send(plan.ahead(distance), block(plan.ahead(distance))));
+    (1..plan.size).for_each(|distance| plan.send_even_if_empty(plan.ahead(distance), block(plan.ahead(distance))));
     plan.copy(block(root), output);
 }
 
@@ -42,6 +43,22 @@ pub(super) fn pairwise(
         if distance % PARTNERS == 0 {
             plan.wait();
         }
+    }
+}
+
+/// Even an empty block is sent, since its receiver may have room for more.
+pub(super) fn listed(plan: &mut Writer<'_>, input: Memory, sends: &[Transfer], output: Memory, receives: &[Transfer]) {
+    let span =
+        |memory: Memory, transfer: &Transfer| Span::new(memory.offset(transfer.block.offset), transfer.block.len);
+    let me = plan.me;
+    for receive in receives.iter().filter(|receive| receive.member != me) {
+        plan.receive_even_if_empty(receive.member, span(output, receive));
+    }
+    for send in sends.iter().filter(|send| send.member != me) {
+        plan.send_even_if_empty(send.member, span(input, send));
+    }
+    for (send, receive) in Transfer::own_pairs(sends, receives, me) {
+        plan.copy(span(input, send), span(output, receive));
     }
 }
 

@@ -101,6 +101,9 @@ pub(crate) fn write(schedule: &mut Schedule, team: Team<'_>, collective: &Collec
                 input == output,
             );
         }
+        Collective::Exchange { input, sends, output, receives } => {
+            exchange::listed(plan, input, sends, output, receives)
+        }
     }
     plan.wait();
 }

@@ -88,16 +88,17 @@ impl Attachment {
         self.state.bytes_posted
     }
 
-    /// Whether a buffer holds an element for every member.
+    /// A buffer must hold an element for every member. An exchange among neighbours gains nothing from a segment.
     #[inline(always)]
-    pub fn fits(&self, operator: &Operator) -> bool {
-        operator.size() * self.places.len() <= self.host.segment.geometry.buffer_len
+    pub fn can_run(&self, collective: &Collective<'_>) -> bool {
+        let fits = |operator: &Operator| operator.size() * self.places.len() <= self.host.segment.geometry.buffer_len;
+        collective.operator().is_none_or(fits) && !matches!(collective, Collective::Exchange { .. })
     }
 
     /// Plays this member's part in a stage among the group's members on this host, who are `team`.
     ///
     /// # Safety
-    /// The collective has been checked, its operator [fits](Self::fits), and its buffers are valid.
+    /// The collective has been checked, [can run](Self::can_run) here, and its buffers are valid.
     #[inline(always)]
     pub unsafe fn run(
         &mut self,
@@ -130,6 +131,7 @@ impl Attachment {
             Collective::Alltoall { input, sent, output, received } => {
                 stage.scatter(0..size, input, sent, |writer| received.of(output, writer))
             }
+            Collective::Exchange { .. } => unreachable!("it cannot run here"),
         };
         stage.finish(result)
     }
