@@ -352,6 +352,70 @@ static void dead_peer(void) {
     _exit(0);
 }
 
+// On one host, a barrier delivers to the receives that were posted.
+static void received_by_barrier(void) {
+    static int freed_receive;
+    int value, cancelled;
+    MPI_Request kept, freed;
+    MPI_Status status;
+    exchange(comm);
+    MPI_Irecv(&value, 1, MPI_INT, other, 1, comm, &kept);
+    MPI_Irecv(&freed_receive, 1, MPI_INT, other, 2, comm, &freed);
+    MPI_Request_free(&freed);
+    MPI_Barrier(comm);
+    send_int(7, 1, comm);
+    send_int(8, 2, comm);
+    MPI_Barrier(comm);
+    REQUIRE(*(volatile int *)&freed_receive == 8);
+    MPI_Cancel(&kept);
+    MPI_Wait(&kept, &status);
+    MPI_Test_cancelled(&status, &cancelled);
+    REQUIRE(!cancelled && value == 7);
+}
+
+static void disconnected(void) {
+    static char message[40 << 20];
+    MPI_Comm brief;
+    MPI_Request request;
+    MPI_Comm_dup(comm, &brief);
+    if (rank == 0) {
+        memset(message, 1, sizeof message);
+        MPI_Isend(message, sizeof message, MPI_BYTE, 1, 0, brief, &request);
+        MPI_Request_free(&request);
+        MPI_Comm_disconnect(&brief);
+        message[sizeof message - 1] = 2;
+    } else {
+        MPI_Recv(message, sizeof message, MPI_BYTE, 0, 0, brief, MPI_STATUS_IGNORE);
+        MPI_Comm_disconnect(&brief);
+        REQUIRE(message[sizeof message - 1] == 1);
+    }
+}
+
+// Open MPI's Waitall returns at a failure. Here the other request completes only after that.
+static void failed_waitall(void) {
+    exchange(comm);
+#ifdef OPEN_MPI
+    int values[2] = {0};
+    MPI_Request requests[2];
+    MPI_Status statuses[2];
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    if (rank == 0) {
+        receive_int(3, comm);
+        MPI_Send(values, 2, MPI_INT, 1, 1, comm);
+        send_int(receive_int(3, comm), 2, comm);
+    } else {
+        MPI_Irecv(&values[0], 1, MPI_INT, 0, 2, comm, &requests[0]);
+        MPI_Irecv(&values[1], 1, MPI_INT, 0, 1, comm, &requests[1]);
+        send_int(0, 3, comm);
+        REQUIRE(MPI_Waitall(2, requests, statuses) == MPI_ERR_IN_STATUS);
+        REQUIRE(statuses[0].MPI_ERROR == MPI_ERR_PENDING && statuses[1].MPI_ERROR == MPI_ERR_TRUNCATE);
+        send_int(9, 3, comm);
+        MPI_Wait(&requests[0], MPI_STATUS_IGNORE);
+        REQUIRE(values[0] == 9);
+    }
+#endif
+}
+
 static void plain(void) {
     int sum = rank + 1;
     exchange(WORLD);
@@ -382,6 +446,9 @@ static const struct {
     CASE(unreceived, true),
     CASE(backlog, true),
     CASE(probe_after_barrier, false),
+    CASE(received_by_barrier, false),
+    CASE(disconnected, false),
+    CASE(failed_waitall, false),
     CASE(freed_at_exit, false),
     CASE(finalize_callback, false),
     CASE(late_receiver, false),

@@ -89,7 +89,7 @@ calls! {
 
     // Requests
     (handle):
-        Start Cancel Request_free Request_c2f Request_f2c Request_toint Request_fromint
+        Start Cancel Comm_disconnect Request_free Request_c2f Request_f2c Request_toint Request_fromint
         Message_c2f Message_f2c Message_toint Message_fromint;
     (a b): Wait Startall Win_test;
     (a b status): Test Request_get_status Waitall;

@@ -1,6 +1,6 @@
 //! The calls that make an intracommunicator. The host makes it, and Hawser adopts it if it has adopted the parent.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -60,6 +60,7 @@ unsafe fn construct(
     make: &dyn Fn() -> c_int,
     adopt: fn(&Communicator, Handle, u64) -> Option<()>,
 ) -> c_int {
+    job::get().before_blocking_in_host();
     // SAFETY: a communicator is not freed during a call on it.
     let Some(parent) = (unsafe { communicator::find(parent) }) else { return make() };
     // Every rank counts the call, even one that fails or gets no communicator.
@@ -113,45 +114,68 @@ pub fn adopt(handle: Handle, members: Arc<[Peer]>, context: u64) -> Option<()> {
     Some(())
 }
 
-/// `None` if one is outside the job. Then each member has some other outside its own job, so all agree.
-fn members(comm: Handle) -> Option<Arc<[Peer]>> {
+/// The members' ranks in the group of the `whole` job. `None` if one is outside it. Then each member has some other
+/// outside its own job, so all agree.
+fn ranks_in(comm: Handle, whole: Handle) -> Option<Vec<c_int>> {
     host::functions! {
         Group_translate_ranks(from: Handle, count: c_int, ranks: *const c_int, to: Handle, translated: *mut c_int);
     }
-    let (abi, job) = (abi::get(), job::get());
+    let abi = abi::get();
     // SAFETY: the handles are live, and both arrays have an item for each member.
-    let in_job = unsafe {
+    unsafe {
         let size = host::output(|size| host::Comm_size(comm, size))?;
         let group = abi.output(|group| host::Comm_group(comm, group))?;
         let (ranks, mut in_job) = (Vec::from_iter(0..size), vec![UNDEFINED; size as usize]);
-        Group_translate_ranks(group, size, ranks.as_ptr(), job.group, in_job.as_mut_ptr());
+        Group_translate_ranks(group, size, ranks.as_ptr(), whole, in_job.as_mut_ptr());
         host::Group_free(&mut abi.store(group));
-        in_job
-    };
-    in_job.into_iter().map(|rank| job.members.get(rank as usize).copied()).collect()
+        (!in_job.contains(&UNDEFINED)).then_some(in_job)
+    }
 }
 
-/// Adopts a communicator that only its own members have made, unless one of them is outside the job. They share no
-/// count of calls, so the first chooses the context.
-pub fn adopt_by_agreement(handle: Handle) -> c_int {
-    host::functions! {
-        Bcast(buffer: *mut c_void, count: c_int, datatype: Handle, root: c_int, comm: Handle);
+fn members(comm: Handle) -> Option<Arc<[Peer]>> {
+    let job = job::get();
+    ranks_in(comm, job.group)?.into_iter().map(|rank| job.members.get(rank as usize).copied()).collect()
+}
+
+/// The proposal of a member that cannot adopt a communicator.
+const VETO: u64 = 0;
+
+/// The lowest of the contexts that the members of a new communicator propose.
+fn agree(comm: Handle, proposal: u64) -> Result<u64, c_int> {
+    let (abi, mut lowest) = (abi::get(), VETO);
+    // SAFETY: each buffer holds one number, and every member makes this call first.
+    match unsafe {
+        host::Allreduce((&raw const proposal).cast(), (&raw mut lowest).cast(), 1, abi.uint64, abi.min, comm)
+    } {
+        SUCCESS => Ok(lowest),
+        code => Err(code),
     }
-    static CHOSEN: AtomicU64 = AtomicU64::new(0);
+}
+
+/// Adopts a communicator that only its own members have made, unless one of them is outside the job or vetoes. They
+/// share no count of calls, so they must agree on its context.
+pub fn adopt_by_agreement(handle: Handle) -> c_int {
+    static PROPOSED: AtomicU64 = AtomicU64::new(0);
     let Some(members) = members(handle) else { return SUCCESS };
     // The complement is no communicator's context, since those have 63 bits.
-    let mut context = communicator::derive_context(!(job::get().rank as u64), CHOSEN.fetch_add(1, Relaxed));
-    // SAFETY: the buffer holds one number, and every member makes this call first.
-    match unsafe { Bcast((&raw mut context).cast(), 1, abi::get().uint64, 0, handle) } {
-        SUCCESS => adopt(handle, members, context).map_or_else(|| refuse(handle), |()| SUCCESS),
-        code => code,
+    let proposal = communicator::derive_context(!(job::get().rank as u64), PROPOSED.fetch_add(1, Relaxed));
+    match agree(handle, proposal) {
+        Ok(VETO) => SUCCESS,
+        Ok(context) => adopt(handle, members, context).map_or_else(|| refuse(handle), |()| SUCCESS),
+        Err(code) => code,
     }
+}
+
+/// The part in [`adopt_by_agreement`] of a member whose job has ended. `whole` is the group of that job.
+pub fn veto(handle: Handle, whole: Handle) -> c_int {
+    ranks_in(handle, whole).and_then(|_| agree(handle, VETO).err()).unwrap_or(SUCCESS)
 }
 
 unsafe extern "C-unwind" fn create_group(comm: RawHandle, group: RawHandle, tag: c_int, new: *mut Handle) -> c_int {
     host::functions! {
         Comm_create_group(comm: Handle, group: Handle, tag: c_int, new: *mut Handle);
     }
+    job::get().before_blocking_in_host();
     // SAFETY: these are the program's own arguments.
     unsafe {
         let code = Comm_create_group(comm.get(), group.get(), tag, new);

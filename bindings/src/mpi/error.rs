@@ -44,6 +44,8 @@ pub fn code_for(text: &str) -> c_int {
 }
 
 fn add_code(text: &str) -> c_int {
+    // MPICH 4.0 ends a job with some other text in place of an added code's.
+    tracing::warn!("{text}");
     /// Open MPI's limit, with room for the terminator. The others' are higher.
     const LONGEST: usize = 255;
     let text = CString::new(&text[..text.floor_char_boundary(LONGEST)]).unwrap_or_default();

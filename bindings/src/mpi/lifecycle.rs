@@ -30,8 +30,9 @@ host::functions! {
 enum Phase {
     Undecided,
     Running(Model),
-    /// The vote is under way or was lost, or the job has ended.
+    /// The vote is under way, or was lost.
     Aside,
+    Ended(Model),
 }
 
 struct Process {
@@ -135,7 +136,7 @@ fn end(finalize: impl FnOnce() -> c_int) -> c_int {
 
 /// Whether the job that `model` began is now to end. A forked child has no part in it.
 fn is_ending(model: Model) -> bool {
-    change_phase(Phase::Running(model), Phase::Aside) && !job::get().domain.is_inherited()
+    change_phase(Phase::Running(model), Phase::Ended(model)) && !job::get().domain.is_inherited()
 }
 
 fn duplicate_world(errors_return: Handle) -> Option<Handle> {
@@ -275,5 +276,15 @@ unsafe extern "C-unwind" fn create_from_group(
     {
         finalize_own_session();
     }
-    if phase() == Phase::Running(Model::Sessions) { constructor::adopt_by_agreement(comm) } else { code }
+    match phase() {
+        Phase::Running(Model::Sessions) => constructor::adopt_by_agreement(comm),
+        // The job lives on at a rank that opened this session before it ended its last.
+        Phase::Ended(Model::Sessions) => {
+            let session = process().sessions.first().copied();
+            session
+                .and_then(|session| with_whole_job(session, |whole| Some(constructor::veto(comm, whole))))
+                .unwrap_or(code)
+        }
+        _ => code,
+    }
 }

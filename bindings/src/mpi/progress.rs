@@ -104,16 +104,41 @@ impl Job {
         host::output::<c_int>(|found| unsafe { host::Iprobe(abi.any_source, 0, self.private, found, ignore) });
     }
 
-    /// Waits until no message is held up by its connection. Programs take a barrier to deliver what was sent before.
-    #[inline]
-    pub fn finish_connecting(&self) {
-        if self.domain.with(|access| access.is_connecting()) {
-            self.wait_for_connections();
+    /// Runs a `barrier`, which programs take to deliver what was sent before it. So it begins once no message is held
+    /// up by its connection, and afterwards the receives that are posted take what has arrived.
+    #[inline(always)]
+    pub fn delivering<T>(&self, barrier: impl FnOnce() -> T) -> T {
+        let (is_connecting, has_requests) =
+            self.domain.with(|access| (access.is_connecting(), access.sink().in_use > 0));
+        if is_connecting {
+            self.finish_connecting();
         }
+        let result = barrier();
+        if has_requests {
+            self.take_arrivals();
+        }
+        result
     }
 
+    #[inline(never)]
+    pub fn take_arrivals(&self) {
+        self.domain.poll_all(|_| None::<()>);
+    }
+
+    /// For a call that may block in the host. A peer may be waiting for one of this rank's requests meanwhile, so the
+    /// helper thread takes over at once.
+    #[inline(never)]
+    pub fn before_blocking_in_host(&self) {
+        self.domain.with(|access| {
+            if access.sink().in_use > 0 {
+                access.hand_over();
+            }
+        });
+    }
+
+    /// Waits until no message is held up by its connection.
     #[cold]
-    fn wait_for_connections(&self) {
+    pub fn finish_connecting(&self) {
         self.wait(|access| (!access.is_connecting()).then_some(()));
     }
 }
@@ -124,9 +149,11 @@ pub fn entries_without_collectives() -> Vec<Entry> {
         host::functions! {
             Barrier(comm: Handle);
         }
-        job::get().finish_connecting();
-        // SAFETY: it is the program's own argument.
-        unsafe { Barrier(comm.get()) }
+        job::get().delivering(|| {
+            job::get().before_blocking_in_host();
+            // SAFETY: the host checks the handle.
+            unsafe { Barrier(comm.get()) }
+        })
     }
     entries![Barrier => barrier]
 }

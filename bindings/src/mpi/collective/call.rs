@@ -198,6 +198,8 @@ pub unsafe fn carry(
         Err(Stop::Declined) => {
             if mode == Mode::Immediate {
                 progress::note_host_work();
+            } else if mode == Mode::Blocking {
+                job.before_blocking_in_host();
             }
             host()
         }

@@ -17,14 +17,12 @@ use super::call::{Call, Mode, Outcome, Stop, Typed, allow_alias, is_in_place};
 use crate::mpi::abi::{self, Family, Handle, RawHandle};
 use crate::mpi::datatype::{Data, Datatype};
 
-/// Programs take a barrier to have delivered what was sent before it.
 #[inline(always)]
 pub unsafe fn barrier(call: &mut Call<'_>) -> Outcome {
-    if call.mode == Mode::Blocking {
-        call.job.finish_connecting();
-    }
+    let (job, mode) = (call.job, call.mode);
     // SAFETY: a barrier has no memory.
-    unsafe { call.run(&Collective::Barrier) }
+    let mut run = || unsafe { call.run(&Collective::Barrier) };
+    if mode == Mode::Blocking { job.delivering(run) } else { run() }
 }
 
 pub unsafe fn bcast(call: &mut Call<'_>, buffer: *mut c_void, count: i64, datatype: RawHandle, root: c_int) -> Outcome {

@@ -170,6 +170,18 @@ impl Message {
             function(address, count, datatype, rank, tag, comm, output)
         }
     }
+
+    /// As [`forward`](Self::forward), for a call that may block.
+    ///
+    /// # Safety
+    ///
+    /// `call` takes these arguments, and `output` is the program's last.
+    #[cold]
+    unsafe fn forward_blocking(&self, call: &Counted, output: *mut c_void) -> c_int {
+        job::get().before_blocking_in_host();
+        // SAFETY: the caller vouches for the call and its output.
+        unsafe { self.forward(call, output) }
+    }
 }
 
 /// Defines an entry, generic over the type of its count, whose arguments are a [`Message`] and perhaps one more.

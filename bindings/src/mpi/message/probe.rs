@@ -123,7 +123,10 @@ unsafe extern "C-unwind" fn probe(rank: c_int, tag: c_int, comm: RawHandle, stat
     unsafe {
         match Search::new(rank, tag, comm, ptr::null_mut(), status) {
             Some(search) => search.wait("MPI_Probe"),
-            None => Probe(rank, tag, comm.get(), status),
+            None => {
+                job::get().before_blocking_in_host();
+                Probe(rank, tag, comm.get(), status)
+            }
         }
     }
 }
@@ -155,7 +158,10 @@ unsafe extern "C-unwind" fn mprobe(
     unsafe {
         match Search::new(rank, tag, comm, message, status).filter(|_| !message.is_null()) {
             Some(search) => search.wait("MPI_Mprobe"),
-            None => Mprobe(rank, tag, comm.get(), message, status),
+            None => {
+                job::get().before_blocking_in_host();
+                Mprobe(rank, tag, comm.get(), message, status)
+            }
         }
     }
 }

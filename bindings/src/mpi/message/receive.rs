@@ -63,7 +63,7 @@ impl Message {
                     status.set(Origin::nowhere(), 0, false);
                     SUCCESS
                 }
-                None => self.forward(counted!(Recv), status.0.cast()),
+                None => self.forward_blocking(counted!(Recv), status.0.cast()),
             }
         }
     }

@@ -126,7 +126,7 @@ impl Message {
             Some(Ok((_, Some(id)))) => unsafe { request::complete(id, Status::ignore(), names[usize::from(mode)]) },
             Some(Err(class)) => error::raise_class(self.comm, class),
             // SAFETY: each of these calls takes a message and no more.
-            None => unsafe { self.forward(calls[usize::from(mode)], ptr::null_mut()) },
+            None => unsafe { self.forward_blocking(calls[usize::from(mode)], ptr::null_mut()) },
         }
     }
 

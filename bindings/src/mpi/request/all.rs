@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use super::array::{Array, Census, HostPart};
 use super::single::{Found, serve_while_host_works, until_host_is_done};
-use crate::mpi::abi::{Handle, SUCCESS};
+use crate::mpi::abi::{self, Family, Handle, SUCCESS};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::status::Status;
 use crate::mpi::{host, job};
@@ -38,7 +38,7 @@ unsafe extern "C-unwind" fn wait_all(count: c_int, handles: *mut Handle, statuse
                     Found::Pending(id) => {
                         requests.end_if_stranded(id);
                         is_all_ours = is_all_ours || !array.skip(next).census(requests).has_hosts;
-                        return (!is_all_ours || !requests.lost.is_empty()).then_some(());
+                        return (!is_all_ours || requests.may_have_failures()).then_some(());
                     }
                     Found::Complete(_) | Found::Hosts => break,
                 }
@@ -72,7 +72,9 @@ unsafe fn wait_all_mixed(array: Array, statuses: Status) -> c_int {
             }
         };
         let failures = job.wait(|access| {
-            let is_over = array.census(access.sink()).has_all_ended();
+            let census = array.census(access.sink());
+            // Open MPI returns at the first failure, and its programs may count on that.
+            let is_over = census.has_all_ended() || (census.has_failed && abi::get().family == Family::OpenMpi);
             is_over.then(|| array.report_all(access.sink(), statuses))
         });
         part.copy_statuses(statuses);

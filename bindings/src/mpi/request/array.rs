@@ -26,6 +26,7 @@ pub struct Census {
     pub has_hosts: bool,
     pub has_pending: bool,
     pub has_complete: bool,
+    pub has_failed: bool,
     /// Whether a request is Hawser's, be it inactive. If none is, the host can take the array as it stands.
     pub has_ours: bool,
     /// Whether one has failed because its peer died. The others might then never complete.
@@ -106,6 +107,7 @@ impl Array {
                 Found::Pending(_) => census.has_pending = true,
                 Found::Complete(id) => {
                     census.has_complete = true;
+                    census.has_failed |= requests[id].has_failed();
                     census.has_lost_peer |= requests[id].has_lost_peer();
                 }
                 Found::Idle => census.has_ours |= self.get(index) != abi::get().request_null,

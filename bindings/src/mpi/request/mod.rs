@@ -146,6 +146,10 @@ impl Request {
         }
     }
 
+    fn has_failed(&self) -> bool {
+        !matches!(self.error.as_deref(), None | Some(Error::Canceled))
+    }
+
     fn has_lost_peer(&self) -> bool {
         matches!(self.error.as_deref(), Some(Error::Peer(_)))
     }
@@ -153,6 +157,9 @@ impl Request {
     /// Keeps the first error.
     #[cold]
     pub fn fail(&mut self, error: Error) {
+        if !matches!(error, Error::Canceled) {
+            HAS_HAD_FAILURES.store(true, Relaxed);
+        }
         self.error.get_or_insert_with(|| Box::new(error));
     }
 }
@@ -201,6 +208,9 @@ pub fn has_finalized(error: &Error) -> bool {
 
 /// Spares a long wait the lock while [`Requests::lost`] is empty.
 static HAS_LOST_PEERS: AtomicBool = AtomicBool::new(false);
+
+/// Spares `MPI_Waitall` a search for failed requests while there have been none.
+static HAS_HAD_FAILURES: AtomicBool = AtomicBool::new(false);
 
 impl Sink for Requests {
     type Context = RequestId;
@@ -252,6 +262,11 @@ impl Sink for Requests {
 }
 
 impl Requests {
+    #[inline(always)]
+    fn may_have_failures(&self) -> bool {
+        HAS_HAD_FAILURES.load(Relaxed) || !self.lost.is_empty()
+    }
+
     /// Ends a receive whose source has finalized, with that error, for a caller that would wait for it for ever.
     #[inline(always)]
     fn end_if_stranded(&mut self, id: RequestId) {

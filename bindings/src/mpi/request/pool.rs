@@ -29,7 +29,7 @@ pub struct Requests {
     all: Vec<RequestId>,
     free: Option<RequestId>,
     /// How many are out of the pool, the shared ones apart.
-    pub(super) in_use: usize,
+    pub in_use: usize,
     /// The handle of the first, where handles are numbers.
     first_handle: usize,
     /// 1 where they are addresses, and then how far one lies from its request.

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use hawser_transport::Error;
 use hawser_transport::raw::Sink;
 
-use super::{Details, Failure, Receives, RequestId, Requests, State};
+use super::{Details, Failure, Receives, Request, RequestId, Requests, State};
 use crate::mpi::abi::{self, Class, Family, Handle, SUCCESS};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::job::{self, Access};
@@ -18,10 +18,18 @@ host::functions! {
     Request_get_status(request: Handle, flag: *mut c_int, status: Status);
     Request_free(request: *mut Handle);
     Cancel(request: *mut Handle);
+    Comm_disconnect(comm: *mut Handle);
 }
 
 pub fn entries() -> Vec<Entry> {
-    entries![Wait => wait, Test => test, Request_get_status => get_status, Request_free => free, Cancel => cancel]
+    entries![
+        Wait => wait,
+        Test => test,
+        Request_get_status => get_status,
+        Request_free => free,
+        Cancel => cancel,
+        Comm_disconnect => disconnect,
+    ]
 }
 
 /// What a handle stands for at one moment.
@@ -252,7 +260,29 @@ unsafe extern "C-unwind" fn free(request: *mut Handle) -> c_int {
     unsafe { with_request(request, work).unwrap_or_else(|| Request_free(request)) }
 }
 
+/// Waits for the communicator's freed requests, since this call is how a program learns that they are over.
+unsafe extern "C-unwind" fn disconnect(comm: *mut Handle) -> c_int {
+    // SAFETY: it is not null.
+    let handle = (!comm.is_null()).then(|| unsafe { abi::get().read(comm, 0) });
+    let is_awaited = |request: &Request| match request.receives {
+        _ if request.state != State::Detached || Some(request.comm) != handle => false,
+        Receives::Nothing => true,
+        // Open MPI does not wait, so its programs may leave a receive that nothing will match.
+        Receives::FromOne | Receives::FromAny => abi::get().family != Family::OpenMpi,
+        Receives::FromFinalized => false,
+    };
+    let mut awaited = job::get().domain.with(|access| access.sink().ids());
+    job::get().wait(|access| {
+        awaited.retain(|&id| is_awaited(&access.sink()[id]));
+        awaited.is_empty().then_some(())
+    });
+    // SAFETY: the host checks the address and the handle.
+    unsafe { Comm_disconnect(comm) }
+}
+
 unsafe extern "C-unwind" fn cancel(request: *mut Handle) -> c_int {
+    // A receive whose message has arrived is past cancelling.
+    job::get().take_arrivals();
     let work = |access: &mut Access<'_>, id| {
         let key = Requests::cancel_key(&id);
         let request = &mut access.sink()[id];
