@@ -416,6 +416,67 @@ static void failed_waitall(void) {
 #endif
 }
 
+// A collective write, while a long message is on its way.
+static void file_access(void) {
+    int values[2];
+    MPI_File file;
+    MPI_Request request = MPI_REQUEST_NULL, write;
+    if (rank == 0) MPI_Irecv(long_message, LONG, MPI_BYTE, 1, 1, comm, &request);
+    if (rank == 1) MPI_Ssend(long_message, LONG, MPI_BYTE, 0, 1, comm);
+    int mode = MPI_MODE_CREATE | MPI_MODE_RDWR | MPI_MODE_DELETE_ON_CLOSE;
+    REQUIRE(MPI_File_open(comm, "/dev/shm/cases", mode, MPI_INFO_NULL, &file) == MPI_SUCCESS);
+    MPI_File_iwrite_at_all(file, rank * sizeof rank, &rank, 1, MPI_INT, &write);
+    MPI_Request both[] = {request, write};
+    MPI_Waitall(2, both, MPI_STATUSES_IGNORE);
+    MPI_File_sync(file);
+    MPI_Barrier(comm);
+    MPI_File_sync(file);
+    MPI_File_read_at_all(file, 0, values, 2, MPI_INT, MPI_STATUS_IGNORE);
+    REQUIRE(values[0] == 0 && values[1] == 1);
+    MPI_File_close(&file);
+}
+
+// The calls of MPI 4 and 4.1, where the MPI has them.
+static void newer_calls(void) {
+    exchange(comm);
+#if MPI_VERSION >= 4
+    int parts[2] = {rank + 5, rank + 6}, value = 0;
+    MPI_Request requests[2];
+    if (rank == 0) MPI_Psend_init(parts, 2, 1, MPI_INT, 1, 1, comm, MPI_INFO_NULL, &requests[0]);
+    if (rank == 1) MPI_Precv_init(parts, 2, 1, MPI_INT, 0, 1, comm, MPI_INFO_NULL, &requests[0]);
+    MPI_Recv_init(&value, 1, MPI_INT, other, 1, comm, &requests[1]);
+    MPI_Startall(2, requests);
+    if (rank == 0) MPI_Pready_range(0, 1, requests[0]);
+    send_int(3, 1, comm);
+#if MPI_VERSION >= 5
+    for (int done = 0; !done;) MPI_Request_get_status_all(2, requests, &done, MPI_STATUSES_IGNORE);
+    REQUIRE(value == 3 && parts[1] == 6);
+#endif
+    MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+    REQUIRE(value == 3 && parts[0] == 5 && parts[1] == 6);
+    MPI_Request_free(&requests[0]);
+    MPI_Request_free(&requests[1]);
+#endif
+#if MPI_VERSION >= 5
+    // Detaching the process's buffer does not wait for a message in the communicator's.
+    static char room[2 * LONG], small_room[4096];
+    void *detached;
+    if (rank == 0) {
+        MPI_Comm_attach_buffer(comm, room, sizeof room);
+        MPI_Buffer_attach(small_room, sizeof small_room);
+        MPI_Bsend(long_message, LONG, MPI_BYTE, 1, 2, comm);
+        MPI_Buffer_detach(&detached, &value);
+        send_int(0, 3, comm);
+        MPI_Comm_flush_buffer(comm);
+        MPI_Comm_detach_buffer(comm, &detached, &value);
+        REQUIRE(detached == room);
+    } else {
+        receive_int(3, comm);
+        MPI_Recv(long_message, LONG, MPI_BYTE, 0, 2, comm, MPI_STATUS_IGNORE);
+    }
+#endif
+}
+
 static void plain(void) {
     int sum = rank + 1;
     exchange(WORLD);
@@ -449,6 +510,8 @@ static const struct {
     CASE(received_by_barrier, false),
     CASE(disconnected, false),
     CASE(failed_waitall, false),
+    CASE(file_access, false),
+    CASE(newer_calls, false),
     CASE(freed_at_exit, false),
     CASE(finalize_callback, false),
     CASE(late_receiver, false),

@@ -71,6 +71,8 @@ cases! {
     a_barrier_delivers_to_posted_receives: passes("received_by_barrier"),
     disconnecting_waits_for_a_freed_send: passes("disconnected"),
     open_mpis_waitall_returns_at_a_failure: passes("failed_waitall"),
+    files_work_beside_messages: passes("file_access"),
+    partitions_and_the_buffers_of_communicators_work_beside_messages: passes("newer_calls"),
     a_communicator_can_be_freed_from_atexit: passes("freed_at_exit"),
     a_collective_in_a_deferred_callback_harms_no_later_communicator: passes("deferred_callback"),
     a_callback_of_finalize_can_still_send: passes("finalize_callback"),

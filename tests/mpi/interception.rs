@@ -74,3 +74,24 @@ fn a_profiler_that_is_linked_into_the_program_sees_every_call() {
         assert_eq!((outcome.stdout.matches(PROFILE).count(), report.messages), (2, PLAIN_MESSAGES), "{outcome:?}");
     }
 }
+
+#[test]
+fn a_library_that_binds_deeply_is_carried_too() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    let host = cluster.tree.scratch().join("deep-host");
+    succeed(within(DEADLINE_SECONDS, "cc").arg(format!("{SOURCE}/tests/mpi/deep_binding.c")).arg("-o").arg(&host));
+    for mpi in Mpi::chosen() {
+        let copy = |name| mpi.compile("tests/mpi/deep_binding.c", &["-shared", "-fPIC", "-DLIBRARY", name]);
+        let (report, _) = Report::of_job(cluster.run(mpi, 2).arg(&host).arg(copy("-DFIRST")).arg(copy("-DSECOND")));
+        assert_eq!(report.messages, 2, "{mpi:?}");
+    }
+}
+
+#[test]
+fn a_world_that_begins_inside_a_session_is_carried() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    for mpi in Mpi::chosen().into_iter().filter(|&mpi| mpi != Mpi::OpenMpi4) {
+        let (report, _) = Report::of_job(cluster.run(mpi, 2).arg(mpi.compile("tests/mpi/sessions.c", &[])));
+        assert_eq!(report.messages, 6, "{mpi:?}");
+    }
+}

@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use test_support::{finish, succeed};
+use test_support::{SOURCE, finish, succeed, within};
 
 use crate::cases::{PLAIN_MESSAGES, program};
-use crate::job::Cluster;
+use crate::job::{Cluster, DEADLINE_SECONDS};
 use crate::library::Mpi;
 use crate::report::Report;
 
@@ -95,4 +95,33 @@ fn hawser_cannot_reach_another_host() {
     };
     assert_stands_aside(job().env("HAWSER_INTERFACE", "lo"), "rank");
     assert_demand_fails(&mut job(), "shm", "rank");
+}
+
+#[test]
+fn the_mpi_has_an_unknown_abi() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    let [library, program] = ["libodd.so", "odd"].map(|name| cluster.tree.scratch().join(name));
+    let source = format!("{SOURCE}/tests/mpi/unknown_abi.c");
+    succeed(within(DEADLINE_SECONDS, "cc").args([&source, "-shared", "-fPIC", "-DLIBRARY", "-o"]).arg(&library));
+    succeed(within(DEADLINE_SECONDS, "cc").arg(&source).arg(&library).arg("-o").arg(&program));
+    let job = || {
+        let mut job = cluster.run(Mpi::Mpich4, 2);
+        job.arg(&program);
+        job
+    };
+    assert_stands_aside(&mut job(), "ABI");
+    assert_demand_fails(&mut job(), "shm", "ABI");
+}
+
+#[test]
+fn tcp_would_replace_a_fabric_that_hawser_cannot_drive() {
+    let Some(cluster) = Cluster::two_hosts() else { return };
+    let with_fabric = r#"mount -t tmpfs classes /sys/class && mkdir -p /sys/class/cxi/cxi0 && exec "$@""#;
+    let job = || {
+        let mut job = cluster.run(Mpi::OpenMpi4, 2);
+        job.args(["unshare", "--mount", "sh", "-c", with_fabric, "-"]).arg(program(Mpi::OpenMpi4)).arg("plain");
+        job
+    };
+    assert_stands_aside(&mut job(), "cxi0");
+    assert_eq!(Report::of_job(job().env("HAWSER_LINKS", "shm,tcp")).0.messages, PLAIN_MESSAGES);
 }

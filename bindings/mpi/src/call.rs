@@ -90,13 +90,25 @@ impl Call {
         }
     }
 
-    /// Finds where a first call under `name` goes. `None` if nothing defines it.
-    #[cold]
+    /// Where a call under `name` goes, while the table does not say. `None` if nothing defines it.
     pub fn bind(&self, name: Name) -> Option<*mut ()> {
+        // A watched call stays out of the table, so that each comes here.
+        let (Some(watcher), Definitions { host: Some(host), profiler }) = (self.watcher.get(), self.definitions())
+        else {
+            return self.bind_first(name);
+        };
+        let profiler = profiler.filter(|_| matches!(name, Name::Mpi));
+        if profiler.is_none() {
+            watcher();
+        }
+        Some(std::ptr::with_exposed_provenance_mut(profiler.unwrap_or(host)))
+    }
+
+    #[cold]
+    fn bind_first(&self, name: Name) -> Option<*mut ()> {
         let symbol = self.symbol(name);
         let target = if Host::get().is_some() {
             hawser::attach();
-            self.watcher.get().inspect(|callback| callback());
             self.update_targets();
             let Definitions { host, profiler } = self.definitions();
             let is_defined = host.is_some() || (matches!(name, Name::Mpi) && profiler.is_some());

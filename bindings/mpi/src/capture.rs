@@ -78,8 +78,14 @@ pub fn obstacle() -> Option<String> {
     if objects.iter().any(|object| object.file_name().starts_with(b"liboshmem")) {
         return Some("Open MPI's OpenSHMEM library reads the MPI's own requests".into());
     }
-    // Language bindings import every name, so only the program's own imports tell what it uses.
-    let program = objects.first()?;
-    let is_imported = |name: &&str| program.symbols().any(|symbol| symbol.name == name.as_bytes());
-    UNSUPPORTED.into_iter().find(is_imported).map(|name| format!("the program uses {name}"))
+    // The MPI's own libraries import every name, and mpi4py imports `MPIX_Comm_revoke` whether or not it is used.
+    let mut found = None;
+    elf::each(|object| {
+        let is_binding = object.file_name().starts_with(b"libmpi") || object.file_name().starts_with(b"MPI.");
+        if !is_binding && found.is_none() {
+            found =
+                object.imports().find_map(|symbol| UNSUPPORTED.into_iter().find(|name| name.as_bytes() == symbol.name));
+        }
+    });
+    found.map(|name| format!("the program uses {name}"))
 }

@@ -153,6 +153,15 @@ impl Object {
         self.symbol_reader().into_iter().flat_map(|read| (0..self.symbol_count()).map(read))
     }
 
+    /// It reads no other symbol's name, of which a large library has megabytes.
+    pub fn imports(&self) -> impl Iterator<Item = Symbol<'_>> {
+        let tables = self.table::<Elf64_Sym>(DT_SYMTAB).zip(self.symbol_reader());
+        tables.into_iter().flat_map(|(symbols, read)| {
+            // SAFETY: the table has that many symbols.
+            (0..self.symbol_count()).filter(move |&index| unsafe { (*symbols.add(index)).st_shndx } == 0).map(read)
+        })
+    }
+
     fn relocations(&self, table: i64, size: i64) -> &[Elf64_Rela] {
         let Some((table, size)) = self.table::<Elf64_Rela>(table).zip(self.dynamic(size)) else { return &[] };
         // SAFETY: the table is mapped, and has that many bytes.

@@ -85,7 +85,11 @@ calls! {
     (rank tag comm found message status): Improbe;
     (buffer count datatype message output): Mrecv Mrecv_c Imrecv Imrecv_c;
     (buffer size): Buffer_attach Buffer_attach_c Buffer_detach Buffer_detach_c;
-    (owner buffer size): Comm_attach_buffer Comm_attach_buffer_c Session_attach_buffer Session_attach_buffer_c;
+    (owner buffer size):
+        Comm_attach_buffer Comm_attach_buffer_c Comm_detach_buffer Comm_detach_buffer_c
+        Session_attach_buffer Session_attach_buffer_c;
+    (): Buffer_flush;
+    (comm): Comm_flush_buffer;
 
     // Requests
     (handle):
@@ -150,6 +154,23 @@ calls! {
     (comm leader bridge other_leader tag new): Intercomm_create;
     (a b c d e f g h): Comm_spawn Intercomm_create_from_groups;
     (count commands arguments sizes infos root comm new codes): Comm_spawn_multiple;
+    (socket new): Comm_join;
+    (comm high new): Intercomm_merge;
+
+    // Collective calls on files
+    (file): File_close File_sync;
+    (file a): File_set_size File_preallocate File_set_info File_set_atomicity;
+    (file a b):
+        File_seek_shared File_read_all_end File_write_all_end File_read_at_all_end File_write_at_all_end
+        File_read_ordered_end File_write_ordered_end;
+    (file buffer count datatype):
+        File_read_all_begin File_read_all_begin_c File_write_all_begin File_write_all_begin_c
+        File_read_ordered_begin File_read_ordered_begin_c File_write_ordered_begin File_write_ordered_begin_c;
+    (a b c d e):
+        File_open File_read_all File_read_all_c File_write_all File_write_all_c
+        File_read_ordered File_read_ordered_c File_write_ordered File_write_ordered_c
+        File_read_at_all_begin File_read_at_all_begin_c File_write_at_all_begin File_write_at_all_begin_c;
+    (file a b c d e): File_set_view File_read_at_all File_read_at_all_c File_write_at_all File_write_at_all_c;
 }
 
 /// The call whose name, without a prefix, is `stem`.

@@ -59,6 +59,6 @@ pub struct Preload {
     pub lookup: unsafe extern "C" fn(name: *const c_char) -> usize,
     /// Sends the call `MPI_name` to `function`, or with 0 back to the MPI. A call that the MPI lacks stays absent.
     pub route: unsafe extern "C" fn(name: *const c_char, function: usize),
-    /// Has `callback` run before the program's first call of `MPI_name`, which is not routed.
+    /// Has `callback` run before each call of `MPI_name`, unless that is routed.
     pub watch: unsafe extern "C" fn(name: *const c_char, callback: extern "C" fn()),
 }

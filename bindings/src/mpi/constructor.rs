@@ -3,15 +3,15 @@
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use hawser_transport::Peer;
 
 use super::abi::{self, Handle, RawHandle, SUCCESS, UNDEFINED};
 use super::communicator::{self, Communicator};
 use super::entry::{Entry, entries};
-use super::{error, host, job, progress};
+use super::{error, host, interface, job, progress};
 
 /// Defines the entry for a call that is collective over its parent, the first argument. `$adopt` gets the parent, the
 /// new handle and its context. The other arguments pass through as words.
@@ -142,12 +142,18 @@ const VETO: u64 = 0;
 
 /// The lowest of the contexts that the members of a new communicator propose.
 fn agree(comm: Handle, proposal: u64) -> Result<u64, c_int> {
+    static WAS_VETOED: AtomicBool = AtomicBool::new(false);
     let (abi, mut lowest) = (abi::get(), VETO);
     // SAFETY: each buffer holds one number, and every member makes this call first.
     match unsafe {
         host::Allreduce((&raw const proposal).cast(), (&raw mut lowest).cast(), 1, abi.uint64, abi.min, comm)
     } {
-        SUCCESS => Ok(lowest),
+        SUCCESS => {
+            if lowest == VETO && !WAS_VETOED.swap(true, Relaxed) {
+                interface::stand_aside("the program ended all of its sessions, and began anew", job::get().rank == 0);
+            }
+            Ok(lowest)
+        }
         code => Err(code),
     }
 }

@@ -32,7 +32,7 @@ fn set_route(name: &str, function: usize) {
     }
 }
 
-/// Has `callback` run when the program first makes one of these calls, which stay with the host.
+/// Has `callback` run before each of these calls, which stay with the host.
 pub fn watch(names: impl IntoIterator<Item = String>, callback: extern "C" fn()) {
     for name in names {
         if let (Some(preload), Ok(name)) = (host::PRELOAD.get(), CString::new(name)) {

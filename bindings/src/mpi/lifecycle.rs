@@ -1,7 +1,8 @@
 //! From the first MPI call to the last.
 //!
 //! A process votes once: in `MPI_Init`, or if it has only sessions, at its first communicator that spans the job.
-//! The job then lasts until `MPI_Finalize`, or until the last session ends. Whatever the other model makes is the host's.
+//! In the first case the job lasts until `MPI_Finalize`, and what sessions make is the host's, as it may outlive that.
+//! In the second it lasts until the program has neither a session nor a world.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -39,14 +40,20 @@ struct Process {
     phase: Phase,
     /// The program's open sessions.
     sessions: Vec<Handle>,
+    has_world: bool,
     own_session: Option<Handle>,
     /// Why some of this process's calls may not reach Hawser.
     obstacle: Option<String>,
 }
 
 fn process() -> MutexGuard<'static, Process> {
-    static PROCESS: Mutex<Process> =
-        Mutex::new(Process { phase: Phase::Undecided, sessions: Vec::new(), own_session: None, obstacle: None });
+    static PROCESS: Mutex<Process> = Mutex::new(Process {
+        phase: Phase::Undecided,
+        sessions: Vec::new(),
+        has_world: false,
+        own_session: None,
+        obstacle: None,
+    });
     PROCESS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -150,13 +157,33 @@ fn duplicate_world(errors_return: Handle) -> Option<Handle> {
 
 fn begin_world(code: c_int) -> c_int {
     let world = abi::get().comm_world;
-    if code == SUCCESS
-        && let Some(voter) = Voter::in_world()
-        && let Some(job) = begin(voter, duplicate_world)
-    {
-        return constructor::adopt(world, Arc::clone(&job.members), 0).map_or(host::ABSENT, |()| SUCCESS);
+    if code != SUCCESS || std::mem::replace(&mut process().has_world, true) {
+        return code;
     }
-    code
+    match Voter::in_world().and_then(|voter| begin(voter, duplicate_world)) {
+        Some(job) => constructor::adopt(world, Arc::clone(&job.members), 0).map_or(host::ABSENT, |()| SUCCESS),
+        None => join_sessions(world, |work| with_group_of(world, work)),
+    }
+}
+
+fn with_group_of(comm: Handle, work: &dyn Fn(Handle) -> Option<c_int>) -> Option<c_int> {
+    // SAFETY: the communicator is live.
+    let group = abi::get().output(|group| unsafe { host::Comm_group(comm, group) })?;
+    let result = work(group);
+    // SAFETY: the group was made above.
+    unsafe { host::Group_free(&mut abi::get().store(group)) };
+    result
+}
+
+/// Adopts a new communicator into a job that sessions began. That job may have ended at some of its members, and then
+/// none adopts it. `with_whole` lends the group of the whole job.
+fn join_sessions(comm: Handle, with_whole: impl FnOnce(&dyn Fn(Handle) -> Option<c_int>) -> Option<c_int>) -> c_int {
+    let phase = process().phase;
+    match phase {
+        Phase::Running(Model::Sessions) => constructor::adopt_by_agreement(comm),
+        Phase::Ended(Model::Sessions) => with_whole(&|whole| Some(constructor::veto(comm, whole))).unwrap_or(SUCCESS),
+        _ => SUCCESS,
+    }
 }
 
 unsafe extern "C-unwind" fn init(count: usize, words: usize) -> c_int {
@@ -172,7 +199,24 @@ unsafe extern "C-unwind" fn init_thread(count: usize, words: usize, wanted: c_in
 unsafe extern "C-unwind" fn finalize() -> c_int {
     // SAFETY: it is the call that the program made.
     let finalize = || unsafe { Finalize() };
-    if is_ending(Model::World) { end(finalize) } else { finalize() }
+    if is_ending(Model::World) {
+        return end(finalize);
+    }
+    let code = finalize();
+    process().has_world = false;
+    end_if_unused();
+    code
+}
+
+/// Ends a job that sessions began, once the program has neither a session nor a world.
+fn end_if_unused() {
+    let is_unused = {
+        let process = process();
+        process.sessions.is_empty() && !process.has_world
+    };
+    if is_unused && is_ending(Model::Sessions) {
+        end(close_own_session);
+    }
 }
 
 unsafe extern "C-unwind" fn session_init(info: RawHandle, handler: RawHandle, session: *mut Handle) -> c_int {
@@ -189,16 +233,10 @@ unsafe extern "C-unwind" fn session_init(info: RawHandle, handler: RawHandle, se
 unsafe extern "C-unwind" fn session_finalize(session: *mut Handle) -> c_int {
     // SAFETY: it is not null.
     let handle = (!session.is_null()).then(|| unsafe { abi::get().read(session, 0) });
-    let is_last = {
-        let mut process = process();
-        process.sessions.retain(|&open| Some(open) != handle);
-        process.sessions.is_empty()
-    };
+    process().sessions.retain(|&open| Some(open) != handle);
     // SAFETY: it is the program's own argument.
     let code = unsafe { Session_finalize(session) };
-    if is_last && is_ending(Model::Sessions) {
-        end(close_own_session);
-    }
+    end_if_unused();
     code
 }
 
@@ -269,22 +307,13 @@ unsafe extern "C-unwind" fn create_from_group(
         (code, constructor::made(code, new))
     };
     let Some(comm) = made else { return code };
-    let phase = || process().phase;
-    if phase() == Phase::Undecided
+    let phase = process().phase;
+    if phase == Phase::Undecided
         && let Some(voter) = voter_if_spanned(group.get())
         && begin(voter, private_from_own_session).is_none()
     {
         finalize_own_session();
     }
-    match phase() {
-        Phase::Running(Model::Sessions) => constructor::adopt_by_agreement(comm),
-        // The job lives on at a rank that opened this session before it ended its last.
-        Phase::Ended(Model::Sessions) => {
-            let session = process().sessions.first().copied();
-            session
-                .and_then(|session| with_whole_job(session, |whole| Some(constructor::veto(comm, whole))))
-                .unwrap_or(code)
-        }
-        _ => code,
-    }
+    let session = process().sessions.first().copied();
+    join_sessions(comm, |work| with_whole_job(session?, work))
 }

@@ -20,6 +20,15 @@ const BACKGROUND_WORK: &str = "Win_create_dynamic Comm_accept Comm_connect Comm_
 /// More of them, each with a `_c` form.
 const COUNTED_BACKGROUND_WORK: &str = "Win_create Win_allocate";
 
+/// Other calls that stay with the host, and may block there until a peer makes them.
+const BLOCKING: &str = "Comm_join Intercomm_merge File_open File_close File_sync File_set_size File_preallocate \
+    File_set_info File_set_atomicity File_set_view File_seek_shared File_read_all_end File_write_all_end \
+    File_read_at_all_end File_write_at_all_end File_read_ordered_end File_write_ordered_end";
+/// More of them, each with a `_c` form.
+const COUNTED_BLOCKING: &str = "File_read_all File_write_all File_read_at_all File_write_at_all File_read_ordered \
+    File_write_ordered File_read_all_begin File_write_all_begin File_read_at_all_begin File_write_at_all_begin \
+    File_read_ordered_begin File_write_ordered_begin";
+
 /// The calls between two polls of a host that has been given no such work, and the most for one that has.
 const IDLE_STRIDE: u32 = 1024;
 const BUSY_STRIDE: u32 = 64;
@@ -30,12 +39,25 @@ static IS_HOST_BUSY: AtomicBool = AtomicBool::new(false);
 /// The calls until the next poll. Threads may lose each other's counts, which is harmless.
 static COUNTDOWN: AtomicU32 = AtomicU32::new(IDLE_STRIDE);
 
-/// Starts to notice when the program gives the host work.
+/// Starts to notice when the program gives the host work, or blocks in it.
 pub fn watch_host(job: &Job) {
-    let counted = COUNTED_BACKGROUND_WORK.split_whitespace().flat_map(|name| [name.into(), format!("{name}_c")]);
-    entry::watch(BACKGROUND_WORK.split_whitespace().map(String::from).chain(counted), note_host_work);
+    extern "C" fn before_blocking() {
+        job::get().before_blocking_in_host();
+    }
+    extern "C" fn before_background_work() {
+        note_host_work();
+        before_blocking();
+    }
+    let names = |plain: &'static str, counted: &'static str| {
+        let counted = counted.split_whitespace().flat_map(|name| [name.into(), format!("{name}_c")]);
+        plain.split_whitespace().map(String::from).chain(counted)
+    };
+    entry::watch(names(BACKGROUND_WORK, COUNTED_BACKGROUND_WORK), before_background_work);
+    entry::watch(names(BLOCKING, COUNTED_BLOCKING), before_blocking);
     if !job.carries_collectives {
+        // A call keeps its first watcher.
         entry::watch(collective::immediate_names(), note_host_work);
+        entry::watch(collective::entries().into_iter().map(|(name, _)| name.into()), before_blocking);
     }
 }
 

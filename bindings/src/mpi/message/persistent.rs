@@ -101,11 +101,11 @@ fn start_ours(access: &mut Access<'_>, id: RequestId) -> Result<(), Class> {
     // SAFETY: the standard leaves the memory to MPI until the request is complete.
     let (comm, buffer) = (request.comm, unsafe { persistent.data.buffer() });
     match persistent.operation {
-        Operation::Send(Some(_), BUFFERED) if !buffered::has_room_for(buffer.len()) => return Err(Class::Buffer),
+        Operation::Send(Some(_), BUFFERED) if !buffered::has_room_for(comm, buffer.len()) => return Err(Class::Buffer),
         Operation::Send(to, mode) => {
             request.activate(comm, 0, Receives::Nothing);
             if let Some(to) = to {
-                send::start(access, to, buffer, mode, |_| id);
+                send::start(access, comm, to, buffer, mode, |_| id);
             }
         }
         Operation::Receive(Some(from)) => {

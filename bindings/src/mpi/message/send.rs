@@ -69,6 +69,7 @@ pub fn post(access: &mut Access<'_>, id: RequestId, to: Destination, body: Buffe
 #[inline]
 pub fn start(
     access: &mut Access<'_>,
+    comm: Handle,
     to: Destination,
     body: Buffer,
     mode: Mode,
@@ -78,7 +79,7 @@ pub fn start(
         return None;
     }
     if mode == BUFFERED {
-        buffered::post_copy(access, to, &body);
+        buffered::post_copy(access, comm, to, &body);
         return None;
     }
     let id = request(access);
@@ -105,12 +106,12 @@ impl Message {
     /// Starts the send, and gives its request's handle, and the request unless it is over. `None` if it is the host's.
     fn start_send(&self, mode: Mode) -> Option<Result<(Handle, Option<RequestId>), Class>> {
         let (to, body) = (self.destination()?, self.buffer()?);
-        if mode == BUFFERED && to.is_some() && !buffered::has_room_for(body.len()) {
+        if mode == BUFFERED && to.is_some() && !buffered::has_room_for(self.comm, body.len()) {
             return Some(Err(Class::Buffer));
         }
         Some(Ok(job::get().domain.with(|access| {
             let take = |access: &mut Access<'_>| access.sink().take(self.comm, 0, Receives::Nothing);
-            let id = to.and_then(|to| start(access, to, body, mode, take));
+            let id = to.and_then(|to| start(access, self.comm, to, body, mode, take));
             let requests = access.sink();
             (id.map_or(requests.sent, |id| requests[id].handle()), id)
         })))

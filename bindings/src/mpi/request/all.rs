@@ -72,6 +72,7 @@ unsafe fn wait_all_mixed(array: Array, statuses: Status) -> c_int {
             }
         };
         let failures = job.wait(|access| {
+            array.end_stranded(access.sink(), false);
             let census = array.census(access.sink());
             // Open MPI returns at the first failure, and its programs may count on that.
             let is_over = census.has_all_ended() || (census.has_failed && abi::get().family == Family::OpenMpi);

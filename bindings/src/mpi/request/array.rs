@@ -6,7 +6,7 @@ use std::ffi::c_int;
 
 use super::all::{Request_get_status_all, Testall};
 use super::single::{Found, Request_get_status};
-use super::{Failure, RequestId, Requests};
+use super::{Failure, Receives, RequestId, Requests};
 use crate::mpi::abi::{self, Class, Handle, SUCCESS};
 use crate::mpi::status::{Status, Storage};
 use crate::mpi::{host, job};
@@ -115,6 +115,22 @@ impl Array {
         }
         census.has_ours |= census.has_pending || census.has_complete;
         census
+    }
+
+    /// Ends the receives whose source has finalized, for a call that waits for all. With `if_alone`, for a call that
+    /// waits for any, it does so only if there is nothing else to wait for.
+    pub fn end_stranded(self, requests: &mut Requests, if_alone: bool) {
+        let may_end = |index| match requests.look_up(self.get(index)) {
+            Found::Pending(id) => requests[id].receives == Receives::FromFinalized,
+            found => matches!(found, Found::Idle),
+        };
+        if requests.may_have_failures() && (!if_alone || (0..self.len).all(may_end)) {
+            for index in 0..self.len {
+                if let Found::Pending(id) = requests.look_up(self.get(index)) {
+                    requests.end_if_stranded(id);
+                }
+            }
+        }
     }
 
     /// Reports the complete request `id` at `index`.

@@ -20,7 +20,7 @@ use hawser_transport::{Error, FailureKind, Peer, PeerFailure};
 
 pub use self::fortran::find_integer_offset;
 pub use self::pool::Requests;
-pub use self::single::complete;
+pub use self::single::{complete, wait_while};
 use super::abi::{self, Class, Handle};
 use super::entry::Entry;
 use super::job::{self, Job};

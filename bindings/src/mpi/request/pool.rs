@@ -41,8 +41,6 @@ pub struct Requests {
     pub received_nothing: Handle,
     /// The peers that have died.
     pub(super) lost: Vec<Arc<PeerFailure>>,
-    /// The copies of buffered sends that have yet to leave.
-    pub buffered_sends: usize,
     pub messages_sent: u64,
 }
 
@@ -60,7 +58,6 @@ impl Requests {
             sent: Handle::default(),
             received_nothing: Handle::default(),
             lost: Vec::new(),
-            buffered_sends: 0,
             messages_sent: 0,
         };
         requests.sent = requests.share(Origin::any());
@@ -161,7 +158,6 @@ impl Requests {
     #[cold]
     fn end_detached_operation(&mut self, id: RequestId) {
         if self[id].pending == 0 {
-            self.buffered_sends -= usize::from(self[id].state == State::Buffered);
             self.release(id);
         }
     }

@@ -260,6 +260,15 @@ unsafe extern "C-unwind" fn free(request: *mut Handle) -> c_int {
     unsafe { with_request(request, work).unwrap_or_else(|| Request_free(request)) }
 }
 
+/// Waits until each request that `is_awaited` now no longer is.
+pub fn wait_while(is_awaited: impl Fn(&Request) -> bool) {
+    let mut awaited = job::get().domain.with(|access| access.sink().ids());
+    job::get().wait(|access| {
+        awaited.retain(|&id| is_awaited(&access.sink()[id]));
+        awaited.is_empty().then_some(())
+    });
+}
+
 /// Waits for the communicator's freed requests, since this call is how a program learns that they are over.
 unsafe extern "C-unwind" fn disconnect(comm: *mut Handle) -> c_int {
     // SAFETY: it is not null.
@@ -271,11 +280,7 @@ unsafe extern "C-unwind" fn disconnect(comm: *mut Handle) -> c_int {
         Receives::FromOne | Receives::FromAny => abi::get().family != Family::OpenMpi,
         Receives::FromFinalized => false,
     };
-    let mut awaited = job::get().domain.with(|access| access.sink().ids());
-    job::get().wait(|access| {
-        awaited.retain(|&id| is_awaited(&access.sink()[id]));
-        awaited.is_empty().then_some(())
-    });
+    wait_while(is_awaited);
     // SAFETY: the host checks the address and the handle.
     unsafe { Comm_disconnect(comm) }
 }

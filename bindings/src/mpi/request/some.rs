@@ -151,6 +151,9 @@ impl Completions {
             if census.get_or_insert_with(|| array.census(requests)).has_hosts {
                 return Some(());
             }
+            if blocks {
+                array.end_stranded(requests, true);
+            }
             self.has_active = false;
             self.take_ours(array, requests);
             self.is_over().then_some(())
