@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use super::array::{Array, Census, HostPart};
-use super::single::{Found, serve_while_host_works, until_host_is_done};
+use super::single::{Found, serve_while_host_works};
 use crate::mpi::abi::{self, Family, Handle, SUCCESS};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::status::Status;
@@ -60,17 +60,11 @@ unsafe fn wait_all_mixed(array: Array, statuses: Status) -> c_int {
     let count = array.len as c_int;
     // SAFETY: the arrays have that many items.
     unsafe {
-        if !census.has_ours {
-            let test = |flag| Testall(count, array.handles, flag, statuses);
-            return until_host_is_done(test, || Waitall(count, array.handles, statuses));
+        if !census.has_ours && !serve_while_host_works() {
+            return Waitall(count, array.handles, statuses);
         }
         let mut part = HostPart::of(array);
-        let host_code = loop {
-            match part.test_all() {
-                Some(code) => break code,
-                None => _ = serve_while_host_works(),
-            }
-        };
+        let host_code = part.wait_all();
         let failures = job.wait(|access| {
             array.end_stranded(access.sink(), false);
             let census = array.census(access.sink());

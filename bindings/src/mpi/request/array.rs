@@ -5,11 +5,16 @@
 use std::ffi::c_int;
 
 use super::all::{Request_get_status_all, Testall};
-use super::single::{Found, Request_get_status};
+use super::single::{Found, Request_get_status, serve_while_host_works};
+use super::some::Testsome;
 use super::{Failure, Receives, RequestId, Requests};
-use crate::mpi::abi::{self, Class, Handle, SUCCESS};
+use crate::mpi::abi::{self, Class, Handle, SUCCESS, UNDEFINED};
 use crate::mpi::status::{Status, Storage};
 use crate::mpi::{host, job};
+
+host::functions! {
+    Error_class(code: c_int, class: *mut c_int);
+}
 
 /// The program's array of requests, for the length of one call.
 #[derive(Clone, Copy)]
@@ -219,7 +224,44 @@ impl HostPart {
         (is_done != 0 || code != SUCCESS).then_some(code)
     }
 
-    /// Puts each status that [`test_all`](Self::test_all) gave in its request's place.
+    /// Takes turns with the host until all are complete, and gives its result.
+    ///
+    /// It uses `MPI_Testsome`, since MPICH's `MPI_Testall` fails on a partitioned or persistent collective request.
+    pub fn wait_all(&mut self) -> c_int {
+        let (len, in_status) = (self.indices.len(), abi::get().class(Class::InStatus));
+        let (kept, mut positions, mut result) = (self.statuses(), vec![0; len], SUCCESS);
+        // SAFETY: the vector has a status for each request, and that of an inactive one stays empty.
+        (0..len).for_each(|position| unsafe { kept.at(position).set_empty() });
+        let mut fresh = vec![Storage::default(); len];
+        let mut found = if len == 0 { UNDEFINED } else { 0 };
+        while found != UNDEFINED {
+            let statuses = Status(fresh.as_mut_ptr().cast());
+            // SAFETY: the vectors have an item for each request.
+            let code = self.call(|count, handles, _| unsafe {
+                Testsome(count, handles, &raw mut found, positions.as_mut_ptr(), statuses)
+            });
+            if code != SUCCESS {
+                result = code;
+                // SAFETY: the output is writable.
+                if host::output(|class| unsafe { Error_class(code, class) }) != Some(in_status) {
+                    break;
+                }
+            }
+            let kept = self.statuses();
+            for (number, &position) in positions.iter().take(found.max(0) as usize).enumerate() {
+                // SAFETY: both are items of their vectors.
+                unsafe { kept.at(position as usize).copy_from(statuses.at(number)) };
+            }
+            if found == 0 {
+                serve_while_host_works();
+            } else {
+                fresh.fill(Storage::default());
+            }
+        }
+        result
+    }
+
+    /// Puts each status that [`test_all`](Self::test_all) or [`wait_all`](Self::wait_all) gave in its request's place.
     ///
     /// # Safety
     ///
