@@ -233,8 +233,9 @@ impl HostPart {
         // SAFETY: the vector has a status for each request, and that of an inactive one stays empty.
         (0..len).for_each(|position| unsafe { kept.at(position).set_empty() });
         let mut fresh = vec![Storage::default(); len];
-        let mut found = if len == 0 { UNDEFINED } else { 0 };
-        while found != UNDEFINED {
+        let mut is_complete = vec![false; len];
+        let mut found = 0;
+        while found != UNDEFINED && is_complete.contains(&false) {
             let statuses = Status(fresh.as_mut_ptr().cast());
             // SAFETY: the vectors have an item for each request.
             let code = self.call(|count, handles, _| unsafe {
@@ -249,8 +250,10 @@ impl HostPart {
             }
             let kept = self.statuses();
             for (number, &position) in positions.iter().take(found.max(0) as usize).enumerate() {
-                // SAFETY: both are items of their vectors.
-                unsafe { kept.at(position as usize).copy_from(statuses.at(number)) };
+                if !std::mem::replace(&mut is_complete[position as usize], true) {
+                    // SAFETY: both are items of their vectors.
+                    unsafe { kept.at(position as usize).copy_from(statuses.at(number)) };
+                }
             }
             if found == 0 {
                 serve_while_host_works();
