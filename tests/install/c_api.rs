@@ -103,7 +103,7 @@ fn the_header_serves_c99_and_cpp_and_the_versions_agree() {
 }
 
 #[test]
-fn the_library_has_a_soname_and_exports_only_the_header_and_the_providers() {
+fn the_library_has_a_soname_and_exports_only_the_header_and_the_entry_points() {
     let library = PREFIX.join("lib/libhawser.so");
     let dynamic = succeed(within(DEADLINE_SECONDS, "readelf").arg("--dynamic").arg(&library)).stdout;
     assert!(dynamic.lines().any(|line| line.contains("SONAME") && line.ends_with("[libhawser.so.0]")), "{dynamic}");
@@ -112,7 +112,7 @@ fn the_library_has_a_soname_and_exports_only_the_header_and_the_providers() {
     let exports = succeed(nm.args(["--dynamic", "--defined-only", "--just-symbols"]).arg(library)).stdout;
     let header = fs::read_to_string(PREFIX.join("include/hawser.h")).unwrap();
     let is_declared = |name: &str| name.starts_with("hawser_") && header.contains(&format!("{name}("));
-    let providers = ["fi_prov_ini", "dat_provider_init", "dat_provider_fini"];
-    let strays: Vec<_> = exports.lines().filter(|name| !is_declared(name) && !providers.contains(name)).collect();
+    let entries = ["hawser_mpi_attach", "fi_prov_ini", "dat_provider_init", "dat_provider_fini"];
+    let strays: Vec<_> = exports.lines().filter(|name| !is_declared(name) && !entries.contains(name)).collect();
     assert!(strays.is_empty() && exports.lines().any(is_declared), "{strays:?}");
 }
