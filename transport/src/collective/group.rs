@@ -65,6 +65,17 @@ impl Group {
         &self.membership.members
     }
 
+    /// The ranks of its members on this host, in order. They can share memory.
+    pub fn local_ranks(&self) -> &[u32] {
+        &self.membership.hosts.local
+    }
+
+    /// Whether the processes that share its memory on this host outnumber their cores.
+    #[inline(always)]
+    pub fn is_crowded(&self) -> bool {
+        matches!(&self.sharing, Sharing::Shared(attachment) if attachment.is_crowded())
+    }
+
     /// The bytes that this member has written to its host's shared segment.
     pub fn shared_bytes(&self) -> u64 {
         if let Sharing::Shared(attachment) = &self.sharing { attachment.bytes_posted() } else { 0 }
@@ -119,8 +130,8 @@ impl Group {
         policy: WaitPolicy<'_>,
     ) -> Result<(), Error> {
         let error = self.admit(collective)?;
+        let policy = policy.crowded(self.is_crowded());
         let Self { membership, calls, sharing } = self;
-        let policy = policy.crowded(matches!(sharing, Sharing::Shared(attachment) if attachment.is_crowded()));
         let mut caller = Caller { messenger, membership, call: *calls, policy, error };
         let everyone = Team::everyone(&membership.hosts, membership.rank);
         // SAFETY: the call has been checked, an attachment is given only if it can run it, and the caller vouches

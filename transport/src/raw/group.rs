@@ -146,10 +146,10 @@ impl<S: Sink> Messenger for Domain<S> {
     }
 
     fn pass_segment(&self, to: Peer, file: &SegmentFile) -> Result<u64, Error> {
-        self.with(|access| access.post(|worker, adapter| worker.pass_segment(adapter, to, file)))
+        self.with(|access| access.pass_segment(to, file))
     }
 
     fn attach_segment(&self, from: Peer, key: u64, len: usize) -> Result<SharedSegment, Error> {
-        self.with(|access| access.post(|worker, adapter| worker.attach_segment(adapter, from, key, len)))
+        self.with(|access| access.attach_segment(from, key, len))
     }
 }

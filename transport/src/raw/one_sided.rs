@@ -1,8 +1,9 @@
 //! Regions, and the one-sided operations on them.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Access, Atomic, Buffer, Domain, Sink};
+use super::{Access, Atomic, Buffer, Domain, SegmentFile, Service, SharedSegment, Sink};
 use crate::rma::Operation;
 use crate::types::{Error, Peer, Place, RegionOptions};
 
@@ -26,6 +27,11 @@ impl<S: Sink> Access<'_, S> {
     ) -> Result<u64, Error> {
         // SAFETY: a region is removed only when it or the domain is closed, and the caller lends the bytes until then.
         unsafe { self.0.handler.target.regions.register(start, len, options, context) }
+    }
+
+    /// Has `service` answer the [calls](Self::call_service) to a region, until that is closed.
+    pub fn set_service(&mut self, key: u64, service: Arc<dyn Service>) -> Result<(), Error> {
+        self.0.handler.target.regions.set_service(key, service)
     }
 
     /// Writes `body` to a peer's region, and then shows `data` to its sink.
@@ -76,6 +82,33 @@ impl<S: Sink> Access<'_, S> {
         context: S::Context,
     ) -> Result<(), Error> {
         self.post(|worker, adapter| worker.post_atomic(adapter, (to, at), atomic, result, context))
+    }
+
+    /// Has the [`Service`] of a peer's region work on up to [`MAX_CALL`](crate::limits::MAX_CALL) bytes of `input`,
+    /// and fill `output`. The input is copied, so it may fail as [`put_copy`](Self::put_copy) does.
+    #[inline(always)]
+    pub fn call_service(
+        &mut self,
+        to: Peer,
+        at: Place,
+        selector: u32,
+        input: &Buffer,
+        output: Buffer,
+        context: S::Context,
+    ) -> Result<(), Error> {
+        // SAFETY: a call is marked as copied, so its input is sent or copied before `post_rma` returns.
+        let input = unsafe { input.alias() };
+        self.post_rma(to, Operation::call(at, selector, input, output, context)?)
+    }
+
+    /// Passes a segment over the open shm connection to a peer, and gives the key to send after it in a message.
+    pub fn pass_segment(&mut self, to: Peer, file: &SegmentFile) -> Result<u64, Error> {
+        self.post(|worker, adapter| worker.pass_segment(adapter, to, file))
+    }
+
+    /// Maps the segment of `len` bytes that a peer has passed under `key`.
+    pub fn attach_segment(&mut self, from: Peer, key: u64, len: usize) -> Result<SharedSegment, Error> {
+        self.post(|worker, adapter| worker.attach_segment(adapter, from, key, len))
     }
 
     /// Succeeds once whatever goes to `peer` next, message or not, is sure to take effect after all that has been

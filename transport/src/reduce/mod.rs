@@ -12,7 +12,8 @@ use crate::types::Datatype;
 ///
 /// Integers wrap. A logical operation takes zero as false, and gives 0 or 1. `Min` and `Max` keep the left operand
 /// unless the right one is strictly better, so a NaN on the right is ignored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, zerocopy::TryFromBytes)]
+#[repr(u8)]
 #[non_exhaustive]
 pub enum Reduction {
     /// The lesser, of integers or floats.

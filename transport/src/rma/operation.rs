@@ -7,7 +7,7 @@ use dapl_core::engine::Buffer;
 use crate::atomic::AtomicOp;
 use crate::channel::{Channel, SendPolicy};
 use crate::pool::Pool;
-use crate::types::limits::{MAX_INJECT, MAX_MESSAGE};
+use crate::types::limits::{MAX_ATOMIC, MAX_CALL, MAX_INJECT, MAX_MESSAGE};
 use crate::types::{Datatype, Error, PeerIndex, Place, Refusal, RefusalKind};
 use crate::wire::{AtomicRequest, Request};
 
@@ -39,10 +39,11 @@ pub(crate) struct Operation<C> {
 /// How a request is answered, and whether later frames can overtake it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// An eager put, or an atomic that fetches nothing.
+    /// An eager put, or an atomic or a call that fetches nothing.
     Write,
     RendezvousPut,
     Get,
+    /// Or a call with an output.
     FetchingAtomic,
 }
 
@@ -88,13 +89,23 @@ impl<C> Operation<C> {
         Self { at, request: Request::Atomic(request), body: inputs, is_copied: true, into, context }
     }
 
-    /// How many of the target's bytes it touches.
+    /// `input` is copied if it cannot leave at once.
+    #[inline(always)]
+    pub fn call(at: Place, selector: u32, input: Buffer, output: Buffer, context: C) -> Result<Self, Error> {
+        Error::check_len(input.len(), MAX_CALL)?;
+        Error::check_len(output.len(), MAX_ATOMIC)?;
+        let request = Request::Call { selector, output_len: output.len() as u16 };
+        Ok(Self { at, request, body: input, is_copied: true, into: output, context })
+    }
+
+    /// How many of the target's bytes it touches, or for a call, how many it fetches.
     #[inline(always)]
     pub(super) fn len(&self) -> usize {
         match self.request {
             Request::Put { .. } => self.body.len(),
             Request::Get { len } => len,
             Request::Atomic(atomic) => atomic.len.into(),
+            Request::Call { output_len, .. } => output_len.into(),
         }
     }
 
@@ -109,8 +120,10 @@ impl<C> Operation<C> {
         match self.request {
             Request::Put { .. } if channel.uses_rendezvous(self.policy(), self.body.len()) => Kind::RendezvousPut,
             Request::Get { .. } => Kind::Get,
-            Request::Atomic(AtomicRequest { fetches: true, .. }) => Kind::FetchingAtomic,
-            Request::Put { .. } | Request::Atomic(_) => Kind::Write,
+            Request::Atomic(AtomicRequest { fetches: true, .. }) | Request::Call { output_len: 1.., .. } => {
+                Kind::FetchingAtomic
+            }
+            Request::Put { .. } | Request::Atomic(_) | Request::Call { .. } => Kind::Write,
         }
     }
 }

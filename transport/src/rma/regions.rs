@@ -1,14 +1,17 @@
 //! The memory that a domain offers its peers.
 #![expect(unsafe_code, reason = "a region is raw memory")]
 
+use std::sync::Arc;
+
 use dapl_core::Rights;
 use dapl_core::engine::Buffer;
 use foldhash::HashMap;
 
-use crate::types::{Addressing, Error, Place, RefusalKind, RegionOptions};
+use crate::types::{Addressing, Error, Place, RefusalKind, RegionOptions, Service};
 
 /// Generated keys count up from here, away from the small numbers and the pointers that callers choose.
 const FIRST_GENERATED_KEY: u64 = 1 << 63;
+const NO_SUCH_REGION: Error = Error::InvalidArgument("no open region has this key");
 
 #[derive(Default)]
 pub(crate) struct Regions {
@@ -26,6 +29,7 @@ struct Region {
     context: u64,
     /// The transfers that have begun and still touch it.
     users: u32,
+    service: Option<Arc<dyn Service>>,
 }
 
 impl Regions {
@@ -48,8 +52,22 @@ impl Regions {
         };
         let origin = if options.addressing == Addressing::Virtual { start as u64 } else { 0 };
         let len = len.min(usize::MAX - start) as u64;
-        self.by_key.insert(key, Region { start, origin, len, rights: Some(options.rights), context, users: 0 });
+        let rights = Some(options.rights);
+        self.by_key.insert(key, Region { start, origin, len, rights, context, users: 0, service: None });
         Ok(key)
+    }
+
+    pub fn set_service(&mut self, key: u64, service: Arc<dyn Service>) -> Result<(), Error> {
+        self.by_key.get_mut(&key).ok_or(NO_SUCH_REGION)?.service = Some(service);
+        Ok(())
+    }
+
+    /// Has a region's service carry out a peer's call.
+    #[inline(always)]
+    pub(super) fn call(&self, at: Place, selector: u32, input: &[u8], output: &mut [u8]) -> Result<(), RefusalKind> {
+        let region = self.by_key.get(&at.key).filter(|region| region.rights.is_some());
+        let service = region.ok_or(RefusalKind::UnknownKey)?.service.as_ref().ok_or(RefusalKind::NoRight)?;
+        service.serve(at.address, selector, input, output)
     }
 
     fn generate_key(&mut self) -> u64 {
@@ -108,7 +126,7 @@ impl Regions {
     /// Has new operations on a region refused.
     pub fn begin_closing(&mut self, key: u64) -> Result<(), Error> {
         let rights = self.by_key.get_mut(&key).and_then(|region| region.rights.take());
-        rights.map(drop).ok_or(Error::InvalidArgument("no open region has this key"))
+        rights.map(drop).ok_or(NO_SUCH_REGION)
     }
 
     /// Removes a region, unless it has users. True if it is gone.

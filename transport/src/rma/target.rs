@@ -14,6 +14,7 @@ use super::regions::Regions;
 use crate::atomic::AtomicOp;
 use crate::channel::{Body, Channel, Channels, Outgoing, Progress, SendPolicy, Token};
 use crate::pool::Pool;
+use crate::types::limits::MAX_CALL;
 use crate::types::{PeerIndex, Place, RefusalKind, RmaAccess, Sink};
 use crate::wire::{AtomicRequest, Header, Reply, Request};
 
@@ -82,7 +83,19 @@ impl Target {
             Request::Atomic(atomic) => {
                 // If the inputs are still coming, the request arrives again once they are here.
                 if let Some(inputs) = channels.store(peer, body) {
-                    self.serve_atomic(sink, &channels[peer], at, atomic, inputs.bytes().ok_or(DtoError::BadResponse)?);
+                    let inputs = inputs.bytes().ok_or(DtoError::BadResponse)?;
+                    self.answer(peer, atomic.fetches.then_some(atomic.len.into()), |target, earlier| {
+                        target.apply(sink, &channels[peer], at, atomic, inputs, earlier)
+                    });
+                }
+            }
+            Request::Call { .. } if body.len() > MAX_CALL => return Err(DtoError::BadResponse),
+            Request::Call { selector, output_len } => {
+                if let Some(input) = channels.store(peer, body) {
+                    let input = input.bytes().ok_or(DtoError::BadResponse)?;
+                    self.answer(peer, (output_len > 0).then_some(output_len.into()), |target, output| {
+                        target.regions.call(at, selector, input, output)
+                    });
                 }
             }
         }
@@ -131,26 +144,27 @@ impl Target {
         self.replies.push_back((channel.peer().index, reply.unwrap_or_else(QueuedReply::Refused)));
     }
 
+    /// Has `work` carry out a request that may fetch some bytes, and queues the reply.
     #[inline(always)]
-    fn serve_atomic(
+    fn answer(
         &mut self,
-        sink: &mut impl Sink,
-        channel: &Channel,
-        at: Place,
-        atomic: AtomicRequest,
-        inputs: &[u8],
+        peer: PeerIndex,
+        fetched_len: Option<usize>,
+        work: impl FnOnce(&mut Self, &mut [u8]) -> Result<(), RefusalKind>,
     ) {
-        let (peer, len) = (channel.peer().index, usize::from(atomic.len));
-        let reply = if !atomic.fetches {
-            let outcome = self.apply(sink, channel, at, atomic, inputs, &mut []);
-            return self.queue_done(peer, outcome);
-        } else if len <= WHOLE_BODY {
-            let mut earlier = [0; WHOLE_BODY];
-            let outcome = self.apply(sink, channel, at, atomic, inputs, &mut earlier[..len]);
-            outcome.map(|()| QueuedReply::Short(earlier, len as u8))
-        } else {
-            let mut earlier = vec![0; len].into_boxed_slice();
-            self.apply(sink, channel, at, atomic, inputs, &mut earlier).map(|()| QueuedReply::Copied(earlier))
+        let reply = match fetched_len {
+            None => {
+                let outcome = work(self, &mut []);
+                return self.queue_done(peer, outcome);
+            }
+            Some(len @ ..=WHOLE_BODY) => {
+                let mut fetched = [0; WHOLE_BODY];
+                work(self, &mut fetched[..len]).map(|()| QueuedReply::Short(fetched, len as u8))
+            }
+            Some(len) => {
+                let mut fetched = vec![0; len].into_boxed_slice();
+                work(self, &mut fetched).map(|()| QueuedReply::Copied(fetched))
+            }
         };
         self.replies.push_back((peer, reply.unwrap_or_else(QueuedReply::Refused)));
     }
@@ -203,6 +217,11 @@ impl Target {
                 body.append_to(&mut inputs);
                 let mut earlier = vec![0; into.len()];
                 self.apply(sink, channel, at, atomic, &inputs, &mut earlier).map(|()| into.copy_from_slice(&earlier))
+            }
+            Request::Call { selector, .. } => {
+                let (mut input, mut output) = (Vec::new(), vec![0; into.len()]);
+                body.append_to(&mut input);
+                self.regions.call(at, selector, &input, &mut output).map(|()| into.copy_from_slice(&output))
             }
         };
         sink.sent(context, outcome.map_err(|kind| refusal(pool, peer, kind, at, len)));

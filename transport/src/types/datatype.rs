@@ -3,7 +3,8 @@
 /// The type of an element, in this host's byte order.
 ///
 /// A value-index pair is laid out as a C struct of the two, padding included.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, zerocopy::TryFromBytes)]
+#[repr(u8)]
 #[non_exhaustive]
 pub enum Datatype {
     /// `i8`.

@@ -11,6 +11,9 @@ pub const MAX_INJECT: usize = 8 << 10;
 /// The most bytes of a region that one atomic operation can change.
 pub const MAX_ATOMIC: usize = 16 << 10;
 
+/// The longest input of a call to a region's service, in bytes. Its output is at most [`MAX_ATOMIC`].
+pub const MAX_CALL: usize = 48 << 10;
+
 /// The memory for messages that arrive before their receives, in bytes for one endpoint.
 ///
 /// It is soft. Beyond it each sender gets one more [`PEER_WINDOW`], and after that only as much as is received from

@@ -71,6 +71,14 @@ impl Default for RegionOptions {
     }
 }
 
+/// The one-sided operations that a region's owner defines, beyond puts, gets and atomics.
+///
+/// It is called under the domain's lock, by whichever thread holds that.
+pub trait Service: Send + Sync {
+    /// Carries out a peer's call, and fills `output`. It must check every argument, as nothing else has.
+    fn serve(&self, address: u64, selector: u32, input: &[u8], output: &mut [u8]) -> Result<(), RefusalKind>;
+}
+
 /// A one-sided operation that its target turned down. Nothing changed there, and the connection carries on.
 #[derive(Debug)]
 #[non_exhaustive]

@@ -55,6 +55,7 @@ pub(crate) enum Opcode {
     Cancel = 13,
     Recycle = 14,
     KeepOpen = 15,
+    Call = 16,
 }
 
 impl Opcode {
@@ -102,6 +103,11 @@ pub(crate) enum Request {
     },
     /// The body is the operands, then the values to compare with.
     Atomic(AtomicRequest),
+    /// The body is the input of the region's service.
+    Call {
+        selector: u32,
+        output_len: u16,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -231,6 +237,9 @@ impl Request {
                 let argument = op as u64 | (datatype as u64) << 8 | u64::from(len) << 16;
                 head(Opcode::Atomic, flag_if(fetches, FETCHES), argument, place)
             }
+            Self::Call { selector, output_len } => {
+                head(Opcode::Call, 0, u64::from(selector) | u64::from(output_len) << u32::BITS, place)
+            }
         }
     }
 }
@@ -318,6 +327,10 @@ impl DecodedHead {
             Opcode::HighData => Header::HighData(second),
             Opcode::Get => Header::Request(place, Request::Get { len: argument.try_into().ok()? }),
             Opcode::Atomic => Header::Request(place, Request::Atomic(AtomicRequest::decode(argument, has(FETCHES))?)),
+            Opcode::Call => {
+                let output_len = (argument >> u32::BITS) as u16;
+                Header::Request(place, Request::Call { selector: argument as u32, output_len })
+            }
             Opcode::Done => Header::Reply(Reply::Done(argument.try_into().ok()?)),
             Opcode::Refused => Header::Reply(Reply::Refused(*REFUSALS.get(usize::try_from(argument).ok()?)?)),
             Opcode::Fetched => Header::Reply(Reply::Fetched),

@@ -49,6 +49,7 @@ fn every_other_frame_survives_the_wire() {
         Header::Control(Control::KeepOpen),
     ];
     headers.extend([None, Some(0), Some(LOW_DATA)].map(|data| Header::Request(AT, Request::Put { data })));
+    headers.push(Header::Request(AT, Request::Call { selector: u32::MAX - 1, output_len: u16::MAX }));
     headers.extend(REFUSALS.map(|kind| Header::Reply(Reply::Refused(kind))));
     for &op in AtomicOp::ALL.iter() {
         let supported = NUMBERS.iter().filter(|&&datatype| op.supports(datatype));
@@ -67,7 +68,7 @@ fn a_head_that_makes_no_sense_is_refused() {
         atomic(AtomicOp::Sum, Datatype::U64, 12).encode(),
         atomic(AtomicOp::Sum, Datatype::U8, u16::MAX).encode(),
         rendezvous.add_to(atomic(AtomicOp::Sum, Datatype::U8, 1).encode()),
-        [Opcode::KeepOpen as u64 + 1, 0, 0],
+        [Opcode::Call as u64 + 1, 0, 0],
     ] {
         assert_eq!(DecodedHead::decode(&head), None);
     }

@@ -73,11 +73,19 @@ struct Waiter<'a> {
     messenger: &'a dyn Messenger,
     membership: &'a Membership,
     spins: u32,
+    /// Whether the domain has had work during this wait. More is likely, such as a peer's next one-sided request.
+    is_serving: bool,
 }
 
 impl<'a> Waiter<'a> {
     fn of<'s: 'a, 'c: 'a>(stage: &Stage<'s, 'c, '_>) -> Self {
-        Self { host: stage.host, messenger: stage.caller.messenger, membership: stage.caller.membership, spins: 0 }
+        Self {
+            host: stage.host,
+            messenger: stage.caller.messenger,
+            membership: stage.caller.membership,
+            spins: 0,
+            is_serving: false,
+        }
     }
 
     /// Follows a poll that found nothing. Most waits end before they touch the domain.
@@ -87,6 +95,7 @@ impl<'a> Waiter<'a> {
             self.spins = 0;
             self.messenger.progress()
         };
+        self.is_serving |= has_progressed;
         match self.membership.failure.get() {
             Some(_) => Polled::Ready(Err(Stopped)),
             None if has_progressed => Polled::Progressed,
@@ -151,8 +160,13 @@ impl Condition for AwaitedPost<'_> {
         if let Some(arrival) = self.look() {
             return Polled::Ready(Ok(arrival));
         }
+        let mut has_served = false;
         for _ in 0..spins {
-            spin_loop();
+            if self.waiter.is_serving && self.waiter.messenger.progress() {
+                has_served = true;
+            } else {
+                spin_loop();
+            }
             if self.is_in_cell() {
                 return Polled::Ready(Ok(Arrival::Cell));
             }
@@ -160,6 +174,7 @@ impl Condition for AwaitedPost<'_> {
         match self.waiter.after_poll(spins) {
             // The group may have failed after the writer did its part.
             Polled::Ready(stopped) => Polled::Ready(self.look().map_or(stopped, Ok)),
+            Polled::Idle if has_served => Polled::Progressed,
             polled => polled,
         }
     }
