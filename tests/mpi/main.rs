@@ -17,4 +17,5 @@ mod report;
 mod standing_aside;
 #[cfg(feature = "verbs")]
 mod verbs;
+mod windows;
 mod wire_up;

@@ -11,6 +11,8 @@ pub struct Report {
     pub rows: BTreeMap<String, [u64; 3]>,
     /// The point-to-point sends that Hawser carried.
     pub messages: u64,
+    /// The puts, gets and accumulates that Hawser carried.
+    pub one_sided: u64,
     /// The links that sent any bytes.
     pub links: Vec<String>,
 }
@@ -38,6 +40,7 @@ impl Report {
         Self {
             rows: outcome.stderr.lines().filter_map(row).collect(),
             messages: messages.parse().unwrap(),
+            one_sided: after("One-sided operations that Hawser carried: ").unwrap().parse().unwrap(),
             links: used.map(|(link, _)| link.to_owned()).collect(),
         }
     }

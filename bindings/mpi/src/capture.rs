@@ -10,8 +10,8 @@ use crate::call::{Call, Name};
 use crate::elf::{self, Object};
 use crate::exports;
 
-/// Extensions that would have to see Hawser's messages or requests.
-const UNSUPPORTED: [&str; 2] = ["MPIX_Comm_revoke", "MPIX_Request_is_complete"];
+/// Extensions that would have to see Hawser's messages, requests or epochs.
+const UNSUPPORTED: [&str; 3] = ["MPIX_Comm_revoke", "MPIX_Request_is_complete", "MPIX_Win_create_notify"];
 
 /// This library's symbols by name. A pointer to one of its functions could be another library's definition.
 fn own_addresses(own: &Object) -> BTreeMap<&[u8], usize> {

@@ -95,7 +95,7 @@ calls! {
     (handle):
         Start Cancel Comm_disconnect Request_free Request_c2f Request_f2c Request_toint Request_fromint
         Message_c2f Message_f2c Message_toint Message_fromint;
-    (a b): Wait Startall Win_test;
+    (a b): Wait Startall;
     (a b status): Test Request_get_status Waitall;
     (count requests output statuses): Testall Request_get_status_all Waitany;
     (count requests a b statuses): Testany Request_get_status_any Waitsome Testsome Request_get_status_some;
@@ -147,9 +147,22 @@ calls! {
         Alltoallw_init Alltoallw_init_c Neighbor_alltoallv_init Neighbor_alltoallv_init_c
         Neighbor_alltoallw_init Neighbor_alltoallw_init_c;
 
-    // Windows, and the ways to an intercommunicator
+    // Windows
     (info comm window): Win_create_dynamic;
-    (a b c d e window): Win_create Win_create_c Win_allocate Win_allocate_c;
+    (a b c d e window): Win_create Win_create_c Win_allocate Win_allocate_c Win_allocate_shared Win_allocate_shared_c;
+    (window): Win_free Win_complete Win_wait Win_unlock_all Win_flush_all Win_flush_local_all Win_sync;
+    (a b): Win_fence Win_test Win_lock_all Win_unlock Win_flush Win_flush_local;
+    (group assertion window): Win_post Win_start;
+    (a b c d): Win_lock Win_get_attr;
+    (window rank size unit base): Win_shared_query Win_shared_query_c;
+    (a b c d e f window): Fetch_and_op Compare_and_swap;
+    (a b c d e f g window): Put Put_c Get Get_c;
+    (a b c d e f g h i): Rput Rput_c Rget Rget_c Accumulate Accumulate_c;
+    (a b c d e f g op window request): Raccumulate Raccumulate_c;
+    (a b c d e f g h i j op window): Get_accumulate Get_accumulate_c;
+    (a b c d e f g h i j op window request): Rget_accumulate Rget_accumulate_c;
+
+    // The ways to an intercommunicator
     (port info root comm new): Comm_accept Comm_connect;
     (comm leader bridge other_leader tag new): Intercomm_create;
     (a b c d e f g h): Comm_spawn Intercomm_create_from_groups;

@@ -47,11 +47,14 @@ pub enum Class {
     Count,
     Type,
     Request,
+    Group,
     Argument,
     Truncate,
     Other,
     InStatus,
     Pending,
+    RmaSync,
+    RmaRange,
 }
 
 pub struct Abi {
@@ -191,11 +194,14 @@ impl Abi {
             Class::Count => 2,
             Class::Type => 3,
             Class::Request => family.pick(19, 7, 7),
+            Class::Group => family.pick(8, 9, 9),
             Class::Argument => family.pick(12, 13, 13),
             Class::Truncate => family.pick(14, 15, 15),
             Class::Other => family.pick(15, 16, 16),
             Class::InStatus => family.pick(17, 19, 18),
             Class::Pending => family.pick(18, 18, 19),
+            Class::RmaSync => family.pick(50, 50, 47),
+            Class::RmaRange => family.pick(55, 48, 68),
         }
     }
 

@@ -3,16 +3,16 @@
 //! One is adopted when it is made, at all of its ranks or at none, and forgotten when the host deletes its attributes.
 
 use std::cell::UnsafeCell;
-use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::ptr::{self, NonNull};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hawser_transport::Peer;
 
 use super::abi::{Handle, RawHandle, SUCCESS};
+use super::handle_map::HandleMap;
 use super::{collective, host};
 
 pub struct Communicator {
@@ -52,25 +52,7 @@ pub fn derive_context(parent: u64, number: u64) -> u64 {
     mix(mix(parent).wrapping_add(number).wrapping_add(0x9e37_79b9_7f4a_7c15)) >> 1
 }
 
-/// A slot of the cache. A communicator keeps its slot until it is forgotten, so a thread that finds its own handle
-/// there can trust the pointer, whatever other threads do with other communicators.
-struct Slot {
-    handle: AtomicUsize,
-    communicator: AtomicPtr<Communicator>,
-}
-
-const CACHE_BITS: u32 = 9;
-
-static CACHE: [Slot; 1 << CACHE_BITS] =
-    [const { Slot { handle: AtomicUsize::new(0), communicator: AtomicPtr::new(ptr::null_mut()) } }; 1 << CACHE_BITS];
-
-/// All of them, by handle. Slots are given and taken back under its write lock.
-static ADOPTED: RwLock<BTreeMap<usize, Arc<Communicator>>> = RwLock::new(BTreeMap::new());
-
-#[inline(always)]
-fn slot(handle: Handle) -> &'static Slot {
-    &CACHE[((handle.0 as u32).wrapping_mul(0x9e37_79b1) >> (u32::BITS - CACHE_BITS)) as usize]
-}
+static ADOPTED: HandleMap<Communicator> = HandleMap::new();
 
 /// As [`find`], but it may miss one.
 ///
@@ -79,9 +61,8 @@ fn slot(handle: Handle) -> &'static Slot {
 /// The communicator is not freed during `'a`.
 #[inline(always)]
 pub unsafe fn find_cached<'a>(handle: Handle) -> Option<&'a Communicator> {
-    let slot = slot(handle);
-    // SAFETY: the slot is this communicator's, or has never been used and holds null.
-    if slot.handle.load(Acquire) == handle.0 { unsafe { slot.communicator.load(Relaxed).as_ref() } } else { None }
+    // SAFETY: it is removed only when it is freed.
+    unsafe { ADOPTED.find_cached(handle) }
 }
 
 /// The communicator with this handle, if Hawser has adopted it.
@@ -91,49 +72,27 @@ pub unsafe fn find_cached<'a>(handle: Handle) -> Option<&'a Communicator> {
 /// It is not freed during `'a`, as holds while the thread is in a call on it.
 #[inline(always)]
 pub unsafe fn find<'a>(handle: Handle) -> Option<&'a Communicator> {
-    // SAFETY: `ADOPTED` keeps it until it is freed.
-    unsafe { find_cached(handle).or_else(|| search(handle).map(|found| found.as_ref())) }
-}
-
-#[cold]
-fn search(handle: Handle) -> Option<NonNull<Communicator>> {
-    ADOPTED.read().unwrap_or_else(PoisonError::into_inner).get(&handle.0).map(|found| NonNull::from(&**found))
+    // SAFETY: it is removed only when it is freed.
+    unsafe { ADOPTED.find(handle) }
 }
 
 /// The members of a communicator that another thread may be freeing.
 pub fn members_of(handle: Handle) -> Option<Arc<[Peer]>> {
-    ADOPTED.read().unwrap_or_else(PoisonError::into_inner).get(&handle.0).map(|found| Arc::clone(&found.members))
+    ADOPTED.read().get(&handle.0).map(|found| Arc::clone(&found.members))
 }
 
 /// Visits them all. `visit` may not call MPI.
 pub fn each(mut visit: impl FnMut(&Communicator)) {
-    ADOPTED.read().unwrap_or_else(PoisonError::into_inner).values().for_each(|communicator| visit(communicator));
+    ADOPTED.read().values().for_each(|communicator| visit(communicator));
 }
 
 /// Carries its messages from now on. It must have the attribute of [`create_key`], or get it.
 pub fn adopt(communicator: Communicator) {
-    let (handle, communicator) = (communicator.handle, Arc::new(communicator));
-    forget(handle);
-    let mut adopted = ADOPTED.write().unwrap_or_else(PoisonError::into_inner);
-    let slot = slot(handle);
-    if slot.communicator.load(Relaxed).is_null() {
-        slot.communicator.store(Arc::as_ptr(&communicator).cast_mut(), Relaxed);
-        slot.handle.store(handle.0, Release);
-    }
-    adopted.insert(handle.0, communicator);
+    ADOPTED.insert(communicator.handle, Arc::new(communicator));
 }
 
 fn forget(handle: Handle) {
-    let mut adopted = ADOPTED.write().unwrap_or_else(PoisonError::into_inner);
-    let slot = slot(handle);
-    if slot.handle.load(Relaxed) == handle.0 {
-        slot.handle.store(0, Relaxed);
-        slot.communicator.store(ptr::null_mut(), Relaxed);
-    }
-    let forgotten = adopted.remove(&handle.0);
-    // Dropping it may take the domain's lock.
-    drop(adopted);
-    drop(forgotten);
+    ADOPTED.remove(handle);
 }
 
 /// Forgets those that the program never freed.

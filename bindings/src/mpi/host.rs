@@ -77,6 +77,11 @@ impl Function {
 pub struct Counted(pub Function, pub Function);
 
 impl Counted {
+    /// The form whose counts are of type `C`.
+    pub fn address_for<C>(&self) -> *const () {
+        if size_of::<C>() == size_of::<c_int>() { self.0.address() } else { self.1.address() }
+    }
+
     /// The form that takes these counts.
     pub fn address(&self, counts: &[i64]) -> *const () {
         if counts.iter().all(|&count| c_int::try_from(count).is_ok()) { self.0.address() } else { self.1.address() }

@@ -12,7 +12,7 @@ use super::entry::{self, Entry, entries};
 use super::interface::{self, Preload};
 use super::job::{self, Job};
 use super::vote::{self, Model, Voter};
-use super::{collective, communicator, constructor, host, message, progress, request};
+use super::{collective, communicator, constructor, host, message, progress, request, window};
 
 host::functions! {
     Init(count: usize, words: usize);
@@ -100,7 +100,7 @@ unsafe extern "C" fn hawser_mpi_attach(preload: &Preload, obstacle: *const c_cha
 fn job_entries(job: &Job) -> Vec<Entry> {
     let collectives =
         if job.carries_collectives { collective::entries() } else { progress::entries_without_collectives() };
-    [constructor::entries(), message::entries(), request::entries(), progress::entries(), collectives].concat()
+    [constructor::entries(), message::entries(), request::entries(), window::entries(), collectives].concat()
 }
 
 /// Holds the vote, unless there has been one. Gives the job if it has now begun.

@@ -1,4 +1,4 @@
-//! MPI's messages and collectives, for the programs into which `libhawser-mpi.so` is preloaded.
+//! MPI's messages, collectives and windows, for the programs into which `libhawser-mpi.so` is preloaded.
 //!
 //! The MPI that the program was built with is the *host*. It starts the job, makes every object, and keeps whatever
 //! Hawser does not carry. `docs/internals/mpi.md` has the design.
@@ -16,6 +16,7 @@ mod datatype;
 mod entry;
 mod error;
 mod global;
+mod handle_map;
 mod host;
 #[path = "../../mpi/src/interface.rs"]
 mod interface;
@@ -27,3 +28,4 @@ mod report;
 mod request;
 mod status;
 mod vote;
+mod window;

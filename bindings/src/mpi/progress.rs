@@ -12,13 +12,14 @@ use hawser_transport::raw::WaitPolicy;
 use super::abi::{self, Handle, RawHandle};
 use super::entry::{self, Entry, entries};
 use super::job::{self, Access, Job};
+use super::window::attention;
 use super::{collective, host, request};
 
 /// Calls that start work which the host does later, and only while it is called.
-const BACKGROUND_WORK: &str = "Win_create_dynamic Comm_accept Comm_connect Comm_spawn Comm_spawn_multiple \
+const BACKGROUND_WORK: &str = "Comm_accept Comm_connect Comm_spawn Comm_spawn_multiple \
     Intercomm_create Intercomm_create_from_groups";
 /// More of them, each with a `_c` form.
-const COUNTED_BACKGROUND_WORK: &str = "Win_create Win_allocate";
+const COUNTED_BACKGROUND_WORK: &str = "Win_allocate_shared";
 
 /// Other calls that stay with the host, and may block there until a peer makes them.
 const BLOCKING: &str = "Comm_join Intercomm_merge File_open File_close File_sync File_set_size File_preallocate \
@@ -74,9 +75,33 @@ impl Job {
     #[inline(always)]
     pub fn wait<T>(&self, ready: impl FnMut(&mut Access<'_>) -> Option<T>) -> T {
         self.tick();
-        let mut hook = || self.tend();
-        let found = self.domain.wait_with(&mut WaitPolicy::until(None).with_hook(Some(&mut hook)), ready);
+        let found = self.with_wait_policy(
+            #[inline(always)]
+            |mut policy| self.domain.wait_with(&mut policy, ready),
+        );
         found.expect("a wait without a deadline does not time out")
+    }
+
+    /// Runs a wait that has no deadline. If it is long, the host keeps moving and windows are attended to.
+    #[inline(always)]
+    pub fn with_wait_policy<T>(&self, wait: impl FnOnce(WaitPolicy<'_>) -> T) -> T {
+        let mut calls = 0u32;
+        let mut hook = || {
+            calls = calls.wrapping_add(1);
+            self.tend_while_waiting(calls)
+        };
+        let result = wait(WaitPolicy::until(None).with_hook(Some(&mut hook)));
+        attention::withdraw(self);
+        result
+    }
+
+    fn tend_while_waiting(&self, calls: u32) -> bool {
+        /// A wait that attends to windows calls its hook so many times as often, which an idle host has no use for.
+        const CALLS_PER_TENDING: u32 = 16;
+        if attention::is_given() && !IS_HOST_BUSY.load(Relaxed) && !calls.is_multiple_of(CALLS_PER_TENDING) {
+            return true;
+        }
+        self.tend() | attention::offer()
     }
 
     /// Makes one pass, unless `ready` has something at once.
@@ -178,20 +203,4 @@ pub fn entries_without_collectives() -> Vec<Entry> {
         })
     }
     entries![Barrier => barrier]
-}
-
-pub fn entries() -> Vec<Entry> {
-    entries![Win_test => win_test]
-}
-
-/// Programs take a barrier to have delivered what was sent before it, and MPICH answers this call before it polls.
-unsafe extern "C-unwind" fn win_test(window: RawHandle, flag: *mut c_int) -> c_int {
-    host::functions! {
-        Win_test(window: Handle, flag: *mut c_int);
-    }
-    /// One poll may take just one message.
-    const POLLS_TO_CATCH_UP: usize = 4;
-    (0..POLLS_TO_CATCH_UP).for_each(|_| job::get().poll_host());
-    // SAFETY: these are the program's own arguments.
-    unsafe { Win_test(window.get(), flag) }
 }

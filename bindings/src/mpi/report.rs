@@ -17,35 +17,39 @@ const LINKS: [&str; 3] = ["shm", "verbs", "tcp"];
 /// A collective's calls, those that Hawser carried, their bytes and their nanoseconds.
 type Row = [u64; 4];
 
-/// A row for each of the collectives' [`NAMES`].
-pub struct Report(Vec<[AtomicU64; 4]>);
+pub struct Report {
+    /// A row for each of the collectives' [`NAMES`].
+    rows: Vec<[AtomicU64; 4]>,
+    /// The puts, gets and accumulates that Hawser has carried.
+    pub one_sided: AtomicU64,
+}
 
 impl Report {
     pub fn new() -> Self {
-        Self(NAMES.iter().map(|_| Default::default()).collect())
+        Self { rows: NAMES.iter().map(|_| Default::default()).collect(), one_sided: AtomicU64::new(0) }
     }
 
     /// Counts a call of the collective `NAMES[row]`.
     #[cold]
     pub fn count(&self, row: usize, was_carried: bool, bytes: usize, time: Duration) {
         let amounts = [1, was_carried.into(), bytes as u64, time.as_nanos() as u64];
-        for (sum, amount) in self.0[row].iter().zip(amounts) {
+        for (sum, amount) in self.rows[row].iter().zip(amounts) {
             sum.fetch_add(amount, Relaxed);
         }
     }
 
     /// Adds up the reports of all ranks, and has the first print the table.
     pub fn print(&self, job: &Job) {
-        let mut mine: Vec<Row> = self.0.iter().map(|row| row.each_ref().map(|sum| sum.load(Relaxed))).collect();
-        mine.push(traffic(job));
+        let mut mine: Vec<Row> = self.rows.iter().map(|row| row.each_ref().map(|sum| sum.load(Relaxed))).collect();
+        mine.extend([traffic(job), [self.one_sided.load(Relaxed), 0, 0, 0]]);
         let (abi, mut sums) = (abi::get(), mine.clone());
         let count = mine.as_flattened().len() as c_int;
         // SAFETY: both buffers hold that many numbers, and every rank makes this call as it ends.
         let code = unsafe {
             host::Allreduce(mine.as_ptr().cast(), sums.as_mut_ptr().cast(), count, abi.uint64, abi.sum, job.private)
         };
-        if let (SUCCESS, 0, Some((traffic, rows))) = (code, job.rank, sums.split_last()) {
-            say(&table(rows, traffic, job.members.len()));
+        if let (SUCCESS, 0, [rows @ .., traffic, [one_sided, ..]]) = (code, job.rank, &sums[..]) {
+            say(&table(rows, traffic, *one_sided, job.members.len()));
         }
     }
 }
@@ -64,7 +68,7 @@ fn traffic(job: &Job) -> Row {
     })
 }
 
-fn table(rows: &[Row], &[messages, shm, verbs, tcp]: &Row, ranks: usize) -> String {
+fn table(rows: &[Row], &[messages, shm, verbs, tcp]: &Row, one_sided: u64, ranks: usize) -> String {
     let title = format!("Collectives of {ranks} rank{}", if ranks == 1 { "" } else { "s" });
     let mut text = format!("{title:<26}{:>12}{:>12}{:>16}{:>15}\n", "calls", "by Hawser", "bytes", "seconds a rank");
     for (name, &[calls, carried, bytes, nanoseconds]) in NAMES.iter().zip(rows).filter(|(_, row)| row[0] > 0) {
@@ -73,5 +77,6 @@ fn table(rows: &[Row], &[messages, shm, verbs, tcp]: &Row, ranks: usize) -> Stri
         let _ = writeln!(text, "MPI_{name:<22}{calls:>12}{carried:>12}{bytes:>16}{seconds:>15.6}");
     }
     text += &format!("Messages that Hawser carried: {messages}\n");
+    text += &format!("One-sided operations that Hawser carried: {one_sided}\n");
     text + &format!("Bytes that Hawser sent, by link: shm {shm}, verbs {verbs}, tcp {tcp}\n")
 }

@@ -5,7 +5,7 @@ use std::mem;
 use std::time::Instant;
 
 use hawser_transport::Error;
-use hawser_transport::raw::{Collective, Group, Memory, WaitPolicy};
+use hawser_transport::raw::{Collective, Group, Memory};
 
 use super::request::{self, Kept};
 use super::{NAMES, SHARED, State};
@@ -152,10 +152,9 @@ impl Call<'_> {
             return unsafe { request::prepare(self, collective) };
         }
         let job = self.job;
-        let mut tend = || job.tend();
-        let policy = WaitPolicy::until(None).with_hook(Some(&mut tend));
+        let group = self.group()?;
         // SAFETY: the group is this domain's, and the program leaves a call's buffers alone until it returns.
-        Ok(unsafe { job.domain.collective(self.group()?, collective, policy) }?)
+        Ok(job.with_wait_policy(|policy| unsafe { job.domain.collective(group, collective, policy) })?)
     }
 }
 

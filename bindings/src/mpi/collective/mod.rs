@@ -10,7 +10,7 @@ mod copy;
 mod entry;
 mod host_operator;
 mod neighbor;
-mod operation;
+pub mod operation;
 mod reduce;
 mod request;
 
@@ -20,8 +20,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 pub use entry::{NAMES, entries, immediate_names};
-use hawser_transport::Error;
 use hawser_transport::raw::{Group, Lengths, WaitPolicy};
+use hawser_transport::{Error, Peer};
 pub use request::{Kept, restart};
 
 use super::abi::{self, SUCCESS};
@@ -54,7 +54,7 @@ impl State {
     fn group(&mut self, job: &Job, communicator: &Communicator) -> Result<&mut Group, Error> {
         match &mut self.group {
             Some(group) => Ok(group),
-            none => Ok(none.insert(make_group(job, communicator)?)),
+            none => Ok(none.insert(make_group(job, &communicator.members, communicator.context)?)),
         }
     }
 
@@ -71,9 +71,9 @@ impl Drop for State {
 
 /// Most MPIs let a receive count be too large in a collective, as it may be for a message, and programs rely on that.
 #[cold]
-fn make_group(job: &Job, communicator: &Communicator) -> Result<Group, Error> {
+pub fn make_group(job: &Job, members: &Arc<[Peer]>, context: u64) -> Result<Group, Error> {
     let parent = SHARED.get().ok_or(Error::Closed)?.job_group.as_ref().map_err(Error::clone)?;
-    job.domain.with(|access| access.subgroup(parent, &communicator.members, communicator.context, Lengths::AtMost))
+    job.domain.with(|access| access.subgroup(parent, members, context, Lengths::AtMost))
 }
 
 /// Makes each host's shared segment. Every rank calls it, once, before any collective is routed.

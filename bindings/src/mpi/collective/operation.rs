@@ -8,7 +8,7 @@ use hawser_transport::Reduction::{self, *};
 use hawser_transport::raw::Operator;
 
 use crate::mpi::abi::{self, Family, Handle, Predefined};
-use crate::mpi::datatype::Class::*;
+use crate::mpi::datatype::Class::{self, *};
 use crate::mpi::datatype::Element;
 
 /// The most used come first.
@@ -41,16 +41,27 @@ pub enum Kernel {
     Host,
 }
 
+/// `None` unless `op` is one of the standard's reductions.
+#[inline(always)]
+pub fn predefined(op: Handle) -> Option<Reduction> {
+    static HANDLES: OnceLock<[Option<Handle>; 12]> = OnceLock::new();
+    let handles = HANDLES.get_or_init(|| PREDEFINED.map(|(name, _)| abi::get().resolve(name)));
+    Some(PREDEFINED[handles.iter().position(|handle| *handle == Some(op))?].1)
+}
+
 /// `None` for whatever a host may accept or refuse.
 #[inline(always)]
 pub fn kernel(op: Handle, element: Option<Element>) -> Option<Kernel> {
-    static HANDLES: OnceLock<[Option<Handle>; 12]> = OnceLock::new();
-    let handles = HANDLES.get_or_init(|| PREDEFINED.map(|(name, _)| abi::get().resolve(name)));
-    let Some(index) = handles.iter().position(|handle| *handle == Some(op)) else {
-        return is_user_defined(op).then_some(Kernel::Host);
-    };
-    let (reduction, Element { class, datatype }) = (PREDEFINED[index].1, element?);
-    let reduction = match (reduction, class) {
+    let Some(reduction) = predefined(op) else { return is_user_defined(op).then_some(Kernel::Host) };
+    let Element { class, datatype } = element?;
+    let reduction = for_class(reduction, class)?;
+    datatype.map_or(Some(Kernel::Host), |datatype| Operator::new(reduction, datatype).ok().map(Kernel::Hawser))
+}
+
+/// What does `reduction` to datatypes of this class, if the standard allows that.
+#[inline(always)]
+pub fn for_class(reduction: Reduction, class: Class) -> Option<Reduction> {
+    Some(match (reduction, class) {
         (
             Sum | Prod,
             Signed | Unsigned | Integer | Float | ShortFloat(_) | LongDouble | Complex | LongDoubleComplex,
@@ -64,8 +75,7 @@ pub fn kernel(op: Handle, element: Option<Element>) -> Option<Kernel> {
         (LogicalOr, Logical) => BitOr,
         (LogicalXor, Logical) => BitXor,
         _ => return None,
-    };
-    datatype.map_or(Some(Kernel::Host), |datatype| Operator::new(reduction, datatype).ok().map(Kernel::Hawser))
+    })
 }
 
 #[inline(never)]

@@ -6,6 +6,7 @@ use std::ptr;
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use super::combiner::Combiner;
+use super::flatten::Flattened;
 use super::{Datatype, Element, flatten, host_accepts, predefined};
 use crate::mpi::abi::{self, Handle, RawHandle, SUCCESS};
 use crate::mpi::host::{self, CopyAttribute, DeleteAttribute};
@@ -51,13 +52,17 @@ fn learn(handle: Handle) -> Option<Datatype> {
     if handle.0 == 0 || handle == abi::get().datatype_null || !host_accepts(1, handle) {
         return None;
     }
-    let (combiner, elements) = flatten::flatten(handle)?;
+    let Flattened { combiner, elements, basic } = flatten::flatten(handle)?;
     let (size, extent, run) = (elements.map.size(), elements.extent, elements.map.as_run());
     let is_dense = size == 0 || (run.is_some() && extent == size as isize);
+    let (true_lower_bound, true_extent) =
+        run.map(|start| (start, size as isize)).or_else(|| flatten::true_bounds(handle))?;
     let datatype = Datatype {
         size,
         extent,
-        true_lower_bound: run.or_else(|| flatten::true_bounds(handle).map(|bounds| bounds.0))?,
+        true_lower_bound,
+        true_extent,
+        basic,
         elements: (!is_dense).then(|| Arc::new(elements)),
         element: predefined::element(handle, size),
     };

@@ -38,19 +38,40 @@ struct Envelope {
     lens: [i64; 4],
 }
 
+/// What the host has said of a datatype.
+#[derive(Clone)]
+pub struct Flattened {
+    pub combiner: Combiner,
+    pub elements: Elements,
+    /// The predefined datatype that it is made of, if there is just one.
+    pub basic: Option<Handle>,
+}
+
 /// `handle` is a valid datatype. `None` if the host gives answers that no standard describes.
-pub fn flatten(handle: Handle) -> Option<(Combiner, Elements)> {
+pub fn flatten(handle: Handle) -> Option<Flattened> {
     let envelope = envelope(handle)?;
     // SAFETY: the datatype is live, and the output is writable.
     let size = usize::try_from(host::output(|size| unsafe { Type_size_x(handle, size) })?).ok()?;
     // SAFETY: the datatype is live, and both outputs are writable.
     let extent = host::output(|extent| unsafe { Type_get_extent(handle, &mut 0, extent) })?;
-    let map = match envelope.combiner {
-        _ if size == 0 => TypeMap::default(),
-        Combiner::Predefined => predefined_map(size, true_bounds(handle)?.1 as usize)?,
-        combiner => contents(handle, envelope.lens)?.type_map(combiner, &array_constants())?,
+    let (map, basic) = match envelope.combiner {
+        _ if size == 0 => (TypeMap::default(), None),
+        Combiner::Predefined => (predefined_map(size, true_bounds(handle)?.1 as usize)?, Some(handle)),
+        combiner => {
+            let (contents, basics) = contents(handle, envelope.lens)?;
+            (contents.type_map(combiner, &array_constants())?, common_basic(combiner, &contents, &basics))
+        }
     };
-    (map.size() == size).then_some((envelope.combiner, Elements { map, extent }))
+    (map.size() == size).then_some(Flattened { combiner: envelope.combiner, elements: Elements { map, extent }, basic })
+}
+
+/// Members of a struct that hold no bytes do not count.
+fn common_basic(combiner: Combiner, contents: &Contents, basics: &[Option<Handle>]) -> Option<Handle> {
+    let block_len = |index: usize| contents.integers.get(1 + index).or(contents.large_counts.get(1 + index));
+    let is_empty = |index: usize| contents.types[index].map.size() == 0 || block_len(index) == Some(&0);
+    let mut used = (0..basics.len()).filter(|&index| combiner != Combiner::Struct || !is_empty(index));
+    let first = basics[used.next()?];
+    first.filter(|_| used.all(|index| basics[index] == first))
 }
 
 /// The offset of the lowest byte, and the distance from there to the end of the highest.
@@ -114,7 +135,8 @@ fn array_constants() -> ArrayConstants {
     ArrayConstants { order_c, distribute_block, distribute_cyclic, default_block }
 }
 
-fn contents(handle: Handle, lens: [i64; 4]) -> Option<Contents> {
+/// Also gives the basic datatype of each of the constructor's datatypes.
+fn contents(handle: Handle, lens: [i64; 4]) -> Option<(Contents, Vec<Option<Handle>>)> {
     let mut integers = vec![0; lens[0] as usize];
     let mut addresses = vec![0; lens[1] as usize];
     let mut large_counts = vec![0; lens[2] as usize];
@@ -133,27 +155,29 @@ fn contents(handle: Handle, lens: [i64; 4]) -> Option<Contents> {
     }
     // SAFETY: the host has written so many handles.
     let handles: Vec<_> = (0..handles.len()).map(|index| unsafe { abi::get().read(types, index) }).collect();
-    Some(Contents {
+    let (types, basics) = flatten_and_free(&handles)?.into_iter().map(|old| (old.elements, old.basic)).unzip();
+    let contents = Contents {
         integers: integers.into_iter().map(i64::from).collect(),
         addresses: addresses.into_iter().map(|address| address as i64).collect(),
         large_counts,
-        types: flatten_and_free(&handles)?,
-    })
+        types,
+    };
+    Some((contents, basics))
 }
 
 /// Each derived one is a new reference. Members of a struct that have the same datatype share its map.
-fn flatten_and_free(handles: &[Handle]) -> Option<Vec<Elements>> {
+fn flatten_and_free(handles: &[Handle]) -> Option<Vec<Flattened>> {
     let mut flattened = HashMap::default();
     for &handle in handles {
         flattened.entry(handle).or_insert_with(|| flatten(handle));
     }
     let free_and_take = |handle: &Handle| {
-        let (combiner, elements) = flattened[handle].as_ref()?;
-        if *combiner != Combiner::Predefined {
+        let old = flattened[handle].as_ref()?;
+        if old.combiner != Combiner::Predefined {
             // SAFETY: this reference is Hawser's own, and is not used again.
             unsafe { Type_free(&mut abi::get().store(*handle)) };
         }
-        Some(elements.clone())
+        Some(old.clone())
     };
     handles.iter().map(free_and_take).collect()
 }

@@ -14,6 +14,7 @@ mod tests;
 mod typemap;
 
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
@@ -22,6 +23,7 @@ pub use flatten::true_bounds;
 use hawser_transport::raw::{Buffer, Layout, TypedMemory};
 use pack::Elements;
 pub use predefined::{Class, Element};
+pub use typemap::Vector;
 
 use super::abi::{self, Handle, SUCCESS};
 use super::{host, job};
@@ -39,10 +41,14 @@ pub struct Datatype {
     pub extent: isize,
     /// From an element's address to its lowest byte.
     pub true_lower_bound: isize,
+    /// From there to the end of its highest byte.
+    true_extent: isize,
     /// `None` if any number of elements are one ascending run.
     elements: Option<Arc<Elements>>,
     /// What reductions take it for.
     pub element: Option<Element>,
+    /// The predefined datatype that it is made of, if there is just one.
+    pub basic: Option<Handle>,
 }
 
 /// Some elements of a datatype in the program's memory.
@@ -93,8 +99,10 @@ impl Datatype {
                 size: known.size.into(),
                 extent: known.size.into(),
                 true_lower_bound: 0,
+                true_extent: known.size.into(),
                 elements: None,
                 element: known.element,
+                basic: Some(handle),
             }),
             None => cache::find(handle),
         }
@@ -103,6 +111,30 @@ impl Datatype {
     /// Whether any number of elements are one ascending run.
     pub fn is_dense(&self) -> bool {
         self.elements.is_none()
+    }
+
+    /// The offsets within which `count` elements lie, for a count above 0. `None` if they overflow.
+    #[inline(always)]
+    pub fn span(&self, count: usize) -> Option<Range<isize>> {
+        let to_last = isize::try_from(count - 1).ok()?.checked_mul(self.extent)?;
+        let end = self.true_lower_bound.checked_add(self.true_extent)?.checked_add(to_last.max(0))?;
+        Some(self.true_lower_bound.checked_add(to_last.min(0))?..end)
+    }
+
+    /// Where the bytes of `count` elements begin, if they are one ascending run.
+    #[inline(always)]
+    pub fn as_run(&self, count: usize) -> Option<isize> {
+        let is_run = self.elements.as_ref().is_none_or(|elements| count == 1 && elements.map.as_run().is_some());
+        is_run.then_some(self.true_lower_bound)
+    }
+
+    /// Shows `visit` where the bytes of `count` elements from `address` on lie, in order. Their size does not overflow.
+    pub fn for_each_vector(&self, address: usize, count: usize, visit: &mut dyn FnMut(Vector)) {
+        let map = match &self.elements {
+            Some(elements) => elements.map.repeated(count, self.extent).unwrap_or_default(),
+            None => typemap::TypeMap::run(count * self.size).shifted(self.true_lower_bound),
+        };
+        map.for_each_vector(address as isize, visit);
     }
 
     /// `count` elements from `address` on. `None` for a negative count, or for a null pointer that is not `MPI_BOTTOM`.

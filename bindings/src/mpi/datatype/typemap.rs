@@ -7,6 +7,32 @@
 
 use std::sync::Arc;
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// `count` blocks of `len` bytes, each `stride` bytes after the last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Vector {
+    pub address: usize,
+    pub len: usize,
+    pub count: usize,
+    pub stride: isize,
+}
+
+impl Vector {
+    /// One block.
+    #[inline(always)]
+    pub fn run(address: usize, len: usize) -> Self {
+        Self { address, len, count: 1, stride: 0 }
+    }
+
+    /// Where block `index` begins.
+    #[inline(always)]
+    pub fn block(&self, index: usize) -> usize {
+        self.address.wrapping_add_signed((index as isize).wrapping_mul(self.stride))
+    }
+}
+
 /// Cloning one is cheap, and shares its nodes.
 #[derive(Clone, Debug, Default)]
 pub struct TypeMap {
@@ -124,18 +150,28 @@ impl TypeMap {
 
     /// Gives `visit` the offset and length of each run, in order.
     pub(super) fn for_each_run(&self, base: isize, visit: &mut dyn FnMut(isize, usize)) {
+        self.for_each_vector(base, &mut |vector| {
+            (0..vector.count).for_each(|index| visit(vector.block(index) as isize, vector.len));
+        });
+    }
+
+    /// Gives `visit` its runs in order, those at a fixed stride together.
+    pub(super) fn for_each_vector(&self, base: isize, visit: &mut dyn FnMut(Vector)) {
         let base = base.wrapping_add(self.offset);
         match self.shape.as_deref() {
-            None => visit(base, self.size),
+            None => visit(Vector::run(base as usize, self.size)),
+            Some(&Shape::Strided { count, stride, ref item }) if item.shape.is_none() => {
+                visit(Vector { address: base.wrapping_add(item.offset) as usize, len: item.size, count, stride });
+            }
             Some(Shape::Strided { count, stride, item }) => {
                 for index in 0..*count as isize {
-                    item.for_each_run(base.wrapping_add(index.wrapping_mul(*stride)), visit);
+                    item.for_each_vector(base.wrapping_add(index.wrapping_mul(*stride)), visit);
                 }
             }
             Some(Shape::Indexed { offsets, item }) => {
-                offsets.iter().for_each(|offset| item.for_each_run(base.wrapping_add(*offset), visit));
+                offsets.iter().for_each(|offset| item.for_each_vector(base.wrapping_add(*offset), visit));
             }
-            Some(Shape::Mixed { items, .. }) => items.iter().for_each(|item| item.for_each_run(base, visit)),
+            Some(Shape::Mixed { items, .. }) => items.iter().for_each(|item| item.for_each_vector(base, visit)),
         }
     }
 }

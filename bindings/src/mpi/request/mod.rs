@@ -8,6 +8,7 @@ mod fortran;
 mod pool;
 mod single;
 mod some;
+mod transfer;
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
@@ -21,6 +22,7 @@ use hawser_transport::{Error, FailureKind, Peer, PeerFailure};
 pub use self::fortran::find_integer_offset;
 pub use self::pool::Requests;
 pub use self::single::{complete, wait_while};
+pub use self::transfer::Ledger;
 use super::abi::{self, Class, Handle};
 use super::entry::Entry;
 use super::job::{self, Job};
@@ -32,7 +34,7 @@ pub fn entries() -> Vec<Entry> {
     [single::entries(), all::entries(), some::entries(), fortran::entries()].concat()
 }
 
-/// Names a request of the [`Requests`], which alone can reach it.
+/// Names a request of the [`Requests`], which alone can reach it, or one of their one-sided transfers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct RequestId(NonNull<Request>);
 
@@ -171,7 +173,7 @@ impl Failure {
     }
 
     /// The error code, for `call` to return or to put in a status.
-    fn code(&self, call: &str) -> c_int {
+    pub fn code(&self, call: &str) -> c_int {
         let rank_of = |peer| job::get().members.iter().position(|&member| member == peer);
         match &self.error {
             Error::Truncated { .. } => abi::get().class(Class::Truncate),
@@ -222,6 +224,9 @@ impl Sink for Requests {
 
     #[inline]
     fn sent(&mut self, id: RequestId, result: Result<(), Error>) {
+        if let Some(key) = id.as_transfer() {
+            return self.end_transfer(key, result);
+        }
         // Sending to a rank that finalizes without a receive is no error in any MPI.
         if let Err(error) = result
             && !has_finalized(&error)
@@ -284,7 +289,11 @@ impl Requests {
 
     #[cold]
     fn find_lost_member(&self, comm: Handle) -> Option<Error> {
-        let members = communicator::members_of(comm)?;
+        self.lost_among(&communicator::members_of(comm)?)
+    }
+
+    /// The failure of one of `members`, if any has died.
+    pub fn lost_among(&self, members: &[Peer]) -> Option<Error> {
         self.lost.iter().find(|lost| members.contains(&lost.peer)).cloned().map(Error::Peer)
     }
 }

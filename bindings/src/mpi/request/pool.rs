@@ -13,7 +13,9 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use hawser_transport::{Peer, PeerFailure};
+use slab::Slab;
 
+use super::transfer::Transfer;
 use super::{Details, Receives, Request, RequestId, State};
 use crate::mpi::abi::{self, Family, Handle};
 use crate::mpi::status::Origin;
@@ -42,6 +44,7 @@ pub struct Requests {
     /// The peers that have died.
     pub(super) lost: Vec<Arc<PeerFailure>>,
     pub messages_sent: u64,
+    pub(super) transfers: Slab<Transfer>,
 }
 
 impl Requests {
@@ -59,6 +62,7 @@ impl Requests {
             received_nothing: Handle::default(),
             lost: Vec::new(),
             messages_sent: 0,
+            transfers: Slab::new(),
         };
         requests.sent = requests.share(Origin::any());
         requests.received_nothing = requests.share(Origin::nowhere());

@@ -1,0 +1,284 @@
+#include "windows.h"
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stddef.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+enum { TURNS = 20, ROW = 3000 };
+
+struct counters {
+    long tickets, swapped, locked, copy;
+    long double sum;
+    int row[ROW];
+};
+
+#define AT(field) place(window, 0, offsetof(struct counters, field))
+
+// Makes `TURNS` additions to each counter of rank 0, but for those that need a lock of their own.
+static void *add_atomically(void *argument) {
+    const struct window *window = argument;
+    MPI_Win handle = window->handle;
+    long one = 1, ticket, last_ticket = -1, seen = 0, expected, next;
+    long double half = 0.5;
+    int ones[ROW];
+    for (int i = 0; i < ROW; i++) ones[i] = 1;
+    for (int turn = 0; turn < TURNS; turn++) {
+        MPI_Accumulate(ones, ROW, MPI_INT, 0, AT(row), ROW, MPI_INT, MPI_SUM, handle);
+        MPI_Accumulate(&half, 1, MPI_LONG_DOUBLE, 0, AT(sum), 1, MPI_LONG_DOUBLE, MPI_SUM, handle);
+        MPI_Fetch_and_op(&one, &ticket, MPI_LONG, 0, AT(tickets), MPI_SUM, handle);
+        do {
+            expected = seen, next = seen + 1;
+            // Programs often give one buffer for both.
+            MPI_Compare_and_swap(&next, &seen, &seen, MPI_LONG, 0, AT(swapped), handle);
+            MPI_Win_flush(0, handle);
+        } while (seen != expected);
+        REQUIRE(ticket > last_ticket);
+        last_ticket = ticket;
+    }
+    return NULL;
+}
+
+static void check_sums(const struct window *window, int adders) {
+    const struct counters *counters = (void *)window->memory;
+    MPI_Barrier(window->comm);
+    if (window->rank != 0) return;
+    REQUIRE(counters->tickets == adders * TURNS && counters->swapped == adders * TURNS);
+    REQUIRE(counters->sum == 0.5 * adders * TURNS);
+    for (int i = 0; i < ROW; i++) REQUIRE(counters->row[i] == adders * TURNS);
+}
+
+void contend(MPI_Comm comm, enum flavor flavor) {
+    struct window opened = open_window(comm, flavor, sizeof(struct counters), 1), *window = &opened;
+    MPI_Win handle = window->handle;
+    long pair[2];
+    MPI_Win_lock_all(0, handle);
+    add_atomically(window);
+    MPI_Win_unlock_all(handle);
+    // A writer changes two words in two steps, and no reader may see them differ.
+    for (int turn = 0; turn < 2 * TURNS; turn++) {
+        MPI_Win_lock(turn % 2 ? MPI_LOCK_EXCLUSIVE : MPI_LOCK_SHARED, 0, 0, handle);
+        MPI_Get(pair, 2, MPI_LONG, 0, AT(locked), 2, MPI_LONG, handle);
+        MPI_Win_flush(0, handle);
+        REQUIRE(pair[0]++ == pair[1]);
+        if (turn % 2) {
+            MPI_Put(pair, 1, MPI_LONG, 0, AT(locked), 1, MPI_LONG, handle);
+            MPI_Win_flush(0, handle);
+            MPI_Put(pair, 1, MPI_LONG, 0, AT(copy), 1, MPI_LONG, handle);
+        }
+        MPI_Win_unlock(0, handle);
+    }
+    check_sums(window, window->ranks);
+    REQUIRE(window->rank != 0 || ((struct counters *)window->memory)->locked == window->ranks * TURNS);
+    close_window(window);
+}
+
+static void threads_on_one(enum flavor flavor) {
+    struct window window = open_window(WORLD, flavor, sizeof(struct counters), 1);
+    pthread_t threads[3];
+    MPI_Win_lock_all(0, window.handle);
+    for (int i = 0; i < LENGTH(threads); i++) REQUIRE(pthread_create(&threads[i], NULL, add_atomically, &window) == 0);
+    for (int i = 0; i < LENGTH(threads); i++) REQUIRE(pthread_join(threads[i], NULL) == 0);
+    MPI_Win_unlock_all(window.handle);
+    check_sums(&window, LENGTH(threads) * window.ranks);
+    close_window(&window);
+}
+
+// Rank 1 makes an epoch on rank 0 with every kind of operation, and its last put sets `copy`.
+static void work_on_rank_0(const struct window *window) {
+    long one = 1;
+    MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window->handle);
+    add_atomically((void *)window);
+    MPI_Put(&one, 1, MPI_LONG, 0, AT(copy), 1, MPI_LONG, window->handle);
+    MPI_Win_unlock(0, window->handle);
+}
+
+static void computing_target(enum flavor flavor) {
+    struct window window = open_window(WORLD, flavor, sizeof(struct counters), 1);
+    if (window.rank == 1) work_on_rank_0(&window);
+    while (window.rank == 0 && atomic_load((atomic_long *)&((struct counters *)window.memory)->copy) == 0) {}
+    check_sums(&window, 1);
+    close_window(&window);
+}
+
+static bool is_stopped(int pid) {
+    char path[32], state = 0;
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    FILE *file = fopen(path, "r");
+    REQUIRE(file && fscanf(file, "%*d %*s %c", &state) == 1 && fclose(file) == 0);
+    return state == 'T';
+}
+
+// Not even a thread of the target's runs.
+static void stopped_target(enum flavor flavor) {
+    struct window window = open_window(WORLD, flavor, sizeof(struct counters), 1);
+    int pid = getpid();
+    MPI_Bcast(&pid, 1, MPI_INT, 0, WORLD);
+    if (window.rank == 0) raise(SIGSTOP);
+    if (window.rank == 1) {
+        while (!is_stopped(pid)) usleep(1000);
+        work_on_rank_0(&window);
+        kill(pid, SIGCONT);
+    }
+    check_sums(&window, 1);
+    close_window(&window);
+}
+
+// Rank 0 waits in a barrier for long enough to notice that it is being worked on.
+static void waiting_target(enum flavor flavor) {
+    enum { LONGS = 700000, EPOCHS = 50 };
+    struct window window = open_window(WORLD, flavor, LONGS * sizeof(long), 1);
+    long *longs = malloc(LONGS * sizeof(long));
+    REQUIRE(longs);
+    for (int epoch = 0; epoch < EPOCHS && window.rank == 1; epoch++) work_on_rank_0(&window);
+    check_sums(&window, EPOCHS);
+    MPI_Barrier(WORLD);
+    for (int epoch = 0; epoch < 4 && window.rank == 1; epoch++) {
+        for (int i = 0; i < LONGS; i++) longs[i] = epoch + i;
+        MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window.handle);
+        MPI_Put(longs, LONGS, MPI_LONG, 0, place(&window, 0, 0), LONGS, MPI_LONG, window.handle);
+        MPI_Win_flush(0, window.handle);
+        memset(longs, 0, LONGS * sizeof(long));
+        MPI_Get(longs, LONGS, MPI_LONG, 0, place(&window, 0, 0), LONGS, MPI_LONG, window.handle);
+        MPI_Win_unlock(0, window.handle);
+        for (int i = 0; i < LONGS; i++) REQUIRE(longs[i] == epoch + i);
+    }
+    free(longs);
+    close_window(&window);
+}
+
+// So many short operations with no flush between them change their way on the go, and must keep their order.
+static void bursts(enum flavor flavor) {
+    enum { BURST = 3000 };
+    struct window window = open_window(WORLD, flavor, sizeof(int), 1);
+    int numbers[BURST], earlier[BURST], other = !window.rank;
+    MPI_Win_lock(MPI_LOCK_SHARED, other, 0, window.handle);
+    for (int i = 0; i < BURST; i++) {
+        numbers[i] = i + 1;
+        MPI_Fetch_and_op(&numbers[i], &earlier[i], MPI_INT, other, window.starts[other], MPI_REPLACE, window.handle);
+    }
+    MPI_Win_unlock(other, window.handle);
+    for (int i = 0; i < BURST; i++) REQUIRE(earlier[i] == i);
+    close_window(&window);
+}
+
+static void attributes(enum flavor flavor) {
+    const int flavors[] = {MPI_WIN_FLAVOR_CREATE, MPI_WIN_FLAVOR_ALLOCATE, MPI_WIN_FLAVOR_DYNAMIC};
+    struct window window = open_window(WORLD, flavor, 200, 8);
+    int *number, found, status;
+    MPI_Aint *size;
+    void *base;
+    MPI_Win_get_attr(window.handle, MPI_WIN_CREATE_FLAVOR, &number, &found);
+    REQUIRE(found && *number == flavors[flavor]);
+    MPI_Win_get_attr(window.handle, MPI_WIN_DISP_UNIT, &number, &found);
+    REQUIRE(found && *number == window.unit);
+    MPI_Win_get_attr(window.handle, MPI_WIN_BASE, &base, &found);
+    REQUIRE(found && base == (flavor == DYNAMIC ? MPI_BOTTOM : window.memory));
+    MPI_Win_get_attr(window.handle, MPI_WIN_SIZE, &size, &found);
+    REQUIRE(found && *size == (flavor == DYNAMIC ? 0 : 200));
+    MPI_Win_fence(0, window.handle);
+    MPI_Put("\t", 1, MPI_CHAR, !window.rank, place(&window, !window.rank, 192), 1, MPI_CHAR, window.handle);
+    MPI_Win_fence(0, window.handle);
+    if (fork() == 0) _exit(window.memory[192]);
+    REQUIRE(wait(&status) > 0 && WIFEXITED(status) && WEXITSTATUS(status) == '\t');
+    close_window(&window);
+}
+
+static void memory_freed_first(enum flavor unused) {
+    enum { SIZE = 1 << 20 };
+    MPI_Win handle;
+    long one = 1, *memory = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    (void)unused;
+    MPI_Win_create(memory, SIZE, 1, MPI_INFO_NULL, WORLD, &handle);
+    MPI_Win_fence(0, handle);
+    MPI_Accumulate(&one, 1, MPI_LONG, 0, 0, 1, MPI_LONG, MPI_SUM, handle);
+    MPI_Win_fence(0, handle);
+    REQUIRE(munmap(memory, SIZE) == 0);
+    MPI_Win_free(&handle);
+}
+
+#define OBSERVE(call) printf("observed in flavor %d: %s gives class %d\n", flavor, #call, class_of(call))
+
+// The window must stay usable.
+static void errors(enum flavor flavor) {
+    struct window window = open_window(WORLD, flavor, 64, 1);
+    MPI_Win handle = window.handle;
+    MPI_Aint at = place(&window, 1, 0);
+    MPI_Datatype uncommitted;
+    long word = 5;
+    MPI_Win_set_errhandler(handle, MPI_ERRORS_RETURN);
+    MPI_Type_contiguous(1, MPI_LONG, &uncommitted);
+    if (window.rank == 0) {
+        if (flavor != ALLOCATED) {
+            OBSERVE(MPI_Put(&word, 1, MPI_LONG, 1, at, 1, MPI_LONG, handle));
+            OBSERVE(MPI_Win_unlock(1, handle));
+            OBSERVE(MPI_Win_complete(handle));
+        }
+        OBSERVE(MPI_Win_lock(12345, 1, 0, handle));
+        OBSERVE(MPI_Win_lock(MPI_LOCK_SHARED, 99, 0, handle));
+        MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, handle);
+        OBSERVE(MPI_Put(&word, 1, MPI_LONG, 99, at, 1, MPI_LONG, handle));
+        OBSERVE(MPI_Put(&word, -1, MPI_LONG, 1, at, 1, MPI_LONG, handle));
+        OBSERVE(MPI_Get(&word, 1, MPI_LONG, 1, at, -1, MPI_LONG, handle));
+        OBSERVE(MPI_Get(&word, 1, uncommitted, 1, at, 1, MPI_LONG, handle));
+        OBSERVE(MPI_Get(&word, 1, MPI_LONG, 1, at, 1, MPI_DATATYPE_NULL, handle));
+        OBSERVE(MPI_Accumulate(&word, 1, MPI_LONG, 1, at, 1, MPI_LONG, MPI_OP_NULL, handle));
+        OBSERVE(MPI_Put(&word, 1, MPI_LONG, MPI_PROC_NULL, 0, 1, MPI_LONG, handle));
+        if (flavor != DYNAMIC) OBSERVE(MPI_Put(&word, 1, MPI_LONG, 1, -8, 1, MPI_LONG, handle));
+#ifdef OPEN_MPI
+        if (flavor == CREATED) OBSERVE(MPI_Put(&word, 1, MPI_LONG, 1, 60, 1, MPI_LONG, handle));
+        OBSERVE(MPI_Accumulate(&word, 1, MPI_DOUBLE, 1, at, 1, MPI_DOUBLE, MPI_BAND, handle));
+#endif
+        REQUIRE(MPI_Put(&word, 1, MPI_LONG, 1, at, 1, MPI_LONG, handle) == MPI_SUCCESS);
+        REQUIRE(MPI_Win_unlock(1, handle) == MPI_SUCCESS);
+    }
+    MPI_Barrier(WORLD);
+    REQUIRE(window.rank != 1 || *(long *)window.memory == word);
+    MPI_Type_free(&uncommitted);
+    close_window(&window);
+}
+
+static void print_error(int code) {
+    char text[MPI_MAX_ERROR_STRING];
+    int len;
+    REQUIRE(code != MPI_SUCCESS);
+    MPI_Error_string(code, text, &len);
+    puts(text);
+}
+
+// Rank 1 dies holding rank 0's lock.
+static void dead_peer(enum flavor flavor) {
+    struct window window = open_window(WORLD, flavor, 64, 1);
+    MPI_Win handle = window.handle;
+    long word;
+    int code;
+    MPI_Win_set_errhandler(handle, MPI_ERRORS_RETURN);
+    MPI_Win_lock(MPI_LOCK_EXCLUSIVE, !window.rank, 0, handle);
+    MPI_Barrier(WORLD);
+    if (window.rank == 1) _exit(0);
+    do code = MPI_Get(&word, 1, MPI_LONG, 1, 0, 1, MPI_LONG, handle);
+    while (code == MPI_SUCCESS && (code = MPI_Win_flush(1, handle)) == MPI_SUCCESS);
+    print_error(code);
+    MPI_Win_unlock(1, handle);
+    print_error(MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, handle));
+    print_error(MPI_Win_fence(0, handle));
+    fflush(stdout);
+    _exit(0);
+}
+
+bool run_case(const char *name) {
+#define CASE(function) {#function, function}
+    const struct {
+        const char *name;
+        void (*run)(enum flavor);
+    } cases[] = {CASE(threads_on_one), CASE(computing_target),   CASE(stopped_target), CASE(waiting_target),
+                 CASE(attributes),     CASE(memory_freed_first), CASE(errors),         CASE(dead_peer),
+                 CASE(bursts)};
+    for (int i = 0; i < LENGTH(cases); i++) {
+        if (strcmp(name, cases[i].name) != 0) continue;
+        for (int flavor = 0; flavor < FLAVORS; flavor++) cases[i].run(flavor);
+        return true;
+    }
+    return false;
+}
