@@ -389,6 +389,28 @@ static void busy_suite(void) {
     result("busy_put", costs[count / 2] * 1e6, 0);
 }
 
+// The ranks start a long sum and sleep for 100 ms. What is left of it then is the cost.
+static void overlap_suite(void) {
+    enum { TRIALS = 9, ASLEEP_MICROSECONDS = 100000 };
+    double costs[TRIALS];
+    int complete = 0;
+    for (int trial = 0; trial < TRIALS; trial++) {
+        MPI_Request request;
+        int flag;
+        MPI_Barrier(WORLD);
+        MPI_Iallreduce(out, in, MAX_BYTES / sizeof(double), MPI_DOUBLE, MPI_SUM, WORLD, &request);
+        usleep(ASLEEP_MICROSECONDS);
+        double start = MPI_Wtime();
+        MPI_Test(&request, &flag, MPI_STATUS_IGNORE);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        costs[trial] = MPI_Wtime() - start;
+        complete += flag;
+    }
+    qsort(costs, TRIALS, sizeof *costs, ascending);
+    result("iallreduce_left", costs[TRIALS / 2] * 1e6, 0);
+    if (rank == 0) printf("%d of %d sums were complete at the first test\n", complete, TRIALS);
+}
+
 static void collective_suite(void) {
     measure("barrier", barrier, 0, 1);
     measure("allreduce_8", allreduce, 8, 1);
@@ -423,6 +445,7 @@ int main(int argc, char **argv) {
         else if (strcmp(suite, "patterns") == 0) pattern_suite();
         else if (strcmp(suite, "onesided") == 0 && ranks == 2) one_sided_suite();
         else if (strcmp(suite, "busy") == 0 && ranks == 2) busy_suite();
+        else if (strcmp(suite, "overlap") == 0) overlap_suite();
         else if (strcmp(suite, "collectives") == 0) collective_suite();
         else MPI_Abort(WORLD, 2);
     }

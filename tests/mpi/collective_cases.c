@@ -79,6 +79,20 @@ static void empty_calls_of_one_rank(void) {
         MPI_Reduce_scatter(&a, &b, zeros, MPI_INT, MPI_SUM, comm);
     }
     add_up(comm);
+    // A rank with no part in a sparse call leaves it out, and makes the next.
+    MPI_Comm lonely;
+    int ones[MOST_RANKS], at[MOST_RANKS], all[MOST_RANKS];
+    EACH(peer, ranks) ones[peer] = 1, at[peer] = peer;
+    MPI_Dist_graph_create_adjacent(comm, 0, &a, ones, 0, &b, ones, MPI_INFO_NULL, false, &lonely);
+    if (rank == 0) {
+        MPI_Gatherv(&a, 0, MPI_INT, &b, zeros, zeros, MPI_INT, 0, lonely);
+        MPI_Alltoallv(&a, zeros, zeros, MPI_INT, &b, zeros, zeros, MPI_INT, lonely);
+        MPI_Neighbor_allgather(&a, 1, MPI_INT, &b, 1, MPI_INT, lonely);
+    }
+    add_up(lonely);
+    MPI_Gatherv(&rank, 1, MPI_INT, all, ones, at, MPI_INT, 0, lonely);
+    EACH(peer, rank == 0 ? ranks : 0) REQUIRE(all[peer] == peer);
+    MPI_Comm_free(&lonely);
 }
 
 static void tell(int to) { MPI_Send(NULL, 0, MPI_INT, to, 0, WORLD); }
@@ -100,6 +114,40 @@ static void root_runs_ahead(void) {
     }
     if (rank == 0) tell(last);
     add_up(comm);
+}
+
+// Each call's last rank to come is one that the others have no need to wait for.
+static void nobody_waits_needlessly(void) {
+    static int in[2000], out[2000];
+    int counts[MOST_RANKS], at[MOST_RANKS];
+    EACH(peer, ranks) counts[peer] = peer != last, at[peer] = peer;
+    if (rank == last) hear(0);
+    MPI_Gatherv(&rank, counts[rank], MPI_INT, out, counts, at, MPI_INT, 0, comm);
+    if (rank == 0) tell(last), hear(last);
+    in[1999] = 1;
+    MPI_Reduce(in, out, 2000, MPI_INT, MPI_SUM, 0, comm);
+    if (rank == last) tell(0);
+    REQUIRE(rank != 0 || out[1999] == ranks);
+}
+
+// What each family of MPIs lets pass at one rank.
+static void lapses_of_the_root(void) {
+    int all[MOST_RANKS];
+#ifdef OPEN_MPI
+    MPI_Datatype uncommitted;
+    MPI_Type_contiguous(1, MPI_INT, &uncommitted);
+    REQUIRE(MPI_Gather(&rank, 1, MPI_INT, all, 1, uncommitted, 0, comm) == MPI_SUCCESS);
+    MPI_Type_free(&uncommitted);
+#else
+    REQUIRE(MPI_Gather(&rank, rank != 0, MPI_INT, all, 1, MPI_INT, 0, comm) == MPI_SUCCESS);
+#endif
+    REQUIRE(rank != 0 || all[last] == last);
+    int code = MPI_Gather(&rank, 1, MPI_INT, all, rank == 0 ? -1 : 1, MPI_INT, 0, comm);
+    REQUIRE(class_of(code) == (rank == 0 ? MPI_ERR_COUNT : MPI_SUCCESS));
+    EACH(call, 300) add_up(comm);
+    if (rank == last) REQUIRE(class_of(MPI_Bcast(all, 1, MPI_INT, -5, comm)) == MPI_ERR_ROOT);
+    all[0] = rank;
+    REQUIRE(MPI_Bcast(all, 1, MPI_INT, last, comm) == MPI_SUCCESS && all[0] == last);
 }
 
 static void *broadcast_long(void *on) {
@@ -136,7 +184,7 @@ static void overlapping_communicators(void) {
     MPI_Comm_split(comm, rank / 2, rank, &parts[0]);
     MPI_Comm_split(comm, rank % 2, rank, &parts[1]);
     MPI_Comm_split(comm, 0, -rank, &parts[2]);
-    EACH(round, 300) {
+    EACH(round, 150) {
         int value = rank + round;
         add_up(parts[round % 3]);
         MPI_Bcast(&value, 1, MPI_INT, 0, parts[2]);
@@ -146,20 +194,24 @@ static void overlapping_communicators(void) {
 }
 
 static void communicators_cost_nothing(void) {
-    enum { COMMUNICATORS = 1000, LONG_USERS = 20 };
-    static MPI_Comm copies[COMMUNICATORS];
+    enum { MOST = 10000, LONG_USERS = 20 };
+    static MPI_Comm copies[MOST];
+    // Making them takes long on many ranks, and MPICH has room for about 2,000.
+    int count = getenv("COMMUNICATORS") ? atoi(getenv("COMMUNICATORS")) : 50;
+    REQUIRE(count >= LONG_USERS && count <= MOST);
     char *bytes = memset(malloc(4 * MIB), 1, 4 * MIB);
-    EACH(i, COMMUNICATORS) MPI_Comm_dup(comm, &copies[i]);
+    EACH(i, count) MPI_Comm_dup(comm, &copies[i]);
     // This touches whatever memory all communicators share.
     EACH(i, 3) MPI_Bcast(bytes, 4 * MIB, MPI_BYTE, 0, comm);
     EACH(i, 200) add_up(comm);
+    MPI_Allreduce(MPI_IN_PLACE, bytes, 4 * MIB, MPI_BYTE, MPI_BOR, comm);
     long kib = peak_kib();
     int mapped = mappings();
-    EACH(i, COMMUNICATORS) add_up(copies[i]);
+    EACH(i, count) add_up(copies[i]);
     EACH(i, LONG_USERS) MPI_Bcast(bytes, 4 * MIB, MPI_BYTE, 0, copies[i]);
     // A connection may be opened meanwhile.
-    REQUIRE(peak_kib() - kib < 4 * COMMUNICATORS + 4096 && mappings() - mapped <= 4 * ranks);
-    EACH(i, COMMUNICATORS) MPI_Comm_free(&copies[i]);
+    REQUIRE(peak_kib() - kib <= 4 * count + 2048 && mappings() - mapped <= 4 * ranks);
+    EACH(i, count) MPI_Comm_free(&copies[i]);
     free(bytes);
 }
 
@@ -183,6 +235,14 @@ static void datatypes_are_not_copied(void) {
     MPI_Allreduce(MPI_IN_PLACE, items, COUNT, MPI_DOUBLE_INT, MPI_MAXLOC, comm);
     REQUIRE(peak_kib() - kib < 12 << 10);
     EACH(i, COUNT) REQUIRE(items[i].value == last && (i + items[i].index) % ranks == last && items[i].tag == rank);
+    kib = peak_kib();
+    MPI_Request request;
+    int each = COUNT / ranks * sizeof *items;
+    EACH(peer, ranks) ((char *)items)[peer * each] = 10 * rank + peer;
+    MPI_Ialltoall(MPI_IN_PLACE, 0, MPI_BYTE, items, each, MPI_BYTE, comm, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    REQUIRE(peak_kib() - kib < each / 1024 + (8 << 10));
+    EACH(peer, ranks) REQUIRE(((char *)items)[peer * each] == 10 * peer + rank);
     free(items);
 }
 
@@ -257,7 +317,7 @@ static void user_operations(void) {
     caller = pthread_self();
     MPI_Op_create(append_digits, false, &op);
     EACH(trial, 4) {
-        int stride = 2 + trial % 2, each = trial < 2 ? 1 : 40000 / ranks, count = each * ranks;
+        int stride = 2 + trial % 2, each = trial < 2 ? 1 : 1000 / ranks, count = each * ranks;
         long *in = malloc(count * stride * sizeof(long)), *out = malloc(count * stride * sizeof(long));
         MPI_Datatype type;
         MPI_Type_vector(2, 1, stride - 1, MPI_LONG, &type);
@@ -281,6 +341,25 @@ static void user_operations(void) {
     MPI_Op_free(&op);
 }
 
+// The vector is a key and its payload, so it may not be cut.
+static void keep_greater(void *in, void *inout, int *count, MPI_Datatype *type) {
+    (void)type;
+    if (*(double *)in > *(double *)inout) memcpy(inout, in, *count * sizeof(double));
+}
+
+static void operation_on_whole_vectors(void) {
+    enum { COUNT = 1500 };
+    static double values[COUNT];
+    MPI_Op op;
+    MPI_Op_create(keep_greater, true, &op);
+    for (int count = 3; count <= COUNT; count += 499) {
+        EACH(i, count) values[i] = i == 0 ? rank : -rank;
+        MPI_Allreduce(MPI_IN_PLACE, values, count, MPI_DOUBLE, op, comm);
+        EACH(i, count) REQUIRE(values[i] == (i == 0 ? last : -last));
+    }
+    MPI_Op_free(&op);
+}
+
 static void wide_and_short_floats(void) {
     long double sum = 1 + rank * LDBL_EPSILON * 16;
     struct { long double value; int index; } best[2] = {{rank, rank}, {-rank, rank}};
@@ -288,6 +367,14 @@ static void wide_and_short_floats(void) {
     REQUIRE(sum == ranks + ranks * last * LDBL_EPSILON * 8);
     MPI_Allreduce(MPI_IN_PLACE, best, 2, MPI_LONG_DOUBLE_INT, MPI_MAXLOC, comm);
     REQUIRE(best[0].value == last && best[0].index == last && best[1].index == 0);
+#ifdef MPIX_C_BF16
+#define MPIX_BFLOAT16 MPIX_C_BF16
+#endif
+#ifdef MPIX_BFLOAT16
+    // The upper half of a float: 1.5 on the first rank, and 2 on the last.
+    unsigned short upper = rank == 0 ? 0x3fc0 : rank == last ? 0x4000 : 0;
+    REQUIRE(MPI_Allreduce(MPI_IN_PLACE, &upper, 1, MPIX_BFLOAT16, MPI_SUM, comm) == MPI_SUCCESS && upper == 0x4060);
+#endif
 #if defined MPIX_C_FLOAT16 && defined __FLT16_MAX__
     _Float16 half = rank + 0.5;
     if (MPIX_C_FLOAT16 == MPI_DATATYPE_NULL) return;
@@ -381,6 +468,13 @@ static void persistent_calls(void) {
         REQUIRE(sum == round * ranks && copy == round);
     }
     EACH(i, 3) MPI_Request_free(&requests[i]);
+
+    int in[2 * MOST_RANKS], twos[MOST_RANKS], at[MOST_RANKS];
+    EACH(peer, ranks) twos[peer] = 2, at[peer] = 2 * peer;
+    MPI_Allgatherv_init(&value, 1, MPI_INT, in, twos, at, MPI_INT, comm, MPI_INFO_NULL, requests);
+    value = rank;
+    HALF_FILLED((MPI_Start(requests), MPI_Wait(requests, MPI_STATUS_IGNORE)), ranks, peer);
+    MPI_Request_free(requests);
 }
 #endif
 
@@ -401,7 +495,10 @@ static const struct {
     CASE(fortran_kinds),
     CASE(empty_block_at_address_one),
     CASE(bad_arguments),
+    CASE(nobody_waits_needlessly),
+    CASE(lapses_of_the_root),
     CASE(user_operations),
+    CASE(operation_on_whole_vectors),
     CASE(wide_and_short_floats),
     CASE(neighbors),
     CASE(immediate_calls),

@@ -373,6 +373,40 @@ static void threads(void) {
 
 static int errors, last_error;
 
+static unsigned long seed;
+static int draw(int bound) {
+    seed = seed * 6364136223846793005UL + 1442695040888963407UL;
+    return (seed >> 33) % bound;
+}
+
+// Random calls of every kind follow each other on random communicators, with no barrier between. SEED picks them.
+static void mixed(void) {
+    MPI_Comm comms[4] = {WORLD};
+    int world_rank = rank;
+    seed = getenv("SEED") ? strtoul(getenv("SEED"), NULL, 10) : 1;
+    MPI_Comm_dup(WORLD, &comms[1]);
+    MPI_Comm_split(WORLD, 0, -rank, &comms[2]);
+    MPI_Comm_split(WORLD, ranks > 3 && rank % 2, rank, &comms[3]);
+    EACH(step, 150) {
+        use(comms[draw(LENGTH(comms))]);
+        int longest = (int[]){8, 8, 100, 100, 3000, 3000, 20000}[draw(7)], ints = 2 * draw(longest);
+        int root = draw(1000) % ranks, varied = draw(2), in_place = draw(2), own = draw(1000), whole = draw(1000);
+        struct trial t = {ints, root, varied, in_place, (own + world_rank) % LAYOUTS, (whole + world_rank) % LAYOUTS};
+        snprintf(doing, sizeof doing, "step %d", step);
+        switch (draw(8)) {
+        case 0: broadcast(t); break;
+        case 1: gather(t); break;
+        case 2: scatter(t); break;
+        case 3: allgather(t); break;
+        case 4: alltoall(t); break;
+        case 5: MPI_Barrier(comm); break;
+        default: reduce(ints / 4, root, in_place);
+        }
+    }
+    use(WORLD);
+    for (int i = 1; i < LENGTH(comms); i++) MPI_Comm_free(&comms[i]);
+}
+
 static void note_error(MPI_Comm *where, int *code, ...) {
     REQUIRE(*where == comm);
     errors++, last_error = *code;
@@ -475,6 +509,7 @@ static const struct {
     CHECK(operations, true),    CHECK(communicators, true),      CHECK(progress, true),
     CHECK(threads, true),       CHECK(declined, false),          CHECK(dying, false),
     CHECK(padding, true),       CHECK(roomy_scatter, true),      CHECK(callbacks, false),
+    CHECK(mixed, true),
 };
 
 int main(int argc, char **argv) {

@@ -93,6 +93,15 @@ fn what_real_programs_do_works_across_hosts() {
 }
 
 #[test]
+fn many_communicators_fit_in_a_limited_address_space() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    let program = Mpi::OpenMpi4.compile("tests/mpi/collective_cases.c", &[]);
+    let mut job = cluster.job(2);
+    job.env("COMMUNICATORS", "10000").args(["prlimit", "--as=2048000000"]).arg(program).arg("communicators_cost_nothing");
+    passed(&mut job).assert_all_collectives_carried(&["shm"]);
+}
+
+#[test]
 fn datatypes_move_the_bytes_that_the_mpi_packs() {
     let Some(cluster) = Cluster::one_host() else { return };
     for mpi in Mpi::chosen() {

@@ -7,6 +7,8 @@ use crate::reduce::Operator;
 use crate::types::Error;
 use crate::types::limits::MAX_MESSAGE;
 
+pub(crate) const KINDS: usize = 16;
+
 /// One member's part of a buffer, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
@@ -268,26 +270,49 @@ impl Collective<'_> {
         (sent != expected).then_some((sent, expected))
     }
 
+    /// Which of the collectives it is, as a number below [`KINDS`].
+    #[inline(always)]
+    pub(crate) fn kind(&self) -> usize {
+        let varied = |blocks| usize::from(matches!(blocks, Blocks::Varied(_)));
+        match *self {
+            Self::Barrier => 0,
+            Self::Broadcast { .. } => 1,
+            Self::Reduce { .. } => 2,
+            Self::Allreduce(_) => 3,
+            Self::Scan(_) => 4,
+            Self::ExclusiveScan(_) => 5,
+            Self::ReduceScatter { .. } => 6,
+            Self::Exchange { .. } => 7,
+            Self::Gather { blocks, .. } => 8 + varied(blocks),
+            Self::Allgather { blocks, .. } => 10 + varied(blocks),
+            Self::Scatter { blocks, .. } => 12 + varied(blocks),
+            Self::Alltoall { sent, .. } => 14 + varied(sent),
+        }
+    }
+
     /// Its kind and its root as a number, by which members notice that their calls differ.
     #[inline(always)]
     pub(crate) fn signature(&self) -> u16 {
-        let (kind, root) = match *self {
-            Self::Barrier => (0, 0),
-            Self::Broadcast { root, .. } => (1, root),
-            Self::Reduce { root, .. } => (2, root),
-            Self::Allreduce(_) => (3, 0),
-            Self::Scan(_) => (4, 0),
-            Self::ExclusiveScan(_) => (5, 0),
-            Self::ReduceScatter { .. } => (6, 0),
-            Self::Gather { root, .. } => (7, root),
-            Self::Allgather { .. } => (8, 0),
-            Self::Scatter { root, blocks: Blocks::Equal(_), .. } => (9, root),
-            Self::Scatter { root, .. } => (10, root),
-            Self::Alltoall { sent: Blocks::Equal(_), .. } => (11, 0),
-            Self::Alltoall { .. } => (12, 0),
-            Self::Exchange { .. } => (13, 0),
+        let root = match *self {
+            Self::Broadcast { root, .. }
+            | Self::Reduce { root, .. }
+            | Self::Gather { root, .. }
+            | Self::Scatter { root, .. } => root,
+            _ => 0,
         };
-        (root << 4 | kind) as u16
+        (root * KINDS + self.kind()) as u16
+    }
+
+    /// Whether each member knows only its own transfers, and may have few of them or none.
+    #[inline(always)]
+    pub(crate) fn is_sparse(&self) -> bool {
+        matches!(
+            self,
+            Self::Exchange { .. }
+                | Self::Gather { blocks: Blocks::Varied(_), .. }
+                | Self::Scatter { blocks: Blocks::Varied(_), .. }
+                | Self::Alltoall { sent: Blocks::Varied(_), .. }
+        )
     }
 
     /// The operator, if it reduces.

@@ -44,8 +44,8 @@ pub(crate) struct Stopped;
 pub(crate) struct Caller<'a, 'p> {
     pub messenger: &'a dyn Messenger,
     pub membership: &'a Arc<Membership>,
-    /// Its number among the group's calls.
-    pub call: u64,
+    /// Blocking calls of one series match in order, whatever calls of other series come between.
+    pub series: usize,
     pub policy: WaitPolicy<'p>,
     /// What the call ends with, if that is not its group's failure: a timeout, or a block that was too long.
     pub error: Option<Error>,
@@ -100,7 +100,7 @@ impl Caller<'_, '_> {
         let mut schedule = unsafe { Schedule::new(self.membership.lengths) };
         algorithms::write(&mut schedule, team, collective);
         let Some(operator) = schedule.operator.filter(Operator::needs_calling_thread) else {
-            let run = self.start(self.call, schedule)?;
+            let run = self.start(self.tag(), schedule)?;
             return self.finish(run);
         };
         // No algorithm combines while a transfer is under way, so each stretch between two such steps can be a run.
@@ -110,7 +110,7 @@ impl Caller<'_, '_> {
                 transfers => (transfers, None),
             };
             // SAFETY: the schedule outlives this loop, in which the run ends.
-            let run = self.start(self.call, unsafe { schedule.borrow(transfers) })?;
+            let run = self.start(self.tag(), unsafe { schedule.borrow(transfers) })?;
             self.finish(run)?;
             if let Some((&left, &right, to)) = combine {
                 // SAFETY: all three are the schedule's own memory or the call's, and are equal or apart.
@@ -144,6 +144,11 @@ impl Caller<'_, '_> {
         schedule.steps.push(Step::Receive { from, span });
         let run = self.start(tag, schedule)?;
         self.finish(run)
+    }
+
+    /// The tag of its messages. Those of a non-blocking call have its number, which never gets so high.
+    fn tag(&self) -> u64 {
+        1 << 63 | self.series as u64
     }
 
     /// It fails only if the group has.

@@ -19,7 +19,7 @@ use crate::types::{Error, Peer};
 /// Dropping it is local and never blocks. Calls that were started carry on, and slower members finish theirs.
 pub struct Group {
     pub(crate) membership: Arc<Membership>,
-    /// How many calls have been made.
+    /// How many non-blocking calls and plans have been made.
     calls: u64,
     sharing: Sharing,
 }
@@ -97,7 +97,7 @@ impl Group {
         Self { membership, calls: 0, sharing: attachment.map_or(Sharing::Unshared, Sharing::Shared) }
     }
 
-    /// Checks a call and counts it. Gives the error that it is to end with, if this member's own block does not fit.
+    /// Checks a call. Gives the error that it is to end with, if this member's own block does not fit.
     #[inline(always)]
     fn admit(&mut self, collective: &Collective<'_>) -> Result<Option<Error>, Error> {
         collective.check(self.rank(), self.size())?;
@@ -105,7 +105,6 @@ impl Group {
         if mismatch.is_some() && self.membership.lengths == Lengths::Exact {
             return Err(Error::InvalidArgument("this member's own block has two different lengths"));
         }
-        self.calls += 1;
         self.membership.check()?;
         let too_long = mismatch.filter(|(sent, expected)| sent > expected);
         Ok(too_long.map(|(message_len, buffer_len)| Error::Truncated { message_len, buffer_len }))
@@ -114,7 +113,7 @@ impl Group {
     /// Makes this host's segment now, as a call of its own.
     pub(crate) fn share_memory(&mut self, messenger: &dyn Messenger, policy: WaitPolicy<'_>) -> Result<(), Error> {
         self.admit(&Collective::Barrier)?;
-        let mut caller = Caller { messenger, membership: &self.membership, call: self.calls, policy, error: None };
+        let mut caller = Caller { messenger, membership: &self.membership, series: 0, policy, error: None };
         let result = self.sharing.set_up(&mut caller, Team::host(&self.membership.hosts, self.membership.rank));
         caller.conclude(result)
     }
@@ -131,8 +130,9 @@ impl Group {
     ) -> Result<(), Error> {
         let error = self.admit(collective)?;
         let policy = policy.crowded(self.is_crowded());
-        let Self { membership, calls, sharing } = self;
-        let mut caller = Caller { messenger, membership, call: *calls, policy, error };
+        let Self { membership, sharing, .. } = self;
+        let series = if membership.lengths == Lengths::Exact { 0 } else { collective.kind() };
+        let mut caller = Caller { messenger, membership, series, policy, error };
         let everyone = Team::everyone(&membership.hosts, membership.rank);
         // SAFETY: the call has been checked, an attachment is given only if it can run it, and the caller vouches
         // for the buffers.
@@ -154,6 +154,7 @@ impl Group {
             return Err(Error::InvalidArgument("only a blocking call can keep its operator on the calling thread"));
         }
         let truncation = self.admit(collective)?;
+        self.calls += 1;
         // SAFETY: the schedule gets only the collective's buffers and operator, and scratch memory that it keeps.
         let mut schedule = unsafe { Schedule::new(self.membership.lengths) };
         schedule.truncation = truncation;

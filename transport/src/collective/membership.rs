@@ -25,12 +25,14 @@ pub(crate) struct Membership {
     pub failure: OnceLock<(Fault, Error)>,
 }
 
-/// What a member means by the length of a block that it receives. The lengths of a reduction are always exact.
+/// How closely the members' calls must agree. The lengths of a reduction always must.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lengths {
-    /// A block of another length fails the group.
+    /// A block of another length, or a call of another kind, fails the group if it is noticed.
     Exact,
-    /// A shorter block fills its start. A longer one is cut, and the call ends with [`Error::Truncated`].
+    /// As MPI libraries do. A short block fills the start of its room. A long one is cut, and the call ends with
+    /// [`Error::Truncated`]. Blocking calls match in order within each kind, so one that a member leaves out disturbs no
+    /// other kind.
     AtMost,
 }
 

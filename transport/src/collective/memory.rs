@@ -152,7 +152,7 @@ impl Span {
     /// `source` is readable, and this span is writable, as long, and apart from it.
     #[inline(never)]
     unsafe fn repack(self, source: Self) {
-        const PIECE: usize = 8 << 10;
+        const STEP: usize = 8 << 10;
         if self.memory.typed.is_null() {
             // SAFETY: this span is plain bytes, with room for the source.
             return unsafe { source.pack(self.address()) };
@@ -160,12 +160,12 @@ impl Span {
             // SAFETY: the source is plain bytes, enough to fill this span.
             return unsafe { self.unpack(source.address()) };
         }
-        let mut piece = MaybeUninit::<[u8; PIECE]>::uninit();
-        for offset in (0..self.len).step_by(PIECE) {
-            // SAFETY: the two parts are equally long, and fit in `piece`.
+        let mut packed = MaybeUninit::<[u8; STEP]>::uninit();
+        for offset in (0..self.len).step_by(STEP) {
+            // SAFETY: the two parts are equally long, and fit in `packed`.
             unsafe {
-                source.part(offset, PIECE).pack(piece.as_mut_ptr().cast());
-                self.part(offset, PIECE).unpack(piece.as_ptr().cast());
+                source.part(offset, STEP).pack(packed.as_mut_ptr().cast());
+                self.part(offset, STEP).unpack(packed.as_ptr().cast());
             }
         }
     }

@@ -5,7 +5,7 @@ use std::ptr;
 
 use hawser_transport::raw::{Block, Blocks, Memory};
 
-use super::call::{Call, Outcome, Stop, Typed, is_in_place, require};
+use super::call::{Call, Outcome, Stop, Typed, find_datatype, is_in_place, require};
 use crate::mpi::abi::{self, Handle};
 use crate::mpi::datatype::{Data, Datatype};
 
@@ -69,6 +69,7 @@ pub struct Varied {
     pub counts: Numbers,
     pub displacements: Numbers,
     pub types: Types,
+    is_output: bool,
 }
 
 /// A buffer, and how it is divided among the ranks.
@@ -82,13 +83,13 @@ pub struct Divided {
 impl Divided {
     /// What a rank other than the root has, in a call whose blocks are all like its own.
     #[inline(always)]
-    pub fn unseen(len: usize) -> Self {
+    pub fn equal_at_non_root(len: usize) -> Self {
         Self { memory: Memory::NONE, len, varied: None }
     }
 
     /// What a rank other than the root has, in a call with varied counts.
     #[inline(always)]
-    pub fn unseen_varied() -> Self {
+    pub fn varied_at_non_root() -> Self {
         Self { memory: Memory::NONE, len: 0, varied: Some(Vec::new()) }
     }
 
@@ -104,7 +105,9 @@ impl Divided {
         require(first.count >= 0)?;
         let count = first.count.checked_mul(blocks as i64).ok_or(Stop::Declined)?;
         require(!first.is_in_place())?;
-        let Some(datatype) = Datatype::find(first.datatype) else { return first.data().map(|_| Self::unseen(0)) };
+        let Some(datatype) = first.find_datatype() else {
+            return first.data().map(|_| Self { memory: Memory::NONE, len: 0, varied: None });
+        };
         let all = datatype.data(first.address, count).ok_or(Stop::Declined)?;
         Ok(Self { memory: call.memory(all), len: first.count as usize * datatype.size, varied: None })
     }
@@ -112,7 +115,7 @@ impl Divided {
     /// As [`equal`](Self::equal), with only the first `len` bytes of each block. The blocks are longer than that.
     #[cold]
     pub fn shortened(call: &mut Call<'_>, first: Typed, len: usize) -> Outcome<Self> {
-        let datatype = Datatype::find(first.datatype).ok_or(Stop::Declined)?;
+        let datatype = first.find_datatype().ok_or(Stop::Declined)?;
         let stride = (first.count as isize).wrapping_mul(datatype.extent);
         let block = |rank| datatype.data(first.address.wrapping_byte_offset(stride.wrapping_mul(rank)), first.count);
         let blocks = (0..call.size() as isize).map(|rank| Some(block(rank)?.truncated(len))).collect::<Option<_>>();
@@ -132,7 +135,7 @@ impl Divided {
     /// Each of the buffer's arrays is null, or has an item for each of so many `blocks`.
     pub unsafe fn varied_among(call: &mut Call<'_>, buffer: Varied, blocks: usize) -> Outcome<Self> {
         require(!is_in_place(buffer.address) && (buffer.types != Types::PerRank(ptr::null()) || blocks == 0))?;
-        let common = if let Types::One(handle) = buffer.types { Datatype::find(handle) } else { None };
+        let common = if let Types::One(handle) = buffer.types { find_datatype(handle, buffer.is_output) } else { None };
         let mut parts = Vec::with_capacity(blocks);
         for rank in 0..blocks {
             // SAFETY: the arrays have an item for this rank, and that of datatypes is not null.
@@ -183,8 +186,12 @@ impl Divided {
 }
 
 impl Varied {
-    pub fn new(address: *mut c_void, counts: Numbers, displacements: Numbers, types: Types) -> Self {
-        Self { address, counts, displacements, types }
+    pub fn input(address: *mut c_void, counts: Numbers, displacements: Numbers, types: Types) -> Self {
+        Self { address, counts, displacements, types, is_output: false }
+    }
+
+    pub fn output(address: *mut c_void, counts: Numbers, displacements: Numbers, types: Types) -> Self {
+        Self { address, counts, displacements, types, is_output: true }
     }
 
     /// One rank's block. `common` is the datatype of all, if they have one and it is valid.

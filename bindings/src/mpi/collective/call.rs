@@ -9,9 +9,9 @@ use hawser_transport::raw::{Collective, Group, Memory};
 
 use super::request::{self, Kept};
 use super::{NAMES, SHARED, State};
-use crate::mpi::abi::{self, Class, Handle, RawHandle, SUCCESS};
+use crate::mpi::abi::{self, Class, Family, Handle, RawHandle, SUCCESS};
 use crate::mpi::communicator::{self, Communicator};
-use crate::mpi::datatype::Data;
+use crate::mpi::datatype::{Data, Datatype};
 use crate::mpi::job::{self, Job};
 use crate::mpi::request::RequestId;
 use crate::mpi::{error, progress};
@@ -50,12 +50,18 @@ pub struct Typed {
     pub address: *mut c_void,
     pub count: i64,
     pub datatype: Handle,
+    is_output: bool,
 }
 
 impl Typed {
     #[inline(always)]
-    pub fn new(address: *mut c_void, count: i64, datatype: RawHandle) -> Self {
-        Self { address, count, datatype: datatype.get() }
+    pub fn input(address: *mut c_void, count: i64, datatype: RawHandle) -> Self {
+        Self { address, count, datatype: datatype.get(), is_output: false }
+    }
+
+    #[inline(always)]
+    pub fn output(address: *mut c_void, count: i64, datatype: RawHandle) -> Self {
+        Self { address, count, datatype: datatype.get(), is_output: true }
     }
 
     #[inline(always)]
@@ -64,9 +70,28 @@ impl Typed {
     }
 
     #[inline(always)]
+    pub fn find_datatype(&self) -> Option<Datatype> {
+        find_datatype(self.datatype, self.is_output)
+    }
+
+    #[inline(always)]
     pub fn data(&self) -> Outcome<Data> {
         require(!self.is_in_place())?;
-        Data::new(self.address, self.count, self.datatype).ok_or(Stop::Declined)
+        let data = match self.find_datatype() {
+            Some(datatype) => datatype.data(self.address, self.count),
+            None => Data::new(self.address, self.count, self.datatype),
+        };
+        data.ok_or(Stop::Declined)
+    }
+}
+
+/// Open MPI seldom asks whether the datatype of an output is committed. A rank that declined for that would wait alone.
+#[inline(always)]
+pub fn find_datatype(handle: Handle, is_output: bool) -> Option<Datatype> {
+    if is_output && abi::get().family == Family::OpenMpi {
+        Datatype::find_even_uncommitted(handle)
+    } else {
+        Datatype::find(handle)
     }
 }
 

@@ -13,9 +13,8 @@ use std::ffi::{c_int, c_void};
 use hawser_transport::raw::{Collective, Memory};
 
 use super::blocks::{Divided, Numbers, Types, Varied};
-use super::call::{Call, Mode, Outcome, Stop, Typed, allow_alias, is_in_place};
+use super::call::{Call, Mode, Outcome, Stop, Typed, allow_alias, find_datatype, is_in_place};
 use crate::mpi::abi::{self, Family, Handle, RawHandle};
-use crate::mpi::datatype::{Data, Datatype};
 
 #[inline(always)]
 pub unsafe fn barrier(call: &mut Call<'_>) -> Outcome {
@@ -27,14 +26,14 @@ pub unsafe fn barrier(call: &mut Call<'_>) -> Outcome {
 
 pub unsafe fn bcast(call: &mut Call<'_>, buffer: *mut c_void, count: i64, datatype: RawHandle, root: c_int) -> Outcome {
     let root = call.root(root)?;
-    let data = Typed::new(buffer, count, datatype).data()?;
+    let data = Typed::input(buffer, count, datatype).data()?;
     let len = data.len();
     if len == 0 {
         return Ok(());
     }
     call.bytes = if call.rank() == root { len } else { 0 };
     let buffer = call.memory(data);
-    // SAFETY: the buffer is the call's.
+    // SAFETY: `buffer` and `len` are the program's elements, readable at the root and writable elsewhere.
     unsafe { call.run(&Collective::Broadcast { root, buffer, len }) }
 }
 
@@ -75,19 +74,20 @@ pub unsafe fn gather(
     root: c_int,
 ) -> Outcome {
     let root = call.root(root)?;
-    let own = Typed::new(input, sent, sent_type);
+    let own = Typed::input(input, sent, sent_type);
     let ((input, len), whole) = if call.rank() == root {
-        let whole = Divided::equal(call, Typed::new(output, received, received_type))?;
+        let whole = Divided::equal(call, Typed::output(output, received, received_type))?;
         (own_block(call, own, &whole, received_type.get())?, whole)
     } else {
         let block = separate_block(call, own)?;
-        (block, Divided::unseen(block.1))
+        (block, Divided::equal_at_non_root(block.1))
     };
-    if len == 0 {
+    // Whether a root takes the call for empty rests on what it sends in Open MPI, and on what it receives in MPICH.
+    if abi::get().family.pick(whole.total(1), whole.total(1), len) == 0 {
         return Ok(());
     }
     call.bytes = len;
-    // SAFETY: the input and the blocks are the call's.
+    // SAFETY: the input has `len` bytes, and the root's output a block of the receive count for each rank.
     unsafe { call.run(&Collective::Gather { root, input, len, output: whole.memory, blocks: whole.blocks() }) }
 }
 
@@ -103,11 +103,11 @@ pub unsafe fn gatherv(
     root: c_int,
 ) -> Outcome {
     let root = call.root(root)?;
-    let whole = Varied::new(output, counts, displacements, Types::One(received_type.get()));
+    let whole = Varied::output(output, counts, displacements, Types::One(received_type.get()));
     // SAFETY: at the root, the arrays have an item for each rank.
-    let ((input, len), whole) = unsafe { varied_sides(call, root, Typed::new(input, sent, sent_type), whole) }?;
+    let ((input, len), whole) = unsafe { varied_sides(call, root, Typed::input(input, sent, sent_type), whole) }?;
     call.bytes = len;
-    // SAFETY: the input and the blocks are the call's.
+    // SAFETY: the input has `len` bytes, and the root's blocks lie where its counts and displacements say.
     unsafe { call.run(&Collective::Gather { root, input, len, output: whole.memory, blocks: whole.blocks() }) }
 }
 
@@ -122,19 +122,19 @@ pub unsafe fn scatter(
     root: c_int,
 ) -> Outcome {
     let root = call.root(root)?;
-    let own = Typed::new(output, received, received_type);
+    let own = Typed::output(output, received, received_type);
     let ((output, len), whole) = if call.rank() == root {
-        let whole = Divided::equal(call, Typed::new(input, sent, sent_type))?;
+        let whole = Divided::equal(call, Typed::input(input, sent, sent_type))?;
         call.bytes = whole.total(call.size());
         (own_block(call, own, &whole, sent_type.get())?, whole)
     } else {
         let block = separate_block(call, own)?;
-        (block, Divided::unseen(block.1))
+        (block, Divided::equal_at_non_root(block.1))
     };
     if whole.total(1) == 0 {
         return Ok(());
     }
-    // SAFETY: the blocks and the output are the call's.
+    // SAFETY: the root's input has a block of the send count for each rank, and the output has room for `len` bytes.
     unsafe { call.run(&Collective::Scatter { root, input: whole.memory, blocks: whole.blocks(), output, len }) }
 }
 
@@ -150,12 +150,12 @@ pub unsafe fn scatterv(
     root: c_int,
 ) -> Outcome {
     let root = call.root(root)?;
-    let whole = Varied::new(input, counts, displacements, Types::One(sent_type.get()));
+    let whole = Varied::input(input, counts, displacements, Types::One(sent_type.get()));
     // SAFETY: at the root, the arrays have an item for each rank.
     let ((output, len), whole) =
-        unsafe { varied_sides(call, root, Typed::new(output, received, received_type), whole) }?;
+        unsafe { varied_sides(call, root, Typed::output(output, received, received_type), whole) }?;
     call.bytes = whole.total(call.size());
-    // SAFETY: the blocks and the output are the call's.
+    // SAFETY: the root's blocks lie where its counts and displacements say, and the output has room for `len` bytes.
     unsafe { call.run(&Collective::Scatter { root, input: whole.memory, blocks: whole.blocks(), output, len }) }
 }
 
@@ -172,11 +172,11 @@ unsafe fn varied_sides(
 ) -> Outcome<((Memory, usize), Divided)> {
     match whole.types {
         Types::One(datatype) if call.rank() == root => {
-            // SAFETY: this is the root.
+            // SAFETY: the caller vouches for the arrays at the root, which this is.
             let whole = unsafe { Divided::varied(call, whole) }?;
             Ok((own_block(call, own, &whole, datatype)?, whole))
         }
-        _ => Ok((separate_block(call, own)?, Divided::unseen_varied())),
+        _ => Ok((separate_block(call, own)?, Divided::varied_at_non_root())),
     }
 }
 
@@ -189,16 +189,16 @@ pub unsafe fn allgather(
     received: i64,
     received_type: RawHandle,
 ) -> Outcome {
-    let first = Typed::new(output, received, received_type);
+    let first = Typed::output(output, received, received_type);
     let mut whole = Divided::equal(call, first)?;
-    let (input, len) = own_block(call, Typed::new(input, sent, sent_type), &whole, first.datatype)?;
+    let (input, len) = own_block(call, Typed::input(input, sent, sent_type), &whole, first.datatype)?;
     let room = whole.total(1);
     if len < room {
         whole = Divided::shortened(call, first, len)?;
     }
     call.bytes = len;
     if len.min(room) > 0 {
-        // SAFETY: the input is the call's and at least as long as a block, and so are the blocks.
+        // SAFETY: the output's blocks have been shortened to the input, if that is shorter, so no more of it is read.
         unsafe { call.run(&Collective::Allgather { input, output: whole.memory, blocks: whole.blocks() }) }?;
     }
     fits(len, room)
@@ -214,26 +214,21 @@ pub unsafe fn allgatherv(
     displacements: Numbers,
     received_type: RawHandle,
 ) -> Outcome {
-    let own = Typed::new(input, sent, sent_type);
-    let buffer = Varied::new(output, counts, displacements, Types::One(received_type.get()));
+    let own = Typed::input(input, sent, sent_type);
+    let buffer = Varied::output(output, counts, displacements, Types::One(received_type.get()));
     // SAFETY: the arrays have an item for each rank.
     let whole = unsafe { Divided::varied(call, buffer) }?;
     let (mut input, len) = own_block(call, own, &whole, received_type.get())?;
-    let (in_whole, room) = whole.block(call.rank());
+    let (_, room) = whole.block(call.rank());
     if len < room {
-        if call.mode == Mode::Persistent {
-            return Err(Stop::Truncated);
-        }
-        // The others cannot know that this rank sends less, so its whole block goes to them.
-        // SAFETY: the arrays have an item for this rank.
-        let block: Data = unsafe { buffer.part(call.rank(), Datatype::find(received_type.get()).as_ref()) }?;
-        // SAFETY: both are the call's buffers, and are lent only for the copy.
-        unsafe { block.buffer().move_from(&own.data()?.buffer()) };
-        input = in_whole;
+        // The others cannot know that this rank sends less, so the rest of its block goes to them too.
+        // SAFETY: the standard gives the arrays an item for this rank.
+        let block = unsafe { buffer.part(call.rank(), find_datatype(received_type.get(), true).as_ref()) }?;
+        input = call.memory(own.data()?.extended_by(block));
     }
     call.bytes = len;
     if whole.total(call.size()) > 0 {
-        // SAFETY: the input is the call's and at least as long as this rank's block, and so are the blocks.
+        // SAFETY: the input has been extended to this rank's block, if it was shorter, so all that is read exists.
         unsafe { call.run(&Collective::Allgather { input, output: whole.memory, blocks: whole.blocks() }) }?;
     }
     fits(len, room)
@@ -249,11 +244,11 @@ pub unsafe fn alltoall(
     received_type: RawHandle,
 ) -> Outcome {
     let (first_sent, first_received) =
-        (Typed::new(input, sent, sent_type), Typed::new(output, received, received_type));
+        (Typed::input(input, sent, sent_type), Typed::output(output, received, received_type));
     let mut incoming = Divided::equal(call, first_received)?;
     let room = incoming.total(1);
     if first_sent.is_in_place() {
-        // SAFETY: the blocks are the call's.
+        // SAFETY: in place, the output's blocks are both sent and overwritten, as the transport allows.
         return if room == 0 { Ok(()) } else { unsafe { exchange(call, &incoming, &incoming) } };
     }
     let mut outgoing = Divided::equal(call, first_sent)?;
@@ -266,7 +261,7 @@ pub unsafe fn alltoall(
         allow_copy_alias()?;
     }
     if len.min(room) > 0 {
-        // SAFETY: both sets of blocks are the call's.
+        // SAFETY: the longer side has been shortened, so both have a block of the same length for each rank.
         unsafe { exchange(call, &outgoing, &incoming) }?;
     }
     fits(len, room)
@@ -284,9 +279,9 @@ pub unsafe fn alltoallv(
     received_type: RawHandle,
 ) -> Outcome {
     let (sent_type, received_type) = (Types::One(sent_type.get()), Types::One(received_type.get()));
-    let input = Varied::new(input, sent, sent_at, sent_type);
-    let output = Varied::new(output, received, received_at, received_type);
-    // SAFETY: both are the call's.
+    let input = Varied::input(input, sent, sent_at, sent_type);
+    let output = Varied::output(output, received, received_at, received_type);
+    // SAFETY: the standard gives each of the four arrays an item for each rank.
     unsafe { exchange_varied(call, input, output) }
 }
 
@@ -302,9 +297,9 @@ pub unsafe fn alltoallw(
     received_types: *const Handle,
 ) -> Outcome {
     let (sent_types, received_types) = (Types::PerRank(sent_types), Types::PerRank(received_types));
-    let input = Varied::new(input, sent, sent_at, sent_types);
-    let output = Varied::new(output, received, received_at, received_types);
-    // SAFETY: both are the call's.
+    let input = Varied::input(input, sent, sent_at, sent_types);
+    let output = Varied::output(output, received, received_at, received_types);
+    // SAFETY: the standard gives each of the six arrays an item for each rank.
     unsafe { exchange_varied(call, input, output) }
 }
 
@@ -320,7 +315,7 @@ unsafe fn exchange_varied(call: &mut Call<'_>, input: Varied, output: Varied) ->
     if is_alias && !input.address.is_null() && input.displacements == output.displacements {
         allow_copy_alias()?;
     }
-    // SAFETY: both sets of blocks are the call's.
+    // SAFETY: the blocks lie where the program's counts and displacements say. In place, the two sides are one.
     unsafe { exchange(call, outgoing.as_ref().unwrap_or(&incoming), &incoming) }
 }
 
@@ -331,7 +326,7 @@ unsafe fn exchange_varied(call: &mut Call<'_>, input: Varied, output: Varied) ->
 unsafe fn exchange(call: &mut Call<'_>, outgoing: &Divided, incoming: &Divided) -> Outcome {
     call.bytes = outgoing.total(call.size());
     let (input, output) = (outgoing.memory, incoming.memory);
-    // SAFETY: the memory is that of the call's arguments.
+    // SAFETY: the caller made both from the program's buffers, which MPI has until the call is complete.
     unsafe { call.run(&Collective::Alltoall { input, sent: outgoing.blocks(), output, received: incoming.blocks() }) }
 }
 

@@ -1,7 +1,8 @@
 //! Reductions whose elements the host combines, with `MPI_Reduce_local`: the program's own operations, in whatever
 //! language, and those on `long double`.
 //!
-//! Hawser moves packed elements, and the host wants them as their datatype lays them out.
+//! Hawser moves packed elements, and the host wants them as their datatype lays them out. To Hawser's operator an
+//! *item* is one element, or several that must not be parted.
 
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
@@ -44,6 +45,8 @@ struct Combiner {
     handle: Handle,
     datatype: Datatype,
     is_commutative: bool,
+    /// The elements of an item, and those of a batch, which is whole items.
+    per_item: usize,
     per_batch: usize,
     /// The bytes that a batch spans, and how far its lowest lies from the address of its first element.
     span: usize,
@@ -53,21 +56,32 @@ struct Combiner {
 }
 
 impl HostOperator {
-    /// For a reduction of `count` elements. `op` is the program's own, or is defined on the datatype.
+    /// For a reduction of `count` elements, `per_item` to an item. `op` is the program's own, or is defined on the datatype.
     #[inline(never)]
-    pub fn new(op: Handle, handle: Handle, datatype: Datatype, count: usize) -> Option<Self> {
+    pub fn new(op: Handle, handle: Handle, datatype: Datatype, count: usize, per_item: usize) -> Option<Self> {
         // SAFETY: the operation is live, and the output is writable.
         let is_commutative = host::output(|answer| unsafe { Op_commutative(op, answer) })? != 0;
         let true_extent = if datatype.is_dense() { datatype.size } else { datatype::true_bounds(handle)?.1 as usize };
         let stride = datatype.extent.unsigned_abs();
-        let per_batch = (BATCH / stride.max(datatype.size).max(1)).min(count).max(1);
+        let per_batch =
+            if per_item > 1 { per_item } else { (BATCH / stride.max(datatype.size).max(1)).min(count).max(1) };
         let span = true_extent + (per_batch - 1) * stride;
         let lowest = datatype.true_lower_bound + (per_batch as isize - 1) * datatype.extent.min(0);
         let batches = RefCell::default();
-        Some(Self(Rc::new(Combiner { op, handle, datatype, is_commutative, per_batch, span, lowest, batches })))
+        Some(Self(Rc::new(Combiner {
+            op,
+            handle,
+            datatype,
+            is_commutative,
+            per_item,
+            per_batch,
+            span,
+            lowest,
+            batches,
+        })))
     }
 
-    /// It may be used for as long as this lives. An element of no bytes, or of 4 GiB, has none.
+    /// It may be used for as long as this lives. An item of no bytes, or of 4 GiB, has none.
     pub fn operator(&self) -> Result<Operator, Error> {
         unsafe extern "C" fn combine(
             out: *mut c_void,
@@ -80,21 +94,25 @@ impl HostOperator {
             unsafe { (*data.cast::<Combiner>()).combine(out.cast(), left.cast(), right.cast(), count) }
         }
         let data = Rc::as_ptr(&self.0).cast_mut().cast();
-        Operator::custom(self.0.datatype.size, self.0.is_commutative, combine, data).map(Operator::on_calling_thread)
+        Operator::custom(self.0.per_item * self.0.datatype.size, self.0.is_commutative, combine, data)
+            .map(Operator::on_calling_thread)
     }
 
-    /// From a buffer's address to the bytes of element `index`, if elements lie in memory just as they are packed.
+    /// From a buffer's address to the bytes of item `index`, if elements lie in memory just as they are packed.
     pub fn dense_offset(&self, index: usize) -> Option<isize> {
         let datatype = &self.0.datatype;
-        datatype.is_dense().then(|| datatype.true_lower_bound.wrapping_add_unsigned(index * datatype.size))
+        datatype
+            .is_dense()
+            .then(|| datatype.true_lower_bound.wrapping_add_unsigned(index * self.0.per_item * datatype.size))
     }
 
-    /// Packs `count` elements of `buffer` from `first` on or, without `PACK`, unpacks them.
+    /// Packs `count` items of `buffer` from `first` on or, without `PACK`, unpacks them.
     ///
     /// # Safety
     ///
-    /// The buffer has those elements, and `packed` has room for them elsewhere.
+    /// The buffer has those items, and `packed` has room for them elsewhere.
     pub unsafe fn convert<const PACK: bool>(&self, buffer: *mut u8, first: usize, count: usize, packed: *mut u8) {
+        let (first, count) = (first * self.0.per_item, count * self.0.per_item);
         let address = buffer.wrapping_offset((first as isize).wrapping_mul(self.0.datatype.extent));
         // SAFETY: the elements from `first` on begin at that address.
         unsafe { self.0.convert::<PACK>(address, count, packed) }
@@ -114,8 +132,9 @@ impl Combiner {
 
     /// # Safety
     ///
-    /// Each pointer has `count` packed elements. `out` may equal either operand, and otherwise overlaps neither.
-    unsafe fn combine(&self, out: *mut u8, left: *const u8, right: *const u8, count: usize) {
+    /// Each pointer has so many packed `items`. `out` may equal either operand, and otherwise overlaps neither.
+    unsafe fn combine(&self, out: *mut u8, left: *const u8, right: *const u8, items: usize) {
+        let count = items * self.per_item;
         let Datatype { size, true_lower_bound, .. } = self.datatype;
         let is_dense = self.datatype.is_dense();
         let mut batches = self.batches.borrow_mut();

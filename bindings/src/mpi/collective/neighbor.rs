@@ -110,7 +110,7 @@ impl Neighbors {
         let receives: Vec<_> =
             in_order_sent.filter_map(|index| transfer(self.sources[index], output.blocks().get(index))).collect();
         call.bytes = sends.iter().map(|send| send.block.len).sum();
-        // SAFETY: the blocks are those of the call's buffers.
+        // SAFETY: each transfer is one of the blocks that the caller vouches for.
         unsafe { call.run(&Collective::Exchange { input, sends: &sends, output: output.memory, receives: &receives }) }
     }
 
@@ -134,9 +134,9 @@ pub unsafe fn allgather(
     received_type: RawHandle,
 ) -> Outcome {
     let neighbors = Neighbors::of(call)?;
-    let output = Divided::equal_among(call, Typed::new(output, received, received_type), neighbors.sources.len())?;
-    // SAFETY: both buffers are the call's.
-    unsafe { neighbors.gather(call, Typed::new(input, sent, sent_type), &output) }
+    let output = Divided::equal_among(call, Typed::output(output, received, received_type), neighbors.sources.len())?;
+    // SAFETY: the output was just given a block for each source, and the input is the program's one block.
+    unsafe { neighbors.gather(call, Typed::input(input, sent, sent_type), &output) }
 }
 
 pub unsafe fn allgatherv(
@@ -150,11 +150,11 @@ pub unsafe fn allgatherv(
     received_type: RawHandle,
 ) -> Outcome {
     let neighbors = Neighbors::of(call)?;
-    let output = Varied::new(output, counts, displacements, Types::One(received_type.get()));
+    let output = Varied::output(output, counts, displacements, Types::One(received_type.get()));
     // SAFETY: the arrays have an item for each source.
     let output = unsafe { Divided::varied_among(call, output, neighbors.sources.len()) }?;
-    // SAFETY: both buffers are the call's.
-    unsafe { neighbors.gather(call, Typed::new(input, sent, sent_type), &output) }
+    // SAFETY: the output has a block for each source where its displacement says, and the input is one block.
+    unsafe { neighbors.gather(call, Typed::input(input, sent, sent_type), &output) }
 }
 
 pub unsafe fn alltoall(
@@ -167,9 +167,9 @@ pub unsafe fn alltoall(
     received_type: RawHandle,
 ) -> Outcome {
     let neighbors = Neighbors::of(call)?;
-    let input = Divided::equal_among(call, Typed::new(input, sent, sent_type), neighbors.destinations.len())?;
-    let output = Divided::equal_among(call, Typed::new(output, received, received_type), neighbors.sources.len())?;
-    // SAFETY: both buffers are the call's.
+    let input = Divided::equal_among(call, Typed::input(input, sent, sent_type), neighbors.destinations.len())?;
+    let output = Divided::equal_among(call, Typed::output(output, received, received_type), neighbors.sources.len())?;
+    // SAFETY: the input was just given a block for each destination, and the output one for each source.
     unsafe { neighbors.exchange(call, input.memory, |index| input.blocks().get(index), &output) }
 }
 
@@ -184,9 +184,11 @@ pub unsafe fn alltoallv(
     received_at: Numbers,
     received_type: RawHandle,
 ) -> Outcome {
-    let input = Varied::new(input, sent, sent_at, Types::One(sent_type.get()));
-    // SAFETY: both are the call's.
-    unsafe { exchange_varied(call, input, Varied::new(output, received, received_at, Types::One(received_type.get()))) }
+    let input = Varied::input(input, sent, sent_at, Types::One(sent_type.get()));
+    // SAFETY: the standard gives two arrays an item for each destination, and two an item for each source.
+    unsafe {
+        exchange_varied(call, input, Varied::output(output, received, received_at, Types::One(received_type.get())))
+    }
 }
 
 pub unsafe fn alltoallw(
@@ -200,9 +202,11 @@ pub unsafe fn alltoallw(
     received_at: Numbers,
     received_types: *const Handle,
 ) -> Outcome {
-    let input = Varied::new(input, sent, sent_at, Types::PerRank(sent_types));
-    // SAFETY: both are the call's.
-    unsafe { exchange_varied(call, input, Varied::new(output, received, received_at, Types::PerRank(received_types))) }
+    let input = Varied::input(input, sent, sent_at, Types::PerRank(sent_types));
+    // SAFETY: as the counts and displacements do, the arrays of datatypes have an item for each neighbour.
+    unsafe {
+        exchange_varied(call, input, Varied::output(output, received, received_at, Types::PerRank(received_types)))
+    }
 }
 
 /// # Safety

@@ -37,8 +37,10 @@ const OTHERS: [Predefined; 3] = [
 /// Who combines the elements of a reduction.
 pub enum Kernel {
     Hawser(Operator),
-    /// The host's `MPI_Reduce_local`.
+    /// The host's `MPI_Reduce_local`, with a predefined operation.
     Host,
+    /// The same, with an operation of the program's.
+    Program,
 }
 
 /// `None` unless `op` is one of the standard's reductions.
@@ -52,7 +54,7 @@ pub fn predefined(op: Handle) -> Option<Reduction> {
 /// `None` for whatever a host may accept or refuse.
 #[inline(always)]
 pub fn kernel(op: Handle, element: Option<Element>) -> Option<Kernel> {
-    let Some(reduction) = predefined(op) else { return is_user_defined(op).then_some(Kernel::Host) };
+    let Some(reduction) = predefined(op) else { return is_user_defined(op).then_some(Kernel::Program) };
     let Element { class, datatype } = element?;
     let reduction = for_class(reduction, class)?;
     datatype.map_or(Some(Kernel::Host), |datatype| Operator::new(reduction, datatype).ok().map(Kernel::Hawser))

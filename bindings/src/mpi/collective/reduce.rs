@@ -17,13 +17,15 @@ use crate::mpi::abi::{self, Family, RawHandle};
 use crate::mpi::datatype::Datatype;
 
 /// Elements that cannot be reduced where they lie go through a copy, about so many bytes at a time.
-const PIECE: usize = 512 << 10;
+const SLICE: usize = 512 << 10;
+/// A vector that may not be cut cannot be pipelined either, so a longer one is left to the host.
+const LONGEST_WHOLE: usize = 16 << 10;
 
 /// The arguments that all reductions have, checked.
 struct Arguments {
     input: *mut u8,
     output: *mut u8,
-    /// The elements of the input.
+    /// The input's length, in the operator's elements.
     count: usize,
     operator: Operator,
     form: Form,
@@ -37,12 +39,13 @@ enum Form {
     /// One of C's pairs, of so many bytes without its padding. A program may keep data of its own in that, or end its
     /// buffer before it.
     Padded(usize),
-    /// The operator's are packed. Ranks may lay theirs out differently, so all go in pieces, even those without gaps.
+    /// The operator's are packed. Ranks may lay theirs out differently, so all go in slices, even those without gaps.
     Packed(HostOperator),
 }
 
 impl Arguments {
-    /// For an input of `count` elements, and an output that matters if `has_output`.
+    /// For an input of `count` elements, and an output that matters if `has_output`. `whole` is the count of every
+    /// result, if they have the same.
     #[inline(always)]
     fn new(
         call: &mut Call<'_>,
@@ -50,9 +53,10 @@ impl Arguments {
         (count, handle): (i64, RawHandle),
         op: RawHandle,
         has_output: bool,
+        whole: Option<usize>,
     ) -> Outcome<Self> {
         let datatype = Datatype::find(handle.get()).ok_or(Stop::Declined)?;
-        let count = usize::try_from(count).map_err(|_| Stop::Declined)?;
+        let mut count = usize::try_from(count).map_err(|_| Stop::Declined)?;
         call.bytes = count.saturating_mul(datatype.size);
         let is_alias = input == output && has_output && count > 0 && !input.is_null();
         let input = if is_in_place(input) { output } else { input };
@@ -69,8 +73,14 @@ impl Arguments {
                 require(operator.size() == datatype.extent as usize)?;
                 (operator, Form::Padded(datatype.size))
             }
-            Kernel::Host => {
-                let host = HostOperator::new(op.get(), handle.get(), datatype, count).ok_or(Stop::Declined)?;
+            kernel @ (Kernel::Host | Kernel::Program) => {
+                // The standard lets a program's function be called on any part of a vector, but MPICH gives it the
+                // whole, and programs that pick the best k, or a key and its payload, rely on that.
+                let per_item = if matches!(kernel, Kernel::Program) { whole.ok_or(Stop::Declined)?.max(1) } else { 1 };
+                require(per_item.saturating_mul(datatype.size) <= LONGEST_WHOLE)?;
+                let host =
+                    HostOperator::new(op.get(), handle.get(), datatype, count, per_item).ok_or(Stop::Declined)?;
+                count /= per_item;
                 (host.operator()?, Form::Packed(host))
             }
         };
@@ -107,12 +117,12 @@ impl Arguments {
         make: impl Fn(Operands) -> Collective<'static>,
     ) -> Outcome {
         let Self { input, output, operator, .. } = *self;
-        // SAFETY: the operands are the call's.
+        // SAFETY: plain elements are the operator's own, and both buffers have `count` of them where they matter.
         unsafe {
             match self.form {
                 _ if self.count == 0 => Ok(()),
                 Form::Same => call.run(&make(Operands { input, output, len: self.len_of(self.count), operator })),
-                _ => self.run_in_pieces(call, has_output, &make),
+                _ => self.run_in_slices(call, has_output, &make),
             }
         }
     }
@@ -121,16 +131,16 @@ impl Arguments {
     ///
     /// These are the arguments of `call`.
     #[inline(never)]
-    unsafe fn run_in_pieces(
+    unsafe fn run_in_slices(
         &self,
         call: &mut Call<'_>,
         has_output: bool,
         make: &dyn Fn(Operands) -> Collective<'static>,
     ) -> Outcome {
-        let (operator, per_piece) = (self.operator, PIECE.div_ceil(self.operator.size()));
-        let mut piece = Aligned::default();
-        for first in (0..self.count).step_by(per_piece) {
-            let count = per_piece.min(self.count - first);
+        let (operator, per_slice) = (self.operator, SLICE.div_ceil(self.operator.size()));
+        let mut slice = Aligned::default();
+        for first in (0..self.count).step_by(per_slice) {
+            let count = per_slice.min(self.count - first);
             let len = self.len_of(count);
             if let Form::Packed(host) = &self.form
                 && let Some(offset) = host.dense_offset(first)
@@ -140,7 +150,7 @@ impl Arguments {
                 unsafe { call.run(&make(Operands { input, output, len, operator })) }?;
                 continue;
             }
-            let copy = piece.room(len);
+            let copy = slice.room(len);
             // SAFETY: the call's buffers have these elements, and the copy has room for them.
             unsafe {
                 self.convert::<true>(self.input, first, count, copy);
@@ -196,12 +206,12 @@ impl Arguments {
                 call.run(&Collective::ReduceScatter { input, blocks: Blocks::Varied(&blocks), output, operator })
             };
         }
-        let per_piece = (PIECE / call.size()).div_ceil(operator.size()).max(1);
-        let mut piece = Aligned::default();
-        for done in (0..ranks.clone().map(count_of).max().unwrap_or(0)).step_by(per_piece) {
-            let taken = |rank| count_of(rank).saturating_sub(done).min(per_piece);
+        let per_slice = (SLICE / call.size()).div_ceil(operator.size()).max(1);
+        let mut slice = Aligned::default();
+        for done in (0..ranks.clone().map(count_of).max().unwrap_or(0)).step_by(per_slice) {
+            let taken = |rank| count_of(rank).saturating_sub(done).min(per_slice);
             let blocks = consecutive_blocks(ranks.clone().map(|rank| self.len_of(taken(rank))));
-            let copy = piece.room(blocks.iter().map(|block| block.len).sum());
+            let copy = slice.room(blocks.iter().map(|block| block.len).sum());
             let mut first = done;
             for (rank, block) in blocks.iter().enumerate() {
                 // SAFETY: the input has this part of the rank's block, and the copy has room for it.
@@ -244,9 +254,9 @@ pub unsafe fn reduce(
     let root = call.root(root)?;
     let is_root = call.rank() == root;
     let output = if is_root { output } else { ptr::null_mut() };
-    let arguments = Arguments::new(call, (input, output), (count, datatype), op, is_root)?;
+    let arguments = Arguments::new(call, (input, output), (count, datatype), op, is_root, Some(count as usize))?;
     arguments.check_alias(true)?;
-    // SAFETY: the arguments are the call's.
+    // SAFETY: the standard gives every input `count` elements, and the root's output as many.
     unsafe { arguments.run(call, is_root, |operands| Collective::Reduce { root, operands }) }
 }
 
@@ -258,9 +268,9 @@ pub unsafe fn allreduce(
     datatype: RawHandle,
     op: RawHandle,
 ) -> Outcome {
-    let arguments = Arguments::new(call, (input, output), (count, datatype), op, true)?;
+    let arguments = Arguments::new(call, (input, output), (count, datatype), op, true, Some(count as usize))?;
     arguments.check_alias(count > 1)?;
-    // SAFETY: the arguments are the call's.
+    // SAFETY: the standard gives both buffers `count` elements, on every rank.
     unsafe { arguments.run(call, true, Collective::Allreduce) }
 }
 
@@ -272,9 +282,9 @@ pub unsafe fn scan(
     datatype: RawHandle,
     op: RawHandle,
 ) -> Outcome {
-    let arguments = Arguments::new(call, (input, output), (count, datatype), op, true)?;
+    let arguments = Arguments::new(call, (input, output), (count, datatype), op, true, Some(count as usize))?;
     arguments.check_alias(false)?;
-    // SAFETY: the arguments are the call's.
+    // SAFETY: the standard gives the input `count` elements, and the output as many for its prefix.
     unsafe { arguments.run(call, true, Collective::Scan) }
 }
 
@@ -287,11 +297,11 @@ pub unsafe fn exscan(
     op: RawHandle,
 ) -> Outcome {
     let has_output = call.rank() > 0;
-    let mut arguments = Arguments::new(call, (input, output), (count, datatype), op, has_output)?;
+    let mut arguments = Arguments::new(call, (input, output), (count, datatype), op, has_output, Some(count as usize))?;
     // MPICH refuses an alias on the first rank too, though that has no output.
     arguments.is_alias = input == output && count > 0 && !input.is_null();
     arguments.check_alias(false)?;
-    // SAFETY: the arguments are the call's.
+    // SAFETY: the standard gives every input `count` elements, and every output but the first rank's.
     unsafe { arguments.run(call, has_output, Collective::ExclusiveScan) }
 }
 
@@ -304,9 +314,10 @@ pub unsafe fn reduce_scatter_block(
     op: RawHandle,
 ) -> Outcome {
     let total = count.saturating_mul(call.size() as i64);
-    let arguments = Arguments::new(call, (input, output), (total, datatype), op, true)?;
-    // SAFETY: the arguments are the call's, and the counts add up to its input.
-    unsafe { arguments.scatter(call, &|_| count as usize) }
+    let arguments = Arguments::new(call, (input, output), (total, datatype), op, true, Some(count as usize))?;
+    let each = arguments.count / call.size();
+    // SAFETY: the standard gives the input a block for each rank, and the output room for one.
+    unsafe { arguments.scatter(call, &|_| each) }
 }
 
 pub unsafe fn reduce_scatter(
@@ -322,7 +333,7 @@ pub unsafe fn reduce_scatter(
     require(counts.iter().all(|&count| count >= 0))?;
     let total = counts.iter().fold(0i64, |total, &count| total.saturating_add(count));
     let has_output = counts[call.rank()] > 0;
-    let arguments = Arguments::new(call, (input, output), (total, datatype), op, has_output)?;
-    // SAFETY: the arguments are the call's, and the counts add up to its input.
+    let arguments = Arguments::new(call, (input, output), (total, datatype), op, has_output, None)?;
+    // SAFETY: the standard gives the input as many elements as the counts add up to, and the output this rank's.
     unsafe { arguments.scatter(call, &|rank| counts[rank] as usize) }
 }

@@ -47,9 +47,10 @@ pub fn find(handle: Handle) -> Option<Datatype> {
     known.or_else(|| learn(handle))
 }
 
+/// Asks the host, and remembers nothing.
 #[cold]
-fn learn(handle: Handle) -> Option<Datatype> {
-    if handle.0 == 0 || handle == abi::get().datatype_null || !host_accepts(1, handle) {
+pub fn describe(handle: Handle) -> Option<(Combiner, Datatype)> {
+    if is_null(handle) {
         return None;
     }
     let Flattened { combiner, elements, basic } = flatten::flatten(handle)?;
@@ -66,8 +67,21 @@ fn learn(handle: Handle) -> Option<Datatype> {
         elements: (!is_dense).then(|| Arc::new(elements)),
         element: predefined::element(handle, size),
     };
+    Some((combiner, datatype))
+}
+
+fn is_null(handle: Handle) -> bool {
+    handle.0 == 0 || handle == abi::get().datatype_null
+}
+
+#[cold]
+fn learn(handle: Handle) -> Option<Datatype> {
+    if is_null(handle) || !host_accepts(1, handle) {
+        return None;
+    }
+    let (combiner, datatype) = describe(handle)?;
     if combiner == Combiner::Predefined {
-        if let (true, Ok(size)) = (is_dense, size.try_into()) {
+        if let (true, Ok(size)) = (datatype.is_dense(), datatype.size.try_into()) {
             slot(handle).get_or_init(|| Predefined { handle, size, element: datatype.element });
         }
     } else if !forget_when_freed(handle) {

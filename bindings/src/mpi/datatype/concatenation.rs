@@ -7,7 +7,7 @@ use super::Data;
 /// Its parts hold their own addresses, so it ignores the base that it is given.
 pub struct Concatenation {
     parts: Vec<Data>,
-    /// `ends[i]` is the length of the parts up to and including `i`.
+    /// Where each part ends in the stream. It gives as many of its last bytes as follow the end of the one before.
     ends: Vec<usize>,
 }
 
@@ -19,6 +19,11 @@ impl Concatenation {
             end
         });
         Self { ends: ends.collect(), parts }
+    }
+
+    /// `whole`, with the shorter `front` in place of its first bytes.
+    pub fn overlay(front: Data, whole: Data) -> Self {
+        Self { ends: vec![front.len(), whole.len()], parts: vec![front, whole] }
     }
 
     pub fn len(&self) -> usize {

@@ -108,6 +108,12 @@ impl Datatype {
         }
     }
 
+    /// As [`find`](Self::find), for a call in which the host takes a datatype that is not committed.
+    #[inline(always)]
+    pub fn find_even_uncommitted(handle: Handle) -> Option<Self> {
+        Self::find(handle).or_else(|| cache::describe(handle).map(|(_, datatype)| datatype))
+    }
+
     /// Whether any number of elements are one ascending run.
     pub fn is_dense(&self) -> bool {
         self.elements.is_none()
@@ -181,7 +187,15 @@ impl Data {
 
     /// The `parts`, one after another.
     pub fn concatenated(parts: Vec<Self>) -> Self {
-        let layout = Concatenation::new(parts);
+        Self::of_parts(Concatenation::new(parts))
+    }
+
+    /// These bytes, and then the rest of the longer `whole`.
+    pub fn extended_by(self, whole: Self) -> Self {
+        Self::of_parts(Concatenation::overlay(self, whole))
+    }
+
+    fn of_parts(layout: Concatenation) -> Self {
         Self { start: ptr::null_mut(), len: layout.len(), layout: Some(Arc::new(layout)) }
     }
 
@@ -216,10 +230,10 @@ impl Data {
     ///
     /// The elements are readable and have those bytes, and `to` has room for them.
     pub unsafe fn pack(&self, offset: usize, to: *mut u8, len: usize) {
-        // SAFETY: the range lies within the elements, and `to` is no part of them.
+        // SAFETY: the range lies within the elements, and only plain bytes may overlap `to`.
         unsafe {
             match &self.layout {
-                None => ptr::copy_nonoverlapping(self.start.add(offset), to, len),
+                None => ptr::copy(self.start.add(offset), to, len),
                 Some(layout) => layout.pack(self.start, offset, to, len),
             }
         }

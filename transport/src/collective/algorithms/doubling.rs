@@ -6,28 +6,28 @@ use crate::collective::memory::Span;
 use crate::collective::schedule::Writer;
 
 /// Dissemination.
-pub(super) fn barrier(plan: &mut Writer<'_>) {
-    powers_below(plan.size).for_each(|distance| plan.signal(plan.ahead(distance), plan.behind(distance)));
+pub(super) fn barrier(writer: &mut Writer<'_>) {
+    powers_below(writer.size).for_each(|distance| writer.signal(writer.ahead(distance), writer.behind(distance)));
 }
 
 /// Recursive doubling; if `halving`, as a reduce-scatter and then an allgather.
 ///
 /// It runs among a power of two members. The first ones pair up to leave so many, and the even of a pair sits out.
-pub(super) fn allreduce(plan: &mut Writer<'_>, operands: &Operands, halving: bool) {
-    let (me, (input, output)) = (plan.me, operands.spans());
-    let players = 1 << plan.size.ilog2();
-    let pairs = plan.size - players;
+pub(super) fn allreduce(writer: &mut Writer<'_>, operands: &Operands, halving: bool) {
+    let (me, (input, output)) = (writer.me, operands.spans());
+    let players = 1 << writer.size.ilog2();
+    let pairs = writer.size - players;
     let is_paired = me < 2 * pairs;
     if is_paired && me % 2 == 0 {
-        plan.send(me + 1, input);
-        plan.wait();
-        return plan.receive(me + 1, output);
+        writer.send(me + 1, input);
+        writer.wait();
+        return writer.receive(me + 1, output);
     }
-    let (theirs, mut sum) = (plan.scratch(output.len), input);
+    let (theirs, mut sum) = (writer.scratch(output.len), input);
     if is_paired {
-        plan.receive(me - 1, theirs);
-        plan.wait();
-        plan.combine(theirs, input, output);
+        writer.receive(me - 1, theirs);
+        writer.wait();
+        writer.combine(theirs, input, output);
         sum = output;
     }
     let player = if is_paired { me / 2 } else { me - pairs };
@@ -43,39 +43,39 @@ pub(super) fn allreduce(plan: &mut Writer<'_>, operands: &Operands, halving: boo
     };
     for distance in powers_below(players) {
         let (partner, mine) = (player ^ distance, |whole| part(whole, player, distance));
-        plan.exchange((member(partner), part(sum, partner, distance)), (member(partner), mine(theirs)));
+        writer.exchange((member(partner), part(sum, partner, distance)), (member(partner), mine(theirs)));
         let (left, right) = if partner < player { (theirs, sum) } else { (sum, theirs) };
-        plan.combine(mine(left), mine(right), mine(output));
+        writer.combine(mine(left), mine(right), mine(output));
         sum = output;
     }
-    plan.copy(sum, output);
+    writer.copy(sum, output);
     for distance in powers_below(if halving { players } else { 1 }).rev() {
         let partner = player ^ distance;
-        plan.exchange(
+        writer.exchange(
             (member(partner), part(output, player, distance)),
             (member(partner), part(output, partner, distance)),
         );
     }
     if is_paired {
-        plan.send(me - 1, output);
+        writer.send(me - 1, output);
     }
 }
 
 /// After the step at a distance, a member has the sum of twice so many inputs, ending with its own.
-pub(super) fn scan(plan: &mut Writer<'_>, operands: &Operands, inclusive: bool) {
-    let (me, (input, output)) = (plan.me, operands.spans());
-    let (theirs, sum) = (plan.scratch(output.len), if inclusive { output } else { plan.scratch(output.len) });
-    plan.copy(input, sum);
-    for distance in powers_below(plan.size) {
-        let sent = if me + distance < plan.size { sum } else { Span::EMPTY };
+pub(super) fn scan(writer: &mut Writer<'_>, operands: &Operands, inclusive: bool) {
+    let (me, (input, output)) = (writer.me, operands.spans());
+    let (theirs, sum) = (writer.scratch(output.len), if inclusive { output } else { writer.scratch(output.len) });
+    writer.copy(input, sum);
+    for distance in powers_below(writer.size) {
+        let sent = if me + distance < writer.size { sum } else { Span::EMPTY };
         let received = if me >= distance { theirs } else { Span::EMPTY };
-        plan.exchange((plan.ahead(distance), sent), (plan.behind(distance), received));
+        writer.exchange((writer.ahead(distance), sent), (writer.behind(distance), received));
         if me >= distance {
-            plan.combine(theirs, sum, sum);
+            writer.combine(theirs, sum, sum);
             match (inclusive, distance) {
                 (true, _) => {}
-                (false, 1) => plan.copy(theirs, output),
-                (false, _) => plan.combine(theirs, output, output),
+                (false, 1) => writer.copy(theirs, output),
+                (false, _) => writer.combine(theirs, output, output),
             }
         }
     }

@@ -29,95 +29,95 @@ const DIRECT_MEMBERS: usize = 32;
 pub(crate) fn write(schedule: &mut Schedule, team: Team<'_>, collective: &Collective<'_>) {
     schedule.operator = collective.operator().copied().or(schedule.operator);
     let may_bundle = schedule.lengths == Lengths::Exact || team.size > DIRECT_MEMBERS;
-    let (plan, size) = (&mut Writer::new(schedule, team), team.size);
+    let (writer, size) = (&mut Writer::new(schedule, team), team.size);
     let suits_ring = |len: usize| size > 1 && len / size >= RING_STEP;
     let total = |blocks: &Blocks<'_>| (0..size).map(|member| blocks.len_of(member)).sum::<usize>();
     match *collective {
-        Collective::Barrier => doubling::barrier(plan),
+        Collective::Barrier => doubling::barrier(writer),
         Collective::Broadcast { root, buffer, len } if size > 2 && suits_ring(len) => {
             let share = shares(Span::new(buffer, len), size, 1);
-            tree::scatter_in_place(plan, root, share);
-            ring::allgather(plan, Some(root), |member| {
+            tree::scatter_in_place(writer, root, share);
+            ring::allgather(writer, Some(root), |member| {
                 share((member + size - root) % size, (member + size - root) % size + 1)
             });
         }
-        Collective::Broadcast { root, buffer, len } => tree::broadcast(plan, root, Span::new(buffer, len)),
+        Collective::Broadcast { root, buffer, len } => tree::broadcast(writer, root, Span::new(buffer, len)),
         Collective::Reduce { root, operands }
             if operands.operator.is_commutative() && size > 2 && suits_ring(operands.len) =>
         {
             let (input, output) = element_shares(&operands, size);
-            let mine = if plan.me == root { output(root) } else { plan.scratch(input(plan.me).len) };
-            ring::reduce_scatter(plan, input, mine);
-            exchange::gather(plan, root, mine, output);
+            let mine = if writer.me == root { output(root) } else { writer.scratch(input(writer.me).len) };
+            ring::reduce_scatter(writer, input, mine);
+            exchange::gather(writer, root, mine, output);
         }
-        Collective::Reduce { root, operands } => tree::reduce(plan, root, &operands),
+        Collective::Reduce { root, operands } => tree::reduce(writer, root, &operands),
         Collective::Allreduce(operands) if operands.operator.is_commutative() && suits_ring(operands.len) => {
             let (input, output) = element_shares(&operands, size);
-            ring::reduce_scatter(plan, input, output(plan.me));
-            ring::allgather(plan, None, output);
+            ring::reduce_scatter(writer, input, output(writer.me));
+            ring::allgather(writer, None, output);
         }
-        Collective::Allreduce(operands) => allreduce_by_doubling(plan, &operands),
-        Collective::Scan(operands) => doubling::scan(plan, &operands, true),
-        Collective::ExclusiveScan(operands) => doubling::scan(plan, &operands, false),
+        Collective::Allreduce(operands) => allreduce_by_doubling(writer, &operands),
+        Collective::Scan(operands) => doubling::scan(writer, &operands, true),
+        Collective::ExclusiveScan(operands) => doubling::scan(writer, &operands, false),
         Collective::ReduceScatter { input, blocks, output, operator } => {
-            let (block, output) = (|member| blocks.of(input, member), Span::new(output, blocks.len_of(plan.me)));
+            let (block, output) = (|member| blocks.of(input, member), Span::new(output, blocks.len_of(writer.me)));
             if operator.is_commutative() && size > 1 && total(&blocks) > SHORT.max(size * BUNDLED) {
-                ring::reduce_scatter(plan, block, output);
+                ring::reduce_scatter(writer, block, output);
             } else {
-                reduce_all_and_keep_one(plan, block, output, operator);
+                reduce_all_and_keep_one(writer, block, output, operator);
             }
         }
         Collective::Gather { root, input, len, output, blocks } => {
             let (input, block) = (Span::new(input, len), |member| blocks.of(output, member));
             match blocks {
-                Blocks::Equal(_) if may_bundle && len <= BUNDLED => tree::gather(plan, root, input, block),
-                _ => exchange::gather(plan, root, input, block),
+                Blocks::Equal(_) if may_bundle && len <= BUNDLED => tree::gather(writer, root, input, block),
+                _ => exchange::gather(writer, root, input, block),
             }
         }
         Collective::Scatter { root, input, blocks, output, len } => {
             let (block, output) = (|member| blocks.of(input, member), Span::new(output, len));
             match blocks {
-                Blocks::Equal(len @ ..=BUNDLED) if may_bundle => tree::scatter(plan, root, block, len, output),
-                _ => exchange::scatter(plan, root, block, output),
+                Blocks::Equal(len @ ..=BUNDLED) if may_bundle => tree::scatter(writer, root, block, len, output),
+                _ => exchange::scatter(writer, root, block, output),
             }
         }
         Collective::Allgather { input, output, blocks } => {
             let block = |member| blocks.of(output, member);
-            plan.copy(Span::new(input, blocks.len_of(plan.me)), block(plan.me));
+            writer.copy(Span::new(input, blocks.len_of(writer.me)), block(writer.me));
             if size <= 3 || suits_ring(total(&blocks)) {
-                ring::allgather(plan, None, block);
+                ring::allgather(writer, None, block);
             } else {
-                exchange::bruck_allgather(plan, block);
+                exchange::bruck_allgather(writer, block);
             }
         }
         Collective::Alltoall { input, sent: Blocks::Equal(len @ ..=BUNDLED), output, .. } if size >= 8 => {
-            exchange::bruck_alltoall(plan, input, output, len);
+            exchange::bruck_alltoall(writer, input, output, len);
         }
         Collective::Alltoall { input, sent, output, received } => {
             exchange::pairwise(
-                plan,
+                writer,
                 |member| sent.of(input, member),
                 |member| received.of(output, member),
-                input == output,
+                input == output && (0..size).all(|member| sent.get(member) == received.get(member)),
             );
         }
         Collective::Exchange { input, sends, output, receives } => {
-            exchange::listed(plan, input, sends, output, receives)
+            exchange::listed(writer, input, sends, output, receives)
         }
     }
-    plan.wait();
+    writer.wait();
 }
 
-fn allreduce_by_doubling(plan: &mut Writer<'_>, operands: &Operands) {
-    doubling::allreduce(plan, operands, operands.len > SHORT && plan.size > 3);
+fn allreduce_by_doubling(writer: &mut Writer<'_>, operands: &Operands) {
+    doubling::allreduce(writer, operands, operands.len > SHORT && writer.size > 3);
 }
 
-fn reduce_all_and_keep_one(plan: &mut Writer<'_>, block: impl Fn(usize) -> Span, output: Span, operator: Operator) {
-    let (all, places) = exchange::packed(plan, (0..plan.size).map(|member| block(member).len));
-    plan.copy_all(places.iter().enumerate().map(|(member, place)| (block(member), *place)));
-    allreduce_by_doubling(plan, &Operands { input: all.address(), output: all.address(), len: all.len, operator });
-    plan.wait();
-    plan.copy(places[plan.me], output);
+fn reduce_all_and_keep_one(writer: &mut Writer<'_>, block: impl Fn(usize) -> Span, output: Span, operator: Operator) {
+    let (all, places) = exchange::packed(writer, (0..writer.size).map(|member| block(member).len));
+    writer.copy_all(places.iter().enumerate().map(|(member, place)| (block(member), *place)));
+    allreduce_by_doubling(writer, &Operands { input: all.address(), output: all.address(), len: all.len, operator });
+    writer.wait();
+    writer.copy(places[writer.me], output);
 }
 
 /// Cuts `whole` into `count` nearly equal shares of whole units, and gives those from a first up to an end.

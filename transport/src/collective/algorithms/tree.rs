@@ -16,8 +16,8 @@ struct Node {
 }
 
 impl Node {
-    fn mine(plan: &Writer<'_>, root: usize) -> Self {
-        Self { root, size: plan.size, place: 0, end: 0 }.at(plan.behind(root))
+    fn mine(writer: &Writer<'_>, root: usize) -> Self {
+        Self { root, size: writer.size, place: 0, end: 0 }.at(writer.behind(root))
     }
 
     fn at(self, place: usize) -> Self {
@@ -39,8 +39,8 @@ impl Node {
     }
 
     /// Room for a block of `len` bytes for each place of its subtree, as a function of a first place and an end.
-    fn bundle(self, plan: &mut Writer<'_>, len: usize) -> impl Fn(usize, usize) -> Span + Copy + use<> {
-        let all = plan.scratch((self.end - self.place) * len);
+    fn bundle(self, writer: &mut Writer<'_>, len: usize) -> impl Fn(usize, usize) -> Span + Copy + use<> {
+        let all = writer.scratch((self.end - self.place) * len);
         move |first, end| all.part((first - self.place) * len, (end - first) * len)
     }
 
@@ -54,67 +54,68 @@ impl Node {
     }
 }
 
-pub(super) fn broadcast(plan: &mut Writer<'_>, root: usize, buffer: Span) {
-    scatter_in_place(plan, root, |_, _| buffer);
+pub(super) fn broadcast(writer: &mut Writer<'_>, root: usize, buffer: Span) {
+    scatter_in_place(writer, root, |_, _| buffer);
 }
 
 /// Hands each subtree the span for its places.
-pub(super) fn scatter_in_place(plan: &mut Writer<'_>, root: usize, span: impl Fn(usize, usize) -> Span) {
-    let node = Node::mine(plan, root);
+pub(super) fn scatter_in_place(writer: &mut Writer<'_>, root: usize, span: impl Fn(usize, usize) -> Span) {
+    let node = Node::mine(writer, root);
     if let Some(parent) = node.parent() {
-        plan.receive(parent, span(node.place, node.end));
-        plan.wait();
+        writer.receive(parent, span(node.place, node.end));
+        writer.wait();
     }
-    node.children().rev().for_each(|child| plan.send(child.member(), span(child.place, child.end)));
-    plan.wait();
+    node.children().rev().for_each(|child| writer.send(child.member(), span(child.place, child.end)));
+    writer.wait();
 }
 
 /// Every block has `len` bytes.
-pub(super) fn scatter(plan: &mut Writer<'_>, root: usize, block: impl Fn(usize) -> Span, len: usize, output: Span) {
-    let node = Node::mine(plan, root);
-    let bundle = node.bundle(plan, len);
+pub(super) fn scatter(writer: &mut Writer<'_>, root: usize, block: impl Fn(usize) -> Span, len: usize, output: Span) {
+    let node = Node::mine(writer, root);
+    let bundle = node.bundle(writer, len);
     // In place, the root's output is part of an input that may be read-only.
-    let own = if plan.me == root { block(root) } else { bundle(node.place, node.place + 1) };
-    if plan.me == root {
-        plan.copy_all(node.by_member(bundle, block).map(|(bundled, block)| (block, bundled)));
+    let own = if writer.me == root { block(root) } else { bundle(node.place, node.place + 1) };
+    if writer.me == root {
+        writer.copy_all(node.by_member(bundle, block).map(|(bundled, block)| (block, bundled)));
     }
-    scatter_in_place(plan, root, bundle);
-    plan.copy(own, output);
+    scatter_in_place(writer, root, bundle);
+    writer.copy(own, output);
 }
 
 /// Every member's input is as long as this one's.
-pub(super) fn gather(plan: &mut Writer<'_>, root: usize, input: Span, block: impl Fn(usize) -> Span) {
-    let node = Node::mine(plan, root);
-    let bundle = node.bundle(plan, input.len);
-    plan.copy(input, bundle(node.place, node.place + 1));
-    node.children().for_each(|child| plan.receive(child.member(), bundle(child.place, child.end)));
-    plan.wait();
+pub(super) fn gather(writer: &mut Writer<'_>, root: usize, input: Span, block: impl Fn(usize) -> Span) {
+    let node = Node::mine(writer, root);
+    let bundle = node.bundle(writer, input.len);
+    writer.copy(input, bundle(node.place, node.place + 1));
+    node.children().for_each(|child| writer.receive(child.member(), bundle(child.place, child.end)));
+    writer.wait();
     match node.parent() {
-        Some(parent) => plan.send(parent, bundle(node.place, node.end)),
-        None => plan.copy_all(node.by_member(bundle, block)),
+        Some(parent) => writer.send(parent, bundle(node.place, node.end)),
+        None => writer.copy_all(node.by_member(bundle, block)),
     }
 }
 
 /// Only a tree from member 0 keeps the operands in rank order.
-pub(super) fn reduce(plan: &mut Writer<'_>, root: usize, operands: &Operands) {
+pub(super) fn reduce(writer: &mut Writer<'_>, root: usize, operands: &Operands) {
     let top = if operands.operator.is_commutative() { root } else { 0 };
-    let (node, (mut sum, output)) = (Node::mine(plan, top), operands.spans());
+    let (node, (mut sum, output)) = (Node::mine(writer, top), operands.spans());
     if node.children().next().is_some() {
-        let (theirs, ours) = (plan.scratch(sum.len), if plan.me == root { output } else { plan.scratch(sum.len) });
+        let (theirs, ours) =
+            (writer.scratch(sum.len), if writer.me == root { output } else { writer.scratch(sum.len) });
         for child in node.children() {
-            plan.receive(child.member(), theirs);
-            plan.wait();
-            plan.combine(sum, theirs, ours);
+            writer.receive(child.member(), theirs);
+            writer.wait();
+            writer.combine(sum, theirs, ours);
             sum = ours;
         }
     }
     match node.parent() {
-        Some(parent) => plan.send(parent, sum),
-        None if plan.me == root => plan.copy(sum, output),
-        None => plan.send(root, sum),
+        Some(parent) => writer.send(parent, sum),
+        None if writer.me == root => writer.copy(sum, output),
+        None => writer.send(root, sum),
     }
-    if plan.me == root && top != root {
-        plan.wait();
-        plan.receive(top, output);
+    if writer.me == root && top != root {
+        writer.wait();
+        writer.receive(top, output);
     }
 }

@@ -5,7 +5,7 @@
 use std::mem;
 use std::ops::Range;
 
-use super::post::{Others, Pieces, Stage};
+use super::post::{Chunks, Others, Stage};
 use crate::collective::caller::Stopped;
 use crate::collective::memory::Span;
 use crate::collective::{Blocks, Memory};
@@ -24,12 +24,12 @@ impl Stage<'_, '_, '_> {
     #[inline(never)]
     pub(super) fn broadcast(&mut self, root: usize, buffer: Span) -> Result<(), Stopped> {
         if self.me == root {
-            let (pieces, everyone) = (self.cut_whole(buffer.len), self.root_or_all(None));
-            return (0..pieces.count)
-                .try_for_each(|index| self.post_piece(index, &everyone, buffer.len, pieces.of(buffer, index)));
+            let (chunks, everyone) = (self.cut_whole(buffer.len), self.root_or_all(None));
+            return (0..chunks.count)
+                .try_for_each(|index| self.post_chunk(index, &everyone, buffer.len, chunks.of(buffer, index)));
         }
         let mut index = 0;
-        while self.read_piece(root, index, buffer)? {
+        while self.read_chunk(root, index, buffer)? {
             index += 1;
         }
         Ok(())
@@ -44,26 +44,26 @@ impl Stage<'_, '_, '_> {
         output: Memory,
         blocks: Blocks<'_>,
     ) -> Result<(), Stopped> {
-        let (pieces, readers) = (self.cut_whole(input.len), self.root_or_all(root));
+        let (chunks, readers) = (self.cut_whole(input.len), self.root_or_all(root));
         let has_output = root.is_none_or(|root| root == self.me);
         let write = |stage: &mut Self, index| {
             if readers.len() > 0 {
-                stage.post_piece(index, &readers, input.len, pieces.of(input, index))?;
+                stage.post_chunk(index, &readers, input.len, chunks.of(input, index))?;
             }
             if has_output {
-                stage.copy(pieces.of(input, index), pieces.of(blocks.of(output, stage.me), index));
+                stage.copy(chunks.of(input, index), chunks.of(blocks.of(output, stage.me), index));
             }
             Ok(())
         };
         let writers = self.others(0..if has_output { self.size } else { 0 });
-        self.exchange(pieces.count, write, &writers, |stage, writer, index| {
-            stage.read_piece(writer, index, blocks.of(output, writer))
+        self.exchange(chunks.count, write, &writers, |stage, writer, index| {
+            stage.read_chunk(writer, index, blocks.of(output, writer))
         })
     }
 
     /// Each of `writers` gives every member its block of `input`. `output` says where each writer's block goes.
     ///
-    /// A post has a piece of every block, side by side. Varied blocks are followed by a table of their lengths.
+    /// The blocks are equal, and a post has a chunk of each, side by side.
     #[inline(always)]
     pub(super) fn scatter(
         &mut self,
@@ -72,62 +72,45 @@ impl Stage<'_, '_, '_> {
         blocks: Blocks<'_>,
         output: impl Fn(usize) -> Span,
     ) -> Result<(), Stopped> {
-        const ENTRY: usize = size_of::<usize>();
-        let (me, size, everyone) = (self.me, self.size, self.root_or_all(None));
-        let table_len = if matches!(blocks, Blocks::Varied(_)) { size * ENTRY } else { 0 };
-        // In place, a block must be posted before it is overwritten. So writers with varied blocks cut them alike,
-        // whatever their longest is.
-        let cut = |stage: &Self, longest| {
-            stage.cut(longest, || (stage.geometry().buffer_len - table_len) / size, 1, table_len == 0)
-        };
-        let longest = if writers.contains(&me) { blocks.longest() } else { 0 };
-        let pieces = cut(self, longest);
+        let (me, size, everyone, len) = (self.me, self.size, self.root_or_all(None), blocks.longest());
+        let cut = |stage: &Self, len| stage.cut(len, || stage.geometry().buffer_len / size, 1);
+        let chunks = cut(self, len);
 
         let write = |stage: &mut Self, index| {
-            stage.post(index, &everyone, longest, size * pieces.len + table_len, |stage, room| {
+            stage.post(index, &everyone, len, size * chunks.len, |stage, room| {
                 for reader in everyone.iter() {
-                    let block = blocks.of(input, reader);
-                    stage.put(pieces.of(block, index), pieces.of(room, reader));
-                    if table_len > 0 {
-                        let entry = Span::new(std::ptr::from_ref(&block.len).cast::<u8>(), ENTRY);
-                        stage.put(entry, room.part(size * pieces.len + reader * ENTRY, ENTRY));
-                    }
+                    stage.put(chunks.of(blocks.of(input, reader), index), chunks.of(room, reader));
                 }
                 Ok(())
             })?;
-            stage.copy(pieces.of(blocks.of(input, me), index), pieces.of(output(me), index));
+            stage.copy(chunks.of(blocks.of(input, me), index), chunks.of(output(me), index));
             Ok(())
         };
         let read = |stage: &mut Self, writer, index| {
             let post = stage.read(writer, index)?;
-            let pieces = cut(stage, post.block_len);
-            let mut len = post.block_len;
-            if table_len > 0 {
-                let entry = Span::new(std::ptr::from_mut(&mut len).cast::<u8>(), ENTRY);
-                stage.get(&post, size * pieces.len + me * ENTRY, entry);
-            }
-            let block = stage.accept(writer, len, output(writer))?;
-            stage.get(&post, me * pieces.len, pieces.of(block, index));
-            Ok(index + 1 < pieces.count)
+            let chunks = cut(stage, post.block_len);
+            let block = stage.accept(writer, post.block_len, output(writer))?;
+            stage.get(&post, me * chunks.len, chunks.of(block, index));
+            Ok(index + 1 < chunks.count)
         };
-        let own_pieces = if writers.contains(&me) { pieces.count } else { 0 };
-        self.exchange(own_pieces, write, &self.others(writers), read)
+        let own_chunks = if writers.contains(&me) { chunks.count } else { 0 };
+        self.exchange(own_chunks, write, &self.others(writers), read)
     }
 
     /// How a block is cut that has its posts to itself.
     #[inline(always)]
-    fn cut_whole(&self, len: usize) -> Pieces {
-        self.cut(len, || self.geometry().buffer_len, 1, true)
+    fn cut_whole(&self, len: usize) -> Chunks {
+        self.cut(len, || self.geometry().buffer_len, 1)
     }
 
-    /// Reads a piece of `writer`'s one block into `block`, and says whether more follow.
+    /// Reads a chunk of `writer`'s one block into `block`, and says whether more follow.
     #[inline(always)]
-    fn read_piece(&mut self, writer: usize, index: usize, block: Span) -> Result<bool, Stopped> {
+    fn read_chunk(&mut self, writer: usize, index: usize, block: Span) -> Result<bool, Stopped> {
         let post = self.read(writer, index)?;
-        let pieces = self.cut_whole(post.block_len);
+        let chunks = self.cut_whole(post.block_len);
         let block = self.accept(writer, post.block_len, block)?;
-        self.get(&post, 0, pieces.of(block, index));
-        Ok(index + 1 < pieces.count)
+        self.get(&post, 0, chunks.of(block, index));
+        Ok(index + 1 < chunks.count)
     }
 
     /// The part of `block` that the `sent` bytes of `writer` fill.
@@ -139,18 +122,18 @@ impl Stage<'_, '_, '_> {
         Ok(block.part(0, sent))
     }
 
-    /// Writes this member's pieces, and some pieces behind them, reads those of `writers`. `read` says whether its
+    /// Writes this member's chunks, and some chunks behind them, reads those of `writers`. `read` says whether its
     /// writer has more.
     #[inline(always)]
     fn exchange(
         &mut self,
-        own_pieces: usize,
+        own_chunks: usize,
         mut write: impl FnMut(&mut Self, usize) -> Result<(), Stopped>,
         writers: &Others,
         mut read: impl FnMut(&mut Self, usize, usize) -> Result<bool, Stopped>,
     ) -> Result<(), Stopped> {
-        let lag = self.lag(own_pieces);
-        for index in 0..own_pieces.min(lag + 1) {
+        let lag = self.lag(own_chunks);
+        for index in 0..own_chunks.min(lag + 1) {
             write(self, index)?;
         }
         for writer in writers.iter() {
@@ -159,8 +142,8 @@ impl Stage<'_, '_, '_> {
             }
         }
         let mut index = 1;
-        while index + lag < own_pieces || !self.state.unfinished_writers.is_empty() {
-            if index + lag < own_pieces {
+        while index + lag < own_chunks || !self.state.unfinished_writers.is_empty() {
+            if index + lag < own_chunks {
                 write(self, index + lag)?;
             }
             let mut unfinished = mem::take(&mut self.state.unfinished_writers);

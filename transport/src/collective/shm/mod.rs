@@ -1,6 +1,6 @@
 //! Collectives among the members of one host, through a segment that all of them map.
 //!
-//! A member *posts* a piece of its data, and those who want it read it there. A post is named by its group, its stage
+//! A member *posts* a chunk of its data, and those who want it read it there. A post is named by its group, its stage
 //! and its index in the stage, so any number of groups can use one segment with no set-up and no state in it.
 //!
 //! A post that finds no room for a while is *spilled*: it goes to its readers as a message. So the unread posts of one
@@ -13,6 +13,7 @@ mod reduce;
 mod segment;
 mod wait;
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use foldhash::HashMap;
@@ -21,6 +22,7 @@ use post::Stage;
 pub(crate) use segment::{Geometry, Segment};
 
 use super::Collective;
+use super::call::KINDS;
 use super::caller::{Caller, Stopped};
 use super::memory::{Scratch, Span};
 use super::stages::Team;
@@ -51,12 +53,14 @@ pub(crate) struct Attachment {
 
 #[derive(Default)]
 struct State {
-    /// How many stages the group has run in the segment.
-    stages: u64,
+    /// How many stages the group has run in the segment, in each series of calls.
+    stages: [u64; KINDS],
     bytes_posted: u64,
     /// These two are kept so that calls need not allocate.
     scratch: Scratch,
     unfinished_writers: Vec<usize>,
+    /// The runs that send the current stage's spilled posts, oldest first.
+    spills: VecDeque<usize>,
 }
 
 impl Attachment {
@@ -88,11 +92,12 @@ impl Attachment {
         self.state.bytes_posted
     }
 
-    /// A buffer must hold an element for every member. An exchange among neighbours gains nothing from a segment.
+    /// A buffer must hold an element for every member. A sparse call goes by messages, so that a member waits only for
+    /// those that have something for it.
     #[inline(always)]
     pub fn can_run(&self, collective: &Collective<'_>) -> bool {
         let fits = |operator: &Operator| operator.size() * self.places.len() <= self.host.segment.geometry.buffer_len;
-        collective.operator().is_none_or(fits) && !matches!(collective, Collective::Exchange { .. })
+        collective.operator().is_none_or(fits) && !collective.is_sparse()
     }
 
     /// Plays this member's part in a stage among the group's members on this host, who are `team`.

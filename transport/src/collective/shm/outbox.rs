@@ -5,7 +5,9 @@
 use std::iter;
 use std::sync::atomic::Ordering::Acquire;
 
-use super::segment::{CELLS, Segment};
+use super::segment::{CELLS, INLINE, Segment};
+
+const PAGE: usize = 4 << 10;
 
 pub(super) struct Outbox {
     posts: [Post; CELLS],
@@ -34,18 +36,19 @@ pub(super) struct Demand {
     /// Tells the posts of one stage of a call from all others.
     pub stage: u64,
     pub cell: usize,
-    pub needs_buffer: bool,
+    pub len: usize,
     pub readers: usize,
 }
 
-/// Why a demand cannot be met yet.
+/// What keeps a demand from being met.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Blocked {
-    /// By the stage's own posts, whose readers have to read them before they can read this one.
-    ByItself,
-    /// By other posts, whose readers may be waiting for this one first.
-    ByOthers,
-    ByOverdue,
+pub(super) enum Blocker {
+    /// The stage's own posts, whose readers have to read them before they can read this one.
+    Itself,
+    /// Other posts, whose readers may be waiting for this one first.
+    Others,
+    /// Posts that have been waited for in vain.
+    Overdue,
 }
 
 impl Outbox {
@@ -56,11 +59,16 @@ impl Outbox {
 
     /// Takes the cell, and gives the index of a buffer if one is needed.
     #[inline(always)]
-    pub fn claim(&mut self, segment: &Segment, demand: &Demand) -> Result<Option<u8>, Blocked> {
-        if !self.has_room(demand) {
+    pub fn claim(&mut self, segment: &Segment, demand: &Demand) -> Result<Option<u8>, Blocker> {
+        // Processes that share a core share its cache too, so they do best with the fewest buffers.
+        let reuses_soonest = segment.geometry.crowded && demand.len >= PAGE;
+        if reuses_soonest {
+            self.next_buffer = 0;
+        }
+        if reuses_soonest || !self.has_room(demand) {
             self.make_room(segment, demand)?;
         }
-        let buffer = demand.needs_buffer.then(|| self.take_buffer());
+        let buffer = (demand.len > INLINE).then(|| self.take_buffer());
         let post = &mut self.posts[demand.cell];
         let reads = post.reads.wrapping_add(demand.readers as u16);
         *post = Post { stage: demand.stage, buffer: buffer.map_or(0, |index| 1 << index), reads };
@@ -75,7 +83,7 @@ impl Outbox {
 
     #[inline(always)]
     fn has_room(&self, demand: &Demand) -> bool {
-        self.busy & 1 << demand.cell == 0 && (self.free_buffers != 0 || !demand.needs_buffer)
+        self.busy & 1 << demand.cell == 0 && (self.free_buffers != 0 || demand.len <= INLINE)
     }
 
     fn take_buffer(&mut self) -> u8 {
@@ -87,7 +95,7 @@ impl Outbox {
 
     /// Frees every post that has been read. Doing them all at once fetches each reader's counts only once a lap.
     #[inline(never)]
-    fn make_room(&mut self, segment: &Segment, demand: &Demand) -> Result<(), Blocked> {
+    fn make_room(&mut self, segment: &Segment, demand: &Demand) -> Result<(), Blocker> {
         let mut reads = [0u16; CELLS];
         for reader in (0..segment.geometry.places).filter(|reader| *reader != segment.me) {
             let counts = segment.read_counts(reader, segment.me);
@@ -100,20 +108,20 @@ impl Outbox {
             self.free_buffers |= self.posts[cell].buffer;
         }
         self.overdue &= self.busy;
-        if self.has_room(demand) { Ok(()) } else { Err(self.why_blocked(demand)) }
+        if self.has_room(demand) { Ok(()) } else { Err(self.blocker(demand)) }
     }
 
-    fn why_blocked(&self, demand: &Demand) -> Blocked {
+    fn blocker(&self, demand: &Demand) -> Blocker {
         let is_cell_busy = self.busy & 1 << demand.cell != 0;
         let is_in_the_way =
             |&cell: &usize| if is_cell_busy { cell == demand.cell } else { self.posts[cell].buffer != 0 };
         let in_the_way = || cells(self.busy).filter(is_in_the_way);
         if in_the_way().all(|cell| self.posts[cell].stage == demand.stage) {
-            Blocked::ByItself
+            Blocker::Itself
         } else if in_the_way().all(|cell| self.overdue & 1 << cell != 0) {
-            Blocked::ByOverdue
+            Blocker::Overdue
         } else {
-            Blocked::ByOthers
+            Blocker::Others
         }
     }
 }

@@ -1,16 +1,16 @@
 //! Writing and reading posts, which is all that the algorithms of a segment do.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use dapl_core::engine::Futex;
+use dapl_core::engine::{Futex, SharedSegment};
 
 use super::outbox::Demand;
-use super::segment::{CELLS, Geometry, INLINE, LINE};
+use super::segment::{CELLS, Geometry, LINE};
 use super::wait::{self, Arrival};
 use super::{Attachment, Host, State};
+use crate::collective::call::KINDS;
 use crate::collective::caller::{Caller, Stopped};
 use crate::collective::memory::{Scratch, Span};
 use crate::collective::stages::Team;
@@ -37,8 +37,6 @@ pub(super) struct Stage<'a, 'c, 'p> {
     id: u64,
     first_cell: usize,
     signature: u64,
-    /// The runs that send its spilled posts, oldest first.
-    spills: VecDeque<usize>,
 }
 
 /// The members in a range, without this one.
@@ -64,13 +62,13 @@ impl Others {
 
 /// How a block is cut into posts.
 #[derive(Clone, Copy)]
-pub(super) struct Pieces {
+pub(super) struct Chunks {
     pub len: usize,
     /// At least 1.
     pub count: usize,
 }
 
-impl Pieces {
+impl Chunks {
     #[inline(always)]
     pub fn of(self, block: Span, index: usize) -> Span {
         block.part(index * self.len, self.len)
@@ -81,7 +79,7 @@ impl Pieces {
 pub(super) struct Post<'a> {
     /// Readable for the length of a buffer, whatever the writer has put there.
     pub data: *const u8,
-    /// The length of the block that it is a piece of.
+    /// The length of the block that it is a chunk of.
     pub block_len: usize,
     origin: Origin<'a>,
 }
@@ -112,29 +110,33 @@ impl<'a, 'c, 'p> Stage<'a, 'c, 'p> {
         signature: u16,
     ) -> Self {
         let Attachment { host, places, state } = attachment;
-        state.stages += 1;
+        state.stages[caller.series] += 1;
+        let (series, number) = (caller.series as u64, state.stages[caller.series]);
         let name = caller.membership.name;
         Self {
             me: team.me,
             size: team.size,
             host,
-            id: name.wrapping_add(state.stages.wrapping_mul(0x9e37_79b9_7f4a_7c15)),
-            first_cell: (name >> 32).wrapping_add(state.stages.wrapping_mul(CELLS_PER_STAGE)) as usize % CELLS,
+            id: name.wrapping_add((number << KINDS.ilog2() | series).wrapping_mul(0x9e37_79b9_7f4a_7c15)),
+            first_cell: ((name >> 32) + series * (CELLS / KINDS) as u64 + number * CELLS_PER_STAGE) as usize % CELLS,
             state,
             caller,
             team,
             places,
             signature: u64::from(signature) << SIGNATURE_SHIFT & !IN_BUFFER,
-            spills: VecDeque::new(),
         }
     }
 
     /// Waits for the spilled posts to leave, and tells those who wait for this member if the stage has failed.
     #[inline(always)]
     pub fn finish(&mut self, mut result: Result<(), Stopped>) -> Result<(), Stopped> {
-        while let Some(run) = self.spills.pop_front() {
+        while let Some(run) = self.state.spills.pop_front() {
             result = self.caller.finish(run).and(result);
         }
+        // The next stage's post then takes no trip to the cores that read the last one in that cell.
+        let segment = &self.host.segment;
+        let next_cell = segment.cell(segment.me, self.first_cell + CELLS_PER_STAGE as usize);
+        SharedSegment::prefetch_to_write(next_cell.data.get().cast());
         result.inspect_err(|_| wait::publish_fault(&self.host.segment, self.caller.membership))
     }
 
@@ -159,33 +161,33 @@ impl<'a, 'c, 'p> Stage<'a, 'c, 'p> {
         self.others(root.map_or(0..self.size, |root| root..root + 1))
     }
 
-    /// How many pieces a member posts before it reads the first of another's, so that it seldom has to wait. A stage
+    /// How many chunks a member posts before it reads the first of another's, so that it seldom has to wait. A stage
     /// has at most two such lags of posts unread, which its buffers must hold.
     #[inline(always)]
-    pub fn lag(&self, pieces: usize) -> usize {
+    pub fn lag(&self, chunks: usize) -> usize {
         let lag = if self.geometry().crowded { self.geometry().buffers / 4 } else { 1 };
-        lag.min(pieces.saturating_sub(1))
+        lag.min(chunks.saturating_sub(1))
     }
 
-    /// Cuts a block into pieces of whole `unit`s, of at most `room` bytes.
+    /// Cuts a block into chunks of whole `unit`s, of at most `room` bytes.
     ///
-    /// With `overlap` a block that would fit is still cut in two, so that readers copy one half while its writer copies
+    /// A block that would fit is still cut in two, so that readers copy one half while its writer copies
     /// the other. Members that take turns on a core gain nothing by that.
     #[inline(always)]
-    pub fn cut(&self, block_len: usize, room: impl FnOnce() -> usize, unit: usize, overlap: bool) -> Pieces {
+    pub fn cut(&self, block_len: usize, room: impl FnOnce() -> usize, unit: usize) -> Chunks {
         const SHORTEST_HALF: usize = 4 << 10;
         if block_len <= LINE {
-            return Pieces { len: block_len, count: 1 };
+            return Chunks { len: block_len, count: 1 };
         }
         let mut len = room();
-        if overlap && !self.geometry().crowded {
+        if !self.geometry().crowded {
             len = len.min((block_len / 2).next_power_of_two().max(SHORTEST_HALF).max(unit));
         }
         if block_len <= len {
-            return Pieces { len: block_len, count: 1 };
+            return Chunks { len: block_len, count: 1 };
         }
         len -= len % if LINE.is_multiple_of(unit) { LINE } else { unit };
-        Pieces { len, count: block_len.div_ceil(len) }
+        Chunks { len, count: block_len.div_ceil(len) }
     }
 
     #[inline(always)]
@@ -193,7 +195,7 @@ impl<'a, 'c, 'p> Stage<'a, 'c, 'p> {
         self.id.wrapping_add((index as u64).wrapping_mul(0xc2b2_ae3d_27d4_eb4f))
     }
 
-    /// Makes post `index` of this stage, a piece of a block of `block_len`. `fill` is given room for `len` bytes.
+    /// Makes post `index` of this stage, a chunk of a block of `block_len`. `fill` is given room for `len` bytes.
     #[inline(always)]
     pub fn post(
         &mut self,
@@ -206,7 +208,7 @@ impl<'a, 'c, 'p> Stage<'a, 'c, 'p> {
         let segment = &self.host.segment;
         assert!(len <= segment.geometry.buffer_len);
         let cell = (self.first_cell + index) % CELLS;
-        let demand = Demand { stage: self.id, cell, needs_buffer: len > INLINE, readers: readers.len() };
+        let demand = Demand { stage: self.id, cell, len, readers: readers.len() };
         let claimed = self.host.outbox().claim(segment, &demand);
         let room = match claimed {
             Ok(buffer) => Some(buffer),
@@ -238,28 +240,28 @@ impl<'a, 'c, 'p> Stage<'a, 'c, 'p> {
         Ok(())
     }
 
-    /// Posts one piece of a block.
+    /// Posts one chunk of a block.
     #[inline(always)]
-    pub fn post_piece(&mut self, index: usize, readers: &Others, block_len: usize, piece: Span) -> Result<(), Stopped> {
-        self.post(index, readers, block_len, piece.len, |stage, room| {
-            stage.put(piece, room);
+    pub fn post_chunk(&mut self, index: usize, readers: &Others, block_len: usize, chunk: Span) -> Result<(), Stopped> {
+        self.post(index, readers, block_len, chunk.len, |stage, room| {
+            stage.put(chunk, room);
             Ok(())
         })
     }
 
-    /// Copies a piece of the caller's memory to the start of `room`, as far as it fits.
+    /// Copies a chunk of the caller's memory to the start of `room`, as far as it fits.
     #[inline(always)]
-    pub fn put(&self, piece: Span, room: Span) {
+    pub fn put(&self, chunk: Span, room: Span) {
         // SAFETY: the stage's spans are valid, and the room in a post is no part of the caller's memory.
-        unsafe { piece.part(0, room.len).pack(room.address()) };
+        unsafe { chunk.part(0, room.len).pack(room.address()) };
     }
 
-    /// Fills a piece of the caller's memory from `offset` in a post.
+    /// Fills a chunk of the caller's memory from `offset` in a post.
     #[inline(always)]
-    pub fn get(&self, post: &Post<'_>, offset: usize, piece: Span) {
-        assert!(offset + piece.len <= self.geometry().buffer_len);
+    pub fn get(&self, post: &Post<'_>, offset: usize, chunk: Span) {
+        assert!(offset + chunk.len <= self.geometry().buffer_len);
         // SAFETY: the stage's spans are valid, and a post is readable for the length of a buffer.
-        unsafe { piece.unpack(post.data.add(offset)) };
+        unsafe { chunk.unpack(post.data.add(offset)) };
     }
 
     /// Copies between two spans of the caller's memory.
@@ -285,10 +287,10 @@ impl<'a, 'c, 'p> Stage<'a, 'c, 'p> {
         unsafe { span.address().cast::<[u64; 8]>().write([header, 0, 0, 0, 0, 0, 0, 0]) };
         segment.status(segment.me).has_spilled.store(1, Release);
         let ranks = readers.iter().map(|reader| self.team.rank_of(reader));
-        self.spills.push_back(self.caller.send_to_all(self.tag(index), ranks, message, span.len)?);
+        self.state.spills.push_back(self.caller.send_to_all(self.tag(index), ranks, message, span.len)?);
         segment.status(segment.me).posted.wake();
-        let is_window_full = self.spills.len() > segment.geometry.buffers;
-        self.spills.pop_front_if(|_| is_window_full).map_or(Ok(()), |oldest| self.caller.finish(oldest))
+        let is_window_full = self.state.spills.len() > segment.geometry.buffers;
+        self.state.spills.pop_front_if(|_| is_window_full).map_or(Ok(()), |oldest| self.caller.finish(oldest))
     }
 
     /// Waits for post `index` of `writer`.

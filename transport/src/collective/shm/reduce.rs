@@ -1,6 +1,6 @@
 //! The reductions of a segment. All of them fold from the first member to the last, so they give the same bits.
 
-use super::post::{Others, Pieces, Post, Stage};
+use super::post::{Chunks, Others, Post, Stage};
 use super::segment::LINE;
 use crate::collective::caller::Stopped;
 use crate::collective::memory::Span;
@@ -10,6 +10,8 @@ use crate::reduce::Operator;
 /// Up to so many bytes from all members together, folding them all costs less than waiting once more for the others.
 const DIRECT: usize = 8 << 10;
 const CROWDED_DIRECT: usize = 64 << 10;
+/// Up to so many bytes from each, members leave a reduce without waiting for its root, as they would a short send.
+const UNANSWERED: usize = 8 << 10;
 
 /// Where a fold finds its operands: at `offset` in each member's post `index`, and for this member in `own`.
 #[derive(Clone, Copy)]
@@ -27,7 +29,7 @@ impl<'a> Stage<'a, '_, '_> {
     #[inline(always)]
     pub(super) fn reduce(&mut self, operands: &Operands, root: Option<usize>) -> Result<(), Stopped> {
         let has_output = root.is_none_or(|root| root == self.me);
-        if self.is_direct(operands) {
+        if self.is_direct(operands) || (root.is_some() && operands.len <= UNANSWERED) {
             self.fold_directly(operands, &self.root_or_all(root), if has_output { self.size } else { 0 })
         } else {
             self.reduce_in_shares(operands, &self.root_or_all(root), has_output)
@@ -49,37 +51,37 @@ impl<'a> Stage<'a, '_, '_> {
     }
 
     #[inline(always)]
-    fn cut_operands(&self, operands: &Operands) -> Pieces {
-        self.cut(operands.len, || self.geometry().buffer_len, operands.operator.size(), true)
+    fn cut_operands(&self, operands: &Operands) -> Chunks {
+        self.cut(operands.len, || self.geometry().buffer_len, operands.operator.size())
     }
 
     /// Posts this member's input for `readers`, and folds the inputs of the first `folded` members into its output.
     #[inline(never)]
     fn fold_directly(&mut self, operands: &Operands, readers: &Others, folded: usize) -> Result<(), Stopped> {
-        let (pieces, (input, output)) = (self.cut_operands(operands), operands.spans());
-        self.pipeline::<2>(pieces, |stage, phase, index| {
-            let own = pieces.of(input, index);
+        let (chunks, (input, output)) = (self.cut_operands(operands), operands.spans());
+        self.pipeline::<2>(chunks, |stage, phase, index| {
+            let own = chunks.of(input, index);
             match phase {
-                0 if readers.len() > 0 => stage.post_piece(index, readers, input.len, own),
+                0 if readers.len() > 0 => stage.post_chunk(index, readers, input.len, own),
                 1 if folded > 0 => {
                     let column = Column { operator: &operands.operator, index, offset: 0, own, block_len: input.len };
-                    stage.fold(column, folded, pieces.of(output, index))
+                    stage.fold(column, folded, chunks.of(output, index))
                 }
                 _ => Ok(()),
             }
         })
     }
 
-    /// Each member folds one share of every piece, and posts the result for `readers`.
+    /// Each member folds one share of every chunk, and posts the result for `readers`.
     #[inline(never)]
     fn reduce_in_shares(&mut self, operands: &Operands, readers: &Others, has_output: bool) -> Result<(), Stopped> {
-        let (pieces, (input, output)) = (self.cut_operands(operands), operands.spans());
-        let shares = self.shares(pieces, &operands.operator);
-        self.pipeline::<3>(pieces, |stage, phase, index| {
-            let output = pieces.of(output, index);
-            let column = stage.own_column(operands, pieces, shares, index);
+        let (chunks, (input, output)) = (self.cut_operands(operands), operands.spans());
+        let shares = self.shares(chunks, &operands.operator);
+        self.pipeline::<3>(chunks, |stage, phase, index| {
+            let output = chunks.of(output, index);
+            let column = stage.own_column(operands, chunks, shares, index);
             match phase {
-                0 => stage.post_shares_of_others(pieces.of(input, index), column),
+                0 => stage.post_shares_of_others(chunks.of(input, index), column),
                 1 if readers.len() == 0 => stage.fold(column, stage.size, shares.of(output, stage.me)),
                 1 => stage.post(column.index + 1, readers, input.len, column.own.len, |stage, result| {
                     stage.fold(column, stage.size, result)?;
@@ -94,21 +96,20 @@ impl<'a> Stage<'a, '_, '_> {
         })
     }
 
-    /// Each member posts every prefix of one share of every piece. Its output is the fold of the first `folded`.
+    /// Each member posts every prefix of one share of every chunk. Its output is the fold of the first `folded`.
     #[inline(never)]
     fn scan_in_shares(&mut self, operands: &Operands, readers: &Others, folded: usize) -> Result<(), Stopped> {
         let (input, output) = operands.spans();
         let (operator, size) = (&operands.operator, self.size);
         // A share is rounded up, and a post holds one for each member.
         let unit = share_unit(operator);
-        let pieces =
-            self.cut(input.len, || self.geometry().buffer_len / size / unit * unit * size, operator.size(), true);
-        let shares = self.shares(pieces, operator);
-        self.pipeline::<3>(pieces, |stage, phase, index| {
-            let output = pieces.of(output, index);
-            let column = stage.own_column(operands, pieces, shares, index);
+        let chunks = self.cut(input.len, || self.geometry().buffer_len / size / unit * unit * size, operator.size());
+        let shares = self.shares(chunks, operator);
+        self.pipeline::<3>(chunks, |stage, phase, index| {
+            let output = chunks.of(output, index);
+            let column = stage.own_column(operands, chunks, shares, index);
             match phase {
-                0 => stage.post_shares_of_others(pieces.of(input, index), column),
+                0 => stage.post_shares_of_others(chunks.of(input, index), column),
                 1 => stage.post(column.index + 1, readers, input.len, size * shares.len, |stage, room| {
                     let prefix = |member| shares.of(room, member).part(0, column.own.len);
                     for member in 0..size {
@@ -129,7 +130,7 @@ impl<'a> Stage<'a, '_, '_> {
         })
     }
 
-    /// A post has a piece of every member's block, side by side.
+    /// A post has a chunk of every member's block, side by side.
     #[inline(never)]
     pub(super) fn reduce_scatter(
         &mut self,
@@ -139,33 +140,33 @@ impl<'a> Stage<'a, '_, '_> {
         operator: &Operator,
     ) -> Result<(), Stopped> {
         let (me, size, everyone, longest) = (self.me, self.size, self.root_or_all(None), blocks.longest());
-        let pieces = self.cut(longest, || self.geometry().buffer_len / size, operator.size(), true);
-        self.pipeline::<2>(pieces, |stage, phase, index| {
-            let piece = |member| pieces.of(blocks.of(input, member), index);
+        let chunks = self.cut(longest, || self.geometry().buffer_len / size, operator.size());
+        self.pipeline::<2>(chunks, |stage, phase, index| {
+            let chunk = |member| chunks.of(blocks.of(input, member), index);
             if phase == 0 {
-                return stage.post(index, &everyone, longest, size * pieces.len, |stage, room| {
-                    everyone.iter().for_each(|reader| stage.put(piece(reader), pieces.of(room, reader)));
+                return stage.post(index, &everyone, longest, size * chunks.len, |stage, room| {
+                    everyone.iter().for_each(|reader| stage.put(chunk(reader), chunks.of(room, reader)));
                     Ok(())
                 });
             }
             // In place, the output may overlap this member's block without being it.
-            let own = if input == output && blocks.get(me).offset != 0 { stage.save(piece(me)) } else { piece(me) };
-            let column = Column { operator, index, offset: me * pieces.len, own, block_len: longest };
-            stage.fold(column, size, pieces.of(Span::new(output, blocks.len_of(me)), index))
+            let own = if input == output && blocks.get(me).offset != 0 { stage.save(chunk(me)) } else { chunk(me) };
+            let column = Column { operator, index, offset: me * chunks.len, own, block_len: longest };
+            stage.fold(column, size, chunks.of(Span::new(output, blocks.len_of(me)), index))
         })
     }
 
-    /// Takes each piece through `PHASES` phases, each of which lags some pieces behind the one before.
+    /// Takes each chunk through `PHASES` phases, each of which lags some chunks behind the one before.
     #[inline(always)]
     fn pipeline<const PHASES: usize>(
         &mut self,
-        pieces: Pieces,
+        chunks: Chunks,
         mut run: impl FnMut(&mut Self, usize, usize) -> Result<(), Stopped>,
     ) -> Result<(), Stopped> {
-        let lag = self.lag(pieces.count);
-        for step in 0..pieces.count + (PHASES - 1) * lag {
+        let lag = self.lag(chunks.count);
+        for step in 0..chunks.count + (PHASES - 1) * lag {
             for phase in 0..PHASES {
-                if let Some(index) = step.checked_sub(phase * lag).filter(|index| *index < pieces.count) {
+                if let Some(index) = step.checked_sub(phase * lag).filter(|index| *index < chunks.count) {
                     run(self, phase, index)?;
                 }
             }
@@ -173,24 +174,24 @@ impl<'a> Stage<'a, '_, '_> {
         Ok(())
     }
 
-    /// Cuts a piece into a share for each member.
-    fn shares(&self, pieces: Pieces, operator: &Operator) -> Pieces {
-        Pieces { len: pieces.len.div_ceil(self.size).next_multiple_of(share_unit(operator)), count: self.size }
+    /// Cuts a chunk into a share for each member.
+    fn shares(&self, chunks: Chunks, operator: &Operator) -> Chunks {
+        Chunks { len: chunks.len.div_ceil(self.size).next_multiple_of(share_unit(operator)), count: self.size }
     }
 
-    /// This member's share of piece `index`. A piece takes two posts: its input, and then its result.
-    fn own_column<'o>(&self, operands: &'o Operands, pieces: Pieces, shares: Pieces, index: usize) -> Column<'o> {
-        let own = shares.of(pieces.of(operands.spans().0, index), self.me);
+    /// This member's share of chunk `index`. A chunk takes two posts: its input, and then its result.
+    fn own_column<'o>(&self, operands: &'o Operands, chunks: Chunks, shares: Chunks, index: usize) -> Column<'o> {
+        let own = shares.of(chunks.of(operands.spans().0, index), self.me);
         let offset = self.me * shares.len;
         Column { operator: &operands.operator, index: 2 * index, offset, own, block_len: operands.len }
     }
 
-    /// Posts a piece of the input, with a hole for this member's own share.
-    fn post_shares_of_others(&mut self, piece: Span, column: Column<'_>) -> Result<(), Stopped> {
+    /// Posts a chunk of the input, with a hole for this member's own share.
+    fn post_shares_of_others(&mut self, chunk: Span, column: Column<'_>) -> Result<(), Stopped> {
         let after = column.offset + column.own.len;
-        self.post(column.index, &self.root_or_all(None), column.block_len, piece.len, |stage, room| {
-            stage.put(piece.part(0, column.offset), room);
-            stage.put(piece.part(after, piece.len), room.part(after, piece.len));
+        self.post(column.index, &self.root_or_all(None), column.block_len, chunk.len, |stage, room| {
+            stage.put(chunk.part(0, column.offset), room);
+            stage.put(chunk.part(after, chunk.len), room.part(after, chunk.len));
             Ok(())
         })
     }
@@ -199,7 +200,7 @@ impl<'a> Stage<'a, '_, '_> {
     fn collect_shares(
         &mut self,
         column: Column<'_>,
-        shares: Pieces,
+        shares: Chunks,
         offset: usize,
         output: Span,
     ) -> Result<(), Stopped> {
@@ -210,10 +211,10 @@ impl<'a> Stage<'a, '_, '_> {
         Ok(())
     }
 
-    /// A copy of `piece`, which lasts until the next.
-    fn save(&mut self, piece: Span) -> Span {
-        let copy = self.state.scratch.span(piece.len);
-        self.copy(piece, copy);
+    /// A copy of `chunk`, which lasts until the next.
+    fn save(&mut self, chunk: Span) -> Span {
+        let copy = self.state.scratch.span(chunk.len);
+        self.copy(chunk, copy);
         copy
     }
 
@@ -252,7 +253,7 @@ impl<'a> Stage<'a, '_, '_> {
     #[inline(always)]
     fn combine(&self, operator: &Operator, left: Span, right: Span, result: Span) {
         if result.len > 0 {
-            // SAFETY: each is a piece of the stage's buffers or of a post, cut to the same length, and the result is
+            // SAFETY: each is a chunk of the stage's buffers or of a post, cut to the same length, and the result is
             // one of the operands or apart from both.
             unsafe { operator.apply(result.address(), left.address(), right.address(), result.len) };
         }

@@ -81,13 +81,23 @@ pub(crate) struct Segment {
     pub(super) geometry: Geometry,
     /// This process's place.
     pub(super) me: usize,
+    cells_offset: usize,
+    counts_offset: usize,
+    buffers_offset: usize,
 }
 
 impl Segment {
     /// # Safety
     /// The mapping is as long as `geometry` says.
     pub unsafe fn new(mapping: SharedSegment, geometry: Geometry, me: usize) -> Self {
-        Self { mapping, geometry, me }
+        Self {
+            mapping,
+            geometry,
+            me,
+            cells_offset: geometry.cells_offset(),
+            counts_offset: geometry.counts_offset(),
+            buffers_offset: geometry.buffers_offset(),
+        }
     }
 
     /// Item `[row][place]` of the table at `offset`.
@@ -111,14 +121,14 @@ impl Segment {
     #[inline(always)]
     pub(super) fn cell(&self, writer: usize, index: usize) -> &Cell {
         // SAFETY: there is a row of cells for each index below `CELLS`.
-        unsafe { self.item(self.geometry.cells_offset(), index % CELLS, writer) }
+        unsafe { self.item(self.cells_offset, index % CELLS, writer) }
     }
 
     #[inline(always)]
     pub(super) fn read_counts(&self, reader: usize, writer: usize) -> &ReadCounts {
         assert!(reader < self.geometry.places);
         // SAFETY: there is a row of counts for each reader.
-        unsafe { self.item(self.geometry.counts_offset(), reader, writer) }
+        unsafe { self.item(self.counts_offset, reader, writer) }
     }
 
     /// Any `index` gives one of the writer's buffers.
@@ -126,6 +136,6 @@ impl Segment {
     pub(super) fn buffer(&self, writer: usize, index: u8) -> *mut u8 {
         let Geometry { buffers, buffer_len, .. } = self.geometry;
         let index = writer * buffers + (usize::from(index) & (buffers - 1));
-        self.mapping.start().wrapping_add(self.geometry.buffers_offset() + index * buffer_len)
+        self.mapping.start().wrapping_add(self.buffers_offset + index * buffer_len)
     }
 }

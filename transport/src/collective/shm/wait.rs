@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use dapl_core::engine::{Condition, Polled};
 
 use super::Host;
-use super::outbox::{Blocked, Demand};
+use super::outbox::{Blocker, Demand};
 use super::post::{Others, Stage};
 use super::segment::{Cell, Segment};
 use crate::collective::caller::{Messenger, Stopped};
@@ -200,11 +200,11 @@ struct AwaitedRoom<'a> {
 }
 
 impl AwaitedRoom<'_> {
-    fn claim(&self) -> Result<Option<Option<u8>>, Blocked> {
+    fn claim(&self) -> Result<Option<Option<u8>>, Blocker> {
         let host = self.waiter.host;
         match host.outbox().claim(&host.segment, self.demand) {
             Ok(buffer) => Ok(Some(buffer)),
-            Err(Blocked::ByOverdue) => Ok(None),
+            Err(Blocker::Overdue) => Ok(None),
             Err(blocked) => Err(blocked),
         }
     }
@@ -226,14 +226,14 @@ impl Condition for AwaitedRoom<'_> {
     fn sleep(&mut self, limit: Option<Duration>) -> Option<Self::Output> {
         let host = self.waiter.host;
         let grace = if host.segment.geometry.crowded { CROWDED_SPILL_AFTER } else { SPILL_AFTER };
-        let mut claimed = Err(Blocked::ByOthers);
+        let mut claimed = Err(Blocker::Others);
         host.segment.status(host.segment.me).read.sleep(limit.map_or(grace, |limit| limit.min(grace)), || {
             claimed = self.claim();
             claimed.is_ok()
         });
         match claimed.or_else(|_| self.claim()) {
             Ok(room) => Some(Ok(room)),
-            Err(Blocked::ByItself) => {
+            Err(Blocker::Itself) => {
                 self.waiter.messenger.progress();
                 let check = |reader| self.waiter.check_on(self.team.rank_of(reader), None, || false);
                 self.readers.iter().try_for_each(check).err().map(Err)
