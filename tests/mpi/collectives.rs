@@ -97,7 +97,10 @@ fn many_communicators_fit_in_a_limited_address_space() {
     let Some(cluster) = Cluster::one_host() else { return };
     let program = Mpi::OpenMpi4.compile("tests/mpi/collective_cases.c", &[]);
     let mut job = cluster.job(2);
-    job.env("COMMUNICATORS", "10000").args(["prlimit", "--as=2048000000"]).arg(program).arg("communicators_cost_nothing");
+    job.env("COMMUNICATORS", "10000")
+        .args(["prlimit", "--as=2048000000"])
+        .arg(program)
+        .arg("communicators_cost_nothing");
     passed(&mut job).assert_all_collectives_carried(&["shm"]);
 }
 

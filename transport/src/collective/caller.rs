@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use dapl_core::engine::{Condition, SegmentFile, SharedSegment, WaitPolicy};
 
-use super::membership::{Fault, Lengths, Membership};
+use super::membership::{Agreement, Fault, Membership};
 use super::memory::{Scratch, Span};
 use super::schedule::{Schedule, Step};
 use super::stages::Team;
@@ -82,7 +82,7 @@ impl Caller<'_, '_> {
     /// Member `rank` has sent a block of another length than this one expects.
     #[cold]
     pub fn lengths_differ(&mut self, rank: u32, sent: usize, expected: usize) -> Result<(), Stopped> {
-        if self.membership.lengths == Lengths::Exact {
+        if self.membership.agreement == Agreement::Strict {
             return Err(self.mismatch(rank, &format!("it sent {sent} bytes where {expected} were expected")));
         }
         if sent > expected {
@@ -97,7 +97,7 @@ impl Caller<'_, '_> {
     /// The collective has been checked, and its buffers and operator are valid.
     pub unsafe fn run_by_messages(&mut self, team: Team<'_>, collective: &Collective<'_>) -> Result<(), Stopped> {
         // SAFETY: the schedule gets only the collective's buffers and operator, and its run ends before this returns.
-        let mut schedule = unsafe { Schedule::new(self.membership.lengths) };
+        let mut schedule = unsafe { Schedule::new(self.membership.agreement) };
         algorithms::write(&mut schedule, team, collective);
         let Some(operator) = schedule.operator.filter(Operator::needs_calling_thread) else {
             let run = self.start(self.tag(), schedule)?;
@@ -130,7 +130,7 @@ impl Caller<'_, '_> {
     ) -> Result<usize, Stopped> {
         let span = message.span(len);
         // SAFETY: the schedule owns the only memory that it gets.
-        let mut schedule = unsafe { Schedule::new(Lengths::Exact) };
+        let mut schedule = unsafe { Schedule::new(Agreement::Strict) };
         schedule.steps.extend(ranks.map(|to| Step::Send { to, span }));
         schedule.scratch.push(message);
         self.start(tag, schedule)
@@ -140,7 +140,7 @@ impl Caller<'_, '_> {
     /// The span is writable.
     pub unsafe fn receive(&mut self, tag: u64, from: u32, span: Span) -> Result<(), Stopped> {
         // SAFETY: the schedule gets only the span, and its run ends before this returns.
-        let mut schedule = unsafe { Schedule::new(Lengths::Exact) };
+        let mut schedule = unsafe { Schedule::new(Agreement::Strict) };
         schedule.steps.push(Step::Receive { from, span });
         let run = self.start(tag, schedule)?;
         self.finish(run)

@@ -11,7 +11,7 @@ use super::membership::Membership;
 use super::schedule::Schedule;
 use super::shm::Attachment;
 use super::stages::{Team, each_stage};
-use super::{Collective, Lengths, algorithms, sharing};
+use super::{Agreement, Collective, algorithms, sharing};
 use crate::types::{Error, Peer};
 
 /// Endpoints that make collective calls together: the same calls, in the same order, and each blocking at all or at none.
@@ -102,7 +102,7 @@ impl Group {
     fn admit(&mut self, collective: &Collective<'_>) -> Result<Option<Error>, Error> {
         collective.check(self.rank(), self.size())?;
         let mismatch = collective.own_mismatch(self.rank());
-        if mismatch.is_some() && self.membership.lengths == Lengths::Exact {
+        if mismatch.is_some() && self.membership.agreement == Agreement::Strict {
             return Err(Error::InvalidArgument("this member's own block has two different lengths"));
         }
         self.membership.check()?;
@@ -131,7 +131,7 @@ impl Group {
         let error = self.admit(collective)?;
         let policy = policy.crowded(self.is_crowded());
         let Self { membership, sharing, .. } = self;
-        let series = if membership.lengths == Lengths::Exact { 0 } else { collective.kind() };
+        let series = if membership.agreement == Agreement::Strict { 0 } else { collective.kind() };
         let mut caller = Caller { messenger, membership, series, policy, error };
         let everyone = Team::everyone(&membership.hosts, membership.rank);
         // SAFETY: the call has been checked, an attachment is given only if it can run it, and the caller vouches
@@ -156,7 +156,7 @@ impl Group {
         let truncation = self.admit(collective)?;
         self.calls += 1;
         // SAFETY: the schedule gets only the collective's buffers and operator, and scratch memory that it keeps.
-        let mut schedule = unsafe { Schedule::new(self.membership.lengths) };
+        let mut schedule = unsafe { Schedule::new(self.membership.agreement) };
         schedule.truncation = truncation;
         let mut scratch = Vec::new();
         let Ok(()) =

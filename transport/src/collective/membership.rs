@@ -20,20 +20,20 @@ pub(crate) struct Membership {
     pub members: Arc<[Peer]>,
     pub rank: usize,
     pub hosts: Arc<Hosts>,
-    pub lengths: Lengths,
+    pub agreement: Agreement,
     /// Why the group has failed, and the error that its calls give from then on.
     pub failure: OnceLock<(Fault, Error)>,
 }
 
 /// How closely the members' calls must agree. The lengths of a reduction always must.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lengths {
+pub enum Agreement {
     /// A block of another length, or a call of another kind, fails the group if it is noticed.
-    Exact,
+    Strict,
     /// As MPI libraries do. A short block fills the start of its room. A long one is cut, and the call ends with
     /// [`Error::Truncated`]. Blocking calls match in order within each kind, so one that a member leaves out disturbs no
     /// other kind.
-    AtMost,
+    Lenient,
 }
 
 /// Which member made a group fail, and how.
@@ -51,7 +51,7 @@ impl Membership {
         endpoint: EndpointId,
         members: Arc<[Peer]>,
         id: u64,
-        lengths: Lengths,
+        agreement: Agreement,
     ) -> Result<Self, Error> {
         pool.address(endpoint)?;
         let mut members_hash = 0;
@@ -75,17 +75,17 @@ impl Membership {
         let rank = rank.ok_or(Error::InvalidArgument("a group's members must include the endpoint that makes it"))?;
         let hosts = Arc::new(Hosts::new(&host_identities, rank));
         let name = mix(members_hash, id);
-        Ok(Self { name, members_hash, endpoint, members, rank, hosts, lengths, failure: OnceLock::new() })
+        Ok(Self { name, members_hash, endpoint, members, rank, hosts, agreement, failure: OnceLock::new() })
     }
 
     /// That of another group of the same endpoint. One of the same members shares this one's tables.
-    pub fn subset(&self, pool: &Pool, members: &Arc<[Peer]>, id: u64, lengths: Lengths) -> Result<Self, Error> {
+    pub fn subset(&self, pool: &Pool, members: &Arc<[Peer]>, id: u64, agreement: Agreement) -> Result<Self, Error> {
         if *members != self.members {
-            return Self::new(pool, self.endpoint, Arc::clone(members), id, lengths);
+            return Self::new(pool, self.endpoint, Arc::clone(members), id, agreement);
         }
         pool.address(self.endpoint)?;
         let (members, hosts) = (Arc::clone(&self.members), Arc::clone(&self.hosts));
-        Ok(Self { name: mix(self.members_hash, id), members, hosts, lengths, failure: OnceLock::new(), ..*self })
+        Ok(Self { name: mix(self.members_hash, id), members, hosts, agreement, failure: OnceLock::new(), ..*self })
     }
 
     /// The fault of a member whose own call has timed out.

@@ -18,7 +18,7 @@ mod stages;
 pub use call::{Block, Blocks, Collective, Operands, Transfer};
 pub(crate) use caller::Messenger;
 pub use group::{Group, Plan};
-pub use membership::Lengths;
+pub use membership::Agreement;
 pub(crate) use membership::{Fault, Membership};
 pub use memory::{Memory, TypedMemory};
 pub(crate) use runs::Collectives;

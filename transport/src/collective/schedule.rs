@@ -1,6 +1,6 @@
 //! A member's part in an algorithm, as a list of steps that knows nothing of how messages travel.
 
-use super::Lengths;
+use super::Agreement;
 use super::memory::{Scratch, Span};
 use super::stages::Team;
 use crate::reduce::Operator;
@@ -35,7 +35,7 @@ pub(crate) struct Schedule {
     pub(super) steps: Vec<Step>,
     pub(super) operator: Option<Operator>,
     pub(super) scratch: Vec<Scratch>,
-    pub(super) lengths: Lengths,
+    pub(super) agreement: Agreement,
     /// What it ends with if nothing fails: a block was longer than the room for it.
     pub(super) truncation: Option<Error>,
 }
@@ -43,8 +43,8 @@ pub(crate) struct Schedule {
 impl Schedule {
     /// # Safety
     /// The spans and the operator that it is given are valid, for any thread, until its run has ended.
-    pub(super) unsafe fn new(lengths: Lengths) -> Self {
-        Self { steps: Vec::with_capacity(8), operator: None, scratch: Vec::new(), lengths, truncation: None }
+    pub(super) unsafe fn new(agreement: Agreement) -> Self {
+        Self { steps: Vec::with_capacity(8), operator: None, scratch: Vec::new(), agreement, truncation: None }
     }
 
     /// A schedule of some of its `steps`, which works in this one's scratch memory.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use dapl_core::engine::{SegmentFile, SharedSegment, WaitPolicy};
 
-use super::{Access, Collective, Domain, EndpointId, Group, Lengths, Plan, Sink};
+use super::{Access, Agreement, Collective, Domain, EndpointId, Group, Plan, Sink};
 use crate::collective::{Fault, Membership, Messenger, Schedule};
 use crate::types::{Error, Peer};
 
@@ -17,7 +17,7 @@ impl<S: Sink> Access<'_, S> {
     /// groups of the same members, and that of a failed group is never used again with them.
     pub fn group(&mut self, endpoint: EndpointId, members: &[Peer], id: u64) -> Result<Group, Error> {
         self.post(|worker, adapter| {
-            let membership = Membership::new(&worker.pool, endpoint, members.into(), id, Lengths::Exact)?;
+            let membership = Membership::new(&worker.pool, endpoint, members.into(), id, Agreement::Strict)?;
             worker.collectives.add_group(adapter, &mut worker.pool, membership).map(Group::new)
         })
     }
@@ -31,10 +31,10 @@ impl<S: Sink> Access<'_, S> {
         parent: &Group,
         members: &Arc<[Peer]>,
         id: u64,
-        lengths: Lengths,
+        agreement: Agreement,
     ) -> Result<Group, Error> {
         self.post(|worker, adapter| {
-            let membership = parent.membership.subset(&worker.pool, members, id, lengths)?;
+            let membership = parent.membership.subset(&worker.pool, members, id, agreement)?;
             worker.collectives.add_group(adapter, &mut worker.pool, membership).map(|added| parent.subgroup(added))
         })
     }

@@ -13,7 +13,9 @@ pub use access::Access;
 pub use dapl_core::engine::{Buffer, Layout, SegmentFile, SharedSegment, WaitPolicy, WakeupFd};
 pub use domain::Domain;
 
-pub use crate::collective::{Block, Blocks, Collective, Group, Lengths, Memory, Operands, Plan, Transfer, TypedMemory};
+pub use crate::collective::{
+    Agreement, Block, Blocks, Collective, Group, Memory, Operands, Plan, Transfer, TypedMemory,
+};
 pub use crate::reduce::{CombineFn, Operator};
 pub use crate::rma::Atomic;
 pub use crate::types::{Claim, EndpointId, Envelope, Pattern, RmaAccess, Service, Sink, TagSpace};

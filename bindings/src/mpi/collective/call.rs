@@ -7,7 +7,7 @@ use std::time::Instant;
 use hawser_transport::Error;
 use hawser_transport::raw::{Collective, Group, Memory};
 
-use super::request::{self, Kept};
+use super::request::{self, CollectiveRequest};
 use super::{NAMES, SHARED, State};
 use crate::mpi::abi::{self, Class, Family, Handle, RawHandle, SUCCESS};
 use crate::mpi::communicator::{self, Communicator};
@@ -122,7 +122,7 @@ pub struct Call<'a> {
     /// What this rank's arguments say that it sends, for the report.
     pub bytes: usize,
     /// What a request must keep of this call.
-    pub kept: Kept,
+    pub kept: CollectiveRequest,
     /// The request of an immediate call, once that has started.
     pub request: Option<RequestId>,
 }
@@ -207,7 +207,7 @@ pub unsafe fn carry(
             return;
         }
         job.tick();
-        let mut call = Call { job, communicator, mode, bytes: 0, kept: Kept::default(), request: None };
+        let mut call = Call { job, communicator, mode, bytes: 0, kept: CollectiveRequest::default(), request: None };
         outcome = attempt(&mut call);
         bytes = call.bytes;
         if mode != Mode::Blocking {

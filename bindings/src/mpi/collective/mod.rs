@@ -20,9 +20,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 pub use entry::{NAMES, entries, immediate_names};
-use hawser_transport::raw::{Group, Lengths, WaitPolicy};
+use hawser_transport::raw::{Agreement, Group, WaitPolicy};
 use hawser_transport::{Error, Peer};
-pub use request::{Kept, restart};
+pub use request::{CollectiveRequest, restart};
 
 use super::abi::{self, SUCCESS};
 use super::communicator::{self, Communicator};
@@ -73,7 +73,7 @@ impl Drop for State {
 #[cold]
 pub fn make_group(job: &Job, members: &Arc<[Peer]>, context: u64) -> Result<Group, Error> {
     let parent = SHARED.get().ok_or(Error::Closed)?.job_group.as_ref().map_err(Error::clone)?;
-    job.domain.with(|access| access.subgroup(parent, members, context, Lengths::AtMost))
+    job.domain.with(|access| access.subgroup(parent, members, context, Agreement::Lenient))
 }
 
 /// Makes each host's shared segment. Every rank calls it, once, before any collective is routed.

@@ -11,7 +11,7 @@ use crate::mpi::request::{Details, Receives, RequestId, State};
 
 /// What a request keeps of the call that made it.
 #[derive(Default)]
-pub struct Kept {
+pub struct CollectiveRequest {
     #[allow(clippy::vec_box, reason = "each `Memory` points to one of them")]
     typed: Vec<Box<TypedMemory>>,
     pub is_persistent: bool,
@@ -20,9 +20,9 @@ pub struct Kept {
 }
 
 // SAFETY: its pointers are to the program's buffers, which MPI ties to no thread.
-unsafe impl Send for Kept {}
+unsafe impl Send for CollectiveRequest {}
 
-impl Kept {
+impl CollectiveRequest {
     #[inline(never)]
     pub(super) fn add(&mut self, typed: TypedMemory) -> Memory {
         self.typed.push(Box::new(typed));

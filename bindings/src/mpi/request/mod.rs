@@ -94,7 +94,7 @@ pub struct Request {
 pub enum Details {
     Persistent(Persistent),
     Claimed(Claim),
-    Collective(collective::Kept),
+    Collective(collective::CollectiveRequest),
 }
 
 impl Details {

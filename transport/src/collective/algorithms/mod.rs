@@ -12,7 +12,7 @@ mod tree;
 use super::memory::Span;
 use super::schedule::{Schedule, Writer};
 use super::stages::Team;
-use super::{Blocks, Collective, Lengths, Operands};
+use super::{Agreement, Blocks, Collective, Operands};
 use crate::reduce::Operator;
 
 /// Up to so many bytes, a further message costs more than sending the same bytes several times.
@@ -21,14 +21,14 @@ const SHORT: usize = 16 << 10;
 const RING_STEP: usize = 32 << 10;
 /// Up to so many bytes for each member, blocks are forwarded in bundles.
 const BUNDLED: usize = 512;
-/// Those who forward a root's bundles must know the true length of a block, which with [`Lengths::AtMost`] they may
+/// Those who forward a root's bundles must know the true length of a block, which with [`Agreement::Lenient`] they may
 /// not. So then the root of up to so many members deals with each of them directly.
 const DIRECT_MEMBERS: usize = 32;
 
 /// Adds the steps of one member of `team` to `schedule`.
 pub(crate) fn write(schedule: &mut Schedule, team: Team<'_>, collective: &Collective<'_>) {
     schedule.operator = collective.operator().copied().or(schedule.operator);
-    let may_bundle = schedule.lengths == Lengths::Exact || team.size > DIRECT_MEMBERS;
+    let may_bundle = schedule.agreement == Agreement::Strict || team.size > DIRECT_MEMBERS;
     let (writer, size) = (&mut Writer::new(schedule, team), team.size);
     let suits_ring = |len: usize| size > 1 && len / size >= RING_STEP;
     let total = |blocks: &Blocks<'_>| (0..size).map(|member| blocks.len_of(member)).sum::<usize>();

@@ -5,7 +5,7 @@ use dapl_core::engine::{Adapter, Buffer};
 use super::Collectives;
 use crate::channel::{Body, Channels, Outgoing, Progress, SendPolicy, Token};
 use crate::collective::memory::Span;
-use crate::collective::{Lengths, Membership};
+use crate::collective::{Agreement, Membership};
 use crate::matching::MatchBits;
 use crate::pool::Pool;
 use crate::types::{Error, MemberFailureKind, Pattern, PeerIndex, TagSpace};
@@ -85,7 +85,7 @@ impl Collectives {
     fn deliver_piece(&mut self, channels: &mut Channels, peer: PeerIndex, body: Body<'_, '_>, receive: PieceReceive) {
         let PieceReceive { run, into } = receive;
         let schedule = &mut self.runs[run].schedule;
-        let must_match = schedule.lengths == Lengths::Exact || schedule.operator.is_some();
+        let must_match = schedule.agreement == Agreement::Strict || schedule.operator.is_some();
         if body.len() > into.len() && !must_match {
             schedule.truncation.get_or_insert(Error::Truncated { message_len: body.len(), buffer_len: into.len() });
         }
