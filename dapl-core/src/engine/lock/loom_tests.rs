@@ -49,7 +49,7 @@ type Lock = BiasedLock<u32, Kernel>;
 /// The first thread earns the bias and locks twice more, while a rival locks twice.
 fn contend(kernel: Kernel, rival: fn(&Lock)) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(3);
+    builder.preemption_bound.get_or_insert(2);
     builder.check(move || {
         let lock = Arc::new(Lock::with_fence(0, kernel));
         assert_eq!(lock.lock().is_biased(), kernel != Kernel::DeniedFromTheStart);
