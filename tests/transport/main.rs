@@ -29,6 +29,7 @@ mod raw_messages;
 mod recycling;
 mod registration;
 mod requests;
+mod short_path;
 mod simulation;
 mod strangers;
 mod threads;

@@ -85,7 +85,9 @@ impl hawser_event {
 
 #[derive(Default)]
 pub struct EventQueue {
-    queue: VecDeque<hawser_event>,
+    /// The first `taken` have been given to the caller.
+    queue: Vec<hawser_event>,
+    taken: usize,
     /// The cause of each failure in the queue.
     causes: VecDeque<Error>,
     /// For each peer, the first failure of a silent operation that no flush has reported.
@@ -97,7 +99,7 @@ impl EventQueue {
     #[inline(always)]
     fn push(&mut self, event: hawser_event, result: Result) {
         match result {
-            Ok(()) => self.queue.push_back(event),
+            Ok(()) => self.queue.push(event),
             Err(cause) => self.push_failure(event, cause),
         }
     }
@@ -108,7 +110,7 @@ impl EventQueue {
         if event.peer == 0 {
             event.peer = peer_of(&cause);
         }
-        self.queue.push_back(event);
+        self.queue.push(event);
         self.causes.push_back(cause);
     }
 
@@ -128,18 +130,42 @@ impl EventQueue {
     /// Moves events to `room`, up to the first failure, and says how many. `None` if there are none.
     #[inline(always)]
     fn take(&mut self, room: &mut [MaybeUninit<hawser_event>]) -> Option<usize> {
-        let mut count = 0;
-        while let Some(place) = room.get_mut(count)
-            && let Some(event) = self.queue.pop_front()
-        {
-            place.write(event);
-            count += 1;
-            if event.result != HAWSER_OK {
-                self.causes.pop_front().map(fail);
-                break;
-            }
+        let waiting = self.queue.get(self.taken..)?;
+        let mut count = waiting.len().min(room.len());
+        if count == 0 {
+            return None;
         }
-        (count > 0).then_some(count)
+        if !self.causes.is_empty() {
+            count = self.count_up_to_failure(count);
+        }
+        match (&self.queue[self.taken..][..count], room) {
+            // One event is not worth a call of `memcpy`.
+            ([event], [place, ..]) => _ = place.write(*event),
+            (events, room) => _ = room[..count].write_copy_of_slice(events),
+        }
+        self.taken += count;
+        if self.taken == self.queue.len() {
+            self.queue.clear();
+            self.taken = 0;
+        } else if self.taken > self.queue.len() / 2 {
+            self.drop_taken();
+        }
+        Some(count)
+    }
+
+    /// How many of the next `count` events end with the first failure, which becomes the thread's last error.
+    #[cold]
+    fn count_up_to_failure(&mut self, count: usize) -> usize {
+        let failure = self.queue[self.taken..][..count].iter().position(|event| event.result != HAWSER_OK);
+        let Some(position) = failure else { return count };
+        self.causes.pop_front().map(fail);
+        position + 1
+    }
+
+    #[inline(never)]
+    fn drop_taken(&mut self) {
+        self.queue.drain(..self.taken);
+        self.taken = 0;
     }
 }
 
@@ -171,7 +197,7 @@ impl Sink for EventQueue {
     fn accessed(&mut self, access: &RmaAccess) {
         if let (Some(context), Some(tag)) = (self.regions.count(access), access.data) {
             let event = hawser_event::new(HAWSER_EVENT_NOTIFIED, context);
-            self.queue.push_back(hawser_event { peer: access.source.to_bits(), tag, length: access.len, ..event });
+            self.queue.push(hawser_event { peer: access.source.to_bits(), tag, length: access.len, ..event });
         }
     }
 

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use hawser_transport::raw::Claim;
+use hawser_transport::raw::{Buffer, Claim};
 use hawser_transport::{Completion, Error, Label, Peer, Selector, Status, limits};
 use zerocopy::TryFromBytes;
 
@@ -59,6 +59,35 @@ pub unsafe extern "C" fn hawser_inject(
     buffer: *const c_void,
     length: usize,
 ) -> hawser_result {
+    // SAFETY: hawser.h requires an open endpoint, or null.
+    if let Some(endpoint) = unsafe { endpoint.as_ref() }
+        && length <= HAWSER_MAX_INJECT
+        && !buffer.is_null()
+    {
+        // SAFETY: hawser.h requires `length` readable bytes, which are copied before this returns.
+        let body = unsafe { Buffer::new(buffer.cast_mut().cast(), length) };
+        if endpoint.domain.try_short(
+            #[inline(always)]
+            |short| short.try_send(Peer::from_bits(peer), tag.into(), &body),
+        ) {
+            return hawser_result::HAWSER_OK;
+        }
+    }
+    // SAFETY: the arguments are this call's own.
+    unsafe { inject(endpoint, peer, tag, buffer, length) }
+}
+
+/// # Safety
+///
+/// As for [`hawser_inject`].
+#[inline(never)]
+unsafe extern "C" fn inject(
+    endpoint: *mut hawser_endpoint,
+    peer: hawser_peer,
+    tag: u64,
+    buffer: *const c_void,
+    length: usize,
+) -> hawser_result {
     code((|| {
         // SAFETY: hawser.h requires an open endpoint and `length` readable bytes, which are copied before this returns.
         let (endpoint, body) = unsafe { (enter(endpoint)?, argument::buffer(buffer, length)?) };
@@ -105,6 +134,38 @@ pub unsafe extern "C" fn hawser_send(
 /// A receive that names a peer fails if that peer does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_receive(
+    endpoint: *mut hawser_endpoint,
+    peer: hawser_peer,
+    tag: u64,
+    ignore: u64,
+    buffer: *mut c_void,
+    capacity: usize,
+    context: *mut c_void,
+) -> hawser_result {
+    // SAFETY: hawser.h requires an open endpoint, or null.
+    if let Some(endpoint) = unsafe { endpoint.as_ref() }
+        && capacity <= limits::MAX_MESSAGE
+        && !buffer.is_null()
+    {
+        // SAFETY: hawser.h lends the buffer until the receive has its event.
+        let buffer = unsafe { Buffer::new(buffer.cast(), capacity) };
+        let pattern = selector(peer, tag, ignore).into();
+        if endpoint.domain.try_short(
+            #[inline(always)]
+            |short| short.try_post(endpoint.id, pattern, buffer, |_| Context::new(context)),
+        ) {
+            return hawser_result::HAWSER_OK;
+        }
+    }
+    // SAFETY: the arguments are this call's own.
+    unsafe { receive(endpoint, peer, tag, ignore, buffer, capacity, context) }
+}
+
+/// # Safety
+///
+/// As for [`hawser_receive`].
+#[inline(never)]
+unsafe extern "C" fn receive(
     endpoint: *mut hawser_endpoint,
     peer: hawser_peer,
     tag: u64,

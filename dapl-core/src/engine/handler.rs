@@ -4,7 +4,7 @@
 
 use std::task::Waker;
 
-use super::{Adapter, Buffer, Event, Head, Loan};
+use super::{Adapter, Buffer, Event, Head, Loan, Taken, WholeBody};
 use crate::link::qp::MessageSink;
 use crate::types::DtoError;
 
@@ -15,10 +15,10 @@ pub trait Handler: Send + 'static {
 
     /// A shortcut for the common message, which shm tries first if all of the body is here.
     ///
-    /// True if the handler has taken the message. Otherwise nothing has changed, and [`arrived`](Self::arrived) follows.
+    /// If the handler does not take the message, [`arrived`](Self::arrived) follows.
     #[inline(always)]
-    fn try_arrived(&mut self, _context: u64, _head: &Head, _body: &Loan<'_>) -> bool {
-        false
+    fn try_arrived(&mut self, _context: u64, _head: &Head, _body: WholeBody<'_>) -> Taken {
+        Taken::No
     }
 
     /// The body that [`Loan::land_in`] asked for is in `buffer`. If the connection ends first, this is never called.
@@ -52,7 +52,7 @@ impl<H: Handler> MessageSink for H {
     }
 
     #[inline(always)]
-    fn try_arrived(&mut self, context: u64, head: &Head, body: &Loan<'_>) -> bool {
+    fn try_arrived(&mut self, context: u64, head: &Head, body: WholeBody<'_>) -> Taken {
         Handler::try_arrived(self, context, head, body)
     }
 

@@ -24,6 +24,8 @@ use crate::types::Error;
 const MIN_NAP: Duration = Duration::from_millis(1);
 /// Naps double up to this while the caller stays, since each wake-up takes some microseconds from its core.
 const MAX_NAP: Duration = Duration::from_millis(4);
+/// The nap while peers may need answers. Seeing that a caller has left takes up to two.
+const SERVING_NAP: Duration = Duration::from_micros(400);
 /// A caller that waits for its turn on a shared core is not away. Taking over would only take the core from another
 /// caller, who would then look away too. So a nap lasts this many such waits.
 const RUN_DELAYS_PER_NAP: u32 = 8;
@@ -40,6 +42,7 @@ pub(super) struct Signals {
     is_yielding: AtomicBool,
     /// How long callers have lately waited to get their core back, in microseconds.
     run_delay: AtomicU32,
+    serves_peers: AtomicBool,
     wants_takeover: AtomicBool,
     wants_stop: AtomicBool,
     /// Whether `wakeup` is signalled, so that doing it again would waste a system call.
@@ -89,6 +92,12 @@ impl Signals {
 
     pub fn note_run_delay(&self, delay: Duration) {
         self.run_delay.fetch_max(delay.min(MAX_CROWDED_NAP).as_micros() as u32, Relaxed);
+    }
+
+    pub fn set_serves_peers(&self, serves_peers: bool) {
+        if !self.serves_peers.swap(serves_peers, SeqCst) && serves_peers {
+            self.wake_helper();
+        }
     }
 
     /// Has the helper take over at once.
@@ -181,6 +190,9 @@ fn stand_by(signals: &Signals) -> Option<u32> {
         }
         let full_passes = signals.full_passes.load(SeqCst);
         signals.wants_full_pass.store(true, SeqCst);
+        if signals.serves_peers.load(SeqCst) {
+            nap = SERVING_NAP;
+        }
         if !signals.sleep_as_helper(None, Some(nap.max(signals.crowded_nap()))) {
             if signals.full_passes.load(SeqCst) == full_passes && !signals.is_yielding.load(Relaxed) {
                 return Some(full_passes);

@@ -11,14 +11,13 @@ use super::preemption::Usage;
 
 /// Bounds on the empty polls between two yields.
 pub(super) const MIN_POLLS: u32 = 6;
-const MAX_POLLS: u32 = 2046;
+const MAX_POLLS: u32 = 2048;
 
 struct Idleness {
     empty_polls: Cell<u32>,
     limit: Cell<u32>,
     /// The thread's count of preemptions after its last yield.
     preemptions: Cell<u32>,
-    has_served: Cell<bool>,
 }
 
 thread_local! {
@@ -27,7 +26,6 @@ thread_local! {
             empty_polls: Cell::new(0),
             limit: Cell::new(MIN_POLLS),
             preemptions: Cell::new(0),
-            has_served: Cell::new(false),
         }
     };
 }
@@ -42,27 +40,6 @@ pub(super) fn count(polls: u32, follows_work: bool) -> u32 {
     })
 }
 
-/// For a thread that polls something other than an engine: counts a few empty polls, the `first` of a wait or not, and
-/// gives the core away if it is time.
-#[inline]
-pub fn relax(first: bool) {
-    if count(2, first) == 0 {
-        yield_core();
-    }
-}
-
-#[cold]
-pub(super) fn note_served() {
-    IDLENESS.with(|idleness| idleness.has_served.set(true));
-}
-
-/// Runs `poll`, and says whether any engine that it polled in vain has lately served a peer.
-pub fn serves_peers(poll: impl FnOnce()) -> bool {
-    IDLENESS.with(|idleness| idleness.has_served.set(false));
-    poll();
-    IDLENESS.with(|idleness| idleness.has_served.get())
-}
-
 /// Yields, and learns from the outcome how soon to do it again.
 #[cold]
 pub(super) fn yield_core() {
@@ -71,8 +48,7 @@ pub(super) fn yield_core() {
         let preemptions = Usage::now().preemptions;
         let is_crowded = idleness.preemptions.replace(preemptions) != preemptions;
         let limit = if is_crowded { idleness.limit.get() / 4 } else { idleness.limit.get() * 2 };
-        // Engines count polls in twos. An odd number of those has two engines that are polled in turn both yield.
-        idleness.limit.set((limit & !1 | 2).clamp(MIN_POLLS, MAX_POLLS));
+        idleness.limit.set(limit.clamp(MIN_POLLS, MAX_POLLS));
         idleness.empty_polls.set(0);
     });
 }

@@ -97,7 +97,6 @@ use std::time::{Duration, Instant};
 pub use adapter::{Adapter, Sent};
 pub use handler::Handler;
 use helper::Signals;
-pub use idle::{relax, serves_peers};
 use lock::{BiasedLock, LockGuard};
 pub use state::State;
 pub use wait::{Condition, Polled, WaitPolicy};
@@ -108,7 +107,7 @@ pub use crate::cm::MAX_UNPROVEN;
 pub use crate::cm::forger::Forger;
 #[cfg(all(feature = "sim", feature = "verbs"))]
 pub use crate::cm::rdmacm::fuzzing::fuzz_rdmacm_handshake;
-pub use crate::link::qp::Loan;
+pub use crate::link::qp::{Loan, Taken, WholeBody};
 pub use crate::link::shm::{Futex, SegmentFile, SharedSegment};
 pub use crate::link::{Grant, Head, WHOLE_BODY};
 use crate::os::fork::Generation;
@@ -117,8 +116,10 @@ use crate::settings::Settings;
 use crate::types::Error;
 pub use crate::types::{Buffer, CrId, EpId, Event, Layout, PeerId, PspId, Target};
 
-/// Counting an empty poll reaches the thread's own data, which takes a call. So an engine counts them in twos.
-const POLLS_PER_COUNT: u8 = 2;
+/// Counting empty polls reaches the thread's own data, which takes a call. So an engine counts up to this many at once.
+const MAX_POLLS_PER_COUNT: u32 = 32;
+/// The most polls for one message, some microseconds' worth.
+const MAX_POLLS_FOR_MESSAGE: u32 = 256;
 
 /// Owns an [`Adapter`] and a [`Handler`]. Dropping it ends the helper thread and disconnects everything.
 pub struct Engine<H: Handler> {
@@ -179,6 +180,18 @@ impl<H: Handler> Engine<H> {
         Guard(ManuallyDrop::new(self.lock.lock()))
     }
 
+    /// Runs `work` if locking takes no locked instruction, and otherwise returns false.
+    ///
+    /// Unlocking then wakes neither the helper nor a task, so `work` must leave nothing for a pass and complete nothing.
+    #[inline(always)]
+    pub fn try_with(&self, work: impl FnOnce(&mut State<H>) -> bool) -> bool {
+        if self.is_inherited() {
+            return false;
+        }
+        let Some(mut state) = self.lock.lock_if_biased() else { return false };
+        work(&mut state)
+    }
+
     /// Asks `ready`. If it has nothing, makes one pass, and asks again if that did anything.
     ///
     /// A thread that has long polled in vain yields its core here.
@@ -217,16 +230,20 @@ impl<H: Handler> Engine<H> {
     #[inline(always)]
     fn count_empty_poll(&self, mut state: Guard<'_, H>) {
         state.empty_polls += 1;
-        if state.empty_polls == POLLS_PER_COUNT {
-            state.empty_polls = 0;
-            let worked = state.take_worked();
-            drop(state);
-            if worked {
-                idle::note_served();
-            }
-            if idle::count(POLLS_PER_COUNT.into(), worked) == 0 {
-                self.signals.yielding(idle::yield_core);
-            }
+        if state.empty_polls >= state.polls_per_count {
+            self.yield_if_idle(state);
+        }
+    }
+
+    #[inline(never)]
+    fn yield_if_idle(&self, mut state: Guard<'_, H>) {
+        let polls = std::mem::take(&mut state.empty_polls);
+        let until_yield = idle::count(polls.into(), state.take_worked());
+        // The thread may poll several engines in turn, so none takes all that is left.
+        state.polls_per_count = (until_yield / 4).clamp(2, MAX_POLLS_PER_COUNT) as u8;
+        drop(state);
+        if until_yield == 0 {
+            self.signals.yielding(idle::yield_core);
         }
     }
 
@@ -250,7 +267,7 @@ impl<H: Handler> Engine<H> {
 
     /// Asks `ready`, and if it has nothing, sleeps until something happens or for `limit`. The helper makes the passes.
     #[cold]
-    pub fn sleep<T>(&self, limit: Option<Duration>, ready: impl FnOnce(&mut State<H>) -> Option<T>) -> Option<T> {
+    fn sleep<T>(&self, limit: Option<Duration>, ready: impl FnOnce(&mut State<H>) -> Option<T>) -> Option<T> {
         let mut state = self.lock();
         let found = ready(&mut state);
         // A task that the helper has woken may wait on the helper's own thread, and must then go on polling.
@@ -322,6 +339,35 @@ impl<H: Handler, T, F: FnMut(&mut State<H>) -> Option<T>> Condition for EngineCo
 }
 
 impl<H: Handler> Guard<'_, H> {
+    /// Spins briefly until a shm ring has an arrival, and offers it to `take` if it is a whole message.
+    ///
+    /// `take` gets what [`Handler::try_arrived`] would. False if it refuses, or if a pass has anything else to do first.
+    #[inline(always)]
+    pub fn await_message(&mut self, mut take: impl FnMut(&mut H, u64, &Head, WholeBody<'_>) -> bool) -> bool {
+        let mut limit = idle::MIN_POLLS;
+        let mut polls = 0;
+        while self.has_only_rings_to_poll() {
+            let State { adapter, handler, .. } = &mut **self;
+            let offered = adapter.offer_arrival(
+                #[inline(always)]
+                |context, head, body| take(handler, context, head, body),
+            );
+            if let Some(is_taken) = offered {
+                self.note_work();
+                return is_taken;
+            }
+            polls += 1;
+            if polls == idle::MIN_POLLS {
+                limit += polls_before_yield().min(MAX_POLLS_FOR_MESSAGE);
+            }
+            if polls == limit || !self.0.is_biased() {
+                break;
+            }
+            spin_loop();
+        }
+        false
+    }
+
     /// Makes passes, and counts `passes` down, until `ready` has something or another thread may want the lock.
     #[inline(always)]
     fn poll<T>(&mut self, passes: &mut u32, ready: &mut impl FnMut(&mut State<H>) -> Option<T>) -> Option<T> {
@@ -373,6 +419,12 @@ impl<H: Handler> Drop for Guard<'_, H> {
         state.before_unlock();
         unlock(state);
     }
+}
+
+#[cold]
+#[inline(never)]
+fn polls_before_yield() -> u32 {
+    idle::count(idle::MIN_POLLS, true)
 }
 
 /// Wakers run after the lock is free, since one may poll its task there and then.

@@ -28,6 +28,8 @@ pub struct State<H> {
     worked: bool,
     /// Empty polls in a row that their thread has not yet counted.
     pub(super) empty_polls: u8,
+    /// How many it counts at a time.
+    pub(super) polls_per_count: u8,
 }
 
 impl<H: Handler> State<H> {
@@ -42,17 +44,23 @@ impl<H: Handler> State<H> {
             run_delay: RunDelay::default(),
             worked: false,
             empty_polls: 0,
+            polls_per_count: 1,
         }
     }
 
     /// Makes one pass over the links. True if anything happened, and then more may have arrived than it took.
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
-        if self.signals.wants_full_pass() {
-            return self.caller_full_pass();
+        if !self.has_only_rings_to_poll() {
+            return self.long_pass();
         }
-        let worked = self.adapter.pass(&mut self.handler);
+        let worked = self.adapter.short_pass(&mut self.handler);
         self.end_pass(worked)
+    }
+
+    /// Says whether peers may need answers while the caller computes. If so, the helper takes over within a millisecond.
+    pub fn set_serves_peers(&mut self, serves_peers: bool) {
+        self.signals.set_serves_peers(serves_peers);
     }
 
     /// Has the threads in [`Engine::wait`](super::Engine::wait) look again, after a change made outside a pass.
@@ -69,6 +77,20 @@ impl<H: Handler> State<H> {
         if !self.helper_is_active {
             self.signals.request_takeover();
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_only_rings_to_poll(&self) -> bool {
+        !self.signals.wants_full_pass() && self.adapter.has_only_rings_to_poll()
+    }
+
+    #[inline(never)]
+    fn long_pass(&mut self) -> bool {
+        if self.signals.wants_full_pass() {
+            return self.caller_full_pass();
+        }
+        let worked = self.adapter.pass(&mut self.handler);
+        self.end_pass(worked)
     }
 
     #[cold]

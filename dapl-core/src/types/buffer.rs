@@ -39,9 +39,10 @@ pub struct Buffer {
 
 /// The bytes are a `Box<[u8]>`.
 const OWNED: usize = 1 << (usize::BITS - 1);
-const SCATTERED: usize = OWNED >> 1;
+/// Both flags have the top bit, so that one test finds a buffer that has something to free.
+const SCATTERED: usize = OWNED | OWNED >> 1;
 /// No memory is longer. A receive may claim to be, and is taken to be this long.
-const MAX_LEN: usize = SCATTERED - 1;
+const MAX_LEN: usize = !SCATTERED;
 
 /// Where the bytes of a buffer lie when they are not one run.
 #[derive(Clone)]
@@ -114,7 +115,7 @@ impl Buffer {
     #[inline]
     fn scattered(&self) -> Option<&Scattered> {
         // SAFETY: with that flag, `start` is such a box, which the buffer owns.
-        (self.word & SCATTERED != 0).then(|| unsafe { &*self.start.cast() })
+        (self.word >= SCATTERED).then(|| unsafe { &*self.start.cast() })
     }
 
     /// Whether its bytes can only be copied, so that [`runs`](Self::runs) has none to show.
@@ -147,10 +148,17 @@ impl Buffer {
         self.word & !OWNED <= len
     }
 
+    /// Its bytes, if it is one run.
+    #[inline(always)]
+    pub(crate) fn as_span(&self) -> Option<Span<'_>> {
+        // SAFETY: the run is readable for as long as the buffer lives.
+        Some(unsafe { Span::new(self.contiguous()?, self.len()) })
+    }
+
     /// Its first byte, if it is one run of bytes.
     #[inline]
     pub fn contiguous(&self) -> Option<*mut u8> {
-        (self.word & SCATTERED == 0).then_some(self.start)
+        (self.word < SCATTERED).then_some(self.start)
     }
 
     /// Copies as much of `source` as fits.
@@ -224,7 +232,7 @@ impl Buffer {
     pub fn truncated(mut self, len: usize) -> Self {
         if len >= self.len() {
             self
-        } else if self.word & OWNED != 0 {
+        } else if self.word & SCATTERED == OWNED {
             self.into_owned().map_or_else(Self::empty, |bytes| Box::<[u8]>::from(&bytes[..len]).into())
         } else {
             self.word = self.word & SCATTERED | len;
@@ -234,7 +242,7 @@ impl Buffer {
 
     /// The box that it was made from, if any.
     pub fn into_owned(self) -> Option<Box<[u8]>> {
-        if self.word & OWNED == 0 {
+        if self.word & SCATTERED != OWNED {
             return None;
         }
         let this = ManuallyDrop::new(self);
@@ -307,6 +315,24 @@ impl Buffer {
         len
     }
 
+    /// Copies all of `source` in, if this is one borrowed run of bytes that has room. Otherwise it does nothing.
+    #[inline(always)]
+    pub(crate) fn try_fill(&mut self, source: Span<'_>) -> bool {
+        // With a flag the word is negative, and no span is that long.
+        let has_room = self.word.cast_signed() >= source.len.cast_signed();
+        if has_room {
+            // SAFETY: the span's bytes fit the run, and a destination is nobody else's memory.
+            unsafe { copy(source.start, self.start, source.len) };
+        }
+        has_room
+    }
+
+    /// Copies all of `source` in, if this is one borrowed run of bytes that has room. Otherwise it does nothing.
+    #[inline(always)]
+    pub fn try_copy_from_slice(&mut self, source: &[u8]) -> bool {
+        self.try_fill(source.into())
+    }
+
     /// Copies `source` in at `offset`, dropping what does not fit.
     #[inline(always)]
     pub(crate) fn scatter(&mut self, offset: usize, source: Span<'_>) {
@@ -359,7 +385,7 @@ impl From<Box<[u8]>> for Buffer {
 impl Drop for Buffer {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.word > MAX_LEN {
+        if self.word & OWNED != 0 {
             // SAFETY: these are a buffer's parts, and it is not used again.
             unsafe { free(self.start, self.word) };
         }
@@ -372,7 +398,7 @@ impl Drop for Buffer {
 unsafe fn free(start: *mut u8, word: usize) {
     // SAFETY: each came from such a box.
     unsafe {
-        if word & OWNED != 0 {
+        if word & SCATTERED == OWNED {
             drop(Box::from_raw(ptr::slice_from_raw_parts_mut(start, word & MAX_LEN)));
         } else {
             drop(Box::from_raw(start.cast::<Scattered>()));
@@ -394,6 +420,25 @@ impl Span<'_> {
     #[inline]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
         Self { start, len, memory: PhantomData }
+    }
+
+    /// # Safety
+    /// `to` is writable for all its bytes, and is no part of them.
+    #[inline(always)]
+    pub unsafe fn copy_to(self, to: *mut u8) {
+        // SAFETY: a span is readable, and the caller vouches for `to`.
+        unsafe { copy(self.start, to, self.len) }
+    }
+
+    /// A copy on the heap.
+    #[inline]
+    pub fn to_boxed(self) -> Box<[u8]> {
+        let mut bytes = Box::<[u8]>::new_uninit_slice(self.len);
+        // SAFETY: the box is new and as long as the span, and the copy fills it.
+        unsafe {
+            self.copy_to(bytes.as_mut_ptr().cast());
+            bytes.assume_init()
+        }
     }
 
     /// A copy of the first bytes, and the rest.

@@ -136,7 +136,8 @@ impl Channels {
     /// The channel of a caller's handle, which may be stale or made up.
     #[inline(always)]
     pub fn get_mut(&mut self, peer: Peer) -> Option<&mut Channel> {
-        self.channels.get_mut(peer.index.as_usize()).filter(|channel| channel.peer().serial == peer.serial)
+        let channel = self.channels.get_mut(peer.index.as_usize())?;
+        if channel.peer().serial == peer.serial { Some(channel) } else { None }
     }
 
     #[inline(always)]

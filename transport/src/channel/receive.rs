@@ -4,7 +4,7 @@
 //! [`Channels::store`], and need not know whether the bytes are here, still coming, or waiting at the sender.
 
 use dapl_core::DtoError;
-use dapl_core::engine::{Buffer, Grant, Loan, WHOLE_BODY};
+use dapl_core::engine::{Buffer, Grant, Loan, WHOLE_BODY, WholeBody};
 use zerocopy::IntoBytes;
 
 use super::credits::Cost;
@@ -46,7 +46,8 @@ pub(super) struct Rendezvous {
 }
 
 enum Bytes {
-    Short([u8; WHOLE_BODY], u8),
+    /// In words, so that it is moved as such.
+    Short([u64; WHOLE_BODY / 8], u8),
     Long(Box<[u8]>),
 }
 
@@ -97,6 +98,27 @@ impl Body<'_, '_> {
 }
 
 impl StoredBody {
+    /// A copy of an eager body that asks for no acknowledgement.
+    #[inline(always)]
+    pub fn plain(body: WholeBody<'_>) -> Self {
+        Self(Stored::Eager { bytes: Bytes::copy_of(body), ack: None })
+    }
+
+    /// Whether it holds its bytes itself, and has nothing on the heap.
+    #[inline(always)]
+    pub fn is_inline(&self) -> bool {
+        matches!(self.0, Stored::Eager { bytes: Bytes::Short(..), .. })
+    }
+
+    /// The bytes, if they are here and taking them needs no acknowledgement.
+    #[inline(always)]
+    pub fn plain_bytes(&self) -> Option<&[u8]> {
+        match &self.0 {
+            Stored::Eager { bytes, ack: None } => Some(bytes.as_slice()),
+            _ => None,
+        }
+    }
+
     /// A copy of `body`, as if it had arrived eagerly.
     pub fn copy_of(body: &Buffer) -> Self {
         Self(Stored::Eager { bytes: Bytes::filled(body.len(), |bytes| body.copy_to_slice(bytes)), ack: None })
@@ -127,11 +149,20 @@ impl StoredBody {
 
 impl Bytes {
     #[inline(always)]
+    fn copy_of(body: WholeBody<'_>) -> Self {
+        if body.len() <= WHOLE_BODY {
+            Self::filled(body.len(), |bytes| body.copy_to_slice(bytes))
+        } else {
+            Self::Long(body.to_boxed())
+        }
+    }
+
+    #[inline(always)]
     fn filled(len: usize, fill: impl FnOnce(&mut [u8])) -> Self {
         if len <= WHOLE_BODY {
-            let mut bytes = [0; WHOLE_BODY];
-            fill(&mut bytes);
-            Self::Short(bytes, len as u8)
+            let mut words = [0; WHOLE_BODY / 8];
+            fill(words.as_mut_bytes());
+            Self::Short(words, len as u8)
         } else {
             let mut bytes = vec![0; len].into_boxed_slice();
             fill(&mut bytes);
@@ -142,7 +173,7 @@ impl Bytes {
     #[inline(always)]
     fn as_slice(&self) -> &[u8] {
         match self {
-            Self::Short(bytes, len) => &bytes[..usize::from(*len)],
+            Self::Short(words, len) => &words.as_bytes()[..usize::from(*len)],
             Self::Long(bytes) => bytes,
         }
     }
@@ -269,11 +300,11 @@ impl Channels {
     pub fn store(&mut self, peer: PeerIndex, body: Body<'_, '_>) -> Option<StoredBody> {
         match body {
             Body::Stored(stored) => Some(stored),
-            Body::Lent(frame, loan) if loan.is_whole() => {
-                let bytes = Bytes::filled(loan.len(), |bytes| loan.copy_to_slice(bytes));
-                Some(StoredBody(Stored::Eager { bytes, ack: self[peer].ack_on_match(frame) }))
-            }
             Body::Lent(frame, loan) => {
+                if let Some(whole) = loan.whole() {
+                    let ack = self[peer].ack_on_match(frame);
+                    return Some(StoredBody(Stored::Eager { bytes: Bytes::copy_of(whole), ack }));
+                }
                 let storage = vec![0; loan.len()].into_boxed_slice();
                 self[peer].land(frame, loan, storage.into(), Destination::Storage);
                 None

@@ -91,11 +91,12 @@ impl Channel {
     /// The short path of a send: writes a message into the link if that is all it takes. False if nothing was done.
     #[inline(always)]
     pub fn try_send_message(&mut self, adapter: &mut Adapter, envelope: Envelope, body: &Buffer) -> bool {
+        let len = body.len();
         let is_sent = self.can_send_message() && self.try_send_frame(adapter, Header::Message(envelope).encode(), body);
         if is_sent {
             self.frames.promise_all();
-            self.credits.spend(Cost::of(body.len()));
-            self.sent.add(body.len());
+            self.credits.spend(Cost::of(len));
+            self.sent.add(len);
         }
         is_sent
     }
@@ -116,9 +117,15 @@ impl Channel {
     #[inline(always)]
     #[must_use]
     pub fn count_matched_message(&mut self, len: usize) -> bool {
+        self.count_message(len);
+        self.credits.matched(Cost::of(len))
+    }
+
+    /// Counts a message that has arrived whole on the short path.
+    #[inline(always)]
+    pub fn count_message(&mut self, len: usize) {
         self.frames.count_received();
         self.received.add(len);
-        self.credits.matched(Cost::of(len))
     }
 
     /// Counts a message that the endpoint has sent to itself.

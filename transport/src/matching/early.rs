@@ -35,7 +35,13 @@ impl<T> Early<T> {
 
     #[inline(always)]
     pub fn push(&mut self, message: MatchBits, value: T) {
-        self.queue.push(message, value);
+        self.push_with(message, || value);
+    }
+
+    /// Makes the value once its slot is found, so that it is built in place.
+    #[inline(always)]
+    pub fn push_with(&mut self, message: MatchBits, make: impl FnOnce() -> T) {
+        self.queue.push_with(message, make);
         if self.queue.len().is_multiple_of(INDEXING_BATCH) {
             self.index_new_messages();
         }
@@ -55,7 +61,13 @@ impl<T> Early<T> {
     pub fn find(&mut self, pattern: Pattern) -> Option<Key> {
         match self.queue.scan(|message| pattern.accepts(*message)) {
             Ok(found) => found,
-            Err(TooDeep) => self.find_indexed(pattern),
+            Err(TooDeep) => match self.classes.first_mut() {
+                // Most programs search deep queues by one class alone.
+                Some((class, index)) if *class == pattern.class() && index.indexed == self.queue.next_serial() => index
+                    .oldest(pattern.bucket(), &self.queue, |entry| pattern.accepts(entry.label))
+                    .map(|(_, key)| key),
+                _ => self.find_indexed(pattern),
+            },
         }
     }
 

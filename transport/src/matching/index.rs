@@ -1,5 +1,5 @@
 //! A hash index over a queue. Removing an entry from the queue costs the index nothing: its link goes stale, and is
-//! dropped when a search meets it or when stale links outnumber the live ones.
+//! dropped when a search for its bucket meets it or when stale links outnumber the live ones.
 
 use std::hash::{BuildHasher, Hash};
 
@@ -30,7 +30,7 @@ struct Link {
 
 #[derive(Default)]
 pub(super) struct Index {
-    /// A power of two of them, and no fewer than links.
+    /// A power of two of them, and at least two for each link, so that most are short.
     chains: Vec<Chain>,
     links: Vec<Link>,
     hasher: RandomState,
@@ -46,7 +46,7 @@ impl Index {
         let stale = all_gone || self.links.len() > 2 * queue.len() + STALE_ALLOWANCE;
         if stale {
             // The next use is likely to be as deep as the last.
-            self.chains.truncate(self.links.len().next_power_of_two().max(FEWEST_CHAINS));
+            self.chains.truncate(self.chains_wanted());
             self.chains.fill(EMPTY);
             self.links.clear();
             self.indexed = 0;
@@ -69,9 +69,9 @@ impl Index {
         };
         self.links.extend(queue.since(self.indexed).map(link));
         self.indexed = queue.next_serial();
-        if self.chains.len() < self.links.len().max(1) {
+        if self.chains.len() < self.chains_wanted() {
             self.chains.clear();
-            self.chains.resize(self.links.len().next_power_of_two().max(FEWEST_CHAINS), EMPTY);
+            self.chains.resize(self.chains_wanted(), EMPTY);
             unchained = 0;
         }
         let mask = self.chains.len() - 1;
@@ -97,19 +97,27 @@ impl Index {
         let (mut before, mut number) = (NIL, chain.first);
         loop {
             let link = *self.links.get(number as usize)?;
-            match queue.live_entry(link.key, link.serial) {
-                Some(entry) if link.hash == hash && matches(entry) => return Some((link.serial, link.key)),
-                Some(_) => before = number,
-                None => {
-                    *self.links.get_mut(before as usize).map_or(&mut chain.first, |before| &mut before.next) =
-                        link.next;
-                    if chain.last == number {
-                        chain.last = before;
-                    }
+            // Looking at an entry may miss the cache, so a link with another hash is passed by, stale or not.
+            if link.hash != hash {
+                before = number;
+            } else if let Some(entry) = queue.live_entry(link.key, link.serial) {
+                if matches(entry) {
+                    return Some((link.serial, link.key));
+                }
+                before = number;
+            } else {
+                *self.links.get_mut(before as usize).map_or(&mut chain.first, |before| &mut before.next) = link.next;
+                if chain.last == number {
+                    chain.last = before;
                 }
             }
             number = link.next;
         }
+    }
+
+    #[inline]
+    fn chains_wanted(&self) -> usize {
+        (2 * self.links.len()).next_power_of_two().max(FEWEST_CHAINS)
     }
 
     #[cfg(test)]

@@ -5,11 +5,14 @@
 //! costs the same at any depth.
 
 mod early;
+mod fifo;
 mod index;
 mod posted;
 mod queue;
 #[cfg(test)]
 mod tests;
+
+use std::hash::{Hash, Hasher};
 
 pub(crate) use early::Early;
 pub(crate) use posted::Posted;
@@ -27,12 +30,13 @@ pub(crate) struct MatchBits {
 
 impl Pattern {
     #[inline(always)]
-    fn accepts(&self, message: MatchBits) -> bool {
+    pub(crate) fn accepts(&self, message: MatchBits) -> bool {
         self.space == message.space
             && (self.tag ^ message.tag) & !self.ignore == 0
             && self.source.is_none_or(|source| source.index == message.source)
     }
 
+    #[inline(always)]
     fn class(&self) -> Class {
         Class { ignore: self.ignore, has_source: self.source.is_some() }
     }
@@ -60,5 +64,14 @@ impl Class {
 }
 
 /// A pattern accepts a message only if the pattern's class puts both in the same bucket.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy)]
 struct Bucket(MatchBits);
+
+impl Hash for Bucket {
+    /// Two words take one multiplication.
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let MatchBits { source, space, tag } = self.0;
+        hasher.write_u128(u128::from(space.0 ^ u64::from(source.0) << 32) << 64 | u128::from(tag));
+    }
+}

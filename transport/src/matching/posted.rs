@@ -1,17 +1,17 @@
 //! Receives that wait for a message.
 
-use std::mem;
-
+use super::fifo::Fifo;
 use super::index::Index;
-use super::queue::{Entry, Key, Queue, TooDeep};
+use super::queue::{Entry, KEPT_ENTRIES, Key, Queue, TooDeep};
 use super::{Class, MatchBits};
 use crate::types::Pattern;
 
 /// Posted receives. Each is indexed under its own class, and a search asks every class in use.
 pub(crate) struct Posted<T> {
-    /// A receive that was posted when no other was, and so is older than all in the queue. A blocking receive is
-    /// usually alone, and is spared the work of a list. Its key is [`Key::OUTSIDE`].
-    first: Option<(Pattern, T)>,
+    /// All the receives, for as long as messages match them in the order of posting, which spares them the work of a
+    /// list. They move to the `queue` at the first exception. The front one has the key [`Key::OUTSIDE`].
+    in_order: Fifo<(Pattern, T)>,
+    /// Empty unless `in_order` is.
     queue: Queue<Pattern, T>,
     pub(super) index: Index,
     /// The classes of the indexed receives, and how many there are of each.
@@ -23,7 +23,7 @@ pub(crate) struct Posted<T> {
 impl<T> Default for Posted<T> {
     fn default() -> Self {
         Self {
-            first: None,
+            in_order: Fifo::default(),
             queue: Queue::default(),
             index: Index::default(),
             classes: Vec::new(),
@@ -35,19 +35,42 @@ impl<T> Default for Posted<T> {
 impl<T> Posted<T> {
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, value: T) {
-        if self.first.is_none() && self.queue.len() == 0 {
-            // The old value is `None`. Saying so spares the code that would drop it.
-            mem::forget(self.first.replace((pattern, value)));
+        if self.queue.len() == 0 {
+            self.in_order.push((pattern, value));
         } else {
             self.queue.push(pattern, value);
         }
     }
 
+    /// Whether [`take_next`](Self::take_next) has a receive to try.
+    #[inline(always)]
+    pub fn has_next(&self) -> bool {
+        !self.in_order.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.in_order.is_empty() && self.queue.len() == 0
+    }
+
+    /// The short path: removes the next receive in order, if it accepts `message` and `fill` then succeeds. The receive
+    /// is not dropped, so `fill` must refuse one that has anything to free.
+    #[inline(always)]
+    pub fn take_next<R>(&mut self, message: MatchBits, fill: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
+        self.in_order.consume(
+            #[inline(always)]
+            |(pattern, value)| if pattern.accepts(message) { fill(value) } else { None },
+        )
+    }
+
     /// The oldest receive that accepts `message`.
     #[inline(always)]
     pub fn find(&mut self, message: MatchBits) -> Option<Key> {
-        if self.first.as_ref().is_some_and(|(pattern, _)| pattern.accepts(message)) {
-            return Some(Key::OUTSIDE);
+        if let Some((pattern, _)) = self.in_order.front() {
+            if pattern.accepts(message) {
+                return Some(Key::OUTSIDE);
+            }
+            self.move_to_queue();
         }
         match self.queue.scan(|pattern| pattern.accepts(message)) {
             Ok(found) => found,
@@ -55,24 +78,9 @@ impl<T> Posted<T> {
         }
     }
 
-    /// The short path: removes the oldest receive that accepts `message`, if it is `suitable` and is found without the
-    /// index. Otherwise nothing changes.
-    #[inline(always)]
-    pub fn take_quickly(&mut self, message: MatchBits, suitable: impl Fn(&T) -> bool) -> Option<T> {
-        if let Some((pattern, value)) = &self.first
-            && pattern.accepts(message)
-        {
-            return if suitable(value) { self.first.take().map(|(_, value)| value) } else { None };
-        }
-        let key = self.queue.scan(|pattern| pattern.accepts(message)).ok()??;
-        if suitable(self.queue.entry(key).value()) { Some(self.remove_from_queue(key)) } else { None }
-    }
-
     /// The oldest receive whose cancel key is `wanted`. Every call must have the same `key_of`.
     pub fn find_by_cancel_key(&mut self, wanted: u64, key_of: impl Fn(&T) -> u64) -> Option<Key> {
-        if self.first.as_ref().is_some_and(|(_, value)| key_of(value) == wanted) {
-            return Some(Key::OUTSIDE);
-        }
+        self.move_to_queue();
         self.by_cancel_key.clear_if_stale(&self.queue);
         self.by_cancel_key.catch_up(&self.queue, |entry| key_of(entry.value()));
         let found = self.by_cancel_key.oldest(wanted, &self.queue, |entry| key_of(entry.value()) == wanted);
@@ -80,31 +88,49 @@ impl<T> Posted<T> {
     }
 
     #[inline(always)]
-    pub fn get(&self, key: Key) -> &T {
-        match &self.first {
-            Some((_, value)) if key == Key::OUTSIDE => value,
-            _ => self.queue.entry(key).value(),
+    pub fn get(&mut self, key: Key) -> &mut T {
+        match self.in_order.front() {
+            Some((_, value)) => value,
+            None => self.queue.value_mut(key),
         }
     }
 
     #[inline(always)]
     pub fn remove(&mut self, key: Key) -> T {
-        match self.first.take_if(|_| key == Key::OUTSIDE) {
-            Some((_, value)) => value,
-            None => self.remove_from_queue(key),
-        }
+        let Some((_, value)) = self.in_order.pop() else { return self.remove_from_queue(key) };
+        self.release_if_oversized();
+        value
     }
 
-    /// The receives, oldest first.
-    pub fn iter(&self) -> impl Iterator<Item = (Key, &Pattern, &T)> {
-        let first = self.first.iter().map(|(pattern, value)| (Key::OUTSIDE, pattern, value));
-        first.chain(self.queue.iter().map(|(key, entry)| (key, &entry.label, entry.value())))
+    /// The patterns of the receives.
+    pub fn patterns(&self) -> impl Iterator<Item = &Pattern> {
+        let in_order = self.in_order.iter().map(|(pattern, _)| pattern);
+        in_order.chain(self.queue.iter().map(|(_, entry)| &entry.label))
     }
 
     /// Removes the receives whose patterns are `wanted`, and gives them oldest first.
     pub fn extract(&mut self, wanted: impl Fn(&Pattern) -> bool) -> Vec<T> {
-        let keys: Vec<Key> = self.iter().filter(|(_, pattern, _)| wanted(pattern)).map(|(key, ..)| key).collect();
-        keys.into_iter().map(|key| self.remove(key)).collect()
+        self.move_to_queue();
+        let keys: Vec<Key> = self.queue.iter().filter(|(_, entry)| wanted(&entry.label)).map(|(key, _)| key).collect();
+        keys.into_iter().map(|key| self.remove_from_queue(key)).collect()
+    }
+
+    #[inline(never)]
+    fn move_to_queue(&mut self) {
+        while let Some((pattern, value)) = self.in_order.pop() {
+            self.queue.push(pattern, value);
+        }
+        if self.in_order.capacity() > KEPT_ENTRIES {
+            self.in_order = Fifo::default();
+        }
+    }
+
+    /// Gives back the memory of a great many receives, once all are gone.
+    #[inline(always)]
+    pub fn release_if_oversized(&mut self) {
+        if self.in_order.capacity() > KEPT_ENTRIES && self.in_order.is_empty() {
+            self.release();
+        }
     }
 
     #[inline(always)]
@@ -146,6 +172,6 @@ impl<T> Posted<T> {
 
     #[cold]
     fn release(&mut self) {
-        *self = Self { first: self.first.take(), ..Self::default() };
+        *self = Self::default();
     }
 }

@@ -6,7 +6,7 @@ use std::{iter, mem};
 pub(super) const NIL: u32 = u32::MAX;
 
 /// A queue that grew beyond this many entries gives its memory back once it is empty.
-const KEPT_ENTRIES: usize = 4096;
+pub(super) const KEPT_ENTRIES: usize = 4096;
 
 /// Up to this depth a walk costs less than an index.
 const SCAN: usize = 8;
@@ -69,23 +69,29 @@ impl<L: Default, T> Queue<L, T> {
     /// Whether the queue is empty, yet holds the memory of a great many entries.
     #[inline]
     pub fn is_oversized(&self) -> bool {
-        self.entries.len() > KEPT_ENTRIES && self.len == 0
+        self.len == 0 && self.entries.len() > KEPT_ENTRIES
     }
 
     #[inline(always)]
     pub fn push(&mut self, label: L, value: T) {
+        self.push_with(label, || value);
+    }
+
+    /// Makes the value once its slot is found, so that it is built in place.
+    #[inline(always)]
+    pub fn push_with(&mut self, label: L, make: impl FnOnce() -> T) {
         if self.vacant == NIL {
             self.grow();
         }
         let slot = self.vacant;
         let entry = &mut self.entries[slot as usize];
+        // The slot is vacant; saying so spares the code that would drop its value.
+        mem::forget(entry.value.replace(make()));
         self.vacant = entry.newer;
         entry.label = label;
         entry.serial = self.next_serial;
         entry.older = self.newest;
         entry.newer = NIL;
-        // The slot is vacant; saying so spares the code that would drop its value.
-        mem::forget(entry.value.replace(value));
         *self.entries.get_mut(self.newest as usize).map_or(&mut self.oldest, |older| &mut older.newer) = slot;
         self.newest = slot;
         self.next_serial += 1;
@@ -108,6 +114,11 @@ impl<L: Default, T> Queue<L, T> {
         *self.entries.get_mut(older as usize).map_or(&mut self.oldest, |older| &mut older.newer) = newer;
         *self.entries.get_mut(newer as usize).map_or(&mut self.newest, |newer| &mut newer.older) = older;
         self.entries[slot as usize].value.take().expect(REMOVED)
+    }
+
+    #[inline(always)]
+    pub fn value_mut(&mut self, key: Key) -> &mut T {
+        self.entries[key.0 as usize].value.as_mut().expect(REMOVED)
     }
 
     #[inline(always)]

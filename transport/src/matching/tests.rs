@@ -65,7 +65,7 @@ fn mask_counts() -> impl Strategy<Value = u64> {
 
 /// Runs a script on a queue and on a list. The queues share method names but no trait.
 macro_rules! check_against_list {
-    ($queue:expr, $script:expr, $accepts:expr) => {{
+    ($queue:expr, $script:expr, $accepts:expr, $key_of:expr) => {{
         let (mut queue, mut list) = ($queue, Vec::new());
         for (id, step) in $script.into_iter().enumerate() {
             match step {
@@ -76,20 +76,24 @@ macro_rules! check_against_list {
                 Step::Peek(sought) | Step::Take(sought) => {
                     let position = list.iter().position(|&(stored, _)| $accepts(stored, sought));
                     let found = queue.find(sought);
-                    prop_assert_eq!(found, position.and_then(|at| queue.iter().nth(at)).map(|(key, ..)| key));
+                    prop_assert_eq!(found.map(|key| *queue.get(key)), position.map(|at| list[at].1));
                     if let (Step::Take(_), Some(key), Some(at)) = (step, found, position) {
                         prop_assert_eq!(queue.remove(key), list.remove(at).1);
                     }
                 }
-                Step::Remove(_) if list.is_empty() => prop_assert!(queue.iter().next().is_none()),
+                Step::Remove(_) if list.is_empty() => prop_assert!(queue.is_empty()),
                 Step::Remove(which) => {
                     let at = which.index(list.len());
-                    let (key, ..) = queue.iter().nth(at).unwrap();
+                    let key = $key_of(&mut queue, list[at].1).unwrap();
                     prop_assert_eq!(queue.remove(key), list.remove(at).1);
                 }
             }
         }
-        prop_assert_eq!(queue.iter().map(|(_, &stored, &id)| (stored, id)).collect::<Vec<_>>(), list);
+        for (_, id) in list {
+            let key = $key_of(&mut queue, id).unwrap();
+            prop_assert_eq!(queue.remove(key), id);
+        }
+        prop_assert!(queue.is_empty());
     }};
 }
 
@@ -103,12 +107,14 @@ proptest! {
 
     #[test]
     fn posted_equals_a_list(script in mask_counts().prop_flat_map(|masks| scripts(patterns(masks), messages()))) {
-        check_against_list!(Posted::default(), script, model_accepts);
+        let key_of = |posted: &mut Posted<usize>, id| posted.find_by_cancel_key(id as u64, |&id| id as u64);
+        check_against_list!(Posted::default(), script, model_accepts, key_of);
     }
 
     #[test]
     fn early_equals_a_list(script in mask_counts().prop_flat_map(|masks| scripts(messages(), patterns(masks)))) {
-        check_against_list!(Early::default(), script, |message, pattern| model_accepts(pattern, message));
+        let key_of = |early: &mut Early<usize>, id| early.iter().find(|(.., found)| **found == id).map(|(key, ..)| key);
+        check_against_list!(Early::default(), script, |message, pattern| model_accepts(pattern, message), key_of);
     }
 }
 
@@ -151,6 +157,28 @@ fn in_order_queues_are_never_indexed() {
     let (mut posted, mut early) = filled(1000);
     take(&mut posted, &mut early, 0..1000);
     assert_eq!((posted.index.capacity(), early.index_capacity()), (0, 0));
+}
+
+#[test]
+fn receives_stay_on_the_short_path_until_a_message_is_out_of_order() {
+    let mut posted = Posted::default();
+    let take_next = |posted: &mut Posted<u64>, tag| posted.take_next(message(tag), |&mut id| Some(id));
+    // The window slides as it grows, so that the queue wraps round.
+    for tag in 0..100 {
+        posted.push(pattern(2 * tag), 2 * tag);
+        posted.push(pattern(2 * tag + 1), 2 * tag + 1);
+        assert_eq!(take_next(&mut posted, tag), Some(tag));
+    }
+    assert_eq!(take_next(&mut posted, 101), None);
+    assert_eq!(posted.take_next(message(100), |_| None::<()>), None);
+
+    let key = posted.find(message(101)).unwrap();
+    assert_eq!(posted.remove(key), 101);
+    posted.push(pattern(100), 200);
+    assert_eq!(take_next(&mut posted, 100), None, "it would overtake the older receive");
+    assert!(posted.extract(|_| true).into_iter().eq([100].into_iter().chain(102..=200)));
+    posted.push(pattern(0), 0);
+    assert_eq!(take_next(&mut posted, 0), Some(0));
 }
 
 #[test]

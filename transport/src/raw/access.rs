@@ -155,7 +155,7 @@ impl<S: Sink> Access<'_, S> {
         context: S::Context,
     ) -> Result<(), Error> {
         let (pattern, worker) = (pattern.into(), &mut self.0.handler);
-        match worker.tagged.try_post(&mut worker.pool.channels, endpoint, pattern, buffer, context) {
+        match worker.tagged.try_post(&mut worker.pool.channels, endpoint, pattern, buffer, |_| context) {
             Ok(()) => Ok(()),
             Err(buffer) => self.receive_general(endpoint, pattern, buffer, context),
         }
@@ -166,9 +166,16 @@ impl<S: Sink> Access<'_, S> {
         &mut self,
         endpoint: EndpointId,
         pattern: Pattern,
-        buffer: Buffer,
+        mut buffer: Buffer,
         context: S::Context,
     ) -> Result<(), Error> {
+        let State { adapter, handler, .. } = &mut *self.0;
+        if let Some(status) = handler.try_receive_early(endpoint, pattern, &mut buffer) {
+            handler.tagged.sink.received(context, Some(&status), Ok(()), true);
+            handler.settle_arrivals(adapter);
+            self.notify();
+            return Ok(());
+        }
         self.post(|worker, adapter| {
             worker.tagged.receive(adapter, &mut worker.pool, endpoint, pattern, buffer, context)
         })
@@ -187,6 +194,13 @@ impl<S: Sink> Access<'_, S> {
         self.post(|worker, adapter| {
             worker.tagged.receive_many(adapter, &mut worker.pool, endpoint, pattern.into(), (buffer, min_free), context)
         })
+    }
+
+    /// The short path of a probe: true if [`peek`](Self::peek) or [`claim`](Self::claim) would find nothing. False says nothing.
+    #[inline(always)]
+    pub fn has_nothing_for(&mut self, endpoint: EndpointId, pattern: Pattern) -> bool {
+        let worker = &mut self.0.handler;
+        worker.tagged.has_nothing_for(&mut worker.pool.channels, endpoint, pattern)
     }
 
     /// The early message that a receive would take. It makes no progress, so call it in a poll.

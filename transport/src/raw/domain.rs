@@ -15,7 +15,7 @@ use crate::worker::Worker;
 /// The closures that its methods take run under its lock, and must not call it again. In a forked child every method
 /// but [`is_inherited`](Self::is_inherited) panics, and dropping does nothing.
 pub struct Domain<S: Sink> {
-    engine: Engine<Worker<S>>,
+    pub(super) engine: Engine<Worker<S>>,
     pub(super) close_timeout: Duration,
     pub(super) connects_all: bool,
 }

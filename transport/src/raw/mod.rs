@@ -8,10 +8,12 @@ mod domain;
 mod group;
 mod one_sided;
 mod peers;
+mod short;
 
 pub use access::Access;
 pub use dapl_core::engine::{Buffer, Layout, SegmentFile, SharedSegment, WaitPolicy, WakeupFd};
 pub use domain::Domain;
+pub use short::Short;
 
 pub use crate::collective::{
     Agreement, Block, Blocks, Collective, Group, Memory, Operands, Plan, Transfer, TypedMemory,

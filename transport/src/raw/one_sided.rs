@@ -26,7 +26,9 @@ impl<S: Sink> Access<'_, S> {
         context: u64,
     ) -> Result<u64, Error> {
         // SAFETY: a region is removed only when it or the domain is closed, and the caller lends the bytes until then.
-        unsafe { self.0.handler.target.regions.register(start, len, options, context) }
+        let key = unsafe { self.0.handler.target.regions.register(start, len, options, context) }?;
+        self.0.set_serves_peers(true);
+        Ok(key)
     }
 
     /// Has `service` answer the [calls](Self::call_service) to a region, until that is closed.
@@ -146,6 +148,7 @@ impl<S: Sink> Domain<S> {
         {
             self.with(|access| access.post(|worker, adapter| worker.evict_region(adapter, key)));
         }
+        self.with(|access| access.0.set_serves_peers(!access.0.handler.target.regions.is_empty()));
         Ok(())
     }
 }

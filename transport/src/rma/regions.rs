@@ -123,6 +123,10 @@ impl Regions {
         })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.by_key.is_empty()
+    }
+
     /// Has new operations on a region refused.
     pub fn begin_closing(&mut self, key: u64) -> Result<(), Error> {
         let rights = self.by_key.get_mut(&key).and_then(|region| region.rights.take());

@@ -1,32 +1,84 @@
 //! Matching a message that arrives, and delivering a message into its receive.
 
-use dapl_core::engine::{Buffer, Loan};
+use dapl_core::engine::{Buffer, Taken, WholeBody};
 
 use super::Tagged;
 use super::queues::{Delivery, EarlyBody, EarlyMessage, MessageInfo, Receive, ReceiveMemory};
-use crate::channel::{Body, Channel, Channels, Progress, Token};
+use crate::channel::{Body, Channel, Channels, Cost, Progress, Token};
 use crate::matching::Key;
-use crate::types::limits::EARLY_BUDGET;
-use crate::types::{Envelope, Error, PeerIndex, Sink, Status};
+use crate::types::limits::{EARLY_BUDGET, PEER_WINDOW};
+use crate::types::{EndpointId, Envelope, Error, Pattern, PeerIndex, Sink, Status};
 use crate::wire::DeclineReason;
 
 impl<S: Sink> Tagged<S> {
-    /// The short path of an arrival: copies a whole message from the link into a receive that is quickly found and has
-    /// room for it, and completes that. False in any other case, and then nothing has changed.
+    /// The short path of an arrival: copies a message from the link into the next receive in order, if that accepts it
+    /// and has room, and completes that.
     #[inline(always)]
-    pub fn try_deliver(&mut self, channel: &Channel, envelope: Envelope, body: &Loan<'_>) -> bool {
+    pub fn try_deliver(&mut self, channel: &Channel, envelope: Envelope, body: WholeBody<'_>) -> Taken {
         let message = MessageInfo { source: channel.peer(), envelope, len: body.len() };
         let posted = &mut self.endpoints[channel.endpoint().index as usize].posted;
-        let has_room = |receive: &Receive<_>| matches!(&receive.memory, ReceiveMemory::Single(buffer) if buffer.len() >= message.len);
-        let Some(Receive { context, memory: ReceiveMemory::Single(mut buffer) }) =
-            posted.take_quickly(message.match_bits(), has_room)
-        else {
-            return false;
-        };
-        body.copy_to(&mut buffer);
-        drop(buffer);
+        let context = posted.take_next(
+            message.match_bits(),
+            #[inline(always)]
+            |receive| receive.try_fill(body).then_some(receive.context),
+        );
+        let Some(context) = context else { return Taken::No };
         self.sink.received(context, Some(&message.status(message.len, 0)), Ok(()), true);
-        true
+        if posted.has_next() {
+            return Taken::Yes;
+        }
+        posted.release_if_oversized();
+        Taken::Last
+    }
+
+    /// Copies a whole message that asks for nothing into the oldest receive that matches, or keeps it as an early one.
+    /// It leaves to [`arrived`](Self::arrived) a receive that is not one run of bytes with room for it.
+    #[inline(always)]
+    pub fn try_match_or_store(
+        &mut self,
+        channels: &mut Channels,
+        peer: PeerIndex,
+        envelope: Envelope,
+        body: WholeBody<'_>,
+    ) -> Taken {
+        let channel = &mut channels[peer];
+        let message = MessageInfo { source: channel.peer(), envelope, len: body.len() };
+        let queues = &mut self.endpoints[channel.endpoint().index as usize];
+        let cost = Cost::of(message.len);
+        let Some(key) = queues.posted.find(message.match_bits()) else {
+            if message.len > PEER_WINDOW {
+                return Taken::No;
+            }
+            channel.count_message(message.len);
+            queues.push_plain_early(message, body);
+            channels.message_stored(peer, cost, queues.early_bytes() <= EARLY_BUDGET);
+            return Taken::Yes;
+        };
+        if !queues.posted.get(key).try_fill(body) {
+            return Taken::No;
+        }
+        let context = queues.posted.remove(key).context;
+        channel.count_message(message.len);
+        channels.message_matched(peer, cost);
+        self.sink.received(context, Some(&message.status(message.len, 0)), Ok(()), true);
+        if queues.posted.is_empty() { Taken::Last } else { Taken::Yes }
+    }
+
+    /// Copies a message from the link into the buffer of a receive that is not posted, if that accepts it and has room.
+    /// The endpoint must be [idle](Self::is_idle), or the message would overtake.
+    #[inline(always)]
+    pub fn try_deliver_directly(
+        channel: &Channel,
+        envelope: Envelope,
+        body: WholeBody<'_>,
+        (endpoint, pattern): (EndpointId, Pattern),
+        buffer: &mut Buffer,
+    ) -> Option<Status> {
+        let message = MessageInfo { source: channel.peer(), envelope, len: body.len() };
+        let is_wanted = message.source.serial == endpoint.serial
+            && pattern.source.is_none_or(|source| source.serial == endpoint.serial)
+            && pattern.accepts(message.match_bits());
+        (is_wanted && body.try_copy_to(buffer)).then(|| message.status(message.len, 0))
     }
 
     /// Delivers a message into the oldest receive that matches, or keeps it as an early message.
@@ -71,7 +123,7 @@ impl<S: Sink> Tagged<S> {
         loop {
             let posted = &mut self.endpoints[endpoint].posted;
             let key = posted.find(message.match_bits())?;
-            if let &Receive { context, memory: ReceiveMemory::Multi(buffer) } = posted.get(key) {
+            if let &mut Receive { context, memory: ReceiveMemory::Multi(buffer) } = posted.get(key) {
                 match self.reserve_in_posted(endpoint, key, buffer, message, context) {
                     None => continue,
                     reserved => return reserved,

@@ -75,8 +75,8 @@ impl<S: Sink> Tagged<S> {
 
     /// Whether a posted receive names this peer.
     pub fn awaits(&self, peer: PeerIndex) -> bool {
-        let mut receives = self.endpoints.iter().flat_map(|queues| queues.posted.iter());
-        receives.any(|(_, pattern, _)| pattern.source.is_some_and(|source| source.index == peer))
+        let mut receives = self.endpoints.iter().flat_map(|queues| queues.posted.patterns());
+        receives.any(|pattern| pattern.source.is_some_and(|source| source.index == peer))
     }
 
     #[inline(always)]

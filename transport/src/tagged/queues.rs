@@ -1,6 +1,8 @@
 //! One endpoint's posted receives and early messages.
 
-use dapl_core::engine::Buffer;
+use std::mem;
+
+use dapl_core::engine::{Buffer, WholeBody};
 use foldhash::HashMap;
 
 use super::multi_recv::MultiRecvBuffers;
@@ -62,6 +64,17 @@ pub(super) enum EarlyBody<C> {
     Stored(StoredBody),
     /// Still in the buffer of the endpoint's send to itself, which has this context.
     Loopback(Buffer, C),
+}
+
+impl<C> Receive<C> {
+    /// Copies all of `body` in, if the receive is one borrowed run of bytes with room for it.
+    #[inline(always)]
+    pub fn try_fill(&mut self, body: WholeBody<'_>) -> bool {
+        match &mut self.memory {
+            ReceiveMemory::Single(buffer) => body.try_copy_to(buffer),
+            ReceiveMemory::Multi(_) => false,
+        }
+    }
 }
 
 impl MessageInfo {
@@ -136,6 +149,18 @@ impl<C> Queues<C> {
         self.early.push(message.info().match_bits(), message);
     }
 
+    /// Keeps a copy of a message that asks for no acknowledgement.
+    #[inline(always)]
+    pub fn push_plain_early(&mut self, message: MessageInfo, body: WholeBody<'_>) {
+        let MessageInfo { source, envelope, len } = message;
+        self.early_cost += Cost::of(len);
+        self.early.push_with(
+            message.match_bits(),
+            #[inline(always)]
+            || EarlyMessage { source, envelope, body: EarlyBody::Stored(StoredBody::plain(body)) },
+        );
+    }
+
     /// The oldest early message that matches.
     #[inline(always)]
     pub fn peek_early(&mut self, pattern: Pattern) -> Option<MessageInfo> {
@@ -147,6 +172,26 @@ impl<C> Queues<C> {
     pub fn take_early(&mut self, pattern: Pattern) -> Option<EarlyMessage<C>> {
         let message = self.early.find(pattern).map(|key| self.early.remove(key))?;
         self.early_cost -= message.cost();
+        Some(message)
+    }
+
+    /// Moves the oldest early message that matches into `buffer`, if that takes no more than one copy.
+    #[inline(always)]
+    pub fn try_take_early_into(&mut self, pattern: Pattern, buffer: &mut Buffer) -> Option<MessageInfo> {
+        let key = self.early.find(pattern)?;
+        let EarlyMessage { source, envelope, body: EarlyBody::Stored(body) } = self.early.get(key) else { return None };
+        let bytes = body.plain_bytes()?;
+        if !buffer.try_copy_from_slice(bytes) {
+            return None;
+        }
+        let message = MessageInfo { source: *source, envelope: *envelope, len: bytes.len() };
+        if body.is_inline() {
+            // It has nothing to free. Saying so spares moving it.
+            mem::forget(self.early.remove(key));
+        } else {
+            self.early.remove(key);
+        }
+        self.early_cost -= Cost::of(message.len);
         Some(message)
     }
 

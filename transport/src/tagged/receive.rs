@@ -3,8 +3,8 @@
 use dapl_core::engine::{Adapter, Buffer};
 
 use super::Tagged;
-use super::queues::{EarlyBody, Receive, ReceiveMemory};
-use crate::channel::{Body, Channels};
+use super::queues::{EarlyBody, Queues, Receive, ReceiveMemory};
+use crate::channel::{Body, Channels, Cost};
 use crate::pool::Pool;
 use crate::types::{Claim, EndpointId, Error, Pattern, Peer, Sink, Status};
 
@@ -18,15 +18,48 @@ impl<S: Sink> Tagged<S> {
         id: EndpointId,
         pattern: Pattern,
         buffer: Buffer,
-        context: S::Context,
+        context: impl FnOnce(&mut S) -> S::Context,
     ) -> Result<(), Buffer> {
-        match self.queues(id) {
-            Ok(queues) if !queues.has_early() && is_connected(channels, id, pattern) => {
-                queues.posted.push(pattern, Receive { context, memory: ReceiveMemory::Single(buffer) });
-                Ok(())
-            }
-            _ => Err(buffer),
+        let Some(queues) = self.endpoints.get_mut(id.index as usize) else { return Err(buffer) };
+        if !can_only_wait(queues, channels, id, pattern) {
+            return Err(buffer);
         }
+        let context = context(&mut self.sink);
+        queues.posted.push(pattern, Receive { context, memory: ReceiveMemory::Single(buffer) });
+        Ok(())
+    }
+
+    /// The short path of a probe: true if it is sure to find nothing, and has nothing else to do.
+    #[inline(always)]
+    pub fn has_nothing_for(&self, channels: &mut Channels, id: EndpointId, pattern: Pattern) -> bool {
+        self.endpoints.get(id.index as usize).is_some_and(
+            #[inline(always)]
+            |queues| can_only_wait(queues, channels, id, pattern),
+        )
+    }
+
+    /// Whether an endpoint has neither a posted receive nor an early message, so that a new receive is next in line.
+    #[inline(always)]
+    pub fn is_idle(&self, id: EndpointId) -> bool {
+        self.endpoints.get(id.index as usize).is_some_and(|queues| !queues.has_early() && queues.posted.is_empty())
+    }
+
+    /// The short path of a receive whose message is early: it takes one copy. Otherwise nothing changes.
+    #[inline(always)]
+    pub fn try_receive_early(
+        &mut self,
+        channels: &mut Channels,
+        id: EndpointId,
+        pattern: Pattern,
+        buffer: &mut Buffer,
+    ) -> Option<Status> {
+        let queues = self.endpoints.get_mut(id.index as usize)?;
+        if queues.serial != id.serial || pattern.source.is_some_and(|source| source.serial != id.serial) {
+            return None;
+        }
+        let message = queues.try_take_early_into(pattern, buffer)?;
+        channels.message_consumed(message.source.index, Cost::of(message.len));
+        Some(message.status(message.len, 0))
     }
 
     /// Takes the oldest early message that matches, or else posts the receive.
@@ -191,12 +224,15 @@ impl<S: Sink> Tagged<S> {
     }
 }
 
-/// Whether the pattern names no source, or a connected peer of the endpoint.
+/// Whether the endpoint is open and has no early message, and the pattern names no source or a connected peer of it.
 #[inline(always)]
-fn is_connected(channels: &mut Channels, id: EndpointId, pattern: Pattern) -> bool {
-    pattern.source.is_none_or(|source| {
-        source.serial == id.serial && channels.get_mut(source).is_some_and(|channel| channel.is_open())
-    })
+fn can_only_wait<C>(queues: &Queues<C>, channels: &mut Channels, id: EndpointId, pattern: Pattern) -> bool {
+    if queues.serial != id.serial || queues.has_early() {
+        return false;
+    }
+    let Some(source) = pattern.source else { return true };
+    let Some(channel) = channels.get_mut(source) else { return false };
+    source.serial == id.serial && channel.is_open()
 }
 
 /// Makes sure of learning if the source that a pattern names can never send. Fails if that is known.

@@ -8,12 +8,13 @@
 //! finds the queues empty.
 
 mod calls;
+mod short;
 
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 use dapl_core::DtoError;
-use dapl_core::engine::{Adapter, Buffer, Event, Handler, Head, Loan};
+use dapl_core::engine::{Adapter, Buffer, Event, Handler, Head, Loan, Taken, WholeBody};
 use slab::Slab;
 
 use crate::channel::{Body, ChannelEvent, Landed, Token, TransferError};
@@ -22,7 +23,7 @@ use crate::pool::{Pool, PoolEvent};
 use crate::rma::{Initiator, Target};
 use crate::tagged::Tagged;
 use crate::types::{Error, FailureKind, PeerIndex, Sink};
-use crate::wire::{self, Control, DecodedHead, Header};
+use crate::wire::{Control, DecodedHead, Header};
 
 /// Everything that a domain's endpoints know and have under way.
 pub(crate) struct Worker<S: Sink> {
@@ -63,6 +64,15 @@ impl<S: Sink> Worker<S> {
     #[inline(always)]
     pub fn settle(&mut self, adapter: &mut Adapter) {
         if !self.is_settled() {
+            self.run_queues(adapter);
+        }
+    }
+
+    /// The same after arrivals, most of which queue nothing.
+    #[inline(always)]
+    pub fn settle_arrivals(&mut self, adapter: &mut Adapter) {
+        if self.needs_settling {
+            self.needs_settling = false;
             self.run_queues(adapter);
         }
     }
@@ -209,25 +219,14 @@ fn is_awaited<S: Sink>(tagged: &Tagged<S>, collectives: &Collectives, peer: Peer
 }
 
 impl<S: Sink> Handler for Worker<S> {
-    /// The short path of an arrival: a plain message goes from the link into its receive. False for any other frame.
     #[inline(always)]
-    fn try_arrived(&mut self, context: u64, head: &Head, body: &Loan<'_>) -> bool {
-        let Some(envelope) = wire::plain_message(head) else { return false };
-        let peer = PeerIndex::from_context(context);
-        let channel = &mut self.pool.channels[peer];
-        if !self.tagged.try_deliver(channel, envelope, body) {
-            return false;
-        }
-        if channel.count_matched_message(body.len()) {
-            self.pool.channels.return_credits_later(peer);
-            self.needs_settling = true;
-        }
-        true
+    fn try_arrived(&mut self, context: u64, head: &Head, body: WholeBody<'_>) -> Taken {
+        self.try_deliver(context, head, body)
     }
 
     #[inline(always)]
     fn arrived(&mut self, context: u64, head: &Head, body: &mut Loan<'_>) -> Result<(), DtoError> {
-        if body.is_whole() && self.try_arrived(context, head, body) {
+        if body.whole().is_some_and(|whole| self.try_deliver(context, head, whole) != Taken::No) {
             return Ok(());
         }
         self.on_frame(PeerIndex::from_context(context), head, body)
@@ -269,10 +268,7 @@ impl<S: Sink> Handler for Worker<S> {
 
     #[inline(always)]
     fn settle(&mut self, adapter: &mut Adapter) {
-        if self.needs_settling {
-            self.needs_settling = false;
-            Worker::settle(self, adapter);
-        }
+        self.settle_arrivals(adapter);
     }
 
     #[inline(always)]

@@ -44,18 +44,30 @@ impl Exchange {
             let from = Some(Source::member(comm, received.rank, received.tag)?);
             Some(Self { comm: sent.comm, to, body, from, buffer })
         };
-        plain().or_else(|| {
-            let (to, from) = (sent.destination()?, received.source()?);
-            Some(Self { comm: sent.comm, to, body: sent.buffer()?, from, buffer: received.buffer()? })
-        })
+        plain().or_else(|| Self::of_any(*sent, *received))
+    }
+
+    #[inline(never)]
+    fn of_any(sent: Message, received: Message) -> Option<Self> {
+        let (to, from) = (sent.destination()?, received.source()?);
+        Some(Self { comm: sent.comm, to, body: sent.buffer()?, from, buffer: received.buffer()? })
     }
 
     /// A short message leaves first, for its latency. A long one leaves last, so that the peer's finds its receive.
     #[inline(always)]
+    fn send_if_short(&mut self) {
+        let Some(to) = self.to else { return };
+        if send::try_short(to, &self.body, |_| ())
+            || job::get().domain.with(|access| send::try_inject(access, to, &self.body))
+        {
+            self.to = None;
+        }
+    }
+
+    #[inline(never)]
     fn start(self, shares_memory: bool) -> (RequestId, Handle) {
         let Self { comm, to, mut body, from, buffer } = self;
         job::get().domain.with(|access| {
-            let to = to.filter(|&to| !send::try_inject(access, to, &body));
             let id = match from {
                 Some(from) => {
                     if shares_memory && to.is_some() {
@@ -84,9 +96,16 @@ impl Exchange {
 /// # Safety
 ///
 /// `output` is the call's status if it `blocks`, and otherwise its request.
-#[inline(never)]
+#[inline(always)]
 unsafe fn exchange(sent: &Message, received: &Message, blocks: bool, output: *mut c_void) -> Option<c_int> {
-    let exchange = Exchange::new(sent, received).filter(|_| blocks || !output.is_null())?;
+    let mut exchange = Exchange::new(sent, received).filter(|_| blocks || !output.is_null())?;
+    exchange.send_if_short();
+    if let (true, None, Some(from)) = (blocks, exchange.to, exchange.from)
+        // SAFETY: the output of a call that blocks is its status.
+        && unsafe { receive::try_receive(from, &mut exchange.buffer, Status(output.cast())) }
+    {
+        return Some(SUCCESS);
+    }
     let (id, handle) = exchange.start(sent.address == received.address);
     // SAFETY: the standard lets the call write its status or request.
     unsafe {

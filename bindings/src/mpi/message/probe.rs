@@ -60,6 +60,14 @@ impl Search {
     /// Looks among the messages that have arrived, and writes the call's outputs if one matches.
     #[inline(always)]
     fn look(self, access: &mut Access<'_>) -> Option<Result<(), Error>> {
+        if access.has_nothing_for(job::get().endpoint, self.from.pattern) && !access.sink().has_lost_peers() {
+            return None;
+        }
+        self.search(access)
+    }
+
+    #[inline(never)]
+    fn search(self, access: &mut Access<'_>) -> Option<Result<(), Error>> {
         let found = if self.message.is_null() {
             access.peek(job::get().endpoint, self.from.pattern)
         } else {

@@ -17,17 +17,30 @@ pub fn entries() -> Vec<Entry> {
 }
 
 /// Posts the receive that the request `id` already counts as pending.
-#[inline(always)]
-fn post_inline(access: &mut Access<'_>, id: RequestId, from: Source, buffer: Buffer) {
+#[inline(never)]
+pub fn post(access: &mut Access<'_>, id: RequestId, from: Source, buffer: Buffer) {
     if let Err(error) = access.receive(job::get().endpoint, from.pattern, buffer, id) {
         access.sink().received(id, None, Err(error), true);
     }
 }
 
-/// As [`post_inline`], for the calls whose short path need not be inlined.
-#[inline(never)]
-pub fn post(access: &mut Access<'_>, id: RequestId, from: Source, buffer: Buffer) {
-    post_inline(access, id, from, buffer);
+/// The short path of a blocking receive, which needs no request. False if nothing has happened.
+///
+/// # Safety
+///
+/// `status` is writable, or ignored.
+#[inline(always)]
+pub unsafe fn try_receive(from: Source, buffer: &mut Buffer, status: Status) -> bool {
+    let job = job::get();
+    job.tick();
+    job.domain.try_receive(
+        job.endpoint,
+        from.pattern,
+        buffer,
+        #[inline(always)]
+        // SAFETY: the caller vouches for it.
+        move |found| unsafe { status.set(Origin(found.label.tag.unwrap_or(0)), found.len, false) },
+    )
 }
 
 impl Message {
@@ -36,6 +49,34 @@ impl Message {
     fn plain_receive(&self) -> Option<(Source, Buffer)> {
         let (comm, buffer) = self.plain()?;
         Some((Source::member(comm, self.rank, self.tag)?, buffer))
+    }
+
+    /// The short path of `MPI_Irecv`. False if nothing has happened.
+    ///
+    /// # Safety
+    ///
+    /// `request` is writable.
+    #[inline(always)]
+    unsafe fn try_post(&self, request: *mut Handle) -> bool {
+        let Some((from, buffer)) = self.plain_receive() else { return false };
+        let job = job::get();
+        job.domain.try_short(
+            #[inline(always)]
+            |short| {
+                short.try_post(
+                    job.endpoint,
+                    from.pattern,
+                    buffer,
+                    #[inline(always)]
+                    |requests| {
+                        let id = requests.take(self.comm, 1, from.receives);
+                        // SAFETY: the caller vouches for it.
+                        unsafe { abi::get().write(request, 0, requests[id].handle()) };
+                        id
+                    },
+                )
+            },
+        )
     }
 
     /// Starts the receive, and gives its request's handle, and the request unless the source is `MPI_PROC_NULL`.
@@ -88,17 +129,10 @@ entry! {
     fn recv(message, status: Status) {
         // SAFETY: the standard lets the call write the status.
         unsafe {
-            let Some((from, buffer)) = message.plain_receive() else { return message.recv(status) };
-            let (id, result) = job::get().domain.with(#[inline(always)] |access| {
-                let id = access.sink().take(message.comm, 1, from.receives);
-                post_inline(access, id, from, buffer);
-                (id, access.sink().finish_blocking(id, status))
-            });
-            match result {
-                None => request::complete(id, status, "MPI_Recv"),
-                Some(Ok(())) => SUCCESS,
-                Some(Err(failure)) => failure.raise("MPI_Recv"),
+            if let Some((from, mut buffer)) = message.plain_receive() && try_receive(from, &mut buffer, status) {
+                return SUCCESS;
             }
+            message.recv(status)
         }
     }
 }
@@ -106,15 +140,6 @@ entry! {
 entry! {
     fn irecv(message, request: *mut Handle) {
         // SAFETY: the standard lets the call write the request.
-        unsafe {
-            let plain = message.plain_receive().filter(|_| !request.is_null());
-            let Some((from, buffer)) = plain else { return message.irecv(request) };
-            job::get().domain.with(#[inline(always)] |access| {
-                let id = access.sink().take(message.comm, 1, from.receives);
-                abi::get().write(request, 0, access.sink()[id].handle());
-                post_inline(access, id, from, buffer);
-            });
-        }
-        SUCCESS
+        unsafe { if !request.is_null() && message.try_post(request) { SUCCESS } else { message.irecv(request) } }
     }
 }

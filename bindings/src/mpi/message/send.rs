@@ -45,6 +45,22 @@ pub fn entries() -> Vec<Entry> {
     ]
 }
 
+/// The short path: sends the message and gives the handle of finished sends to `sent`, or returns false.
+#[inline(always)]
+pub fn try_short(to: Destination, body: &Buffer, sent: impl FnOnce(Handle)) -> bool {
+    job::get().domain.try_short(
+        #[inline(always)]
+        |short| {
+            let is_sent = short.try_send(to.peer, to.envelope, body);
+            if is_sent {
+                short.sink().messages_sent += 1;
+                sent(short.sink().sent);
+            }
+            is_sent
+        },
+    )
+}
+
 /// Sends a copy of a short message, which then needs no request. False if it has not.
 #[inline(never)]
 pub fn try_inject(access: &mut Access<'_>, to: Destination, body: &Buffer) -> bool {
@@ -88,19 +104,12 @@ pub fn start(
 }
 
 impl Message {
-    /// The short path: gives the handle of finished sends, if it has sent the message.
+    /// As [`try_short`].
     #[inline(always)]
-    fn try_send(&self) -> Option<Handle> {
-        let (comm, body) = self.plain()?;
-        let to = Destination::member(comm, self.rank, self.tag)?;
-        job::get().domain.with(
-            #[inline(always)]
-            |access| {
-                access.try_send(to.peer, to.envelope, &body).then_some(())?;
-                access.sink().messages_sent += 1;
-                Some(access.sink().sent)
-            },
-        )
+    fn try_send(&self, sent: impl FnOnce(Handle)) -> bool {
+        let Some((comm, body)) = self.plain() else { return false };
+        let Some(to) = Destination::member(comm, self.rank, self.tag) else { return false };
+        try_short(to, &body, sent)
     }
 
     /// Starts the send, and gives its request's handle, and the request unless it is over. `None` if it is the host's.
@@ -152,7 +161,7 @@ impl Message {
 
 entry! {
     fn send(message) {
-        if message.try_send().is_some() { SUCCESS } else { message.send(STANDARD) }
+        if message.try_send(|_| ()) { SUCCESS } else { message.send(STANDARD) }
     }
 }
 
@@ -160,8 +169,7 @@ entry! {
     fn isend(message, request: *mut Handle) {
         // SAFETY: the standard lets the call write the request.
         unsafe {
-            if !request.is_null() && let Some(sent) = message.try_send() {
-                abi::get().write(request, 0, sent);
+            if !request.is_null() && message.try_send(|sent| abi::get().write(request, 0, sent)) {
                 return SUCCESS;
             }
             message.isend(STANDARD, request)

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 
 use super::array::{Array, Census, HostPart};
 use super::single::{Found, serve_while_host_works};
+use super::{Requests, State};
 use crate::mpi::abi::{self, Family, Handle, SUCCESS};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::status::Status;
@@ -19,14 +20,49 @@ pub fn entries() -> Vec<Entry> {
     entries![Waitall => wait_all, Testall => test_all::<true>, Request_get_status_all => test_all::<false>]
 }
 
+impl Requests {
+    /// Finishes the requests from `start` on that have succeeded and need only to be freed. Gives the first other.
+    ///
+    /// # Safety
+    ///
+    /// The array's handles are writable.
+    #[inline(never)]
+    unsafe fn finish_plain(&mut self, array: Array, start: usize) -> usize {
+        let abi = abi::get();
+        for index in start..array.len {
+            let handle = array.get(index);
+            if handle != self.sent {
+                let Some(id) = self.find(handle) else { return index };
+                let request = &self[id];
+                if request.state != State::Active
+                    || request.pending > 0
+                    || request.error.is_some()
+                    || request.details.is_some()
+                {
+                    return index;
+                }
+                self.release(id);
+            }
+            // SAFETY: the index is within the array.
+            unsafe { abi.write(array.handles, index, abi.request_null) };
+        }
+        array.len
+    }
+}
+
 /// Finishes requests in order while they are Hawser's and succeed. Anything else goes the general way.
 unsafe extern "C-unwind" fn wait_all(count: c_int, handles: *mut Handle, statuses: Status) -> c_int {
     // SAFETY: the standard gives both arrays `count` items, and lets the call write them.
     unsafe {
         let Some(array) = Array::new(count, handles, true) else { return Waitall(count, handles, statuses) };
-        let (mut next, mut is_all_ours) = (0, false);
+        let mut next = 0;
+        let mut stuck_at = None;
+        let mut is_all_ours = false;
         job::get().wait(|access| {
             let requests = access.sink();
+            if !statuses.is_wanted() {
+                next = requests.finish_plain(array, next);
+            }
             while next < array.len {
                 match requests.look_up(array.get(next)) {
                     Found::Complete(id) if requests[id].error.is_none() => {
@@ -37,8 +73,14 @@ unsafe extern "C-unwind" fn wait_all(count: c_int, handles: *mut Handle, statuse
                     Found::Idle => statuses.at(next).set_empty(),
                     Found::Pending(id) => {
                         requests.end_if_stranded(id);
-                        is_all_ours = is_all_ours || !array.skip(next).census(requests).has_hosts;
-                        return (!is_all_ours || requests.may_have_failures()).then_some(());
+                        // The rest is looked through only once there is nothing better to do.
+                        if stuck_at.replace(next) == Some(next) && !is_all_ours {
+                            if array.skip(next).census(requests).has_hosts {
+                                break;
+                            }
+                            is_all_ours = true;
+                        }
+                        return requests.may_have_failures().then_some(());
                     }
                     Found::Complete(_) | Found::Hosts => break,
                 }

@@ -281,6 +281,11 @@ impl Requests {
         }
     }
 
+    #[inline(always)]
+    pub fn has_lost_peers(&self) -> bool {
+        !self.lost.is_empty()
+    }
+
     /// The failure of a member of `comm`, for which a receive from any source might wait for ever.
     #[inline(always)]
     pub fn lost_member(&self, comm: Handle) -> Option<Error> {

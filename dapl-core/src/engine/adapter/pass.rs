@@ -14,13 +14,10 @@ use crate::os::fork::CloseOnFork;
 use crate::types::EpId;
 
 impl Adapter {
-    /// Looks once at each link that is in use, without reading the clock. True if anything happened.
+    /// The whole of a pass, if it [has only rings to poll](Self::has_only_rings_to_poll). True if anything happened.
     #[inline(always)]
-    pub(crate) fn pass(&mut self, handler: &mut impl Handler) -> bool {
+    pub(crate) fn short_pass(&mut self, handler: &mut impl Handler) -> bool {
         let worked = self.poll_rings(handler);
-        if !self.has_only_rings_to_poll() {
-            return self.pass_over_the_rest(handler, worked);
-        }
         if worked {
             handler.settle(self);
             if self.has_deferred_work() {
@@ -30,9 +27,10 @@ impl Adapter {
         worked
     }
 
-    #[inline(never)]
-    fn pass_over_the_rest(&mut self, handler: &mut impl Handler, mut worked: bool) -> bool {
-        worked |= self.flush_and_poll_device(handler);
+    /// Looks once at each link that is in use, without reading the clock.
+    #[inline(always)]
+    pub(crate) fn pass(&mut self, handler: &mut impl Handler) -> bool {
+        let mut worked = self.poll_links(handler);
         worked |= self.poll_sockets(handler);
         self.end_pass(handler, worked)
     }
@@ -41,8 +39,7 @@ impl Adapter {
     ///
     /// Sockets come before timers, so that a process that was stopped reads what came meanwhile before it gives up.
     pub(crate) fn full_pass(&mut self, handler: &mut impl Handler) -> bool {
-        let mut worked = self.poll_rings(handler);
-        worked |= self.flush_and_poll_device(handler);
+        let mut worked = self.poll_links(handler);
         worked |= self.poll_all_sockets(handler);
         let now = self.now();
         self.expire_timers(now);
@@ -50,9 +47,12 @@ impl Adapter {
         self.end_pass(handler, worked)
     }
 
+    /// All but the sockets.
     #[inline(always)]
-    fn flush_and_poll_device(&mut self, handler: &mut impl Handler) -> bool {
+    fn poll_links(&mut self, handler: &mut impl Handler) -> bool {
         let mut worked = !self.backlogged.is_empty() && self.flush();
+        self.answer_doorbell();
+        worked |= self.poll_rings(handler);
         worked |= self.poll_device(handler);
         if !self.severed.is_empty() {
             self.end_severed(handler);
@@ -77,11 +77,12 @@ impl Adapter {
     }
 
     #[inline(always)]
-    fn has_only_rings_to_poll(&self) -> bool {
+    pub(crate) fn has_only_rings_to_poll(&self) -> bool {
         !self.has_deferred_work()
             && self.streams.len() == 0
             && !self.managers.is_handshaking()
             && !self.resources.device.as_ref().is_some_and(|device| device.is_in_use())
+            && !self.doorbell_has_rung()
     }
 
     /// Gives the handler its events, and sends what it makes of them, until there are no more.

@@ -4,13 +4,11 @@
 
 use std::time::Duration;
 
-use slotmap::SlotMap;
-
 use super::Adapter;
 use super::endpoint::Endpoint;
-use crate::engine::Handler;
-use crate::link::shm::{RingReceiver, ShmPipe};
-use crate::link::{End, Resources};
+use crate::engine::{Handler, WholeBody};
+use crate::link::shm::ShmPipe;
+use crate::link::{End, Head};
 use crate::types::EpId;
 
 pub(super) fn pipe(endpoint: Option<&mut Endpoint>) -> Option<&mut ShmPipe> {
@@ -18,21 +16,79 @@ pub(super) fn pipe(endpoint: Option<&mut Endpoint>) -> Option<&mut ShmPipe> {
 }
 
 impl Adapter {
+    /// Looks once at each ring that is not parked. True if anything had arrived.
     #[inline(always)]
     pub(super) fn poll_rings(&mut self, handler: &mut impl Handler) -> bool {
-        let Self { rings, endpoints, resources, backlogged, severed, .. } = self;
-        if let Some(bounce) = &resources.bounce {
-            rings.answer(bounce.doorbell());
+        let mut start = 0;
+        while let Some(position) = self.rings.next_with_arrivals(start) {
+            self.serve_ring(position, handler);
+            start = position + 1;
         }
-        rings.poll(
-            handler,
-            #[inline(always)]
-            |ring, handler| {
-                if let Err(end) = receive(ring, endpoints, resources, backlogged, handler) {
-                    sever(severed, ring.ep, end);
+        start > 0
+    }
+
+    #[inline(never)]
+    fn serve_ring(&mut self, position: usize, handler: &mut impl Handler) {
+        let ring = &mut self.rings.polled()[position];
+        if !ring.deliver(handler) {
+            self.give_to_queue_pair(position, handler);
+        } else if ring.owes_room_report() {
+            let ep = ring.ep;
+            self.report_room(ep);
+        }
+    }
+
+    /// Offers the oldest message of the first ring that has an arrival to `take`. `None` if no ring has one.
+    #[inline(always)]
+    pub(crate) fn offer_arrival(&mut self, mut take: impl FnMut(u64, &Head, WholeBody<'_>) -> bool) -> Option<bool> {
+        for ring in self.rings.polled() {
+            let offered = ring.offer(
+                #[inline(always)]
+                |context, head, body| take(context, head, body),
+            );
+            if offered.is_some() {
+                if ring.owes_room_report() {
+                    let ep = ring.ep;
+                    self.report_room(ep);
                 }
-            },
-        )
+                return offered;
+            }
+        }
+        None
+    }
+
+    /// If the connection ends, another ring may take this position, and waits for the next pass.
+    #[inline(never)]
+    fn give_to_queue_pair(&mut self, position: usize, handler: &mut impl Handler) {
+        let ring = &mut self.rings.polled()[position];
+        let ep = ring.ep;
+        let Some(connection) = self.endpoints.get_mut(ep).and_then(Endpoint::connection) else { return };
+        let received = ring.receive(&mut connection.pair.sink(&mut self.resources, handler));
+        connection.list_if_backlogged(ep, &mut self.backlogged);
+        match received {
+            Ok(()) if ring.owes_room_report() => self.report_room(ep),
+            Ok(()) => {}
+            Err(end) => self.end_connection(ep, end),
+        }
+    }
+
+    #[cold]
+    fn report_room(&mut self, ep: EpId) {
+        if let Some(pipe) = pipe(self.endpoints.get_mut(ep)) {
+            pipe.report_room();
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn doorbell_has_rung(&self) -> bool {
+        self.resources.bounce.as_ref().is_some_and(|bounce| bounce.doorbell().has_rung())
+    }
+
+    #[inline]
+    pub(super) fn answer_doorbell(&mut self) {
+        if let Some(bounce) = &self.resources.bounce {
+            self.rings.answer(bounce.doorbell());
+        }
     }
 
     /// Reads the socket of a shm connection. If the peer has closed it, delivers what the ring holds, and ends.
@@ -80,28 +136,4 @@ impl Adapter {
         let pipes = self.endpoints.values_mut().filter_map(|endpoint| pipe(Some(endpoint)));
         pipes.for_each(|pipe| pipe.tamper(&mut edit));
     }
-}
-
-/// Gives a ring's arrivals to its queue pair.
-#[inline(never)]
-fn receive(
-    ring: &mut RingReceiver,
-    endpoints: &mut SlotMap<EpId, Endpoint>,
-    resources: &mut Resources,
-    backlogged: &mut Vec<EpId>,
-    handler: &mut impl Handler,
-) -> Result<(), End> {
-    let Some(connection) = endpoints.get_mut(ring.ep).and_then(Endpoint::connection) else { return Ok(()) };
-    ring.receive(&mut connection.pair.sink(resources, handler))?;
-    if let Some(pipe) = connection.pair.shm() {
-        pipe.report_room();
-    }
-    connection.list_if_backlogged(ring.ep, backlogged);
-    Ok(())
-}
-
-/// A connection cannot end while the poller is going through its rings, so it ends later in the same pass.
-#[cold]
-fn sever(severed: &mut Vec<(EpId, End)>, ep: EpId, end: End) {
-    severed.push((ep, end));
 }

@@ -17,6 +17,7 @@ const PASSES_PER_SOCKET_POLL: u64 = 32;
 
 impl Adapter {
     /// Looks at the sockets if they can have something that should not wait for a full pass.
+    #[inline]
     pub(super) fn poll_sockets(&mut self, handler: &mut impl Handler) -> bool {
         let is_due = !self.rings.is_polling() || self.resources.pass.is_multiple_of(PASSES_PER_SOCKET_POLL);
         if !is_due || (self.streams.len() == 0 && !self.managers.is_handshaking()) {

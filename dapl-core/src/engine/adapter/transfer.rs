@@ -17,13 +17,13 @@ pub enum Sent {
 }
 
 impl Adapter {
-    /// Sends a message if that takes no more than filling one cache line, and says whether it did.
+    /// Sends a message of up to 4 KiB if it can go straight into a shm ring, and says whether it did.
     #[inline(always)]
     pub fn try_inject(&mut self, ep: EpId, head: Head, body: &Buffer) -> bool {
-        self.endpoints.get_mut(ep).and_then(Endpoint::connection).is_some_and(
-            #[inline(always)]
-            |open| open.pair.try_inject(head, body),
-        )
+        let Some(endpoint) = self.endpoints.get_mut(ep) else { return false };
+        let Some(connection) = endpoint.connection() else { return false };
+        let Some(pipe) = connection.pair.idle_shm() else { return false };
+        pipe.try_write_message(&mut self.resources.bounce, head, body)
     }
 
     /// Sends a message with no completion, copying what cannot leave at once. On an endpoint that is not connected

@@ -100,19 +100,31 @@ impl<T, F: AsymmetricFence> BiasedLock<T, F> {
     /// A thread that holds the lock already panics or deadlocks.
     #[inline(always)]
     pub fn lock(&self) -> LockGuard<'_, T, F> {
+        match self.lock_if_biased() {
+            Some(guard) => guard,
+            None => self.guard(self.lock_slowly()),
+        }
+    }
+
+    /// Locks, if the lock is biased to this thread.
+    #[inline(always)]
+    pub fn lock_if_biased(&self) -> Option<LockGuard<'_, T, F>> {
         let me = thread_id();
         let bias = self.bias.load(Relaxed);
         let slot = self.slot(bias);
-        if slot.load(Relaxed) == me {
-            slot.store(me | HELD, Relaxed);
-            self.fence.light();
-            // Only this thread gives itself the bias, so if it still has it, no other has locked in between.
-            if self.bias.load(Relaxed) == bias {
-                return self.guard(slot);
-            }
-            slot.store(me, Release);
+        if slot.load(Relaxed) != me {
+            cold_path();
+            return None;
         }
-        self.guard(self.lock_slowly())
+        slot.store(me | HELD, Relaxed);
+        self.fence.light();
+        // Only this thread gives itself the bias, so if it still has it, no other has locked in between.
+        if self.bias.load(Relaxed) != bias {
+            cold_path();
+            slot.store(me, Release);
+            return None;
+        }
+        Some(self.guard(slot))
     }
 
     /// Locks without competing for the bias, as the helper thread does.
@@ -209,6 +221,11 @@ impl<T, F: AsymmetricFence> BiasedLock<T, F> {
         }
     }
 }
+
+/// Tells the compiler that a branch is rare.
+#[cold]
+#[inline(always)]
+fn cold_path() {}
 
 fn await_release(slot: &AtomicUsize, me: usize) {
     assert!(slot.load(Relaxed) & !SHARED != me | HELD, "the engine is locked twice");

@@ -11,7 +11,7 @@ mod tests;
 use std::collections::VecDeque;
 
 use inbound::{Inbound, Receiver};
-pub use loan::Loan;
+pub use loan::{Loan, Taken, WholeBody};
 pub(crate) use outbound::Request;
 use outbound::{Outgoing, PendingRequest};
 pub(crate) use regions::Regions;
@@ -24,7 +24,7 @@ use crate::types::{Buffer, ConnectionEvent, DtoError, EpId, Event};
 /// Takes what arrives on a queue pair. Every [`Handler`](crate::engine::Handler) is one, and documents these calls.
 pub(crate) trait MessageSink {
     fn arrived(&mut self, context: u64, head: &Head, body: &mut Loan<'_>) -> Result<(), DtoError>;
-    fn try_arrived(&mut self, context: u64, head: &Head, body: &Loan<'_>) -> bool;
+    fn try_arrived(&mut self, context: u64, head: &Head, body: WholeBody<'_>) -> Taken;
     fn landed(&mut self, context: u64, buffer: Buffer);
     fn written(&mut self, context: u64, immediate: u32, len: usize) -> Result<(), DtoError>;
 }

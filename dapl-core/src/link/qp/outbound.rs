@@ -3,7 +3,8 @@
 #![deny(unsafe_code)]
 
 use super::{QueuePair, Shutdown};
-use crate::link::{End, Frame, FrameKind, Grant, Head, Pipe, Progress, Resources, WHOLE_BODY};
+use crate::link::shm::ShmPipe;
+use crate::link::{End, Frame, FrameKind, Grant, Head, Pipe, Progress, Resources};
 use crate::types::{Atomic, Buffer, Event};
 
 /// A frame that the pipe has not wholly taken.
@@ -106,14 +107,11 @@ impl Outgoing {
 }
 
 impl QueuePair {
-    /// Sends a message if it fits one cell of a ring that has room. True if it did.
+    /// Its pipe, if that is shm and a new message may go straight into it.
     #[inline(always)]
-    pub fn try_inject(&mut self, head: Head, body: &Buffer) -> bool {
-        let Pipe::Shm(pipe) = &mut self.pipe else { return false };
-        let is_clear = self.queues.backlog.is_empty() && self.queues.shutdown == Shutdown::Open;
-        is_clear
-            && body.is_one_run_of_at_most(WHOLE_BODY)
-            && pipe.write_cell(&Frame { kind: FrameKind::Message, head }, body)
+    pub fn idle_shm(&mut self) -> Option<&mut ShmPipe> {
+        let Pipe::Shm(pipe) = &mut self.pipe else { return None };
+        (self.queues.backlog.is_empty() && self.queues.shutdown == Shutdown::Open).then_some(pipe)
     }
 
     /// Sends a message, copying what cannot leave now.

@@ -18,8 +18,8 @@ impl MessageSink for Discard {
         Ok(())
     }
 
-    fn try_arrived(&mut self, _: u64, _: &Head, _: &Loan<'_>) -> bool {
-        true
+    fn try_arrived(&mut self, _: u64, _: &Head, _: WholeBody<'_>) -> Taken {
+        Taken::Yes
     }
 
     fn landed(&mut self, _: u64, _: Buffer) {}

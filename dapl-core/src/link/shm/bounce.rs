@@ -14,6 +14,7 @@ use super::memory::{BOUNCE_BYTES, DirectionRef, ProcessMemory};
 use super::prefetch::{self, LINE};
 use super::segment::Segment;
 use crate::os::fork::CloseOnFork;
+use crate::types::buffer::Span;
 use crate::types::{Buffer, Error};
 
 pub(super) const BLOCK: usize = 64 << 10;
@@ -61,6 +62,23 @@ pub(super) struct Lease {
     pub cells: u64,
 }
 
+/// Bytes to leave for a peer.
+#[derive(Clone, Copy)]
+pub(super) enum Part<'a> {
+    Run(Span<'a>),
+    Of { body: &'a Buffer, from: usize, len: usize },
+}
+
+impl Part<'_> {
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        match self {
+            Self::Run(bytes) => bytes.len,
+            Self::Of { len, .. } => len,
+        }
+    }
+}
+
 impl BounceBuffers {
     pub fn new() -> Result<Self, Error> {
         let (memory, file) = Segment::create().map_err(Error::system("create shared memory"))?;
@@ -102,16 +120,23 @@ impl BounceBuffers {
         self.retired.len() > BLOCKS / 2 && self.retired.front().is_some_and(|oldest| !self.is_free(oldest))
     }
 
-    /// Copies in `len` bytes of `body`, at most a block, from `from` on. Returns their offset, unless there is no room.
+    /// Copies in a part of at most a block. Returns its offset, unless there is no room.
     #[inline(always)]
-    pub(super) fn store(&mut self, body: &Buffer, from: usize, len: usize, lease: Lease) -> Option<usize> {
+    pub(super) fn store(&mut self, part: Part<'_>, lease: Lease) -> Option<usize> {
+        let len = part.len();
         assert!(len <= BLOCK);
         if self.filled + len > BLOCK {
             self.next_block()?;
         }
         let offset = self.current.offset + self.filled;
-        // SAFETY: the bytes lie within the current block, past all that is leased. No buffer lies there.
-        unsafe { body.gather(from, self.memory.bounce_address(offset), len) };
+        let to = self.memory.bounce_address(offset);
+        // SAFETY: `len` bytes at `to` lie within the current block, past all that is leased. No buffer lies there.
+        unsafe {
+            match part {
+                Part::Run(bytes) => bytes.copy_to(to),
+                Part::Of { body, from, len } => body.gather(from, to, len),
+            }
+        }
         self.filled += len.next_multiple_of(LINE);
         match self.current.leases.last_mut() {
             Some(last) if last.reader == lease.reader => last.cells = lease.cells,

@@ -21,7 +21,7 @@ impl Doorbell {
     }
 
     #[inline(always)]
-    pub(super) fn has_rung(&self) -> bool {
+    pub fn has_rung(&self) -> bool {
         self.rung.load(Relaxed) != 0
     }
 

@@ -22,5 +22,4 @@ pub(crate) use bounce::BounceBuffers;
 pub(crate) use memory::Memory;
 pub(crate) use pipe::ShmPipe;
 pub(crate) use poller::RingPoller;
-pub(crate) use receiver::RingReceiver;
 pub use shared::{Futex, SegmentFile, SharedSegment};

@@ -7,15 +7,16 @@ use std::mem;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use super::bounce::{BLOCK, BounceBuffers, Lease, ReaderId};
+use super::bounce::{BLOCK, BounceBuffers, Lease, Part, ReaderId};
 use super::cell::BOUNCED;
 use super::memory::{CELLS, DirectionRef, Memory, ProcessMemory};
 use super::ring::{Cell, Producer};
 use super::segment::Segment;
-use crate::link::{Frame, Progress, WHOLE_BODY};
+use crate::link::{Frame, FrameKind, Head, Progress, WHOLE_BODY};
 use crate::os::fork::CloseOnFork;
 use crate::os::{Net, Socket, is_transient};
 use crate::types::Buffer;
+use crate::types::buffer::Span;
 
 /// A body is cut in so many parts, within these bounds: short ones start the receiver sooner, long ones cost less.
 const PARTS: usize = 8;
@@ -25,7 +26,7 @@ const MAX_PART: usize = BLOCK / 4;
 const FAIR_SHARE: usize = 8;
 
 pub(crate) struct ShmPipe {
-    outbound: DirectionRef,
+    pub(super) outbound: DirectionRef,
     producer: Producer<CELLS>,
     pub(super) inbound: DirectionRef,
     pub(super) peer: Arc<Segment<ProcessMemory>>,
@@ -66,9 +67,43 @@ impl ShmPipe {
         }
     }
 
+    /// The short path: writes a message if it takes one cell, and there is room at once. False if nothing was written.
+    #[inline(always)]
+    pub fn try_write_message(&mut self, bounce: &mut Option<BounceBuffers>, head: Head, body: &Buffer) -> bool {
+        if body.is_one_run_of_at_most(WHOLE_BODY) {
+            let frame = Frame { kind: FrameKind::Message, head };
+            return self.producer.is_known_to_have_room() && self.write_cell(&frame, body);
+        }
+        let Some(body) = body.as_span() else { return false };
+        // Passed one by one, the words stay in registers.
+        let [first, second, third] = head;
+        self.try_write_bounced(bounce, first, second, third, body)
+    }
+
+    #[inline(never)]
+    fn try_write_bounced(
+        &mut self,
+        bounce: &mut Option<BounceBuffers>,
+        first: u64,
+        second: u64,
+        third: u64,
+        body: Span<'_>,
+    ) -> bool {
+        let Some(bounce) = bounce else { return false };
+        let frame = Frame { kind: FrameKind::Message, head: [first, second, third] };
+        let is_written = body.len <= MIN_PART
+            && !bounce.is_tight()
+            && self.producer.has_room(&self.outbound.ring)
+            && self.write_bounced_part(bounce, &frame, body.len, Part::Run(body));
+        if is_written {
+            self.prepare_next(bounce, body.len);
+        }
+        is_written
+    }
+
     /// Writes a frame with a body of at most `WHOLE_BODY` bytes, if there is room.
     #[inline(always)]
-    pub fn write_cell(&mut self, frame: &Frame, body: &Buffer) -> bool {
+    fn write_cell(&mut self, frame: &Frame, body: &Buffer) -> bool {
         let has_room = self.producer.has_room(&self.outbound.ring);
         if has_room {
             self.publish(
@@ -89,7 +124,6 @@ impl ShmPipe {
         body: &Buffer,
         progress: &mut Progress,
     ) -> bool {
-        let control = frame.control(body.len());
         let part_len = (body.len() / PARTS).next_power_of_two().clamp(MIN_PART, MAX_PART);
         while progress.offset < body.len() {
             let share = if bounce.is_tight() { FAIR_SHARE } else { CELLS };
@@ -97,24 +131,43 @@ impl ShmPipe {
                 return false;
             }
             let len = part_len.min(body.len() - progress.offset);
-            let lease = Lease { reader: self.reader, cells: self.producer.produced() + 1 };
-            if let Some(offset) = bounce.store(body, progress.offset, len, lease) {
-                self.leased_until = lease.cells;
-                self.publish(control | BOUNCED, frame, |cell| cell.set_bounced_part(offset, len));
+            if self.write_bounced_part(bounce, frame, body.len(), Part::Of { body, from: progress.offset, len }) {
                 progress.offset += len;
             } else if self.producer.is_under(&self.outbound.ring, 1) {
                 // Other peers hold all the buffers, and may be stopped. This one still gets on, a cell at a time.
-                self.publish(control, frame, |cell| cell.set_inline_part(body, progress.offset));
+                self.publish(frame.control(body.len()), frame, |cell| cell.set_inline_part(body, progress.offset));
                 progress.offset += WHOLE_BODY;
             } else {
                 return false;
             }
             progress.begun = true;
         }
+        self.prepare_next(bounce, body.len());
+        true
+    }
+
+    /// Sends a part of a body of `body_len` bytes, unless all bounce buffers are leased. The ring must have room.
+    #[inline(always)]
+    fn write_bounced_part(
+        &mut self,
+        bounce: &mut BounceBuffers,
+        frame: &Frame,
+        body_len: usize,
+        part: Part<'_>,
+    ) -> bool {
+        self.outbound.ring.claim_next_cell();
+        let lease = Lease { reader: self.reader, cells: self.producer.produced() + 1 };
+        let Some(offset) = bounce.store(part, lease) else { return false };
+        self.leased_until = lease.cells;
+        self.publish(frame.control(body_len) | BOUNCED, frame, |cell| cell.set_bounced_part(offset, part.len()));
+        true
+    }
+
+    #[inline(always)]
+    fn prepare_next(&mut self, bounce: &mut BounceBuffers, len: usize) {
         let received = self.inbound.ring.consumed();
         let take_turns = mem::replace(&mut self.received_at_last_body, received) != received;
-        bounce.prepare_next(body.len(), self.reader, take_turns);
-        true
+        bounce.prepare_next(len, self.reader, take_turns);
     }
 
     #[inline(always)]

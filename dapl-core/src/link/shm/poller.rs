@@ -13,9 +13,8 @@ use slotmap::Key;
 use super::bounce::BounceBuffers;
 use super::doorbell::Doorbell;
 use super::pipe::ShmPipe;
-use super::receiver::{Arrivals, RingReceiver};
+use super::receiver::RingReceiver;
 use crate::link::Resources;
-use crate::link::qp::MessageSink;
 use crate::types::EpId;
 
 /// Parked rings fall in groups, one for each bit of the doorbell.
@@ -75,28 +74,26 @@ impl RingPoller {
     }
 
     /// Polls again the parked rings whose senders have rung.
-    #[inline(always)]
+    #[inline]
     pub fn answer(&mut self, doorbell: &Doorbell) {
         if doorbell.has_rung() {
             self.unpark(doorbell.take());
         }
     }
 
-    /// Looks at each ring that is not parked. What the handler does not take at once is left to `finish`.
-    ///
-    /// True if anything had arrived.
+    /// The position of the first polled ring, from `start` on, that has an arrival.
     #[inline(always)]
-    pub fn poll<H: MessageSink>(&mut self, handler: &mut H, mut finish: impl FnMut(&mut RingReceiver, &mut H)) -> bool {
-        let mut worked = false;
-        for ring in &mut self.polled {
-            match ring.deliver(handler) {
-                Arrivals::None => continue,
-                Arrivals::Delivered => {}
-                Arrivals::Unfinished => finish(ring, handler),
-            }
-            worked = true;
+    pub fn next_with_arrivals(&mut self, start: usize) -> Option<usize> {
+        let mut position = start;
+        while !self.polled.get_mut(position)?.look() {
+            position += 1;
         }
-        worked
+        Some(position)
+    }
+
+    #[inline(always)]
+    pub fn polled(&mut self) -> &mut [RingReceiver] {
+        &mut self.polled
     }
 
     /// Parks quiet rings, looks at parked ones, and drops lingering pipes, as each falls due.

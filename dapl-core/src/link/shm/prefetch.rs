@@ -8,7 +8,7 @@ pub(super) fn to_read<T>(place: *const T) {
     // SAFETY: a prefetch changes nothing that a program can see.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        std::arch::x86_64::_mm_prefetch(place.cast(), std::arch::x86_64::_MM_HINT_T0);
+        std::arch::asm!("prefetcht0 [{}]", in(reg) place.addr(), options(nomem, nostack, preserves_flags));
         #[cfg(target_arch = "aarch64")]
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) place.addr(), options(nomem, nostack, preserves_flags));
     }
@@ -29,7 +29,9 @@ pub(super) fn to_write<T>(place: *const T) {
 /// Runs `hint` on each line of `len` bytes, from the line at `start`.
 #[inline(always)]
 pub(super) fn lines(start: *const u8, len: usize, hint: impl Fn(*const u8)) {
-    for line in 0..len.div_ceil(LINE) {
-        hint(start.wrapping_add(line * LINE));
+    let mut offset = 0;
+    while offset < len {
+        hint(start.wrapping_add(offset));
+        offset += LINE;
     }
 }

@@ -12,8 +12,8 @@ use super::pipe::ShmPipe;
 use super::prefetch;
 use super::ring::{Cell, Consumer};
 use super::segment::Segment;
-use crate::link::qp::{Loan, MessageSink};
-use crate::link::{End, Frame, FrameSink, WHOLE_BODY};
+use crate::link::qp::{MessageSink, Taken, WholeBody};
+use crate::link::{End, Frame, FrameSink, Head, WHOLE_BODY};
 use crate::types::EpId;
 use crate::types::buffer::Span;
 
@@ -23,6 +23,7 @@ const BATCH: usize = 32;
 pub(crate) struct RingReceiver {
     inbound: DirectionRef,
     consumer: Consumer,
+    outbound: DirectionRef,
     peer: Arc<Segment<ProcessMemory>>,
     pub ep: EpId,
     context: u64,
@@ -35,19 +36,12 @@ pub(crate) struct RingReceiver {
     consumed_at_sweep: u64,
 }
 
-/// What the short path did with a ring.
-pub(super) enum Arrivals {
-    None,
-    Delivered,
-    /// The rest is for the connection's queue pair, which calls [`RingReceiver::receive`].
-    Unfinished,
-}
-
 impl RingReceiver {
     pub(super) fn new(pipe: &ShmPipe, ep: EpId, context: u64) -> Self {
         Self {
             inbound: pipe.inbound.clone(),
             consumer: Consumer::default(),
+            outbound: pipe.outbound.clone(),
             peer: Arc::clone(&pipe.peer),
             ep,
             context,
@@ -57,36 +51,86 @@ impl RingReceiver {
         }
     }
 
-    /// The short path: hands whole messages straight to the handler, for as long as it takes them so.
+    /// Whether a cell has arrived.
     #[inline(always)]
-    pub(super) fn deliver(&mut self, handler: &mut impl MessageSink) -> Arrivals {
-        let direction = &*self.inbound;
-        let Some(mut next) = self.consumer.peek(&direction.ring) else {
+    pub(super) fn look(&mut self) -> bool {
+        let has_arrivals = self.has_arrivals();
+        if !has_arrivals {
             self.is_streaming = false;
-            return Arrivals::None;
-        };
-        if self.is_in_body {
-            return Arrivals::Unfinished;
         }
-        let mut left = if self.is_streaming { BATCH } else { 1 };
-        loop {
-            let (control, cell) = next;
-            let Some(body) = whole_message(&self.peer, control, cell) else { return Arrivals::Unfinished };
-            if !handler.try_arrived(self.context, &cell.head(), &Loan::new(body, body.len)) {
-                return Arrivals::Unfinished;
+        has_arrivals
+    }
+
+    /// The short path: hands whole messages straight to the handler, for as long as it takes them so.
+    ///
+    /// False if the connection's queue pair has the rest to do, by [`receive`](Self::receive).
+    #[inline(always)]
+    pub fn deliver(&mut self, handler: &mut impl MessageSink) -> bool {
+        if self.is_in_body {
+            return false;
+        }
+        let ring = &self.inbound.ring;
+        let last = self.consumer.consumed() + if self.is_streaming { BATCH as u64 } else { 1 };
+        while let Some((control, cell)) = self.consumer.peek(ring) {
+            let taken = match Frame::message_len(control, WHOLE_BODY) {
+                Some(len) => handler.try_arrived(self.context, &cell.head(), WholeBody(cell.inline_part(len))),
+                None => self.deliver_bounced(control, cell, handler),
+            };
+            if taken == Taken::No {
+                return false;
             }
-            self.consumer.release(&direction.ring);
-            left -= 1;
-            if left == 0 {
-                self.consumer.prefetch(&direction.ring);
+            self.consumer.release(ring);
+            if taken == Taken::Last || self.consumer.consumed() == last {
+                self.prepare_for_answer();
                 break;
             }
-            let Some(following) = self.consumer.peek(&direction.ring) else { break };
-            self.consumer.read_ahead(&direction.ring);
-            next = following;
+            self.consumer.read_ahead(ring);
         }
         self.is_streaming = true;
-        if direction.on_room().get().is_some() { Arrivals::Unfinished } else { Arrivals::Delivered }
+        true
+    }
+
+    #[inline(never)]
+    fn deliver_bounced(&self, control: u64, cell: &Cell, handler: &mut impl MessageSink) -> Taken {
+        match bounced_message(&self.peer, control, cell) {
+            Some(body) => handler.try_arrived(self.context, &cell.head(), body),
+            None => Taken::No,
+        }
+    }
+
+    /// Offers the next cell to `take`, if it is a whole message, and says whether that took it. `None` if there is none.
+    #[inline(always)]
+    pub fn offer(&mut self, mut take: impl FnMut(u64, &Head, WholeBody<'_>) -> bool) -> Option<bool> {
+        let ring = &self.inbound.ring;
+        let (control, cell) = self.consumer.peek(ring)?;
+        if self.is_in_body {
+            return Some(false);
+        }
+        let is_taken = match Frame::message_len(control, WHOLE_BODY) {
+            Some(len) => take(self.context, &cell.head(), WholeBody(cell.inline_part(len))),
+            None => match bounced_message(&self.peer, control, cell) {
+                Some(body) => take(self.context, &cell.head(), body),
+                None => false,
+            },
+        };
+        if is_taken {
+            self.consumer.release(ring);
+            self.prepare_for_answer();
+        }
+        Some(is_taken)
+    }
+
+    /// The caller is about to get a message, and is likely to answer it and then to wait for the next.
+    #[inline(always)]
+    fn prepare_for_answer(&self) {
+        self.outbound.ring.claim_next_cell();
+        self.consumer.prefetch(&self.inbound.ring);
+    }
+
+    /// Whether the peer has asked to be told when cells are consumed.
+    #[inline(always)]
+    pub fn owes_room_report(&self) -> bool {
+        self.inbound.on_room().get().is_some()
     }
 
     /// Gives `sink` one frame, or a batch of cells if they keep coming.
@@ -102,7 +146,7 @@ impl RingReceiver {
             self.consumer.release(ring);
             self.is_in_body = sink.missing() > 0;
             if !is_streaming && !self.is_in_body {
-                self.consumer.prefetch(ring);
+                self.prepare_for_answer();
                 break;
             }
         }
@@ -115,6 +159,7 @@ impl RingReceiver {
         (0..CELLS.div_ceil(BATCH)).try_for_each(|_| self.receive(sink))
     }
 
+    #[inline(always)]
     pub(super) fn has_arrivals(&self) -> bool {
         self.consumer.peek(&self.inbound.ring).is_some()
     }
@@ -130,14 +175,11 @@ impl RingReceiver {
     }
 }
 
-/// The body, if the cell begins a `Message` and has all of it.
+/// The body, if the cell is a `Message` with all of it in the bounce buffers.
 #[inline(always)]
-fn whole_message<'a>(peer: &'a Segment<ProcessMemory>, control: u64, cell: &'a Cell) -> Option<Span<'a>> {
-    if let Some(len) = Frame::message_len(control, WHOLE_BODY) {
-        return Some(cell.inline_part(len));
-    }
+fn bounced_message<'a>(peer: &'a ProcessMemory, control: u64, cell: &Cell) -> Option<WholeBody<'a>> {
     let len = Frame::message_len(control ^ BOUNCED, usize::MAX)?;
-    bounced_part(peer, cell).filter(|part| part.len == len)
+    bounced_part(peer, cell).filter(|part| part.len == len).map(WholeBody)
 }
 
 #[inline(always)]

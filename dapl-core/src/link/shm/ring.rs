@@ -9,13 +9,13 @@
 #![deny(unsafe_code)]
 
 use std::hint::spin_loop;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::prefetch;
 use crate::sync::atomic::AtomicU64;
 
 /// The consumer still caches a cell from the last lap, so the producer starts to take it back this much earlier.
-const WRITE_AHEAD: u64 = 2;
+const WRITE_AHEAD: u64 = 4;
 const READ_AHEAD: u64 = 8;
 /// About a microsecond passes between a full ring's looks at its consumer.
 const PAUSES_PER_LOOK: usize = 48;
@@ -33,6 +33,8 @@ pub(super) struct Padded<T>(pub T);
 pub(super) struct Ring<const N: usize> {
     cells: [Cell; N],
     consumed: Padded<AtomicU64>,
+    /// A copy of the producer's count, only for [`claim_next_cell`](Self::claim_next_cell).
+    produced: Padded<AtomicU64>,
 }
 
 impl<const N: usize> Ring<N> {
@@ -40,6 +42,15 @@ impl<const N: usize> Ring<N> {
     #[inline(always)]
     pub fn consumed(&self) -> u64 {
         self.consumed.0.load(Acquire)
+    }
+
+    /// For the producer's process: starts to take the next cell's line from the consumer, which polls it.
+    ///
+    /// If the cell is then filled within about the time that a line travels, the consumer's next look finds the
+    /// message, which has cost one transfer instead of two. Otherwise the consumer takes the line back.
+    #[inline(always)]
+    pub fn claim_next_cell(&self) {
+        prefetch::to_write(self.cell(self.produced.0.load(Relaxed)));
     }
 
     /// The cell that follows `count` others.
@@ -123,7 +134,13 @@ impl<const N: usize> Producer<N> {
     /// Whether there is room. A full ring is waited for, but only while its consumer is seen to move.
     #[inline(always)]
     pub fn has_room(&mut self, ring: &Ring<N>) -> bool {
-        self.count < self.full_at || self.await_room(ring)
+        self.is_known_to_have_room() || self.await_room(ring)
+    }
+
+    /// Whether there is room by the consumer's count as it was last read.
+    #[inline(always)]
+    pub fn is_known_to_have_room(&self) -> bool {
+        self.count < self.full_at
     }
 
     /// Fills the next cell and publishes it. There must be room. The low byte of `first` is zero.
@@ -134,6 +151,7 @@ impl<const N: usize> Producer<N> {
         fill(cell);
         cell.0[0].store(first | u64::from(sequence(count)), Release);
         self.count = count + 1;
+        ring.produced.0.store(count + 1, Relaxed);
         prefetch::to_write(ring.cell(count + WRITE_AHEAD));
     }
 
@@ -161,14 +179,12 @@ impl<const N: usize> Producer<N> {
             self.stalled_at = self.full_at;
             self.read_consumed(ring);
         }
-        self.count < self.full_at
+        self.is_known_to_have_room()
     }
 }
 
 #[cfg(all(test, loom))]
 mod loom_tests {
-    use std::sync::atomic::Ordering::Relaxed;
-
     use loom::cell::Cell as Memory;
     use loom::sync::Arc;
     use loom::thread;
@@ -180,7 +196,7 @@ mod loom_tests {
 
     fn ring() -> Arc<Ring<N>> {
         let cells = std::array::from_fn(|_| Cell(std::array::from_fn(|_| AtomicU64::new(0))));
-        Arc::new(Ring { cells, consumed: Padded(AtomicU64::new(0)) })
+        Arc::new(Ring { cells, consumed: Padded(AtomicU64::new(0)), produced: Padded(AtomicU64::new(0)) })
     }
 
     /// Runs `read` on each of `count` cells, and releases it.

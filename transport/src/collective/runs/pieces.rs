@@ -117,7 +117,7 @@ impl Collectives {
 
     /// Whether a run waits for a piece from this peer.
     pub fn awaits(&self, peer: PeerIndex) -> bool {
-        self.posted.iter().any(|(_, pattern, _)| pattern.source.is_some_and(|source| source.index == peer))
+        self.posted.patterns().any(|pattern| pattern.source.is_some_and(|source| source.index == peer))
     }
 }
 
