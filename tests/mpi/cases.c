@@ -528,10 +528,9 @@ int main(int argc, char **argv) {
     REQUIRE(ranks == 2 && argc > 1);
     other = 1 - rank;
     for (int argument = 1; argument < argc; argument++) {
-        bool known = false;
+        bool known = false, wants_all = strcmp(argv[argument], "all") == 0;
         for (int i = 0; i < LENGTH(CASES); i++) {
-            bool wanted = strcmp(argv[argument], "all") == 0 ? CASES[i].in_all : strcmp(argv[argument], CASES[i].name) == 0;
-            if (!wanted) continue;
+            if (wants_all ? !CASES[i].in_all : strcmp(argv[argument], CASES[i].name) != 0) continue;
             known = true;
             MPI_Comm_dup(WORLD, &comm);
             CASES[i].run();

@@ -1,5 +1,5 @@
-//! The random mix of MPI's point-to-point calls in `mix/`. `TEST_SEED` replays or varies it, and `TEST_SCALE` multiplies
-//! its rounds.
+//! The random mix of MPI's point-to-point calls in `mix/`. `TEST_SEED` replays or varies it, and `TEST_SCALE`
+//! multiplies its rounds.
 
 use std::process::Command;
 

@@ -73,11 +73,12 @@ void receive_message(Episode *episode, const Message *message) {
         else EITHER(own, Recv, in->address, in->count, in->type, source, tag, comm, &status);
         check_completion(expected, &status);
     } else {
-        expected.persistent = message->receive_form == PERSISTENT && !is_matched;
+        bool persists = message->receive_form == PERSISTENT && !is_matched;
+        expected.persistent = persists;
         if (is_matched) EITHER(own, Imrecv, in->address, in->count, in->type, &matched, &request);
-        else if (!expected.persistent) EITHER(own, Irecv, in->address, in->count, in->type, source, tag, comm, &request);
+        else if (!persists) EITHER(own, Irecv, in->address, in->count, in->type, source, tag, comm, &request);
         else EITHER(own, Recv_init, in->address, in->count, in->type, source, tag, comm, &request);
-        if (expected.persistent) MPI_Start(&request);
+        if (persists) MPI_Start(&request);
         else forget_type(in);
         add_pending(&episode->pending, request, expected);
     }
