@@ -1,4 +1,4 @@
-! Sends five messages from each rank and makes four blocking collective calls, through the Fortran binding that the
+! Sends five messages from each rank and makes five collective calls, through the Fortran binding that the
 ! preprocessor picks: MPIF_H, USE_MPI or USE_MPI_F08.
 #if defined(USE_MPI_F08)
 #define HANDLE(kind) type(kind)
@@ -50,7 +50,7 @@ contains
         HANDLE(MPI_Message) :: message
         STATUS(status)
 
-        ! One array holds requests of Hawser's and of the MPI's own.
+        ! One array holds the requests of messages and of a collective.
         mine = rank
         call MPI_Irecv(theirs, 2, MPI_INTEGER, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, requests(1), error)
         call MPI_Ibarrier(MPI_COMM_WORLD, requests(2), error)

@@ -266,11 +266,30 @@ static bool completes_unreceived(int size, int to) {
     return done;
 }
 
+// Prints the longest such sends, to the peer and to oneself.
 static void unreceived(void) {
+    int to_peer = -1, to_self = -1;
     for (int size = 64; size <= LONG; size *= 2) {
-        if (completes_unreceived(size, other) && rank == 0) printf("observed %d bytes unreceived by a peer\n", size);
-        if (completes_unreceived(size, rank) && rank == 0) printf("observed %d bytes unreceived by oneself\n", size);
+        if (completes_unreceived(size, other)) to_peer = size;
+        if (completes_unreceived(size, rank)) to_self = size;
     }
+    if (rank == 0) printf("TO_PEER=%d\nTO_SELF=%d\n", to_peer, to_self);
+}
+
+static void send_then_receive(const char *variable, int to) {
+    static char in[LONG];
+    REQUIRE(getenv(variable));
+    for (int size = atoi(getenv(variable)); size > 0; size /= 2) {
+        MPI_Send(memset(long_message, rank + 1, size), size, MPI_BYTE, to, 0, comm);
+        MPI_Recv(in, size, MPI_BYTE, to, 0, comm, MPI_STATUS_IGNORE);
+        REQUIRE(in[0] == to + 1 && in[size - 1] == to + 1);
+    }
+}
+
+// It takes its sizes from the variables that `unreceived` prints, and hangs if a send waits for its receive.
+static void send_first(void) {
+    send_then_receive("TO_PEER", other);
+    send_then_receive("TO_SELF", rank);
 }
 
 // The receiver wants the last message first.
@@ -504,7 +523,8 @@ static const struct {
     CASE(progress, true),
     CASE(looked_up, true),
     CASE(errors, true),
-    CASE(unreceived, true),
+    CASE(unreceived, false),
+    CASE(send_first, false),
     CASE(backlog, true),
     CASE(probe_after_barrier, false),
     CASE(received_by_barrier, false),

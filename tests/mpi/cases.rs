@@ -82,7 +82,18 @@ cases! {
     finalize_does_not_wait_for_sends_that_nobody_receives: passes("never_received"),
     tags_have_the_mpis_own_range: matches_the_mpi("high_tags"),
     errors_have_the_mpis_own_classes: matches_the_mpi("errors"),
-    a_send_completes_unreceived_wherever_the_mpis_does: matches_the_mpi("unreceived"),
+}
+
+#[test]
+fn a_send_completes_unreceived_wherever_the_mpis_does() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    for mpi in Mpi::chosen() {
+        let alone = succeed(cluster.run_without_hawser(mpi, 2).arg(program(mpi)).arg("unreceived")).stdout;
+        let mut job = cluster.run(mpi, 2);
+        job.envs(alone.lines().filter_map(|line| line.split_once('=')));
+        let (report, _) = Report::of_job(job.arg(program(mpi)).arg("send_first"));
+        assert!(report.messages > 0, "{mpi:?}: {alone}");
+    }
 }
 
 #[test]

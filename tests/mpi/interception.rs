@@ -22,7 +22,7 @@ fn each_fortran_binding_is_carried() {
         for binding in bindings {
             let program = mpi.compile("tests/mpi/bindings.F90", &[binding, "-fallow-argument-mismatch"]);
             let (report, _) = Report::of_job(cluster.run(mpi, 2).arg(program));
-            let expected = [("Allgather", 8), ("Allreduce", 16), ("Barrier", 0), ("Scan", 16)];
+            let expected = [("Allgather", 8), ("Allreduce", 16), ("Barrier", 0), ("Ibarrier", 0), ("Scan", 16)];
             let expected = expected.map(|(name, bytes)| (name.to_owned(), [2, 2, bytes]));
             assert_eq!((report.rows, report.messages), (expected.into(), 10), "{mpi:?} {binding}");
         }
