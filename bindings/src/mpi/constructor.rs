@@ -22,7 +22,7 @@ macro_rules! constructor {
             host::functions! {
                 $name(comm: Handle, $($before: usize,)* new: *mut Handle $(, $after: usize)?);
             }
-            // SAFETY: these are the program's own arguments.
+            // SAFETY: the thread is in this call on `comm`, and the host writes `new` when it succeeds.
             unsafe { construct(comm.get(), new, &|| $name(comm.get(), $($before,)* new $(, $after)?), $adopt) }
         }
         (stringify!($name), entry as *const ())
@@ -66,7 +66,7 @@ unsafe fn construct(
     // Every rank counts the call, even one that fails or gets no communicator.
     let context = parent.next_child_context();
     let code = make();
-    // SAFETY: the caller vouches for it.
+    // SAFETY: `code` is the result of `make`, whose success means that `new` was written.
     match unsafe { made(code, new) } {
         Some(handle) => adopt(parent, handle, context).map_or_else(|| refuse(parent.handle), |()| SUCCESS),
         None => code,
@@ -182,7 +182,7 @@ unsafe extern "C-unwind" fn create_group(comm: RawHandle, group: RawHandle, tag:
         Comm_create_group(comm: Handle, group: Handle, tag: c_int, new: *mut Handle);
     }
     job::get().before_blocking_in_host();
-    // SAFETY: these are the program's own arguments.
+    // SAFETY: the host checks the handles, and has written `new` if it succeeds.
     unsafe {
         let code = Comm_create_group(comm.get(), group.get(), tag, new);
         made(code, new).filter(|_| communicator::find(comm.get()).is_some()).map_or(code, adopt_by_agreement)

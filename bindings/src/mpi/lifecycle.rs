@@ -187,12 +187,12 @@ fn join_sessions(comm: Handle, with_whole: impl FnOnce(&dyn Fn(Handle) -> Option
 }
 
 unsafe extern "C-unwind" fn init(count: usize, words: usize) -> c_int {
-    // SAFETY: these are the program's own arguments.
+    // SAFETY: both words are null or the addresses of `argc` and `argv`, and pass through unread.
     begin_world(unsafe { Init(count, words) })
 }
 
 unsafe extern "C-unwind" fn init_thread(count: usize, words: usize, wanted: c_int, provided: *mut c_int) -> c_int {
-    // SAFETY: these are the program's own arguments.
+    // SAFETY: the words pass through unread, and the standard makes `provided` writable.
     begin_world(unsafe { Init_thread(count, words, wanted, provided) })
 }
 
@@ -234,7 +234,7 @@ unsafe extern "C-unwind" fn session_finalize(session: *mut Handle) -> c_int {
     // SAFETY: it is not null.
     let handle = (!session.is_null()).then(|| unsafe { abi::get().read(session, 0) });
     process().sessions.retain(|&open| Some(open) != handle);
-    // SAFETY: it is the program's own argument.
+    // SAFETY: the host checks the address and the handle.
     let code = unsafe { Session_finalize(session) };
     end_if_unused();
     code
@@ -301,7 +301,7 @@ unsafe extern "C-unwind" fn create_from_group(
     handler: RawHandle,
     new: *mut Handle,
 ) -> c_int {
-    // SAFETY: these are the program's own arguments.
+    // SAFETY: the tag is the program's C string, the host checks the handles, and success writes `new`.
     let (code, made) = unsafe {
         let code = Comm_create_from_group(group.get(), tag, info.get(), handler.get(), new);
         (code, constructor::made(code, new))

@@ -197,7 +197,7 @@ macro_rules! entry {
             comm: $crate::mpi::abi::RawHandle,
             $($output: $type)?
         ) -> std::ffi::c_int {
-            // SAFETY: these are the arguments of the call.
+            // SAFETY: the standard leaves the buffer to MPI until this call's operation is complete.
             let $message = unsafe { $crate::mpi::message::Message::new(address, count, datatype, rank, tag, comm) };
             $body
         }

@@ -127,7 +127,7 @@ unsafe extern "C-unwind" fn start(request: *mut Handle) -> c_int {
 
 unsafe extern "C-unwind" fn start_all(count: c_int, handles: *mut Handle) -> c_int {
     if count <= 0 || handles.is_null() {
-        // SAFETY: these are the program's own arguments.
+        // SAFETY: the host reads nothing of an empty array, and refuses a null or negative one.
         return unsafe { Startall(count, handles) };
     }
     let abi = abi::get();

@@ -113,7 +113,7 @@ impl Search {
             #[inline(always)]
             |access| self.look(access),
         );
-        // SAFETY: the caller vouches for it.
+        // SAFETY: `test` is promised a writable flag.
         unsafe { flag.write(matches!(result, Some(Ok(()))).into()) };
         match result {
             Some(Ok(())) => SUCCESS,
@@ -127,7 +127,7 @@ impl Search {
 }
 
 unsafe extern "C-unwind" fn probe(rank: c_int, tag: c_int, comm: RawHandle, status: Status) -> c_int {
-    // SAFETY: these are the arguments of the call.
+    // SAFETY: the standard makes the status writable, and keeps the communicator alive during the call.
     unsafe {
         match Search::new(rank, tag, comm, ptr::null_mut(), status) {
             Some(search) => search.wait("MPI_Probe"),

@@ -38,7 +38,7 @@ pub unsafe fn try_receive(from: Source, buffer: &mut Buffer, status: Status) -> 
         from.pattern,
         buffer,
         #[inline(always)]
-        // SAFETY: the caller vouches for it.
+        // SAFETY: the status is that of the receive that the thread is in, so it is writable or ignored.
         move |found| unsafe { status.set(Origin(found.label.tag.unwrap_or(0)), found.len, false) },
     )
 }
@@ -70,7 +70,7 @@ impl Message {
                     #[inline(always)]
                     |requests| {
                         let id = requests.take(self.comm, 1, from.receives);
-                        // SAFETY: the caller vouches for it.
+                        // SAFETY: `request` was promised to be writable.
                         unsafe { abi::get().write(request, 0, requests[id].handle()) };
                         id
                     },

@@ -56,7 +56,7 @@ impl Failures {
     #[inline]
     pub unsafe fn note(&mut self, status: Status, result: Result<(), Box<Failure>>) {
         match result {
-            // SAFETY: the caller vouches for it.
+            // SAFETY: `note` is promised a writable or ignored status.
             Ok(()) => unsafe { status.set_error(SUCCESS) },
             Err(failure) => self.0.push((status, failure)),
         }

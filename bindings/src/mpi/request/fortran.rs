@@ -16,7 +16,7 @@ macro_rules! conversions {
                 $to_integer(handle: Handle);
             }
             let ours = job::get().domain.with(|access| access.sink().to_integer(handle.get()));
-            // SAFETY: it is the program's own argument.
+            // SAFETY: the handle is not Hawser's, so the host can check it.
             ours.unwrap_or_else(|| unsafe { $to_integer(handle.get()) })
         }
 

@@ -140,7 +140,7 @@ impl Request {
     #[inline(always)]
     unsafe fn report(&self, status: Status) -> Result<(), Box<Failure>> {
         let is_cancelled = matches!(self.error.as_deref(), Some(Error::Canceled));
-        // SAFETY: the caller vouches for it.
+        // SAFETY: `set` asks of `status` just what `report` does.
         unsafe { status.set(self.origin, self.len, is_cancelled) };
         match self.error.as_deref() {
             Some(error) if !is_cancelled => Err(Failure::new(self.comm, error)),

@@ -89,7 +89,7 @@ impl Requests {
             self.end_if_stranded(id);
             return None;
         }
-        // SAFETY: the caller vouches for it.
+        // SAFETY: this function's contract makes `status` writable unless it is ignored.
         let result = unsafe { self[id].report(status) };
         self.release(id);
         Some(result)
@@ -105,7 +105,7 @@ impl Requests {
 pub unsafe fn complete(id: RequestId, status: Status, call: &str) -> c_int {
     let result = job::get().wait(
         #[inline(always)]
-        // SAFETY: the caller vouches for it.
+        // SAFETY: `status` stays writable for the whole wait, as the blocking call has not returned.
         |access| unsafe { access.sink().finish_blocking(id, status) },
     );
     result.map_or_else(|failure| failure.raise(call), |()| SUCCESS)
@@ -256,7 +256,7 @@ unsafe extern "C-unwind" fn free(request: *mut Handle) -> c_int {
         unsafe { abi::get().write(request, 0, abi::get().request_null) };
         true
     };
-    // SAFETY: it is the program's own argument.
+    // SAFETY: the standard makes `request` readable, and a null one goes to the host to be refused.
     unsafe { with_request(request, work).unwrap_or_else(|| Request_free(request)) }
 }
 
@@ -308,6 +308,6 @@ unsafe extern "C-unwind" fn cancel(request: *mut Handle) -> c_int {
         }
         true
     };
-    // SAFETY: it is the program's own argument.
+    // SAFETY: `with_request` checks for null, and otherwise the standard makes the handle readable.
     unsafe { with_request(request, work).unwrap_or_else(|| Cancel(request)) }
 }
