@@ -19,7 +19,7 @@ pub unsafe fn run(bytes: &[u8]) {
     match input.below(3) {
         0 => address(input.0),
         1 => cma(input),
-        // SAFETY: the same contract.
+        // SAFETY: the caller keeps other threads away from the environment.
         _ => unsafe { setting(input) },
     }
 }

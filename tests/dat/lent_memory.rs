@@ -43,7 +43,7 @@ fn a_receive_on_a_dropped_region_touches_nothing(world: &World) {
 fn dropping_a_region_in_mid_transfer_breaks_the_connection(world: &World) {
     let (a, b) = world.pair();
     let (source, mut memory) = (b.region(b"late"), [0u8; 4]);
-    // SAFETY: as above.
+    // SAFETY: the memory outlives the region, and is next read after that is dropped.
     let region = unsafe { Lmr::register(&a.pz, memory.as_mut_ptr(), 4, Rights::default(), true) }.unwrap();
     a.ep.post_read(&[region.segment(..)], source.remote(), 1).unwrap();
     drop(region);

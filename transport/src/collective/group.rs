@@ -25,6 +25,7 @@ pub struct Group {
 }
 
 /// Whether the members on this host have a segment.
+#[expect(clippy::large_enum_variant, reason = "a box would cost every short call a load")]
 enum Sharing {
     /// The first blocking call will try to make one.
     Untried,
