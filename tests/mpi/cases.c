@@ -205,6 +205,25 @@ static void progress(void) {
     MPI_Comm_free(&bridge);
 }
 
+// Rank 1 comes late, so that its MPI could advance each duplicate before the next one begins.
+static void overlapping_duplicates(void) {
+    enum { COPIES = 10 };
+    int sums[COPIES];
+    MPI_Comm copies[COPIES];
+    MPI_Request requests[2 * COPIES];
+    for (int i = 0; i < COPIES; i++) {
+        if (rank == 1) usleep(2000);
+        MPI_Comm_idup(comm, &copies[i], &requests[2 * i]);
+        MPI_Iallreduce(&rank, &sums[i], 1, MPI_INT, MPI_SUM, comm, &requests[2 * i + 1]);
+    }
+    MPI_Waitall(2 * COPIES, requests, MPI_STATUSES_IGNORE);
+    for (int i = 0; i < COPIES; i++) {
+        REQUIRE(sums[i] == 1);
+        exchange(copies[i]);
+        MPI_Comm_free(&copies[i]);
+    }
+}
+
 // A program or a language's runtime may find MPI's functions by name.
 static void looked_up(void) {
     Dl_info library;
@@ -521,6 +540,7 @@ static const struct {
     CASE(high_tags, true),
     CASE(deferred_callback, true),
     CASE(progress, true),
+    CASE(overlapping_duplicates, true),
     CASE(looked_up, true),
     CASE(errors, true),
     CASE(unreceived, false),

@@ -77,6 +77,7 @@ cases! {
     a_collective_in_a_deferred_callback_harms_no_later_communicator: passes("deferred_callback"),
     a_callback_of_finalize_can_still_send: passes("finalize_callback"),
     a_waiting_rank_keeps_the_mpis_own_work_moving: passes("progress"),
+    starting_a_collective_does_not_disturb_the_mpis_duplicates: passes("overlapping_duplicates"),
     a_function_taken_from_the_mpis_handle_is_carried_too: passes("looked_up"),
     the_last_of_many_messages_can_be_received_first: passes("backlog"),
     finalize_does_not_wait_for_sends_that_nobody_receives: passes("never_received"),

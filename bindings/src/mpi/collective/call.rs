@@ -206,7 +206,11 @@ pub unsafe fn carry(
         if communicator.members.len() == 1 || (mode != Mode::Blocking && request.is_null()) {
             return;
         }
-        job.tick();
+        // The MPIs make no progress in a call that only starts work, and Open MPI 4 needs that: it mixes up several
+        // `MPI_Comm_idup` if it advances the first before the last has begun.
+        if mode == Mode::Blocking {
+            job.tick();
+        }
         let mut call = Call { job, communicator, mode, bytes: 0, kept: CollectiveRequest::default(), request: None };
         outcome = attempt(&mut call);
         bytes = call.bytes;
