@@ -1,10 +1,13 @@
-//! What `raw` offers a binding beyond the safe API: tag spaces, buffering of long messages, and cancelling sends.
+//! What `raw` offers a binding beyond the safe API: tag spaces, buffering of long messages, cancelling sends, and
+//! the services of regions.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hawser_transport::raw::{Buffer, Domain, EndpointId, Envelope, Pattern, Sink, TagSpace};
-use hawser_transport::{Completion, Error, LinkKind, Peer, Selector, Status};
+use hawser_transport::limits::{MAX_ATOMIC, MAX_CALL};
+use hawser_transport::raw::{Buffer, Domain, EndpointId, Envelope, Pattern, Service, Sink, TagSpace};
+use hawser_transport::{Completion, Error, LinkKind, Peer, Place, RefusalKind, RegionOptions, Selector, Status};
 
 use crate::harness::{payload, settings};
 
@@ -12,6 +15,7 @@ test_on!([shm, tcp, verbs_scm]: tag_spaces_keep_messages_apart);
 test_on!([shm, tcp, verbs_scm]: an_unmatched_send_can_be_canceled);
 test_on!([shm, tcp, verbs_scm]: sends_within_the_buffering_limit_complete_unreceived);
 test_on!([shm, tcp]: a_synchronous_send_that_failed_is_not_delivered);
+test_on!([shm, tcp, verbs_scm]: a_service_answers_or_refuses_each_call);
 
 /// Longer than every link's eager limit.
 const LONG: usize = 600 << 10;
@@ -165,4 +169,45 @@ fn a_synchronous_send_that_failed_is_not_delivered(link: LinkKind) {
     pair.await_arrival(8);
     pair.domain.with(|access| access.receive(pair.receiver, 7, zeros(8), 3)).unwrap();
     assert!(matches!(pair.result(3), Err(Error::Peer(_))));
+}
+
+/// Answers with the end of its input, if the selector is the address.
+struct Echo;
+
+impl Service for Echo {
+    fn serve(&self, address: u64, selector: u32, input: &[u8], output: &mut [u8]) -> Result<(), RefusalKind> {
+        output.copy_from_slice(&input[input.len() - output.len()..]);
+        if address == u64::from(selector) { Ok(()) } else { Err(RefusalKind::OutOfBounds) }
+    }
+}
+
+fn a_service_answers_or_refuses_each_call(link: LinkKind) {
+    for pair in Pair::both_kinds(link) {
+        // SAFETY: the regions have no bytes.
+        let register = || pair.domain.with(|access| unsafe { access.register(&mut 0, 0, RegionOptions::default(), 0) });
+        let (key, unserved) = (register().unwrap(), register().unwrap());
+        pair.domain.with(|access| access.set_service(key, Arc::new(Echo))).unwrap();
+        let call = |key, selector, input: &[u8], output_len| {
+            let mut output = vec![0u8; output_len];
+            // SAFETY: the vector is left alone until the call has completed.
+            let into = unsafe { Buffer::new(output.as_mut_ptr(), output_len) };
+            Buffer::with_slice(input, |input| {
+                pair.domain
+                    .with(|access| access.call_service(pair.to, Place { key, address: 7 }, selector, input, into, 1))
+            })?;
+            pair.result(1).map(|_| output)
+        };
+        for (input_len, output_len) in [(0, 0), (8, 8), (100, 0), (MAX_CALL, MAX_ATOMIC)] {
+            let input: Vec<u8> = (0..input_len).map(|index| (index % 251) as u8).collect();
+            assert_eq!(call(key, 7, &input, output_len).unwrap(), input[input_len - output_len..]);
+        }
+        let refusal = |key, selector| match call(key, selector, &[1], 1) {
+            Err(Error::Refused(refusal)) => refusal.kind,
+            other => panic!("{other:?}"),
+        };
+        assert_eq!([refusal(key, 8), refusal(unserved, 7)], [RefusalKind::OutOfBounds, RefusalKind::NoRight]);
+        assert!(matches!(call(key, 7, &vec![0; MAX_CALL + 1], 0), Err(Error::TooLong { .. })));
+        pair.domain.close_region(key).unwrap();
+        assert_eq!(refusal(key, 7), RefusalKind::UnknownKey);
+    }
 }
