@@ -98,8 +98,11 @@ impl Job {
     fn tend_while_waiting(&self, calls: u32) -> bool {
         /// A wait that attends to windows calls its hook so many times as often, which an idle host has no use for.
         const CALLS_PER_TENDING: u32 = 16;
-        if attention::is_given() && !IS_HOST_BUSY.load(Relaxed) && !calls.is_multiple_of(CALLS_PER_TENDING) {
-            return true;
+        if attention::is_given() {
+            attention::run_errands(self);
+            if !IS_HOST_BUSY.load(Relaxed) && !calls.is_multiple_of(CALLS_PER_TENDING) {
+                return true;
+            }
         }
         self.tend() | attention::offer()
     }

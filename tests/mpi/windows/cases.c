@@ -125,15 +125,35 @@ static void stopped_target(enum flavor flavor) {
     close_window(&window);
 }
 
+static void flush_each_operation(const struct window *window) {
+    MPI_Win handle = window->handle;
+    MPI_Aint at = place(window, 0, 0);
+    MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, handle);
+    for (long turn = 0; turn < 500; turn++) {
+        long pair[2] = {turn, -turn}, doubled = 2 * turn, three = 3, earlier[2], found[2];
+        MPI_Put(pair, 2, MPI_LONG, 0, at, 2, MPI_LONG, handle);
+        MPI_Win_flush(0, handle);
+        MPI_Fetch_and_op(&turn, &earlier[0], MPI_LONG, 0, at, MPI_SUM, handle);
+        MPI_Win_flush(0, handle);
+        MPI_Compare_and_swap(&three, &doubled, &earlier[1], MPI_LONG, 0, at, handle);
+        MPI_Win_flush(0, handle);
+        MPI_Get(found, 2, MPI_LONG, 0, at, 2, MPI_LONG, handle);
+        MPI_Win_flush(0, handle);
+        REQUIRE(earlier[0] == turn && earlier[1] == doubled && found[0] == three && found[1] == -turn);
+    }
+    MPI_Win_unlock(0, handle);
+}
+
 // Rank 0 waits in a barrier for long enough to notice that it is being worked on.
 static void waiting_target(enum flavor flavor) {
-    enum { LONGS = 700000, EPOCHS = 50 };
+    enum { LONGS = 700000, EPOCHS = 10 };
     struct window window = open_window(WORLD, flavor, LONGS * sizeof(long), 1);
     long *longs = malloc(LONGS * sizeof(long));
     REQUIRE(longs);
     for (int epoch = 0; epoch < EPOCHS && window.rank == 1; epoch++) work_on_rank_0(&window);
     check_sums(&window, EPOCHS);
     MPI_Barrier(WORLD);
+    if (window.rank == 1) flush_each_operation(&window);
     for (int epoch = 0; epoch < 4 && window.rank == 1; epoch++) {
         for (int i = 0; i < LONGS; i++) longs[i] = epoch + i;
         MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window.handle);

@@ -4,6 +4,7 @@
 //! A neighbour *visits* for as long as it needs to post its request, and the rank answers every visitor before it
 //! returns to the program. So no request is left waiting for a rank that computes.
 
+use std::hint::spin_loop;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
@@ -22,6 +23,10 @@ const VISITOR: u32 = 4;
 pub const MOST_LEFT_BEHIND: u32 = 32;
 /// A visitor that takes longer has lost its core, or died. The helper thread serves it.
 const LONGEST_VISIT: Duration = Duration::from_millis(1);
+/// A rank watches its mailboxes until so many looks have found nothing, which takes a microsecond or two.
+const VAIN_LOOKS: usize = 64;
+/// After this long it looks at its own wait again.
+const LONGEST_WATCH: Duration = Duration::from_micros(20);
 /// How many windows one offer looks at.
 const WINDOWS_PER_OFFER: usize = 16;
 /// A rank that has been off its core for so long has kept its visitors waiting, and attends to nobody for a while.
@@ -33,7 +38,14 @@ const MAX_PENALTY: Duration = Duration::from_secs(1);
 #[repr(transparent)]
 pub struct Attention(AtomicU32);
 
-pub struct Visit<'a>(&'a Attention);
+pub struct Visit<'a> {
+    attention: &'a Attention,
+    /// Whether there was no other when it began.
+    is_first: bool,
+}
+
+/// A visit that may use the member's mailbox. No two of them overlap.
+pub struct SoleVisit<'a>(&'a Attention);
 
 impl Attention {
     /// `None` if the member does not attend to this window, which it will when it next waits.
@@ -46,15 +58,30 @@ impl Attention {
             }
             return None;
         }
-        let is_still_given = self.0.fetch_add(VISITOR, AcqRel) & GIVEN != 0;
-        Some(Visit(self)).filter(|_| is_still_given)
+        let word = self.0.fetch_add(VISITOR, AcqRel);
+        Some(Visit { attention: self, is_first: word < VISITOR }).filter(|_| word & GIVEN != 0)
+    }
+}
+
+impl Visit<'_> {
+    #[inline(always)]
+    pub fn as_sole(&self) -> Option<SoleVisit<'_>> {
+        self.is_first.then_some(SoleVisit(self.attention))
+    }
+}
+
+impl SoleVisit<'_> {
+    /// Whether the member still attends.
+    #[inline(always)]
+    pub fn is_welcome(&self) -> bool {
+        self.0.0.load(Relaxed) & GIVEN != 0
     }
 }
 
 impl Drop for Visit<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.0.fetch_sub(VISITOR, Release);
+        self.attention.0.fetch_sub(VISITOR, Release);
     }
 }
 
@@ -103,6 +130,24 @@ pub fn offer() -> bool {
         attendant.attend_where_wanted();
     }
     is_given()
+}
+
+/// For the hook of a wait that attends. Runs errands while they keep coming, and until a message or a request does.
+pub fn run_errands(job: &Job) {
+    let Ok(attendant) = ATTENDANT.try_lock() else { return };
+    let (start, mut looks) = (Instant::now(), 0);
+    while looks < VAIN_LOOKS && !attendant.attended.is_empty() {
+        looks += attendant.attended.len();
+        if attendant.attended.iter().filter(|exposure| exposure.run_errand()).count() > 0 {
+            looks = 0;
+            if start.elapsed() > LONGEST_WATCH || job.domain.progress() {
+                return;
+            }
+        } else if looks.is_multiple_of(4) && job.domain.progress() {
+            return;
+        }
+        spin_loop();
+    }
 }
 
 /// Answers the last visitors, if this rank attends to any window. The domain is not locked.

@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU64;
 
 use super::attention::Attention;
+use super::mailbox::Mailbox;
 
 /// Zeroed memory is one, once its owner has [initialised](Self::initialize) it.
 #[repr(C)]
@@ -13,6 +14,7 @@ pub struct Control {
     /// Its window lock.
     pub lock: Alone<AtomicU64>,
     pub attention: Alone<Attention>,
+    pub mailbox: Alone<Mailbox>,
     /// Whoever carries out an accumulate on its memory holds this, so that any operation on any type is atomic.
     accumulate: Alone<UnsafeCell<libc::pthread_mutex_t>>,
 }
@@ -21,7 +23,7 @@ pub struct Control {
 #[repr(C, align(128))]
 pub struct Alone<T>(pub T);
 
-// SAFETY: the mutex is touched only through the C library, which is what it is for.
+// SAFETY: the mutex is touched only through the C library, and the mailbox only in turns.
 unsafe impl Sync for Control {}
 
 /// Holds a member's accumulate lock.

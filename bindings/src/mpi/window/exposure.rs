@@ -9,7 +9,7 @@ use hawser_transport::RefusalKind;
 use hawser_transport::raw::{Service, SharedSegment};
 use zerocopy::FromBytes;
 
-use super::control::Control;
+use super::control::{Accumulating, Control};
 use super::update::Update;
 use crate::mpi::datatype::Vector;
 
@@ -29,6 +29,7 @@ impl Bounds {
     }
 
     /// The bytes of `vector`, if they all lie within the bounds.
+    #[inline(always)]
     fn measure(self, vector: &Vector) -> Option<usize> {
         let to_last = isize::try_from(vector.count.checked_sub(1)?).ok()?.checked_mul(vector.stride)?;
         let ends = [vector.address, vector.address.checked_add_signed(to_last)?];
@@ -76,8 +77,20 @@ impl Exposure {
         unsafe { self.segment.control(self.place).as_ref() }
     }
 
+    pub fn bounds(&self) -> Bounds {
+        self.bounds
+    }
+
+    /// Applies a peer's update, unless it is out of bounds or its lengths disagree.
     #[inline(always)]
-    fn update(&self, update: Update, vectors: &[Vector], input: &[u8], output: &mut [u8]) -> Option<()> {
+    pub fn update(
+        &self,
+        _: &Accumulating<'_>,
+        update: Update,
+        vectors: &[Vector],
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Option<()> {
         let len = vectors.iter().try_fold(0usize, |sum, vector| sum.checked_add(self.bounds.measure(vector)?))?;
         let must_fetch = matches!(update, Update::Keep | Update::SwapIfEqual);
         if len.checked_mul(update.inputs())? != input.len()
@@ -85,8 +98,7 @@ impl Exposure {
         {
             return None;
         }
-        let _accumulating = self.control().accumulate();
-        // SAFETY: the bytes lie within the bounds, the lengths agree, and the buffers are the transport's own.
+        // SAFETY: the bytes lie within the bounds, the lengths agree, and the buffers are no part of a window.
         unsafe { update.apply(vectors, 0, input, output) };
         Some(())
     }
@@ -102,14 +114,15 @@ impl Service for Exposure {
     fn serve(&self, address: u64, selector: u32, input: &[u8], output: &mut [u8]) -> Result<(), RefusalKind> {
         let [update @ .., count] = selector.to_le_bytes();
         let update = Update::decode(update).ok_or(RefusalKind::NoRight)?;
+        let accumulating = self.control().accumulate();
         let served = if count == 0 {
             let len = if output.is_empty() { input.len() } else { output.len() };
-            self.update(update, &[Vector::run(address as usize, len)], input, output)
+            self.update(&accumulating, update, &[Vector::run(address as usize, len)], input, output)
         } else {
             input.split_at_checked(usize::from(count) * size_of::<Vector>()).and_then(|(list, input)| {
                 let read = |bytes| Vector::read_from_bytes(bytes).ok();
                 let vectors: Vec<_> = list.chunks(size_of::<Vector>()).map(read).collect::<Option<_>>()?;
-                self.update(update, &vectors, input, output)
+                self.update(&accumulating, update, &vectors, input, output)
             })
         };
         served.ok_or(RefusalKind::OutOfBounds)

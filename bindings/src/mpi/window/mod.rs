@@ -11,7 +11,7 @@
 //! | `epoch`, `active`, `passive`, `lock` | Synchronisation |
 //! | `entries`, `operation` | From the arguments of a put, a get or an accumulate to its pieces |
 //! | `piece`, `update` | Cutting an operation up, and what a piece does to memory |
-//! | `route`, `cross_memory`, `attention` | The ways to a target, and the choice between them |
+//! | `route`, `cross_memory`, `attention`, `mailbox` | The ways to a target, and the choice between them |
 //! | `host_reduction` | Accumulates whose arithmetic only the host knows |
 
 mod active;
@@ -25,6 +25,7 @@ mod exposure;
 mod host_reduction;
 mod lifecycle;
 mod lock;
+mod mailbox;
 mod meeting;
 mod messages;
 mod operation;

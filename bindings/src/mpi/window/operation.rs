@@ -20,7 +20,7 @@ use crate::mpi::job;
 use crate::mpi::request::RequestId;
 
 /// A target that attends to its window is held for one piece when its own wait is over.
-const LONGEST_RUN: usize = 4 << 20;
+const LONGEST_RUN: usize = 2 << 20;
 /// For data that may have to be packed into a copy.
 const LONGEST_PACKED_RUN: usize = 256 << 10;
 

@@ -3,7 +3,7 @@
 //! | The target | The way |
 //! | --- | --- |
 //! | This process, or a neighbour in an allocated window | Loads and stores |
-//! | Another neighbour | Requests if it is sure to answer soon, and otherwise cross-memory attach |
+//! | Another neighbour | Errands or requests if it is sure to answer soon, and otherwise cross-memory attach |
 //! | On another host, or out of this process's reach | Requests |
 
 use std::sync::Arc;
@@ -15,9 +15,10 @@ use hawser_transport::raw::{Buffer, Layout, Sink, WaitPolicy};
 use hawser_transport::{Error, Place};
 use zerocopy::IntoBytes;
 
-use super::attention::MOST_LEFT_BEHIND;
+use super::attention::{MOST_LEFT_BEHIND, SoleVisit};
 use super::control::Control;
 use super::epoch::Synchronization;
+use super::mailbox::{Errand, MAX_UPDATE};
 use super::messages::until_accepted;
 use super::operation::RequestSlot;
 use super::piece::{MAX_PIECE, Piece};
@@ -33,6 +34,8 @@ const MOST_LONG_COPIES: u32 = 64;
 const LONG_COPY: usize = 1 << 10;
 /// System calls for so many pieces take as long as a target's helper thread may need to answer.
 const LONG_BURST: u32 = 512;
+/// From here on, two system calls at once are quicker than a request.
+const MIN_SHARED_COPY: usize = 32 << 10;
 /// The bytes that are staged on the stack.
 const SHORT: usize = 64;
 
@@ -161,18 +164,81 @@ impl Operation<'_> {
         if will_be_answered {
             return self.request(piece);
         }
-        if let Some(_visit) = control.attention.0.visit() {
-            self.request(piece)?;
-            if piece.len > MAX_PIECE || self.unfinished() >= MOST_LEFT_BEHIND {
-                self.await_requests();
+        if let Some(visit) = control.attention.0.visit() {
+            let sole = visit.as_sole().filter(|_| piece.is_one_run() && self.unfinished() == 0);
+            // An errand takes a round trip, which suits an operation that is flushed at once, and not a stream of them.
+            let is_alone = self.window.unflushed_pieces.load(Relaxed) <= 1;
+            match (sole, self.plain_buffer()) {
+                (Some(visit), _) if piece.len <= MAX_UPDATE && is_alone => {
+                    if self.send_update(control, &visit, piece) {
+                        return Ok(());
+                    }
+                }
+                (Some(visit), Some(buffer)) if piece.len >= MIN_SHARED_COPY => {
+                    return self.share_copy(control, &visit, pid, piece, buffer);
+                }
+                _ => {
+                    self.request(piece)?;
+                    if piece.len > MAX_PIECE || self.unfinished() >= MOST_LEFT_BEHIND {
+                        self.await_requests();
+                    }
+                    return Ok(());
+                }
             }
-            return Ok(());
         }
         // This piece must not overtake earlier ones. The target has answered them, or is about to.
         if self.unfinished() > 0 {
             self.await_requests();
         }
-        match self.copy_across(control, pid, piece) {
+        let copied = self.copy_across(control, pid, piece);
+        self.conclude_copy(copied, piece)
+    }
+
+    /// False if the target has not done it.
+    #[inline(always)]
+    fn send_update(&self, control: &Control, visit: &SoleVisit<'_>, piece: Piece<'_>) -> bool {
+        let action = &self.action;
+        let errand = action
+            .with_input(&[], piece, |input| Errand::update(action.update, action.fetches(), piece.vectors[0], input));
+        let Some(fetched) = control.send_on(visit, errand, || ()) else { return false };
+        if action.fetches() {
+            // SAFETY: the result has the piece's bytes, and an errand's piece is no longer than its answer.
+            unsafe { action.result.unpack(piece.offset, fetched.as_ptr(), piece.len) };
+        }
+        true
+    }
+
+    /// The buffer of a put or a get, if it is one run.
+    #[inline(always)]
+    fn plain_buffer(&self) -> Option<*mut u8> {
+        let Action { is_atomic, operand, result, .. } = &self.action;
+        if self.action.fetches() { result } else { operand }.as_contiguous().filter(|_| !is_atomic)
+    }
+
+    /// Has the target copy the second half of a put or a get, while this process copies the first.
+    #[inline(never)]
+    fn share_copy(
+        &mut self,
+        control: &Control,
+        visit: &SoleVisit<'_>,
+        pid: libc::pid_t,
+        piece: Piece<'_>,
+        buffer: *mut u8,
+    ) -> Outcome {
+        let (address, half) = (piece.vectors[0].address, piece.len / 2);
+        let (first, second) = ([Vector::run(address, half)], [Vector::run(address + half, piece.len - half)]);
+        let errand = Errand::copy(!self.action.fetches(), second[0], buffer.wrapping_add(piece.offset + half));
+        let mut copied = Ok(());
+        let copy_first = || copied = self.copy_across(control, pid, Piece { vectors: &first, len: half, ..piece });
+        if control.send_on(visit, errand, copy_first).is_none() {
+            let second = Piece { vectors: &second, offset: piece.offset + half, len: piece.len - half };
+            copied = copied.and_then(|()| self.copy_across(control, pid, second));
+        }
+        self.conclude_copy(copied, piece)
+    }
+
+    fn conclude_copy(&mut self, copied: io::Result<()>, piece: Piece<'_>) -> Outcome {
+        match copied {
             Ok(()) => Ok(()),
             Err(error) if error.raw_os_error() == Some(libc::EFAULT) => Err(Stop::Refused(Class::RmaRange)),
             // The call has been forbidden, or the target has died, as a request will say.
