@@ -195,7 +195,7 @@ impl Meeting {
             messages: self.messages,
             epochs: Default::default(),
             idle_calls: 0.into(),
-            unflushed_pieces: 0.into(),
+            unflushed_blocks: 0.into(),
         })))
     }
 

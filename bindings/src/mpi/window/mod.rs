@@ -81,8 +81,8 @@ struct Window {
     ledger: Ledger,
     /// Counts the calls that had nothing to wait for. Threads may lose each other's counts, which is harmless.
     idle_calls: AtomicU32,
-    /// Counts, as loosely, the short pieces for neighbours since the last flush.
-    unflushed_pieces: AtomicU32,
+    /// Counts, as loosely, the short blocks for neighbours since the last flush.
+    unflushed_blocks: AtomicU32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -181,7 +181,7 @@ impl Window {
 
     #[inline(always)]
     fn wait_until_none(&self, count: impl Fn() -> u32) -> Outcome {
-        self.unflushed_pieces.store(0, Relaxed);
+        self.unflushed_blocks.store(0, Relaxed);
         if count() == 0 {
             self.count_idle_call();
         } else {

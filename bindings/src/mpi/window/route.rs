@@ -16,6 +16,7 @@ use hawser_transport::{Error, Place};
 use zerocopy::IntoBytes;
 
 use super::attention::{MOST_LEFT_BEHIND, SoleVisit};
+use super::constants::is_open_mpi;
 use super::control::Control;
 use super::epoch::Synchronization;
 use super::mailbox::{Errand, MAX_UPDATE};
@@ -32,8 +33,10 @@ use crate::mpi::request::{Receives, RequestId};
 /// A long input is copied if it cannot leave at once, so it waits while so many transfers are unfinished.
 const MOST_LONG_COPIES: u32 = 64;
 const LONG_COPY: usize = 1 << 10;
-/// System calls for so many pieces take as long as a target's helper thread may need to answer.
+/// System calls for so many blocks take as long as a target's helper thread may need to answer.
 const LONG_BURST: u32 = 512;
+/// Other hosts than Open MPI always wait for the target, so there a request is never the slower for that.
+const SHORT_BURST: u32 = 32;
 /// From here on, two system calls at once are quicker than a request.
 const MIN_SHARED_COPY: usize = 32 << 10;
 /// The bytes that are staged on the stack.
@@ -159,7 +162,7 @@ impl Operation<'_> {
         let will_be_answered = match self.synchronization {
             Synchronization::Fence => suits_request || self.unfinished() > 0,
             Synchronization::Start => (suits_request && !self.action.fetches()) || self.unfinished() > 0,
-            Synchronization::Passive => suits_request && self.is_in_long_burst(),
+            Synchronization::Passive => suits_request && self.is_in_long_burst(piece),
         };
         if will_be_answered {
             return self.request(piece);
@@ -167,7 +170,7 @@ impl Operation<'_> {
         if let Some(visit) = control.attention.0.visit() {
             let sole = visit.as_sole().filter(|_| piece.is_one_run() && self.unfinished() == 0);
             // An errand takes a round trip, which suits an operation that is flushed at once, and not a stream of them.
-            let is_alone = self.window.unflushed_pieces.load(Relaxed) <= 1;
+            let is_alone = self.window.unflushed_blocks.load(Relaxed) <= 1;
             match (sole, self.plain_buffer()) {
                 (Some(visit), _) if piece.len <= MAX_UPDATE && is_alone => {
                     if self.send_update(control, &visit, piece) {
@@ -249,11 +252,12 @@ impl Operation<'_> {
         }
     }
 
-    /// Counts a short piece. A target on a crowded host may be long in coming, and so is never relied on.
-    fn is_in_long_burst(&self) -> bool {
-        let pieces = self.window.unflushed_pieces.load(Relaxed).saturating_add(1);
-        self.window.unflushed_pieces.store(pieces, Relaxed);
-        pieces > LONG_BURST && !self.window.is_crowded
+    /// Counts the piece's blocks. A target on a crowded host may be long in coming, and so is never relied on.
+    fn is_in_long_burst(&self, piece: Piece<'_>) -> bool {
+        let blocks = piece.vectors.iter().map(|vector| vector.count as u32).sum();
+        let blocks = self.window.unflushed_blocks.load(Relaxed).saturating_add(blocks);
+        self.window.unflushed_blocks.store(blocks, Relaxed);
+        blocks > if is_open_mpi() { LONG_BURST } else { SHORT_BURST } && !self.window.is_crowded
     }
 
     /// It attends to no window. Two ranks that visit each other would then each wait for the other to leave.
