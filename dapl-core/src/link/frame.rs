@@ -45,7 +45,7 @@ pub(crate) enum FrameKind {
     Goodbye,
     /// The sender has disconnected abruptly.
     Abort,
-    /// Grant. The sender's device has read it.
+    /// Grant. The sender has read it, by its device or by cross-memory attach.
     Pulled,
     /// Never sent: it is the turn of a request that the device does by itself.
     Offloaded,

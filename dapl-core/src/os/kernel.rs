@@ -240,6 +240,22 @@ impl Socket {
         self.file.peer_addr().ok()?.as_socket()
     }
 
+    pub fn peer_pid(&self) -> Option<i32> {
+        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let mut len = size_of::<libc::ucred>() as libc::socklen_t;
+        // SAFETY: the kernel writes at most `len` bytes. If it fails, the id stays 0.
+        unsafe {
+            libc::getsockopt(
+                self.file.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                (&raw mut peer).cast(),
+                &mut len,
+            )
+        };
+        (peer.pid > 0).then_some(peer.pid)
+    }
+
     pub fn ports(&self) -> Option<(u16, u16)> {
         let port = |address: io::Result<SockAddr>| Some(address.ok()?.as_socket()?.port());
         port(self.file.local_addr()).zip(port(self.file.peer_addr()))

@@ -183,6 +183,15 @@ impl Socket {
         }
     }
 
+    /// The peer's process, if it is a Unix socket's, and has an id in this process's namespace.
+    pub fn peer_pid(&self) -> Option<i32> {
+        match self {
+            Self::Os(socket) => socket.peer_pid(),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => None,
+        }
+    }
+
     /// This side's port and the peer's, if it is a TCP stream.
     pub fn ports(&self) -> Option<(u16, u16)> {
         match self {

@@ -40,6 +40,8 @@ pub struct Adapter {
     backlogged: Vec<EpId>,
     /// Connections to end once what has arrived on them is delivered.
     severed: Vec<(EpId, End)>,
+    /// The endpoint on which a buffer was last granted.
+    latest_grant: EpId,
     rings: RingPoller,
     streams: StreamPoller,
     /// Room for the sockets that a pass finds ready.
@@ -57,6 +59,7 @@ impl Adapter {
             peers: Peers::default(),
             backlogged: Vec::new(),
             severed: Vec::new(),
+            latest_grant: EpId::default(),
             rings: RingPoller::default(),
             streams: StreamPoller::default(),
             ready: Vec::new(),

@@ -94,12 +94,22 @@ impl Adapter {
 
     /// Offers `source` to the peer. `cookie` completes once the peer has pulled it, or is flushed with the connection.
     pub fn grant(&mut self, ep: EpId, source: Buffer, cookie: u64) -> Grant {
+        self.latest_grant = ep;
         self.post(ep, Some(cookie), |pair, resources| pair.grant(resources, source, cookie)).unwrap_or([u64::MAX, 0])
     }
 
     /// Fills `destination` from the start of what the peer granted, and ends the grant.
-    pub fn pull(&mut self, ep: EpId, destination: Buffer, grant: Grant, cookie: u64) {
-        self.request(ep, Request::Pull { grant }, destination, cookie);
+    ///
+    /// On shm, two copies on two cores beat the kernel's one. In an exchange neither core is idle, and one copy wins.
+    pub fn pull(&mut self, ep: EpId, mut destination: Buffer, grant: Grant, cookie: u64) {
+        let has_grants =
+            |ep| self.endpoints.get_mut(ep).and_then(Endpoint::connection).is_some_and(|open| open.pair.has_grants());
+        let is_exchange = [ep, self.latest_grant].into_iter().any(has_grants);
+        self.post(ep, Some(cookie), |pair, resources| {
+            if !(is_exchange && pair.try_pull_directly(resources, grant, &mut destination, cookie)) {
+                pair.request(resources, Request::Pull { grant }, destination, cookie);
+            }
+        });
     }
 
     /// Lets the peers of endpoints in `zone` reach `memory`, which is one run of bytes.

@@ -119,6 +119,9 @@ impl QueuePair {
 
     /// Tells the peer if it can, fails all unfinished work, and raises the connection's last event.
     pub fn close(mut self, resources: &mut Resources, end: End) -> Pipe {
+        if let Pipe::Shm(pipe) = &self.pipe {
+            pipe.withdraw_exposed();
+        }
         let last_frame = match &end {
             End::Disconnected => (!self.queues.is_shut_down()).then_some((FrameKind::Abort, 0)),
             End::Broken(failure) => FAULTS

@@ -156,7 +156,38 @@ impl QueuePair {
         if let Some(grant) = self.offload_grant(resources, index) {
             return grant;
         }
-        [index as u64, 0]
+        let address = match &self.pipe {
+            Pipe::Shm(pipe) => pipe.expose(&self.queues.grants[index].0),
+            _ => None,
+        };
+        [index as u64, address.unwrap_or(0)]
+    }
+
+    /// Whether the peer has yet to pull something that this side has granted.
+    pub fn has_grants(&self) -> bool {
+        !self.queues.grants.is_empty()
+    }
+
+    /// Does a pull at once, by cross-memory attach. False if it must be requested instead.
+    pub fn try_pull_directly(
+        &mut self,
+        resources: &mut Resources,
+        [index, address]: Grant,
+        destination: &mut Buffer,
+        cookie: u64,
+    ) -> bool {
+        let Pipe::Shm(pipe) = &mut self.pipe else { return false };
+        // Requests complete in the order of posting.
+        let may_try = address != 0 && !destination.is_empty() && self.queues.pending.is_empty();
+        if !may_try || !pipe.try_read_exposed(address, destination) {
+            return false;
+        }
+        let frame = Frame { kind: FrameKind::Pulled, head: [index, 0, 0] };
+        if let Err(progress) = self.write_now(resources, &frame, &Buffer::empty()) {
+            self.enqueue(frame, Buffer::empty(), progress, Origin::Own);
+        }
+        resources.events.push_back(Event::Completion { context: self.queues.context, cookie, status: Ok(()) });
+        true
     }
 
     #[inline(always)]

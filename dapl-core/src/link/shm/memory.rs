@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::attach::AttachKey;
 use super::doorbell::{Doorbell, DoorbellRequest};
 use super::ring::{Padded, Ring};
 use super::segment::{Segment, Shared};
@@ -52,6 +53,8 @@ impl ProcessMemory {
 pub(super) struct Direction {
     pub ring: Ring<CELLS>,
     requests: Padded<[DoorbellRequest; 2]>,
+    /// The producer's.
+    pub attach_key: AttachKey,
 }
 
 // SAFETY: it holds only atomics.

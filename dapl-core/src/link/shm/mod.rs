@@ -6,6 +6,7 @@
 //! [`ShmPipe`] sends. The receiving ends of all pipes belong to the [`RingPoller`], so that a pass over them looks
 //! nothing up.
 
+mod attach;
 mod bounce;
 mod cell;
 mod doorbell;

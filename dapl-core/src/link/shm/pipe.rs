@@ -7,6 +7,7 @@ use std::mem;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use super::attach::Refusal;
 use super::bounce::{BLOCK, BounceBuffers, Lease, Part, ReaderId};
 use super::cell::BOUNCED;
 use super::memory::{CELLS, DirectionRef, Memory, ProcessMemory};
@@ -35,6 +36,8 @@ pub(crate) struct ShmPipe {
     leased_until: u64,
     /// How many cells had arrived when a long body last left.
     received_at_last_body: u64,
+    /// False once the kernel has refused to read the peer's process.
+    may_attach: bool,
     socket: Socket,
     /// Shared segments that the peer has passed, and that nobody has asked for yet.
     passed: Vec<CloseOnFork<OwnedFd>>,
@@ -52,6 +55,7 @@ impl ShmPipe {
             inbound,
             leased_until: 0,
             received_at_last_body: 0,
+            may_attach: true,
             socket,
             passed: Vec::new(),
         })
@@ -185,6 +189,28 @@ impl ShmPipe {
         if let Some(bit) = direction.on_arrival().get() {
             self.ring_doorbell(bit);
         }
+    }
+
+    /// The address at which the peer may read a granted buffer by cross-memory attach, if it may.
+    pub fn expose(&self, granted: &Buffer) -> Option<u64> {
+        let start = granted.contiguous()?;
+        self.outbound.attach_key.show().then(|| start.expose_provenance() as u64)
+    }
+
+    /// Makes the peer's reads of exposed buffers fail, also those under way.
+    pub fn withdraw_exposed(&self) {
+        self.outbound.attach_key.withdraw();
+    }
+
+    /// Fills `destination` from a buffer that the peer has exposed. If it cannot, the contents are unspecified.
+    pub fn try_read_exposed(&mut self, address: u64, destination: &mut Buffer) -> bool {
+        if !self.may_attach {
+            return false;
+        }
+        let pid = self.socket.peer_pid().ok_or(Refusal::Forbidden);
+        let outcome = pid.and_then(|pid| self.inbound.attach_key.read(pid, address, destination));
+        self.may_attach = !matches!(outcome, Err(Refusal::Forbidden));
+        outcome.is_ok()
     }
 
     /// Tells the peer that cells were consumed, if it has asked.
