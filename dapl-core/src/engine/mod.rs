@@ -202,6 +202,8 @@ impl<H: Handler> Engine<H> {
             return Some(found);
         }
         self.count_empty_poll(state);
+        // The caller is likely to poll again, and each look takes back a cell that a sender is about to fill.
+        spin_loop();
         None
     }
 
