@@ -1,8 +1,9 @@
 //! MPI's collectives.
 //!
-//! A call comes in at an `entry`, is described in bytes by `copy`, `reduce` or `neighbor`, and goes to its communicator's group.
-//! Until then it may be *declined*, and goes to the host untouched. Every rank must decide alike, so a call is declined
-//! only for what MPI requires to be equal on all of them, or for a bad argument, which the host is to report.
+//! A call comes in at an `entry`, is described in bytes by `copy`, `reduce` or `neighbor`, and goes to its
+//! communicator's group. Until then it may be *declined*, and goes to the host untouched. Every rank must decide alike,
+//! so a call is declined only for what MPI requires to be equal on all of them, or for a bad argument, which the host
+//! is to report.
 
 mod blocks;
 mod call;

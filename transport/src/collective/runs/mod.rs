@@ -48,7 +48,7 @@ pub(crate) struct Collectives {
 /// A schedule under way.
 struct Run {
     membership: Arc<Membership>,
-    /// Its number among the group's calls.
+    /// The tag of its pieces.
     call: u64,
     schedule: Schedule,
     next_step: usize,

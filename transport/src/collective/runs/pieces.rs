@@ -1,4 +1,4 @@
-//! Sending and matching the pieces of collectives. A piece's tag space is its group's name, and its tag the call's number.
+//! Sending and matching the pieces of collectives. A piece's tag space is its group's name, and its tag is its run's.
 
 use dapl_core::engine::{Adapter, Buffer};
 
