@@ -119,6 +119,30 @@ impl Group {
         caller.conclude(result)
     }
 
+    #[inline(always)]
+    fn series(&self, collective: &Collective<'_>) -> usize {
+        if self.membership.agreement == Agreement::Strict { 0 } else { collective.kind() }
+    }
+
+    /// True if the short path has made the call. Otherwise it must be [run](Self::run) next.
+    ///
+    /// # Safety
+    /// The collective's buffers and operator are valid.
+    #[inline(always)]
+    pub(crate) unsafe fn try_short(&mut self, collective: &Collective<'_>) -> bool {
+        if !matches!(collective, Collective::Barrier | Collective::Allreduce(_)) {
+            return false;
+        }
+        let series = self.series(collective);
+        let Self { membership, sharing: Sharing::Shared(attachment), .. } = self else { return false };
+        let is_ready = membership.hosts.leaders.len() == 1
+            && attachment.can_run(collective)
+            && membership.failure.get().is_none()
+            && collective.check(membership.rank, membership.members.len()).is_ok();
+        // SAFETY: the call has just been checked, and the group has one host.
+        is_ready && unsafe { attachment.try_short(membership, series, collective) }
+    }
+
     /// Makes a blocking call.
     ///
     /// # Safety
@@ -131,8 +155,8 @@ impl Group {
     ) -> Result<(), Error> {
         let error = self.admit(collective)?;
         let policy = policy.crowded(self.is_crowded());
+        let series = self.series(collective);
         let Self { membership, sharing, .. } = self;
-        let series = if membership.agreement == Agreement::Strict { 0 } else { collective.kind() };
         let mut caller = Caller { messenger, membership, series, policy, error };
         let everyone = Team::everyone(&membership.hosts, membership.rank);
         // SAFETY: the call has been checked, an attachment is given only if it can run it, and the caller vouches

@@ -211,19 +211,16 @@ unsafe impl Layout for Suffix {
 
 /// Memory that stays in place until this is dropped. It is aligned to a cache line, and not initialised.
 #[derive(Default)]
-pub(crate) struct Scratch(Vec<Line>);
-
-#[repr(align(64))]
-struct Line {
-    _bytes: [u8; 64],
-}
+pub(crate) struct Scratch(Vec<u8>);
 
 impl Scratch {
     /// Its first `len` bytes. If it has to grow for them, earlier spans are no longer valid.
     #[inline]
     pub fn span(&mut self, len: usize) -> Span {
-        self.0.reserve_exact(len.div_ceil(size_of::<Line>()));
-        Span::new(self.0.as_mut_ptr().cast::<u8>(), len)
+        const LINE: usize = 64;
+        // The C library's aligned allocation costs several times its plain one.
+        self.0.reserve_exact(len + LINE - 1);
+        Span::new(self.0.as_mut_ptr().map_addr(|address| address.next_multiple_of(LINE)), len)
     }
 
     /// A span of a new scratch, which is added to `kept`.

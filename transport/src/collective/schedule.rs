@@ -107,17 +107,17 @@ impl<'a> Writer<'a> {
         self.schedule.steps.push(Step::Receive { from: self.team.rank_of(from), span });
     }
 
-    /// Sends and receives at once, and waits.
+    /// Sends and receives at once, and waits. The send comes first, so that it travels while the receive is posted.
     pub fn exchange(&mut self, (to, sent): (usize, Span), (from, received): (usize, Span)) {
-        self.receive(from, received);
         self.send(to, sent);
+        self.receive(from, received);
         self.wait();
     }
 
     /// As `exchange`, with messages that say only that their senders have come this far.
     pub fn signal(&mut self, to: usize, from: usize) {
-        self.receive_even_if_empty(from, Span::EMPTY);
         self.send_even_if_empty(to, Span::EMPTY);
+        self.receive_even_if_empty(from, Span::EMPTY);
         self.wait();
     }
 

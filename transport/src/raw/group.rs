@@ -94,7 +94,7 @@ impl<S: Sink> Domain<S> {
     /// # Safety
     /// The group is this domain's. Until this returns, any thread may read the collective's input, write its output and
     /// call its operator, and nothing else writes to either buffer or reads the output.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn collective(
         &self,
         group: &mut Group,
@@ -103,7 +103,7 @@ impl<S: Sink> Domain<S> {
     ) -> Result<(), Error> {
         assert!(!self.is_inherited(), "a forked child cannot use its parent's Hawser objects");
         // SAFETY: the caller vouches for the buffers and the operator until this returns.
-        unsafe { group.run(self, collective, policy) }
+        unsafe { if group.try_short(collective) { Ok(()) } else { group.run(self, collective, policy) } }
     }
 
     /// Sets up the group's shared memory on each host now, for its [subgroups](Access::subgroup) to use. Every member

@@ -171,6 +171,7 @@ impl Call<'_> {
     /// # Safety
     ///
     /// The collective's memory is that of this call's arguments.
+    #[inline(always)]
     pub unsafe fn run(&mut self, collective: &Collective<'_>) -> Outcome {
         if self.mode != Mode::Blocking {
             // SAFETY: the caller vouches for the memory.
@@ -179,7 +180,10 @@ impl Call<'_> {
         let job = self.job;
         let group = self.group()?;
         // SAFETY: the group is this domain's, and the program leaves a call's buffers alone until it returns.
-        Ok(job.with_wait_policy(|policy| unsafe { job.domain.collective(group, collective, policy) })?)
+        Ok(job.with_wait_policy(
+            #[inline(always)]
+            |policy| unsafe { job.domain.collective(group, collective, policy) },
+        )?)
     }
 }
 
@@ -200,26 +204,30 @@ pub unsafe fn carry(
     let report = job.report.as_ref().map(|report| (report, Instant::now()));
     let mut outcome = Err(Stop::Declined);
     let mut bytes = 0;
-    never_unwind(|| {
-        // SAFETY: a communicator is not freed during a call on it.
-        let Some(communicator) = (unsafe { communicator::find(comm) }) else { return };
-        if communicator.members.len() == 1 || (mode != Mode::Blocking && request.is_null()) {
-            return;
-        }
-        // The MPIs make no progress in a call that only starts work, and Open MPI 4 needs that: it mixes up several
-        // `MPI_Comm_idup` if it advances the first before the last has begun.
-        if mode == Mode::Blocking {
-            job.tick();
-        }
-        let mut call = Call { job, communicator, mode, bytes: 0, kept: CollectiveRequest::default(), request: None };
-        outcome = attempt(&mut call);
-        bytes = call.bytes;
-        if mode != Mode::Blocking {
-            let made = request::finish(call, mem::replace(&mut outcome, Ok(())));
-            // SAFETY: `request` is not null.
-            outcome = made.map(|handle| unsafe { abi::get().write(request, 0, handle) });
-        }
-    });
+    never_unwind(
+        #[inline(always)]
+        || {
+            // SAFETY: a communicator is not freed during a call on it.
+            let Some(communicator) = (unsafe { communicator::find(comm) }) else { return };
+            if communicator.members.len() == 1 || (mode != Mode::Blocking && request.is_null()) {
+                return;
+            }
+            // The MPIs make no progress in a call that only starts work, and Open MPI 4 needs that: it mixes up several
+            // `MPI_Comm_idup` if it advances the first before the last has begun.
+            if mode == Mode::Blocking {
+                job.tick();
+            }
+            let mut call =
+                Call { job, communicator, mode, bytes: 0, kept: CollectiveRequest::default(), request: None };
+            outcome = attempt(&mut call);
+            bytes = call.bytes;
+            if mode != Mode::Blocking {
+                let made = request::finish(call, mem::replace(&mut outcome, Ok(())));
+                // SAFETY: `request` is not null.
+                outcome = made.map(|handle| unsafe { abi::get().write(request, 0, handle) });
+            }
+        },
+    );
     let was_carried = !matches!(outcome, Err(Stop::Declined));
     let code = match outcome {
         Ok(()) => SUCCESS,

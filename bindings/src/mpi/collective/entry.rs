@@ -35,7 +35,7 @@ macro_rules! forms {
         [
             entry!(concat!(stringify!($name), $suffix), ($($argument: $type,)* comm: RawHandle), |host| {
                 let form = (Mode::Blocking, ptr::null_mut());
-                carry(ROW, form, comm.get(), |call| $attempt(call, $($argument.into()),*), host)
+                carry(ROW, form, comm.get(), #[inline(always)] |call| $attempt(call, $($argument.into()),*), host)
             }),
             entry!(
                 concat!(stringify!($immediate), $suffix),

@@ -47,6 +47,7 @@ static BYTES_OF_THE_FREED: AtomicU64 = AtomicU64::new(0);
 pub struct State {
     /// Made on first use, which takes no word with the other ranks.
     group: Option<Group>,
+    last_reduction: Option<reduce::Remembered>,
     neighbors: Option<Arc<neighbor::Neighbors>>,
 }
 

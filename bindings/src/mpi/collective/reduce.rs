@@ -13,7 +13,7 @@ use super::blocks::Numbers;
 use super::call::{Call, Mode, Outcome, Stop, allow_alias, is_in_place, require};
 use super::host_operator::{Aligned, HostOperator};
 use super::operation::{self, Kernel};
-use crate::mpi::abi::{self, Family, RawHandle};
+use crate::mpi::abi::{self, Family, Handle, RawHandle};
 use crate::mpi::datatype::Datatype;
 
 /// Elements that cannot be reduced where they lie go through a copy, about so many bytes at a time.
@@ -260,7 +260,43 @@ pub unsafe fn reduce(
     unsafe { arguments.run(call, is_root, |operands| Collective::Reduce { root, operands }) }
 }
 
+/// An operation on a predefined datatype that is reduced where it lies. Neither handle can ever mean anything else.
+#[derive(Clone, Copy)]
+pub struct Remembered {
+    op: Handle,
+    datatype: Handle,
+    operator: Operator,
+}
+
+/// Programs repeat one allreduce many times, so its operator is remembered.
+#[inline(always)]
 pub unsafe fn allreduce(
+    call: &mut Call<'_>,
+    input: *mut c_void,
+    output: *mut c_void,
+    count: i64,
+    datatype: RawHandle,
+    op: RawHandle,
+) -> Outcome {
+    let is_plain = input != output && !input.is_null() && !output.is_null() && !is_in_place(output);
+    match call.state().last_reduction {
+        Some(last)
+            if last.op == op.get() && last.datatype == datatype.get() && is_plain && (1..1 << 32).contains(&count) =>
+        {
+            let input = if is_in_place(input) { output } else { input };
+            let len = count as usize * last.operator.size();
+            call.bytes = len;
+            let operands = Operands { input: input.cast(), output: output.cast(), len, operator: last.operator };
+            // SAFETY: the standard gives both buffers `count` elements, which are the operator's own.
+            unsafe { call.run(&Collective::Allreduce(operands)) }
+        }
+        // SAFETY: these are the entry's own arguments.
+        _ => unsafe { any_allreduce(call, input, output, count, datatype, op) },
+    }
+}
+
+#[inline(never)]
+unsafe fn any_allreduce(
     call: &mut Call<'_>,
     input: *mut c_void,
     output: *mut c_void,
@@ -270,6 +306,10 @@ pub unsafe fn allreduce(
 ) -> Outcome {
     let arguments = Arguments::new(call, (input, output), (count, datatype), op, true, Some(count as usize))?;
     arguments.check_alias(count > 1)?;
+    if matches!(arguments.form, Form::Same) {
+        call.state().last_reduction =
+            Some(Remembered { op: op.get(), datatype: datatype.get(), operator: arguments.operator });
+    }
     // SAFETY: the standard gives both buffers `count` elements, on every rank.
     unsafe { arguments.run(call, true, Collective::Allreduce) }
 }

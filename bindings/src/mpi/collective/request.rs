@@ -35,6 +35,7 @@ impl CollectiveRequest {
 /// # Safety
 ///
 /// The collective's memory is that of the call's arguments.
+#[inline(never)]
 pub(super) unsafe fn prepare(call: &mut Call<'_>, collective: &Collective<'_>) -> Outcome {
     let (job, comm, mode) = (call.job, call.comm(), call.mode);
     let group = call.group()?;

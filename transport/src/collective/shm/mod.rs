@@ -11,6 +11,7 @@ mod outbox;
 mod post;
 mod reduce;
 mod segment;
+mod short;
 mod wait;
 
 use std::collections::VecDeque;
@@ -55,6 +56,8 @@ pub(crate) struct Attachment {
 struct State {
     /// How many stages the group has run in the segment, in each series of calls.
     stages: [u64; KINDS],
+    /// The short path has made the first post of the next stage.
+    has_posted: bool,
     bytes_posted: u64,
     /// These two are kept so that calls need not allocate.
     scratch: Scratch,

@@ -86,6 +86,7 @@ impl Outbox {
         self.busy & 1 << demand.cell == 0 && (self.free_buffers != 0 || demand.len <= INLINE)
     }
 
+    #[inline]
     fn take_buffer(&mut self) -> u8 {
         let index = (self.next_buffer + self.free_buffers.rotate_right(self.next_buffer).trailing_zeros()) % u64::BITS;
         self.free_buffers &= !(1 << index);

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use dapl_core::engine::{Futex, SharedSegment};
 
 use super::outbox::Demand;
-use super::segment::{CELLS, Geometry, LINE};
+use super::segment::{CELLS, Geometry, LINE, Segment};
 use super::wait::{self, Arrival};
 use super::{Attachment, Host, State};
 use crate::collective::call::KINDS;
@@ -22,6 +22,41 @@ const IN_BUFFER: u64 = 1 << 63;
 /// that stages use every cell in turn.
 const CELLS_PER_STAGE: u64 = 33;
 
+/// What all members of a group know a stage by.
+pub(super) struct StageName {
+    /// The tag of its first post.
+    pub id: u64,
+    pub first_cell: usize,
+}
+
+impl StageName {
+    #[inline(always)]
+    pub fn new(group: u64, series: usize, number: u64) -> Self {
+        let cell = (group >> 32) + (series * (CELLS / KINDS)) as u64 + number * CELLS_PER_STAGE;
+        let id = (number << KINDS.ilog2() | series as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Self { id: group.wrapping_add(id), first_cell: cell as usize % CELLS }
+    }
+}
+
+/// The header of a post that lies in its cell.
+#[inline(always)]
+pub(super) fn header(signature: u16, block_len: usize) -> u64 {
+    u64::from(signature) << SIGNATURE_SHIFT & !IN_BUFFER | block_len as u64
+}
+
+/// Counts a post as read by this process, which alone writes `reads`.
+#[inline(always)]
+pub(super) fn mark_read(reads: &AtomicU16, writer: &Futex) {
+    reads.store(reads.load(Relaxed).wrapping_add(1), Release);
+    writer.wake();
+}
+
+/// The next stage's post then takes no trip to the cores that read the last one in its cell.
+#[inline(always)]
+pub(super) fn prefetch_next_cell(segment: &Segment, first_cell: usize) {
+    SharedSegment::prefetch_to_write(segment.cell(segment.me, first_cell + CELLS_PER_STAGE as usize).data.get().cast());
+}
+
 /// One stage of a call, as one member runs it. Members are named by their indices in the team.
 ///
 /// Every span that its methods are given is valid until it is dropped, as [`new`](Self::new) requires.
@@ -33,7 +68,6 @@ pub(super) struct Stage<'a, 'c, 'p> {
     pub caller: &'a mut Caller<'c, 'p>,
     pub team: Team<'a>,
     places: &'a [u32],
-    /// The tag of its first post.
     id: u64,
     first_cell: usize,
     signature: u64,
@@ -93,8 +127,7 @@ impl Drop for Post<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if let Origin::Cell { reads, writer } = self.origin {
-            reads.store(reads.load(Relaxed).wrapping_add(1), Release);
-            writer.wake();
+            mark_read(reads, writer);
         }
     }
 }
@@ -111,19 +144,19 @@ impl<'a, 'c, 'p> Stage<'a, 'c, 'p> {
     ) -> Self {
         let Attachment { host, places, state } = attachment;
         state.stages[caller.series] += 1;
-        let (series, number) = (caller.series as u64, state.stages[caller.series]);
-        let name = caller.membership.name;
+        let StageName { id, first_cell } =
+            StageName::new(caller.membership.name, caller.series, state.stages[caller.series]);
         Self {
             me: team.me,
             size: team.size,
             host,
-            id: name.wrapping_add((number << KINDS.ilog2() | series).wrapping_mul(0x9e37_79b9_7f4a_7c15)),
-            first_cell: ((name >> 32) + series * (CELLS / KINDS) as u64 + number * CELLS_PER_STAGE) as usize % CELLS,
+            id,
+            first_cell,
             state,
             caller,
             team,
             places,
-            signature: u64::from(signature) << SIGNATURE_SHIFT & !IN_BUFFER,
+            signature: header(signature, 0),
         }
     }
 
@@ -133,10 +166,7 @@ impl<'a, 'c, 'p> Stage<'a, 'c, 'p> {
         while let Some(run) = self.state.spills.pop_front() {
             result = self.caller.finish(run).and(result);
         }
-        // The next stage's post then takes no trip to the cores that read the last one in that cell.
-        let segment = &self.host.segment;
-        let next_cell = segment.cell(segment.me, self.first_cell + CELLS_PER_STAGE as usize);
-        SharedSegment::prefetch_to_write(next_cell.data.get().cast());
+        prefetch_next_cell(&self.host.segment, self.first_cell);
         result.inspect_err(|_| wait::publish_fault(&self.host.segment, self.caller.membership))
     }
 
@@ -207,6 +237,9 @@ impl<'a, 'c, 'p> Stage<'a, 'c, 'p> {
     ) -> Result<(), Stopped> {
         let segment = &self.host.segment;
         assert!(len <= segment.geometry.buffer_len);
+        if std::mem::take(&mut self.state.has_posted) {
+            return Ok(());
+        }
         let cell = (self.first_cell + index) % CELLS;
         let demand = Demand { stage: self.id, cell, len, readers: readers.len() };
         let claimed = self.host.outbox().claim(segment, &demand);

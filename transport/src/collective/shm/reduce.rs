@@ -8,8 +8,10 @@ use crate::collective::{Blocks, Operands};
 use crate::reduce::Operator;
 
 /// Up to so many bytes from all members together, folding them all costs less than waiting once more for the others.
-const DIRECT: usize = 8 << 10;
+pub(super) const DIRECT: usize = 8 << 10;
 const CROWDED_DIRECT: usize = 64 << 10;
+/// Two members move as many bytes either way. Beyond their caches they still gain by folding only half each.
+const PAIR_DIRECT: usize = 512 << 10;
 /// Up to so many bytes from each, members leave a reduce without waiting for its root, as they would a short send.
 const UNANSWERED: usize = 8 << 10;
 
@@ -29,7 +31,7 @@ impl<'a> Stage<'a, '_, '_> {
     #[inline(always)]
     pub(super) fn reduce(&mut self, operands: &Operands, root: Option<usize>) -> Result<(), Stopped> {
         let has_output = root.is_none_or(|root| root == self.me);
-        if self.is_direct(operands) || (root.is_some() && operands.len <= UNANSWERED) {
+        if self.is_direct(operands) || (root.is_some() && (operands.len <= UNANSWERED || self.size == 2)) {
             self.fold_directly(operands, &self.root_or_all(root), if has_output { self.size } else { 0 })
         } else {
             self.reduce_in_shares(operands, &self.root_or_all(root), has_output)
@@ -38,7 +40,7 @@ impl<'a> Stage<'a, '_, '_> {
 
     pub(super) fn scan(&mut self, operands: &Operands, inclusive: bool) -> Result<(), Stopped> {
         let folded = self.me + usize::from(inclusive);
-        if self.is_direct(operands) {
+        if self.is_direct(operands) || self.size == 2 {
             self.fold_directly(operands, &self.others(self.me..self.size), folded)
         } else {
             self.scan_in_shares(operands, &self.others(usize::from(!inclusive)..self.size), folded)
@@ -47,7 +49,8 @@ impl<'a> Stage<'a, '_, '_> {
 
     #[inline(always)]
     fn is_direct(&self, operands: &Operands) -> bool {
-        self.size == 2 || operands.len * self.size <= if self.geometry().crowded { CROWDED_DIRECT } else { DIRECT }
+        (self.size == 2 && operands.len <= PAIR_DIRECT)
+            || operands.len * self.size <= if self.geometry().crowded { CROWDED_DIRECT } else { DIRECT }
     }
 
     #[inline(always)]

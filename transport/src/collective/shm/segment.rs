@@ -53,7 +53,7 @@ impl Geometry {
     pub fn new(places: usize, crowded: bool) -> Self {
         // A line that its reader's cache still holds costs twice as much to write, so a pool outgrows that cache.
         const POOL: usize = 2 << 20;
-        let buffer_len = (places.next_power_of_two() << 12).clamp(32 << 10, 128 << 10).max(places * 2 * LINE);
+        let buffer_len = (places.next_power_of_two() << 12).clamp(64 << 10, 128 << 10).max(places * 2 * LINE);
         Self { places, crowded, buffers: (POOL / buffer_len).next_power_of_two().max(8), buffer_len }
     }
 
@@ -131,11 +131,11 @@ impl Segment {
         unsafe { self.item(self.counts_offset, reader, writer) }
     }
 
-    /// Any `index` gives one of the writer's buffers.
+    /// Any `index` gives one of the writer's buffers. Those with one index lie side by side, and so share page tables.
     #[inline(always)]
     pub(super) fn buffer(&self, writer: usize, index: u8) -> *mut u8 {
-        let Geometry { buffers, buffer_len, .. } = self.geometry;
-        let index = writer * buffers + (usize::from(index) & (buffers - 1));
+        let Geometry { places, buffers, buffer_len, .. } = self.geometry;
+        let index = (usize::from(index) & (buffers - 1)) * places + writer;
         self.mapping.start().wrapping_add(self.buffers_offset + index * buffer_len)
     }
 }
