@@ -96,7 +96,7 @@ impl Epochs {
         self.is_passive() || self.is_started.load(Relaxed)
     }
 
-    /// Another kind of epoch begins. Open MPI lets that of a fence go on around it.
+    /// Another kind of epoch begins. Under Open MPI that of a fence goes on, as not all its components may end it.
     pub fn leave_fence(&self) {
         if !is_open_mpi() {
             self.is_fenced.store(false, Relaxed);
