@@ -99,7 +99,7 @@ impl Job {
         /// A wait that attends to windows calls its hook so many times as often, which an idle host has no use for.
         const CALLS_PER_TENDING: u32 = 16;
         if attention::is_given() {
-            attention::run_errands(self);
+            attention::run_commands(self);
             if !IS_HOST_BUSY.load(Relaxed) && !calls.is_multiple_of(CALLS_PER_TENDING) {
                 return true;
             }

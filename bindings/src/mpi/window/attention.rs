@@ -132,13 +132,13 @@ pub fn offer() -> bool {
     is_given()
 }
 
-/// For the hook of a wait that attends. Runs errands while they keep coming, and until a message or a request does.
-pub fn run_errands(job: &Job) {
+/// For the hook of a wait that attends. Runs commands while they keep coming, and until a message or a request does.
+pub fn run_commands(job: &Job) {
     let Ok(attendant) = ATTENDANT.try_lock() else { return };
     let (start, mut looks) = (Instant::now(), 0);
     while looks < VAIN_LOOKS && !attendant.attended.is_empty() {
         looks += attendant.attended.len();
-        if attendant.attended.iter().filter(|exposure| exposure.run_errand()).count() > 0 {
+        if attendant.attended.iter().filter(|exposure| exposure.run_command()).count() > 0 {
             looks = 0;
             if start.elapsed() > LONGEST_WATCH || job.domain.progress() {
                 return;

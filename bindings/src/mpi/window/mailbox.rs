@@ -1,7 +1,7 @@
-//! One cache line through which a visitor gives an attending member an errand, and gets the answer.
+//! One cache line through which a visitor gives an attending member a command, and gets the answer.
 //!
 //! A short operation then costs one transfer between the cores each way, and of a long one each core copies half. The
-//! member runs an errand under its accumulate lock, so by taking that a visitor can withdraw one that has not begun.
+//! member runs a command under its accumulate lock, so by taking that a visitor can withdraw one that has not begun.
 
 use std::cell::UnsafeCell;
 use std::hint::spin_loop;
@@ -16,7 +16,7 @@ use super::exposure::Exposure;
 use super::update::Update;
 use crate::mpi::datatype::Vector;
 
-/// The most bytes that an errand updates in place.
+/// The most bytes that a command updates in place.
 pub const MAX_UPDATE: usize = 16;
 /// Some microseconds, which is longer than an attending member looks away.
 const PATIENCE: u32 = 512;
@@ -35,13 +35,13 @@ const COPY_OUT: u8 = 3;
 pub struct Mailbox {
     state: AtomicU32,
     /// The member's while it is posted, and otherwise the sole visitor's.
-    errand: UnsafeCell<Errand>,
+    command: UnsafeCell<Command>,
 }
 
 /// Any bits are one. It is packed so that it shares a line with the state.
 #[derive(Clone, Copy, Default)]
 #[repr(C, packed(4))]
-pub struct Errand {
+pub struct Command {
     kind: u8,
     update: [u8; 3],
     /// Of the bytes in the window.
@@ -56,15 +56,15 @@ pub struct Errand {
 
 const _: () = assert!(size_of::<Mailbox>() <= 64);
 
-impl Errand {
+impl Command {
     /// An update of up to [`MAX_UPDATE`] bytes.
     #[inline(always)]
     pub fn update(update: Update, fetches: bool, run: Vector, input: &[u8]) -> Self {
         let kind = if fetches { UPDATE_AND_FETCH } else { UPDATE };
-        let mut errand =
+        let mut command =
             Self { kind, update: update.encode(), address: run.address, len: run.len as u32, ..Self::default() };
-        errand.bytes[..input.len()].copy_from_slice(input);
-        errand
+        command.bytes[..input.len()].copy_from_slice(input);
+        command
     }
 
     /// A put or a get between `run` and this process's `buffer`, which the member makes by cross-memory attach.
@@ -81,17 +81,17 @@ impl Errand {
 }
 
 impl Control {
-    /// Posts `errand`, runs `meanwhile`, and gives what was fetched. `None` if the member has not done it, nor will.
+    /// Posts `command`, runs `meanwhile`, and gives what was fetched. `None` if the member has not done it, nor will.
     #[inline(always)]
     pub fn send_on(
         &self,
         visit: &SoleVisit<'_>,
-        errand: Errand,
+        command: Command,
         meanwhile: impl FnOnce(),
     ) -> Option<[u8; 2 * MAX_UPDATE]> {
         let mailbox = &self.mailbox.0;
         // SAFETY: none is posted, since each sole visitor stays until its own has ended.
-        unsafe { mailbox.errand.get().write(errand) };
+        unsafe { mailbox.command.get().write(command) };
         mailbox.state.store(POSTED, Release);
         meanwhile();
         let mut state = POSTED;
@@ -108,14 +108,14 @@ impl Control {
                 mailbox.state.compare_exchange(POSTED, UNDONE, Acquire, Acquire).map_or_else(|state| state, |_| UNDONE);
         }
         // SAFETY: the member has finished with it.
-        (state == DONE).then(|| unsafe { (*mailbox.errand.get()).bytes })
+        (state == DONE).then(|| unsafe { (*mailbox.command.get()).bytes })
     }
 }
 
 impl Exposure {
-    /// Runs the errand that is posted, if any.
+    /// Runs the command that is posted, if any.
     #[inline(always)]
-    pub fn run_errand(&self) -> bool {
+    pub fn run_command(&self) -> bool {
         let mailbox = &self.control().mailbox.0;
         if mailbox.state.load(Relaxed) != POSTED {
             return false;
@@ -125,11 +125,11 @@ impl Exposure {
             return false;
         }
         // SAFETY: it is posted, and cannot be withdrawn while the lock is held.
-        let Errand { kind, update, address, len, pid, buffer, bytes } = unsafe { mailbox.errand.get().read() };
+        let Command { kind, update, address, len, pid, buffer, bytes } = unsafe { mailbox.command.get().read() };
         let (len, mut fetched) = (len as usize, [0; 2 * MAX_UPDATE]);
         let is_done = if kind == COPY_IN || kind == COPY_OUT {
             let (theirs, own) = ([Vector::run(buffer, len)], ptr::with_exposed_provenance_mut(address));
-            // SAFETY: these bytes lie in the window, and the visitor offers its own until the errand has ended.
+            // SAFETY: these bytes lie in the window, and the visitor offers its own until the command has ended.
             let copy = || unsafe {
                 if kind == COPY_IN {
                     cross_memory::read(pid, &theirs, own)
@@ -153,7 +153,7 @@ impl Exposure {
             apply().is_some()
         };
         // SAFETY: it is still posted.
-        unsafe { (*mailbox.errand.get()).bytes = fetched };
+        unsafe { (*mailbox.command.get()).bytes = fetched };
         mailbox.state.store(if is_done { DONE } else { UNDONE }, Release);
         true
     }

@@ -3,7 +3,7 @@
 //! | The target | The way |
 //! | --- | --- |
 //! | This process, or a neighbour in an allocated window | Loads and stores |
-//! | Another neighbour | Errands or requests if it is sure to answer soon, and otherwise cross-memory attach |
+//! | Another neighbour | Commands or requests if it is sure to answer soon, and otherwise cross-memory attach |
 //! | On another host, or out of this process's reach | Requests |
 
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use super::attention::{MOST_LEFT_BEHIND, SoleVisit};
 use super::constants::is_open_mpi;
 use super::control::Control;
 use super::epoch::Synchronization;
-use super::mailbox::{Errand, MAX_UPDATE};
+use super::mailbox::{Command, MAX_UPDATE};
 use super::messages::until_accepted;
 use super::operation::RequestSlot;
 use super::piece::{MAX_PIECE, Piece};
@@ -169,7 +169,7 @@ impl Operation<'_> {
         }
         if let Some(visit) = control.attention.0.visit() {
             let sole = visit.as_sole().filter(|_| piece.is_one_run() && self.unfinished() == 0);
-            // An errand takes a round trip, which suits an operation that is flushed at once, and not a stream of them.
+            // A command takes a round trip, which suits an operation that is flushed at once, and not a stream of them.
             let is_alone = self.window.unflushed_blocks.load(Relaxed) <= 1;
             match (sole, self.plain_buffer()) {
                 (Some(visit), _) if piece.len <= MAX_UPDATE && is_alone => {
@@ -201,11 +201,11 @@ impl Operation<'_> {
     #[inline(always)]
     fn send_update(&self, control: &Control, visit: &SoleVisit<'_>, piece: Piece<'_>) -> bool {
         let action = &self.action;
-        let errand = action
-            .with_input(&[], piece, |input| Errand::update(action.update, action.fetches(), piece.vectors[0], input));
-        let Some(fetched) = control.send_on(visit, errand, || ()) else { return false };
+        let command = action
+            .with_input(&[], piece, |input| Command::update(action.update, action.fetches(), piece.vectors[0], input));
+        let Some(fetched) = control.send_on(visit, command, || ()) else { return false };
         if action.fetches() {
-            // SAFETY: the result has the piece's bytes, and an errand's piece is no longer than its answer.
+            // SAFETY: the result has the piece's bytes, and a command's piece is no longer than its answer.
             unsafe { action.result.unpack(piece.offset, fetched.as_ptr(), piece.len) };
         }
         true
@@ -230,10 +230,10 @@ impl Operation<'_> {
     ) -> Outcome {
         let (address, half) = (piece.vectors[0].address, piece.len / 2);
         let (first, second) = ([Vector::run(address, half)], [Vector::run(address + half, piece.len - half)]);
-        let errand = Errand::copy(!self.action.fetches(), second[0], buffer.wrapping_add(piece.offset + half));
+        let command = Command::copy(!self.action.fetches(), second[0], buffer.wrapping_add(piece.offset + half));
         let mut copied = Ok(());
         let copy_first = || copied = self.copy_across(control, pid, Piece { vectors: &first, len: half, ..piece });
-        if control.send_on(visit, errand, copy_first).is_none() {
+        if control.send_on(visit, command, copy_first).is_none() {
             let second = Piece { vectors: &second, offset: piece.offset + half, len: piece.len - half };
             copied = copied.and_then(|()| self.copy_across(control, pid, second));
         }
