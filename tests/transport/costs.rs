@@ -36,6 +36,10 @@ fn a_short_message_allocates_nothing(link: LinkKind) {
         allocator::calls() - before
     };
     assert!(allocations_in(2000) > 0, "connecting allocates, which shows that allocations are counted");
+    let before = allocator::calls();
+    // A wait that is long enough to sleep.
+    assert_eq!(endpoint.peek(tags::DATA, Duration::from_millis(50)).unwrap(), None);
+    assert_eq!(allocator::calls() - before, 0);
     assert_eq!(allocations_in(2000), 0);
 }
 

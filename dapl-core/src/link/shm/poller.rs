@@ -30,7 +30,7 @@ const RECHECK_PERIOD: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub(crate) struct RingPoller {
     polled: Vec<RingReceiver>,
-    /// By group. Empty until a ring is first parked.
+    /// By group. Empty until there is a ring.
     parked: Vec<Vec<RingReceiver>>,
     /// Ended connections whose peers may still be copying from the bounce buffers.
     lingering: Vec<ShmPipe>,
@@ -46,6 +46,9 @@ impl RingPoller {
     /// Starts to poll a new connection, whose messages carry `context`.
     pub fn add(&mut self, pipe: &ShmPipe, ep: EpId, context: u64) {
         self.polled.push(RingReceiver::new(pipe, ep, context));
+        // Room is made now, so that a wait for a message allocates nothing when it first sleeps.
+        self.parked.resize_with(GROUPS, Vec::new);
+        self.parked[group(ep)].reserve_exact(1);
     }
 
     /// Forgets a connection that has ended.
@@ -152,7 +155,6 @@ impl RingPoller {
             !has_arrivals
         };
         for ring in self.polled.extract_if(.., is_parked) {
-            self.parked.resize_with(GROUPS, Vec::new);
             self.parked[group(ring.ep)].push(ring);
             self.next_recheck = Some(now + FIRST_RECHECK);
         }
