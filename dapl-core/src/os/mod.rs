@@ -1,5 +1,7 @@
 //! Byte streams, readiness, time and randomness: the real ones, or a simulation's.
 
+#[allow(unsafe_code)]
+pub mod cross_memory;
 mod descriptors;
 mod folder;
 #[allow(unsafe_code)]

@@ -21,3 +21,4 @@ pub use crate::collective::{
 pub use crate::reduce::{CombineFn, Operator};
 pub use crate::rma::Atomic;
 pub use crate::types::{Claim, EndpointId, Envelope, Pattern, RmaAccess, Service, Sink, TagSpace};
+pub use dapl_core::engine::cross_memory;

@@ -4,11 +4,10 @@
 //! copies the word along with the buffer. If it gets the key, then the bytes came from the right process, and not from
 //! one that has taken over a dead peer's id. The key is withdrawn before a connection's end frees its granted buffers.
 
-use std::ffi::c_void;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
-use std::{io, ptr};
 
+use crate::os::cross_memory::{self, Span};
 use crate::types::Buffer;
 
 /// One call copies it all under the engine's lock, so a longer buffer goes in parts through the bounce buffers.
@@ -52,13 +51,12 @@ impl AttachKey {
         let len = destination.len();
         let start = destination.contiguous().filter(|_| key != 0 && len <= MAX_LEN).ok_or(Refusal::ThisTime)?;
         let mut seen = 0u64;
-        let vector = |iov_base: *mut c_void, iov_len| libc::iovec { iov_base, iov_len };
-        let theirs = |address: u64| ptr::without_provenance_mut(address as usize);
-        let local = [vector(start.cast(), len), vector((&raw mut seen).cast(), size_of::<u64>())];
-        let remote = [vector(theirs(address), len), vector(theirs(self.address.load(Relaxed)), size_of::<u64>())];
-        // SAFETY: the kernel writes only to the destination's run and to `seen`, and checks the peer's addresses.
-        let copied = unsafe { libc::process_vm_readv(pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
-        if copied < 0 && io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT) {
+        let key_address = self.address.load(Relaxed) as usize;
+        let mut remote = [Span::remote(address as usize, len), Span::remote(key_address, size_of::<u64>())];
+        let mut local = [Span::local(start, len), Span::local((&raw mut seen).cast(), size_of::<u64>())];
+        // SAFETY: the spans are the destination's run, which is borrowed for writing, and `seen`.
+        let outcome = unsafe { cross_memory::read(pid, &mut remote, &mut local) };
+        if outcome.is_err_and(|error| error.raw_os_error() != Some(libc::EFAULT)) {
             return Err(Refusal::Forbidden);
         }
         // If the key is still there after the copy, the buffer was granted throughout.
@@ -80,7 +78,7 @@ fn a_buffer_is_read_only_while_the_key_is_shown() {
     assert_eq!(read(&key, source.as_ptr()), None);
     assert!(key.show());
     assert_eq!(read(&key, source.as_ptr()).as_deref(), Some(&source[..]));
-    assert_eq!(read(&key, ptr::null()), None);
+    assert_eq!(read(&key, std::ptr::null()), None);
 
     let address = key.address.swap(source.as_ptr().addr() as u64, Relaxed);
     assert_eq!(read(&key, source.as_ptr()), None, "another process has other bytes there");
