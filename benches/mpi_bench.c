@@ -1,9 +1,11 @@
-// MPI workloads for comparing transports. Usage: mpi_bench pair|sizes|patterns|onesided|busy|collectives|wireup
+// MPI workloads for comparing transports.
+// Usage: mpi_bench pair|sizes|patterns|threads|onesided|busy|overlap|collectives|varied|wireup
 // Rank 0 prints "RESULT name cost distance" lines. Costs are microseconds, except where the name
 // ends in _mib. Distance is a cache line's travel time between two ranks while the cost was
 // measured, or 0 with more ranks. Received data is checked.
 #include <fcntl.h>
 #include <mpi.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,6 +23,9 @@ static long *out, *in, round_number;
 static MPI_Win exposed;
 static MPI_Request standing[2];
 static MPI_Datatype column;
+static MPI_Comm ring;
+static MPI_Op own_sum;
+static int *counts, *offsets;
 static atomic_long *shared_line;
 
 static void require(int ok, const char *what) {
@@ -262,13 +267,24 @@ static void barrier(int unused) {
     MPI_Barrier(WORLD);
 }
 
+// Sets both ends of this rank's addends, and gives their count.
+static int fill_addends(int bytes) {
+    double *mine = (double *)out;
+    int count = bytes / sizeof(double);
+    mine[0] = mine[count - 1] = round_number + rank;
+    return count;
+}
+
+static void check_sums(int count, int addends, const char *what) {
+    const double *sum = (double *)in;
+    double expected = (double)round_number * addends + addends * (addends - 1) / 2;
+    require(sum[0] == expected && sum[count - 1] == expected, what);
+}
+
 static void allreduce(int bytes) {
-    double *mine = (double *)out, *sum = (double *)in;
-    int last = bytes / sizeof(double) - 1;
-    mine[0] = mine[last] = round_number + rank;
-    MPI_Allreduce(mine, sum, last + 1, MPI_DOUBLE, MPI_SUM, WORLD);
-    double expected = (double)round_number * ranks + ranks * (ranks - 1) / 2;
-    require(sum[0] == expected && sum[last] == expected, "allreduce");
+    int count = fill_addends(bytes);
+    MPI_Allreduce(out, in, count, MPI_DOUBLE, MPI_SUM, WORLD);
+    check_sums(count, ranks, "allreduce");
 }
 
 static void broadcast(int bytes) {
@@ -284,6 +300,121 @@ static void alltoall(int bytes) {
     MPI_Alltoall(out, bytes, MPI_BYTE, in, bytes, MPI_BYTE, WORLD);
     for (int peer = 0; peer < ranks; peer++)
         require(in[peer * words] == round_number + peer * ranks + rank, "alltoall");
+}
+
+static void immediate_allreduce(int bytes) {
+    MPI_Request request;
+    int count = fill_addends(bytes);
+    MPI_Iallreduce(out, in, count, MPI_DOUBLE, MPI_SUM, WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    check_sums(count, ranks, "immediate_allreduce");
+}
+
+static void add_doubles(void *left, void *right, int *count, MPI_Datatype *unused) {
+    (void)unused;
+    for (int i = 0; i < *count; i++) ((double *)right)[i] += ((double *)left)[i];
+}
+
+static void own_allreduce(int bytes) {
+    int count = fill_addends(bytes);
+    MPI_Allreduce(out, in, count, MPI_DOUBLE, own_sum, WORLD);
+    check_sums(count, ranks, "own_allreduce");
+}
+
+static void scan(int bytes) {
+    int count = fill_addends(bytes);
+    MPI_Scan(out, in, count, MPI_DOUBLE, MPI_SUM, WORLD);
+    check_sums(count, rank + 1, "scan");
+}
+
+// Blocks of so many bytes, with a gap between neighbours.
+static int lay_out_blocks(int bytes) {
+    int words = bytes / sizeof(long);
+    for (int peer = 0; peer < ranks; peer++) {
+        counts[peer] = words;
+        offsets[peer] = peer * (words + WORDS_PER_LINE);
+    }
+    return words;
+}
+
+static void reduce_scatter(int bytes) {
+    double *mine = (double *)out;
+    int count = lay_out_blocks(bytes);
+    for (int peer = 0; peer < ranks; peer++) mine[peer * count] = mine[(peer + 1) * count - 1] = round_number + rank;
+    MPI_Reduce_scatter(out, in, counts, MPI_DOUBLE, MPI_SUM, WORLD);
+    check_sums(count, ranks, "reduce_scatter");
+}
+
+// The root changes, so that no rank can run ahead of the others.
+static void gatherv(int bytes) {
+    int root = round_number % ranks, words = lay_out_blocks(bytes);
+    fill(out, bytes);
+    MPI_Gatherv(out, words, MPI_LONG, in, counts, offsets, MPI_LONG, root, WORLD);
+    for (int peer = 0; peer < ranks && rank == root; peer++) check(in + offsets[peer], bytes, "gatherv");
+}
+
+static void alltoallv(int bytes) {
+    lay_out_blocks(bytes);
+    for (int peer = 0; peer < ranks; peer++) fill(out + offsets[peer], bytes);
+    MPI_Alltoallv(out, counts, offsets, MPI_LONG, in, counts, offsets, MPI_LONG, WORLD);
+    for (int peer = 0; peer < ranks; peer++) check(in + offsets[peer], bytes, "alltoallv");
+}
+
+static void neighbor_alltoall(int bytes) {
+    int words = bytes / sizeof(long);
+    fill(out, bytes), fill(out + words, bytes);
+    MPI_Neighbor_alltoall(out, words, MPI_LONG, in, words, MPI_LONG, ring);
+    check(in, bytes, "neighbor_alltoall"), check(in + words, bytes, "neighbor_alltoall");
+}
+
+// Each thread of a rank has a communicator of its own, and talks to the same thread of the other rank.
+enum { THREADS = 2, THREAD_ROUNDS = 1024 };
+static MPI_Comm thread_comms[THREADS];
+
+static void *thread_ping_pong(void *comm) {
+    for (long i = 0, word; i < 2 * THREAD_ROUNDS; i++) {
+        if (rank == i % 2) {
+            MPI_Send(&i, 1, MPI_LONG, !rank, 1, *(MPI_Comm *)comm);
+        } else {
+            MPI_Recv(&word, 1, MPI_LONG, !rank, 1, *(MPI_Comm *)comm, MPI_STATUS_IGNORE);
+            require(word == i, "thread_ping_pong");
+        }
+    }
+    return NULL;
+}
+
+static void *thread_stream(void *comm) {
+    MPI_Request requests[WINDOW];
+    long words[WINDOW];
+    for (long first = 0; first < THREAD_ROUNDS; first += WINDOW) {
+        for (int i = 0; i < WINDOW; i++) {
+            words[i] = rank == 0 ? first + i : -1;
+            if (rank == 0) MPI_Isend(&words[i], 1, MPI_LONG, 1, 2, *(MPI_Comm *)comm, &requests[i]);
+            else MPI_Irecv(&words[i], 1, MPI_LONG, 0, 2, *(MPI_Comm *)comm, &requests[i]);
+        }
+        MPI_Waitall(WINDOW, requests, MPI_STATUSES_IGNORE);
+        for (int i = 0; i < WINDOW; i++) require(words[i] == first + i, "thread_stream");
+        if (rank == 0) MPI_Recv(NULL, 0, MPI_BYTE, 1, 3, *(MPI_Comm *)comm, MPI_STATUS_IGNORE);
+        else MPI_Send(NULL, 0, MPI_BYTE, 0, 3, *(MPI_Comm *)comm);
+    }
+    return NULL;
+}
+
+static void *thread_allreduce(void *comm) {
+    for (long i = 0, sum; i < THREAD_ROUNDS; i++) {
+        MPI_Allreduce(&i, &sum, 1, MPI_LONG, MPI_SUM, *(MPI_Comm *)comm);
+        require(sum == i * ranks, "thread_allreduce");
+    }
+    return NULL;
+}
+
+static void *(*thread_work)(void *comm);
+
+static void in_threads(int count) {
+    pthread_t threads[THREADS];
+    for (int i = 0; i < count; i++)
+        require(pthread_create(&threads[i], NULL, thread_work, &thread_comms[i]) == 0, "pthread_create");
+    for (int i = 0; i < count; i++) pthread_join(threads[i], NULL);
 }
 
 // Point-to-point between every pair, so that each connection is really made.
@@ -420,6 +551,41 @@ static void collective_suite(void) {
     measure("alltoall_1k", alltoall, 1 << 10, 1);
 }
 
+// Collectives with a count for each rank, with neighbours, with a request, or with the program's own operation.
+static void varied_suite(void) {
+    int is_periodic = 1;
+    counts = malloc(ranks * sizeof *counts);
+    offsets = malloc(ranks * sizeof *offsets);
+    MPI_Cart_create(WORLD, 1, &ranks, &is_periodic, 0, &ring);
+    MPI_Op_create(add_doubles, 1, &own_sum);
+    measure("gatherv_64", gatherv, 64, 1);
+    measure("gatherv_16k", gatherv, 16 << 10, 1);
+    measure("alltoallv_64", alltoallv, 64, 1);
+    measure("alltoallv_16k", alltoallv, 16 << 10, 1);
+    measure("neighbor_256", neighbor_alltoall, 256, 1);
+    measure("iallreduce_1m", immediate_allreduce, 1 << 20, 1);
+    measure("redscatter_4k", reduce_scatter, 4 << 10, 1);
+    measure("scan_8", scan, 8, 1);
+    measure("user_op_8", own_allreduce, 8, 1);
+    measure("user_op_64k", own_allreduce, 64 << 10, 1);
+    MPI_Op_free(&own_sum);
+    MPI_Comm_free(&ring);
+    free(counts), free(offsets);
+}
+
+// A cost is the time of one operation of any thread, so threads that do not hinder each other halve it.
+static void thread_suite(void) {
+    for (int i = 0; i < THREADS; i++) MPI_Comm_dup(WORLD, &thread_comms[i]);
+    thread_work = thread_ping_pong;
+    measure("pingpong_8_x1", in_threads, 1, 2 * THREAD_ROUNDS);
+    measure("pingpong_8_x2", in_threads, THREADS, THREADS * 2 * THREAD_ROUNDS);
+    thread_work = thread_stream;
+    measure("stream_8_x2", in_threads, THREADS, THREADS * THREAD_ROUNDS);
+    thread_work = thread_allreduce;
+    measure("allreduce_8_x2", in_threads, THREADS, THREADS * THREAD_ROUNDS);
+    for (int i = 0; i < THREADS; i++) MPI_Comm_free(&thread_comms[i]);
+}
+
 static void wireup_suite(void) {
     result("first_mesh", batch(mesh, 1 << 10, 1) * 1e6, 0);
     round_number++;
@@ -428,10 +594,12 @@ static void wireup_suite(void) {
 }
 
 int main(int argc, char **argv) {
-    MPI_Init(&argc, &argv);
+    const char *suite = argc == 2 ? argv[1] : "";
+    int thread_level = MPI_THREAD_SINGLE;
+    if (strcmp(suite, "threads") == 0) MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &thread_level);
+    else MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &ranks);
-    const char *suite = argc == 2 ? argv[1] : "";
     out = aligned_alloc(4096, MAX_BYTES);
     in = aligned_alloc(4096, MAX_BYTES);
     if (strcmp(suite, "wireup") == 0) {
@@ -447,6 +615,8 @@ int main(int argc, char **argv) {
         else if (strcmp(suite, "busy") == 0 && ranks == 2) busy_suite();
         else if (strcmp(suite, "overlap") == 0) overlap_suite();
         else if (strcmp(suite, "collectives") == 0) collective_suite();
+        else if (strcmp(suite, "varied") == 0) varied_suite();
+        else if (strcmp(suite, "threads") == 0 && ranks == 2 && thread_level == MPI_THREAD_MULTIPLE) thread_suite();
         else MPI_Abort(WORLD, 2);
     }
     MPI_Finalize();
