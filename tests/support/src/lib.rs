@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test's helpers fail")]
 
 mod c;
+pub mod cards;
 mod command;
 mod process;
 mod system;
