@@ -6,6 +6,9 @@
 #include <sys/resource.h>
 
 #include "check.h"
+#ifdef OPEN_MPI
+#include <mpi-ext.h>
+#endif
 
 #define EACH(i, count) for (int i = 0; i < (count); i++)
 enum { MOST_RANKS = 8, UNTOUCHED = -7, MIB = 1 << 20 };
@@ -194,11 +197,11 @@ static void overlapping_communicators(void) {
 }
 
 static void communicators_cost_nothing(void) {
-    enum { MOST = 10000, LONG_USERS = 20 };
+    enum { MOST = 10000, LONG_USERS = 100 };
     static MPI_Comm copies[MOST];
     // Making them takes long on many ranks, and MPICH has room for about 2,000.
     int count = getenv("COMMUNICATORS") ? atoi(getenv("COMMUNICATORS")) : 50;
-    REQUIRE(count >= LONG_USERS && count <= MOST);
+    REQUIRE(count >= 20 && count <= MOST);
     char *bytes = memset(malloc(4 * MIB), 1, 4 * MIB);
     EACH(i, count) MPI_Comm_dup(comm, &copies[i]);
     // This touches whatever memory all communicators share.
@@ -208,7 +211,7 @@ static void communicators_cost_nothing(void) {
     long kib = peak_kib();
     int mapped = mappings();
     EACH(i, count) add_up(copies[i]);
-    EACH(i, LONG_USERS) MPI_Bcast(bytes, 4 * MIB, MPI_BYTE, 0, copies[i]);
+    EACH(i, count < LONG_USERS ? 20 : LONG_USERS) MPI_Bcast(bytes, 4 * MIB, MPI_BYTE, 0, copies[i]);
     // A connection may be opened meanwhile.
     REQUIRE(peak_kib() - kib <= 4 * count + 2048 && mappings() - mapped <= 4 * ranks);
     EACH(i, count) MPI_Comm_free(&copies[i]);
@@ -341,6 +344,58 @@ static void user_operations(void) {
     MPI_Op_free(&op);
 }
 
+// Completes one request, in each of the ways that there are.
+enum { WAYS = 9 };
+static void complete_by(int way, MPI_Request *request) {
+    for (int done = 0, index; !done;) {
+        if (way == 0) done = MPI_Wait(request, MPI_STATUS_IGNORE) == MPI_SUCCESS;
+        if (way == 1) done = MPI_Waitall(1, request, (MPI_Status[1]){0}) == MPI_SUCCESS;
+        if (way == 2) done = MPI_Waitany(1, request, &index, MPI_STATUS_IGNORE) == MPI_SUCCESS;
+        if (way == 3) MPI_Waitsome(1, request, &done, &index, (MPI_Status[1]){0});
+        if (way == 4) MPI_Test(request, &done, MPI_STATUS_IGNORE);
+        if (way == 5) MPI_Testall(1, request, &done, (MPI_Status[1]){0});
+        if (way == 6) MPI_Testany(1, request, &index, &done, MPI_STATUS_IGNORE);
+        if (way == 7) MPI_Testsome(1, request, &done, &index, (MPI_Status[1]){0});
+        if (way == 8) MPI_Request_get_status(*request, &done, MPI_STATUS_IGNORE);
+    }
+}
+
+static int count_deletion(MPI_Datatype type, int key, void *deletions, void *extra) {
+    (void)type, (void)key, (void)extra;
+    ++*(int *)deletions;
+    return MPI_SUCCESS;
+}
+
+// The operation and the datatype are freed at once. Rank 0 blocks in a call of the MPI's own before it waits, and the
+// others only afterwards.
+static void user_operations_with_requests(void) {
+    int key, deletions = 0;
+    caller = pthread_self();
+    MPI_Type_create_keyval(MPI_TYPE_NULL_COPY_FN, count_deletion, &key, NULL);
+    EACH(way, WAYS) {
+        long digits[] = {(rank + way) % 10, UNTOUCHED, 10};
+        MPI_Op op;
+        MPI_Comm copy;
+        MPI_Datatype type;
+        MPI_Request request;
+        MPI_Op_create(append_digits, false, &op);
+        MPI_Type_vector(2, 1, 2, MPI_LONG, &type);
+        MPI_Type_commit(&type);
+        MPI_Type_set_attr(type, key, &deletions);
+        MPI_Iallreduce(MPI_IN_PLACE, digits, 1, type, op, comm, &request);
+        MPI_Op_free(&op), MPI_Type_free(&type);
+        REQUIRE(op == MPI_OP_NULL && type == MPI_DATATYPE_NULL);
+        if (rank == 0) MPI_Comm_dup(comm, &copy);
+        complete_by(way, &request);
+        REQUIRE(digits[0] == digits_of(ranks, way) && digits[1] == UNTOUCHED);
+        if (rank != 0) MPI_Comm_dup(comm, &copy);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        MPI_Comm_free(&copy);
+    }
+    REQUIRE(deletions == WAYS);
+    MPI_Type_free_keyval(&key);
+}
+
 // The vector is a key and its payload, so it may not be cut.
 static void keep_greater(void *in, void *inout, int *count, MPI_Datatype *type) {
     (void)type;
@@ -348,8 +403,8 @@ static void keep_greater(void *in, void *inout, int *count, MPI_Datatype *type) 
 }
 
 static void operation_on_whole_vectors(void) {
-    enum { COUNT = 1500 };
-    static double values[COUNT];
+    enum { COUNT = 1500, LONG_COUNT = 100000 };
+    static double values[LONG_COUNT];
     MPI_Op op;
     MPI_Op_create(keep_greater, true, &op);
     for (int count = 3; count <= COUNT; count += 499) {
@@ -357,6 +412,10 @@ static void operation_on_whole_vectors(void) {
         MPI_Allreduce(MPI_IN_PLACE, values, count, MPI_DOUBLE, op, comm);
         EACH(i, count) REQUIRE(values[i] == (i == 0 ? last : -last));
     }
+    // No MPI cuts the vector of a reduce, however long.
+    EACH(i, LONG_COUNT) values[i] = i == 0 ? rank : -rank;
+    MPI_Reduce(rank == 0 ? MPI_IN_PLACE : values, values, LONG_COUNT, MPI_DOUBLE, op, 0, comm);
+    EACH(i, rank == 0 ? LONG_COUNT : 0) REQUIRE(values[i] == (i == 0 ? last : -last));
     MPI_Op_free(&op);
 }
 
@@ -469,6 +528,26 @@ static void persistent_calls(void) {
     }
     EACH(i, 3) MPI_Request_free(&requests[i]);
 
+    long digits[2];
+    struct { double value; int index; } best;
+    MPI_Op op;
+    MPI_Datatype two;
+    caller = pthread_self();
+    MPI_Op_create(append_digits, false, &op);
+    MPI_Type_contiguous(2, MPI_LONG, &two);
+    MPI_Type_commit(&two);
+    MPI_Scan_init(MPI_IN_PLACE, digits, 1, two, op, comm, MPI_INFO_NULL, &requests[0]);
+    MPI_Allreduce_init(MPI_IN_PLACE, &best, 1, MPI_DOUBLE_INT, MPI_MINLOC, comm, MPI_INFO_NULL, &requests[1]);
+    MPI_Op_free(&op), MPI_Type_free(&two);
+    EACH(round, ranks) {
+        digits[0] = (rank + round) % 10, digits[1] = 10;
+        best.value = rank != round, best.index = rank;
+        MPI_Startall(2, requests);
+        MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+        REQUIRE(digits[0] == digits_of(rank + 1, round) && best.index == round);
+    }
+    EACH(i, 2) MPI_Request_free(&requests[i]);
+
     int in[2 * MOST_RANKS], twos[MOST_RANKS], at[MOST_RANKS];
     EACH(peer, ranks) twos[peer] = 2, at[peer] = 2 * peer;
     MPI_Allgatherv_init(&value, 1, MPI_INT, in, twos, at, MPI_INT, comm, MPI_INFO_NULL, requests);
@@ -498,6 +577,7 @@ static const struct {
     CASE(nobody_waits_needlessly),
     CASE(lapses_of_the_root),
     CASE(user_operations),
+    CASE(user_operations_with_requests),
     CASE(operation_on_whole_vectors),
     CASE(wide_and_short_floats),
     CASE(neighbors),

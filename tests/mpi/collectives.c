@@ -4,6 +4,7 @@
 //
 // Rank 0 prints "all passed" at the end. The other checks run only when they are named.
 #include <complex.h>
+#include <float.h>
 #include <mpi.h>
 #include <pthread.h>
 #include <stdbool.h>
@@ -179,6 +180,72 @@ static void move(int ints, int rounds) {
 
 static void movers(void) { move(0, 1), move(2, LAYOUTS), move(1002, LAYOUTS), move(70002, 2); }
 
+// A graph over the world, with loops and double edges, in which some pairs have none.
+static MPI_Comm graph;
+struct neighbors {
+    int count, rank[MOST_RANKS];
+    // Which of the edges between the two ranks each one is.
+    int copy[MOST_RANKS];
+};
+
+static struct neighbors neighbors(bool incoming) {
+    struct neighbors n = {0};
+    EACH(peer, ranks) {
+        int from = incoming ? peer : rank, to = incoming ? rank : peer;
+        EACH(copy, (from + 2 * to + from * to + 1) % (2 * ranks > MOST_RANKS ? 2 : 3)) {
+            n.rank[n.count] = peer;
+            n.copy[n.count++] = copy;
+        }
+    }
+    return n;
+}
+
+static void make_graph(void) {
+    struct neighbors in = neighbors(true), out = neighbors(false);
+    MPI_Dist_graph_create_adjacent(WORLD, in.count, in.rank, in.copy, out.count, out.rank, out.copy, MPI_INFO_NULL, false,
+                                   &graph);
+}
+
+static void neighbor_allgather(struct trial t) {
+    struct neighbors sources = neighbors(true);
+    int ints[MOST_RANKS];
+    EACH(i, sources.count) ints[i] = ints_of(t, sources.rank[i] + 1);
+    struct buffer own = make_own(t), in = make_buffer(t.whole, sources.count, ints, t.varied);
+    fill(&own, 0, rank, 0);
+    EACH(i, sources.count) expect(&in, i, sources.rank[i], 0);
+    if (t.varied) MPI_Neighbor_allgatherv(own.data, own.counts[0], own.type, in.data, in.counts, in.at, in.type, graph);
+    else MPI_Neighbor_allgather(own.data, own.counts[0], own.type, in.data, in.counts[0], in.type, graph);
+    settle(&own, __func__), settle(&in, __func__);
+}
+
+static struct buffer make_edges(struct trial t, enum layout layout, const struct neighbors *n, MPI_Aint *bytes_at) {
+    int ints[MOST_RANKS];
+    EACH(i, n->count) ints[i] = ints_of(t, rank + n->rank[i] + n->copy[i]);
+    struct buffer b = make_buffer(layout, n->count, ints, t.varied);
+    EACH(i, n->count) bytes_at[i] = b.bytes_at[i];
+    return b;
+}
+
+static void neighbor_alltoall(struct trial t) {
+    struct neighbors from = neighbors(true), to = neighbors(false);
+    MPI_Aint out_at[MOST_RANKS], in_at[MOST_RANKS];
+    struct buffer out = make_edges(t, t.own, &to, out_at), in = make_edges(t, t.whole, &from, in_at);
+    EACH(i, to.count) fill(&out, i, rank + MOST_RANKS * to.copy[i], to.rank[i]);
+    EACH(i, from.count) expect(&in, i, from.rank[i] + MOST_RANKS * from.copy[i], rank);
+    if (!t.varied) MPI_Neighbor_alltoall(out.data, out.counts[0], out.type, in.data, in.counts[0], in.type, graph);
+    else if (t.root % 2) MPI_Neighbor_alltoallv(out.data, out.counts, out.at, out.type, in.data, in.counts, in.at, in.type, graph);
+    else MPI_Neighbor_alltoallw(out.data, out.counts, out_at, out.each, in.data, in.counts, in_at, in.each, graph);
+    settle(&out, __func__), settle(&in, __func__);
+}
+
+static void neighborhoods(void) {
+    EACH(size, 3) EACH(round, size < 2 ? LAYOUTS : 2) EACH(varied, 2) {
+        struct trial t = {(int[]){2, 1002, 70002}[size], round, varied, false, (rank + round) % LAYOUTS, (2 * rank + 3 * round) % LAYOUTS};
+        snprintf(doing, sizeof doing, "%d ints, round %d, varied %d", t.ints, round, varied);
+        neighbor_allgather(t), neighbor_alltoall(t);
+    }
+}
+
 static void absolute_addresses(void) {
     int values[2] = {rank, -rank};
     MPI_Aint addresses[2];
@@ -203,32 +270,122 @@ static bool is_sum(const long *sums, int count, int first, int senders) {
     return true;
 }
 
-static void reduce(int count, int root, bool in_place) {
-    int counts[MOST_RANKS], first = 0, total = count * ranks;
-    long *mine = malloc((total + 1) * sizeof *mine), *sums = malloc((total + 1) * sizeof *sums);
+// What is reduced, and how. The first two differ in whose operation adds them. A hole is the program's to keep.
+enum element { LONG, OWN_LONG, LINE, WIDE, LOCATED, WIDE_LOCATED, ELEMENTS };
+union any {
+    long number;
+    // The function x -> slope * x + offset. Composing two of them does not commute.
+    struct line { unsigned long slope, hole, offset; } line;
+    long double wide;
+    struct { double value; int index, hole; } located;
+    struct { long double value; int index, hole; } wide_located;
+};
+static struct { MPI_Datatype type; MPI_Op op; int extent; } reduced[ELEMENTS];
+static _Thread_local bool is_programs_thread;
+
+static union any operand(enum element element, int from, int i) {
+    union any e;
+    int hole = HOLE - rank, value = (from * (i + 1) + i) % 3;
+    switch (element) {
+    case LINE: e.line = (struct line){2 * (from + i) + 3, hole, from ^ i}; break;
+    case WIDE: e.wide = 1 + term(from, i) * 16 * LDBL_EPSILON; break;
+    case LOCATED: e.located.value = value, e.located.index = ranks - from, e.located.hole = hole; break;
+    case WIDE_LOCATED: e.wide_located.value = value, e.wide_located.index = ranks - from, e.wide_located.hole = hole; break;
+    default: e.number = term(from, i);
+    }
+    return e;
+}
+
+static void compose(const struct line *left, struct line *right) {
+    right->offset += left->offset * right->slope;
+    right->slope *= left->slope;
+}
+
+// Of equal values, that of the higher rank has the lower index.
+static union any combined(enum element element, union any left, union any right) {
+    switch (element) {
+    case LINE: compose(&left.line, &right.line); break;
+    case WIDE: right.wide += left.wide; break;
+    case LOCATED: return left.located.value > right.located.value ? left : right;
+    case WIDE_LOCATED: return left.wide_located.value < right.wide_located.value ? left : right;
+    default: right.number += left.number;
+    }
+    return right;
+}
+
+// Whether `results` are the elements from `first` on, of so many ranks.
+static bool is_reduced(enum element element, const char *results, int count, int first, int senders) {
+    EACH(i, count) {
+        union any wanted = operand(element, 0, first + i), found;
+        for (int from = 1; from < senders; from++) wanted = combined(element, wanted, operand(element, from, first + i));
+        memcpy(&found, results + i * reduced[element].extent, reduced[element].extent);
+        bool is_right = element == WIDE ? found.wide == wanted.wide
+                      : element == WIDE_LOCATED ? found.wide_located.value == wanted.wide_located.value &&
+                                                  found.wide_located.index == wanted.wide_located.index &&
+                                                  found.wide_located.hole == wanted.wide_located.hole
+                      : memcmp(&found, &wanted, reduced[element].extent) == 0;
+        if (!is_right) return false;
+    }
+    return true;
+}
+
+static void own_function(void *left, void *right, int *count, MPI_Datatype *type) {
+    REQUIRE(is_programs_thread && (*type == MPI_LONG || *type == reduced[LINE].type));
+    EACH(i, *count) {
+        if (*type == MPI_LONG) ((long *)right)[i] += ((long *)left)[i];
+        else compose((struct line *)left + i, (struct line *)right + i);
+    }
+}
+
+static void make_elements(void) {
+    union any e;
+    MPI_Datatype line;
+    MPI_Op add, after;
+    MPI_Type_vector(2, 1, 2, MPI_UNSIGNED_LONG, &line);
+    MPI_Type_commit(&line);
+    MPI_Op_create(own_function, true, &add);
+    MPI_Op_create(own_function, false, &after);
+    memcpy(reduced, (typeof(reduced)){
+        [LONG] = {MPI_LONG, MPI_SUM, sizeof e.number},
+        [OWN_LONG] = {MPI_LONG, add, sizeof e.number},
+        [LINE] = {line, after, sizeof e.line},
+        [WIDE] = {MPI_LONG_DOUBLE, MPI_SUM, sizeof e.wide},
+        [LOCATED] = {MPI_DOUBLE_INT, MPI_MAXLOC, sizeof e.located},
+        [WIDE_LOCATED] = {MPI_LONG_DOUBLE_INT, MPI_MINLOC, sizeof e.wide_located},
+    }, sizeof reduced);
+    is_programs_thread = true;
+}
+
+static void reduce(enum element element, int count, int root, bool in_place) {
+    int counts[MOST_RANKS], first = 0, total = count * ranks, extent = reduced[element].extent;
+    MPI_Datatype type = reduced[element].type;
+    MPI_Op op = reduced[element].op;
+    char *mine = malloc((total + 1) * extent), *out = malloc((total + 1) * extent);
     void *input = in_place ? MPI_IN_PLACE : mine;
-    snprintf(doing, sizeof doing, "%d longs, in place %d", count, in_place);
-    EACH(i, total) mine[i] = term(rank, i);
-#define AFRESH(call) (memcpy(sums, mine, total * sizeof *sums), (call))
-    AFRESH(MPI_Allreduce(input, sums, count, MPI_LONG, MPI_SUM, comm));
-    REQUIRE(is_sum(sums, count, 0, ranks));
-    AFRESH(MPI_Reduce(rank == root ? input : mine, rank == root ? sums : NULL, count, MPI_LONG, MPI_SUM, root, comm));
-    REQUIRE(rank != root || is_sum(sums, count, 0, ranks));
-    AFRESH(MPI_Scan(input, sums, count, MPI_LONG, MPI_SUM, comm));
-    REQUIRE(is_sum(sums, count, 0, rank + 1));
-    AFRESH(MPI_Exscan(input, rank || in_place ? sums : NULL, count, MPI_LONG, MPI_SUM, comm));
-    REQUIRE(rank == 0 || is_sum(sums, count, 0, rank));
-    AFRESH(MPI_Reduce_scatter_block(input, sums, count, MPI_LONG, MPI_SUM, comm));
-    REQUIRE(is_sum(sums, count, rank * count, ranks));
+    snprintf(doing, sizeof doing, "%d of element %d, in place %d", count, element, in_place);
+    EACH(i, total) memcpy(mine + i * extent, (union any[]){operand(element, rank, i)}, extent);
+#define AFRESH(call) (memcpy(out, mine, total * extent), (call))
+    AFRESH(MPI_Allreduce(input, out, count, type, op, comm));
+    REQUIRE(is_reduced(element, out, count, 0, ranks));
+    AFRESH(MPI_Reduce(rank == root ? input : mine, rank == root ? out : NULL, count, type, op, root, comm));
+    REQUIRE(rank != root || is_reduced(element, out, count, 0, ranks));
+    AFRESH(MPI_Scan(input, out, count, type, op, comm));
+    REQUIRE(is_reduced(element, out, count, 0, rank + 1));
+    AFRESH(MPI_Exscan(input, rank || in_place ? out : NULL, count, type, op, comm));
+    REQUIRE(rank == 0 || is_reduced(element, out, count, 0, rank));
+    AFRESH(MPI_Reduce_scatter_block(input, out, count, type, op, comm));
+    REQUIRE(is_reduced(element, out, count, rank * count, ranks));
     EACH(peer, ranks) counts[peer] = count * ((peer + 2) % 3) / 2, first += peer < rank ? counts[peer] : 0;
-    AFRESH(MPI_Reduce_scatter(input, sums, counts, MPI_LONG, MPI_SUM, comm));
-    REQUIRE(is_sum(sums, counts[rank], first, ranks));
-    free(mine), free(sums);
+    AFRESH(MPI_Reduce_scatter(input, out, counts, type, op, comm));
+    REQUIRE(is_reduced(element, out, counts[rank], first, ranks));
+    free(mine), free(out);
 }
 
 static void reductions(void) {
     const int counts[] = {0, 1, 333, 40001};
-    EACH(i, LENGTH(counts)) EACH(in_place, 2) reduce(counts[i], (i + in_place) % ranks, in_place);
+    EACH(element, ELEMENTS) EACH(i, LENGTH(counts)) EACH(in_place, 2) {
+        reduce(element, counts[i] - (i == 3 && in_place), (i + in_place) % ranks, in_place);
+    }
 }
 
 // Reduces elements that are `value` of `from` and `i`, and compares with `combined` of `a` and `b`.
@@ -274,6 +431,9 @@ static void operations(void) {
     ORDERED(MPI_Fint, MPI_INTEGER);
     ORDERED(float, MPI_FLOAT); ORDERED(float, MPI_REAL); ORDERED(float, MPI_REAL4);
     ORDERED(double, MPI_DOUBLE); ORDERED(double, MPI_DOUBLE_PRECISION); ORDERED(double, MPI_REAL8);
+    ORDERED(long double, MPI_LONG_DOUBLE); SCALAR(long double, MPI_LONG_DOUBLE, MPI_PROD, a * b);
+    COMPLEX(long double complex, MPI_C_LONG_DOUBLE_COMPLEX); PAIR(long double, int, MPI_LONG_DOUBLE_INT);
+    OPERATION(long double complex, MPI_C_LONG_DOUBLE_COMPLEX, SMALL + I * from, MPI_SUM, a + b, a == b);
     SCALAR(int, MPI_INT, MPI_PROD, a * b); SCALAR(double, MPI_DOUBLE, MPI_PROD, a * b);
     LOGICAL(int, MPI_INT); LOGICAL(bool, MPI_C_BOOL); LOGICAL(bool, MPI_CXX_BOOL);
     BITWISE(long, MPI_LONG); BITWISE(unsigned char, MPI_BYTE);
@@ -332,7 +492,7 @@ static void communicators(void) {
         if (round == WARM) mappings = shared_mappings();
         MPI_Comm_split(WORLD, out ? MPI_UNDEFINED : 0, round % 2 ? -world_rank : world_rank, &part);
         if (out) continue;
-        use(part), reduce(3, round % ranks, false);
+        use(part), reduce(LONG, 3, round % ranks, false);
         MPI_Comm_dup(part, &copy);
         MPI_Comm_free(&part);
         use(copy), move(2, round < 2), MPI_Barrier(copy);
@@ -387,20 +547,23 @@ static void mixed(void) {
     MPI_Comm_dup(WORLD, &comms[1]);
     MPI_Comm_split(WORLD, 0, -rank, &comms[2]);
     MPI_Comm_split(WORLD, ranks > 3 && rank % 2, rank, &comms[3]);
-    EACH(step, 150) {
+    EACH(step, 200) {
         use(comms[draw(LENGTH(comms))]);
         int longest = (int[]){8, 8, 100, 100, 3000, 3000, 20000}[draw(7)], ints = 2 * draw(longest);
         int root = draw(1000) % ranks, varied = draw(2), in_place = draw(2), own = draw(1000), whole = draw(1000);
+        enum element element = draw(ELEMENTS);
         struct trial t = {ints, root, varied, in_place, (own + world_rank) % LAYOUTS, (whole + world_rank) % LAYOUTS};
         snprintf(doing, sizeof doing, "step %d", step);
-        switch (draw(8)) {
+        switch (draw(11)) {
         case 0: broadcast(t); break;
         case 1: gather(t); break;
         case 2: scatter(t); break;
         case 3: allgather(t); break;
         case 4: alltoall(t); break;
         case 5: MPI_Barrier(comm); break;
-        default: reduce(ints / 4, root, in_place);
+        case 6: use(graph), neighbor_allgather(t); break;
+        case 7: use(graph), t.root = own, neighbor_alltoall(t); break;
+        default: reduce(element, ints / 4, root, in_place);
         }
     }
     use(WORLD);
@@ -445,11 +608,16 @@ static void declined(void) {
         REQUIRE(errors == 5);
     }
 
+    // Gathering these operands would take too much memory.
+    enum { COUNT = 6 << 20 };
     MPI_Request request;
+    int *values = calloc(COUNT, sizeof *values);
+    values[COUNT - 1] = rank + 1;
     MPI_Op_create(keep_left, false, &op);
-    MPI_Iallreduce(&rank, &sum, 1, MPI_INT, op, comm, &request);
+    MPI_Iallreduce(MPI_IN_PLACE, values, COUNT, MPI_INT, op, comm, &request);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
-    REQUIRE(sum == 0);
+    REQUIRE(values[COUNT - 1] == 1);
+    free(values);
 
     MPI_Allreduce(&one, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_SELF);
     REQUIRE(sum == 1);
@@ -478,7 +646,7 @@ static void callbacks(void) {
         MPI_Comm part;
         MPI_Comm_split(WORLD, round % 2 && world_rank == 0, 0, &part);
         MPI_Comm_set_attr(part, key, NULL);
-        use(part), reduce(3, 0, false);
+        use(part), reduce(LONG, 3, 0, false);
         MPI_Comm_free(&part);
     }
     use(WORLD);
@@ -509,7 +677,7 @@ static const struct {
     CHECK(operations, true),    CHECK(communicators, true),      CHECK(progress, true),
     CHECK(threads, true),       CHECK(declined, false),          CHECK(dying, false),
     CHECK(padding, true),       CHECK(roomy_scatter, true),      CHECK(callbacks, false),
-    CHECK(mixed, true),
+    CHECK(mixed, true),         CHECK(neighborhoods, true),
 };
 
 int main(int argc, char **argv) {
@@ -517,7 +685,7 @@ int main(int argc, char **argv) {
     MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &level);
     use(WORLD);
     REQUIRE(level == MPI_THREAD_MULTIPLE && ranks >= 2);
-    make_types();
+    make_types(), make_graph(), make_elements();
     EACH(check, LENGTH(CHECKS)) {
         bool wanted = argc == 1 && CHECKS[check].by_default;
         EACH(i, argc - 1) wanted |= strcmp(argv[i + 1], CHECKS[check].name) == 0;
@@ -525,6 +693,8 @@ int main(int argc, char **argv) {
     }
     REQUIRE(argc == 1 || ran == argc - 1);
     for (int layout = PAIRED; layout < LAYOUTS; layout++) MPI_Type_free(&types[layout]);
+    MPI_Type_free(&reduced[LINE].type), MPI_Op_free(&reduced[LINE].op), MPI_Op_free(&reduced[OWN_LONG].op);
+    MPI_Comm_free(&graph);
     if (rank == 0) puts("all passed");
     return MPI_Finalize();
 }

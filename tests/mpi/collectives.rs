@@ -9,7 +9,7 @@ use crate::job::{Cluster, lines_of};
 use crate::library::Mpi;
 use crate::report::Report;
 
-const COLLECTIVES: usize = 17;
+const COLLECTIVES: usize = 22;
 
 #[track_caller]
 pub fn passed(job: &mut Command) -> Report {
@@ -46,17 +46,13 @@ fn three_hosts_of_two_ranks_conform() {
     conformance(Cluster::three_hosts(), &[Mpi::OpenMpi4], 6, "shm,tcp");
 }
 
-/// Only reductions of pairs with padding are left to the MPI.
 fn conformance_with_requests(mpi: Mpi, options: &[&str]) {
     let Some(cluster) = Cluster::one_host() else { return };
     let header = format!("-include{SOURCE}/tests/mpi/collective_forms.h");
     let program = mpi.compile("tests/mpi/collectives.c", &[&[header.as_str()], options].concat());
     let report = passed(cluster.run(mpi, 3).arg(program));
     assert_eq!(report.rows.len(), COLLECTIVES, "{report:?}");
-    for (name, &[calls, carried, _]) in &report.rows {
-        let reduces = ["educe", "can"].iter().any(|part| name.contains(part));
-        assert!(carried == calls || (reduces && 4 * carried > 3 * calls), "{name}: {report:?}");
-    }
+    report.assert_all_collectives_carried(&["shm"]);
 }
 
 #[test]

@@ -95,6 +95,7 @@ calls! {
     (handle):
         Start Cancel Comm_disconnect Request_free Request_c2f Request_f2c Request_toint Request_fromint
         Message_c2f Message_f2c Message_toint Message_fromint;
+    (handle): Op_free Type_free;
     (a b): Wait Startall;
     (a b status): Test Request_get_status Waitall;
     (count requests output statuses): Testall Request_get_status_all Waitany;

@@ -5,9 +5,9 @@
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use hawser_transport::Peer;
 
@@ -24,6 +24,8 @@ pub struct Communicator {
     pub context: u64,
     /// How many collective constructors have been called on it.
     children: AtomicU64,
+    /// Its topology, once a collective has asked for that.
+    pub neighbors: OnceLock<Option<Box<collective::Neighbors>>>,
     /// MPI lets one thread at a time make a collective call on a communicator, and only that thread uses this.
     pub collective: UnsafeCell<collective::State>,
 }
@@ -33,7 +35,15 @@ unsafe impl Sync for Communicator {}
 
 impl Communicator {
     pub fn new(handle: Handle, rank: usize, members: Arc<[Peer]>, context: u64) -> Self {
-        Self { handle, rank, members, context, children: AtomicU64::new(0), collective: UnsafeCell::default() }
+        Self {
+            handle,
+            rank,
+            members,
+            context,
+            children: AtomicU64::new(0),
+            neighbors: OnceLock::new(),
+            collective: UnsafeCell::default(),
+        }
     }
 
     /// The context for what a collective constructor makes of it. Every rank counts alike, so none need be told.

@@ -4,10 +4,15 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use hawser_transport::raw::{Block, Blocks, Memory};
+use smallvec::SmallVec;
 
 use super::call::{Call, Outcome, Stop, Typed, find_datatype, is_in_place, require};
 use crate::mpi::abi::{self, Handle};
 use crate::mpi::datatype::{Data, Datatype};
+
+/// A list with an item for each rank or neighbour. It is allocated only where that costs little beside the transfers.
+pub type List<T> = SmallVec<[T; 64]>;
+pub type BlockList = List<Block>;
 
 /// An argument with a count or a displacement for each rank.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,24 +78,23 @@ pub struct Varied {
 }
 
 /// A buffer, and how it is divided among the ranks.
-pub struct Divided {
+#[derive(Clone, Copy)]
+pub struct Divided<'a> {
     pub memory: Memory,
-    /// Unless they are varied, the length of each block.
-    len: usize,
-    varied: Option<Vec<Block>>,
+    pub blocks: Blocks<'a>,
 }
 
-impl Divided {
+impl<'a> Divided<'a> {
     /// What a rank other than the root has, in a call whose blocks are all like its own.
     #[inline(always)]
     pub fn equal_at_non_root(len: usize) -> Self {
-        Self { memory: Memory::NONE, len, varied: None }
+        Self { memory: Memory::NONE, blocks: Blocks::Equal(len) }
     }
 
     /// What a rank other than the root has, in a call with varied counts.
     #[inline(always)]
     pub fn varied_at_non_root() -> Self {
-        Self { memory: Memory::NONE, len: 0, varied: Some(Vec::new()) }
+        Self { memory: Memory::NONE, blocks: Blocks::Varied(&[]) }
     }
 
     /// A block like `first` for each rank, one after another.
@@ -106,10 +110,10 @@ impl Divided {
         let count = first.count.checked_mul(blocks as i64).ok_or(Stop::Declined)?;
         require(!first.is_in_place())?;
         let Some(datatype) = first.find_datatype() else {
-            return first.data().map(|_| Self { memory: Memory::NONE, len: 0, varied: None });
+            return first.data().map(|_| Self { memory: Memory::NONE, blocks: Blocks::Equal(0) });
         };
         let all = datatype.data(first.address, count).ok_or(Stop::Declined)?;
-        Ok(Self { memory: call.memory(all), len: first.count as usize * datatype.size, varied: None })
+        Ok(Self { memory: call.memory(all), blocks: Blocks::Equal(first.count as usize * datatype.size) })
     }
 
     /// As [`equal`](Self::equal), with only the first `len` bytes of each block. The blocks are longer than that.
@@ -119,68 +123,55 @@ impl Divided {
         let stride = (first.count as isize).wrapping_mul(datatype.extent);
         let block = |rank| datatype.data(first.address.wrapping_byte_offset(stride.wrapping_mul(rank)), first.count);
         let blocks = (0..call.size() as isize).map(|rank| Some(block(rank)?.truncated(len))).collect::<Option<_>>();
-        Ok(Self { memory: call.memory(Data::concatenated(blocks.ok_or(Stop::Declined)?)), len, varied: None })
+        Ok(Self { memory: call.memory(Data::concatenated(blocks.ok_or(Stop::Declined)?)), blocks: Blocks::Equal(len) })
     }
 
+    /// It keeps its blocks in `list`, which is empty.
+    ///
     /// # Safety
     ///
     /// Each of the buffer's arrays is null, or has an item for each rank.
-    pub unsafe fn varied(call: &mut Call<'_>, buffer: Varied) -> Outcome<Self> {
+    #[inline(always)]
+    pub unsafe fn varied(call: &mut Call<'_>, buffer: &Varied, list: &'a mut BlockList) -> Outcome<Self> {
         // SAFETY: there is a block for each rank.
-        unsafe { Self::varied_among(call, buffer, call.size()) }
+        unsafe { Self::varied_among(call, buffer, call.size(), list) }
     }
 
+    /// As [`varied`](Self::varied), with so many `blocks`.
+    ///
     /// # Safety
     ///
-    /// Each of the buffer's arrays is null, or has an item for each of so many `blocks`.
-    pub unsafe fn varied_among(call: &mut Call<'_>, buffer: Varied, blocks: usize) -> Outcome<Self> {
+    /// Each of the buffer's arrays is null, or has an item for each block.
+    pub unsafe fn varied_among(
+        call: &mut Call<'_>,
+        buffer: &Varied,
+        blocks: usize,
+        list: &'a mut BlockList,
+    ) -> Outcome<Self> {
         require(!is_in_place(buffer.address) && (buffer.types != Types::PerRank(ptr::null()) || blocks == 0))?;
-        let common = if let Types::One(handle) = buffer.types { find_datatype(handle, buffer.is_output) } else { None };
-        let mut parts = Vec::with_capacity(blocks);
-        for rank in 0..blocks {
-            // SAFETY: the arrays have an item for this rank, and that of datatypes is not null.
-            parts.push(unsafe { buffer.part(rank, common.as_ref()) }?);
-        }
-        Ok(Self::of_parts(call, parts))
-    }
-
-    /// Plain blocks stay where they are. If any has gaps, they all become one packed stream.
-    fn of_parts(call: &mut Call<'_>, parts: Vec<Data>) -> Self {
-        let mut blocks = Vec::with_capacity(parts.len());
-        if parts.iter().all(|part| part.as_contiguous().is_some()) {
-            let base = parts.iter().find(|part| part.len() > 0).and_then(Data::as_contiguous).unwrap_or_default();
-            for part in &parts {
-                let offset = part.as_contiguous().unwrap_or(base).addr().wrapping_sub(base.addr());
-                blocks.push(Block { offset: offset as isize, len: part.len() });
+        // SAFETY: the arrays have an item for each block, and that of datatypes is not null.
+        let memory = unsafe {
+            match buffer.list_plain(blocks, list)? {
+                Some(base) => base.into(),
+                None => call.memory(buffer.list_packed(blocks, list)?),
             }
-            return Self { memory: base.into(), len: 0, varied: Some(blocks) };
-        }
-        let mut offset = 0isize;
-        for part in &parts {
-            blocks.push(Block { offset, len: part.len() });
-            offset = offset.wrapping_add_unsigned(part.len());
-        }
-        Self { memory: call.memory(Data::concatenated(parts)), len: 0, varied: Some(blocks) }
-    }
-
-    #[inline(always)]
-    pub fn blocks(&self) -> Blocks<'_> {
-        self.varied.as_deref().map_or(Blocks::Equal(self.len), Blocks::Varied)
+        };
+        Ok(Self { memory, blocks: Blocks::Varied(list) })
     }
 
     /// Where a rank's block begins, and its length.
     #[inline(always)]
     pub fn block(&self, rank: usize) -> (Memory, usize) {
-        let Block { offset, len } = self.blocks().get(rank);
+        let Block { offset, len } = self.blocks.get(rank);
         (self.memory.offset(offset), len)
     }
 
     /// The bytes of all the blocks of so many `ranks`.
     #[inline(always)]
     pub fn total(&self, ranks: usize) -> usize {
-        match &self.varied {
-            None => self.len * ranks,
-            Some(blocks) => blocks.iter().fold(0, |total, block| total.saturating_add(block.len)),
+        match self.blocks {
+            Blocks::Equal(len) => len * ranks,
+            Blocks::Varied(blocks) => blocks.iter().fold(0, |total, block| total.saturating_add(block.len)),
         }
     }
 }
@@ -194,29 +185,91 @@ impl Varied {
         Self { address, counts, displacements, types, is_output: true }
     }
 
-    /// One rank's block. `common` is the datatype of all, if they have one and it is valid.
+    /// Lists blocks that are all plain bytes, by their offsets from the first that is not empty, which it gives. `None` if
+    /// any has gaps.
     ///
     /// # Safety
     ///
-    /// The counts and displacements are null or have an item for `rank`, and so has an array of datatypes.
+    /// The counts and displacements are null or have an item for each block, and so has an array of datatypes.
     #[inline(always)]
-    pub unsafe fn part(&self, rank: usize, common: Option<&Datatype>) -> Outcome<Data> {
-        // SAFETY: the caller vouches for both arrays.
-        let (count, displacement) = unsafe { (self.counts.get(rank)?, self.displacements.get(rank)? as isize) };
-        // Some hosts do not look at the datatype of an empty block.
-        if count == 0 {
-            return Ok(Data::EMPTY);
-        }
-        let data = match self.types {
-            Types::One(_) => common.and_then(|datatype| {
-                datatype.data(self.address.wrapping_byte_offset(displacement.wrapping_mul(datatype.extent)), count)
-            }),
-            Types::PerRank(types) => {
-                // SAFETY: the caller vouches for the array of datatypes.
-                let datatype = unsafe { abi::get().read(types, rank) };
-                Data::new(self.address.wrapping_byte_offset(displacement), count, datatype)
+    unsafe fn list_plain(&self, blocks: usize, list: &mut BlockList) -> Outcome<Option<*mut u8>> {
+        let (mut base, mut latest) = (ptr::null_mut::<u8>(), None);
+        for index in 0..blocks {
+            let mut block = Block::default();
+            // SAFETY: the index is that of a block.
+            if let Some((address, count, datatype)) = unsafe { self.elements(index, &mut latest) }? {
+                block.len = count.checked_mul(datatype.size).ok_or(Stop::Declined)?;
+                let Some(start) = datatype.as_run(count).map(|offset| address.wrapping_offset(offset)) else {
+                    return Ok(None);
+                };
+                if block.len > 0 {
+                    require(!start.is_null())?;
+                    base = if base.is_null() { start } else { base };
+                    block.offset = start.addr().wrapping_sub(base.addr()) as isize;
+                }
             }
+            list.push(block);
+        }
+        Ok(Some(base))
+    }
+
+    /// Makes one packed stream of all the blocks, and lists them as they lie in that.
+    ///
+    /// # Safety
+    ///
+    /// The counts and displacements are null or have an item for each block, and so has an array of datatypes.
+    #[inline(never)]
+    unsafe fn list_packed(&self, blocks: usize, list: &mut BlockList) -> Outcome<Data> {
+        let (mut parts, mut latest, mut offset) = (Vec::with_capacity(blocks), None, 0isize);
+        list.clear();
+        for index in 0..blocks {
+            // SAFETY: the index is that of a block.
+            let part = unsafe { self.part(index, &mut latest) }?;
+            list.push(Block { offset, len: part.len() });
+            offset = offset.wrapping_add_unsigned(part.len());
+            parts.push(part);
+        }
+        Ok(Data::concatenated(parts))
+    }
+
+    /// One block. `latest` is the datatype that the last such call found, if there was one.
+    ///
+    /// # Safety
+    ///
+    /// The counts and displacements are null or have an item at `index`, and so has an array of datatypes.
+    pub unsafe fn part(&self, index: usize, latest: &mut Option<(Handle, Datatype)>) -> Outcome<Data> {
+        // SAFETY: the caller vouches for the arrays.
+        let Some((address, count, datatype)) = unsafe { self.elements(index, latest) }? else { return Ok(Data::EMPTY) };
+        datatype.data(address.cast(), count as i64).ok_or(Stop::Declined)
+    }
+
+    /// A block's address, count and datatype. `None` if it is empty, since some hosts do not look at its datatype then.
+    ///
+    /// # Safety
+    ///
+    /// The counts and displacements are null or have an item at `index`, and so has an array of datatypes.
+    #[inline(always)]
+    unsafe fn elements<'a>(
+        &self,
+        index: usize,
+        latest: &'a mut Option<(Handle, Datatype)>,
+    ) -> Outcome<Option<(*mut u8, usize, &'a Datatype)>> {
+        // SAFETY: the caller vouches for both arrays.
+        let (count, displacement) = unsafe { (self.counts.get(index)?, self.displacements.get(index)? as isize) };
+        require(count >= 0)?;
+        if count == 0 {
+            return Ok(None);
+        }
+        let (handle, is_common) = match self.types {
+            Types::One(handle) => (handle, true),
+            // SAFETY: the caller vouches for the array of datatypes.
+            Types::PerRank(types) => (unsafe { abi::get().read(types, index) }, false),
         };
-        data.ok_or(Stop::Declined)
+        if latest.as_ref().is_none_or(|(known, _)| *known != handle) {
+            *latest = find_datatype(handle, self.is_output && is_common).map(|datatype| (handle, datatype));
+        }
+        let (_, datatype) = latest.as_ref().ok_or(Stop::Declined)?;
+        let offset = if is_common { displacement.wrapping_mul(datatype.extent) } else { displacement };
+        Ok(Some((self.address.cast::<u8>().wrapping_offset(offset), count as usize, datatype)))
     }
 }

@@ -117,14 +117,14 @@ pub enum Mode {
 
 pub struct Call<'a> {
     pub job: &'static Job,
-    communicator: &'a Communicator,
+    pub communicator: &'a Communicator,
     pub mode: Mode,
     /// What this rank's arguments say that it sends, for the report.
     pub bytes: usize,
     /// What a request must keep of this call.
     pub kept: CollectiveRequest,
     /// The request of an immediate call, once that has started.
-    pub request: Option<RequestId>,
+    pub request: Option<(RequestId, Handle)>,
 }
 
 impl Call<'_> {
@@ -222,7 +222,7 @@ pub unsafe fn carry(
             outcome = attempt(&mut call);
             bytes = call.bytes;
             if mode != Mode::Blocking {
-                let made = request::finish(call, mem::replace(&mut outcome, Ok(())));
+                let made = request::finish(&mut call, mem::replace(&mut outcome, Ok(())));
                 // SAFETY: `request` is not null.
                 outcome = made.map(|handle| unsafe { abi::get().write(request, 0, handle) });
             }

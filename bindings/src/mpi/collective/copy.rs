@@ -12,8 +12,8 @@ use std::ffi::{c_int, c_void};
 
 use hawser_transport::raw::{Collective, Memory};
 
-use super::blocks::{Divided, Numbers, Types, Varied};
-use super::call::{Call, Mode, Outcome, Stop, Typed, allow_alias, find_datatype, is_in_place};
+use super::blocks::{BlockList, Divided, Numbers, Types, Varied};
+use super::call::{Call, Mode, Outcome, Stop, Typed, allow_alias, is_in_place};
 use crate::mpi::abi::{self, Family, Handle, RawHandle};
 
 #[inline(always)]
@@ -39,7 +39,7 @@ pub unsafe fn bcast(call: &mut Call<'_>, buffer: *mut c_void, count: i64, dataty
 
 /// This rank's own block, unless it lies in place in the whole.
 #[inline(always)]
-fn own_block(call: &mut Call<'_>, own: Typed, whole: &Divided, whole_type: Handle) -> Outcome<(Memory, usize)> {
+fn own_block(call: &mut Call<'_>, own: Typed, whole: &Divided<'_>, whole_type: Handle) -> Outcome<(Memory, usize)> {
     let in_whole = whole.block(call.rank());
     if own.is_in_place() {
         return Ok(in_whole);
@@ -88,7 +88,7 @@ pub unsafe fn gather(
     }
     call.bytes = len;
     // SAFETY: the input has `len` bytes, and the root's output a block of the receive count for each rank.
-    unsafe { call.run(&Collective::Gather { root, input, len, output: whole.memory, blocks: whole.blocks() }) }
+    unsafe { call.run(&Collective::Gather { root, input, len, output: whole.memory, blocks: whole.blocks }) }
 }
 
 pub unsafe fn gatherv(
@@ -104,11 +104,13 @@ pub unsafe fn gatherv(
 ) -> Outcome {
     let root = call.root(root)?;
     let whole = Varied::output(output, counts, displacements, Types::One(received_type.get()));
+    let mut list = BlockList::new();
     // SAFETY: at the root, the arrays have an item for each rank.
-    let ((input, len), whole) = unsafe { varied_sides(call, root, Typed::input(input, sent, sent_type), whole) }?;
+    let ((input, len), whole) =
+        unsafe { varied_sides(call, root, Typed::input(input, sent, sent_type), &whole, &mut list) }?;
     call.bytes = len;
     // SAFETY: the input has `len` bytes, and the root's blocks lie where its counts and displacements say.
-    unsafe { call.run(&Collective::Gather { root, input, len, output: whole.memory, blocks: whole.blocks() }) }
+    unsafe { call.run(&Collective::Gather { root, input, len, output: whole.memory, blocks: whole.blocks }) }
 }
 
 pub unsafe fn scatter(
@@ -135,7 +137,7 @@ pub unsafe fn scatter(
         return Ok(());
     }
     // SAFETY: the root's input has a block of the send count for each rank, and the output has room for `len` bytes.
-    unsafe { call.run(&Collective::Scatter { root, input: whole.memory, blocks: whole.blocks(), output, len }) }
+    unsafe { call.run(&Collective::Scatter { root, input: whole.memory, blocks: whole.blocks, output, len }) }
 }
 
 pub unsafe fn scatterv(
@@ -151,12 +153,13 @@ pub unsafe fn scatterv(
 ) -> Outcome {
     let root = call.root(root)?;
     let whole = Varied::input(input, counts, displacements, Types::One(sent_type.get()));
+    let mut list = BlockList::new();
     // SAFETY: at the root, the arrays have an item for each rank.
     let ((output, len), whole) =
-        unsafe { varied_sides(call, root, Typed::output(output, received, received_type), whole) }?;
+        unsafe { varied_sides(call, root, Typed::output(output, received, received_type), &whole, &mut list) }?;
     call.bytes = whole.total(call.size());
     // SAFETY: the root's blocks lie where its counts and displacements say, and the output has room for `len` bytes.
-    unsafe { call.run(&Collective::Scatter { root, input: whole.memory, blocks: whole.blocks(), output, len }) }
+    unsafe { call.run(&Collective::Scatter { root, input: whole.memory, blocks: whole.blocks, output, len }) }
 }
 
 /// This rank's own block and the root's whole buffer, in a gather or scatter with varied counts.
@@ -164,16 +167,18 @@ pub unsafe fn scatterv(
 /// # Safety
 ///
 /// At the root, each array of `whole` is null or has an item for each rank.
-unsafe fn varied_sides(
+#[inline(always)]
+unsafe fn varied_sides<'a>(
     call: &mut Call<'_>,
     root: usize,
     own: Typed,
-    whole: Varied,
-) -> Outcome<((Memory, usize), Divided)> {
+    whole: &Varied,
+    list: &'a mut BlockList,
+) -> Outcome<((Memory, usize), Divided<'a>)> {
     match whole.types {
         Types::One(datatype) if call.rank() == root => {
             // SAFETY: the caller vouches for the arrays at the root, which this is.
-            let whole = unsafe { Divided::varied(call, whole) }?;
+            let whole = unsafe { Divided::varied(call, whole, list) }?;
             Ok((own_block(call, own, &whole, datatype)?, whole))
         }
         _ => Ok((separate_block(call, own)?, Divided::varied_at_non_root())),
@@ -199,7 +204,7 @@ pub unsafe fn allgather(
     call.bytes = len;
     if len.min(room) > 0 {
         // SAFETY: the output's blocks have been shortened to the input, if that is shorter, so no more of it is read.
-        unsafe { call.run(&Collective::Allgather { input, output: whole.memory, blocks: whole.blocks() }) }?;
+        unsafe { call.run(&Collective::Allgather { input, output: whole.memory, blocks: whole.blocks }) }?;
     }
     fits(len, room)
 }
@@ -216,20 +221,21 @@ pub unsafe fn allgatherv(
 ) -> Outcome {
     let own = Typed::input(input, sent, sent_type);
     let buffer = Varied::output(output, counts, displacements, Types::One(received_type.get()));
+    let mut list = BlockList::new();
     // SAFETY: the arrays have an item for each rank.
-    let whole = unsafe { Divided::varied(call, buffer) }?;
+    let whole = unsafe { Divided::varied(call, &buffer, &mut list) }?;
     let (mut input, len) = own_block(call, own, &whole, received_type.get())?;
     let (_, room) = whole.block(call.rank());
     if len < room {
         // The others cannot know that this rank sends less, so the rest of its block goes to them too.
         // SAFETY: the standard gives the arrays an item for this rank.
-        let block = unsafe { buffer.part(call.rank(), find_datatype(received_type.get(), true).as_ref()) }?;
+        let block = unsafe { buffer.part(call.rank(), &mut None) }?;
         input = call.memory(own.data()?.extended_by(block));
     }
     call.bytes = len;
     if whole.total(call.size()) > 0 {
         // SAFETY: the input has been extended to this rank's block, if it was shorter, so all that is read exists.
-        unsafe { call.run(&Collective::Allgather { input, output: whole.memory, blocks: whole.blocks() }) }?;
+        unsafe { call.run(&Collective::Allgather { input, output: whole.memory, blocks: whole.blocks }) }?;
     }
     fits(len, room)
 }
@@ -307,27 +313,29 @@ pub unsafe fn alltoallw(
 ///
 /// Both are the arguments of this call.
 unsafe fn exchange_varied(call: &mut Call<'_>, input: Varied, output: Varied) -> Outcome {
+    let (mut sent, mut received) = (BlockList::new(), BlockList::new());
     // SAFETY: the output's arrays have an item for each rank.
-    let incoming = unsafe { Divided::varied(call, output) }?;
+    let incoming = unsafe { Divided::varied(call, &output, &mut received) }?;
     // SAFETY: unless it is in place, so have the input's.
-    let outgoing = (!is_in_place(input.address)).then(|| unsafe { Divided::varied(call, input) }).transpose()?;
+    let outgoing =
+        if is_in_place(input.address) { incoming } else { unsafe { Divided::varied(call, &input, &mut sent) }? };
     let is_alias = input.address == output.address && input.counts == output.counts && input.types == output.types;
     if is_alias && !input.address.is_null() && input.displacements == output.displacements {
         allow_copy_alias()?;
     }
     // SAFETY: the blocks lie where the program's counts and displacements say. In place, the two sides are one.
-    unsafe { exchange(call, outgoing.as_ref().unwrap_or(&incoming), &incoming) }
+    unsafe { exchange(call, &outgoing, &incoming) }
 }
 
 /// # Safety
 ///
 /// Both are made from the arguments of this call.
 #[inline(always)]
-unsafe fn exchange(call: &mut Call<'_>, outgoing: &Divided, incoming: &Divided) -> Outcome {
+unsafe fn exchange(call: &mut Call<'_>, outgoing: &Divided<'_>, incoming: &Divided<'_>) -> Outcome {
     call.bytes = outgoing.total(call.size());
     let (input, output) = (outgoing.memory, incoming.memory);
     // SAFETY: the caller made both from the program's buffers, which MPI has until the call is complete.
-    unsafe { call.run(&Collective::Alltoall { input, sent: outgoing.blocks(), output, received: incoming.blocks() }) }
+    unsafe { call.run(&Collective::Alltoall { input, sent: outgoing.blocks, output, received: incoming.blocks }) }
 }
 
 #[inline(always)]

@@ -1,5 +1,5 @@
 //! Reductions whose elements the host combines, with `MPI_Reduce_local`: the program's own operations, in whatever
-//! language, and those on `long double`.
+//! language, and those on a `long double` that Hawser has no loops for.
 //!
 //! Hawser moves packed elements, and the host wants them as their datatype lays them out. To Hawser's operator an
 //! *item* is one element, or several that must not be parted.
@@ -12,9 +12,11 @@ use std::rc::Rc;
 use hawser_transport::Error;
 use hawser_transport::raw::Operator;
 
+use super::operation;
 use crate::mpi::abi::Handle;
 use crate::mpi::datatype::{self, Datatype};
 use crate::mpi::host;
+use crate::mpi::request::Hold;
 
 host::functions! {
     Op_commutative(op: Handle, is_commutative: *mut c_int);
@@ -37,6 +39,15 @@ impl Aligned {
     }
 }
 
+/// The elements of an item.
+#[derive(Clone, Copy)]
+pub enum Grain {
+    /// The host gets one item at a time.
+    Whole(usize),
+    /// It gets any number.
+    Tuple(usize),
+}
+
 /// It stays in place when it is moved, since its operator points to it.
 pub struct HostOperator(Rc<Combiner>);
 
@@ -56,15 +67,25 @@ struct Combiner {
 }
 
 impl HostOperator {
-    /// For a reduction of `count` elements, `per_item` to an item. `op` is the program's own, or is defined on the datatype.
-    #[inline(never)]
-    pub fn new(op: Handle, handle: Handle, datatype: Datatype, count: usize, per_item: usize) -> Option<Self> {
+    /// For a reduction of `count` elements. `op` is the program's own, or is defined on the datatype. `grain` is told
+    /// whether it commutes.
+    pub fn new(
+        op: Handle,
+        handle: Handle,
+        datatype: Datatype,
+        count: usize,
+        grain: impl FnOnce(bool) -> Grain,
+    ) -> Option<Self> {
         // SAFETY: the operation is live, and the output is writable.
         let is_commutative = host::output(|answer| unsafe { Op_commutative(op, answer) })? != 0;
         let true_extent = if datatype.is_dense() { datatype.size } else { datatype::true_bounds(handle)?.1 as usize };
         let stride = datatype.extent.unsigned_abs();
-        let per_batch =
-            if per_item > 1 { per_item } else { (BATCH / stride.max(datatype.size).max(1)).min(count).max(1) };
+        let (per_item, items_per_batch) = match grain(is_commutative) {
+            Grain::Whole(per_item) => (per_item, 1),
+            Grain::Tuple(per_item) => (per_item, (BATCH / stride.max(datatype.size).max(1)).min(count) / per_item),
+        };
+        let per_batch = per_item * items_per_batch.max(1);
+        c_int::try_from(per_batch).ok()?;
         let span = true_extent + (per_batch - 1) * stride;
         let lowest = datatype.true_lower_bound + (per_batch as isize - 1) * datatype.extent.min(0);
         let batches = RefCell::default();
@@ -81,6 +102,19 @@ impl HostOperator {
         })))
     }
 
+    pub fn per_item(&self) -> usize {
+        self.0.per_item
+    }
+
+    /// Keeps its operation and its datatype, if they are the program's, for use after the call has returned.
+    pub fn holds(&self) -> [Option<Hold>; 2] {
+        let Combiner { op, handle, ref datatype, .. } = *self.0;
+        [
+            operation::predefined(op).is_none().then(|| Hold::op(op)),
+            (datatype.basic != Some(handle)).then(|| Hold::datatype(handle)),
+        ]
+    }
+
     /// It may be used for as long as this lives. An item of no bytes, or of 4 GiB, has none.
     pub fn operator(&self) -> Result<Operator, Error> {
         unsafe extern "C" fn combine(
@@ -90,7 +124,7 @@ impl HostOperator {
             count: usize,
             data: *mut c_void,
         ) {
-            // SAFETY: `data` is the combiner below, on its own thread, and the arrays are a `CombineFn`'s.
+            // SAFETY: `data` is the combiner below, which one thread uses at a time, and the arrays are a `CombineFn`'s.
             unsafe { (*data.cast::<Combiner>()).combine(out.cast(), left.cast(), right.cast(), count) }
         }
         let data = Rc::as_ptr(&self.0).cast_mut().cast();

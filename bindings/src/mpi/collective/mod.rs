@@ -8,9 +8,13 @@
 mod blocks;
 mod call;
 mod copy;
+mod deferred;
 mod entry;
 mod host_operator;
+#[cfg(target_arch = "x86_64")]
+mod long_double;
 mod neighbor;
+mod operands;
 pub mod operation;
 mod reduce;
 mod request;
@@ -20,9 +24,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
+pub use deferred::Deferred;
 pub use entry::{NAMES, entries, immediate_names};
 use hawser_transport::raw::{Agreement, Group, WaitPolicy};
 use hawser_transport::{Error, Peer};
+pub use neighbor::Neighbors;
 pub use request::{CollectiveRequest, restart};
 
 use super::abi::{self, SUCCESS};
@@ -48,7 +54,6 @@ pub struct State {
     /// Made on first use, which takes no word with the other ranks.
     group: Option<Group>,
     last_reduction: Option<reduce::Remembered>,
-    neighbors: Option<Arc<neighbor::Neighbors>>,
 }
 
 impl State {

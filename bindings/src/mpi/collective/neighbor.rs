@@ -7,11 +7,10 @@
 #![allow(clippy::too_many_arguments)]
 
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
 
 use hawser_transport::raw::{Block, Collective, Memory, Transfer};
 
-use super::blocks::{Divided, Numbers, Types, Varied};
+use super::blocks::{BlockList, Divided, List, Numbers, Types, Varied};
 use super::call::{Call, Outcome, Stop, Typed};
 use crate::mpi::abi::{self, Handle, RawHandle, SUCCESS};
 use crate::mpi::host;
@@ -38,11 +37,10 @@ pub struct Neighbors {
 
 impl Neighbors {
     /// Declines the call if its communicator has no topology.
-    fn of(call: &mut Call<'_>) -> Outcome<Arc<Self>> {
-        if call.state().neighbors.is_none() {
-            call.state().neighbors = Self::ask_host(call.comm(), call.rank() as c_int).map(Arc::new);
-        }
-        call.state().neighbors.clone().ok_or(Stop::Declined)
+    #[inline(always)]
+    fn of<'a>(call: &Call<'a>) -> Outcome<&'a Self> {
+        let ask = || Self::ask_host(call.comm(), call.rank() as c_int).map(Box::new);
+        call.communicator.neighbors.get_or_init(ask).as_deref().ok_or(Stop::Declined)
     }
 
     #[cold]
@@ -100,16 +98,22 @@ impl Neighbors {
         call: &mut Call<'_>,
         input: Memory,
         sent: impl Fn(usize) -> Block,
-        output: &Divided,
+        output: &Divided<'_>,
     ) -> Outcome {
-        let transfer = |rank: c_int, block| Some(Transfer { member: rank.try_into().ok()?, block });
-        let sends: Vec<_> =
-            self.destinations.iter().enumerate().filter_map(|(index, &to)| transfer(to, sent(index))).collect();
+        let (mut sends, mut receives) = (List::new(), List::new());
+        for (index, &to) in self.destinations.iter().enumerate() {
+            if let Ok(member) = to.try_into() {
+                let block = sent(index);
+                call.bytes += block.len;
+                sends.push(Transfer { member, block });
+            }
+        }
         // What a neighbour sends backwards comes from ahead. That matters where both neighbours in a dimension are one.
-        let in_order_sent = (0..self.sources.len()).map(|index| index ^ usize::from(self.is_cartesian));
-        let receives: Vec<_> =
-            in_order_sent.filter_map(|index| transfer(self.sources[index], output.blocks().get(index))).collect();
-        call.bytes = sends.iter().map(|send| send.block.len).sum();
+        for index in (0..self.sources.len()).map(|index| index ^ usize::from(self.is_cartesian)) {
+            if let Ok(member) = self.sources[index].try_into() {
+                receives.push(Transfer { member, block: output.blocks.get(index) });
+            }
+        }
         // SAFETY: each transfer is one of the blocks that the caller vouches for.
         unsafe { call.run(&Collective::Exchange { input, sends: &sends, output: output.memory, receives: &receives }) }
     }
@@ -117,10 +121,10 @@ impl Neighbors {
     /// # Safety
     ///
     /// Both buffers are made from the arguments of `call`, and `output` has a block for each source.
-    unsafe fn gather(&self, call: &mut Call<'_>, input: Typed, output: &Divided) -> Outcome {
+    unsafe fn gather(&self, call: &mut Call<'_>, input: Typed, output: &Divided<'_>) -> Outcome {
         let input = Divided::equal_among(call, input, self.destinations.len().min(1))?;
         // SAFETY: every destination gets the one block of the input.
-        unsafe { self.exchange(call, input.memory, |_| input.blocks().get(0), output) }
+        unsafe { self.exchange(call, input.memory, |_| input.blocks.get(0), output) }
     }
 }
 
@@ -151,8 +155,9 @@ pub unsafe fn allgatherv(
 ) -> Outcome {
     let neighbors = Neighbors::of(call)?;
     let output = Varied::output(output, counts, displacements, Types::One(received_type.get()));
+    let mut list = BlockList::new();
     // SAFETY: the arrays have an item for each source.
-    let output = unsafe { Divided::varied_among(call, output, neighbors.sources.len()) }?;
+    let output = unsafe { Divided::varied_among(call, &output, neighbors.sources.len(), &mut list) }?;
     // SAFETY: the output has a block for each source where its displacement says, and the input is one block.
     unsafe { neighbors.gather(call, Typed::input(input, sent, sent_type), &output) }
 }
@@ -170,7 +175,7 @@ pub unsafe fn alltoall(
     let input = Divided::equal_among(call, Typed::input(input, sent, sent_type), neighbors.destinations.len())?;
     let output = Divided::equal_among(call, Typed::output(output, received, received_type), neighbors.sources.len())?;
     // SAFETY: the input was just given a block for each destination, and the output one for each source.
-    unsafe { neighbors.exchange(call, input.memory, |index| input.blocks().get(index), &output) }
+    unsafe { neighbors.exchange(call, input.memory, |index| input.blocks.get(index), &output) }
 }
 
 pub unsafe fn alltoallv(
@@ -214,10 +219,11 @@ pub unsafe fn alltoallw(
 /// Both are the arguments of this call.
 unsafe fn exchange_varied(call: &mut Call<'_>, input: Varied, output: Varied) -> Outcome {
     let neighbors = Neighbors::of(call)?;
+    let (mut sent, mut received) = (BlockList::new(), BlockList::new());
     // SAFETY: the input's arrays have an item for each destination, and the output's for each source.
     unsafe {
-        let input = Divided::varied_among(call, input, neighbors.destinations.len())?;
-        let output = Divided::varied_among(call, output, neighbors.sources.len())?;
-        neighbors.exchange(call, input.memory, |index| input.blocks().get(index), &output)
+        let input = Divided::varied_among(call, &input, neighbors.destinations.len(), &mut sent)?;
+        let output = Divided::varied_among(call, &output, neighbors.sources.len(), &mut received)?;
+        neighbors.exchange(call, input.memory, |index| input.blocks.get(index), &output)
     }
 }

@@ -7,6 +7,8 @@ use std::sync::OnceLock;
 use hawser_transport::Reduction::{self, *};
 use hawser_transport::raw::Operator;
 
+#[cfg(target_arch = "x86_64")]
+use super::long_double::operator as long_double_operator;
 use crate::mpi::abi::{self, Family, Handle, Predefined};
 use crate::mpi::datatype::Class::{self, *};
 use crate::mpi::datatype::Element;
@@ -27,12 +29,11 @@ static PREDEFINED: [(Predefined, Reduction); 12] = [
     (Predefined(0x5800_000a, 0x2a, c"ompi_mpi_op_bxor"), BitXor),
 ];
 
+const NULL: Predefined = Predefined(0x1800_0000, 0x20, c"ompi_mpi_op_null");
+
 /// Handles of the host's that are no operation of the program's, besides those above.
-const OTHERS: [Predefined; 3] = [
-    Predefined(0x1800_0000, 0x20, c"ompi_mpi_op_null"),
-    Predefined(0x5800_000d, 0x3c, c"ompi_mpi_op_replace"),
-    Predefined(0x5800_000e, 0x3d, c"ompi_mpi_op_no_op"),
-];
+const OTHERS: [Predefined; 3] =
+    [NULL, Predefined(0x5800_000d, 0x3c, c"ompi_mpi_op_replace"), Predefined(0x5800_000e, 0x3d, c"ompi_mpi_op_no_op")];
 
 /// Who combines the elements of a reduction.
 pub enum Kernel {
@@ -57,7 +58,21 @@ pub fn kernel(op: Handle, element: Option<Element>) -> Option<Kernel> {
     let Some(reduction) = predefined(op) else { return is_user_defined(op).then_some(Kernel::Program) };
     let Element { class, datatype } = element?;
     let reduction = for_class(reduction, class)?;
-    datatype.map_or(Some(Kernel::Host), |datatype| Operator::new(reduction, datatype).ok().map(Kernel::Hawser))
+    match datatype {
+        Some(datatype) => Operator::new(reduction, datatype).ok().map(Kernel::Hawser),
+        None => Some(long_double_operator(reduction, class).map_or(Kernel::Host, Kernel::Hawser)),
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn long_double_operator(_: Reduction, _: Class) -> Option<Operator> {
+    None
+}
+
+/// `MPI_OP_NULL`.
+pub fn null() -> Option<Handle> {
+    static HANDLE: OnceLock<Option<Handle>> = OnceLock::new();
+    *HANDLE.get_or_init(|| abi::get().resolve(NULL))
 }
 
 /// What does `reduction` to datatypes of this class, if the standard allows that.

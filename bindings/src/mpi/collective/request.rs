@@ -1,10 +1,12 @@
-//! The requests of immediate and persistent collectives. They go by messages, so the helper thread moves them on
-//! while the program computes.
+//! The requests of immediate and persistent collectives. The helper thread moves them on while the program computes.
+
+use std::mem;
 
 use hawser_transport::Error;
 use hawser_transport::raw::{Collective, Memory, Plan, Sink, TypedMemory};
 
 use super::call::{Call, Mode, Outcome, Stop};
+use super::deferred::Deferred;
 use crate::mpi::abi::{Class, Handle};
 use crate::mpi::job::Access;
 use crate::mpi::request::{Details, Receives, RequestId, State};
@@ -17,9 +19,11 @@ pub struct CollectiveRequest {
     pub is_persistent: bool,
     /// A persistent collective has one unless it moves nothing.
     plan: Option<Box<Plan>>,
+    pub deferred: Option<Box<Deferred>>,
 }
 
-// SAFETY: its pointers are to the program's buffers, which MPI ties to no thread.
+// SAFETY: its pointers are to its own memory and to the program's buffers, which MPI ties to no thread. Nothing
+// shares the counted pointer of a host's operator.
 unsafe impl Send for CollectiveRequest {}
 
 impl CollectiveRequest {
@@ -27,6 +31,26 @@ impl CollectiveRequest {
     pub(super) fn add(&mut self, typed: TypedMemory) -> Memory {
         self.typed.push(Box::new(typed));
         Memory::from(&*self.typed[self.typed.len() - 1])
+    }
+
+    /// Readies a run, and gives the number of its operations: the collective, and perhaps a deferred step.
+    ///
+    /// # Safety
+    ///
+    /// The buffers are MPI's from now on, and no run is under way.
+    #[inline(always)]
+    unsafe fn begin(&mut self) -> u8 {
+        let Some(deferred) = &mut self.deferred else { return 1 };
+        // SAFETY: the input is MPI's, and nothing uses the copy.
+        unsafe { deferred.load() };
+        2
+    }
+
+    /// Most immediate calls have nothing to keep.
+    #[inline(always)]
+    fn take_details(&mut self) -> Option<Box<Details>> {
+        let is_needed = self.is_persistent || self.deferred.is_some() || !self.typed.is_empty();
+        is_needed.then(|| Box::new(Details::Collective(mem::take(self))))
     }
 }
 
@@ -37,57 +61,71 @@ impl CollectiveRequest {
 /// The collective's memory is that of the call's arguments.
 #[inline(never)]
 pub(super) unsafe fn prepare(call: &mut Call<'_>, collective: &Collective<'_>) -> Outcome {
-    let (job, comm, mode) = (call.job, call.comm(), call.mode);
-    let group = call.group()?;
-    if mode == Mode::Persistent {
+    if call.mode == Mode::Persistent {
         // SAFETY: the standard leaves the buffers to MPI while the request is active, and that keeps their layouts.
-        call.kept.plan = Some(Box::new(unsafe { group.plan(collective) }?));
+        call.kept.plan = Some(Box::new(unsafe { call.group()?.plan(collective) }?));
         return Ok(());
     }
+    let (job, comm) = (call.job, call.comm());
+    // SAFETY: the standard leaves the buffers to MPI from this call on.
+    let pending = unsafe { call.kept.begin() };
+    let mut details = call.kept.take_details();
+    let group = call.group()?;
     let started = job.domain.with(|access| {
-        let id = access.sink().take(comm, 1, Receives::Nothing);
+        let id = access.sink().take(comm, pending, Receives::ForCollective);
         // SAFETY: the standard leaves the buffers to MPI until the request is complete, and that keeps their layouts.
         let started = unsafe { access.start_collective(group, collective, None, id) };
-        started.map(|()| id).inspect_err(|_| access.sink().release(id))
+        let requests = access.sink();
+        started.inspect_err(|_| requests.release(id))?;
+        requests[id].details = details.take();
+        Ok::<_, Error>((id, requests[id].handle()))
     });
     call.request = Some(started?);
     Ok(())
 }
 
 /// Gives the request of a call whose attempt has ended with `outcome`.
-pub(super) fn finish(call: Call<'_>, outcome: Outcome) -> Outcome<Handle> {
-    let (comm, mode) = (call.comm(), call.mode);
-    let Call { job, mut kept, request, bytes, .. } = call;
-    // A collective that has started must be completed, whatever else is wrong.
-    let error = match outcome {
-        Err(Stop::Truncated) if request.is_some() => Some(Error::Truncated { message_len: bytes, buffer_len: 0 }),
-        outcome => outcome.map(|()| None)?,
-    };
-    kept.is_persistent = mode == Mode::Persistent;
-    let details = Box::new(Details::Collective(kept));
-    Ok(job.domain.with(|access| {
+#[inline(always)]
+pub(super) fn finish(call: &mut Call<'_>, outcome: Outcome) -> Outcome<Handle> {
+    let domain = &call.job.domain;
+    match (outcome, call.request) {
+        (Ok(()), Some((_, handle))) => Ok(handle),
+        // A collective that has started must be completed, whatever else is wrong.
+        (Err(Stop::Truncated), Some((id, handle))) => {
+            domain.with(|access| access.sink()[id].fail(Error::Truncated { message_len: call.bytes, buffer_len: 0 }));
+            Ok(handle)
+        }
+        (Err(stop), _) => Err(stop),
+        (Ok(()), None) => Ok(unstarted(call)),
+    }
+}
+
+/// The request of a persistent call, or of an immediate one that moves nothing.
+fn unstarted(call: &mut Call<'_>) -> Handle {
+    call.kept.is_persistent = call.mode == Mode::Persistent;
+    let details = call.kept.take_details();
+    call.job.domain.with(|access| {
         let requests = access.sink();
-        let id = request.unwrap_or_else(|| requests.take(comm, 0, Receives::Nothing));
-        requests[id].details = Some(details);
-        if mode == Mode::Persistent {
+        let id = requests.take(call.comm(), 0, Receives::ForCollective);
+        requests[id].details = details;
+        if call.mode == Mode::Persistent {
             requests[id].state = State::Inactive;
         }
-        if let Some(error) = error {
-            requests[id].fail(error);
-        }
         requests[id].handle()
-    }))
+    })
 }
 
 /// Starts a request, if it is an inactive persistent collective.
 #[inline(never)]
 pub fn restart(access: &mut Access<'_>, id: RequestId) -> Result<(), Class> {
     let request = &mut access.sink()[id];
-    let (State::Inactive, Some(Details::Collective(kept))) = (request.state, request.details.as_deref()) else {
+    let (State::Inactive, Some(Details::Collective(kept))) = (request.state, request.details.as_deref_mut()) else {
         return Err(Class::Request);
     };
     let plan = kept.plan.as_deref().map(std::ptr::from_ref);
-    request.activate(request.comm, plan.is_some().into(), Receives::Nothing);
+    // SAFETY: the standard leaves the buffers to MPI from this call on, and an inactive request has no run.
+    let pending = if plan.is_some() { unsafe { kept.begin() } } else { 0 };
+    request.activate(request.comm, pending, Receives::ForCollective);
     // SAFETY: a request keeps its details, in a box of their own, until its operation has ended. The standard leaves
     // the buffers to MPI until then.
     if let Some(Err(error)) = plan.map(|plan| unsafe { access.start_plan(&*plan, id) }) {

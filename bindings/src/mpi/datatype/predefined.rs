@@ -102,6 +102,7 @@ const CLASSES: &[(Predefined, Class)] = &[
     (Predefined(0x4c00_2042, 0x224, c"ompi_mpi_c_long_double_complex"), LongDoubleComplex),
     (Predefined(0x4c00_2036, 0x225, c"ompi_mpi_cxx_ldblcplex"), LongDoubleComplex),
     (Predefined(0x8c00_0004, 0x22d, c"ompi_mpi_longdbl_int"), LongDoublePair),
+    (Predefined(0x4c00_0226, 0x2ca, c"ompi_mpi_real2"), ShortFloat(F16)),
     // Extensions. Intel MPI and MPICH give bfloat16 different values, and Open MPI has none.
     (Predefined(0x4c00_0246, 0x2f8, c"ompi_mpi_short_float"), ShortFloat(F16)),
     (Predefined(0x4c00_0247, 0x2f9, c"ompi_mpi_bfloat16"), ShortFloat(Bf16)),

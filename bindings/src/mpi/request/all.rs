@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use super::array::{Array, Census, HostPart};
 use super::single::{Found, serve_while_host_works};
-use super::{Requests, State};
+use super::{Requests, State, deferred};
 use crate::mpi::abi::{self, Family, Handle, SUCCESS};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::status::Status;
@@ -58,7 +58,7 @@ unsafe extern "C-unwind" fn wait_all(count: c_int, handles: *mut Handle, statuse
         let mut next = 0;
         let mut stuck_at = None;
         let mut is_all_ours = false;
-        job::get().wait(|access| {
+        deferred::wait(|access| {
             let requests = access.sink();
             if !statuses.is_wanted() {
                 next = requests.finish_plain(array, next);
@@ -107,7 +107,7 @@ unsafe fn wait_all_mixed(array: Array, statuses: Status) -> c_int {
         }
         let mut part = HostPart::of(array);
         let host_code = part.wait_all();
-        let failures = job.wait(|access| {
+        let failures = deferred::wait(|access| {
             array.end_stranded(access.sink(), false);
             let census = array.census(access.sink());
             // Open MPI returns at the first failure, and its programs may count on that.
@@ -142,7 +142,7 @@ unsafe extern "C-unwind" fn test_all<const RETIRES: bool>(
 unsafe fn test_array(array: Array, flag: *mut c_int, statuses: Status) -> Option<c_int> {
     let job = job::get();
     let mut census = Census::default();
-    job.poll(|access| {
+    deferred::poll(|access| {
         census = array.census(access.sink());
         (census.has_ours && census.has_all_ended()).then_some(())
     });

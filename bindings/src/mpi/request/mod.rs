@@ -4,7 +4,9 @@
 
 mod all;
 mod array;
+mod deferred;
 mod fortran;
+mod hold;
 mod pool;
 mod single;
 mod some;
@@ -20,6 +22,7 @@ use hawser_transport::raw::{Claim, EndpointId, Sink};
 use hawser_transport::{Error, FailureKind, Peer, PeerFailure};
 
 pub use self::fortran::find_integer_offset;
+pub use self::hold::Hold;
 pub use self::pool::Requests;
 pub use self::single::{complete, wait_while};
 pub use self::transfer::Ledger;
@@ -31,7 +34,7 @@ use super::status::{Origin, Status};
 use super::{collective, communicator, error};
 
 pub fn entries() -> Vec<Entry> {
-    [single::entries(), all::entries(), some::entries(), fortran::entries()].concat()
+    [single::entries(), all::entries(), some::entries(), fortran::entries(), hold::entries()].concat()
 }
 
 /// Names a request of the [`Requests`], which alone can reach it, or one of their one-sided transfers.
@@ -64,6 +67,8 @@ pub enum State {
 #[repr(u8)]
 pub enum Receives {
     Nothing,
+    /// Whatever its collective is sent.
+    ForCollective,
     FromOne,
     FromAny,
     /// Its source has finalized. As without Hawser it stays pending, so that the program can poll and cancel it.
@@ -74,7 +79,7 @@ pub enum Receives {
 #[repr(C)]
 pub struct Request {
     pub state: State,
-    /// How many of its operations have yet to end. Only an exchange has two.
+    /// How many of its operations have yet to end. An exchange has two, and so has a collective with a deferred step.
     pub pending: u8,
     pub receives: Receives,
     /// Its Fortran integer. Open MPI reads that through a handle, and the odd address tells ours from its own.
@@ -97,16 +102,6 @@ pub enum Details {
     Collective(collective::CollectiveRequest),
 }
 
-impl Details {
-    fn is_persistent(&self) -> bool {
-        match self {
-            Self::Persistent(_) => true,
-            Self::Claimed(_) => false,
-            Self::Collective(kept) => kept.is_persistent,
-        }
-    }
-}
-
 /// Why a request failed. It is raised once the lock is free.
 pub struct Failure {
     comm: Handle,
@@ -119,6 +114,15 @@ impl Request {
         self.handle
     }
 
+    #[inline(always)]
+    fn is_persistent(&self) -> bool {
+        match self.details.as_deref() {
+            Some(Details::Persistent(_)) => true,
+            Some(Details::Collective(kept)) => kept.is_persistent,
+            Some(Details::Claimed(_)) | None => false,
+        }
+    }
+
     /// Readies it for `pending` operations, whose status is empty unless one receives a message.
     #[inline(always)]
     pub fn activate(&mut self, comm: Handle, pending: u8, receives: Receives) {
@@ -126,7 +130,7 @@ impl Request {
         self.pending = pending;
         self.receives = receives;
         self.comm = comm;
-        if receives == Receives::Nothing {
+        if matches!(receives, Receives::Nothing | Receives::ForCollective) {
             self.origin = Origin::any();
             self.len = 0;
         }
@@ -232,6 +236,9 @@ impl Sink for Requests {
             && !has_finalized(&error)
         {
             self[id].fail(error);
+        }
+        if self[id].receives == Receives::ForCollective && self[id].pending > 1 {
+            self.due.push(id);
         }
         self.end_operation(id);
     }

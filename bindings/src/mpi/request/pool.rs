@@ -16,7 +16,7 @@ use hawser_transport::{Peer, PeerFailure};
 use slab::Slab;
 
 use super::transfer::Transfer;
-use super::{Details, Receives, Request, RequestId, State};
+use super::{Receives, Request, RequestId, State};
 use crate::mpi::abi::{self, Family, Handle};
 use crate::mpi::status::Origin;
 
@@ -43,6 +43,8 @@ pub struct Requests {
     pub received_nothing: Handle,
     /// The peers that have died.
     pub(super) lost: Vec<Arc<PeerFailure>>,
+    /// The collectives that have only their deferred step left.
+    pub(super) due: Vec<RequestId>,
     pub messages_sent: u64,
     pub(super) transfers: Slab<Transfer>,
 }
@@ -61,6 +63,7 @@ impl Requests {
             sent: Handle::default(),
             received_nothing: Handle::default(),
             lost: Vec::new(),
+            due: Vec::new(),
             messages_sent: 0,
             transfers: Slab::new(),
         };
@@ -140,7 +143,7 @@ impl Requests {
     #[inline(always)]
     pub(super) fn retire(&mut self, id: RequestId) -> bool {
         let request = &mut self[id];
-        if request.details.as_deref().is_some_and(Details::is_persistent) {
+        if request.is_persistent() {
             request.state = State::Inactive;
             request.error = None;
             return false;

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use hawser_transport::Error;
 use hawser_transport::raw::Sink;
 
-use super::{Details, Failure, Receives, Request, RequestId, Requests, State};
+use super::{Failure, Receives, Request, RequestId, Requests, State, deferred};
 use crate::mpi::abi::{self, Class, Family, Handle, SUCCESS};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::job::{self, Access};
@@ -151,7 +151,7 @@ unsafe extern "C-unwind" fn wait(request: *mut Handle, status: Status) -> c_int 
         if request.is_null() {
             return Wait(request, status);
         }
-        match job::get().wait(|access| try_finish(access, request, status, true)) {
+        match deferred::wait(|access| try_finish(access, request, status, true)) {
             Ended::Ours(Ok(())) => SUCCESS,
             Ended::Ours(Err(failure)) => failure.raise("MPI_Wait"),
             Ended::NotOurs => until_host_is_done(|flag| Test(request, flag, status), || Wait(request, status)),
@@ -175,11 +175,15 @@ pub(super) fn until_host_is_done(mut test: impl FnMut(*mut c_int) -> c_int, wait
 /// Makes a pass, for a caller that is busy with the host's requests. True if Hawser has any of its own.
 pub(super) fn serve_while_host_works() -> bool {
     progress::note_host_work();
-    let mut has_requests = false;
+    let (mut has_requests, mut has_due_steps) = (false, false);
     job::get().domain.poll(|access| {
         has_requests = access.sink().in_use > 0;
+        has_due_steps = !access.sink().due.is_empty();
         None::<()>
     });
+    if has_due_steps {
+        deferred::run_due_steps();
+    }
     has_requests
 }
 
@@ -189,7 +193,7 @@ unsafe extern "C-unwind" fn test(request: *mut Handle, flag: *mut c_int, status:
         if request.is_null() || flag.is_null() {
             return Test(request, flag, status);
         }
-        let ended = job::get().poll(|access| try_finish(access, request, status, false));
+        let ended = deferred::poll(|access| try_finish(access, request, status, false));
         flag.write(ended.is_some().into());
         match ended {
             None | Some(Ended::Ours(Ok(()))) => SUCCESS,
@@ -206,7 +210,7 @@ unsafe extern "C-unwind" fn get_status(request: abi::RawHandle, flag: *mut c_int
     let handle = request.get();
     // SAFETY: the standard lets the call write both, and the host refuses a null address.
     unsafe {
-        let ended = job::get().poll(|access| match access.sink().look_up(handle) {
+        let ended = deferred::poll(|access| match access.sink().look_up(handle) {
             _ if flag.is_null() => Some(Ended::NotOurs),
             Found::Complete(id) => Some(Ended::Ours(access.sink()[id].report(status))),
             Found::Pending(_) => None,
@@ -244,10 +248,15 @@ unsafe fn with_request(request: *mut Handle, work: impl FnOnce(&mut Access<'_>, 
 }
 
 unsafe extern "C-unwind" fn free(request: *mut Handle) -> c_int {
+    // They are dropped once the domain is unlocked, since that may call the host.
+    let mut details = None;
     let work = |access: &mut Access<'_>, id| {
         let requests = access.sink();
         match (requests[id].state, requests[id].pending) {
-            (State::Active | State::Inactive, 0) => requests.release(id),
+            (State::Active | State::Inactive, 0) => {
+                details = requests[id].details.take();
+                requests.release(id);
+            }
             (State::Active, _) => requests[id].state = State::Detached,
             (State::Shared, _) => {}
             _ => return false,
@@ -263,7 +272,7 @@ unsafe extern "C-unwind" fn free(request: *mut Handle) -> c_int {
 /// Waits until each request that `is_awaited` now no longer is.
 pub fn wait_while(is_awaited: impl Fn(&Request) -> bool) {
     let mut awaited = job::get().domain.with(|access| access.sink().ids());
-    job::get().wait(|access| {
+    deferred::wait(|access| {
         awaited.retain(|&id| is_awaited(&access.sink()[id]));
         awaited.is_empty().then_some(())
     });
@@ -275,7 +284,7 @@ unsafe extern "C-unwind" fn disconnect(comm: *mut Handle) -> c_int {
     let handle = (!comm.is_null()).then(|| unsafe { abi::get().read(comm, 0) });
     let is_awaited = |request: &Request| match request.receives {
         _ if request.state != State::Detached || Some(request.comm) != handle => false,
-        Receives::Nothing => true,
+        Receives::Nothing | Receives::ForCollective => true,
         // Open MPI does not wait, so its programs may leave a receive that nothing will match.
         Receives::FromOne | Receives::FromAny => abi::get().family != Family::OpenMpi,
         Receives::FromFinalized => false,
@@ -292,7 +301,7 @@ unsafe extern "C-unwind" fn cancel(request: *mut Handle) -> c_int {
         let key = Requests::cancel_key(&id);
         let request = &mut access.sink()[id];
         match (request.state, request.pending, request.receives) {
-            _ if matches!(request.details.as_deref(), Some(Details::Collective(_))) => return false,
+            (.., Receives::ForCollective) => return false,
             // Open MPI cancels no send, so its programs may count on the message.
             (State::Active, 1.., Receives::Nothing) if abi::get().family != Family::OpenMpi => {
                 let destination = request.destination;

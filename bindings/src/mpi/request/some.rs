@@ -4,9 +4,9 @@ use std::ffi::c_int;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Requests;
 use super::array::{Array, Census, Failures, HostPart};
 use super::single::{Found, serve_while_host_works, until_host_is_done};
+use super::{Requests, deferred};
 use crate::mpi::abi::{Handle, SUCCESS, UNDEFINED};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::status::Status;
@@ -145,7 +145,7 @@ impl Completions {
 
     /// Looks once, or if `blocks` until something is found. False if the array is the host's alone.
     fn gather(&mut self, array: Array, blocks: bool) -> bool {
-        let (job, mut census) = (job::get(), None);
+        let mut census = None;
         let ready = |access: &mut job::Access<'_>| {
             let requests = access.sink();
             if census.get_or_insert_with(|| array.census(requests)).has_hosts {
@@ -159,9 +159,9 @@ impl Completions {
             self.is_over().then_some(())
         };
         if blocks {
-            job.wait(ready);
+            deferred::wait(ready);
         } else {
-            job.poll(ready);
+            deferred::poll(ready);
         }
         let Some(Census { has_hosts: true, has_ours, .. }) = census else { return true };
         if has_ours {
