@@ -18,7 +18,6 @@ host::functions! {
     Init(count: usize, words: usize);
     Init_thread(count: usize, words: usize, wanted: c_int, provided: *mut c_int);
     Finalize();
-    Comm_dup(comm: Handle, new: *mut Handle);
     Group_rank(group: Handle, rank: *mut c_int);
     Session_init(info: Handle, handler: Handle, session: *mut Handle);
     Session_finalize(session: *mut Handle);
@@ -147,12 +146,9 @@ fn is_ending(model: Model) -> bool {
 }
 
 fn duplicate_world(errors_return: Handle) -> Option<Handle> {
-    let abi = abi::get();
-    // SAFETY: every rank makes this call first.
-    unsafe {
-        let private = abi.output(|new| Comm_dup(abi.comm_world, new))?;
-        (host::Comm_set_errhandler(private, errors_return) == SUCCESS).then_some(private)
-    }
+    let private = vote::together::duplicate(abi::get().comm_world)?;
+    // SAFETY: the communicator has just been made, and the handler is predefined.
+    (unsafe { host::Comm_set_errhandler(private, errors_return) } == SUCCESS).then_some(private)
 }
 
 fn begin_world(code: c_int) -> c_int {

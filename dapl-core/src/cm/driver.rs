@@ -87,6 +87,8 @@ pub(crate) struct LocalEp {
     pub id: EpId,
     pub zone: u32,
     pub reads: ReadLimits,
+    /// Whether the consumer takes the peer for a member of its job.
+    pub trusts_peer: bool,
     /// A datagram endpoint's queue pair. The handshake then only exchanges addresses.
     pub datagram_qp: Option<QpInfo>,
 }

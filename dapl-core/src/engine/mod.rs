@@ -110,6 +110,7 @@ pub use crate::cm::rdmacm::fuzzing::fuzz_rdmacm_handshake;
 pub use crate::link::qp::{Loan, Taken, WholeBody};
 pub use crate::link::shm::{Futex, SegmentFile, SharedSegment};
 pub use crate::link::{Grant, Head, WHOLE_BODY};
+pub use crate::os::WakeAddress;
 pub use crate::os::cross_memory;
 use crate::os::fork::Generation;
 use crate::os::thread::this_thread;

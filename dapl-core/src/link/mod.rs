@@ -29,7 +29,7 @@ pub(crate) struct Resources {
     pub events: VecDeque<Event>,
     pub regions: qp::Regions,
     /// Absent where shm is not in use.
-    pub bounce: Option<shm::BounceBuffers>,
+    pub bounce: Option<shm::BouncePools>,
     pub scratch: tcp::Scratch,
     /// Counts the engine's passes, except those that look at rings alone.
     pub pass: u64,

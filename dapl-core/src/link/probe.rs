@@ -1,6 +1,6 @@
 //! What each link offers on this machine.
 
-use super::shm::BounceBuffers;
+use super::shm::BouncePools;
 use crate::os::Os;
 use crate::os::interfaces::local_ips;
 use crate::settings::Settings;
@@ -13,7 +13,7 @@ impl LinkKind {
         match self {
             Self::Shm => {
                 listen()?;
-                BounceBuffers::new()?;
+                BouncePools::new()?;
                 Ok("reaches processes on this host, in this network namespace".into())
             }
             Self::Verbs => Ok(super::verbs::Device::open(&settings.verbs)?.describe()),

@@ -1,4 +1,4 @@
-//! The address of this host.
+//! The address of this host, and the user of this process.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -12,6 +12,13 @@ pub(crate) fn local_address(links: &[LinkKind], settings: &Settings) -> Result<I
     let ips = if links == [LinkKind::Shm] { Vec::new() } else { local_ips(settings.interface.as_deref())? };
     let address = IaAddress::new(links, host_identity()?, ips);
     Ok(address.with_options(settings.manager, settings.interface.is_some(), settings.shm_dir.is_some()))
+}
+
+/// Whether the kernel means this process's user by `uid`.
+pub(crate) fn is_own_user(uid: u32) -> bool {
+    /// Stands for every user that has no id in this process's namespace.
+    const OVERFLOW_UID: u32 = 65534;
+    uid == rustix::process::geteuid().as_raw() && uid != OVERFLOW_UID
 }
 
 /// Equal for processes that share a kernel and a network namespace, and so abstract sockets and loopback. Its high

@@ -187,6 +187,25 @@ fn bind_tcp(ip: Option<IpAddr>, port: u16) -> io::Result<(Socket, u16)> {
     Ok((socket, bound.port()))
 }
 
+/// Reads, and appends the descriptors that came with the bytes to `files`.
+pub(super) fn receive_with(
+    socket: BorrowedFd<'_>,
+    into: &mut [u8],
+    files: &mut Vec<CloseOnFork<OwnedFd>>,
+) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    CloseOnFork::open_many(files, |keep| {
+        let got = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(into)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(passed) = message {
+                passed.for_each(&mut *keep);
+            }
+        }
+        Ok(got.bytes)
+    })
+}
+
 impl Socket {
     fn new(domain: Domain) -> io::Result<Self> {
         let file = CloseOnFork::open(|| socket2::Socket::new(domain, Type::STREAM.nonblocking(), None))?;
@@ -208,18 +227,7 @@ impl Socket {
     }
 
     pub fn read_with(&self, into: &mut [u8], files: &mut Vec<CloseOnFork<OwnedFd>>) -> io::Result<usize> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        CloseOnFork::open_many(files, |keep| {
-            let got =
-                rustix::net::recvmsg(&self.file, &mut [IoSliceMut::new(into)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-            for message in control.drain() {
-                if let RecvAncillaryMessage::ScmRights(passed) = message {
-                    passed.for_each(&mut *keep);
-                }
-            }
-            Ok(got.bytes)
-        })
+        receive_with(self.file.as_fd(), into, files)
     }
 
     #[inline]
@@ -241,9 +249,17 @@ impl Socket {
     }
 
     pub fn peer_pid(&self) -> Option<i32> {
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        Some(self.peer_credentials().pid).filter(|pid| *pid > 0)
+    }
+
+    pub fn peer_is_own_user(&self) -> bool {
+        super::is_own_user(self.peer_credentials().uid)
+    }
+
+    fn peer_credentials(&self) -> libc::ucred {
+        let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: libc::gid_t::MAX };
         let mut len = size_of::<libc::ucred>() as libc::socklen_t;
-        // SAFETY: the kernel writes at most `len` bytes. If it fails, the id stays 0.
+        // SAFETY: the kernel writes at most `len` bytes. If it fails, the ids stay those of nobody.
         unsafe {
             libc::getsockopt(
                 self.file.as_raw_fd(),
@@ -253,7 +269,7 @@ impl Socket {
                 &mut len,
             )
         };
-        (peer.pid > 0).then_some(peer.pid)
+        peer
     }
 
     pub fn ports(&self) -> Option<(u16, u16)> {

@@ -1,6 +1,8 @@
 //! Byte streams, readiness, time and randomness: the real ones, or a simulation's.
 
 #[allow(unsafe_code)]
+pub(crate) mod byte_lock;
+#[allow(unsafe_code)]
 pub mod cross_memory;
 mod descriptors;
 mod folder;
@@ -14,6 +16,7 @@ mod kernel;
 #[allow(unsafe_code)]
 pub(crate) mod thread;
 mod timers;
+mod wake_socket;
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::IpAddr;
@@ -23,11 +26,13 @@ use std::time::Duration;
 
 pub(crate) use folder::SocketFile;
 use fork::CloseOnFork;
-pub(crate) use host::local_address;
+pub(crate) use host::{is_own_user, local_address};
 pub(crate) use host_timeout::HostTimeout;
 pub(crate) use kernel::Os;
 use rustix::event::epoll::EventFlags;
 pub(crate) use timers::Timers;
+pub use wake_socket::WakeAddress;
+pub(crate) use wake_socket::WakeSocket;
 
 #[cfg(feature = "sim")]
 use crate::sim;
@@ -117,7 +122,7 @@ impl Net {
 
     fn watch_for(&mut self, events: EventFlags, file: BorrowedFd<'_>, token: Token) -> Result<(), Error> {
         match self {
-            Self::Os(net) => net.watch_file(file, token, events).map_err(Error::system("watch an RDMA descriptor")),
+            Self::Os(net) => net.watch_file(file, token, events).map_err(Error::system("watch a descriptor")),
             #[cfg(feature = "sim")]
             Self::Sim(_) => Err(Error::InvalidState("a simulated adapter has no device")),
         }
@@ -191,6 +196,15 @@ impl Socket {
             Self::Os(socket) => socket.peer_pid(),
             #[cfg(feature = "sim")]
             Self::Sim(_) => None,
+        }
+    }
+
+    /// Whether the peer of a Unix socket is a process of this one's user.
+    pub fn peer_is_own_user(&self) -> bool {
+        match self {
+            Self::Os(socket) => socket.peer_is_own_user(),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => false,
         }
     }
 

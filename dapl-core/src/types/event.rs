@@ -15,6 +15,13 @@ pub enum Event {
         /// The requester's.
         private_data: Vec<u8>,
     },
+    /// A member of the host's segment has opened a connection, and may be sending on it. Answer with
+    /// [`connect_member`](crate::engine::Adapter::connect_member) or
+    /// [`decline_member`](crate::engine::Adapter::decline_member).
+    MemberRequest {
+        /// The member's.
+        place: usize,
+    },
     /// A connection opened, or ended. An end comes after the completions of all its operations.
     Connection {
         /// The endpoint's.

@@ -12,6 +12,8 @@ pub(crate) enum Token {
     /// The descriptor of `rdmacm` or `ucm`.
     VerbsManager,
     Device,
+    /// The socket by which the members of the host's segment wake this process.
+    HostSegment,
 }
 
 /// What to report about a socket. An error or a hang-up counts as readable.

@@ -2,6 +2,7 @@
 
 pub mod allocator;
 mod footprint;
+pub mod host_segment;
 pub mod hosts;
 pub mod job;
 pub mod log;

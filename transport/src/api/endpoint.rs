@@ -104,6 +104,12 @@ impl Endpoint {
         self.domain.with(|access| access.provoke_dto_error(peer))
     }
 
+    /// What it is made of, for tests of the raw interface.
+    #[cfg(feature = "sim")]
+    pub fn raw_parts(&self) -> (&Domain<impl crate::raw::Sink>, EndpointId) {
+        (&self.domain, self.id)
+    }
+
     /// Closes the endpoint once its peers have taken what it sent, waiting up to [`CLOSE_TIMEOUT`](crate::limits::CLOSE_TIMEOUT).
     /// Unlike dropping it, this reports a failure to do so.
     pub fn close(self) -> Result<(), Error> {

@@ -34,10 +34,10 @@ impl Pool {
     /// In an all-to-all both sides of each pair would dial, and half of the handshakes would be wasted. So during a
     /// burst an endpoint lets the peers behind it in the circle of identities dial first.
     pub fn connect_on_use(&mut self, adapter: &mut Adapter, peer: PeerIndex) {
-        let record = &self.peers[peer];
-        if !record.connection.is_idle() {
+        if !self.peers[peer].connection.is_idle() || self.connect_in_host_segment(adapter, peer) {
             return;
         }
+        let record = &self.peers[peer];
         let is_behind = record.name.identity.is_behind(self.endpoint_of(peer).identity);
         if adapter.handshakes() < BURST || !is_behind || record.name.well_known.is_some() {
             self.dial(adapter, peer);
@@ -77,6 +77,9 @@ impl Pool {
 
     /// Asks an idle peer for a connection.
     pub(super) fn dial(&mut self, adapter: &mut Adapter, peer: PeerIndex) {
+        if self.connect_in_host_segment(adapter, peer) {
+            return;
+        }
         let record = &self.peers[peer];
         let Some(address) = &record.name.address else {
             let not_inserted = || record.failure(FailureKind::Broken, "its address is not inserted here");
@@ -93,7 +96,7 @@ impl Pool {
         }
         let mut private_data = introduction.encode();
         private_data.truncate(adapter.request_room(&target));
-        let ep = adapter.create_ep(peer.to_context(), 0);
+        let ep = self.create_ep(adapter, peer);
         self.set_connection(peer, PeerConnection::Dialing(ep));
         self.peers[peer].dial_at = None;
         if let Err(error) = adapter.connect(ep, target, &private_data, None) {

@@ -19,13 +19,23 @@ pub(super) struct LocalEndpoint {
     pub identity: Identity,
     /// How this process is described to peers and in logs.
     pub process: String,
+    host_name: String,
     pub psp: PspId,
     pub peers: HashMap<Identity, PeerIndex>,
     /// The peers at well-known addresses, by port.
     pub well_known_peers: HashMap<u16, Vec<PeerIndex>>,
 }
 
+fn describe_process(pid: u32, host_name: &str) -> String {
+    format!("process {pid} on {host_name}")
+}
+
 impl LocalEndpoint {
+    /// How another process of this host would describe itself.
+    pub fn describe_process(&self, pid: u32) -> String {
+        describe_process(pid, &self.host_name)
+    }
+
     /// Where it listens, if that is a well-known address.
     pub fn well_known_listener(&self) -> Option<&ListenAddress> {
         self.address.socket_addr().map(|_| self.address.listener())
@@ -51,14 +61,15 @@ impl Pool {
 
     fn add_endpoint(&mut self, psp: PspId, address: Address, identity: Identity) -> EndpointId {
         let serial = NEXT_SERIAL.fetch_add(1, Ordering::Relaxed);
-        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-        let process = format!("process {} on {}", std::process::id(), host.trim());
+        let host_name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned();
+        let process = describe_process(std::process::id(), &host_name);
         tracing::debug!("{process} listens at {address}");
         let index = self.endpoints.insert(LocalEndpoint {
             serial,
             address,
             identity,
             process,
+            host_name,
             psp,
             peers: HashMap::default(),
             well_known_peers: HashMap::default(),

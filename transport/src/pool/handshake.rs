@@ -1,7 +1,7 @@
 //! Answering connection requests, and acting on the answers to this side's.
 
 use dapl_core::ConnectionEvent;
-use dapl_core::engine::{Adapter, CrId};
+use dapl_core::engine::{Adapter, CrId, EpId};
 
 use super::Pool;
 use super::dial::REDIAL_AFTER;
@@ -31,7 +31,7 @@ impl Pool {
         };
         let answered = match self.admit(adapter, peer, &theirs) {
             Ok(()) => {
-                let ep = adapter.create_ep(peer.to_context(), 0);
+                let ep = self.create_ep(adapter, peer);
                 self.set_connection(peer, PeerConnection::Accepting(ep));
                 adapter.accept(cr, ep, &self.introduction(peer).encode())
             }
@@ -113,6 +113,11 @@ impl Pool {
                 return;
             }
         }
+        self.open(adapter, peer, ep);
+    }
+
+    /// Gives a peer's channel the connection that has been made.
+    pub(super) fn open(&mut self, adapter: &Adapter, peer: PeerIndex, ep: EpId) {
         let link = adapter.ep_link(ep);
         self.channels[peer].set_link(link);
         self.set_connection(peer, PeerConnection::Open(ep));

@@ -9,6 +9,7 @@
 //! | `peer` | What is known of one peer |
 //! | `dial` | When to ask for a connection |
 //! | `handshake` | Answering requests, and what each answer means |
+//! | `host` | Peers in the host's segment, which need no handshake |
 //! | `connect_all` | Connecting to many peers at once |
 //! | `recycle` | Closing idle connections when descriptors run short |
 //! | `teardown` | Failing a peer, and closing an endpoint |
@@ -18,6 +19,7 @@ mod connect_all;
 mod dial;
 mod endpoints;
 mod handshake;
+mod host;
 mod peer;
 mod recycle;
 mod teardown;
@@ -28,10 +30,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use connect_all::ConnectAll;
-use dapl_core::engine::Adapter;
+use dapl_core::engine::{Adapter, EpId};
 use dial::DialQueue;
 use endpoints::LocalEndpoint;
 use foldhash::HashSet;
+use host::HostPeers;
 use peer::{PeerConnection, Peers};
 use slab::Slab;
 
@@ -46,6 +49,7 @@ pub(crate) struct Pool {
     pub channels: Channels,
     endpoints: Slab<LocalEndpoint>,
     peers: Peers,
+    host: Option<HostPeers>,
     dials: DialQueue,
     /// Peers for which a frame was queued while they had no connection. Some may have one by now.
     awaiting_connection: HashSet<PeerIndex>,
@@ -77,8 +81,14 @@ impl Pool {
     }
 
     #[inline(never)]
-    fn enqueue(&mut self, adapter: &mut Adapter, peer: PeerIndex, frame: Outgoing) -> Result<Progress, Error> {
+    fn enqueue(&mut self, adapter: &mut Adapter, peer: PeerIndex, mut frame: Outgoing) -> Result<Progress, Error> {
         self.check_reachable(peer)?;
+        if self.peers[peer].link.is_none() && self.connect_in_host_segment(adapter, peer) {
+            match self.channels.send_now(adapter, peer, frame) {
+                Ok(progress) => return Ok(progress),
+                Err(unsent) => frame = unsent,
+            }
+        }
         self.channels[peer].enqueue(frame);
         if !self.channels[peer].is_open() {
             self.awaiting_connection.insert(peer);
@@ -138,6 +148,15 @@ impl Pool {
     fn set_connection(&mut self, peer: PeerIndex, connection: PeerConnection) {
         self.channels[peer].set_connection(connection.for_channel());
         self.peers[peer].connection = connection;
+    }
+
+    /// An endpoint for a new connection to a peer. One that either side knows by a well-known address may be anyone.
+    fn create_ep(&self, adapter: &mut Adapter, peer: PeerIndex) -> EpId {
+        let ep = adapter.create_ep(peer.to_context(), 0);
+        if self.well_known_part(peer).is_none() {
+            adapter.trust_peer(ep);
+        }
+        ep
     }
 
     /// Frees a peer's connection, if it has one, and leaves the peer idle.

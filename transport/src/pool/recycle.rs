@@ -40,7 +40,7 @@ impl Pool {
         self.next_recycling = now + PERIOD;
         let mut candidates = Vec::new();
         for record in self.peers.iter_mut() {
-            let Some(ep) = record.connection.open_ep() else { continue };
+            let Some(ep) = record.connection.open_ep().filter(|&ep| !adapter.is_in_host_segment(ep)) else { continue };
             let activity = self.channels[record.handle.index].activity() as u16;
             let samples =
                 if record.idleness.activity == activity { record.idleness.samples.saturating_add(1) } else { 0 };

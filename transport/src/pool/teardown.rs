@@ -117,6 +117,7 @@ impl Pool {
             // Whatever handles the events must not connect again.
             self.set_connection(peer, PeerConnection::Failed(failure));
         }
+        self.leave_host_segment(adapter, endpoint);
         Ok(())
     }
 

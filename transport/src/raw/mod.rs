@@ -11,7 +11,7 @@ mod peers;
 mod short;
 
 pub use access::Access;
-pub use dapl_core::engine::{Buffer, Layout, SegmentFile, SharedSegment, WaitPolicy, WakeupFd};
+pub use dapl_core::engine::{Buffer, Layout, SegmentFile, SharedSegment, WaitPolicy, WakeAddress, WakeupFd};
 pub use domain::Domain;
 pub use short::Short;
 

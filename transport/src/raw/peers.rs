@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Access, Domain, EndpointId, Sink};
+use super::{Access, Domain, EndpointId, Sink, WakeAddress};
 use crate::types::limits::CONNECT_TIMEOUT;
 use crate::types::{Address, Error, Peer, PeerInfo};
 use crate::worker::Caller;
@@ -52,6 +52,23 @@ impl<S: Sink> Access<'_, S> {
         context: S::Context,
     ) -> Result<(), Error> {
         self.post(|worker, adapter| worker.connect_all(adapter, endpoint, peers, timeout, Caller::Sink(context)))
+    }
+
+    /// The first step towards a segment in which a host's members of a job connect at no cost. All of them finish each
+    /// step before any takes the next. It gives what the first member needs for the second.
+    pub fn prepare_for_host_segment(&mut self) -> Result<WakeAddress, Error> {
+        Ok(self.0.adapter.prepare_for_host_segment()?)
+    }
+
+    /// The second step, for the first member alone.
+    pub fn offer_host_segment(&mut self, members: &[WakeAddress]) -> Result<(), Error> {
+        Ok(self.0.adapter.offer_host_segment(members)?)
+    }
+
+    /// The third step, with the members in the order of the offer. They connect only after it. One for which a step has
+    /// failed connects as it would without the segment.
+    pub fn join_host_segment(&mut self, endpoint: EndpointId, members: &[Peer]) -> Result<(), Error> {
+        self.0.handler.pool.join_host_segment(&mut self.0.adapter, endpoint, members)
     }
 
     /// Whether a send that has been accepted still waits for its connection to be made.

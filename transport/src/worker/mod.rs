@@ -251,6 +251,7 @@ impl<S: Sink> Handler for Worker<S> {
             Event::Request { context, cr, private_data } => {
                 self.pool.answer_request(adapter, context as usize, cr, &private_data);
             }
+            Event::MemberRequest { place } => self.pool.answer_member(adapter, place),
             Event::Connection { context, event, .. } => {
                 self.pool.connection_changed(adapter, PeerIndex::from_context(context), event);
             }

@@ -4,19 +4,21 @@
 //! the ranks can use the host's collectives. They exchange ballots, and then check that their hosts reach each other.
 
 mod board;
+mod host_segment;
 mod obstacle;
 mod reach;
 mod roll_call;
+pub mod together;
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hawser_transport::raw::{Domain, EndpointId};
+use hawser_transport::raw::{Domain, EndpointId, WakeAddress};
 use hawser_transport::{Address, Settings};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::abi::{self, Handle, SUCCESS};
+use super::abi::{self, Handle};
 use super::job::Job;
 use super::report::Report;
 use super::request::{self, Requests};
@@ -55,6 +57,9 @@ struct Ballot {
     address: [u8; Address::LEN],
     /// Ranks with the same one can share memory.
     node: [u8; 8],
+    wake_address: WakeAddress,
+    /// Whether that address is one.
+    awaits_segment: u8,
     objects: u8,
     demands_hawser: u8,
     declines_collectives: u8,
@@ -68,6 +73,7 @@ struct Candidate {
     domain: Domain<Requests>,
     endpoint: EndpointId,
     address: Address,
+    wake_address: Option<WakeAddress>,
     highest_tag: u32,
 }
 
@@ -131,7 +137,8 @@ fn prepare(voter: Voter, private: Handle) -> Result<Candidate, String> {
         Ok((domain, endpoint, address))
     };
     let (domain, endpoint, address) = open().map_err(|error: hawser_transport::Error| error.to_string())?;
-    Ok(Candidate { settings, domain, endpoint, address, highest_tag })
+    let wake_address = domain.with(|access| access.prepare_for_host_segment()).ok();
+    Ok(Candidate { settings, domain, endpoint, address, wake_address, highest_tag })
 }
 
 /// The longest standard send that the host may complete unreceived. Programs whose ranks both send first rely on it.
@@ -151,32 +158,24 @@ fn highest_tag(voter: Voter, private: Handle) -> Option<u32> {
 }
 
 fn exchange_ballots(voter: Voter, private: Handle, candidate: Option<&Candidate>) -> Option<Vec<Ballot>> {
-    host::functions! {
-        Allgather(input: *const c_void, sent: c_int, of: Handle, output: *mut c_void, received: c_int, to: Handle, comm: Handle);
-    }
     let demands_hawser = interface::is_hawser_demanded().into();
     let mine = candidate.map_or(Ballot { objects: 1, demands_hawser, ..Ballot::new_zeroed() }, |candidate| Ballot {
         address: candidate.address.to_bytes(),
         node: reach::node_id().to_ne_bytes(),
+        wake_address: candidate.wake_address.unwrap_or(WakeAddress::new_zeroed()),
+        awaits_segment: candidate.wake_address.is_some().into(),
         objects: 0,
         demands_hawser,
         declines_collectives: (candidate.settings.collectives == Some(false)).into(),
         wants_report: candidate.settings.report.into(),
         connects_all: candidate.settings.connect_all.into(),
     });
-    let (mut all, len, byte) = (vec![Ballot::new_zeroed(); voter.size], size_of::<Ballot>() as c_int, abi::get().byte);
-    // SAFETY: the buffers hold one ballot and one for each rank, and any bytes are a ballot.
-    let code = unsafe { Allgather((&raw const mine).cast(), len, byte, all.as_mut_ptr().cast(), len, byte, private) };
-    (code == SUCCESS).then_some(all)
+    together::gather(private, voter.size, &mine)
 }
 
 /// The lowest rank that objects, if any does.
 fn first_objector(voter: Voter, private: Handle, objects: bool) -> Option<usize> {
-    let abi = abi::get();
-    let mine = if objects { voter.rank } else { voter.size } as u64;
-    let mut first = mine;
-    // SAFETY: each buffer holds one number, and every rank makes this call.
-    unsafe { host::Allreduce((&raw const mine).cast(), (&raw mut first).cast(), 1, abi.uint64, abi.min, private) };
+    let first = together::minimum(private, if objects { voter.rank } else { voter.size } as u64);
     Some(first as usize).filter(|&first| first < voter.size)
 }
 
@@ -190,7 +189,7 @@ fn decide(voter: Voter, private: Handle, candidate: Result<Candidate, String>) -
     let mut objector = ballots.iter().position(|ballot| ballot.objects != 0);
     let job = match candidate {
         Ok(candidate) if objector.is_none() => {
-            let job = assemble(voter, private, candidate, &ballots);
+            let job = assemble_and_connect(voter, private, candidate, &ballots);
             objector = first_objector(voter, private, job.is_err());
             job
         }
@@ -210,14 +209,29 @@ fn decide(voter: Voter, private: Handle, candidate: Result<Candidate, String>) -
     None
 }
 
+fn assemble_and_connect(
+    voter: Voter,
+    private: Handle,
+    candidate: Candidate,
+    ballots: &[Ballot],
+) -> Result<Job, String> {
+    let settings = candidate.settings.clone();
+    let job = assemble(voter, private, candidate, ballots);
+    host_segment::join(job.as_ref().ok(), private, ballots);
+    let job = job?;
+    let nodes: Vec<_> = ballots.iter().map(|ballot| u64::from_ne_bytes(ballot.node)).collect();
+    reach::check(&job, &settings, &nodes, ballots.iter().any(|ballot| ballot.connects_all != 0))?;
+    Ok(job)
+}
+
 fn assemble(voter: Voter, private: Handle, candidate: Candidate, ballots: &[Ballot]) -> Result<Job, String> {
-    let Candidate { settings, domain, endpoint, highest_tag, .. } = candidate;
+    let Candidate { domain, endpoint, highest_tag, .. } = candidate;
     let insert =
         |ballot: &Ballot| domain.with(|access| access.insert(endpoint, &Address::from_bytes(&ballot.address)?));
     let members: Arc<[_]> = ballots.iter().map(insert).collect::<Result<_, _>>().map_err(|error| error.to_string())?;
     let any = |flag: fn(&Ballot) -> u8| ballots.iter().any(|ballot| flag(ballot) != 0);
     let refused = "its MPI would not describe the job";
-    let job = Job {
+    Ok(Job {
         domain,
         endpoint,
         rank: voter.rank,
@@ -229,8 +243,5 @@ fn assemble(voter: Voter, private: Handle, candidate: Candidate, ballots: &[Ball
         highest_tag,
         carries_collectives: !any(|ballot| ballot.declines_collectives),
         report: any(|ballot| ballot.wants_report).then(Report::new),
-    };
-    let nodes: Vec<_> = ballots.iter().map(|ballot| u64::from_ne_bytes(ballot.node)).collect();
-    reach::check(&job, &settings, &nodes, any(|ballot| ballot.connects_all))?;
-    Ok(job)
+    })
 }

@@ -400,7 +400,9 @@ impl SocketDriver {
 
     /// True if the socket took any of it.
     fn send(&mut self, resources: &mut Resources, id: HandshakeId, greeting: &Greeting) -> bool {
-        self.with_stream(resources, id, |stream, resources| stream.send(resources, greeting)) == Some(true)
+        let is_trusted = self.handshakes.get(id).and_then(|handshake| handshake.ep).is_some_and(|ep| ep.trusts_peer);
+        let send = |stream: &mut Stream, resources: &mut Resources| stream.send(resources, greeting, is_trusted);
+        self.with_stream(resources, id, send) == Some(true)
     }
 
     /// Runs `io` on the handshake's stream. If that fails, or there is no stream, the state machine is told.

@@ -28,8 +28,10 @@ pub(super) struct Stream {
     /// The descriptors that came with it.
     files: Vec<CloseOnFork<OwnedFd>>,
     unsent: Vec<u8>,
-    /// On shm, the connection's rings.
-    memory: Option<Memory>,
+    /// On shm, what the two sides share.
+    memory: Memory,
+    /// On shm, whether the peer may see what this process shares with others.
+    is_trusted: bool,
     token: Token,
 }
 
@@ -43,25 +45,24 @@ impl Stream {
             received_len: 0,
             files: Vec::new(),
             unsent: Vec::new(),
-            memory: None,
+            memory: Memory::default(),
+            is_trusted: false,
             token: Token::Handshake(id),
         })
     }
 
     /// True if the socket took any bytes. On shm a request passes the rings and the sender's bounce buffers along, and
-    /// an accept the sender's bounce buffers.
-    pub fn send(&mut self, resources: &mut Resources, greeting: &Greeting) -> io::Result<bool> {
+    /// an accept the sender's bounce buffers. Those are the peer's own unless it `is_trusted`, and of the same user.
+    pub fn send(&mut self, resources: &mut Resources, greeting: &Greeting, is_trusted: bool) -> io::Result<bool> {
         self.unsent.extend_from_slice(greeting.as_bytes());
         let shares = self.link == LinkKind::Shm && (greeting.is(Kind::Request) || greeting.is(Kind::Accept));
-        if let Some(bounce) = resources.bounce.as_ref().filter(|_| shares) {
-            let rings = greeting.is(Kind::Request).then(Memory::create).transpose()?;
-            let mut files = vec![bounce.file()];
-            files.extend(rings.iter().map(|(_, file)| file.as_fd()));
+        if let Some(pools) = resources.bounce.as_mut().filter(|_| shares) {
+            self.is_trusted = is_trusted && self.socket.peer_is_own_user();
+            let bounce = pools.show(&mut self.memory, self.is_trusted)?;
+            let rings = greeting.is(Kind::Request).then(|| self.memory.create_rings()).transpose()?;
+            let files: Vec<_> = [bounce.as_fd()].into_iter().chain(rings.as_ref().map(AsFd::as_fd)).collect();
             let len = self.socket.write_with(&[IoSlice::new(&self.unsent)], &files)?;
             self.unsent.drain(..len);
-            if let Some((memory, _)) = rings {
-                self.memory = Some(memory);
-            }
         }
         self.flush(resources)
     }
@@ -100,10 +101,10 @@ impl Stream {
 
     /// Maps the memory that came with the last greeting. Call it only once that greeting's proof is checked.
     pub fn attach_memory(&mut self) -> io::Result<()> {
-        match (&std::mem::take(&mut self.files)[..], &mut self.memory) {
+        match (&std::mem::take(&mut self.files)[..], self.memory.has_rings()) {
             _ if self.link != LinkKind::Shm => Ok(()),
-            ([bounce, rings], None) => self.memory.insert(Memory::attach(rings)?).attach_peer(bounce),
-            ([bounce], Some(memory)) => memory.attach_peer(bounce),
+            ([bounce, rings], false) => self.memory.attach_rings(rings).and_then(|()| self.memory.attach_peer(bounce)),
+            ([bounce], true) => self.memory.attach_peer(bounce),
             // The kernel drops descriptors for which a process has no room.
             _ => Err(io::Error::from_raw_os_error(libc::EMFILE)),
         }
@@ -119,7 +120,7 @@ impl Stream {
         if let Some(qp) = &mut self.qp {
             qp.connect(resources, &self.received.qp).map_err(io::Error::other)?;
         }
-        self.send(resources, ready)
+        self.send(resources, ready, self.is_trusted)
     }
 
     /// Makes the connection's pipe. On shm and tcp that takes the socket; on verbs the socket is given back.
@@ -132,11 +133,11 @@ impl Stream {
         if let Some(qp) = self.qp {
             return (qp.finish(qualifiers, private_data), Some(self.socket));
         }
-        let pipe = match self.memory {
-            Some(memory) => {
-                resources.bounce.as_mut().and_then(|bounce| ShmPipe::new(memory, self.socket, bounce)).map(Pipe::Shm)
+        let pipe = match &mut resources.bounce {
+            Some(pools) if self.link == LinkKind::Shm => {
+                ShmPipe::over(self.socket, self.memory, self.is_trusted, pools).map(Pipe::Shm)
             }
-            None => Some(Pipe::Stream(StreamPipe::new(self.socket, self.token, &self.unsent))),
+            _ => Some(Pipe::Stream(StreamPipe::new(self.socket, self.token, &self.unsent))),
         };
         let report = match pipe {
             Some(pipe) => Report::Connected(Box::new(Connected { link: self.link, pipe, qualifiers, private_data })),

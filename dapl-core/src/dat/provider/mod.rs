@@ -144,7 +144,10 @@ impl Handler for Provider {
                 self.end_transfer(adapter, key(context), cookie, status)
             }
             engine::Event::Device(event) => self.dispatchers.broadcast(&event),
-            engine::Event::Draining { .. } | engine::Event::Timer | engine::Event::Shortage => {}
+            engine::Event::Draining { .. }
+            | engine::Event::Timer
+            | engine::Event::Shortage
+            | engine::Event::MemberRequest { .. } => {}
         }
     }
 

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::Adapter;
-use super::endpoint::ConnState;
+use super::endpoint::{ConnState, Endpoint};
 use crate::cm::{LocalEp, Managers, Rejection, Report, ServicePoint};
 use crate::link::Resources;
 use crate::types::{ConnectionEvent, CrId, EpId, Error, IaAddress, LinkKind, PspId, Secret, Target};
@@ -160,7 +160,7 @@ impl Adapter {
     /// Describes an endpoint to the managers, if it is free to connect.
     fn local_ep(&self, ep: EpId) -> Result<LocalEp, Error> {
         self.check_unconnected(ep)?;
-        let endpoint = &self.endpoints[ep];
-        Ok(LocalEp { id: ep, zone: endpoint.zone, reads: endpoint.reads, datagram_qp: self.proxied_qp(ep) })
+        let Endpoint { zone, reads, trusts_peer, .. } = self.endpoints[ep];
+        Ok(LocalEp { id: ep, zone, reads, trusts_peer, datagram_qp: self.proxied_qp(ep) })
     }
 }

@@ -14,6 +14,7 @@ pub(super) struct Endpoint {
     pub context: u64,
     pub zone: u32,
     pub reads: ReadLimits,
+    pub trusts_peer: bool,
     /// Those of its latest connection.
     pub qualifiers: Qualifiers,
     pub state: ConnState,
@@ -56,7 +57,22 @@ impl Adapter {
     /// A new, unconnected endpoint. Its events carry `context`, and its peer reaches only regions of `zone`.
     pub fn create_ep(&mut self, context: u64, zone: u32) -> EpId {
         let (reads, qualifiers) = (ReadLimits::default(), Qualifiers::default());
-        self.endpoints.insert(Endpoint { context, zone, reads, qualifiers, state: ConnState::Unconnected })
+        self.endpoints.insert(Endpoint {
+            context,
+            zone,
+            reads,
+            trusts_peer: false,
+            qualifiers,
+            state: ConnState::Unconnected,
+        })
+    }
+
+    /// Says that the peer of an unconnected endpoint will be a member of this process's job. If it is also of the same
+    /// user, then on shm it shares the memory that carries other such peers' data, and can be passed segments.
+    pub fn trust_peer(&mut self, ep: EpId) {
+        if let Some(endpoint) = self.endpoints.get_mut(ep) {
+            endpoint.trusts_peer = true;
+        }
     }
 
     /// Frees an endpoint, disconnecting it abruptly. No event of it follows, so give each its own context.
@@ -171,6 +187,14 @@ impl Adapter {
 
     pub(super) fn open_connection(&mut self, ep: EpId, connected: Connected) {
         let Connected { link, pipe, qualifiers, private_data } = connected;
+        self.install_pipe(ep, link, pipe);
+        let endpoint = &mut self.endpoints[ep];
+        endpoint.qualifiers = qualifiers;
+        let event = ConnectionEvent::Established(private_data);
+        self.resources.events.push_back(Event::Connection { context: endpoint.context, ep, event });
+    }
+
+    pub(super) fn install_pipe(&mut self, ep: EpId, link: LinkKind, pipe: Pipe) {
         match &pipe {
             Pipe::Shm(pipe) => self.rings.add(pipe, ep, self.endpoints[ep].context),
             Pipe::Stream(_) => {
@@ -189,9 +213,6 @@ impl Adapter {
         let endpoint = &mut self.endpoints[ep];
         let pair = QueuePair::new(pipe, ep, endpoint.context, endpoint.zone);
         endpoint.state = ConnState::Open(Connection { pair, link, listed: false });
-        endpoint.qualifiers = qualifiers;
-        let event = ConnectionEvent::Established(private_data);
-        self.resources.events.push_back(Event::Connection { context: endpoint.context, ep, event });
     }
 
     /// Ends a connection in the next pass, after what has arrived on it.

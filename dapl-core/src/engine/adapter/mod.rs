@@ -4,6 +4,7 @@ mod connect;
 mod datagram;
 mod device;
 mod endpoint;
+mod host;
 mod open;
 mod pass;
 mod rings;
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 use datagram::Peers;
 use endpoint::Endpoint;
+use host::Host;
 use slotmap::SlotMap;
 use timers::Deadlines;
 pub use transfer::Sent;
@@ -43,6 +45,7 @@ pub struct Adapter {
     /// The endpoint on which a buffer was last granted.
     latest_grant: EpId,
     rings: RingPoller,
+    host: Host,
     streams: StreamPoller,
     /// Room for the sockets that a pass finds ready.
     ready: Vec<Ready>,
@@ -61,6 +64,7 @@ impl Adapter {
             severed: Vec::new(),
             latest_grant: EpId::default(),
             rings: RingPoller::default(),
+            host: Host::Outside,
             streams: StreamPoller::default(),
             ready: Vec::new(),
             deadlines: Deadlines::new(settings.host_timeout),

@@ -3,7 +3,7 @@
 use super::Adapter;
 use crate::cm::{Managers, VerbsManager};
 use crate::link::Resources;
-use crate::link::shm::BounceBuffers;
+use crate::link::shm::BouncePools;
 use crate::link::verbs::Device;
 use crate::os::{Net, Os, local_address};
 use crate::settings::Settings;
@@ -17,7 +17,7 @@ impl Adapter {
         let mut last_error = Error::InvalidParameter("no link is allowed".into());
         for &link in &settings.links {
             let opened = match link {
-                LinkKind::Shm => BounceBuffers::new().map(|bounce| resources.bounce = Some(bounce)),
+                LinkKind::Shm => BouncePools::new().map(|bounce| resources.bounce = Some(bounce)),
                 LinkKind::Verbs => open_verbs(&mut resources, settings).map(|manager| verbs_manager = manager),
                 LinkKind::Tcp => Ok(()),
                 #[cfg(feature = "sim")]

@@ -43,7 +43,7 @@ impl Adapter {
         worked |= self.poll_all_sockets(handler);
         let now = self.now();
         self.expire_timers(now);
-        self.maintain_rings(now);
+        self.maintain_rings(now, handler);
         self.end_pass(handler, worked)
     }
 
@@ -51,7 +51,7 @@ impl Adapter {
     #[inline(always)]
     fn poll_links(&mut self, handler: &mut impl Handler) -> bool {
         let mut worked = !self.backlogged.is_empty() && self.flush();
-        self.answer_doorbell();
+        self.answer_doorbell(handler);
         worked |= self.poll_rings(handler);
         worked |= self.poll_device(handler);
         if !self.severed.is_empty() {
@@ -79,7 +79,7 @@ impl Adapter {
     #[inline(always)]
     pub(crate) fn has_only_rings_to_poll(&self) -> bool {
         !self.has_deferred_work()
-            && self.streams.len() == 0
+            && self.streams.len() | self.rings.parked_on_sockets() == 0
             && !self.managers.is_handshaking()
             && !self.resources.device.as_ref().is_some_and(|device| device.is_in_use())
             && !self.doorbell_has_rung()
@@ -165,7 +165,7 @@ impl Adapter {
         {
             return Some(Duration::ZERO);
         }
-        Some(self.next_alarm().into_iter().chain(self.rings.deadline()).min()?.saturating_sub(now))
+        Some(self.next_alarm().into_iter().chain(self.rings_deadline()).min()?.saturating_sub(now))
     }
 
     pub(crate) fn disarm(&mut self) {

@@ -9,7 +9,7 @@ use super::endpoint::Endpoint;
 use crate::engine::{Handler, WholeBody};
 use crate::link::shm::ShmPipe;
 use crate::link::{End, Head};
-use crate::types::EpId;
+use crate::types::{EpId, Event};
 
 pub(super) fn pipe(endpoint: Option<&mut Endpoint>) -> Option<&mut ShmPipe> {
     endpoint?.connection()?.pair.shm()
@@ -85,28 +85,53 @@ impl Adapter {
     }
 
     #[inline]
-    pub(super) fn answer_doorbell(&mut self) {
-        if let Some(bounce) = &self.resources.bounce {
-            self.rings.answer(bounce.doorbell());
+    pub(super) fn answer_doorbell(&mut self, handler: &mut impl Handler) {
+        if let Some(pools) = self.resources.bounce.as_ref().filter(|pools| pools.doorbell().has_rung()) {
+            self.rings.answer(pools.doorbell());
+            self.serve_host_segment(handler);
         }
     }
 
-    /// Reads the socket of a shm connection. If the peer has closed it, delivers what the ring holds, and ends.
+    /// Reads the socket of a shm connection.
     pub(super) fn serve_ring_socket(&mut self, ep: EpId, handler: &mut impl Handler) {
-        let Some(connection) = self.endpoints.get_mut(ep).and_then(Endpoint::connection) else { return };
-        if connection.pair.shm().is_some_and(ShmPipe::peer_has_closed) {
-            let drained = match self.rings.get_mut(ep) {
-                Some(ring) => ring.drain(&mut connection.pair.sink(&mut self.resources, handler)),
-                None => Ok(()),
-            };
-            self.end_connection(ep, drained.err().unwrap_or_else(End::vanished));
+        self.end_ring_if_closed(ep, handler);
+        if let (Some(pipe), Some(pools)) = (pipe(self.endpoints.get_mut(ep)), &mut self.resources.bounce) {
+            self.rings.answer_socket(pipe, pools);
         }
     }
 
-    pub(super) fn maintain_rings(&mut self, now: Duration) {
-        if let Some(bounce) = &mut self.resources.bounce {
-            self.rings.maintain(now, bounce);
+    /// If the peer has closed a shm connection, delivers what the ring holds, and ends it.
+    pub(super) fn end_ring_if_closed(&mut self, ep: EpId, handler: &mut impl Handler) {
+        let Some(endpoint) = self.endpoints.get_mut(ep) else { return };
+        let context = endpoint.context;
+        let Some(connection) = endpoint.connection() else { return };
+        if !connection.pair.shm().is_some_and(ShmPipe::peer_has_closed) {
+            return;
         }
+        if connection.pair.shm().is_some_and(|pipe| pipe.peer_has_left_unaware()) {
+            self.resources.events.push_back(Event::Draining { context, ep });
+            return self.end_connection(ep, End::Disconnected);
+        }
+        let drained = match self.rings.get_mut(ep) {
+            Some(ring) => ring.drain(&mut connection.pair.sink(&mut self.resources, handler)),
+            None => Ok(()),
+        };
+        self.end_connection(ep, drained.err().unwrap_or_else(End::vanished));
+    }
+
+    pub(super) fn maintain_rings(&mut self, now: Duration, handler: &mut impl Handler) {
+        if let Some(pools) = &mut self.resources.bounce {
+            self.rings.maintain(now, pools);
+        }
+        if let Some(membership) = self.host.membership() {
+            membership.maintain(now);
+            self.serve_host_segment(handler);
+        }
+    }
+
+    /// When a sleeper must wake to call [`maintain_rings`](Self::maintain_rings).
+    pub(super) fn rings_deadline(&mut self) -> Option<Duration> {
+        self.rings.deadline().into_iter().chain(self.host.membership().map(|membership| membership.deadline())).min()
     }
 
     /// Has peers wake this process through its sockets, for arrivals and for room to send. False if some have come.
@@ -118,6 +143,7 @@ impl Adapter {
             }
         }
         self.rings.arm(now, bounce.doorbell())
+            && !self.host.membership().is_some_and(|membership| membership.has_news())
     }
 
     pub(super) fn disarm_rings(&mut self) {

@@ -20,7 +20,7 @@ impl Adapter {
     #[inline]
     pub(super) fn poll_sockets(&mut self, handler: &mut impl Handler) -> bool {
         let is_due = !self.rings.is_polling() || self.resources.pass.is_multiple_of(PASSES_PER_SOCKET_POLL);
-        if !is_due || (self.streams.len() == 0 && !self.managers.is_handshaking()) {
+        if !is_due || (self.streams.len() | self.rings.parked_on_sockets() == 0 && !self.managers.is_handshaking()) {
             return false;
         }
         match self.streams.next_direct_read() {
@@ -39,6 +39,7 @@ impl Adapter {
                 Token::Handshake(id) => self.with_managers(|cm, resources| cm.serve_handshake(resources, id, writable)),
                 Token::VerbsManager => self.with_managers(Managers::serve_verbs_manager),
                 Token::Device => self.serve_device(),
+                Token::HostSegment => self.host.membership().into_iter().for_each(|member| member.read_socket()),
                 Token::Endpoint(ep) if rings::pipe(self.endpoints.get_mut(ep)).is_some() => {
                     self.serve_ring_socket(ep, handler);
                 }

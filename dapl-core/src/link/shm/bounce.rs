@@ -5,17 +5,14 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use slotmap::SlotMap;
 
 use super::doorbell::Doorbell;
 use super::memory::{BOUNCE_BYTES, DirectionRef, ProcessMemory};
 use super::prefetch::{self, LINE};
-use super::segment::Segment;
-use crate::os::fork::CloseOnFork;
+use crate::types::Buffer;
 use crate::types::buffer::Span;
-use crate::types::{Buffer, Error};
 
 pub(super) const BLOCK: usize = 64 << 10;
 const BLOCKS: usize = BOUNCE_BYTES / BLOCK;
@@ -36,8 +33,9 @@ const PREFETCHER_OVERRUN: usize = 2048;
 slotmap::new_key_type! { pub(super) struct ReaderId; }
 
 pub(crate) struct BounceBuffers {
-    memory: Segment<ProcessMemory>,
-    file: CloseOnFork<OwnedFd>,
+    memory: ProcessMemory,
+    /// How many blocks it cycles through when busy.
+    rotation: usize,
     /// The ring to each peer.
     readers: SlotMap<ReaderId, DirectionRef>,
     current: Block,
@@ -80,26 +78,21 @@ impl Part<'_> {
 }
 
 impl BounceBuffers {
-    pub fn new() -> Result<Self, Error> {
-        let (memory, file) = Segment::create().map_err(Error::system("create shared memory"))?;
-        Ok(Self {
+    /// One of a process's `pools`. Later ones cycle through fewer blocks, so that many together stay small.
+    pub(super) fn new(memory: ProcessMemory, pools: usize) -> Self {
+        Self {
             memory,
-            file,
+            rotation: ROTATION / pools,
             readers: SlotMap::default(),
             current: Block::default(),
             filled: 0,
             retired: VecDeque::new(),
             blocks_filled: 0,
             latest_reader: ReaderId::default(),
-        })
+        }
     }
 
-    /// What a peer maps.
-    pub fn file(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
-    }
-
-    /// This process's doorbell, which lies in the same memory.
+    /// The doorbell that its readers ring.
     #[inline(always)]
     pub fn doorbell(&self) -> &Doorbell {
         &self.memory.doorbell
@@ -129,7 +122,7 @@ impl BounceBuffers {
             self.next_block()?;
         }
         let offset = self.current.offset + self.filled;
-        let to = self.memory.bounce_address(offset);
+        let to = self.memory.bounce.bounce_address(offset);
         // SAFETY: `len` bytes at `to` lie within the current block, past all that is leased. No buffer lies there.
         unsafe {
             match part {
@@ -160,7 +153,7 @@ impl BounceBuffers {
                 return;
             }
         }
-        let start = self.memory.bounce_address(self.current.offset + self.filled);
+        let start = self.memory.bounce.bounce_address(self.current.offset + self.filled);
         prefetch::lines(start, ahead.min(BLOCK.saturating_sub(self.filled)), prefetch::to_write);
     }
 
@@ -168,7 +161,7 @@ impl BounceBuffers {
     #[inline(never)]
     fn next_block(&mut self) -> Option<()> {
         let in_use = self.retired.len() + 1;
-        let rotation = ROTATION.min(self.blocks_filled / USES_PER_GROWTH);
+        let rotation = self.rotation.min(self.blocks_filled / USES_PER_GROWTH);
         let should_grow = in_use < rotation && self.current.leases.len() < MANY_LEASES;
         let reclaimed = if should_grow { None } else { self.reclaim() };
         let next = match reclaimed {

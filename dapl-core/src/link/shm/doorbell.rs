@@ -5,8 +5,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-/// A process's doorbell, in memory that all its peers map.
-#[repr(C)]
+/// A process's doorbell, in memory that its peers map.
+#[repr(C, align(128))]
 pub(crate) struct Doorbell {
     /// A bit for each group of rings that has something new.
     rung: AtomicU64,
@@ -18,6 +18,11 @@ impl Doorbell {
     /// Sets `bit`. True if the owner must be woken as well.
     pub(super) fn ring(&self, bit: u64) -> bool {
         self.rung.fetch_or(bit, SeqCst) & bit == 0 && self.is_asleep.load(SeqCst) != 0
+    }
+
+    /// The same for a doorbell whose every ringer can wake the owner, so that only the first has to.
+    pub(super) fn ring_first(&self, bit: u64) -> bool {
+        self.rung.fetch_or(bit, SeqCst) == 0 && self.is_asleep.load(SeqCst) != 0
     }
 
     #[inline(always)]

@@ -1,21 +1,21 @@
-//! The sending end of a shm connection, and its socket.
+//! The sending end of a shm connection.
 
 #![deny(unsafe_code)]
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::mem;
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::os::fd::BorrowedFd;
 
 use super::attach::Refusal;
 use super::bounce::{BLOCK, BounceBuffers, Lease, Part, ReaderId};
 use super::cell::BOUNCED;
-use super::memory::{CELLS, DirectionRef, Memory, ProcessMemory};
+use super::control::Control;
+use super::memory::{CELLS, DirectionRef, Memory, ProcessMemory, Rings};
+use super::pools::{BouncePools, PoolId};
 use super::ring::{Cell, Producer};
-use super::segment::Segment;
+use super::segment::File;
 use crate::link::{Frame, FrameKind, Head, Progress, WHOLE_BODY};
-use crate::os::fork::CloseOnFork;
-use crate::os::{Net, Socket, is_transient};
+use crate::os::{Net, Socket};
 use crate::types::Buffer;
 use crate::types::buffer::Span;
 
@@ -28,52 +28,62 @@ const FAIR_SHARE: usize = 8;
 
 pub(crate) struct ShmPipe {
     pub(super) outbound: DirectionRef,
-    producer: Producer<CELLS>,
+    producer: Producer,
     pub(super) inbound: DirectionRef,
-    pub(super) peer: Arc<Segment<ProcessMemory>>,
+    pub(super) peer: ProcessMemory,
+    pub(super) pool: PoolId,
     reader: ReaderId,
     /// The peer may read the bounce buffers until it has consumed this many cells.
     leased_until: u64,
     /// How many cells had arrived when a long body last left.
     received_at_last_body: u64,
-    /// False once the kernel has refused to read the peer's process.
+    /// False for a peer that is not trusted, and once the kernel has refused to read the peer's process.
     may_attach: bool,
-    socket: Socket,
-    /// Shared segments that the peer has passed, and that nobody has asked for yet.
-    passed: Vec<CloseOnFork<OwnedFd>>,
+    control: Control,
 }
 
 impl ShmPipe {
-    /// `None` if the peer's own memory is not attached.
-    pub fn new(memory: Memory, socket: Socket, bounce: &mut BounceBuffers) -> Option<Self> {
-        let Memory { outbound, inbound, peer } = memory;
-        Some(Self {
-            peer: Arc::new(peer?),
-            reader: bounce.add_reader(outbound.clone()),
+    /// The pipe of a handshake that is over. `None` if that has not gathered all its memory.
+    pub fn over(socket: Socket, memory: Memory, is_trusted: bool, pools: &mut BouncePools) -> Option<Self> {
+        let (rings, peer) = (memory.rings?, memory.peer?);
+        Some(Self::new(rings, peer, Control::over(socket, is_trusted), pools.add(memory.private), pools))
+    }
+
+    pub(super) fn new(
+        rings: Rings,
+        peer: ProcessMemory,
+        control: Control,
+        pool: PoolId,
+        pools: &mut BouncePools,
+    ) -> Self {
+        let Rings { outbound, inbound } = rings;
+        Self {
+            peer,
+            pool,
+            reader: pools.get(pool).add_reader(outbound.clone()),
+            producer: Producer::new(&outbound.ring),
             outbound,
-            producer: Producer::START,
             inbound,
             leased_until: 0,
             received_at_last_body: 0,
-            may_attach: true,
-            socket,
-            passed: Vec::new(),
-        })
+            may_attach: control.is_trusted(),
+            control,
+        }
     }
 
     /// Writes as much of the frame as there is room for. True once all of it is written.
     #[inline(always)]
-    pub fn write(&mut self, bounce: &mut BounceBuffers, frame: &Frame, body: &Buffer, progress: &mut Progress) -> bool {
+    pub fn write(&mut self, pools: &mut BouncePools, frame: &Frame, body: &Buffer, progress: &mut Progress) -> bool {
         if body.len() <= WHOLE_BODY {
             self.write_cell(frame, body)
         } else {
-            self.write_parts(bounce, frame, body, progress)
+            self.write_parts(pools.get(self.pool), frame, body, progress)
         }
     }
 
     /// The short path: writes a message if it takes one cell, and there is room at once. False if nothing was written.
     #[inline(always)]
-    pub fn try_write_message(&mut self, bounce: &mut Option<BounceBuffers>, head: Head, body: &Buffer) -> bool {
+    pub fn try_write_message(&mut self, pools: &mut Option<BouncePools>, head: Head, body: &Buffer) -> bool {
         if body.is_one_run_of_at_most(WHOLE_BODY) {
             let frame = Frame { kind: FrameKind::Message, head };
             return self.producer.is_known_to_have_room() && self.write_cell(&frame, body);
@@ -81,23 +91,24 @@ impl ShmPipe {
         let Some(body) = body.as_span() else { return false };
         // Passed one by one, the words stay in registers.
         let [first, second, third] = head;
-        self.try_write_bounced(bounce, first, second, third, body)
+        self.try_write_bounced(pools, first, second, third, body)
     }
 
     #[inline(never)]
     fn try_write_bounced(
         &mut self,
-        bounce: &mut Option<BounceBuffers>,
+        pools: &mut Option<BouncePools>,
         first: u64,
         second: u64,
         third: u64,
         body: Span<'_>,
     ) -> bool {
-        let Some(bounce) = bounce else { return false };
+        let Some(pools) = pools else { return false };
+        let bounce = pools.get(self.pool);
         let frame = Frame { kind: FrameKind::Message, head: [first, second, third] };
         let is_written = body.len <= MIN_PART
             && !bounce.is_tight()
-            && self.producer.has_room(&self.outbound.ring)
+            && self.producer.has_room(&mut self.outbound.ring)
             && self.write_bounced_part(bounce, &frame, body.len, Part::Run(body));
         if is_written {
             self.prepare_next(bounce, body.len);
@@ -108,7 +119,7 @@ impl ShmPipe {
     /// Writes a frame with a body of at most `WHOLE_BODY` bytes, if there is room.
     #[inline(always)]
     fn write_cell(&mut self, frame: &Frame, body: &Buffer) -> bool {
-        let has_room = self.producer.has_room(&self.outbound.ring);
+        let has_room = self.producer.has_room(&mut self.outbound.ring);
         if has_room {
             self.publish(
                 frame.control(body.len()),
@@ -131,13 +142,13 @@ impl ShmPipe {
         let part_len = (body.len() / PARTS).next_power_of_two().clamp(MIN_PART, MAX_PART);
         while progress.offset < body.len() {
             let share = if bounce.is_tight() { FAIR_SHARE } else { CELLS };
-            if !self.producer.is_under(&self.outbound.ring, share) {
+            if !self.producer.is_under(&mut self.outbound.ring, share) {
                 return false;
             }
             let len = part_len.min(body.len() - progress.offset);
             if self.write_bounced_part(bounce, frame, body.len(), Part::Of { body, from: progress.offset, len }) {
                 progress.offset += len;
-            } else if self.producer.is_under(&self.outbound.ring, 1) {
+            } else if self.producer.is_under(&mut self.outbound.ring, 1) {
                 // Other peers hold all the buffers, and may be stopped. This one still gets on, a cell at a time.
                 self.publish(frame.control(body.len()), frame, |cell| cell.set_inline_part(body, progress.offset));
                 progress.offset += WHOLE_BODY;
@@ -176,7 +187,7 @@ impl ShmPipe {
 
     #[inline(always)]
     fn publish(&mut self, control: u64, frame: &Frame, set_part: impl FnOnce(&Cell)) {
-        let direction = &*self.outbound;
+        let direction = &self.outbound;
         self.producer.publish(
             &direction.ring,
             control,
@@ -193,7 +204,7 @@ impl ShmPipe {
 
     /// The address at which the peer may read a granted buffer by cross-memory attach, if it may.
     pub fn expose(&self, granted: &Buffer) -> Option<u64> {
-        let start = granted.contiguous()?;
+        let start = granted.contiguous().filter(|_| self.control.is_trusted())?;
         self.outbound.attach_key.show().then(|| start.expose_provenance() as u64)
     }
 
@@ -207,7 +218,7 @@ impl ShmPipe {
         if !self.may_attach {
             return false;
         }
-        let pid = self.socket.peer_pid().ok_or(Refusal::Forbidden);
+        let pid = self.control.peer_pid().ok_or(Refusal::Forbidden);
         let outcome = pid.and_then(|pid| self.inbound.attach_key.read(pid, address, destination));
         self.may_attach = !matches!(outcome, Err(Refusal::Forbidden));
         outcome.is_ok()
@@ -223,10 +234,7 @@ impl ShmPipe {
     #[cold]
     #[inline(never)]
     fn ring_doorbell(&self, bit: u64) {
-        if self.peer.doorbell.ring(bit) {
-            // A full socket will wake the peer anyway, and a dead one is noticed by reading.
-            let _ = self.socket.write(&[0]);
-        }
+        self.control.ring(&self.peer.doorbell, bit);
     }
 
     /// Asks the peer to ring `bit` when it makes room, or with 0, no longer. True if that is a change.
@@ -234,38 +242,44 @@ impl ShmPipe {
         self.outbound.on_room().set(bit)
     }
 
-    /// Reads wake-ups off the socket, and says whether the peer has closed it.
+    /// Whether the peer has closed the connection, or has gone. It takes wake-ups off a socket.
     pub fn peer_has_closed(&mut self) -> bool {
-        self.read_socket().map_or_else(|error| !is_transient(&error), |len| len == 0)
+        self.control.peer_has_closed()
     }
 
-    fn read_socket(&mut self) -> io::Result<usize> {
-        self.socket.read_with(&mut [0; 256], &mut self.passed)
+    pub fn is_in_host_segment(&self) -> bool {
+        matches!(self.control, Control::Host(_))
     }
 
-    /// Passes a descriptor, on a byte that the peer takes for a wake-up.
+    /// Whether the peer left the host's segment on purpose, before it had seen this connection.
+    pub fn peer_has_left_unaware(&self) -> bool {
+        matches!(&self.control, Control::Host(peer) if peer.has_left_unaware())
+    }
+
+    /// Passes a segment's descriptor, if the peer is trusted.
     pub fn pass(&self, file: BorrowedFd<'_>) -> io::Result<()> {
-        self.socket.write_with(&[IoSlice::new(&[0])], &[file]).map(drop)
+        self.control.pass(file)
     }
 
     /// The passed descriptor that `is_it`.
-    pub fn take_passed(&mut self, is_it: impl FnMut(&CloseOnFork<OwnedFd>) -> bool) -> Option<CloseOnFork<OwnedFd>> {
-        while self.read_socket().is_ok_and(|len| len > 0) {}
-        self.passed.iter().position(is_it).map(|index| self.passed.swap_remove(index))
+    pub fn take_passed(&mut self, is_it: impl FnMut(&File) -> bool) -> io::Result<Option<File>> {
+        self.control.take_passed(is_it)
     }
 
     /// Shows the peer the end of the connection, though the pipe must stay until it [can be dropped](Self::try_retire).
     pub(super) fn hang_up(&mut self, net: &mut Net) {
-        // A socket that stays watched only causes false alarms.
-        let _ = net.watch(&mut self.socket, None);
-        self.socket.finish();
+        self.control.hang_up(net);
     }
 
-    /// Ends the peer's leases if it can no longer copy from the bounce buffers. True if so.
-    pub(super) fn try_retire(&mut self, bounce: &mut BounceBuffers) -> bool {
+    /// Ends the peer's leases if it can no longer copy from bounce buffers that others use. True if so.
+    pub(super) fn try_retire(&mut self, pools: &mut BouncePools) -> bool {
+        if let PoolId::Private(index) = self.pool {
+            pools.remove_private(index);
+            return true;
+        }
         let is_unused = self.outbound.ring.consumed() >= self.leased_until || self.peer_has_closed();
         if is_unused {
-            bounce.remove_reader(self.reader);
+            pools.get(self.pool).remove_reader(self.reader);
         }
         is_unused
     }

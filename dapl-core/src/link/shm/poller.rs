@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use slotmap::Key;
 
-use super::bounce::BounceBuffers;
 use super::doorbell::Doorbell;
 use super::pipe::ShmPipe;
+use super::pools::{BouncePools, PoolId};
 use super::receiver::RingReceiver;
 use crate::link::Resources;
 use crate::types::EpId;
@@ -32,6 +32,8 @@ pub(crate) struct RingPoller {
     polled: Vec<RingReceiver>,
     /// By group. Empty until there is a ring.
     parked: Vec<Vec<RingReceiver>>,
+    /// How many of those have private doorbells.
+    parked_on_sockets: usize,
     /// Ended connections whose peers may still be copying from the bounce buffers.
     lingering: Vec<ShmPipe>,
     next_sweep: Duration,
@@ -58,9 +60,11 @@ impl RingPoller {
         pipe.ask_for_room(0);
         self.polled.retain(|ring| ring.ep != ep);
         if let Some(rings) = self.parked.get_mut(group(ep)) {
-            rings.retain(|ring| ring.ep != ep);
+            for ring in rings.extract_if(.., |ring| ring.ep == ep) {
+                self.parked_on_sockets -= usize::from(ring.has_private_doorbell);
+            }
         }
-        if resources.bounce.as_mut().is_some_and(|bounce| !pipe.try_retire(bounce)) {
+        if resources.bounce.as_mut().is_some_and(|pools| !pipe.try_retire(pools)) {
             pipe.hang_up(&mut resources.net);
             self.lingering.push(pipe);
         }
@@ -74,6 +78,19 @@ impl RingPoller {
     #[inline(always)]
     pub fn is_polling(&self) -> bool {
         !self.polled.is_empty()
+    }
+
+    /// How many parked rings show their arrivals only on their sockets.
+    #[inline(always)]
+    pub fn parked_on_sockets(&self) -> usize {
+        self.parked_on_sockets
+    }
+
+    /// A pipe's socket has been read. If that stands in for the doorbell, polls its ring again.
+    pub fn answer_socket(&mut self, pipe: &ShmPipe, pools: &mut BouncePools) {
+        if pipe.pool != PoolId::Common {
+            self.answer(pools.get(pipe.pool).doorbell());
+        }
     }
 
     /// Polls again the parked rings whose senders have rung.
@@ -100,7 +117,7 @@ impl RingPoller {
     }
 
     /// Parks quiet rings, looks at parked ones, and drops lingering pipes, as each falls due.
-    pub fn maintain(&mut self, now: Duration, bounce: &mut BounceBuffers) {
+    pub fn maintain(&mut self, now: Duration, pools: &mut BouncePools) {
         if self.next_recheck.is_some_and(|time| time <= now) {
             self.unpark(u64::MAX);
             let any_parked = self.parked.iter().any(|rings| !rings.is_empty());
@@ -111,7 +128,7 @@ impl RingPoller {
             if self.polled.len() > ALWAYS_POLLED {
                 self.park(now, |ring| !ring.take_was_active());
             }
-            self.lingering.retain_mut(|pipe| !pipe.try_retire(bounce));
+            self.lingering.retain_mut(|pipe| !pipe.try_retire(pools));
         }
     }
 
@@ -155,6 +172,7 @@ impl RingPoller {
             !has_arrivals
         };
         for ring in self.polled.extract_if(.., is_parked) {
+            self.parked_on_sockets += usize::from(ring.has_private_doorbell);
             self.parked[group(ring.ep)].push(ring);
             self.next_recheck = Some(now + FIRST_RECHECK);
         }
@@ -167,6 +185,7 @@ impl RingPoller {
         for (_, rings) in self.parked.iter_mut().enumerate().filter(|(group, _)| groups >> group & 1 != 0) {
             for ring in rings.extract_if(.., |ring| ring.has_arrivals()) {
                 ring.ask_for_arrivals(0);
+                self.parked_on_sockets -= usize::from(ring.has_private_doorbell);
                 self.polled.push(ring);
             }
         }

@@ -3,15 +3,15 @@
 #![deny(unsafe_code)]
 
 use std::mem;
-use std::sync::Arc;
 
 use super::bounce::PREFETCH;
 use super::cell::BOUNCED;
-use super::memory::{CELLS, DirectionRef, ProcessMemory};
+use super::memory::{BounceMemory, CELLS, DirectionRef};
 use super::pipe::ShmPipe;
+use super::pools::PoolId;
 use super::prefetch;
 use super::ring::{Cell, Consumer};
-use super::segment::Segment;
+use super::segment::Mapped;
 use crate::link::qp::{MessageSink, Taken, WholeBody};
 use crate::link::{End, Frame, FrameSink, Head, WHOLE_BODY};
 use crate::types::EpId;
@@ -24,12 +24,14 @@ pub(crate) struct RingReceiver {
     inbound: DirectionRef,
     consumer: Consumer,
     outbound: DirectionRef,
-    peer: Arc<Segment<ProcessMemory>>,
+    peer: Mapped<BounceMemory>,
     pub ep: EpId,
     context: u64,
     /// Whether the last look found a cell. If not, a pass stops after one frame: looking at the cell after a lone
     /// message costs as much as the message did, and should wait until the caller has it.
     is_streaming: bool,
+    /// Whether its peer rings a doorbell of its own, which shows only on its socket.
+    pub(super) has_private_doorbell: bool,
     /// Whether the next cell continues a body.
     is_in_body: bool,
     /// The cells consumed by the last call of [`take_was_active`](Self::take_was_active).
@@ -42,10 +44,11 @@ impl RingReceiver {
             inbound: pipe.inbound.clone(),
             consumer: Consumer::default(),
             outbound: pipe.outbound.clone(),
-            peer: Arc::clone(&pipe.peer),
+            peer: pipe.peer.bounce.clone(),
             ep,
             context,
             is_streaming: true,
+            has_private_doorbell: pipe.pool != PoolId::Common,
             is_in_body: false,
             consumed_at_sweep: u64::MAX,
         }
@@ -136,9 +139,13 @@ impl RingReceiver {
     /// Gives `sink` one frame, or a batch of cells if they keep coming.
     pub fn receive(&mut self, sink: &mut impl FrameSink) -> Result<(), End> {
         let is_streaming = mem::replace(&mut self.is_streaming, true);
-        let ring = &self.inbound.ring;
         for taken in 0..BATCH {
+            let ring = &self.inbound.ring;
             let Some((control, cell)) = self.consumer.peek(ring) else { break };
+            if Consumer::says_grown(control) {
+                self.consumer.follow_growth(&mut self.inbound.ring);
+                continue;
+            }
             if taken > 0 {
                 self.consumer.read_ahead(ring);
             }
@@ -177,13 +184,13 @@ impl RingReceiver {
 
 /// The body, if the cell is a `Message` with all of it in the bounce buffers.
 #[inline(always)]
-fn bounced_message<'a>(peer: &'a ProcessMemory, control: u64, cell: &Cell) -> Option<WholeBody<'a>> {
+fn bounced_message<'a>(peer: &'a BounceMemory, control: u64, cell: &Cell) -> Option<WholeBody<'a>> {
     let len = Frame::message_len(control ^ BOUNCED, usize::MAX)?;
     bounced_part(peer, cell).filter(|part| part.len == len).map(WholeBody)
 }
 
 #[inline(always)]
-fn bounced_part<'a>(peer: &'a ProcessMemory, cell: &Cell) -> Option<Span<'a>> {
+fn bounced_part<'a>(peer: &'a BounceMemory, cell: &Cell) -> Option<Span<'a>> {
     let (offset, len) = cell.bounced_part();
     // The first lines travel while the frame is being matched.
     prefetch::lines(peer.bounce_address(offset as usize), (len as usize).min(PREFETCH), prefetch::to_read);
@@ -191,7 +198,7 @@ fn bounced_part<'a>(peer: &'a ProcessMemory, cell: &Cell) -> Option<Span<'a>> {
 }
 
 #[inline(always)]
-fn take_part(peer: &ProcessMemory, control: u64, cell: &Cell, sink: &mut impl FrameSink) -> Result<(), End> {
+fn take_part(peer: &BounceMemory, control: u64, cell: &Cell, sink: &mut impl FrameSink) -> Result<(), End> {
     let missing = sink.missing();
     let body_len = Frame::body_len(control);
     let part = if control & BOUNCED == 0 {
