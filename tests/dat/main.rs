@@ -5,6 +5,8 @@
 mod harness;
 
 mod atomics;
+#[cfg(feature = "verbs")]
+mod cards;
 mod connecting;
 mod datagrams;
 mod disconnecting;

@@ -7,6 +7,8 @@
 mod harness;
 
 mod atomics;
+mod cables;
+mod cards;
 mod closing;
 mod collectives;
 mod completion;

@@ -1,6 +1,7 @@
 //! Picks the manager for each connection, and falls back on a slower link when verbs reaches no listener.
 
 use std::io;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use slotmap::{SecondaryMap, SlotMap};
 
 use super::driver::{ConnectRequest, Driver, Notice, RequestInfo, stale_request};
 use super::shortage::QpShortage;
+use super::slower_link::SlowerLinkWarnings;
 use super::{LocalEp, Rejection, Report, ServicePoint, scm, ucm};
 use crate::link::Resources;
 use crate::link::verbs::CmQp;
@@ -38,6 +40,9 @@ pub(crate) struct Managers {
     /// The endpoints that are connecting or connected.
     connections: SecondaryMap<EpId, Connection>,
     qp_shortage: QpShortage,
+    /// Why this host's RDMA card cannot be used, until the first connection over tcp has said so.
+    pub verbs_fault: Option<String>,
+    warnings: SlowerLinkWarnings,
     /// Cached, since every pass of the engine asks.
     is_handshaking: bool,
 }
@@ -49,6 +54,8 @@ struct Connection {
     manager: Manager,
     id: ConnId,
     fallback: Option<Box<Fallback>>,
+    /// The peer's host, and why verbs is not being tried though both sides have it.
+    lost_verbs: Option<Box<(IpAddr, String)>>,
 }
 
 /// What to try if the verbs manager reaches no listener.
@@ -97,6 +104,8 @@ impl Managers {
             ports: settings.ports.clone(),
             connections: SecondaryMap::default(),
             qp_shortage: QpShortage::default(),
+            verbs_fault: None,
+            warnings: SlowerLinkWarnings::default(),
             is_handshaking: false,
         }
     }
@@ -209,7 +218,7 @@ impl Managers {
             return Err(Error::InvalidParameter(why.into()));
         }
         self.driver_mut(cr.manager).accept(resources, cr.id, ep, private_data)?;
-        self.connections.insert(ep.id, Connection { manager: cr.manager, id: cr.id, fallback: None });
+        self.connections.insert(ep.id, Connection { manager: cr.manager, id: cr.id, fallback: None, lost_verbs: None });
         Ok(())
     }
 
@@ -263,12 +272,21 @@ impl Managers {
             Err(why) => return Ok(Err(why)),
         };
         let manager = self.address.manager_of(routes[0].link);
+        let host = routes[0].ip;
+        let is_mismatched = routes[0].link == LinkKind::Tcp
+            && links.iter().take_while(|link| **link != LinkKind::Tcp).any(|link| *link == LinkKind::Verbs)
+            && peer.offers(LinkKind::Verbs);
         let (by_scm, by_verbs_manager) =
             routes.into_iter().partition(|route| self.address.manager_of(route.link) == Manager::Scm);
         match manager {
-            Manager::Scm => self.start(resources, manager, request, by_scm, Vec::new()).map(Ok),
-            _ => self.start(resources, manager, request, by_verbs_manager, by_scm).map(Ok),
+            Manager::Scm => self.start(resources, manager, request, by_scm, Vec::new())?,
+            _ => self.start(resources, manager, request, by_verbs_manager, by_scm)?,
         }
+        if is_mismatched {
+            let cause = format!("HAWSER_CM is {} there and {} here", peer.manager(), self.address.manager());
+            self.connections[ep.id].lost_verbs = Some(Box::new((host, cause)));
+        }
+        Ok(Ok(()))
     }
 
     fn start(
@@ -281,7 +299,7 @@ impl Managers {
     ) -> Result<(), Error> {
         let (ep, id) = (request.ep.id, self.driver_mut(manager).connect(resources, &request, routes)?);
         let fallback = (!slower.is_empty()).then(|| Box::new(Fallback { request, routes: slower }));
-        self.connections.insert(ep, Connection { manager, id, fallback });
+        self.connections.insert(ep, Connection { manager, id, fallback, lost_verbs: None });
         Ok(())
     }
 
@@ -290,11 +308,24 @@ impl Managers {
         let Some(fallback) = self.connections.remove(ep).and_then(|connection| connection.fallback) else {
             return Some(event);
         };
-        if let ConnectionEvent::Unreachable(why) | ConnectionEvent::NonPeerRejected(why) = &event {
-            tracing::info!("trying a slower link, since verbs failed: {why}");
+        let host = fallback.routes[0].ip;
+        if let Err(error) = self.start(resources, Manager::Scm, fallback.request, fallback.routes, Vec::new()) {
+            return Some(ConnectionEvent::Unreachable(error.to_string()));
         }
-        let started = self.start(resources, Manager::Scm, fallback.request, fallback.routes, Vec::new());
-        started.err().map(|error| ConnectionEvent::Unreachable(error.to_string()))
+        if let ConnectionEvent::Unreachable(why) | ConnectionEvent::NonPeerRejected(why) = event {
+            self.connections[ep].lost_verbs = Some(Box::new((host, format!("verbs failed: {why}"))));
+        }
+        None
+    }
+
+    /// The endpoint has a connection. Only now is a slower link worth a warning: the peer might just have been dead.
+    fn note_connected(&mut self, ep: EpId, link: LinkKind) {
+        if let Some((host, cause)) = self.connections.get_mut(ep).and_then(|its| its.lost_verbs.take()).as_deref() {
+            self.warnings.warn(*host, link, cause);
+        }
+        if let Some(fault) = self.verbs_fault.take_if(|_| link == LinkKind::Tcp) {
+            tracing::warn!("this host has an RDMA card but uses tcp, which is slower, since {fault}");
+        }
     }
 
     /// Abandons the endpoint's handshake, or tells the peer that its connection has ended. It waits for nothing.
@@ -302,11 +333,6 @@ impl Managers {
     pub fn release(&mut self, resources: &mut Resources, ep: EpId) -> Result<(), Error> {
         let Some(Connection { manager, id, .. }) = self.connections.remove(ep) else { return Ok(()) };
         self.driver_mut(manager).release(resources, id)
-    }
-
-    /// Whether the endpoint's manager notices the peer's death. Only `scm` does, by its socket.
-    pub fn notices_death(&self, ep: EpId) -> bool {
-        self.connections.get(ep).is_some_and(|connection| connection.manager == Manager::Scm)
     }
 
     pub fn close(&mut self, resources: &mut Resources) {
@@ -324,6 +350,14 @@ impl Managers {
     /// A handshake's socket is ready.
     pub fn serve_handshake(&mut self, resources: &mut Resources, id: HandshakeId, writable: bool) {
         self.scm.serve_socket(resources, id, writable);
+    }
+
+    /// A probe has completed on the queue pair with this device and number, whose connection is not yet open.
+    pub fn probed(&mut self, resources: &mut Resources, ep: EpId, qp: (usize, u32), outcome: Result<(), String>) {
+        // The other managers' own messages have taken the path already.
+        if let Some(&Connection { manager: Manager::Scm, id, .. }) = self.connections.get(ep) {
+            self.scm.probed(resources, id.key(), qp, outcome);
+        }
     }
 
     /// The verbs manager's descriptor is ready.
@@ -380,6 +414,9 @@ impl Managers {
                         self.connections.remove(ep);
                     } else if let Some(connection) = self.connections.get_mut(ep) {
                         connection.fallback = None;
+                    }
+                    if let Report::Connected(connected) = &report {
+                        self.note_connected(ep, connected.link);
                     }
                     return Some((ep, report));
                 }

@@ -18,6 +18,7 @@ mod proof;
 pub(crate) mod rdmacm;
 mod scm;
 mod shortage;
+mod slower_link;
 mod ucm;
 
 pub(crate) use driver::{Connected, LocalEp, Rejection, Report, ServicePoint};

@@ -20,7 +20,8 @@ pub(super) enum PendingQp {
 }
 
 impl PendingQp {
-    pub fn new(resources: &mut Resources, ep: LocalEp) -> Result<Self, Error> {
+    /// One on the adapter's port at this place in its order.
+    pub fn new(resources: &mut Resources, ep: LocalEp, port: usize) -> Result<Self, Error> {
         if let Some(own) = ep.datagram_qp {
             return Ok(Self::Datagram { own, peer: QpInfo::default() });
         }
@@ -28,13 +29,17 @@ impl PendingQp {
         if let crate::os::Net::Sim(node) = &resources.net {
             return Ok(Self::Sim(node.create_qp(), Token::Endpoint(ep.id)));
         }
-        resources.require_device()?.create_qp(ep.id, ep.zone, ep.reads).map(Self::Reliable)
+        resources.devices.open_port(port, &mut resources.net)?.create_qp(ep.id, ep.zone, ep.reads).map(Self::Reliable)
+    }
+
+    pub fn reliable(&self) -> Option<&RcQp> {
+        if let Self::Reliable(qp) = self { Some(qp) } else { None }
     }
 
     /// What to tell the peer.
-    pub fn info(&self) -> QpInfo {
+    pub fn info(&self, resources: &Resources) -> QpInfo {
         match self {
-            Self::Reliable(qp) => qp.info(),
+            Self::Reliable(qp) => qp.info(&resources.devices[qp.device()]),
             Self::Datagram { own, .. } => *own,
             #[cfg(feature = "sim")]
             Self::Sim(socket, _) => socket.qp_info(),
@@ -44,7 +49,7 @@ impl PendingQp {
     /// Takes what the peer has told.
     pub fn connect(&mut self, resources: &mut Resources, remote: &QpInfo) -> Result<(), Error> {
         match self {
-            Self::Reliable(qp) => qp.connect(resources.require_device()?, remote),
+            Self::Reliable(qp) => qp.connect(&mut resources.devices[qp.device()], remote),
             Self::Datagram { peer, .. } => {
                 *peer = *remote;
                 Ok(())

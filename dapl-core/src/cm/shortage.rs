@@ -87,7 +87,7 @@ impl QpShortage {
     fn reserve(&self, resources: &mut Resources, purpose: Purpose) -> Result<(), Error> {
         // A dial leaves one for an accept. Otherwise all could be tied up in dials to each other.
         let count = if self.has_failed && purpose == Purpose::Dial { 2 } else { 1 };
-        match &mut resources.device {
+        match resources.devices.first() {
             Some(device) => device.reserve_qps(count),
             // A simulated queue pair is a stream.
             None => resources.net.check_room(purpose).map_err(Error::system("create a queue pair")),

@@ -32,7 +32,9 @@ impl Ia {
     /// # Errors
     /// If the system refuses a descriptor, memory or the helper thread.
     pub fn open(settings: &Settings) -> Result<Self, Error> {
-        Self::on(SharedEngine::new(Engine::open(settings, Provider::default())?))
+        let mut settings = settings.clone();
+        settings.verbs.has_one_port = true;
+        Self::on(SharedEngine::new(Engine::open(&settings, Provider::default())?))
     }
 
     /// Opens an IA on a simulated network. It has no helper thread: alternate [`Ia::progress`] with

@@ -61,7 +61,13 @@ impl Frame {
     /// The frame's first word, the *control word*: a byte for the pipe's own use, the kind, and 48 bits of body length.
     #[inline]
     pub fn control(&self, len: usize) -> u64 {
-        (self.kind as u64) << 8 | (len as u64) << LEN_SHIFT
+        Self::control_of(self.kind as u8, len)
+    }
+
+    /// The same for a kind that a peer has named, and that may be none.
+    #[inline]
+    pub fn control_of(kind: u8, len: usize) -> u64 {
+        u64::from(kind) << 8 | (len as u64) << LEN_SHIFT
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! Links. Each is a pipe of frames under the one software queue pair.
 
 mod datagram_qp;
+mod devices;
 mod frame;
 mod probe;
 pub(crate) mod qp;
@@ -13,6 +14,7 @@ pub(crate) mod verbs;
 use std::collections::VecDeque;
 
 pub(crate) use datagram_qp::DatagramQp;
+pub(crate) use devices::{Devices, PortId, UsablePort};
 pub(crate) use frame::{End, Frame, FrameKind, FrameSink, HEADER_LEN, Header, Progress};
 pub use frame::{Head, WHOLE_BODY};
 pub use rdma_device::{PciAddress, RdmaDevice};
@@ -33,18 +35,17 @@ pub(crate) struct Resources {
     pub scratch: tcp::Scratch,
     /// Counts the engine's passes, except those that look at rings alone.
     pub pass: u64,
-    /// Absent where verbs is not in use.
-    pub device: Option<Box<verbs::Device>>,
+    pub devices: Devices,
 }
 
 impl Resources {
     pub fn new(net: Net) -> Self {
         let (events, regions, scratch) = Default::default();
-        Self { net, events, regions, bounce: None, scratch, pass: 0, device: None }
+        Self { net, events, regions, bounce: None, scratch, pass: 0, devices: Devices::default() }
     }
 
     pub fn require_device(&mut self) -> Result<&mut verbs::Device, Error> {
-        self.device.as_deref_mut().ok_or(Error::InvalidState("the adapter has no RDMA device"))
+        self.devices.first().ok_or(Error::InvalidState("the adapter has no RDMA device"))
     }
 }
 
@@ -64,9 +65,7 @@ impl Pipe {
                 resources.bounce.as_mut().is_some_and(|bounce| pipe.write(bounce, frame, body, progress))
             }
             Self::Stream(pipe) => pipe.write(resources, frame, body, progress),
-            Self::Verbs(pipe) => {
-                resources.device.as_mut().is_some_and(|device| pipe.write(device, frame, body, progress))
-            }
+            Self::Verbs(pipe) => pipe.write(resources.devices.of(pipe), frame, body, progress),
         }
     }
 

@@ -5,11 +5,11 @@
 use std::sync::Arc;
 
 use super::qp::Request;
-use super::{DatagramQp, End, Frame, FrameSink, Grant, Progress, RdmaDevice, Resources};
+use super::{DatagramQp, End, Frame, FrameSink, Grant, Progress, RdmaDevice, Resources, UsablePort};
 use crate::os::Net;
-use crate::settings::VerbsSettings;
+use crate::settings::Settings;
 use crate::types::buffer::Span;
-use crate::types::{Buffer, DeviceEvent, DtoError, EpId, Error, QpInfo, ReadLimits, Rights, UdAddress};
+use crate::types::{Buffer, DeviceEvent, DtoError, EpId, Error, PortInfo, QpInfo, ReadLimits, Rights, UdAddress};
 
 /// Declares methods that take a value of a type that has none.
 macro_rules! unreachable_methods {
@@ -22,8 +22,20 @@ fn unavailable<T>() -> Result<T, Error> {
     Err(Error::LinkUnavailable("this build of Hawser lacks the verbs feature".into()))
 }
 
-pub(crate) fn list_devices(_: &VerbsSettings) -> Vec<RdmaDevice> {
+pub(crate) fn has_cards() -> bool {
+    false
+}
+
+pub(crate) fn usable_ports(_: &Settings) -> Result<(Vec<UsablePort>, String), Error> {
+    unavailable()
+}
+
+pub(crate) fn list_devices(_: &Settings) -> Vec<RdmaDevice> {
     Vec::new()
+}
+
+pub(crate) fn probe_outcome(_: &Completion) -> Option<Result<(), String>> {
+    None
 }
 
 pub(crate) enum Device {}
@@ -44,7 +56,7 @@ pub(crate) struct Destination {
 }
 
 impl Device {
-    pub fn open(_: &VerbsSettings) -> Result<Self, Error> {
+    pub fn open(_: &UsablePort, _: &Settings, _: usize) -> Result<Self, Error> {
         unavailable()
     }
 
@@ -54,6 +66,7 @@ impl Device {
 
     unreachable_methods! {
         pub fn describe() -> String;
+        pub fn port_info() -> PortInfo;
         pub fn mtu() -> usize;
         pub fn watch(&mut Net) -> Result<(), Error>;
         pub fn create_qp(EpId, u32, ReadLimits) -> Result<RcQp, Error>;
@@ -69,6 +82,9 @@ impl Device {
         pub fn hold(Completion);
         pub fn release_held();
         pub fn arm() -> bool;
+        pub fn relieve_stuck_senders();
+        pub fn read_descriptors();
+        pub fn has_events() -> bool;
         pub fn handle_events() -> (Vec<(EpId, End)>, Vec<DeviceEvent>);
     }
 }
@@ -81,8 +97,11 @@ impl Registration {
 
 impl RcQp {
     unreachable_methods! {
-        pub fn info() -> QpInfo;
-        pub fn connect(&Device, &QpInfo) -> Result<(), Error>;
+        pub fn device() -> usize;
+        pub fn number() -> u32;
+        pub fn info(&Device) -> QpInfo;
+        pub fn connect(&mut Device, &QpInfo) -> Result<(), Error>;
+        pub fn probe(&mut Device) -> Result<(), Error>;
     }
 }
 
@@ -92,13 +111,17 @@ impl VerbsPipe {
     }
 
     unreachable_methods! {
+        pub fn device() -> usize;
+        pub fn describe_path(&Device) -> String;
         pub fn qp_number() -> u32;
         pub fn read_limits() -> ReadLimits;
         pub fn is_unsettled() -> bool;
         pub fn grant(&mut Device, u32, &Buffer) -> Option<Grant>;
         pub fn offload(&mut Device, &Request, &Buffer) -> bool;
         pub fn write(&mut Device, &Frame, &Buffer, &mut Progress) -> bool;
-        pub fn probe();
+        pub fn begin_batch();
+        pub fn end_batch(&mut Device);
+        pub fn probe(&mut Device);
         pub fn check() -> Result<(), End>;
         pub fn complete(&mut Device, &Completion, &mut impl FrameSink) -> Result<(), End>;
         pub fn close(&mut Device);

@@ -1,8 +1,9 @@
 //! What each link offers on this machine.
 
+use super::Devices;
 use super::shm::BouncePools;
-use crate::os::Os;
 use crate::os::interfaces::local_ips;
+use crate::os::{Net, Os};
 use crate::settings::Settings;
 use crate::types::{Error, LinkKind};
 
@@ -16,7 +17,9 @@ impl LinkKind {
                 BouncePools::new()?;
                 Ok("reaches processes on this host, in this network namespace".into())
             }
-            Self::Verbs => Ok(super::verbs::Device::open(&settings.verbs)?.describe()),
+            Self::Verbs => {
+                Ok(Devices::open(settings, &mut Net::Os(Os::new(settings)?))?.describe().unwrap_or_default())
+            }
             Self::Tcp => {
                 listen()?;
                 let ips: Vec<_> = local_ips(settings.interface.as_deref())?.iter().map(ToString::to_string).collect();

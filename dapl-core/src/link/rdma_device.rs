@@ -62,17 +62,13 @@ impl Settings {
     /// The RDMA devices that these settings allow and that have a usable port. The first is the one that the calling
     /// thread would get without a choice, and the rest follow best first.
     pub fn rdma_devices(&self) -> Vec<RdmaDevice> {
-        if self.links.contains(&crate::types::LinkKind::Verbs) {
-            super::verbs::list_devices(&self.verbs)
-        } else {
-            Vec::new()
-        }
+        if self.links.contains(&crate::types::LinkKind::Verbs) { super::verbs::list_devices(self) } else { Vec::new() }
     }
 
     /// These settings with the verbs link on the device `name`. Opening fails if that has no usable port.
     #[must_use]
     pub fn with_rdma_device(mut self, name: &str) -> Self {
-        self.verbs.device = Some(name.into());
+        self.verbs.devices = vec![(name.into(), None)];
         self
     }
 }

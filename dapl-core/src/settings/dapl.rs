@@ -43,8 +43,14 @@ const DAPL_VARIABLES: &[(&str, &[Manager], Setter<Settings>)] = &[
     ("DAPL_TCLASS", ALL, set!(verbs.traffic_class, u8::MAX)),
     ("DAPL_CM_TOS", CMA, set!(verbs.traffic_class, u8::MAX)),
     ("DAPL_HOP_LIMIT", ALL, set!(verbs.tuning.hop_limit, u8::MAX)),
-    ("DAPL_ACK_TIMER", ALL, set!(verbs.tuning.ack_timeout, 31)),
-    ("DAPL_ACK_RETRY", ALL, set!(verbs.tuning.ack_retries, 7)),
+    ("DAPL_ACK_TIMER", ALL, |settings, value| {
+        settings.verbs.tuning.ack_timeout = value.number(0..=31)?;
+        Ok(())
+    }),
+    ("DAPL_ACK_RETRY", ALL, |settings, value| {
+        settings.verbs.tuning.ack_retries = value.number(0..=7)?;
+        Ok(())
+    }),
     ("DAPL_RNR_TIMER", ALL, set!(verbs.tuning.rnr_pause, 31)),
     ("DAPL_RNR_RETRY", ALL, set!(verbs.tuning.rnr_retries, 7)),
     ("DAPL_CM_ARP_TIMEOUT_MS", CMA, set!(verbs.tuning.address_milliseconds, u16::MAX)),
@@ -102,8 +108,7 @@ impl Settings {
         match words[..] {
             ["tcp" | "cma", interface] => self.interface = Some(interface.into()),
             [_, device, ref port @ ..] => {
-                self.verbs.device = Some(device.into());
-                self.verbs.port = Value(port.first().unwrap_or(&"")).number(0..=u8::MAX)?;
+                self.verbs.devices = vec![(device.into(), Value(port.first().unwrap_or(&"")).number(0..=u8::MAX)?)];
             }
             _ => {}
         }
@@ -134,8 +139,8 @@ mod tests {
         ];
         let Settings { links, manager, verbs, .. } = with(" UCM  mlx5_1 2 ", &variables).unwrap();
         assert_eq!((links, manager), (vec![LinkKind::Verbs], Manager::Ucm));
-        assert_eq!((verbs.device.as_deref(), verbs.port), (Some("mlx5_1"), Some(2)));
-        assert_eq!((verbs.service_level, verbs.traffic_class, verbs.tuning.ack_timeout), (3, 0x60, 20));
+        assert_eq!(verbs.devices, [("mlx5_1".into(), Some(2))]);
+        assert_eq!((verbs.service_level, verbs.traffic_class, verbs.tuning.ack_timeout), (3, 0x60, Some(20)));
     }
 
     #[test]

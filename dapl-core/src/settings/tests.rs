@@ -22,7 +22,7 @@ fn a_bad_value_is_named_with_what_would_do() {
 #[test]
 fn verbs_settings_are_read_as_people_type_them() {
     let verbs = with("HAWSER_DEVICE", " MLX5_0 : 2 ").unwrap().verbs;
-    assert_eq!((verbs.device.as_deref(), verbs.port), (Some("mlx5_0"), Some(2)));
+    assert_eq!(verbs.devices, [("mlx5_0".into(), Some(2))]);
     assert_eq!(with("HAWSER_PKEY", "0X80FF").unwrap().verbs.pkey, Some(0x80ff));
     assert_eq!(with("HAWSER_CM", "UCM").unwrap().manager, Manager::Ucm);
 }

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// The value that leaves the choice to Hawser.
-const AUTO: &str = "auto";
+pub(super) const AUTO: &str = "auto";
 
 /// Finds a variable by name: in the process's environment, or in a test's.
 pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<OsString>;

@@ -1,14 +1,16 @@
 //! The settings of the verbs link.
 
-use super::variable::{Value, Variable, or_auto};
+use super::variable::{AUTO, Value, Variable, or_auto};
 use super::{MANAGER_RETRIES, Settings};
 use crate::types::Manager;
 
 /// Overrides of what the verbs link would choose.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct VerbsSettings {
-    pub device: Option<String>,
-    pub port: Option<u8>,
+    /// The devices allowed, each with its one port if not all. An empty list allows any.
+    pub devices: Vec<(String, Option<u8>)>,
+    /// A DAT IA is one port, since a region has one key.
+    pub has_one_port: bool,
     pub gid_index: Option<u8>,
     pub mtu: Option<u32>,
     pub pkey: Option<u16>,
@@ -23,9 +25,9 @@ pub(crate) struct Tuning {
     /// Lowers the port's MTU, and unlike `mtu` may exceed it.
     pub highest_mtu: u32,
     pub hop_limit: u8,
-    /// The exponent in 4.096 µs × 2^n.
-    pub ack_timeout: u8,
-    pub ack_retries: u8,
+    /// The exponent in 4.096 µs × 2^n. Unless they are set, this and the count follow from the host timeout.
+    pub ack_timeout: Option<u8>,
+    pub ack_retries: Option<u8>,
     /// InfiniBand's code for the pause before a message that found no receive is sent again.
     pub rnr_pause: u8,
     pub rnr_retries: u8,
@@ -38,10 +40,8 @@ impl Default for Tuning {
         Self {
             highest_mtu: 4096,
             hop_limit: 255,
-            // Half a second, so a silent peer is given up after three seconds or more.
-            ack_timeout: 17,
-            // Soft-RoCE takes 7 to mean for ever.
-            ack_retries: 6,
+            ack_timeout: None,
+            ack_retries: None,
             // A peer with no free receive is alive, perhaps in a debugger: retry every 0.64 ms, for ever.
             rnr_pause: 12,
             rnr_retries: 7,
@@ -54,7 +54,24 @@ impl Default for Tuning {
 impl VerbsSettings {
     /// Whether the user has asked for a certain port, so that doing without it would hide a mistake.
     pub fn is_chosen(&self) -> bool {
-        self.device.is_some() || self.gid_index.is_some() || self.mtu.is_some() || self.pkey.is_some()
+        !self.devices.is_empty() || self.gid_index.is_some() || self.mtu.is_some() || self.pkey.is_some()
+    }
+
+    /// Whether this port of the device may be used, or with `None`, whether any may.
+    #[cfg(feature = "verbs")]
+    pub fn allows(&self, device: &str, port: Option<u8>) -> bool {
+        let names_it = |(name, only): &(String, Option<u8>)| {
+            name.eq_ignore_ascii_case(device) && (only.is_none() || port.is_none() || *only == port)
+        };
+        self.devices.is_empty() || self.devices.iter().any(names_it)
+    }
+}
+
+#[cfg(feature = "verbs")]
+impl Settings {
+    /// Only `scm` can agree on another port with a peer.
+    pub(crate) fn keeps_to_one_port(&self) -> bool {
+        self.verbs.has_one_port || self.manager != Manager::Scm
     }
 }
 
@@ -84,24 +101,20 @@ pub(super) const VARIABLES: &[Variable<Settings>] = &[
     },
     Variable {
         name: "HAWSER_DEVICE",
-        about: "The RDMA device, or device:port",
+        about: "The RDMA devices allowed, each as device or device:port",
         set: |settings, value| {
-            let word = value.word()?;
-            if let Some((device, port)) = word.as_deref().and_then(|word| word.split_once(':')) {
-                settings.verbs.device = Some(device.trim().into());
-                settings.verbs.port = Value(port).number(0..=u8::MAX)?;
-            } else {
-                settings.verbs.device = word;
-                settings.verbs.port = None;
+            settings.verbs.devices.clear();
+            for item in value.items().iter().filter(|item| *item != AUTO) {
+                let (device, port) = item.split_once(':').unwrap_or((item, ""));
+                settings.verbs.devices.push((device.trim().into(), Value(port).number(0..=u8::MAX)?));
             }
             Ok(())
         },
         show: |settings| {
-            let device = or_auto(settings.verbs.device.as_ref());
-            match settings.verbs.port {
-                Some(port) => format!("{device}:{port}"),
-                None => device,
-            }
+            let show =
+                |(device, port): &(String, Option<u8>)| port.map_or(device.clone(), |port| format!("{device}:{port}"));
+            let devices: Vec<_> = settings.verbs.devices.iter().map(show).collect();
+            or_auto((!devices.is_empty()).then(|| devices.join(",")))
         },
     },
     Variable {

@@ -182,7 +182,7 @@ impl IaAddress {
         (self.offers(LinkKind::Shm) && self.host != UNKNOWN_HOST).then_some(self.host)
     }
 
-    fn offers(&self, link: LinkKind) -> bool {
+    pub(crate) fn offers(&self, link: LinkKind) -> bool {
         self.links & link.bit() != 0
     }
 

@@ -9,6 +9,7 @@ mod ids;
 mod link_kind;
 mod manager;
 mod model;
+mod port_info;
 mod qp_info;
 mod readiness;
 mod secret;
@@ -29,6 +30,7 @@ pub use model::{
     Atomic, Close, ConnectionEvent, DeviceEvent, DtoError, EpState, MAX_PRIVATE_DATA, Qualifiers, ReadLimits,
     RemoteBuffer, Rights,
 };
+pub(crate) use port_info::PortInfo;
 pub(crate) use qp_info::QpInfo;
 pub(crate) use readiness::{Interest, Purpose, Ready, Token};
 pub use secret::Secret;

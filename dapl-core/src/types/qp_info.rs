@@ -18,11 +18,19 @@ pub(crate) struct QpInfo {
     pub reads_out: u8,
     /// 1 for a datagram endpoint's queue pair.
     pub datagram: u8,
-    pub reserved: [u8; 2],
+    /// 1 if every packet to its port needs the global routing header.
+    pub needs_grh: u8,
+    /// In a request of `scm`'s: which of the ports in the challenge it asks for.
+    pub port: u8,
 }
 
 impl QpInfo {
     pub fn is_datagram(&self) -> bool {
         self.datagram != 0
+    }
+
+    #[cfg(feature = "verbs")]
+    pub fn needs_grh(&self) -> bool {
+        self.needs_grh != 0
     }
 }

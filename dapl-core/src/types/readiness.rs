@@ -11,7 +11,8 @@ pub(crate) enum Token {
     Endpoint(EpId),
     /// The descriptor of `rdmacm` or `ucm`.
     VerbsManager,
-    Device,
+    /// A descriptor of the RDMA device with this index.
+    Device(usize),
     /// The socket by which the members of the host's segment wake this process.
     HostSegment,
 }

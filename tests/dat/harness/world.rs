@@ -96,13 +96,20 @@ impl World {
         let mut settings = if self.has_card() { Settings::from_env().unwrap() } else { Settings::default() };
         let named = Manager::ALL.iter().find(|manager| self.name.ends_with(&format!("verbs_{manager}")));
         settings.manager = named.copied().unwrap_or(settings.manager);
+        if settings.manager == Manager::Ucm {
+            // A death shows only when the card's retries run out.
+            settings.host_timeout = Duration::from_secs(6);
+        }
         settings.with_links(&[self.link.kind()])
     }
 
     pub fn open(&self) -> Rc<Ia> {
         let ia = match &self.network {
             Some(network) => Ia::simulated(network),
-            None => Ia::open(&self.settings()),
+            None => match test_support::next_rdma_device().filter(|_| self.has_card()) {
+                Some(device) => Ia::open(&self.settings().with_rdma_device(&device)),
+                None => Ia::open(&self.settings()),
+            },
         };
         let ia = Rc::new(ia.unwrap());
         self.adapters.borrow_mut().push(Rc::downgrade(&ia));

@@ -12,6 +12,7 @@ mod tree;
 
 use std::env;
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 pub use c::compile_cases;
 pub use command::{Outcome, finish, succeed, within};
@@ -30,6 +31,14 @@ pub fn skip(why: &str) {
 /// The number in the variable `name`, with which a run by hand can ask for more than CI's sample.
 pub fn variable(name: &str, default: usize) -> usize {
     env::var(name).map_or(default, |value| value.trim().parse().expect(name))
+}
+
+/// The next of the RDMA devices in `RXE_DEVICES`, if that is set, so that a test's two sides talk over a wire.
+pub fn next_rdma_device() -> Option<String> {
+    static TURN: AtomicUsize = AtomicUsize::new(0);
+    let devices = env::var("RXE_DEVICES").ok()?;
+    let devices: Vec<_> = devices.split(',').collect();
+    Some(devices[TURN.fetch_add(1, Ordering::Relaxed) % devices.len()].into())
 }
 
 /// Bytes that differ by seed and by position, so that a misplaced or stale piece shows.

@@ -13,7 +13,7 @@ mod world;
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{panic, process};
+use std::{env, panic, process};
 
 use hawser_transport::{Address, Endpoint, Error, LinkKind, Manager, Peer, PeerFailure, Settings};
 
@@ -77,11 +77,25 @@ pub fn open(link: LinkKind) -> Endpoint {
 
 /// On verbs, `HAWSER_CM` chooses the connection manager.
 pub fn open_with(links: &[LinkKind]) -> Endpoint {
-    Endpoint::with_settings(&settings().with_links(links)).unwrap()
+    let mut settings = settings().with_links(links);
+    if let Some(device) = test_support::next_rdma_device() {
+        settings = settings.with_rdma_device(&device);
+    }
+    Endpoint::with_settings(&settings).unwrap()
 }
 
 pub fn settings() -> Settings {
-    Settings::from_env().unwrap()
+    let mut settings = Settings::from_env().unwrap();
+    if settings.manager == Manager::Ucm {
+        // A death shows only when the card's retries run out.
+        settings.host_timeout = Duration::from_secs(6);
+    }
+    settings
+}
+
+/// The settings of a user who has named no RDMA device.
+pub fn unchosen_settings() -> Settings {
+    dapl_core::Settings::from_lookup(&|name| env::var_os(name).filter(|_| name != "HAWSER_DEVICE")).unwrap().into()
 }
 
 /// Runs a test in a process of its own, where a panic on any thread fails it, the transport's helper included.

@@ -87,6 +87,11 @@ impl Endpoint {
         self.domain.with(|access| access.link(peer))
     }
 
+    /// The RDMA port that it prefers and why, in words, if the verbs link is open.
+    pub fn rdma_port(&self) -> Option<String> {
+        self.domain.with(|access| access.rdma_port())
+    }
+
     /// The memory held for messages that no receive has matched yet.
     pub fn early_bytes(&self) -> usize {
         self.domain.with(|access| access.early_bytes(self.id))

@@ -182,6 +182,7 @@ impl Pool {
             state: record.connection.for_users(),
             link: record.link,
             link_reason: record.link.map(|link| record.explain_link(adapter, link)),
+            rdma_path: record.connection.open_ep().and_then(|ep| adapter.rdma_path(ep)),
             sent,
             received,
             failure: record.last_failure.clone(),

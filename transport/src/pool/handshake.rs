@@ -15,11 +15,13 @@ const MESSAGES_LOST: &str = "a broken connection lost messages that had been rep
 impl Pool {
     /// Accepts or rejects a request that has come to the endpoint with this index.
     pub fn answer_request(&mut self, adapter: &mut Adapter, endpoint: usize, cr: CrId, private_data: &[u8]) {
-        let Some(theirs) = Introduction::decode(private_data) else { return adapter.refuse(cr) };
+        let Some(theirs) = Introduction::decode(private_data) else {
+            return adapter.refuse(cr, "the listener is no endpoint of this kind");
+        };
         let local = &self.endpoints[endpoint];
         if adapter.should_delay_accept(cr) {
             if adapter.reject(cr, &Rejection::NotNow(local.identity).encode()).is_err() {
-                adapter.refuse(cr);
+                adapter.refuse(cr, "the listener has no queue pair for the request");
             }
             return;
         }
@@ -39,7 +41,7 @@ impl Pool {
         };
         // The device may have no queue pair left.
         if let Err(error) = answered {
-            adapter.refuse(cr);
+            adapter.refuse(cr, &format!("the listener {error}"));
             self.fail(adapter, peer, FailureKind::Unreachable, error.to_string());
         }
     }

@@ -51,6 +51,11 @@ impl<S: Sink> Access<'_, S> {
         self.0.handler.pool.link(&self.0.adapter, peer)
     }
 
+    /// The RDMA port that the domain prefers and why, in words, if the verbs link is open.
+    pub fn rdma_port(&self) -> Option<String> {
+        self.0.adapter.rdma_port()
+    }
+
     /// Sends a copy of up to [`MAX_INJECT`](crate::limits::MAX_INJECT) bytes, with no completion.
     ///
     /// It fails with [`Error::TryAgain`] while too much is queued for the peer.

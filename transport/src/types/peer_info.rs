@@ -16,6 +16,8 @@ pub struct PeerInfo {
     pub link: Option<LinkKind>,
     /// Why it has that link, and not a better one.
     pub link_reason: Option<String>,
+    /// While verbs carries it: this side's port and the peer's GID, as in `mlx5_0:1 to 192.0.2.7`.
+    pub rdma_path: Option<String>,
     /// The messages that have been handed to a connection, or for a long one, announced on it.
     pub sent: Traffic,
     /// The messages that have arrived or been announced, whether or not a receive has taken them.

@@ -111,7 +111,7 @@ impl Driver for RdmacmDriver {
         // Finding the path and accepting both fail if the requester has withdrawn.
         let mut is_accepted = false;
         if let Ok(path) = id.path() {
-            qp.connect_along(&path, responder.reads_within(qp.reads()))?;
+            qp.connect_along(resources.require_device()?, &path, responder.reads_within(qp.reads()))?;
             is_accepted = id.accept(&qp, &reply).is_ok();
         }
         self.update(key, |driver, entry| match entry {
@@ -283,7 +283,7 @@ impl RdmacmDriver {
                     requesting.qp = None;
                     Ok(())
                 }
-                Action::Establish(accept) => match requesting.confirm(&accept) {
+                Action::Establish(accept) => match requesting.confirm(resources, &accept) {
                     Ok((id, qp)) => return Some(self.establish(id, ep, qp, accept.private_data)),
                     Err(error) => Err(error),
                 },
@@ -332,10 +332,14 @@ impl Requesting {
     }
 
     /// Connects the queue pair, and confirms the accept.
-    fn confirm(&mut self, accept: &Offer) -> Result<(Id, RcQp), Error> {
+    fn confirm(&mut self, resources: &mut Resources, accept: &Offer) -> Result<(Id, RcQp), Error> {
         let (id, mut qp) = self.id.take().zip(self.qp.take()).ok_or_else(|| Error::stale("id"))?;
         let withdrawn = || Error::system("confirm the accept, which the peer has withdrawn");
-        qp.connect_along(&id.path().map_err(withdrawn())?, accept.reads_within(qp.reads()))?;
+        qp.connect_along(
+            resources.require_device()?,
+            &id.path().map_err(withdrawn())?,
+            accept.reads_within(qp.reads()),
+        )?;
         id.establish().map_err(withdrawn())?;
         Ok((id, qp))
     }

@@ -19,6 +19,8 @@ pub(crate) enum Kind {
     Reject,
     Refuse,
     Ready,
+    /// The consumer has accepted, but the path that was asked for cannot be used.
+    NoPath,
 }
 
 /// Every kind has the same length, so that reading one never takes bytes of the connection's data.
@@ -29,7 +31,7 @@ pub(crate) struct Greeting {
     version: u8,
     kind: u8,
     private_len: U16,
-    /// The bit of the link that is to carry the connection.
+    /// The bit of the link that is to carry the connection. In a challenge, those of all that this stream can open.
     pub link: u8,
     /// On verbs, in a request and an accept: the sender's queue pair.
     pub qp: QpInfo,
@@ -89,6 +91,11 @@ impl Signer {
         greeting.private_data[..private_data.len()].copy_from_slice(private_data);
         greeting.proof = self.key.prove(&[&self.peer_nonce, greeting.covered()]);
         greeting
+    }
+
+    /// Whether a holder of the secret made this hello, though perhaps long ago.
+    pub fn verify_hello(&self, hello: &Greeting) -> bool {
+        self.key.verify(&[&Nonce::default(), hello.covered()], &hello.proof)
     }
 
     /// The private data of `greeting`, if it is a `kind` that a holder of the secret made for this stream.

@@ -3,11 +3,14 @@
 //! ```text
 //! Requester                                   Responder
 //!   Hello (nonce)                      ->
-//!                                      <-     Challenge (nonce, proof)
+//!                                      <-     Challenge (nonce, proof, RDMA ports)
 //!   Request (proof, private data)      ->
 //!                                      <-     Accept | Reject (proof, private data) | Refuse (proof)
 //!   Ready (proof)                      ->
 //! ```
+//!
+//! On verbs the requester probes the path before it is ready. If that fails, or the answer is NoPath, it repeats its
+//! request for another path, or for tcp.
 //!
 //! Each proof covers both nonces, so neither side acts on a stranger's greeting or on a replayed one. Once a side
 //! has seen a proof it waits as long as the stream lasts, because a peer stopped in a debugger is alive.
@@ -15,6 +18,7 @@
 mod driver;
 mod greeting;
 mod listener;
+mod paths;
 mod requester;
 mod responder;
 mod stream;
@@ -38,6 +42,10 @@ pub(crate) enum Input<'a> {
     Greeting(&'a Greeting),
     /// The stream cannot be used any more.
     Failed(Failure),
+    /// On verbs: the peer's card has answered.
+    Proved,
+    /// On verbs: every path has failed, as the text says, and tcp is not allowed.
+    NoPath(String),
     /// The deadline may have passed.
     Timer,
 }
@@ -65,6 +73,18 @@ pub(crate) enum Action {
     Send(Greeting),
     /// Tell the consumer of a request with this private data.
     Deliver(Vec<u8>),
+    /// Choose a path to one of these ports, and send [`Requester::request`].
+    ChoosePath(Vec<u8>),
+    /// Connect the queue pair to the one in the accept, and probe it.
+    ProvePath,
+    /// Probe it once more.
+    Probe,
+    /// Give the path up for this reason, and choose the next.
+    FailPath(String),
+    /// Choose among all the paths again.
+    RetryPaths,
+    /// Answer a repeated request, with this private data.
+    AnswerAgain(Vec<u8>),
     /// Send this, if any, and hand the stream to the link; the consumer gets this private data.
     Establish(Option<Greeting>, Vec<u8>),
     /// Drop the handshake, with this event for its endpoint if it has one.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::greeting::{Nonce, Signer};
 use super::{Action, Greeting, Input, Kind};
-use crate::types::{ConnectionEvent, QpInfo, Secret};
+use crate::types::{ConnectionEvent, LinkKind, MAX_PRIVATE_DATA, QpInfo, Secret};
 
 /// How long the peer has to prove that it holds the secret.
 pub(super) const UNPROVEN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -13,6 +13,10 @@ pub(crate) struct Responder {
     signer: Signer,
     /// The bits of the links that this stream can open.
     links: u8,
+    /// This side's RDMA ports, for the challenge.
+    ports: Vec<u8>,
+    /// The private data of the consumer's accept, for a requester that asks again.
+    accepted_with: Vec<u8>,
     stage: Stage,
 }
 
@@ -36,6 +40,8 @@ impl Responder {
         Self {
             signer: Signer::new(secret, nonce),
             links,
+            ports: Vec::new(),
+            accepted_with: Vec::new(),
             stage: Stage::AwaitingHello { until: now + UNPROVEN_TIMEOUT },
         }
     }
@@ -47,9 +53,9 @@ impl Responder {
         }
     }
 
-    /// Gives the queue pair that the accept is to name.
-    pub fn set_qp(&mut self, qp: QpInfo) {
-        self.signer.qp = qp;
+    #[must_use]
+    pub fn with_ports(self, ports: Vec<u8>) -> Self {
+        Self { ports, ..self }
     }
 
     /// Whether the peer has yet to prove that it holds the secret.
@@ -69,7 +75,7 @@ impl Responder {
     pub fn handle(&mut self, input: Input<'_>, now: Duration) -> Option<Action> {
         let drop = Action::Fail(ConnectionEvent::AcceptCompletionError);
         match input {
-            Input::Connected => None,
+            Input::Connected | Input::Proved | Input::NoPath(_) => None,
             Input::Timer => self.deadline().filter(|deadline| *deadline <= now).map(|_| drop),
             // The request stays valid until the consumer answers it.
             _ if self.is_deciding() => Some(Action::HangUp),
@@ -84,6 +90,19 @@ impl Responder {
         self.signer.sign(kind, private_data)
     }
 
+    /// The consumer's `Accept`, which on verbs names a queue pair.
+    pub fn accept(&mut self, qp: QpInfo, private_data: &[u8]) -> Greeting {
+        self.signer.qp = qp;
+        self.accepted_with = private_data.to_vec();
+        self.reply(Kind::Accept, private_data)
+    }
+
+    /// The consumer has accepted with `private_data`, but the requester must ask for another path.
+    pub fn decline_path(&mut self, why: &str, private_data: &[u8]) -> Greeting {
+        self.accepted_with = private_data.to_vec();
+        self.reply(Kind::NoPath, &why.as_bytes()[..why.len().min(MAX_PRIVATE_DATA)])
+    }
+
     fn serves(&self, greeting: &Greeting) -> bool {
         greeting.link.is_power_of_two() && greeting.link & self.links != 0
     }
@@ -95,12 +114,18 @@ impl Responder {
                 self.signer.peer_nonce = greeting.nonce;
                 self.stage = Stage::AwaitingRequest { until };
                 let kind = if self.serves(greeting) { Kind::Challenge } else { Kind::Refuse };
-                Some(Action::Send(self.signer.sign(kind, &[])))
+                let tells_ports = greeting.link == LinkKind::Verbs.bit() && self.signer.verify_hello(greeting);
+                self.signer.link = self.links;
+                Some(Action::Send(self.signer.sign(kind, if tells_ports { &self.ports } else { &[] })))
             }
             Stage::AwaitingRequest { .. } => {
                 let private_data = self.signer.verify(greeting, Kind::Request).filter(|_| self.serves(greeting))?;
                 self.stage = Stage::Deciding { datagram: greeting.qp.is_datagram() };
                 Some(Action::Deliver(private_data.to_vec()))
+            }
+            Stage::AwaitingReady if greeting.is(Kind::Request) => {
+                self.signer.verify(greeting, Kind::Request).filter(|_| self.serves(greeting))?;
+                Some(Action::AnswerAgain(self.accepted_with.clone()))
             }
             Stage::AwaitingReady => {
                 self.signer.verify(greeting, Kind::Ready).map(|_| Action::Establish(None, Vec::new()))

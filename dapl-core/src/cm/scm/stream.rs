@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::greeting::GREETING_LEN;
+use super::paths::Path;
 use super::{Failure, Greeting, Kind};
 use crate::cm::pending_qp::PendingQp;
 use crate::cm::proof::check_preamble;
@@ -15,13 +16,16 @@ use crate::link::tcp::StreamPipe;
 use crate::link::{Pipe, Resources};
 use crate::os::fork::CloseOnFork;
 use crate::os::{Socket, is_shortage, is_transient};
-use crate::types::{ConnectionEvent, EpId, Error, HandshakeId, Interest, LinkKind, Qualifiers, Token};
+use crate::types::{ConnectionEvent, EpId, Error, HandshakeId, Interest, LinkKind, PortInfo, Qualifiers, Token};
 
 pub(super) struct Stream {
     pub socket: Socket,
     pub link: LinkKind,
     /// On verbs, from the request or the accept on.
     pub qp: Option<PendingQp>,
+    /// On verbs, at the requester: the ports in the challenge, and the path that is being tried.
+    pub peer_ports: Vec<PortInfo>,
+    pub path: Option<Path>,
     /// The greeting that is being read, or was last read.
     pub received: Greeting,
     received_len: usize,
@@ -41,6 +45,8 @@ impl Stream {
             socket,
             link,
             qp: None,
+            peer_ports: Vec::new(),
+            path: None,
             received: Greeting::new_zeroed(),
             received_len: 0,
             files: Vec::new(),
@@ -99,6 +105,11 @@ impl Stream {
         Ok(Some(self.received.clone()))
     }
 
+    /// One TCP listener serves several `links`, and the request that was last read says which it is for.
+    pub fn adopt_requested_link(&mut self, links: &[LinkKind]) {
+        self.link = links.iter().copied().find(|link| link.bit() == self.received.link).unwrap_or(self.link);
+    }
+
     /// Maps the memory that came with the last greeting. Call it only once that greeting's proof is checked.
     pub fn attach_memory(&mut self) -> io::Result<()> {
         match (&std::mem::take(&mut self.files)[..], self.memory.has_rings()) {
@@ -117,9 +128,6 @@ impl Stream {
         }
         let Some(ready) = ready else { return self.flush(resources) };
         self.attach_memory()?;
-        if let Some(qp) = &mut self.qp {
-            qp.connect(resources, &self.received.qp).map_err(io::Error::other)?;
-        }
         self.send(resources, ready, self.is_trusted)
     }
 

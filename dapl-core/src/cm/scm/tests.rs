@@ -96,3 +96,59 @@ fn another_version_is_told_from_junk() {
     assert!(check_preamble(b"GET").unwrap_err().contains("does not speak"));
     assert!(check_preamble(b"HWSR\x09").unwrap_err().contains("version 9"));
 }
+
+/// A requester of a peer with two addresses, and its first hello.
+fn requester_of_two_networks() -> (Requester, Vec<Route>) {
+    let route = |link, last| Route { link, ip: Ipv4Addr::new(192, 0, 2, last).into(), folder: None };
+    let routes = [LinkKind::Verbs, LinkKind::Tcp].map(|link| [route(link, 1), route(link, 2)]).concat();
+    let mut requester = Requester::new(routes.clone(), secret(7), [1; 16], &[], START, None, Duration::from_secs(30));
+    assert!(matches!(requester.handle(Input::Timer, START), Some(Action::Dial(first, _)) if first == routes[0]));
+    (requester, routes)
+}
+
+/// The kernel takes the hello, and nothing more happens until the requester acts.
+fn meet_silence(requester: &mut Requester) -> (Action, Duration) {
+    requester.handle(Input::Connected, START);
+    let now = requester.deadline().unwrap();
+    (requester.handle(Input::Timer, now).unwrap(), now)
+}
+
+fn challenge(hello: &Greeting) -> Greeting {
+    let links = LinkKind::Verbs.bit() | LinkKind::Tcp.bit();
+    sent(Responder::new(secret(7), [2; 16], links, START).handle(Input::Greeting(hello), START))
+}
+
+#[test]
+fn a_stopped_listener_is_never_dialled_over_a_slower_link() {
+    let (mut requester, routes) = requester_of_two_networks();
+    for _ in 0..100 {
+        if let (Action::Dial(route, _), _) = meet_silence(&mut requester) {
+            assert!(routes[..2].contains(&route), "{route}");
+        }
+    }
+}
+
+#[test]
+fn a_listener_that_wakes_is_dialled_on_the_best_network_again_unless_that_leads_elsewhere() {
+    let (mut requester, routes) = requester_of_two_networks();
+    let (Action::Dial(_, hello), now) = meet_silence(&mut requester) else { panic!("the second address is next") };
+    let woken = requester.handle(Input::Greeting(&challenge(&hello)), now);
+    assert!(matches!(woken, Some(Action::Dial(route, _)) if route == routes[0]), "{woken:?}");
+
+    let (Action::Dial(_, hello), now) = meet_silence(&mut requester) else { panic!("the second address is next") };
+    assert!(matches!(requester.handle(Input::Greeting(&challenge(&hello)), now), Some(Action::ChoosePath(_))));
+    assert_eq!(requester.route(), routes[1]);
+}
+
+#[test]
+fn only_a_holder_of_the_secret_learns_the_ports() {
+    for (key, expected) in [(7, true), (8, false)] {
+        let route = Route { link: LinkKind::Verbs, ip: Ipv4Addr::LOCALHOST.into(), folder: None };
+        let mut requester = Requester::new(vec![route], secret(key), [1; 16], &[], START, None, Duration::MAX);
+        let Some(Action::Dial(_, hello)) = requester.handle(Input::Timer, START) else { panic!("it dials at once") };
+        let mut responder =
+            Responder::new(secret(7), [2; 16], LinkKind::Verbs.bit(), START).with_ports(b"ports".into());
+        let challenge = sent(responder.handle(Input::Greeting(&hello), START));
+        assert_eq!(challenge.as_bytes().windows(5).any(|bytes| bytes == b"ports"), expected);
+    }
+}

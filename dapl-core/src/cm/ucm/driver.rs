@@ -76,7 +76,7 @@ impl<Qp: DatagramQp> Driver for DatagramDriver<Qp> {
         let ConnectRequest { ep, target, private_data, expiry } = request;
         self.check_room(private_data)?;
         let address = target.address.ud_address().ok_or(Error::InvalidState("the peer does not use ucm"))?;
-        let qp = match PendingQp::new(resources, *ep) {
+        let qp = match PendingQp::new(resources, *ep, 0) {
             Ok(qp) => qp,
             Err(error) => {
                 self.notices.push_back(Notice::NotReached(ep.id, ConnectionEvent::Unreachable(error.to_string())));
@@ -88,8 +88,8 @@ impl<Qp: DatagramQp> Driver for DatagramDriver<Qp> {
             address,
             qualifier: target.qualifier,
             secret: target.secret,
-            service: service_of(&qp.info()),
-            offer: Offer { qp: qp.info(), private_data: private_data.clone() },
+            service: service_of(&qp.info(resources)),
+            offer: Offer { qp: qp.info(resources), private_data: private_data.clone() },
             timeout: expiry.map(|expiry| expiry.saturating_sub(now)),
         };
         let id = self.machine.connect(call, now);
@@ -107,10 +107,14 @@ impl<Qp: DatagramQp> Driver for DatagramDriver<Qp> {
     fn accept(&mut self, resources: &mut Resources, id: Id, ep: LocalEp, private_data: &[u8]) -> Result<(), Error> {
         self.check_room(private_data)?;
         let request = *self.requests.get(&id).ok_or_else(stale_request)?;
-        let mut qp = PendingQp::new(resources, ep)?;
+        let mut qp = PendingQp::new(resources, ep, 0)?;
         qp.connect(resources, &request.qp)?;
         self.requests.remove(&id);
-        self.machine.accept(id, Offer { qp: qp.info(), private_data: private_data.to_vec() }, resources.net.now());
+        self.machine.accept(
+            id,
+            Offer { qp: qp.info(resources), private_data: private_data.to_vec() },
+            resources.net.now(),
+        );
         let qualifiers = Qualifiers { local: request.qualifier, remote: 0 };
         self.handshakes.insert(id, Handshake { ep: ep.id, qp, qualifiers });
         self.run(resources);

@@ -126,7 +126,7 @@ impl Handler for Provider {
         match event {
             engine::Event::Request { context, cr, private_data } => {
                 if !self.request(adapter, key(context), cr, private_data) {
-                    adapter.refuse(cr);
+                    adapter.refuse(cr, "the listener has closed");
                 }
             }
             engine::Event::Connection { context, event: ConnectionEvent::Disconnected, .. } => {

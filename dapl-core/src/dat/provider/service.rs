@@ -115,7 +115,7 @@ impl Provider {
 
     /// Turns a request away, unless it is answered.
     pub fn refuse(&mut self, adapter: &mut Adapter, request: &CrRecord) {
-        adapter.refuse(request.cr);
+        adapter.refuse(request.cr, "the listener has no room for the request, or has dropped it");
         self.drop_reservation(request);
     }
 

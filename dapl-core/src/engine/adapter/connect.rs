@@ -9,6 +9,9 @@ use crate::cm::{LocalEp, Managers, Rejection, Report, ServicePoint};
 use crate::link::Resources;
 use crate::types::{ConnectionEvent, CrId, EpId, Error, IaAddress, LinkKind, PspId, Secret, Target};
 
+/// The longest reason that every manager can carry.
+const MAX_REASON: usize = 128;
+
 impl Adapter {
     /// Listens on every link, at `qualifier` or a free one, which it returns. On tcp the qualifier is the port.
     ///
@@ -75,9 +78,9 @@ impl Adapter {
         self.with_managers(|managers, resources| managers.reject(resources, cr, Rejection::ByConsumer(private_data)))
     }
 
-    /// Turns away a request that the consumer never saw: the requester gets `NonPeerRejected`.
-    pub fn refuse(&mut self, cr: CrId) {
-        let rejection = Rejection::ByProvider("the listener has no room for the request");
+    /// Turns away a request that the consumer never saw: the requester gets `NonPeerRejected`, with the start of `why`.
+    pub fn refuse(&mut self, cr: CrId, why: &str) {
+        let rejection = Rejection::ByProvider(&why[..why.floor_char_boundary(MAX_REASON)]);
         // It fails only for a request that is answered already.
         let _ = self.with_managers(|managers, resources| managers.reject(resources, cr, rejection));
     }

@@ -41,7 +41,7 @@ impl Adapter {
     /// A new datagram endpoint, which is ready at once. Its events carry `context`.
     pub fn create_datagram_ep(&mut self, context: u64, zone: u32) -> Result<EpId, Error> {
         let lacks = |what: &str| Err(Error::LinkUnavailable(format!("a datagram endpoint needs {what}")));
-        if self.resources.device.is_none() {
+        if self.resources.devices.first().is_none() {
             return lacks("the verbs link: see HAWSER_LINKS and `hawser info`");
         }
         if self.address().manager() == Manager::Cma {
@@ -158,7 +158,9 @@ impl Adapter {
     pub(super) fn finish_proxy(&mut self, proxy: EpId, remote: &QpInfo, private_data: Vec<u8>) {
         let Some(&peer) = self.peers.by_proxy.get(&proxy) else { return };
         let ep = self.peers.all[peer].ep;
-        let (ConnState::Datagram(queue), Some(device)) = (&mut self.endpoints[ep].state, &self.resources.device) else {
+        let (ConnState::Datagram(queue), Some(device)) =
+            (&mut self.endpoints[ep].state, self.resources.devices.first())
+        else {
             return;
         };
         match queue.resolve(device, remote) {
@@ -175,11 +177,8 @@ impl Adapter {
     /// If `ep` is a datagram endpoint, handles its completion, and returns true.
     pub(super) fn complete_datagram(&mut self, ep: EpId, completion: &Completion, handler: &mut impl Handler) -> bool {
         let Some(endpoint) = self.endpoints.get_mut(ep) else { return false };
-        let (ConnState::Datagram(queue), Resources { device: Some(device), events, .. }) =
-            (&mut endpoint.state, &mut self.resources)
-        else {
-            return false;
-        };
+        let Resources { devices, events, .. } = &mut self.resources;
+        let (ConnState::Datagram(queue), Some(device)) = (&mut endpoint.state, devices.first()) else { return false };
         let context = endpoint.context;
         let take = |bytes: Span<'_>| handler.datagram(context, &Loan::new(bytes, bytes.len));
         let finish = |cookie, status| events.push_back(Event::Completion { context, cookie, status });
@@ -197,7 +196,7 @@ impl Adapter {
             return;
         };
         let (context, state) = (endpoint.context, mem::replace(&mut endpoint.state, ConnState::Disconnected));
-        let (ConnState::Datagram(queue), Some(device)) = (state, &mut self.resources.device) else { return };
+        let (ConnState::Datagram(queue), Some(device)) = (state, self.resources.devices.first()) else { return };
         let flushed = |cookie| Event::Completion { context, cookie, status: Err(DtoError::Flushed) };
         self.resources.events.extend(queue.close(device).into_iter().map(flushed));
         let peers: Vec<_> = self.peers.all.iter().filter(|(_, known)| known.ep == ep).map(|(peer, _)| peer).collect();

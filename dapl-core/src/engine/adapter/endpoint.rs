@@ -6,7 +6,7 @@ use super::Adapter;
 use crate::cm::Connected;
 use crate::engine::Handler;
 use crate::link::qp::QueuePair;
-use crate::link::verbs::UdEndpoint;
+use crate::link::verbs::{UdEndpoint, VerbsPipe};
 use crate::link::{End, Pipe};
 use crate::types::{Close, ConnectionEvent, DtoError, EpId, EpState, Error, Event, LinkKind, Qualifiers, ReadLimits};
 
@@ -41,6 +41,13 @@ impl Endpoint {
     #[inline(always)]
     pub fn connection(&mut self) -> Option<&mut Connection> {
         if let ConnState::Open(connection) = &mut self.state { Some(connection) } else { None }
+    }
+
+    pub fn verbs_pipe(&self) -> Option<&VerbsPipe> {
+        match &self.state {
+            ConnState::Open(Connection { pair: QueuePair { pipe: Pipe::Verbs(pipe), .. }, .. }) => Some(pipe),
+            _ => None,
+        }
     }
 }
 
@@ -135,10 +142,7 @@ impl Adapter {
     /// The read limits in force on an endpoint's verbs connection, or else those that it asks for.
     pub fn read_limits(&self, ep: EpId) -> Option<ReadLimits> {
         let endpoint = self.endpoints.get(ep)?;
-        if let ConnState::Open(Connection { pair: QueuePair { pipe: Pipe::Verbs(pipe), .. }, .. }) = &endpoint.state {
-            return Some(pipe.read_limits());
-        }
-        Some(endpoint.reads)
+        Some(endpoint.verbs_pipe().map_or(endpoint.reads, VerbsPipe::read_limits))
     }
 
     /// The qualifiers of an endpoint's open connection.
@@ -201,13 +205,9 @@ impl Adapter {
                 self.streams.add();
                 self.deadlines.host_timeout.schedule(&self.resources.net);
             }
-            Pipe::Verbs(_) => {
-                if let Some(device) = &mut self.resources.device {
-                    device.release_held();
-                }
-                if !self.managers.notices_death(ep) {
-                    self.deadlines.schedule_probe(self.resources.net.now());
-                }
+            Pipe::Verbs(pipe) => {
+                self.resources.devices.of(pipe).release_held();
+                self.deadlines.schedule_probe(self.resources.net.now());
             }
         }
         let endpoint = &mut self.endpoints[ep];
@@ -255,9 +255,8 @@ impl Adapter {
             Pipe::Shm(pipe) => self.rings.remove(ep, pipe, &mut self.resources),
             Pipe::Stream(_) => self.streams.remove(ep),
             Pipe::Verbs(pipe) => {
-                if let Some(device) = &mut self.resources.device {
-                    pipe.close(device);
-                }
+                let device = self.resources.devices.of(&pipe);
+                pipe.close(device);
             }
         }
         self.with_managers(|managers, resources| managers.release(resources, ep))

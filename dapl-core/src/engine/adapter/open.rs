@@ -2,9 +2,9 @@
 
 use super::Adapter;
 use crate::cm::{Managers, VerbsManager};
-use crate::link::Resources;
 use crate::link::shm::BouncePools;
-use crate::link::verbs::Device;
+use crate::link::verbs::has_cards;
+use crate::link::{Devices, Resources};
 use crate::os::{Net, Os, local_address};
 use crate::settings::Settings;
 use crate::types::{Error, LinkKind};
@@ -15,6 +15,7 @@ impl Adapter {
         let mut resources = Resources::new(Net::Os(Os::new(settings)?));
         let (mut links, mut verbs_manager) = (Vec::new(), None);
         let mut last_error = Error::InvalidParameter("no link is allowed".into());
+        let mut verbs_fault = None;
         for &link in &settings.links {
             let opened = match link {
                 LinkKind::Shm => BouncePools::new().map(|bounce| resources.bounce = Some(bounce)),
@@ -29,6 +30,10 @@ impl Adapter {
             };
             match error {
                 Error::LinkUnavailable(_) if settings.verbs.is_chosen() => return Err(error),
+                // A job on one host loses nothing by it, so the warning waits for a connection over tcp.
+                Error::LinkUnavailable(_) if has_cards() && !links.contains(&LinkKind::Tcp) => {
+                    verbs_fault = Some(error.to_string());
+                }
                 // Most hosts have no RDMA device, which is nothing to warn of.
                 Error::LinkUnavailable(_) => tracing::debug!("the {link} link is off: {error}"),
                 _ => tracing::warn!("the {link} link is off: {error}"),
@@ -38,7 +43,8 @@ impl Adapter {
         if links.is_empty() {
             return Err(last_error);
         }
-        let managers = Managers::new(local_address(&links, settings)?, links, verbs_manager, settings);
+        let mut managers = Managers::new(local_address(&links, settings)?, links, verbs_manager, settings);
+        managers.verbs_fault = verbs_fault;
         check_interface(&managers, settings)?;
         Ok(Self::new(managers, resources, settings))
     }
@@ -53,11 +59,8 @@ impl Adapter {
 }
 
 fn open_verbs(resources: &mut Resources, settings: &Settings) -> Result<Option<VerbsManager>, Error> {
-    let device = Box::new(Device::open(&settings.verbs)?);
-    device.watch(&mut resources.net)?;
-    tracing::debug!("verbs uses {}", device.describe());
-    resources.device = Some(device);
-    VerbsManager::open(resources, settings).inspect_err(|_| resources.device = None)
+    resources.devices = Devices::open(settings, &mut resources.net)?;
+    VerbsManager::open(resources, settings).inspect_err(|_| resources.devices = Devices::default())
 }
 
 /// Under `ucm` an address has no room for IPv6. Listening on all interfaces instead would go against the setting.

@@ -53,7 +53,7 @@ impl Adapter {
         let mut worked = !self.backlogged.is_empty() && self.flush();
         self.answer_doorbell(handler);
         worked |= self.poll_rings(handler);
-        worked |= self.poll_device(handler);
+        worked |= self.poll_devices(handler);
         if !self.severed.is_empty() {
             self.end_severed(handler);
         }
@@ -81,7 +81,7 @@ impl Adapter {
         !self.has_deferred_work()
             && self.streams.len() | self.rings.parked_on_sockets() == 0
             && !self.managers.is_handshaking()
-            && !self.resources.device.as_ref().is_some_and(|device| device.is_in_use())
+            && !self.resources.devices.are_in_use()
             && !self.doorbell_has_rung()
     }
 
@@ -154,7 +154,7 @@ impl Adapter {
     /// Makes everything that needs a pass show on the [`descriptor`](Self::descriptor). Returns how long a sleeper
     /// may wait for that, if not for ever.
     pub(crate) fn arm(&mut self) -> Option<Duration> {
-        if !self.arm_device() {
+        if !self.arm_devices() {
             return Some(Duration::ZERO);
         }
         let now = self.now();

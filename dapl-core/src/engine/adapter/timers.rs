@@ -7,7 +7,7 @@ use crate::link::{End, Pipe};
 use crate::os::{HostTimeout, Timers};
 use crate::types::{DtoError, Event};
 
-/// How often a verbs connection that has no socket asks the peer's card for a sign of life.
+/// How often a verbs connection asks the peer's card for a sign of life.
 const PROBE_PERIOD: Duration = Duration::from_secs(2);
 
 pub(super) struct Deadlines {
@@ -68,12 +68,14 @@ impl Adapter {
 
     fn probe_peers(&mut self, now: Duration) {
         for (ep, endpoint) in &mut self.endpoints {
-            if let Some(Pipe::Verbs(pipe)) = endpoint.connection().map(|connection| &mut connection.pair.pipe)
-                && !self.managers.notices_death(ep)
+            if let Some(connection) = endpoint.connection()
+                && let Pipe::Verbs(pipe) = &mut connection.pair.pipe
             {
-                pipe.probe();
+                pipe.probe(self.resources.devices.of(pipe));
+                connection.list_if_backlogged(ep, &mut self.backlogged);
                 self.deadlines.schedule_probe(now);
             }
         }
+        self.resources.devices.iter_mut().for_each(|device| device.relieve_stuck_senders());
     }
 }

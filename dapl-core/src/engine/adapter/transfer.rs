@@ -116,7 +116,7 @@ impl Adapter {
     pub fn register(&mut self, memory: Buffer, zone: u32, rights: Rights) -> Result<RemoteBuffer, Error> {
         let start =
             memory.contiguous().ok_or_else(|| Error::InvalidParameter("a region is one run of bytes".into()))?;
-        let pinned = match &mut self.resources.device {
+        let pinned = match self.resources.devices.first() {
             Some(device) if !memory.is_empty() => {
                 // SAFETY: the region holds the buffer for longer than the registration.
                 let registration = unsafe { device.register(zone, start, memory.len(), rights) }?;
@@ -142,7 +142,7 @@ impl Adapter {
             );
         }
         let place = self.resources.regions.remove(key);
-        if let (Some(device), Some((zone, start))) = (&mut self.resources.device, place) {
+        if let (Some(device), Some((zone, start))) = (self.resources.devices.first(), place) {
             device.deregistered(zone, start);
         }
     }

@@ -16,7 +16,7 @@ impl QueuePair {
         request: &Request,
         local: &Buffer,
     ) -> Option<FrameKind> {
-        let (Pipe::Verbs(pipe), Some(device)) = (&mut self.pipe, &mut resources.device) else { return None };
+        let Pipe::Verbs(pipe) = &mut self.pipe else { return None };
         match request {
             Request::Send(_) => return Some(FrameKind::ConfirmedMessage),
             Request::Pull { .. } => {}
@@ -24,13 +24,13 @@ impl QueuePair {
             _ if self.queues.oldest(false).is_some() => return None,
             _ => {}
         }
-        pipe.offload(device, request, local).then_some(FrameKind::Offloaded)
+        pipe.offload(resources.devices.of(pipe), request, local).then_some(FrameKind::Offloaded)
     }
 
     /// The grant at `index` in a form that the peer's device can read, if there is one.
     pub(super) fn offload_grant(&mut self, resources: &mut Resources, index: usize) -> Option<Grant> {
         let Pipe::Verbs(pipe) = &mut self.pipe else { return None };
-        pipe.grant(resources.device.as_mut()?, index as u32, &self.queues.grants[index].0)
+        pipe.grant(resources.devices.of(pipe), index as u32, &self.queues.grants[index].0)
     }
 
     /// Handles one of the device's completions.
@@ -41,10 +41,9 @@ impl QueuePair {
         completion: &Completion,
         handler: &mut impl MessageSink,
     ) -> Result<(), End> {
-        let (Pipe::Verbs(pipe), Resources { events, regions, device: Some(device), .. }) = (&mut self.pipe, resources)
-        else {
-            return Ok(());
-        };
+        let Pipe::Verbs(pipe) = &mut self.pipe else { return Ok(()) };
+        let Resources { events, regions, devices, .. } = resources;
+        let device = devices.of(pipe);
         let outcome =
             pipe.complete(device, completion, &mut Receiver { queues: &mut self.queues, events, regions, handler });
         device.recycle(completion);

@@ -239,6 +239,9 @@ impl QueuePair {
 
     pub(super) fn transmit(&mut self, resources: &mut Resources) -> bool {
         let mut moved = matches!(&self.pipe, Pipe::Stream(pipe) if pipe.holds_bytes());
+        if let Pipe::Verbs(pipe) = &mut self.pipe {
+            pipe.begin_batch();
+        }
         while let Some(Outgoing { frame, body, progress, .. }) = self.queues.backlog.front_mut() {
             let before = *progress;
             if !self.pipe.write(resources, frame, body, progress) {
@@ -261,8 +264,10 @@ impl QueuePair {
                 _ => {}
             }
         }
-        if let Pipe::Stream(pipe) = &mut self.pipe {
-            pipe.flush(resources);
+        match &mut self.pipe {
+            Pipe::Stream(pipe) => pipe.flush(resources),
+            Pipe::Verbs(pipe) => pipe.end_batch(resources.devices.of(pipe)),
+            Pipe::Shm(_) => {}
         }
         moved
     }

@@ -10,10 +10,12 @@ use memmap2::MmapRaw;
 use rdma_mummy_sys::*;
 
 use super::Device;
+use super::budget::lockable;
 use super::events::CompletionQueue;
 use super::memory::{DEFAULT_ZONE, Registration, Zone};
 use super::object::zeroed;
-use super::slots::{RECEIVE, map_buffers};
+use super::receives::RECEIVE;
+use super::slots::map_buffers;
 use super::ud_qp::{AddressHandle, GRH_LEN, UdQp};
 use crate::link::{DatagramQp, Resources};
 use crate::types::{Error, Token, UdAddress};
@@ -41,8 +43,8 @@ pub(crate) struct CmQp {
     /// For each send slot, the path of the datagram in it.
     sending: Vec<Option<Arc<AddressHandle>>>,
     waiting: VecDeque<PendingSend>,
-    /// By GID and LID, so the ranks of a host share one.
-    paths: HashMap<([u8; 16], u16), Arc<AddressHandle>>,
+    /// By the peer's GID and LID, so the ranks of a host share one, and by this side's GID index.
+    paths: HashMap<([u8; 16], u16, u8), Arc<AddressHandle>>,
     /// The slots and lengths of datagrams that are polled and not yet taken.
     arrived: VecDeque<(usize, usize)>,
 }
@@ -57,15 +59,19 @@ impl CmQp {
     pub fn open(resources: &mut Resources) -> Result<Self, Error> {
         let device = resources.require_device()?;
         let (zone, port) = (device.zone(DEFAULT_ZONE)?, &device.port);
-        let lockable = rustix::process::getrlimit(rustix::process::Resource::Memlock).current.unwrap_or(u64::MAX);
-        let receives = (lockable as usize / 8 / SLOT).clamp(1, MAX_RECEIVES).min(port.limits.max_qp_wr as usize);
+        let most = port.limits.max_qp_wr.min(port.limits.max_cqe / 2) as usize;
+        let receives = (lockable() / 8 / SLOT).clamp(1, MAX_RECEIVES).min(most);
         let sends = receives.div_ceil(RECEIVES_PER_SEND);
         let memory = map_buffers((sends + receives) * SLOT)?;
         let registration = Arc::new(Registration::of_buffers(&zone.domain, &memory)?);
         let completions = CompletionQueue::new(port, sends + receives)?;
         let (max_send_wr, max_recv_wr) = (sends as u32, receives as u32);
         let cap = ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
-        let qp = UdQp::new(port, &zone, &completions.queue, None, cap, QKEY, &[registration.clone() as _])?;
+        let queue = completions.queue.raw();
+        let attributes = ibv_qp_init_attr { send_cq: queue, recv_cq: queue, cap, ..zeroed() };
+        // SAFETY: the completion queue is among the parents.
+        let qp =
+            unsafe { UdQp::new(port, &zone, attributes, QKEY, &[completions.queue.clone(), registration.clone()]) }?;
         let (max_len, sending) = ((SLOT - GRH_LEN).min(128 << port.mtu), vec![None; sends]);
         let (waiting, paths, arrived) = Default::default();
         let cm_qp = Self { qp, zone, completions, memory, registration, max_len, sending, waiting, paths, arrived };
@@ -76,14 +82,15 @@ impl CmQp {
     }
 
     fn path(&mut self, device: &Device, to: &UdAddress) -> Result<Arc<AddressHandle>, Error> {
-        let port = (to.gid, to.lid.get());
+        let port = (to.gid, to.lid.get(), device.port.gid_index);
         if let Some(path) = self.paths.get(&port) {
             return Ok(Arc::clone(path));
         }
         if self.paths.len() >= MAX_PATHS {
             self.paths.clear();
         }
-        let path = Arc::new(AddressHandle::new(&device.port, &self.zone, to)?);
+        // An address does not say whether its port needs the global header, and no port minds it.
+        let path = Arc::new(AddressHandle::new(&device.port, &self.zone, to, true)?);
         Ok(Arc::clone(self.paths.entry(port).or_insert(path)))
     }
 
@@ -202,7 +209,7 @@ fn a_burst_longer_than_the_send_queue_arrives_whole() {
     use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
     let mut resources = Resources::new(crate::os::Net::Os(crate::os::Os::new(&Default::default()).unwrap()));
-    resources.device = Some(Box::new(Device::open(&Default::default()).unwrap()));
+    resources.devices = crate::link::Devices::open(&Default::default(), &mut resources.net).unwrap();
     let mut cm_qp = CmQp::open(&mut resources).unwrap();
     let sent: Vec<_> = (0..4 * cm_qp.sending.len()).map(|index| vec![index as u8; cm_qp.max_len()]).collect();
     for datagram in &sent {

@@ -1,4 +1,4 @@
-//! An adapter's RDMA device: what all its queue pairs share.
+//! One port of an RDMA device, as an adapter uses it: what all its queue pairs share.
 
 use std::collections::VecDeque;
 use std::mem::{self, MaybeUninit};
@@ -7,64 +7,83 @@ use std::sync::{Arc, mpsc};
 
 use foldhash::HashMap;
 use rdma_mummy_sys::*;
+use slab::Slab;
 
+use super::budget::{Budget, lockable};
 use super::events::{AsyncEvent, CompletionQueue, DeviceEvents};
 use super::memory::{DEFAULT_ZONE, Memory, Zone};
-use super::object::{Object, check};
-use super::rc_qp::SEND_DEPTH;
-use super::slots::{Receives, Slots, receive_count};
+use super::pairs::{Pair, ZoneQueues};
+use super::receives::Receives;
+use super::send_queue::{Chain, RELIABLE};
+use super::survey::open_port;
 use super::{Port, RcQp, Registration};
-use crate::link::End;
+use crate::link::{End, UsablePort};
 use crate::os::Net;
-use crate::settings::VerbsSettings;
-use crate::types::{DeviceEvent, DtoError, EpId, Error, ReadLimits, Rights, Token};
+use crate::settings::Settings;
+use crate::types::{DeviceEvent, DtoError, EpId, Error, PortInfo, ReadLimits, Rights, Token};
 
 const POLL_BATCH: usize = 32;
 
 pub(crate) struct Device {
+    /// Its place among its adapter's [`Devices`](crate::link::Devices).
+    pub(super) index: usize,
     pub(super) port: Port,
+    settings: Settings,
+    pub(super) budget: Budget,
+    /// The inline size that the card has agreed to be asked for.
+    pub(super) inline_size: Option<u32>,
     pub(super) completions: CompletionQueue,
-    events: DeviceEvents,
-    pub(super) receives: Receives,
-    pub(super) sends: Slots,
-    pub(super) memory: Memory,
-    /// By queue-pair number.
-    owners: HashMap<u32, EpId>,
+    pub(super) events: DeviceEvents,
+    /// Read and not yet handled.
+    unhandled: VecDeque<AsyncEvent>,
     /// Queue pairs made ahead of their connections, with the read limits that were asked for.
     prepared: HashMap<EpId, (RcQp, ReadLimits)>,
     /// Queue pairs made ahead for whichever connections come next, in the default zone and with default read limits.
     reserved: Vec<RcQp>,
+    pub(super) pairs: Slab<Pair>,
+    pub(super) by_number: HashMap<u32, usize>,
+    /// Queue pairs that were dropped. Their completions must leave the queue before their numbers are used again.
+    pub(super) dropped: (mpsc::Sender<usize>, mpsc::Receiver<usize>),
+    pub(super) receives: Receives,
+    pub(super) zones: Slab<ZoneQueues>,
+    pub(super) memory: Memory,
+    pub(super) chain: Box<Chain>,
+    /// Of all reliable queue pairs.
+    pub(super) sends_in_flight: usize,
+    /// The entries of the completion queue that single queue pairs keep for their sends.
+    pub(super) reserved_completions: usize,
     /// Polled and not yet handled, oldest first.
     pending: VecDeque<ibv_wc>,
     /// Arrivals that overtook their connection's handshake.
     early: Vec<ibv_wc>,
-    /// Queue pairs that were dropped. Their completions must leave the queue before their numbers are used again.
-    dropped: (mpsc::Sender<Object<ibv_qp>>, mpsc::Receiver<Object<ibv_qp>>),
 }
 
 impl Device {
-    pub fn open(settings: &VerbsSettings) -> Result<Self, Error> {
-        let port = Port::choose(settings)?;
-        let count = receive_count(&port.limits);
-        let sends = Slots::new(count / 2)?;
-        let default_zone = Zone::new(&port, &sends, DEFAULT_ZONE)?;
-        let receives = Receives::new(count);
-        let completions = CompletionQueue::new(&port, count + 8 * SEND_DEPTH)?;
-        let events = DeviceEvents::new(&port)?;
-        let memory = Memory::new(&port, default_zone);
+    pub fn open(port: &UsablePort, settings: &Settings, index: usize) -> Result<Self, Error> {
+        let port = open_port(port, settings)?;
+        let budget = Budget::new(&port.limits, lockable());
         Ok(Self {
-            port,
-            completions,
-            events,
-            receives,
-            sends,
-            memory,
-            owners: HashMap::default(),
+            index,
+            settings: settings.clone(),
+            budget,
+            inline_size: None,
+            completions: CompletionQueue::new(&port, budget.completions)?,
+            events: DeviceEvents::new(&port)?,
+            unhandled: VecDeque::new(),
             prepared: HashMap::default(),
             reserved: Vec::new(),
+            pairs: Slab::new(),
+            by_number: HashMap::default(),
+            dropped: mpsc::channel(),
+            receives: Receives::default(),
+            zones: Slab::new(),
+            memory: Memory::new(&port, Zone::new(&port, DEFAULT_ZONE)?),
+            chain: Chain::new(),
+            sends_in_flight: 0,
+            reserved_completions: 0,
             pending: VecDeque::new(),
             early: Vec::new(),
-            dropped: mpsc::channel(),
+            port,
         })
     }
 
@@ -72,39 +91,77 @@ impl Device {
         self.port.to_string()
     }
 
+    /// Its port as it is now, which may differ from how it was found.
+    pub fn port_info(&self) -> PortInfo {
+        self.port.info
+    }
+
     /// In bytes.
     pub fn mtu(&self) -> usize {
         128 << self.port.mtu
     }
 
-    /// Has `net` report [`Token::Device`] whenever [`handle_events`](Self::handle_events) has something to do.
+    /// Has `net` report [`Token::Device`] whenever [`read_descriptors`](Self::read_descriptors) has something to do.
     pub fn watch(&self, net: &mut Net) -> Result<(), Error> {
-        net.watch_file(self.completions.file.as_fd(), Token::Device)?;
-        net.watch_file(self.events.file.as_fd(), Token::Device)?;
-        self.memory.cache.unmap_eventfd().map_or(Ok(()), |eventfd| net.watch_eventfd(eventfd, Token::Device))
+        let token = Token::Device(self.index);
+        net.watch_file(self.completions.file.as_fd(), token)?;
+        net.watch_file(self.events.file.as_fd(), token)?;
+        self.memory.cache.unmap_eventfd().map_or(Ok(()), |eventfd| net.watch_eventfd(eventfd, token))
+    }
+
+    /// Makes its descriptors unreadable again. [`handle_events`](Self::handle_events) must follow.
+    pub fn read_descriptors(&mut self) {
+        self.memory.cache.unpin_unmapped();
+        self.completions.acknowledge();
+        self.read_events();
+    }
+
+    pub(super) fn read_events(&mut self) {
+        while let Some(event) = self.events.next() {
+            match event {
+                AsyncEvent::Drained { number } => {
+                    if let Some(&index) = self.by_number.get(&number) {
+                        self.pairs[index].may_receive = false;
+                    }
+                }
+                event => self.unhandled.push_back(event),
+            }
+        }
+    }
+
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        !self.unhandled.is_empty()
     }
 
     /// Returns the endpoints whose queue pairs the device has given up, and what happened to the device as a whole.
     pub fn handle_events(&mut self) -> (Vec<(EpId, End)>, Vec<DeviceEvent>) {
-        self.memory.cache.unpin_unmapped();
-        self.completions.acknowledge();
         let (mut failed, mut events) = (Vec::new(), Vec::new());
-        while let Some(event) = self.events.next() {
+        while let Some(event) = self.unhandled.pop_front() {
             match event {
+                AsyncEvent::Drained { .. } => {}
                 AsyncEvent::QueuePair { number, status, cause } => {
                     failed.extend(self.owner(number).map(|ep| (ep, End::local(status, cause))));
                 }
                 AsyncEvent::Device(event) => {
-                    tracing::warn!("{}:{}: {event}", self.port.name, self.port.number);
+                    self.report(&event);
                     if matches!(event, DeviceEvent::Failed(_)) {
                         let end = || End::remote(DtoError::Transport, event.to_string());
-                        failed.extend(self.owners.values().map(|&ep| (ep, end())));
+                        failed.extend(self.pairs.iter().map(|(_, pair)| (pair.ep, end())));
                     }
                     events.push(event);
                 }
             }
         }
         (failed, events)
+    }
+
+    /// Reads the port again, and logs the event. Any container that starts changes the GID table, which is no news.
+    fn report(&mut self, event: &DeviceEvent) {
+        let has_changed = self.port.refresh(&self.settings);
+        if has_changed || !matches!(event, DeviceEvent::PortChanged(_)) {
+            tracing::warn!("{}: {event}", self.port.id);
+        }
     }
 
     /// Has the next completion make its descriptor readable. False if there are some already.
@@ -114,12 +171,12 @@ impl Device {
         }
         self.destroy_dropped();
         self.completions.arm();
-        self.poll();
-        self.pending.is_empty()
+        while self.poll() {}
+        self.pending.is_empty() && !self.has_events()
     }
 
     pub(super) fn zone(&mut self, number: u32) -> Result<Arc<Zone>, Error> {
-        self.memory.zone(&self.port, &self.sends, number)
+        self.memory.zone(&self.port, number)
     }
 
     /// A queue pair for `ep`, ready to be connected.
@@ -129,7 +186,7 @@ impl Device {
             return Ok(qp);
         }
         if let Some(qp) = self.reserved.pop_if(|_| (zone, reads) == (DEFAULT_ZONE, ReadLimits::default())) {
-            self.assign(qp.number(), ep);
+            self.pairs[qp.index()].ep = ep;
             return Ok(qp);
         }
         self.create_new_qp(ep, zone, reads)
@@ -146,7 +203,7 @@ impl Device {
 
     fn create_new_qp(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<RcQp, Error> {
         loop {
-            match self.try_create_qp(ep, zone, reads) {
+            match RcQp::new(self, ep, zone, reads) {
                 // A queue pair's queues count as locked memory, so evicting from the cache may make room.
                 Err(error) if self.memory.cache.evict_for(0, &error) => {}
                 result => return result,
@@ -163,41 +220,6 @@ impl Device {
 
     pub fn discard_prepared(&mut self, ep: EpId) {
         self.prepared.remove(&ep);
-        self.destroy_dropped();
-    }
-
-    fn try_create_qp(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<RcQp, Error> {
-        let (zone, receives) = self.reserve_queues(zone)?;
-        let qp = RcQp::new(self, zone, &receives, reads, self.dropped.0.clone())?;
-        self.assign(qp.number(), ep);
-        Ok(qp)
-    }
-
-    /// Prepares for one more queue pair in `zone`, and gives the queue that it is to receive from.
-    pub(super) fn reserve_queues(&mut self, zone: u32) -> Result<(Arc<Zone>, Arc<Object<ibv_srq>>), Error> {
-        self.destroy_dropped();
-        let zone = self.zone(zone)?;
-        let receives = self.receives.queue_for(&zone)?;
-        // When a queue pair fails, even its unsignalled work completes.
-        let needed = self.receives.count() + (self.owners.len() + 1) * SEND_DEPTH;
-        if needed > self.completions.queue.field(|queue| queue.cqe) as usize {
-            let size = (2 * needed).min(self.port.limits.max_cqe as usize).max(needed);
-            // SAFETY: `self` holds the queue, and `&mut self` keeps other threads from polling it.
-            let resized = check(unsafe { ibv_resize_cq(self.completions.queue.raw(), size as i32) });
-            resized.map_err(Error::system("grow the completion queue for another connection"))?;
-        }
-        Ok((zone, receives))
-    }
-
-    /// Has the completions of a new queue pair go to `ep`.
-    pub(super) fn assign(&mut self, qp: u32, ep: EpId) {
-        self.owners.insert(qp, ep);
-    }
-
-    /// Destroys a queue pair that is stopped.
-    pub(super) fn retire(&mut self, qp: Object<ibv_qp>) {
-        // It cannot fail, as the receiver is here.
-        let _ = self.dropped.0.send(qp);
         self.destroy_dropped();
     }
 
@@ -222,13 +244,15 @@ impl Device {
         self.memory.forget(zone, start);
     }
 
+    /// Whether passes must look at it.
     #[inline]
     pub fn is_in_use(&self) -> bool {
-        !self.owners.is_empty()
+        !self.pairs.is_empty() || self.has_events()
     }
 
+    #[inline]
     pub fn owner(&self, qp: u32) -> Option<EpId> {
-        self.owners.get(&qp).copied()
+        self.by_number.get(&qp).map(|&index| self.pairs[index].ep)
     }
 
     /// Polls a batch of completions. True if there may be more.
@@ -239,7 +263,10 @@ impl Device {
         let count = unsafe { ibv_poll_cq(self.completions.queue.raw(), POLL_BATCH as i32, batch.as_mut_ptr().cast()) };
         for completion in &batch[..count.max(0) as usize] {
             // SAFETY: the call has filled the first `count`.
-            self.pending.push_back(unsafe { completion.assume_init() });
+            let completion = unsafe { completion.assume_init_ref() };
+            if completion.wr_id & RELIABLE == 0 || self.reap(completion) {
+                self.pending.push_back(*completion);
+            }
         }
         count == POLL_BATCH as i32
     }
@@ -266,23 +293,16 @@ impl Device {
         self.early.drain(..).rev().for_each(|completion| self.pending.push_front(completion));
     }
 
-    /// Destroys the queue pairs that were dropped. Afterwards they touch no memory.
-    pub fn destroy_dropped(&mut self) {
-        while let Ok(qp) = self.dropped.1.try_recv() {
-            let number = qp.field(|qp| qp.qp_num);
-            // Some drivers discard a destroyed pair's completions, and with them receive slots.
-            while self.poll() {}
-            drop(qp);
-            while self.poll() {}
-            self.owners.remove(&number);
-            let mut lives = |completion: &ibv_wc| {
-                if completion.qp_num == number {
-                    self.receives.recycle(completion);
-                }
-                completion.qp_num != number
-            };
-            self.pending.retain(&mut lives);
-            self.early = mem::take(&mut self.early).into_iter().filter(lives).collect();
-        }
+    /// Forgets all that is known of a queue pair that is destroyed, so that its number can be used again.
+    pub(super) fn discard_completions(&mut self, number: u32) {
+        let mut lives = |completion: &ibv_wc| {
+            if completion.qp_num == number {
+                self.receives.recycle(completion);
+            }
+            completion.qp_num != number
+        };
+        self.pending.retain(&mut lives);
+        self.early = mem::take(&mut self.early).into_iter().filter(lives).collect();
+        self.unhandled.retain(|event| !matches!(event, AsyncEvent::QueuePair { number: its, .. } if *its == number));
     }
 }

@@ -3,14 +3,19 @@
 use std::ffi::CStr;
 use std::ptr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rdma_mummy_sys::ibv_event_type::*;
 use rdma_mummy_sys::*;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Port;
 use super::object::{LibraryFile, Object, check, zeroed};
 use crate::os::fork::{self, CloseOnFork};
 use crate::types::{DeviceEvent, DtoError, Error};
+
+/// Its driver raises no last-WQE event, and needs none: it keeps a destroyed queue pair's completions.
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 
 /// A completion queue whose `file` becomes readable at the first completion after it is armed.
 pub(crate) struct CompletionQueue {
@@ -32,8 +37,7 @@ impl CompletionQueue {
                 &[context.clone() as _],
             )?);
             let file = LibraryFile::adopt(channel.field(|channel| channel.fd), channel.clone())?;
-            let raw =
-                ibv_create_cq(context.raw(), port.limits.max_cqe.min(size as i32), ptr::null_mut(), channel.raw(), 0);
+            let raw = ibv_create_cq(context.raw(), size as i32, ptr::null_mut(), channel.raw(), 0);
             let queue =
                 Arc::new(Object::new("create a completion queue", raw, ibv_destroy_cq, &[channel.clone() as _])?);
             Ok(Self { queue, file, channel })
@@ -61,8 +65,24 @@ impl CompletionQueue {
 
 /// Those asynchronous events that need a response.
 pub(crate) enum AsyncEvent {
-    QueuePair { number: u32, status: DtoError, cause: String },
+    QueuePair {
+        number: u32,
+        status: DtoError,
+        cause: String,
+    },
+    /// A stopped queue pair has completed the last receive that it took from a shared queue.
+    Drained {
+        number: u32,
+    },
     Device(DeviceEvent),
+}
+
+/// Whether a card raises `IBV_EVENT_QP_LAST_WQE_REACHED`. The specification demands it, but not every driver does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LastWqe {
+    Unknown,
+    Raised,
+    NotRaised,
 }
 
 pub(crate) struct DeviceEvents {
@@ -71,6 +91,7 @@ pub(crate) struct DeviceEvents {
     _commands: CloseOnFork<LibraryFile>,
     context: Arc<Object<ibv_context>>,
     port: u8,
+    last_wqe: LastWqe,
 }
 
 impl DeviceEvents {
@@ -81,10 +102,29 @@ impl DeviceEvents {
         let [file, commands] = context
             .field(|raw| [raw.async_fd, raw.cmd_fd])
             .map(|file| unsafe { LibraryFile::adopt(file, context.clone()) });
-        Ok(Self { file: file?, _commands: commands?, context, port: port.number })
+        let last_wqe = if port.limits.vendor_id == SOFT_ROCE_VENDOR { LastWqe::NotRaised } else { LastWqe::Unknown };
+        Ok(Self { file: file?, _commands: commands?, context, port: port.id.number, last_wqe })
     }
 
-    pub fn next(&self) -> Option<AsyncEvent> {
+    pub fn may_raise_last_wqe(&self) -> bool {
+        self.last_wqe != LastWqe::NotRaised
+    }
+
+    /// The event did not come in time. A card that has never raised it is not awaited again, until it does.
+    pub fn missed_last_wqe(&mut self) {
+        if self.last_wqe == LastWqe::Unknown {
+            self.last_wqe = LastWqe::NotRaised;
+        }
+    }
+
+    /// Sleeps until there is an event, or for `limit`.
+    pub fn wait(&self, limit: Duration) {
+        let limit = Timespec::try_from(limit).unwrap_or_default();
+        // However it ends, the caller looks.
+        let _ = poll(&mut [PollFd::new(&self.file, PollFlags::IN)], Some(&limit));
+    }
+
+    pub fn next(&mut self) -> Option<AsyncEvent> {
         loop {
             // SAFETY: the context is alive and does not block. The event's object lives until it is acknowledged.
             let parsed = unsafe {
@@ -94,6 +134,9 @@ impl DeviceEvents {
                 ibv_ack_async_event(&mut event);
                 parsed
             };
+            if matches!(parsed, Some(AsyncEvent::Drained { .. })) {
+                self.last_wqe = LastWqe::Raised;
+            }
             if parsed.is_some() {
                 return parsed;
             }
@@ -113,12 +156,13 @@ impl DeviceEvents {
                 IBV_EVENT_QP_ACCESS_ERR => Some(qp(DtoError::RemoteAccess, cause)),
                 IBV_EVENT_QP_REQ_ERR => Some(qp(DtoError::BadResponse, cause)),
                 IBV_EVENT_QP_FATAL => Some(qp(DtoError::Transport, cause)),
+                IBV_EVENT_QP_LAST_WQE_REACHED => Some(AsyncEvent::Drained { number: (*event.element.qp).qp_num }),
                 IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR | IBV_EVENT_DEVICE_FATAL => {
                     Some(AsyncEvent::Device(DeviceEvent::Failed(cause)))
                 }
                 IBV_EVENT_PORT_ERR => on_port(DeviceEvent::PortDown),
                 IBV_EVENT_PORT_ACTIVE => on_port(DeviceEvent::PortUp),
-                IBV_EVENT_LID_CHANGE | IBV_EVENT_GID_CHANGE | IBV_EVENT_PKEY_CHANGE => {
+                IBV_EVENT_LID_CHANGE | IBV_EVENT_GID_CHANGE | IBV_EVENT_PKEY_CHANGE | IBV_EVENT_CLIENT_REREGISTER => {
                     on_port(DeviceEvent::PortChanged(cause))
                 }
                 _ => None,

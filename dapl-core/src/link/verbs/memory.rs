@@ -10,18 +10,16 @@ use rdma_mummy_sys::*;
 
 use super::Port;
 use super::object::{Object, Parent};
-use super::slots::Slots;
 use crate::cache::{self, Cache, Registrar, Use};
 use crate::types::{Error, Rights};
 
 /// The zone that `hawser-transport` uses. DAT consumers get others.
 pub(super) const DEFAULT_ZONE: u32 = 0;
 
-/// A protection domain, with the send slots registered in it.
+/// A protection domain.
 pub(crate) struct Zone {
     pub number: u32,
     pub domain: Arc<Object<ibv_pd>>,
-    pub(super) slots: Registration,
 }
 
 pub(crate) struct Registration(Object<ibv_mr>);
@@ -61,7 +59,7 @@ impl Registrar for DefaultZone {
 }
 
 impl Zone {
-    pub(super) fn new(port: &Port, sends: &Slots, number: u32) -> Result<Arc<Self>, Error> {
+    pub(super) fn new(port: &Port, number: u32) -> Result<Arc<Self>, Error> {
         let context = &port.context;
         // SAFETY: the port holds the context, and the new domain holds it as a parent.
         let domain = unsafe {
@@ -72,8 +70,7 @@ impl Zone {
                 &[context.clone() as _],
             )
         };
-        let domain = Arc::new(domain?);
-        Ok(Arc::new(Self { number, slots: Registration::of_buffers(&domain, &sends.memory)?, domain }))
+        Ok(Arc::new(Self { number, domain: Arc::new(domain?) }))
     }
 }
 
@@ -156,11 +153,11 @@ impl Memory {
     }
 
     /// A zone lasts while a queue pair or a region uses it.
-    pub fn zone(&mut self, port: &Port, sends: &Slots, number: u32) -> Result<Arc<Zone>, Error> {
+    pub fn zone(&mut self, port: &Port, number: u32) -> Result<Arc<Zone>, Error> {
         if let Some(zone) = self.zones.get(&number).and_then(Weak::upgrade) {
             return Ok(zone);
         }
-        let zone = self.cache.with_room(sends.memory.len(), |_| Zone::new(port, sends, number))?;
+        let zone = Zone::new(port, number)?;
         self.zones.retain(|_, zone| zone.strong_count() > 0);
         self.zones.insert(number, Arc::downgrade(&zone));
         Ok(zone)

@@ -5,17 +5,25 @@
 //!
 //! A build without the `verbs` feature has `no_verbs.rs` in place of this module.
 
+mod budget;
 mod cm_qp;
 mod device;
 mod events;
+mod header;
 mod memory;
 mod object;
+mod offload;
+mod pairs;
 mod pipe;
 mod port;
+mod ranking;
 mod rc_qp;
 pub(crate) mod rdmacm;
+mod receives;
+mod send_queue;
 mod slots;
 mod status;
+mod survey;
 mod ud_endpoint;
 mod ud_qp;
 
@@ -24,7 +32,8 @@ pub(crate) use device::Device;
 use memory::Registration;
 pub(crate) use pipe::VerbsPipe;
 use port::Port;
-pub(crate) use port::list_devices;
 pub(crate) use rc_qp::RcQp;
 pub(crate) use rdma_mummy_sys::ibv_wc as Completion;
+pub(crate) use send_queue::probe_outcome;
+pub(crate) use survey::{has_cards, list_devices, usable_ports};
 pub(crate) use ud_endpoint::{Destination, UdEndpoint};

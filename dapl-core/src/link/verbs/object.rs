@@ -85,7 +85,7 @@ macro_rules! zeroable {
 }
 
 zeroable!(ibv_async_event, ibv_device_attr, ibv_gid_entry, ibv_port_attr, ibv_qp_attr, ibv_qp_init_attr);
-zeroable!(ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_srq_init_attr, ibv_wc);
+zeroable!(ibv_qp_cap, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_srq_init_attr, ibv_wc);
 
 #[inline]
 pub(crate) fn zeroed<T: Zeroable>() -> T {

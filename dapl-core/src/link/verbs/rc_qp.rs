@@ -1,28 +1,32 @@
 //! A reliable connected queue pair, from its creation until it is ready to send.
 
-use std::mem::ManuallyDrop;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use rdma_mummy_sys::*;
 
 use super::Device;
+use super::budget::MAX_INLINE;
 use super::memory::Zone;
-use super::object::{Object, check, zeroed};
-use crate::settings::Tuning;
-use crate::types::{Error, QpInfo, ReadLimits};
+use super::object::Object;
+use super::pairs::{PairHandle, Place, modify, state};
+use super::send_queue::SendQueue;
+use crate::types::{EpId, Error, QpInfo, ReadLimits};
 
-pub(super) const SEND_DEPTH: usize = 64;
-/// Devices do not report how much they take inline, so these are tried in turn.
-const INLINE_SIZES: [u32; 3] = [MAX_INLINE as u32, 64, 0];
-pub(super) const MAX_INLINE: usize = 192;
+/// Cards do not report how much they take inline, so these are tried in turn. They suit mlx5; irdma and bnxt_re; hns.
+const INLINE_SIZES: [u32; 4] = [MAX_INLINE as u32, 96, 32, 0];
 
 pub(crate) struct RcQp {
-    qp: ManuallyDrop<Object<ibv_qp>>,
+    handle: PairHandle,
+    /// The index of its device.
+    device: usize,
     pub(super) zone: Arc<Zone>,
+    /// The most bytes that can be sent inline, which may be none.
     pub(super) inline: usize,
-    info: QpInfo,
-    pub(super) tuning: Tuning,
-    dropped: mpsc::Sender<Object<ibv_qp>>,
+    reads: ReadLimits,
+    /// The number of its first packet.
+    psn: u32,
+    /// Once it is connected.
+    pub(super) peer_gid: [u8; 16],
 }
 
 /// How a queue pair reaches its peer.
@@ -36,152 +40,152 @@ pub(crate) struct Path {
 }
 
 impl RcQp {
-    pub(super) fn new(
-        device: &Device,
-        zone: Arc<Zone>,
-        receives: &Arc<Object<ibv_srq>>,
-        reads: ReadLimits,
-        dropped: mpsc::Sender<Object<ibv_qp>>,
-    ) -> Result<Self, Error> {
-        let (port, completions) = (&device.port, &device.completions.queue);
-        let create = |max_inline_data| {
-            let cap = ibv_qp_cap {
-                max_send_wr: SEND_DEPTH as u32,
-                max_recv_wr: 0,
-                max_send_sge: 1,
-                max_recv_sge: 0,
-                max_inline_data,
-            };
-            let (send_cq, recv_cq, srq, qp_type) =
-                (completions.raw(), completions.raw(), receives.raw(), ibv_qp_type::IBV_QPT_RC);
-            // SAFETY: the domain and both queues are borrowed here, and the new object holds them as parents.
-            let qp = unsafe {
-                let raw = ibv_create_qp(
-                    zone.domain.raw(),
-                    &mut ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, ..zeroed() },
-                );
-                Object::new(
-                    "create a queue pair",
-                    raw,
-                    ibv_destroy_qp,
-                    &[zone.clone(), completions.clone(), receives.clone()],
-                )
-            };
-            qp.map(|qp| (qp, max_inline_data as usize))
-        };
-        let [most, some, none] = INLINE_SIZES;
-        let (qp, inline) = create(most).or_else(|_| create(some)).or_else(|_| create(none))?;
-        let within = |wanted: u8, limit: i32| i32::from(wanted).min(limit) as u8;
-        let info = QpInfo {
-            gid: port.gid.octets(),
-            lid: port.lid.into(),
-            qpn: qp.field(|qp| qp.qp_num).into(),
-            psn: (getrandom::u32().map_err(Error::system("draw a packet number"))? >> 8).into(),
-            mtu: port.mtu,
-            reads_in: within(reads.incoming, port.limits.max_qp_rd_atom),
-            reads_out: within(reads.outgoing, port.limits.max_qp_init_rd_atom),
-            ..QpInfo::default()
-        };
-        let qp = Self { qp: ManuallyDrop::new(qp), zone, inline, info, tuning: port.tuning, dropped };
-
+    pub(super) fn new(device: &mut Device, ep: EpId, zone: u32, reads: ReadLimits) -> Result<Self, Error> {
+        use ibv_qp_attr_mask as Field;
+        let place = device.find_place(zone, 1)?;
+        let (qp, granted) = create_with_most_inline(device, &place)?;
+        let port = &device.port;
         let mut access = ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
         if port.limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE {
             access |= ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC;
         }
-        let (pkey_index, port_num, qp_access_flags) = (port.pkey_index, port.number, access.0);
-        let fields =
-            ibv_qp_attr_mask::IBV_QP_PKEY_INDEX | ibv_qp_attr_mask::IBV_QP_PORT | ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS;
+        let (pkey_index, port_num, qp_access_flags) = (port.pkey_index, port.id.number, access.0);
         let init = ibv_qp_attr { pkey_index, port_num, qp_access_flags, ..state(ibv_qp_state::IBV_QPS_INIT) };
-        qp.modify("initialise a queue pair", init, fields)?;
-        Ok(qp)
+        modify(&qp, init, Field::IBV_QP_PKEY_INDEX | Field::IBV_QP_PORT | Field::IBV_QP_ACCESS_FLAGS)
+            .map_err(Error::system("initialise a queue pair"))?;
+
+        let within = |wanted: u8, limit: i32| i32::from(wanted).min(limit) as u8;
+        let reads = ReadLimits {
+            incoming: within(reads.incoming, port.limits.max_qp_rd_atom),
+            outgoing: within(reads.outgoing, port.limits.max_qp_init_rd_atom),
+        };
+        // Some providers count what they grant in units smaller than a request.
+        let depth = granted.max_send_wr.min(device.budget.send_depth as u32);
+        Ok(Self {
+            psn: getrandom::u32().map_err(Error::system("draw a packet number"))? >> 8,
+            handle: device.adopt(&place, Arc::new(qp), ep, SendQueue::new(depth))?,
+            device: device.index,
+            zone: place.zone,
+            inline: MAX_INLINE.min(granted.max_inline_data as usize),
+            reads,
+            peer_gid: [0; 16],
+        })
     }
 
-    /// Once it is connected, the read limits are those in force.
-    pub fn info(&self) -> QpInfo {
-        self.info
+    /// What the peer must know, with the port's addresses as they are now.
+    pub fn info(&self, device: &Device) -> QpInfo {
+        QpInfo {
+            qpn: self.number().into(),
+            psn: self.psn.into(),
+            reads_in: self.reads.incoming,
+            reads_out: self.reads.outgoing,
+            ..device.port.qp_info()
+        }
     }
 
+    /// Once it is connected, these are the limits in force.
+    #[inline]
     pub fn reads(&self) -> ReadLimits {
-        ReadLimits { incoming: self.info.reads_in, outgoing: self.info.reads_out }
+        self.reads
     }
 
     #[inline]
     pub fn number(&self) -> u32 {
-        self.info.qpn.get()
+        self.handle.number()
     }
 
+    /// The index of its device.
     #[inline]
-    pub(super) fn raw(&self) -> *mut ibv_qp {
-        self.qp.raw()
+    pub fn device(&self) -> usize {
+        self.device
+    }
+
+    /// Its place among its device's queue pairs.
+    #[inline]
+    pub(super) fn index(&self) -> usize {
+        self.handle.index
+    }
+
+    /// Whether it can take another work request, if need be after a poll.
+    #[inline]
+    pub(super) fn has_room(&self, device: &mut Device) -> bool {
+        device.has_room(self.index())
     }
 
     /// Makes it ready to receive from `peer` and to send to it.
-    pub fn connect(&mut self, device: &Device, peer: &QpInfo) -> Result<(), Error> {
+    pub fn connect(&mut self, device: &mut Device, peer: &QpInfo) -> Result<(), Error> {
         let path = Path {
-            address: device.port.path_to(peer.gid, peer.lid.get()),
-            mtu: self.info.mtu.min(peer.mtu).into(),
+            address: device.port.path_to(peer.gid, peer.lid.get(), peer.needs_grh()),
+            mtu: device.port.mtu.min(peer.mtu).into(),
             pkey_index: device.port.pkey_index,
             peer_number: peer.qpn.get(),
             receive_psn: peer.psn.get(),
-            send_psn: self.info.psn.get(),
+            send_psn: self.psn,
         };
-        self.connect_along(&path, ReadLimits { outgoing: self.info.reads_out.min(peer.reads_in), ..self.reads() })
+        let reads = ReadLimits { outgoing: self.reads.outgoing.min(peer.reads_in), ..self.reads };
+        self.connect_along(device, &path, reads)
     }
 
     /// As [`connect`](Self::connect), with `reads` no higher than [its own](Self::reads).
-    pub fn connect_along(&mut self, path: &Path, reads: ReadLimits) -> Result<(), Error> {
+    pub fn connect_along(&mut self, device: &mut Device, path: &Path, reads: ReadLimits) -> Result<(), Error> {
         use ibv_qp_attr_mask as Field;
-        self.info.reads_in = reads.incoming;
-        self.info.reads_out = reads.outgoing;
+        self.reads = reads;
+        // SAFETY: any 16 bytes are a GID.
+        self.peer_gid = unsafe { path.address.grh.dgid.raw };
+        let (qp, tuning, retries) = (&self.handle.qp, device.port.tuning, device.port.retries);
         let receiving = ibv_qp_attr {
             path_mtu: path.mtu,
             pkey_index: path.pkey_index,
             dest_qp_num: path.peer_number,
             rq_psn: path.receive_psn,
-            max_dest_rd_atomic: self.info.reads_in,
-            min_rnr_timer: self.tuning.rnr_pause,
+            max_dest_rd_atomic: reads.incoming,
+            min_rnr_timer: tuning.rnr_pause,
             ah_attr: path.address,
             ..state(ibv_qp_state::IBV_QPS_RTR)
         };
         let fields = Field::IBV_QP_AV | Field::IBV_QP_PATH_MTU | Field::IBV_QP_DEST_QPN | Field::IBV_QP_RQ_PSN;
         let fields = fields | Field::IBV_QP_MAX_DEST_RD_ATOMIC | Field::IBV_QP_MIN_RNR_TIMER | Field::IBV_QP_PKEY_INDEX;
-        self.modify("find a path to the peer's RDMA port (see HAWSER_DEVICE and HAWSER_GID_INDEX)", receiving, fields)?;
+        modify(qp, receiving, fields).map_err(Error::system("find a path to the peer's RDMA port"))?;
+        device.pairs[self.handle.index].may_receive = device.budget.has_srq;
 
         let sending = ibv_qp_attr {
             sq_psn: path.send_psn,
-            timeout: self.tuning.ack_timeout,
-            retry_cnt: self.tuning.ack_retries,
-            rnr_retry: self.tuning.rnr_retries,
-            max_rd_atomic: self.info.reads_out,
+            timeout: retries.timeout,
+            retry_cnt: retries.count,
+            rnr_retry: tuning.rnr_retries,
+            max_rd_atomic: reads.outgoing,
             ..state(ibv_qp_state::IBV_QPS_RTS)
         };
         let fields = Field::IBV_QP_SQ_PSN | Field::IBV_QP_TIMEOUT | Field::IBV_QP_RETRY_CNT | Field::IBV_QP_RNR_RETRY;
-        self.modify("make a queue pair ready to send", sending, fields | Field::IBV_QP_MAX_QP_RD_ATOMIC)
+        modify(qp, sending, fields | Field::IBV_QP_MAX_QP_RD_ATOMIC)
+            .map_err(Error::system("make a queue pair ready to send"))
     }
 
-    /// Moves it to the state in `attributes`, setting `fields` too.
-    pub fn modify(
-        &self,
-        action: &'static str,
-        mut attributes: ibv_qp_attr,
-        fields: ibv_qp_attr_mask,
-    ) -> Result<(), Error> {
-        let fields = (fields | ibv_qp_attr_mask::IBV_QP_STATE).0 as i32;
-        // SAFETY: `self` owns the queue pair, and the attributes hold no pointer.
-        check(unsafe { ibv_modify_qp(self.raw(), &mut attributes, fields) }).map_err(Error::system(action))
+    /// Asks the peer's card for an answer, which [`probe_outcome`](super::probe_outcome) reads.
+    pub fn probe(&self, device: &mut Device) -> Result<(), Error> {
+        device.post_probe(self.index()).map_err(Error::system("post a work request"))
     }
 }
 
-pub(super) fn state(qp_state: ibv_qp_state::Type) -> ibv_qp_attr {
-    ibv_qp_attr { qp_state, ..zeroed() }
-}
-
-/// Stops the queue pair, and leaves it to [`Device::destroy_dropped`].
-impl Drop for RcQp {
-    fn drop(&mut self) {
-        // It fails only on a dead device, which has stopped already.
-        let _ = self.modify("stop a queue pair", state(ibv_qp_state::IBV_QPS_ERR), ibv_qp_attr_mask(0));
-        // SAFETY: the field is not used again. If the device is gone, the failed send destroys the queue pair.
-        let _ = self.dropped.send(unsafe { ManuallyDrop::take(&mut self.qp) });
+/// Returns the queue pair, and the capacities that the card has granted.
+fn create_with_most_inline(device: &mut Device, place: &Place) -> Result<(Object<ibv_qp>, ibv_qp_cap), Error> {
+    let max_send_wr = device.budget.send_depth as u32;
+    let create = |max_inline_data| {
+        let cap = ibv_qp_cap { max_send_wr, max_send_sge: 1, max_inline_data, ..place.attributes.cap };
+        let mut attributes = ibv_qp_init_attr { cap, qp_type: ibv_qp_type::IBV_QPT_RC, ..place.attributes };
+        // SAFETY: the place holds the domain and the queues, and the new object holds them as parents.
+        let qp = unsafe {
+            let raw = ibv_create_qp(place.zone.domain.raw(), &mut attributes);
+            Object::new("create a queue pair", raw, ibv_destroy_qp, &place.parents)?
+        };
+        Ok((qp, attributes.cap))
+    };
+    if let Some(size) = device.inline_size {
+        return create(size);
     }
+    let [larger @ .., smallest] = INLINE_SIZES;
+    let found = larger.into_iter().find_map(|size| Some((size, create(size).ok()?)));
+    let (size, created) = found.map_or_else(|| create(smallest).map(|created| (smallest, created)), Ok)?;
+    device.inline_size = Some(size);
+    Ok(created)
 }

@@ -11,7 +11,8 @@ use rdma_mummy_sys::*;
 use socket2::{SockAddr, SockAddrStorage};
 
 use super::object::{LibraryFile, Object, Parent, check};
-use super::rc_qp::{Path, state};
+use super::pairs::state;
+use super::rc_qp::Path;
 use super::{Device, Port, RcQp};
 use crate::os::fork::CloseOnFork;
 use crate::settings::Tuning;
@@ -28,12 +29,14 @@ pub(crate) struct Channel {
     ip: IpAddr,
     traffic_class: u8,
     tuning: Tuning,
+    ack_retries: u8,
 }
 
 /// Dropping it rejects or disconnects as its state demands, waits for no peer, and discards its unread events.
 pub(crate) struct Id {
     id: Object<rdma_cm_id>,
     tuning: Tuning,
+    ack_retries: u8,
 }
 
 /// What `rdma_get_cm_event` reports. Private data comes padded with zeros, and read limits are from this side's view.
@@ -84,9 +87,10 @@ impl Channel {
             ip: Ipv4Addr::UNSPECIFIED.into(),
             traffic_class: port.traffic_class,
             tuning: port.tuning,
+            ack_retries: port.retries.count,
         };
         // On RoCE the chosen GID is one of the addresses.
-        ips.sort_by_key(|ip| *ip != port.gid.to_canonical());
+        ips.sort_by_key(|ip| *ip != port.info.ip());
         for ip in ips {
             channel.ip = ip;
             if channel.bind(0).is_ok_and(|id| id.is_on(port)) {
@@ -94,9 +98,9 @@ impl Channel {
             }
         }
         Err(Error::InvalidParameter(format!(
-            "HAWSER_CM=cma needs an IP address on {}:{}: give its network interface one (on InfiniBand, through \
+            "HAWSER_CM=cma needs an IP address on {}: give its network interface one (on InfiniBand, through \
              IPoIB), check HAWSER_INTERFACE and HAWSER_DEVICE, or use another manager",
-            port.name, port.number
+            port.id
         )))
     }
 
@@ -126,7 +130,11 @@ impl Channel {
         let channel: Parent = self.channel.clone();
         // SAFETY: the id has no other owner, as required, and holds its channel as a parent.
         unsafe {
-            Object::new("create an id", raw, rdma_destroy_id, &[channel]).map(|id| Id { id, tuning: self.tuning })
+            Object::new("create an id", raw, rdma_destroy_id, &[channel]).map(|id| Id {
+                id,
+                tuning: self.tuning,
+                ack_retries: self.ack_retries,
+            })
         }
     }
 
@@ -211,7 +219,7 @@ impl Id {
         // SAFETY: a bound id's context is null, or is open for as long as the id lives.
         let name = |id: &rdma_cm_id| unsafe { Some(CStr::from_ptr((*id.verbs.as_ref()?.device).name.as_ptr())) };
         self.id.field(|id| {
-            id.port_num == port.number && name(id).is_some_and(|name| name.to_bytes() == port.name.as_bytes())
+            id.port_num == port.id.number && name(id).is_some_and(|name| name.to_bytes() == port.id.device.as_bytes())
         })
     }
 
@@ -240,12 +248,12 @@ impl Id {
 
     pub fn request(&self, qp: &RcQp, private_data: &[u8]) -> io::Result<()> {
         // SAFETY: `self` owns the id, and the call copies the private data that the parameters point to.
-        check(unsafe { rdma_connect(self.id.raw(), &mut parameters(qp, private_data)) })
+        check(unsafe { rdma_connect(self.id.raw(), &mut self.parameters(qp, private_data)) })
     }
 
     pub fn accept(&self, qp: &RcQp, private_data: &[u8]) -> io::Result<()> {
         // SAFETY: `self` owns the id, and the parameters point to `private_data`, which is only read during the call.
-        check(unsafe { rdma_accept(self.id.raw(), &mut parameters(qp, private_data)) })
+        check(unsafe { rdma_accept(self.id.raw(), &mut self.parameters(qp, private_data)) })
     }
 
     pub fn reject(&self, private_data: &[u8]) {
@@ -283,20 +291,20 @@ impl Id {
             send_psn: query(ibv_qp_state::IBV_QPS_RTS)?.sq_psn,
         })
     }
-}
 
-fn parameters(qp: &RcQp, private_data: &[u8]) -> rdma_conn_param {
-    let reads = qp.reads();
-    rdma_conn_param {
-        private_data: private_data.as_ptr().cast(),
-        private_data_len: private_data.len() as u8,
-        responder_resources: reads.incoming,
-        initiator_depth: reads.outgoing,
-        flow_control: 0,
-        retry_count: qp.tuning.ack_retries,
-        rnr_retry_count: qp.tuning.rnr_retries,
-        srq: 1,
-        qp_num: qp.number(),
+    fn parameters(&self, qp: &RcQp, private_data: &[u8]) -> rdma_conn_param {
+        let reads = qp.reads();
+        rdma_conn_param {
+            private_data: private_data.as_ptr().cast(),
+            private_data_len: private_data.len() as u8,
+            responder_resources: reads.incoming,
+            initiator_depth: reads.outgoing,
+            flow_control: 0,
+            retry_count: self.ack_retries,
+            rnr_retry_count: self.tuning.rnr_retries,
+            srq: 1,
+            qp_num: qp.number(),
+        }
     }
 }
 

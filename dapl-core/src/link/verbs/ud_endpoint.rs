@@ -1,6 +1,6 @@
 //! The queue pair of a datagram endpoint.
 //!
-//! It receives from its zone's shared queue, whose slots hold any datagram. So none can fail the queue pair by its
+//! It receives as a reliable queue pair does, into slots that hold any datagram. So none can fail the queue pair by its
 //! length, which would cut off every other peer.
 
 use std::collections::{HashMap, VecDeque};
@@ -11,8 +11,10 @@ use rdma_mummy_sys::*;
 
 use super::Device;
 use super::memory::{Registration, Zone};
-use super::rc_qp::SEND_DEPTH;
-use super::slots::{RECEIVE, map_buffers};
+use super::pairs::PairHandle;
+use super::receives::RECEIVE;
+use super::send_queue::SendQueue;
+use super::slots::map_buffers;
 use super::status::{describe, dto_error, failure};
 use super::ud_qp::{AddressHandle, GRH_LEN, UdQp};
 use crate::link::End;
@@ -25,9 +27,11 @@ const QKEY: u32 = 0x7865_4321;
 pub(crate) struct UdEndpoint {
     /// Dropped before the paths that its sends name.
     qp: UdQp,
+    handle: PairHandle,
+    depth: usize,
+    /// What a peer needs in order to send here.
+    info: QpInfo,
     zone: Arc<Zone>,
-    /// As `ibv_mtu`.
-    mtu: u8,
     /// A ring of slots of one MTU each.
     memory: Arc<MmapRaw>,
     registration: Arc<Registration>,
@@ -37,8 +41,8 @@ pub(crate) struct UdEndpoint {
     posted: usize,
     /// A send has failed, so the device flushes all that it has.
     stalled: bool,
-    /// By GID and LID, so the peers on one host share one.
-    paths: HashMap<([u8; 16], u16), Weak<AddressHandle>>,
+    /// By the peer's GID and LID, so the peers on one host share one, and by this side's GID index.
+    paths: HashMap<([u8; 16], u16, u8), Weak<AddressHandle>>,
 }
 
 /// A peer's queue pair, resolved.
@@ -62,19 +66,23 @@ fn bytes_in(mtu: u8) -> usize {
 
 impl UdEndpoint {
     pub fn open(device: &mut Device, ep: EpId, zone: u32) -> Result<Self, Error> {
-        let (zone, receives) = device.reserve_queues(zone)?;
-        let (port, completions) = (&device.port, &device.completions.queue);
-        let memory = map_buffers(SEND_DEPTH * bytes_in(port.mtu))?;
-        let registration = Arc::new(Registration::of_buffers(&zone.domain, &memory)?);
-        let max_send_wr = SEND_DEPTH as u32;
-        let cap = ibv_qp_cap { max_send_wr, max_recv_wr: 0, max_send_sge: 1, max_recv_sge: 0, max_inline_data: 0 };
-        let qp = UdQp::new(port, &zone, completions, Some(&receives), cap, QKEY, &[registration.clone() as _])?;
-        let mtu = port.mtu;
-        device.assign(qp.address().qpn(), ep);
+        let (depth, mtu) = (device.budget.send_depth, device.port.mtu);
+        let mut place = device.find_place(zone, depth)?;
+        let memory = map_buffers(depth * bytes_in(mtu))?;
+        let registration = Arc::new(Registration::of_buffers(&place.zone.domain, &memory)?);
+        place.attributes.cap.max_send_wr = depth as u32;
+        place.attributes.cap.max_send_sge = 1;
+        place.parents.push(registration.clone());
+        // SAFETY: a place's parents hold the queues that it names.
+        let qp = unsafe { UdQp::new(&device.port, &place.zone, place.attributes, QKEY, &place.parents) }?;
+        let handle = device.adopt(&place, Arc::clone(&qp.qp), ep, SendQueue::default())?;
+        device.pairs[handle.index].may_receive = device.budget.has_srq;
         Ok(Self {
+            info: QpInfo { qpn: handle.number().into(), datagram: 1, ..device.port.qp_info() },
             qp,
-            zone,
-            mtu,
+            handle,
+            depth,
+            zone: place.zone,
             memory,
             registration,
             next_slot: 0,
@@ -87,22 +95,21 @@ impl UdEndpoint {
 
     /// What a peer needs in order to send here.
     pub fn info(&self) -> QpInfo {
-        let address @ UdAddress { gid, lid, .. } = self.qp.address();
-        QpInfo { gid, lid, qpn: address.qpn().into(), mtu: self.mtu, datagram: 1, ..QpInfo::default() }
+        self.info
     }
 
     pub fn resolve(&mut self, device: &Device, peer: &QpInfo) -> Result<Destination, Error> {
-        let port @ (gid, lid) = (peer.gid, peer.lid.get());
+        let port @ (gid, lid, _) = (peer.gid, peer.lid.get(), device.port.gid_index);
         let address = UdAddress::new(gid, lid, peer.qpn.get());
         let path = match self.paths.get(&port).and_then(Weak::upgrade) {
             Some(path) => path,
-            None => Arc::new(AddressHandle::new(&device.port, &self.zone, &address)?),
+            None => Arc::new(AddressHandle::new(&device.port, &self.zone, &address, peer.needs_grh())?),
         };
         if self.paths.len() == self.paths.capacity() {
             self.paths.retain(|_, path| path.strong_count() > 0);
         }
         self.paths.insert(port, Arc::downgrade(&path));
-        Ok(Destination { path, address, max_len: bytes_in(self.mtu.min(peer.mtu)) })
+        Ok(Destination { path, address, max_len: bytes_in(self.info.mtu.min(peer.mtu)) })
     }
 
     /// `body` is no longer than the destination allows. Sends are given to `finish` in order, once they end.
@@ -112,14 +119,14 @@ impl UdEndpoint {
     }
 
     fn post_waiting(&mut self, mut finish: impl FnMut(u64, Result<(), DtoError>)) {
-        while self.posted < SEND_DEPTH
+        while self.posted < self.depth
             && !self.stalled
             && let Some(PendingSend { to, body, cookie }) = self.sends.get(self.posted)
         {
-            let start = self.memory.as_mut_ptr().wrapping_add(self.next_slot * bytes_in(self.mtu));
-            let len = body.len().min(bytes_in(self.mtu));
+            let start = self.memory.as_mut_ptr().wrapping_add(self.next_slot * bytes_in(self.info.mtu));
+            let len = body.len().min(bytes_in(self.info.mtu));
             let mut source = [self.registration.sge(start, len)];
-            // SAFETY: fewer than `SEND_DEPTH` sends are posted, so the ring's next slot is free, and `len` is within it.
+            // SAFETY: fewer than `depth` sends are posted, so the ring's next slot is free, and `len` is within it.
             // The slot is not reused, and `sends` keeps the path, until this send completes.
             let sent = unsafe {
                 body.gather(0, start, len);
@@ -128,7 +135,7 @@ impl UdEndpoint {
             match sent {
                 Ok(()) => {
                     self.posted += 1;
-                    self.next_slot = (self.next_slot + 1) % SEND_DEPTH;
+                    self.next_slot = (self.next_slot + 1) % self.depth;
                 }
                 // It gets another try when those before it have finished.
                 Err(_) if self.posted > 0 => break,
@@ -153,7 +160,7 @@ impl UdEndpoint {
         if completion.wr_id & RECEIVE != 0 {
             if succeeded {
                 device.receives.blank(completion, unwritten(device, completion));
-                take(device.receives.arrival(completion));
+                take(device.receives.arrival(completion, 0));
             }
             device.recycle(completion);
             return Ok(());
@@ -174,7 +181,9 @@ impl UdEndpoint {
 
     /// Takes the queue pair down, and gives the cookies of its unfinished sends.
     pub fn close(self, device: &mut Device) -> Vec<u64> {
-        device.retire(self.qp.stop());
+        drop(self.qp);
+        drop(self.handle);
+        device.destroy_dropped();
         self.sends.into_iter().map(|send| send.cookie).collect()
     }
 }
@@ -182,7 +191,7 @@ impl UdEndpoint {
 /// How much of the routing header's room the device left as the slot's last message had it.
 fn unwritten(device: &Device, completion: &ibv_wc) -> usize {
     const IPV4_HEADER_LEN: usize = 20;
-    match device.port.gid.to_ipv4_mapped() {
+    match device.port.gid().to_ipv4_mapped() {
         _ if completion.wc_flags & ibv_wc_flags::IBV_WC_GRH.0 == 0 => GRH_LEN,
         Some(_) => GRH_LEN - IPV4_HEADER_LEN,
         None => 0,

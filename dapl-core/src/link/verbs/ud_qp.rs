@@ -8,7 +8,7 @@ use rdma_mummy_sys::*;
 use super::Port;
 use super::memory::Zone;
 use super::object::{Object, Parent, check, zeroed};
-use super::rc_qp::state;
+use super::pairs::{modify, state};
 use crate::types::{Error, UdAddress};
 
 /// Every receive begins with room for a global routing header, whether one came or not.
@@ -19,11 +19,11 @@ pub(crate) struct AddressHandle(Object<ibv_ah>);
 
 impl AddressHandle {
     /// On RoCE the kernel looks up the next hop, which for a host that is down takes a second and times out.
-    pub fn new(port: &Port, zone: &Arc<Zone>, to: &UdAddress) -> Result<Self, Error> {
+    pub fn new(port: &Port, zone: &Arc<Zone>, to: &UdAddress, needs_grh: bool) -> Result<Self, Error> {
         let action = "find a path to the peer's RDMA port (see HAWSER_DEVICE and HAWSER_GID_INDEX)";
         // SAFETY: the zone holds the domain, and the new handle holds the zone as a parent.
         unsafe {
-            let raw = ibv_create_ah(zone.domain.raw(), &mut port.path_to(to.gid, to.lid.get()));
+            let raw = ibv_create_ah(zone.domain.raw(), &mut port.path_to(to.gid, to.lid.get(), needs_grh));
             Object::new(action, raw, ibv_destroy_ah, &[zone.clone() as _]).map(Self)
         }
     }
@@ -31,46 +31,43 @@ impl AddressHandle {
 
 /// A UD queue pair that is ready to send. All its work is signalled.
 pub(crate) struct UdQp {
-    qp: Object<ibv_qp>,
+    pub qp: Arc<Object<ibv_qp>>,
     address: UdAddress,
     qkey: u32,
 }
 
 impl UdQp {
-    /// It hears only senders with the same `qkey`, whose top bit is clear. `memory` is kept until it is destroyed.
-    pub fn new(
+    /// It hears only senders with the same `qkey`, whose top bit is clear.
+    ///
+    /// # Safety
+    /// `parents` hold the queues that `attributes` name.
+    pub unsafe fn new(
         port: &Port,
-        zone: &Arc<Zone>,
-        completions: &Arc<Object<ibv_cq>>,
-        receives: Option<&Arc<Object<ibv_srq>>>,
-        cap: ibv_qp_cap,
+        zone: &Zone,
+        attributes: ibv_qp_init_attr,
         qkey: u32,
-        memory: &[Parent],
+        parents: &[Parent],
     ) -> Result<Self, Error> {
         use ibv_qp_attr_mask as Field;
-        let (send_cq, recv_cq, qp_type) = (completions.raw(), completions.raw(), ibv_qp_type::IBV_QPT_UD);
-        let mut parents = [&[zone.clone() as Parent, completions.clone()], memory].concat();
-        parents.extend(receives.map(|queue| queue.clone() as Parent));
-        let srq = receives.map_or(ptr::null_mut(), |queue| queue.raw());
-        // SAFETY: the domain and the queues are borrowed here, and are all among the new object's parents.
+        let mut attributes = ibv_qp_init_attr { qp_type: ibv_qp_type::IBV_QPT_UD, sq_sig_all: 1, ..attributes };
+        let parents = [parents, &[zone.domain.clone()]].concat();
+        // SAFETY: the domain and the queues are all among the new object's parents.
         let qp = unsafe {
-            let mut wanted = ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, sq_sig_all: 1, ..zeroed() };
-            let raw = ibv_create_qp(zone.domain.raw(), &mut wanted);
+            let raw = ibv_create_qp(zone.domain.raw(), &mut attributes);
             Object::new("create a datagram queue pair", raw, ibv_destroy_qp, &parents)?
         };
-        let address = UdAddress::new(port.gid.octets(), port.lid, qp.field(|qp| qp.qp_num));
-        let qp = Self { qp, address, qkey };
+        let address = UdAddress::new(port.info.gid, port.lid, qp.field(|qp| qp.qp_num));
         let steps = [
             (ibv_qp_state::IBV_QPS_INIT, Field::IBV_QP_PKEY_INDEX | Field::IBV_QP_PORT | Field::IBV_QP_QKEY),
             (ibv_qp_state::IBV_QPS_RTR, Field(0)),
             (ibv_qp_state::IBV_QPS_RTS, Field::IBV_QP_SQ_PSN),
         ];
         for (qp_state, fields) in steps {
-            let (pkey_index, port_num) = (port.pkey_index, port.number);
+            let (pkey_index, port_num) = (port.pkey_index, port.id.number);
             let attributes = ibv_qp_attr { qp_state, pkey_index, port_num, qkey, ..zeroed() };
-            qp.modify(attributes, fields).map_err(Error::system("start a datagram queue pair"))?;
+            modify(&qp, attributes, fields).map_err(Error::system("start a datagram queue pair"))?;
         }
-        Ok(qp)
+        Ok(Self { qp: Arc::new(qp), address, qkey })
     }
 
     pub fn address(&self) -> UdAddress {
@@ -100,20 +97,6 @@ impl UdQp {
 
     /// A send that fails stops the send queue, for every peer, until this is called.
     pub fn resume(&self) -> io::Result<()> {
-        self.modify(state(ibv_qp_state::IBV_QPS_RTS), ibv_qp_attr_mask(0))
-    }
-
-    /// Stops it, for [`Device::retire`](super::Device::retire).
-    pub fn stop(self) -> Object<ibv_qp> {
-        let stopped = state(ibv_qp_state::IBV_QPS_ERR);
-        // It fails only on a dead device, which has stopped already.
-        let _ = self.modify(stopped, ibv_qp_attr_mask(0));
-        self.qp
-    }
-
-    fn modify(&self, mut attributes: ibv_qp_attr, fields: ibv_qp_attr_mask) -> io::Result<()> {
-        let fields = (fields | ibv_qp_attr_mask::IBV_QP_STATE).0 as i32;
-        // SAFETY: `self` owns the queue pair, and the attributes hold no pointer.
-        check(unsafe { ibv_modify_qp(self.qp.raw(), &mut attributes, fields) })
+        modify(&self.qp, state(ibv_qp_state::IBV_QPS_RTS), ibv_qp_attr_mask(0))
     }
 }

@@ -1,5 +1,7 @@
 //! The I/O of the socket connection manager.
 
+mod verbs;
+
 use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
@@ -10,11 +12,12 @@ use std::time::Duration;
 use slotmap::{SecondaryMap, SlotMap};
 
 use super::listener::Listener;
+use super::paths::PathHistory;
 use super::stream::Stream;
 use super::{Action, Failure, Greeting, Input, Kind, Requester, Responder};
 use crate::cm::driver::{ConnectRequest, Driver, Notice, RequestInfo, stale_request};
-use crate::cm::pending_qp::PendingQp;
 use crate::cm::shortage::DescriptorShortage;
+use crate::cm::slower_link::SlowerLinkWarnings;
 use crate::cm::{LocalEp, Rejection, Report, ServicePoint};
 use crate::link::{End, Resources};
 use crate::os::{HostTimeout, Socket, Timers, is_shortage, is_transient};
@@ -45,6 +48,8 @@ pub(in crate::cm) struct SocketDriver {
     control_sockets: HashMap<HandshakeId, (EpId, Socket)>,
     /// The address that last worked after a peer's better ones had failed.
     last_fallback_ip: Option<IpAddr>,
+    paths: PathHistory,
+    warnings: SlowerLinkWarnings,
     shortage: DescriptorShortage,
     host_timeout: HostTimeout,
     timers: Timers<Timer>,
@@ -144,14 +149,8 @@ impl Driver for SocketDriver {
 
     fn accept(&mut self, resources: &mut Resources, id: ConnId, ep: LocalEp, private_data: &[u8]) -> Result<(), Error> {
         let id = id.key();
-        let (responder, stream) = self.unanswered(id)?;
-        if let Some(stream) = stream.filter(|stream| stream.link == LinkKind::Verbs || ep.datagram_qp.is_some()) {
-            let mut qp = PendingQp::new(resources, ep)?;
-            qp.connect(resources, &stream.received.qp)?;
-            responder.set_qp(qp.info());
-            stream.qp = Some(qp);
-        }
-        let greeting = responder.reply(Kind::Accept, private_data);
+        self.unanswered(id)?;
+        let greeting = self.answer(resources, id, ep, private_data)?;
         self.handshakes[id].ep = Some(ep);
         self.send(resources, id, &greeting);
         Ok(())
@@ -159,7 +158,7 @@ impl Driver for SocketDriver {
 
     /// The handshake lasts until the requester hangs up, so that a slow socket still takes the whole greeting.
     fn reject(&mut self, resources: &mut Resources, id: ConnId, rejection: Rejection<'_>) -> Result<(), Error> {
-        let (responder, _) = self.unanswered(id.key())?;
+        let responder = self.unanswered(id.key())?;
         let greeting = match rejection {
             Rejection::ByConsumer(private_data) => responder.reply(Kind::Reject, private_data),
             Rejection::ByProvider(why) => responder.reply(Kind::Refuse, why.as_bytes()),
@@ -223,6 +222,8 @@ impl SocketDriver {
             unproven: VecDeque::new(),
             control_sockets: HashMap::new(),
             last_fallback_ip: None,
+            paths: PathHistory::default(),
+            warnings: SlowerLinkWarnings::default(),
             shortage: DescriptorShortage::new(),
             host_timeout: HostTimeout::new(host_timeout),
             timers: Timers::new(),
@@ -241,6 +242,11 @@ impl SocketDriver {
                 Ok(0) => End::vanished(),
                 Ok(_) => End::Disconnected,
                 Err(error) if is_transient(&error) => return,
+                // The socket's network has failed. Whether the peer lives is for the connection's probes to say.
+                Err(error) if error.kind() == ErrorKind::TimedOut || socket.silence().is_some() => {
+                    tracing::info!("a verbs connection goes on without its socket: {error}");
+                    return drop(self.control_sockets.remove(&id));
+                }
                 Err(error) => End::socket_failed(&error),
             };
             return self.notices.push_back(Notice::Report(*ep, Report::Ended(end)));
@@ -280,6 +286,12 @@ impl SocketDriver {
             Some(Action::HangUp) => handshake.stream = None,
             Some(Action::Send(greeting)) => _ = self.send(resources, id, &greeting),
             Some(Action::Deliver(private_data)) => self.deliver(resources, id, private_data),
+            Some(Action::ChoosePath(ports)) => self.begin_path_search(resources, id, &ports),
+            Some(Action::ProvePath) => self.prove_path(resources, id),
+            Some(Action::Probe) => self.probe_path(resources, id),
+            Some(Action::FailPath(why)) => self.fail_path(resources, id, why),
+            Some(Action::RetryPaths) => self.search_paths_again(resources, id),
+            Some(Action::AnswerAgain(private_data)) => self.answer_again(resources, id, &private_data),
             Some(Action::Establish(ready, private_data)) => self.establish(resources, id, ready, private_data),
             Some(Action::Fail(event)) => {
                 let ep = self.handshakes.remove(id).and_then(|handshake| handshake.ep);
@@ -300,14 +312,7 @@ impl SocketDriver {
         let handshake = &mut self.handshakes[id];
         handshake.stream = None;
         resources.net.check_room(Purpose::Dial)?;
-        let mut stream = Stream::new(resources.net.dial(route, handshake.qualifier)?, route.link, id);
-        if let (LinkKind::Verbs, Role::Requester(requester), Some(ep)) = (route.link, &mut handshake.role, handshake.ep)
-        {
-            let qp = PendingQp::new(resources, ep).map_err(|error| Failure::Unusable(error.to_string()))?;
-            requester.set_qp(qp.info());
-            stream.qp = Some(qp);
-        }
-        handshake.stream = Some(stream);
+        handshake.stream = Some(Stream::new(resources.net.dial(route, handshake.qualifier)?, route.link, id));
         if route.link != LinkKind::Shm {
             self.host_timeout.schedule(&resources.net);
         }
@@ -319,8 +324,7 @@ impl SocketDriver {
         let Handshake { role: Role::Responder(_, psp), stream: Some(stream), .. } = &mut self.handshakes[id] else {
             return;
         };
-        // One TCP listener serves several links, and the request says which it is for.
-        stream.link = self.links.iter().copied().find(|link| link.bit() == stream.received.link).unwrap_or(stream.link);
+        stream.adopt_requested_link(&self.links);
         let Err(error) = stream.attach_memory() else {
             return self.notices.push_back(Notice::Request { id: ConnId::of(id), psp: *psp, private_data });
         };
@@ -346,6 +350,7 @@ impl SocketDriver {
         if self.with_stream(resources, id, complete).is_none() {
             return;
         }
+        self.report_detour(resources, id);
         let Some(Handshake { role, qualifier, stream: Some(stream), .. }) = self.handshakes.remove(id) else { return };
         let (local, remote) = (stream.link != LinkKind::Shm).then(|| stream.socket.ports()).flatten().unwrap_or((0, 0));
         let qualifiers = match role {
@@ -365,7 +370,10 @@ impl SocketDriver {
     fn remember_fallback(&mut self, requester: &Requester) {
         let (failures, Route { link, ip, .. }) = (requester.describe_failures(), requester.route());
         if !failures.is_empty() {
-            tracing::info!("connected over {link} after better routes failed: {failures}");
+            match requester.lost_link() {
+                Some(lost) => self.warnings.warn(ip, link, &format!("{lost} failed: {failures}")),
+                None => tracing::info!("connected over {link} after better routes failed: {failures}"),
+            }
             if !ip.is_loopback() {
                 self.last_fallback_ip = Some(ip);
             }
@@ -384,10 +392,15 @@ impl SocketDriver {
         }
     }
 
-    /// A request that the consumer has yet to answer. It has no stream if the requester has gone.
-    fn unanswered(&mut self, id: HandshakeId) -> Result<(&mut Responder, Option<&mut Stream>), Error> {
+    /// A request that the consumer has yet to answer.
+    fn unanswered(&mut self, id: HandshakeId) -> Result<&mut Responder, Error> {
+        Some(self.responder(id)?.0).filter(|responder| responder.is_deciding()).ok_or_else(stale_request)
+    }
+
+    /// It has no stream if the requester has gone.
+    fn responder(&mut self, id: HandshakeId) -> Result<(&mut Responder, Option<&mut Stream>), Error> {
         match self.handshakes.get_mut(id) {
-            Some(Handshake { role: Role::Responder(responder, _), stream, .. }) if responder.is_deciding() => {
+            Some(Handshake { role: Role::Responder(responder, _), stream, .. }) => {
                 Ok((responder, stream.as_deref_mut()))
             }
             _ => Err(stale_request()),
@@ -473,7 +486,8 @@ impl SocketDriver {
         // A Unix socket can open shm alone, and a TCP socket any other link.
         let served = self.links.iter().filter(|other| (**other == LinkKind::Shm) == (link == LinkKind::Shm));
         let links = served.fold(0, |bits, link| bits | link.bit());
-        let role = Role::Responder(Responder::new(secret, resources.net.secret()?.to_bytes(), links, now), psp);
+        let responder = Responder::new(secret, resources.net.secret()?.to_bytes(), links, now);
+        let role = Role::Responder(responder.with_ports(verbs::advertised_ports(resources)), psp);
         let id = self.handshakes.insert(Handshake { role, qualifier, ep: None, stream: None, deadline: None });
         self.handshakes[id].stream = Some(Stream::new(socket, link, id));
         if link != LinkKind::Shm {
