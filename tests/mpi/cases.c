@@ -524,6 +524,40 @@ static void plain(void) {
     MPI_Sendrecv_replace(long_message, LONG, MPI_BYTE, other, 0, other, 0, comm, MPI_STATUS_IGNORE);
 }
 
+// It needs three ranks. A receive from any source takes what a probe has just found, though another message has come
+// since. The pauses only make that case likely.
+static void probed_comes_first(void) {
+    for (int round = 0; round < 100; round++) {
+        int first = 1 + round % 2, second = 3 - first, value;
+        if (rank != 0) {
+            MPI_Recv(&value, 1, MPI_INT, 0, 0, comm, MPI_STATUS_IGNORE);
+            MPI_Send(&rank, 1, MPI_INT, 0, 0, comm);
+            continue;
+        }
+        MPI_Status status;
+        MPI_Send(&round, 1, MPI_INT, first, 0, comm);
+        usleep(200);
+        MPI_Probe(MPI_ANY_SOURCE, 0, comm, &status);
+        REQUIRE(status.MPI_SOURCE == first && count_of(&status, MPI_INT) == 1);
+        MPI_Send(&round, 1, MPI_INT, second, 0, comm);
+        usleep(200);
+        MPI_Recv(&value, 1, MPI_INT, MPI_ANY_SOURCE, 0, comm, MPI_STATUS_IGNORE);
+        REQUIRE(value == first);
+        MPI_Recv(&value, 1, MPI_INT, MPI_ANY_SOURCE, 0, comm, MPI_STATUS_IGNORE);
+    }
+}
+
+// Rank 1 dies before the two have exchanged a word, so that they have no connection on tcp.
+static void dead_stranger(void) {
+    char text[MPI_MAX_ERROR_STRING];
+    int length;
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    if (rank == 1) _exit(0);
+    MPI_Error_string(MPI_Recv(NULL, 0, MPI_INT, MPI_ANY_SOURCE, 0, comm, MPI_STATUS_IGNORE), text, &length);
+    puts(text);
+    _exit(0);
+}
+
 #define CASE(name, in_all) {#name, name, in_all}
 static const struct {
     const char *name;
@@ -557,6 +591,8 @@ static const struct {
     CASE(late_receiver, false),
     CASE(never_received, false),
     CASE(dead_peer, false),
+    CASE(dead_stranger, false),
+    CASE(probed_comes_first, false),
 };
 
 int main(int argc, char **argv) {
@@ -565,7 +601,7 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &ranks);
-    REQUIRE(ranks == 2 && argc > 1);
+    REQUIRE(ranks >= 2 && argc > 1);
     other = 1 - rank;
     for (int argument = 1; argument < argc; argument++) {
         bool known = false, wants_all = strcmp(argv[argument], "all") == 0;

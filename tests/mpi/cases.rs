@@ -153,3 +153,20 @@ fn a_dead_peer_is_an_error_that_names_it() {
         assert_eq!(outcome.stdout.lines().filter(names_it).count(), 2, "{link}: {outcome:?}");
     }
 }
+
+#[test]
+fn a_receive_from_any_source_fails_when_its_only_sender_dies_unconnected() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    let mut job = cluster.run(Mpi::OpenMpi4, 2);
+    job.env("HAWSER_LINKS", "tcp").args(["--mca", "orte_allowed_exit_without_sync", "1"]);
+    let outcome = succeed(job.arg(program(Mpi::OpenMpi4)).arg("dead_stranger"));
+    assert!(outcome.stdout.contains("MPI_Recv failed in Hawser: rank 1 "), "{outcome:?}");
+}
+
+#[test]
+fn a_receive_from_any_source_takes_the_message_that_was_probed() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    let (_, outcome) =
+        Report::of_job(cluster.run(Mpi::OpenMpi4, 3).arg(program(Mpi::OpenMpi4)).arg("probed_comes_first"));
+    assert!(outcome.stdout.contains("passed probed_comes_first"), "{outcome:?}");
+}

@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use hawser_transport::raw::WaitPolicy;
+use hawser_transport::raw::{Short, WaitPolicy};
 
 use super::abi::{self, Handle, RawHandle};
 use super::entry::{self, Entry, entries};
 use super::job::{self, Access, Job};
+use super::request::Requests;
 use super::window::attention;
 use super::{collective, host, request};
 
@@ -115,6 +116,20 @@ impl Job {
             self.tick();
         }
         found
+    }
+
+    /// The short path of [`poll`](Self::poll): true if the caller `has_nothing`, and a pass would change nothing.
+    #[inline(always)]
+    pub fn is_poll_vain(&self, has_nothing: impl FnOnce(&mut Short<'_, Requests>) -> bool) -> bool {
+        let Some(left) = COUNTDOWN.load(Relaxed).checked_sub(1) else { return false };
+        let is_vain = self.domain.try_short(
+            #[inline(always)]
+            |short| has_nothing(short) && short.try_count_empty_poll(),
+        );
+        if is_vain {
+            COUNTDOWN.store(left, Relaxed);
+        }
+        is_vain
     }
 
     /// Counts a call that may be one of many short ones, and now and then does what a long wait does.

@@ -58,6 +58,22 @@ impl<H: Handler> State<H> {
         self.end_pass(worked)
     }
 
+    /// Counts a poll that has found nothing, if a pass would find nothing either. False if the poll must be made.
+    ///
+    /// The first polls after any work are always made, since they pause. An answer may be on its way then, while a caller
+    /// that goes on polling in vain is more likely to have work of its own in between.
+    #[inline(always)]
+    pub fn try_count_empty_poll(&mut self) -> bool {
+        let is_empty = !self.worked
+            && self.empty_polls + 1 < self.polls_per_count
+            && self.has_only_rings_to_poll()
+            && !self.adapter.has_ring_arrivals();
+        if is_empty {
+            self.empty_polls += 1;
+        }
+        is_empty
+    }
+
     /// Says whether peers may need answers while the caller computes. If so, the helper takes over within a millisecond.
     pub fn set_serves_peers(&mut self, serves_peers: bool) {
         self.signals.set_serves_peers(serves_peers);

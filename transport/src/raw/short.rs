@@ -29,6 +29,23 @@ impl<S: Sink> Short<'_, S> {
         Access(self.0).try_send(to, envelope, body)
     }
 
+    /// As [`Access::has_nothing_for`].
+    #[inline(always)]
+    pub fn has_nothing_for(&mut self, endpoint: EndpointId, pattern: Pattern) -> bool {
+        Access(self.0).has_nothing_for(endpoint, pattern)
+    }
+
+    /// Stands for a [`Domain::poll`] whose caller has nothing, if a pass would find nothing either. False if the poll
+    /// must be made.
+    #[inline(always)]
+    pub fn try_count_empty_poll(&mut self) -> bool {
+        let is_empty = self.0.try_count_empty_poll();
+        if is_empty {
+            self.0.handler.pool.channels.count_empty_poll();
+        }
+        is_empty
+    }
+
     /// Posts a receive, if there is no early message and its source is connected. Only then is `context` called.
     #[inline(always)]
     pub fn try_post(
@@ -81,6 +98,26 @@ impl<S: Sink> Domain<S> {
         let State { adapter, handler, .. } = &mut *state;
         handler.settle_arrivals(adapter);
         is_received
+    }
+
+    /// The short path of a blocking probe. While nothing is posted or early, it spins for a few microseconds on the shm
+    /// rings, and describes the first message to come if `pattern` accepts that.
+    ///
+    /// The message stays in its ring, so that its receive copies it only once. It is the next to be matched.
+    #[inline(always)]
+    pub fn try_peek(&self, endpoint: EndpointId, pattern: Pattern) -> Option<Status> {
+        let mut state = self.engine.lock();
+        let mut found = None;
+        if state.handler.tagged.is_idle(endpoint) {
+            state.await_message(
+                #[inline(always)]
+                |worker, context, head, body| {
+                    found = worker.peek_arrival(context, head, body, (endpoint, pattern));
+                    false
+                },
+            );
+        }
+        found
     }
 }
 

@@ -71,14 +71,26 @@ impl<S: Sink> Tagged<S> {
         channel: &Channel,
         envelope: Envelope,
         body: WholeBody<'_>,
-        (endpoint, pattern): (EndpointId, Pattern),
+        receive: (EndpointId, Pattern),
         buffer: &mut Buffer,
+    ) -> Option<Status> {
+        let status = Self::peek_directly(channel, envelope, body, receive)?;
+        body.try_copy_to(buffer).then_some(status)
+    }
+
+    /// Describes a message in the link, if a receive that is not posted accepts it.
+    #[inline(always)]
+    pub fn peek_directly(
+        channel: &Channel,
+        envelope: Envelope,
+        body: WholeBody<'_>,
+        (endpoint, pattern): (EndpointId, Pattern),
     ) -> Option<Status> {
         let message = MessageInfo { source: channel.peer(), envelope, len: body.len() };
         let is_wanted = message.source.serial == endpoint.serial
             && pattern.source.is_none_or(|source| source.serial == endpoint.serial)
             && pattern.accepts(message.match_bits());
-        (is_wanted && body.try_copy_to(buffer)).then(|| message.status(message.len, 0))
+        is_wanted.then(|| message.status(message.len, 0))
     }
 
     /// Delivers a message into the oldest receive that matches, or keeps it as an early message.

@@ -54,6 +54,19 @@ impl<S: Sink> Worker<S> {
         Some(status)
     }
 
+    /// Describes a plain message in the link, if it is for this probe.
+    #[inline(always)]
+    pub fn peek_arrival(
+        &self,
+        context: u64,
+        head: &Head,
+        body: WholeBody<'_>,
+        probe: (EndpointId, Pattern),
+    ) -> Option<Status> {
+        let channel = &self.pool.channels[PeerIndex::from_context(context)];
+        Tagged::<S>::peek_directly(channel, wire::plain_message(head)?, body, probe)
+    }
+
     /// Copies the oldest early message that matches into `buffer`, if it is plain and fits.
     #[inline(always)]
     pub fn try_receive_early(&mut self, endpoint: EndpointId, pattern: Pattern, buffer: &mut Buffer) -> Option<Status> {

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::call::{Call, Outcome, Stop, Typed, find_datatype, is_in_place, require};
 use crate::mpi::abi::{self, Handle};
-use crate::mpi::datatype::{Data, Datatype};
+use crate::mpi::datatype::{self, Data, Datatype};
 
 /// A list with an item for each rank or neighbour. It is allocated only where that costs little beside the transfers.
 pub type List<T> = SmallVec<[T; 64]>;
@@ -193,22 +193,28 @@ impl Varied {
     /// The counts and displacements are null or have an item for each block, and so has an array of datatypes.
     #[inline(always)]
     unsafe fn list_plain(&self, blocks: usize, list: &mut BlockList) -> Outcome<Option<*mut u8>> {
+        let element_len = if let Types::One(handle) = self.types { datatype::contiguous(handle, 1) } else { None };
         let (mut base, mut latest) = (ptr::null_mut::<u8>(), None);
         for index in 0..blocks {
-            let mut block = Block::default();
             // SAFETY: the index is that of a block.
-            if let Some((address, count, datatype)) = unsafe { self.elements(index, &mut latest) }? {
-                block.len = count.checked_mul(datatype.size).ok_or(Stop::Declined)?;
-                let Some(start) = datatype.as_run(count).map(|offset| address.wrapping_offset(offset)) else {
-                    return Ok(None);
-                };
-                if block.len > 0 {
-                    require(!start.is_null())?;
-                    base = if base.is_null() { start } else { base };
-                    block.offset = start.addr().wrapping_sub(base.addr()) as isize;
+            let (start, len) = unsafe {
+                if let Some(size) = element_len {
+                    let (count, displacement) = self.numbers(index)?;
+                    let start = self.address.cast::<u8>().wrapping_offset(displacement.wrapping_mul(size as isize));
+                    (start, count.checked_mul(size).ok_or(Stop::Declined)?)
+                } else {
+                    let part = self.part(index, &mut latest)?;
+                    let Some(start) = part.as_contiguous() else { return Ok(None) };
+                    (start, part.len())
                 }
+            };
+            let mut offset = 0;
+            if len > 0 {
+                require(!start.is_null())?;
+                base = if base.is_null() { start } else { base };
+                offset = start.addr().wrapping_sub(base.addr()) as isize;
             }
-            list.push(block);
+            list.push(Block { offset, len });
         }
         Ok(Some(base))
     }
@@ -237,28 +243,13 @@ impl Varied {
     /// # Safety
     ///
     /// The counts and displacements are null or have an item at `index`, and so has an array of datatypes.
+    #[inline(never)]
     pub unsafe fn part(&self, index: usize, latest: &mut Option<(Handle, Datatype)>) -> Outcome<Data> {
-        // SAFETY: the caller vouches for the arrays.
-        let Some((address, count, datatype)) = unsafe { self.elements(index, latest) }? else { return Ok(Data::EMPTY) };
-        datatype.data(address.cast(), count as i64).ok_or(Stop::Declined)
-    }
-
-    /// A block's address, count and datatype. `None` if it is empty, since some hosts do not look at its datatype then.
-    ///
-    /// # Safety
-    ///
-    /// The counts and displacements are null or have an item at `index`, and so has an array of datatypes.
-    #[inline(always)]
-    unsafe fn elements<'a>(
-        &self,
-        index: usize,
-        latest: &'a mut Option<(Handle, Datatype)>,
-    ) -> Outcome<Option<(*mut u8, usize, &'a Datatype)>> {
-        // SAFETY: the caller vouches for both arrays.
-        let (count, displacement) = unsafe { (self.counts.get(index)?, self.displacements.get(index)? as isize) };
-        require(count >= 0)?;
+        // SAFETY: the caller vouches for the counts and displacements.
+        let (count, displacement) = unsafe { self.numbers(index) }?;
+        // Some hosts do not look at the datatype of an empty block.
         if count == 0 {
-            return Ok(None);
+            return Ok(Data::EMPTY);
         }
         let (handle, is_common) = match self.types {
             Types::One(handle) => (handle, true),
@@ -270,6 +261,18 @@ impl Varied {
         }
         let (_, datatype) = latest.as_ref().ok_or(Stop::Declined)?;
         let offset = if is_common { displacement.wrapping_mul(datatype.extent) } else { displacement };
-        Ok(Some((self.address.cast::<u8>().wrapping_offset(offset), count as usize, datatype)))
+        datatype.data(self.address.wrapping_byte_offset(offset), count as i64).ok_or(Stop::Declined)
+    }
+
+    /// A block's count and displacement.
+    ///
+    /// # Safety
+    ///
+    /// Each of the two arrays is null, or has an item at `index`.
+    #[inline(always)]
+    unsafe fn numbers(&self, index: usize) -> Outcome<(usize, isize)> {
+        // SAFETY: the caller vouches for both arrays.
+        let (count, displacement) = unsafe { (self.counts.get(index)?, self.displacements.get(index)?) };
+        Ok((count.try_into().map_err(|_| Stop::Declined)?, displacement as isize))
     }
 }

@@ -121,8 +121,8 @@ pub struct Call<'a> {
     pub mode: Mode,
     /// What this rank's arguments say that it sends, for the report.
     pub bytes: usize,
-    /// What a request must keep of this call.
-    pub kept: CollectiveRequest,
+    /// What must last as long as this call or its request. Most calls have nothing.
+    pub kept: Option<Box<CollectiveRequest>>,
     /// The request of an immediate call, once that has started.
     pub request: Option<(RequestId, Handle)>,
 }
@@ -160,10 +160,15 @@ impl Call<'_> {
         Ok(self.state().group(job, communicator)?)
     }
 
+    #[inline(never)]
+    pub fn keep(&mut self) -> &mut CollectiveRequest {
+        self.kept.get_or_insert_default()
+    }
+
     /// Where `data` begins, for as long as this call or its request lasts.
     #[inline(always)]
     pub fn memory(&mut self, data: Data) -> Memory {
-        data.into_contiguous().map_or_else(|typed| self.kept.add(typed), Memory::from)
+        data.into_contiguous().map_or_else(|typed| self.keep().add(typed), Memory::from)
     }
 
     /// Runs, starts or plans the collective, as this call's mode asks. Only a blocking call may do so more than once.
@@ -217,8 +222,7 @@ pub unsafe fn carry(
             if mode == Mode::Blocking {
                 job.tick();
             }
-            let mut call =
-                Call { job, communicator, mode, bytes: 0, kept: CollectiveRequest::default(), request: None };
+            let mut call = Call { job, communicator, mode, bytes: 0, kept: None, request: None };
             outcome = attempt(&mut call);
             bytes = call.bytes;
             if mode != Mode::Blocking {

@@ -106,7 +106,7 @@ impl Deferred {
 
     fn attach(call: &mut Call<'_>, arguments: Arguments, memory: Aligned, loaded: *mut u8, arrived: Arrived) {
         let holds = if let Form::Packed(host) = &arguments.form { host.holds() } else { [None, None] };
-        call.kept.deferred = Some(Box::new(Self { arguments, _memory: memory, loaded, arrived, _holds: holds }));
+        call.keep().deferred = Some(Box::new(Self { arguments, _memory: memory, loaded, arrived, _holds: holds }));
     }
 
     /// Copies the input, before each run. It calls no MPI.

@@ -1,7 +1,5 @@
 //! The requests of immediate and persistent collectives. The helper thread moves them on while the program computes.
 
-use std::mem;
-
 use hawser_transport::Error;
 use hawser_transport::raw::{Collective, Memory, Plan, Sink, TypedMemory};
 
@@ -18,7 +16,7 @@ pub struct CollectiveRequest {
     typed: Vec<Box<TypedMemory>>,
     pub is_persistent: bool,
     /// A persistent collective has one unless it moves nothing.
-    plan: Option<Box<Plan>>,
+    plan: Option<Plan>,
     pub deferred: Option<Box<Deferred>>,
 }
 
@@ -45,13 +43,6 @@ impl CollectiveRequest {
         unsafe { deferred.load() };
         2
     }
-
-    /// Most immediate calls have nothing to keep.
-    #[inline(always)]
-    fn take_details(&mut self) -> Option<Box<Details>> {
-        let is_needed = self.is_persistent || self.deferred.is_some() || !self.typed.is_empty();
-        is_needed.then(|| Box::new(Details::Collective(mem::take(self))))
-    }
 }
 
 /// Starts an immediate collective, or plans a persistent one. [`finish`] must follow.
@@ -63,13 +54,14 @@ impl CollectiveRequest {
 pub(super) unsafe fn prepare(call: &mut Call<'_>, collective: &Collective<'_>) -> Outcome {
     if call.mode == Mode::Persistent {
         // SAFETY: the standard leaves the buffers to MPI while the request is active, and that keeps their layouts.
-        call.kept.plan = Some(Box::new(unsafe { call.group()?.plan(collective) }?));
+        let plan = unsafe { call.group()?.plan(collective) }?;
+        call.keep().plan = Some(plan);
         return Ok(());
     }
     let (job, comm) = (call.job, call.comm());
     // SAFETY: the standard leaves the buffers to MPI from this call on.
-    let pending = unsafe { call.kept.begin() };
-    let mut details = call.kept.take_details();
+    let pending = call.kept.as_mut().map_or(1, |kept| unsafe { kept.begin() });
+    let mut details = take_details(call);
     let group = call.group()?;
     let started = job.domain.with(|access| {
         let id = access.sink().take(comm, pending, Receives::ForCollective);
@@ -102,8 +94,10 @@ pub(super) fn finish(call: &mut Call<'_>, outcome: Outcome) -> Outcome<Handle> {
 
 /// The request of a persistent call, or of an immediate one that moves nothing.
 fn unstarted(call: &mut Call<'_>) -> Handle {
-    call.kept.is_persistent = call.mode == Mode::Persistent;
-    let details = call.kept.take_details();
+    if call.mode == Mode::Persistent {
+        call.keep().is_persistent = true;
+    }
+    let details = take_details(call);
     call.job.domain.with(|access| {
         let requests = access.sink();
         let id = requests.take(call.comm(), 0, Receives::ForCollective);
@@ -115,6 +109,11 @@ fn unstarted(call: &mut Call<'_>) -> Handle {
     })
 }
 
+#[inline(always)]
+fn take_details(call: &mut Call<'_>) -> Option<Box<Details>> {
+    call.kept.take().map(|kept| Box::new(Details::Collective(kept)))
+}
+
 /// Starts a request, if it is an inactive persistent collective.
 #[inline(never)]
 pub fn restart(access: &mut Access<'_>, id: RequestId) -> Result<(), Class> {
@@ -122,9 +121,9 @@ pub fn restart(access: &mut Access<'_>, id: RequestId) -> Result<(), Class> {
     let (State::Inactive, Some(Details::Collective(kept))) = (request.state, request.details.as_deref_mut()) else {
         return Err(Class::Request);
     };
-    let plan = kept.plan.as_deref().map(std::ptr::from_ref);
     // SAFETY: the standard leaves the buffers to MPI from this call on, and an inactive request has no run.
-    let pending = if plan.is_some() { unsafe { kept.begin() } } else { 0 };
+    let pending = if kept.plan.is_some() { unsafe { kept.begin() } } else { 0 };
+    let plan = kept.plan.as_ref().map(std::ptr::from_ref);
     request.activate(request.comm, pending, Receives::ForCollective);
     // SAFETY: a request keeps its details, in a box of their own, until its operation has ended. The standard leaves
     // the buffers to MPI until then.

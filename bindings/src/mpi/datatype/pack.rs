@@ -39,6 +39,10 @@ fn strided(base: *mut u8, stride: isize) -> impl Fn(usize) -> *mut u8 + Copy {
     move |index| base.wrapping_offset((index as isize).wrapping_mul(stride))
 }
 
+fn indexed(base: *mut u8, offsets: &[isize]) -> impl Fn(usize) -> *mut u8 + Copy {
+    move |index| base.wrapping_offset(offsets[index])
+}
+
 /// Copies `len` bytes from `offset` on, of the stream of items that lie at `place(0)`, `place(1)` and so on.
 ///
 /// # Safety
@@ -85,7 +89,7 @@ unsafe fn copy_part<const PACK: bool>(map: &TypeMap, base: *mut u8, offset: usiz
         }
         Some(Shape::Indexed { offsets, item }) => {
             // SAFETY: the items at these offsets are the element.
-            unsafe { copy_items::<PACK>(item, |index| base.wrapping_offset(offsets[index]), offset, stream, len) }
+            unsafe { copy_items::<PACK>(item, indexed(base, offsets), offset, stream, len) }
         }
         Some(Shape::Mixed { items, ends }) => {
             let first = if offset == 0 { 0 } else { ends.partition_point(|end| *end <= offset) };
@@ -124,20 +128,19 @@ unsafe fn copy_whole<const PACK: bool>(
     stream: *mut u8,
 ) {
     let (first, size) = (indices.start, item.size);
-    let packed = move |index: usize| stream.wrapping_add((index - first) * size);
-    let copy_field = |indices: Range<usize>, offset: isize, position: usize, len: usize| {
-        let runs = indices.map(|index| (place(index).wrapping_offset(offset), packed(index).wrapping_add(position)));
-        // SAFETY: each item has this run, which lies at `position` in its packed form.
-        unsafe { copy_runs::<PACK>(runs, len) };
-    };
+    let packed = |index: usize| stream.wrapping_add((index - first) * size);
     if let Some(offset) = item.as_run() {
-        copy_field(indices, offset, 0, size);
+        // SAFETY: each item is this one run.
+        unsafe { copy_field::<PACK>(place, indices, (offset, size), (stream, size)) };
     } else if size <= SMALL && indices.len() >= BATCH / 4 {
         for start in indices.clone().step_by(BATCH) {
-            let mut position = 0;
+            let mut field = packed(start);
             item.for_each_run(0, &mut |offset, len| {
-                copy_field(start..indices.end.min(start + BATCH), offset, position, len);
-                position += len;
+                // SAFETY: each item has this run, and the runs so far come before it in the item's packed form.
+                unsafe {
+                    copy_field::<PACK>(place, start..indices.end.min(start + BATCH), (offset, len), (field, size))
+                };
+                field = field.wrapping_add(len);
             });
         }
     } else {
@@ -146,6 +149,26 @@ unsafe fn copy_whole<const PACK: bool>(
             unsafe { copy_part::<PACK>(item, place(index), 0, packed(index), size) };
         }
     }
+}
+
+/// Copies the `len` bytes at `offset` in each of some items. In the stream they lie from `first` on, `size` bytes apart.
+///
+/// It takes everything by value. Behind a reference, each store would make the loop load its strides again.
+///
+/// # Safety
+/// Both sides have those bytes, and they do not overlap.
+#[inline(never)]
+unsafe fn copy_field<const PACK: bool>(
+    place: impl Fn(usize) -> *mut u8 + Copy,
+    indices: Range<usize>,
+    (offset, len): (isize, usize),
+    (first, size): (*mut u8, usize),
+) {
+    let start = indices.start;
+    let runs =
+        indices.map(move |index| (place(index).wrapping_offset(offset), first.wrapping_add((index - start) * size)));
+    // SAFETY: the caller vouches for both addresses of each run.
+    unsafe { copy_runs::<PACK>(runs, len) }
 }
 
 /// Copies `len` bytes, at least one, for each pair of an address in memory and one in the stream. Short runs take one

@@ -49,10 +49,12 @@ pub fn entries() -> Vec<Entry> {
 pub fn has_room_for(comm: Handle, len: usize) -> bool {
     /// Open MPI sends up to so much without the buffer, depending on the link.
     const UNBUFFERED: usize = 64 << 10;
-    let unbuffered = if abi::get().family == Family::OpenMpi { UNBUFFERED } else { 0 };
+    if abi::get().family == Family::OpenMpi && len <= UNBUFFERED {
+        return true;
+    }
     let attached = attached();
     let own = attached.communicators.get(&comm.0).copied().unwrap_or(0);
-    len <= own.max(attached.process).max(attached.sessions).max(unbuffered)
+    len <= own.max(attached.process).max(attached.sessions)
 }
 
 pub fn post_copy(access: &mut Access<'_>, comm: Handle, to: Destination, body: &Buffer) {

@@ -13,7 +13,7 @@ use crate::mpi::host::{self, counted};
 use crate::mpi::job::{self, Access};
 use crate::mpi::request::{self, Details, Failure, Receives, State};
 use crate::mpi::status::{Origin, Status};
-use crate::mpi::{datatype, error};
+use crate::mpi::{communicator, datatype, error};
 
 host::functions! {
     Probe(rank: c_int, tag: c_int, comm: Handle, status: Status);
@@ -97,9 +97,26 @@ impl Search {
         Ok(Some(found))
     }
 
+    /// The short path of a blocking probe, which leaves the message in its ring. False if nothing has happened.
+    #[inline(always)]
+    fn try_peek(self) -> bool {
+        let job = job::get();
+        job.tick();
+        let Some(found) = job.domain.try_peek(job.endpoint, self.from.pattern) else { return false };
+        // SAFETY: `new` was promised the call's status.
+        unsafe { self.status.set(Origin(found.label.tag.unwrap_or(0)), found.message_len, false) };
+        true
+    }
+
     #[inline(never)]
     fn wait(self, call: &str) -> c_int {
-        let result = job::get().wait(|access| self.look(access));
+        let result = job::get().wait(|access| {
+            let found = self.look(access);
+            if found.is_none() && self.from.receives == Receives::FromAny {
+                access.sink().await_any_source(self.comm);
+            }
+            found
+        });
         result.map_or_else(|error| Failure::new(self.comm, &error).raise(call), |()| SUCCESS)
     }
 
@@ -126,10 +143,28 @@ impl Search {
     }
 }
 
+/// The short path of a probe that does not block: true if it finds nothing, and a pass would change nothing.
+///
+/// # Safety
+///
+/// The thread is in a call on `comm`.
+#[inline(always)]
+unsafe fn is_vain(rank: c_int, tag: c_int, comm: RawHandle) -> bool {
+    // SAFETY: a communicator is not freed during a call on it.
+    let Some(comm) = (unsafe { communicator::find_cached(comm.get()) }) else { return false };
+    let Some(from) = Source::member(comm, rank, tag) else { return false };
+    let job = job::get();
+    job.is_poll_vain(
+        #[inline(always)]
+        |short| short.has_nothing_for(job.endpoint, from.pattern) && !short.sink().has_lost_peers(),
+    )
+}
+
 unsafe extern "C-unwind" fn probe(rank: c_int, tag: c_int, comm: RawHandle, status: Status) -> c_int {
     // SAFETY: the standard makes the status writable, and keeps the communicator alive during the call.
     unsafe {
         match Search::new(rank, tag, comm, ptr::null_mut(), status) {
+            Some(search) if search.try_peek() => SUCCESS,
             Some(search) => search.wait("MPI_Probe"),
             None => {
                 job::get().before_blocking_in_host();
@@ -146,6 +181,21 @@ unsafe extern "C-unwind" fn iprobe(
     flag: *mut c_int,
     status: Status,
 ) -> c_int {
+    // SAFETY: these are the arguments of the call, and the flag is written only if it is not null.
+    unsafe {
+        if !flag.is_null() && is_vain(rank, tag, comm) {
+            flag.write(0);
+            return SUCCESS;
+        }
+        iprobe_with_pass(rank, tag, comm, flag, status)
+    }
+}
+
+/// # Safety
+///
+/// These are the arguments of `MPI_Iprobe`.
+#[inline(never)]
+unsafe fn iprobe_with_pass(rank: c_int, tag: c_int, comm: RawHandle, flag: *mut c_int, status: Status) -> c_int {
     // SAFETY: these are the arguments of the call, and the host refuses a null address.
     unsafe {
         match Search::new(rank, tag, comm, ptr::null_mut(), status).filter(|_| !flag.is_null()) {
@@ -187,6 +237,10 @@ unsafe extern "C-unwind" fn improbe(
         match Search::new(rank, tag, comm, message, status).filter(|_| !flag.is_null() && !message.is_null()) {
             Some(search) => {
                 abi::get().write(message, 0, abi::get().message_null);
+                if is_vain(rank, tag, comm) {
+                    flag.write(0);
+                    return SUCCESS;
+                }
                 search.test(flag, "MPI_Improbe")
             }
             None => Improbe(rank, tag, comm.get(), flag, message, status),

@@ -129,6 +129,10 @@ unsafe extern "C-unwind" fn test_all<const RETIRES: bool>(
     // SAFETY: the standard gives both arrays `count` items, and lets the call write them and the flag.
     unsafe {
         let array = Array::new(count, handles, RETIRES).filter(|_| !flag.is_null());
+        if array.is_some_and(Array::is_test_vain) {
+            flag.write(0);
+            return SUCCESS;
+        }
         let code = array.and_then(|array| test_array(array, flag, statuses));
         code.unwrap_or_else(|| forward(count, handles, flag, statuses))
     }
@@ -139,6 +143,7 @@ unsafe extern "C-unwind" fn test_all<const RETIRES: bool>(
 /// # Safety
 ///
 /// `flag` is writable, and `statuses` is ignored or has an item for each request.
+#[inline(never)]
 unsafe fn test_array(array: Array, flag: *mut c_int, statuses: Status) -> Option<c_int> {
     let job = job::get();
     let mut census = Census::default();

@@ -104,6 +104,27 @@ impl Array {
         }
     }
 
+    /// The short path of a test: true if all its requests are null or Hawser's, some are pending, none is complete, and
+    /// a pass would change nothing. False says nothing.
+    #[inline(always)]
+    pub fn is_test_vain(self) -> bool {
+        job::get().is_poll_vain(
+            #[inline(always)]
+            |short| {
+                let requests = short.sink();
+                let mut has_pending = false;
+                for index in 0..self.len {
+                    match requests.look_up(self.get(index)) {
+                        Found::Pending(_) => has_pending = true,
+                        Found::Idle => {}
+                        Found::Hosts | Found::Complete(_) => return false,
+                    }
+                }
+                has_pending && requests.due.is_empty()
+            },
+        )
+    }
+
     pub fn census(self, requests: &Requests) -> Census {
         let mut census = Census::default();
         for index in 0..self.len {

@@ -11,6 +11,7 @@ mod pool;
 mod single;
 mod some;
 mod transfer;
+mod wildcard;
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
@@ -99,7 +100,7 @@ pub struct Request {
 pub enum Details {
     Persistent(Persistent),
     Claimed(Claim),
-    Collective(collective::CollectiveRequest),
+    Collective(Box<collective::CollectiveRequest>),
 }
 
 /// Why a request failed. It is raised once the lock is free.
@@ -212,8 +213,12 @@ pub fn has_finalized(error: &Error) -> bool {
     matches!(error, Error::Peer(failure) if failure.kind == FailureKind::Closed)
 }
 
-/// Spares a long wait the lock while [`Requests::lost`] is empty.
-static HAS_LOST_PEERS: AtomicBool = AtomicBool::new(false);
+/// Spares a long wait the lock while no peer has died, and no check of senders is due. It changes under the lock.
+static NEEDS_TENDING: AtomicBool = AtomicBool::new(false);
+
+fn ask_for_tending() {
+    NEEDS_TENDING.store(true, Relaxed);
+}
 
 /// Spares `MPI_Waitall` a search for failed requests while there have been none.
 static HAS_HAD_FAILURES: AtomicBool = AtomicBool::new(false);
@@ -266,25 +271,36 @@ impl Sink for Requests {
     }
 
     fn peer_failed(&mut self, _: EndpointId, failure: &Arc<PeerFailure>) {
-        if failure.kind != FailureKind::Closed && self.lost.iter().all(|lost| lost.peer != failure.peer) {
-            self.lost.push(Arc::clone(failure));
-            HAS_LOST_PEERS.store(true, Relaxed);
+        if self.senders.is_death(failure) {
+            self.lose(failure);
         }
     }
 }
 
 impl Requests {
+    fn lose(&mut self, failure: &Arc<PeerFailure>) {
+        if self.lost.iter().all(|lost| lost.peer != failure.peer) {
+            self.lost.push(Arc::clone(failure));
+            ask_for_tending();
+        }
+    }
+
     #[inline(always)]
     fn may_have_failures(&self) -> bool {
         HAS_HAD_FAILURES.load(Relaxed) || !self.lost.is_empty()
     }
 
-    /// Ends a receive whose source has finalized, with that error, for a caller that would wait for it for ever.
+    /// For a caller that would wait for ever for this pending request. Ends a receive whose source has finalized, with
+    /// that error.
     #[inline(always)]
     fn end_if_stranded(&mut self, id: RequestId) {
-        if self[id].receives == Receives::FromFinalized {
-            self[id].receives = Receives::FromOne;
-            self.end_operation(id);
+        match self[id].receives {
+            Receives::FromFinalized => {
+                self[id].receives = Receives::FromOne;
+                self.end_operation(id);
+            }
+            Receives::FromAny => self.await_any_source(self[id].comm),
+            _ => {}
         }
     }
 
@@ -313,10 +329,14 @@ impl Requests {
 /// Fails the receives that a dead peer leaves waiting although they do not name it: those from any source, and those
 /// of an exchange whose send has failed.
 pub fn fail_hopeless_receives(job: &Job) {
-    if !HAS_LOST_PEERS.load(Relaxed) {
+    if !NEEDS_TENDING.load(Relaxed) {
         return;
     }
     job.domain.with(|access| {
+        wildcard::check_senders(job, access);
+        if !access.sink().has_lost_peers() {
+            return NEEDS_TENDING.store(false, Relaxed);
+        }
         for id in access.sink().ids() {
             let requests = &*access.sink();
             let request = &requests[id];

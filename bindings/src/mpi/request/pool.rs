@@ -16,6 +16,7 @@ use hawser_transport::{Peer, PeerFailure};
 use slab::Slab;
 
 use super::transfer::Transfer;
+use super::wildcard::Senders;
 use super::{Receives, Request, RequestId, State};
 use crate::mpi::abi::{self, Family, Handle};
 use crate::mpi::status::Origin;
@@ -43,6 +44,7 @@ pub struct Requests {
     pub received_nothing: Handle,
     /// The peers that have died.
     pub(super) lost: Vec<Arc<PeerFailure>>,
+    pub(super) senders: Senders,
     /// The collectives that have only their deferred step left.
     pub(super) due: Vec<RequestId>,
     pub messages_sent: u64,
@@ -63,6 +65,7 @@ impl Requests {
             sent: Handle::default(),
             received_nothing: Handle::default(),
             lost: Vec::new(),
+            senders: Senders::default(),
             due: Vec::new(),
             messages_sent: 0,
             transfers: Slab::new(),

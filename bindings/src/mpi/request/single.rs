@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use hawser_transport::Error;
 use hawser_transport::raw::Sink;
 
+use super::array::Array;
 use super::{Failure, Receives, Request, RequestId, Requests, State, deferred};
 use crate::mpi::abi::{self, Class, Family, Handle, SUCCESS};
 use crate::mpi::entry::{Entry, entries};
@@ -188,6 +189,21 @@ pub(super) fn serve_while_host_works() -> bool {
 }
 
 unsafe extern "C-unwind" fn test(request: *mut Handle, flag: *mut c_int, status: Status) -> c_int {
+    // SAFETY: one request is an array of one, and the flag is written only if it is not null.
+    unsafe {
+        if !flag.is_null() && Array::new(1, request, true).is_some_and(Array::is_test_vain) {
+            flag.write(0);
+            return SUCCESS;
+        }
+        test_with_pass(request, flag, status)
+    }
+}
+
+/// # Safety
+///
+/// These are the arguments of `MPI_Test`.
+#[inline(never)]
+unsafe fn test_with_pass(request: *mut Handle, flag: *mut c_int, status: Status) -> c_int {
     // SAFETY: the standard lets the call write all three, and the host refuses a null address.
     unsafe {
         if request.is_null() || flag.is_null() {

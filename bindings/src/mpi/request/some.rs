@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::array::{Array, Census, Failures, HostPart};
 use super::single::{Found, serve_while_host_works, until_host_is_done};
-use super::{Requests, deferred};
+use super::{Receives, Requests, deferred};
 use crate::mpi::abi::{Handle, SUCCESS, UNDEFINED};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::status::Status;
@@ -74,7 +74,7 @@ impl Completions {
     }
 
     /// Takes Hawser's complete requests.
-    fn take_ours(&mut self, array: Array, requests: &mut Requests) {
+    fn take_ours(&mut self, array: Array, requests: &mut Requests, blocks: bool) {
         for index in 0..array.len {
             match requests.look_up(array.get(index)) {
                 Found::Complete(id) => {
@@ -90,7 +90,12 @@ impl Completions {
                         break;
                     }
                 }
-                Found::Pending(_) => self.has_active = true,
+                Found::Pending(id) => {
+                    self.has_active = true;
+                    if blocks && requests[id].receives == Receives::FromAny {
+                        requests.await_any_source(requests[id].comm);
+                    }
+                }
                 Found::Hosts | Found::Idle => {}
             }
         }
@@ -136,7 +141,7 @@ impl Completions {
             self.take_hosts(part);
         }
         if !self.is_full() {
-            job::get().domain.with(|access| self.take_ours(array, access.sink()));
+            job::get().domain.with(|access| self.take_ours(array, access.sink(), false));
         }
         if !is_hosts_turn && !self.is_full() {
             self.take_hosts(part);
@@ -144,6 +149,7 @@ impl Completions {
     }
 
     /// Looks once, or if `blocks` until something is found. False if the array is the host's alone.
+    #[inline(never)]
     fn gather(&mut self, array: Array, blocks: bool) -> bool {
         let mut census = None;
         let ready = |access: &mut job::Access<'_>| {
@@ -155,7 +161,7 @@ impl Completions {
                 array.end_stranded(requests, true);
             }
             self.has_active = false;
-            self.take_ours(array, requests);
+            self.take_ours(array, requests, blocks);
             self.is_over().then_some(())
         };
         if blocks {
@@ -219,6 +225,11 @@ unsafe extern "C-unwind" fn test_any<const RETIRES: bool>(
     // SAFETY: the standard gives the array `count` items, and lets the call write them and the three outputs.
     unsafe {
         if let Some(array) = Array::new(count, handles, RETIRES).filter(|_| !index.is_null() && !flag.is_null()) {
+            if array.is_test_vain() {
+                index.write(UNDEFINED);
+                flag.write(0);
+                return SUCCESS;
+            }
             let mut completions = Completions::new(true, index, status);
             if completions.gather(array, false) {
                 flag.write(completions.is_over().into());
@@ -267,6 +278,10 @@ unsafe extern "C-unwind" fn test_some<const RETIRES: bool>(
     // SAFETY: the standard gives the three arrays `count` items, and lets the call write them and `found`.
     unsafe {
         if let Some(array) = Array::new(count, handles, RETIRES).filter(|_| !found.is_null() && !indices.is_null()) {
+            if array.is_test_vain() {
+                found.write(0);
+                return SUCCESS;
+            }
             let mut completions = Completions::new(false, indices, statuses);
             if completions.gather(array, false) {
                 found.write(completions.outcount());

@@ -27,6 +27,11 @@ impl Adapter {
         start > 0
     }
 
+    #[inline(always)]
+    pub(crate) fn has_ring_arrivals(&mut self) -> bool {
+        self.rings.next_with_arrivals(0).is_some()
+    }
+
     #[inline(never)]
     fn serve_ring(&mut self, position: usize, handler: &mut impl Handler) {
         let ring = &mut self.rings.polled()[position];
@@ -39,9 +44,11 @@ impl Adapter {
     }
 
     /// Offers the oldest message of the first ring that has an arrival to `take`. `None` if no ring has one.
+    ///
+    /// A message that is refused is the next to arrive, by this call or by a pass.
     #[inline(always)]
     pub(crate) fn offer_arrival(&mut self, mut take: impl FnMut(u64, &Head, WholeBody<'_>) -> bool) -> Option<bool> {
-        for ring in self.rings.polled() {
+        for (position, ring) in self.rings.polled().iter_mut().enumerate() {
             let offered = ring.offer(
                 #[inline(always)]
                 |context, head, body| take(context, head, body),
@@ -50,6 +57,9 @@ impl Adapter {
                 if ring.owes_room_report() {
                     let ep = ring.ep;
                     self.report_room(ep);
+                }
+                if offered == Some(false) && position > 0 {
+                    self.rings.polled().swap(0, position);
                 }
                 return offered;
             }
