@@ -1,8 +1,10 @@
 """The `start` suite of race-tools: how much longer an empty job takes under Hawser, on each MPI that is installed."""
 
 import os
+import shlex
 import statistics
 import subprocess
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -41,13 +43,17 @@ MPIS = [
 
 
 def seconds(mpi: Mpi, program: Path, ranks: int, wrapper: list[str]) -> float:
-    """With HAWSER_LINKS set, a job under Hawser fails unless Hawser carries it."""
     launch = [*wrapper, str(mpi.tool("mpiexec")), *mpi.options, "-n", str(ranks), str(program)]
     command = [str(ROOT / "tests/mpi/isolate"), "timeout", "-k", "5", "60", *launch]
-    env = mpi.environment() | {"HAWSER_LINKS": "shm,verbs,tcp"}
     start = time.monotonic()
-    subprocess.run(command, env=env, stdin=subprocess.DEVNULL, check=True)
-    return time.monotonic() - start
+    job = subprocess.run(
+        command, check=False, env=mpi.environment(), stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    elapsed = time.monotonic() - start
+    # Hawser says so if the job runs without it.
+    if job.returncode != 0 or "hawser:" in job.stderr:
+        sys.exit(f"race-tools: {shlex.join(launch)} ended with status {job.returncode}: {job.stderr}")
+    return elapsed
 
 
 def race_starts(prefix: Path, folder: Path, mpis: list[Mpi], rounds: int) -> None:
