@@ -106,6 +106,7 @@ impl Os {
         let (file, gap) = (socket.file.as_raw_fd(), &raw const self.probe_gap);
         // SAFETY: the kernel reads one integer. Before Linux 6.15 it refuses the option, which is no reason to fail.
         unsafe { libc::setsockopt(file, libc::SOL_TCP, TCP_RTO_MAX_MS, gap.cast(), size_of::<libc::c_int>() as _) };
+        avoid_pacing(&socket.file);
         socket.file.set_tcp_nodelay(true)?;
         socket.file.set_tcp_keepalive(&self.keepalive)
     }
@@ -153,6 +154,15 @@ impl Os {
 
     pub fn descriptor(&self) -> Option<Arc<CloseOnFork<OwnedFd>>> {
         Some(Arc::clone(&self.epoll))
+    }
+}
+
+/// Replaces BBR, which is made for the Internet. It paces a burst by what it measured between earlier ones, and a job's
+/// traffic is all bursts. Any other default may be the site's choice for this network, as DCTCP is.
+fn avoid_pacing(socket: &socket2::Socket) {
+    if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+        // A system may keep CUBIC from its users, but always allows Reno. If both fail, BBR is only slower.
+        let _ = socket.set_tcp_congestion(b"cubic").or_else(|_| socket.set_tcp_congestion(b"reno"));
     }
 }
 
@@ -299,5 +309,17 @@ impl Socket {
 impl From<Socket> for super::Socket {
     fn from(socket: Socket) -> Self {
         Self::Os(socket)
+    }
+}
+
+#[test]
+fn a_stream_is_not_paced_on_either_side() {
+    let os = Os::new(&Settings::default()).unwrap();
+    let ip = Ipv4Addr::LOCALHOST.into();
+    let (listener, port) = os.listen(LinkKind::Tcp, Some(ip), 0).unwrap();
+    let dialled = os.dial(Route { link: LinkKind::Tcp, ip, folder: None }, port).unwrap();
+    listener.file.set_nonblocking(false).unwrap();
+    for socket in [listener.accept().unwrap(), dialled] {
+        assert!(!socket.file.tcp_congestion().unwrap().starts_with(b"bbr"));
     }
 }

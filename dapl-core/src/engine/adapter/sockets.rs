@@ -10,6 +10,7 @@ use super::{Adapter, rings};
 use crate::cm::Managers;
 use crate::engine::Handler;
 use crate::link::Pipe;
+use crate::link::tcp::Look;
 use crate::types::{EpId, Ready, Token};
 
 /// While there are rings to poll, sockets get one pass in this many.
@@ -23,10 +24,15 @@ impl Adapter {
         if !is_due || (self.streams.len() | self.rings.parked_on_sockets() == 0 && !self.managers.is_handshaking()) {
             return false;
         }
-        match self.streams.next_direct_read() {
-            Some(ep) => self.serve(ep, |pair, resources| pair.read_stream(resources, handler)),
-            None => self.poll_all_sockets(handler),
+        let worked = match self.streams.next_look(&self.resources.net) {
+            Look::Nothing => false,
+            Look::Read(ep) => self.serve(ep, |pair, resources| pair.read_stream(resources, handler)),
+            Look::AskEpoll => self.poll_all_sockets(handler),
+        };
+        if worked {
+            self.streams.note_activity();
         }
+        worked
     }
 
     pub(super) fn poll_all_sockets(&mut self, handler: &mut impl Handler) -> bool {

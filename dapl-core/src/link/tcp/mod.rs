@@ -5,4 +5,4 @@ mod pipe;
 mod poller;
 
 pub(crate) use pipe::{Scratch, StreamPipe};
-pub(crate) use poller::StreamPoller;
+pub(crate) use poller::{Look, StreamPoller};

@@ -16,6 +16,9 @@ use crate::types::{Buffer, Interest, Token};
 const COPY_LIMIT: usize = 8 << 10;
 const BATCH_LIMIT: usize = 64 << 10;
 const STAGING_LEN: usize = 128 << 10;
+/// What is staged is copied twice. So after a body this long, which another is likely to follow, a read stages little.
+const LONG_BODY: usize = 64 << 10;
+const STAGING_AFTER_LONG_BODY: usize = 4 << 10;
 /// The most runs of a vector in one system call.
 const MAX_RUNS: usize = 64;
 
@@ -37,6 +40,8 @@ pub(crate) struct StreamPipe {
     /// Whether the socket is full, and watched for writing.
     blocked: bool,
     batching: Batching,
+    /// That of the latest frame to arrive.
+    latest_body_len: usize,
     /// The start of a frame that is too short yet to begin.
     carry: ArrayVec<u8, { HEADER_LEN + WHOLE_BODY }>,
 }
@@ -51,6 +56,7 @@ impl StreamPipe {
             batch: unsent.into(),
             sent: 0,
             batching: Batching::default(),
+            latest_body_len: 0,
             carry: ArrayVec::new(),
         }
     }
@@ -167,7 +173,8 @@ impl StreamPipe {
             scratch.staging = vec![0; STAGING_LEN];
         }
         let carried = self.carry.len();
-        let (direct, staged) = match self.read_once(&mut scratch.staging[carried..], sink) {
+        let room = if self.latest_body_len >= LONG_BODY { STAGING_AFTER_LONG_BODY } else { STAGING_LEN };
+        let (direct, staged) = match self.read_once(&mut scratch.staging[carried..room], sink) {
             Ok((0, 0)) => return Err(End::vanished()),
             Ok(lengths) => lengths,
             Err(error) if is_transient(&error) => return Ok(false),
@@ -177,7 +184,7 @@ impl StreamPipe {
             sink.advance(direct)?;
         }
         scratch.staging[..carried].copy_from_slice(&self.carry);
-        let rest = parse(&scratch.staging[..carried + staged], sink)?;
+        let rest = parse(&scratch.staging[..carried + staged], sink, &mut self.latest_body_len)?;
         self.carry = rest.iter().copied().collect();
         Ok(true)
     }
@@ -200,7 +207,7 @@ impl StreamPipe {
 }
 
 /// Gives `bytes` to `sink`, but for an unfinished start of a frame, which it returns.
-fn parse<'a>(mut bytes: &'a [u8], sink: &mut impl FrameSink) -> Result<&'a [u8], End> {
+fn parse<'a>(mut bytes: &'a [u8], sink: &mut impl FrameSink, latest_body_len: &mut usize) -> Result<&'a [u8], End> {
     if sink.missing() > 0 && !bytes.is_empty() {
         let (part, rest) = bytes.split_at(sink.missing().min(bytes.len()));
         sink.extend(part.into())?;
@@ -212,6 +219,7 @@ fn parse<'a>(mut bytes: &'a [u8], sink: &mut impl FrameSink) -> Result<&'a [u8],
         if rest.len() < len.min(WHOLE_BODY) {
             break;
         }
+        *latest_body_len = len;
         let (part, rest) = rest.split_at(len.min(rest.len()));
         sink.begin(control, &head, part.into())?;
         bytes = rest;

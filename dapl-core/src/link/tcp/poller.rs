@@ -1,15 +1,24 @@
 //! Decides how a pass looks for arrivals on streams.
 //!
-//! While one stream has all the traffic it is read directly, which saves asking `epoll` first.
+//! While one stream has all the traffic it is read directly, which saves asking `epoll` first. Once all have been
+//! quiet for a while, a pass that closely follows a look makes none, which saves the system call.
 
 #![deny(unsafe_code)]
 
+use std::time::Duration;
+
+use crate::os::Net;
 use crate::types::EpId;
 
 /// The reads in a row after which a stream is read directly.
 const STREAK: u32 = 4;
-/// Even then, one look in this many asks `epoll` about all sockets.
+/// Even then, one look in this many asks `epoll` about all sockets. They are more if there is no other stream.
 const LOOKS_PER_EPOLL: u32 = 8;
+const LOOKS_PER_EPOLL_ALONE: u32 = 64;
+/// The vain looks, about 50 µs' worth, after which looks are spaced.
+const QUIET_AFTER: u32 = 256;
+/// The time between them. On average it adds a hundredth to such a wait, or less.
+const QUIET_GAP: Duration = Duration::from_micros(1);
 
 #[derive(Default)]
 pub(crate) struct StreamPoller {
@@ -17,6 +26,16 @@ pub(crate) struct StreamPoller {
     /// The stream that was last read, and how many times in a row.
     latest: Option<(EpId, u32)>,
     looks: u32,
+    /// The looks since one last found anything.
+    vain_looks: u32,
+    next_quiet_look: Duration,
+}
+
+/// What a pass does about the sockets.
+pub(crate) enum Look {
+    Nothing,
+    Read(EpId),
+    AskEpoll,
 }
 
 impl StreamPoller {
@@ -35,13 +54,27 @@ impl StreamPoller {
         self.streams
     }
 
-    /// The stream to read in this look, if it need not ask `epoll`.
-    pub fn next_direct_read(&mut self) -> Option<EpId> {
-        self.looks = (self.looks + 1) % LOOKS_PER_EPOLL;
-        match self.latest {
-            Some((ep, STREAK)) if self.looks != 0 => Some(ep),
-            _ => None,
+    pub fn next_look(&mut self, net: &Net) -> Look {
+        if self.vain_looks >= QUIET_AFTER && net.is_real() {
+            let now = net.now();
+            if now < self.next_quiet_look {
+                return Look::Nothing;
+            }
+            self.next_quiet_look = now + QUIET_GAP;
+        } else {
+            self.vain_looks = self.vain_looks.saturating_add(1);
         }
+        let period = if self.streams > 1 { LOOKS_PER_EPOLL } else { LOOKS_PER_EPOLL_ALONE };
+        self.looks = (self.looks + 1) % period;
+        match self.latest {
+            Some((ep, STREAK)) if self.looks != 0 => Look::Read(ep),
+            _ => Look::AskEpoll,
+        }
+    }
+
+    /// A look has found something.
+    pub fn note_activity(&mut self) {
+        self.vain_looks = 0;
     }
 
     /// `epoll` has reported this stream, and it had bytes.
