@@ -34,18 +34,15 @@ fn is_absent(call: &Call) -> bool {
 pub fn redirect(library: &Object) -> io::Result<()> {
     let own = Object::own().ok_or(io::ErrorKind::NotFound)?;
     let addresses = own_addresses(&own);
-    for symbol in library.symbols().filter(|symbol| symbol.address.is_some()) {
-        let call = exports::find_symbol(symbol.name);
-        if let Some(ours) = call.and_then(|call| replacement(call, library, &addresses)) {
-            // SAFETY: the loader adds the base to this value, and gets a function with the same meaning.
-            unsafe { library.patch(symbol.value_at, ours.wrapping_sub(library.base)) }?;
-        }
-    }
-    for symbol in own.symbols().filter(|symbol| exports::find_symbol(symbol.name).is_some_and(is_absent)) {
-        // SAFETY: the loader passes over a symbol whose value is 0.
-        unsafe { own.patch(symbol.value_at, 0) }?;
-    }
-    Ok(())
+    let redirected = library.symbols().filter(|symbol| symbol.address.is_some()).filter_map(|symbol| {
+        let ours = replacement(exports::find_symbol(symbol.name)?, library, &addresses)?;
+        Some((symbol.value_at, ours.wrapping_sub(library.base)))
+    });
+    // SAFETY: the loader adds the base to each value, and gets a function with the same meaning.
+    unsafe { library.patch(&redirected.collect::<Vec<_>>()) }?;
+    let absent = own.symbols().filter(|symbol| exports::find_symbol(symbol.name).is_some_and(is_absent));
+    // SAFETY: the loader passes over a symbol whose value is 0.
+    unsafe { own.patch(&absent.map(|symbol| (symbol.value_at, 0)).collect::<Vec<_>>()) }
 }
 
 /// Does for the references that are already bound what [`redirect`] does for later ones.
@@ -55,6 +52,7 @@ pub fn rebind(library: &Object) -> io::Result<()> {
     let mut result = Ok(());
     elf::each(|object| {
         let is_wanted = |address| library.contains(address) || own.contains(address);
+        let mut patches = Vec::new();
         object.each_binding(is_wanted, |at, symbol, bound| {
             let Some(call) = exports::find_symbol(symbol.name) else { return };
             // A reference that is bound lazily points into its own object until it is first used.
@@ -63,11 +61,12 @@ pub fn rebind(library: &Object) -> io::Result<()> {
             } else {
                 (symbol.is_weak && is_absent(call)).then_some(0)
             };
-            // SAFETY: the word holds a function's address, and gets what the loader would now bind it to.
-            if let Some(Err(error)) = wanted.map(|wanted| unsafe { object.patch(at, wanted) }) {
-                result = Err(error);
-            }
+            patches.extend(wanted.map(|wanted| (at, wanted)));
         });
+        // SAFETY: each word holds a function's address, and gets what the loader would now bind it to.
+        if let Err(error) = unsafe { object.patch(&patches) } {
+            result = Err(error);
+        }
     });
     result
 }

@@ -186,14 +186,24 @@ impl Object {
         }
     }
 
-    /// Changes a word of the object, even in a page that is read-only.
+    /// Changes words of the object, even in pages that are read-only. Each patch is a word's address and its new value.
     ///
     /// # Safety
     ///
-    /// The word is aligned, and whatever reads it can take the new value.
-    pub unsafe fn patch(&self, at: usize, value: usize) -> io::Result<()> {
+    /// The words are aligned, and whatever reads them can take the new values.
+    pub unsafe fn patch(&self, patches: &[(usize, usize)]) -> io::Result<()> {
         // SAFETY: it only reads a constant.
         let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let mut pages = patches.chunk_by(|(a, _), (b, _)| a / page_size == b / page_size);
+        // SAFETY: each chunk lies in one page, and the caller vouches for its words.
+        pages.try_for_each(|in_page| unsafe { self.patch_page(in_page, page_size) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`patch`](Self::patch), and all the words lie in one page.
+    unsafe fn patch_page(&self, patches: &[(usize, usize)], page_size: usize) -> io::Result<()> {
+        let Some(&(at, _)) = patches.first() else { return Ok(()) };
         let page = at - at % page_size;
         let flags = self.segment(libc::PT_LOAD, at).ok_or(io::ErrorKind::InvalidInput)?.p_flags;
         // The loader seals only those pages that end within this segment.
@@ -206,8 +216,10 @@ impl Object {
             if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
         };
         protect(usual | libc::PROT_WRITE)?;
-        // SAFETY: the page is writable now, and the caller vouches for the word.
-        unsafe { ptr::with_exposed_provenance_mut::<usize>(at).write_volatile(value) };
+        for &(at, value) in patches {
+            // SAFETY: the page is writable now, and the caller vouches for the word.
+            unsafe { ptr::with_exposed_provenance_mut::<usize>(at).write_volatile(value) };
+        }
         protect(usual)
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Every argument of these calls, and every result, takes one word. So a jump needs to know only how many there are.
 
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Acquire;
 
 use crate::call::{Call, Name};
@@ -189,7 +190,12 @@ calls! {
 
 /// The call whose name, without a prefix, is `stem`.
 pub fn find(stem: &[u8]) -> Option<&'static Call> {
-    CALLS.iter().copied().find(|call| call.stem() == stem)
+    static BY_NAME: LazyLock<Vec<&Call>> = LazyLock::new(|| {
+        let mut calls = CALLS.to_vec();
+        calls.sort_unstable_by_key(|call| call.stem());
+        calls
+    });
+    BY_NAME.binary_search_by_key(&stem, |call| call.stem()).ok().map(|index| BY_NAME[index])
 }
 
 /// The call that defines `symbol`, under either of its names.

@@ -84,6 +84,8 @@ unsafe extern "C" fn hawser_mpi_attach(preload: &Preload, obstacle: *const c_cha
     }
     // SAFETY: it is not null.
     process().obstacle = (!obstacle.is_null()).then(|| unsafe { CStr::from_ptr(obstacle) }.to_string_lossy().into());
+    // The host is about to start threads.
+    hawser_transport::raw::prepare_process();
     let entries: Vec<Entry> = entries![
         Init => init,
         Init_thread => init_thread,

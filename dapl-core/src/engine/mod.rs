@@ -97,6 +97,7 @@ use std::time::{Duration, Instant};
 pub use adapter::{Adapter, Sent};
 pub use handler::Handler;
 use helper::Signals;
+pub use lock::fence::prepare_process;
 use lock::{BiasedLock, LockGuard};
 pub use state::State;
 pub use wait::{Condition, Polled, WaitPolicy};

@@ -11,7 +11,9 @@ mod peers;
 mod short;
 
 pub use access::Access;
-pub use dapl_core::engine::{Buffer, Layout, SegmentFile, SharedSegment, WaitPolicy, WakeAddress, WakeupFd};
+pub use dapl_core::engine::{
+    Buffer, Layout, SegmentFile, SharedSegment, WaitPolicy, WakeAddress, WakeupFd, prepare_process,
+};
 pub use domain::Domain;
 pub use short::Short;
 

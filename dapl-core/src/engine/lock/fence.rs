@@ -27,6 +27,11 @@ pub(in crate::engine) enum Fenced {
 /// The kernel's fence.
 pub(in crate::engine) struct Membarrier;
 
+/// Does now what opening the first engine would. Once a process has a second thread, that takes 10 ms or more.
+pub fn prepare_process() {
+    Membarrier.register();
+}
+
 impl AsymmetricFence for Membarrier {
     fn register(&self) -> bool {
         membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok()

@@ -8,7 +8,7 @@
 //! If no such fence can be had, the revoker waits until the biased thread next takes the mutex. A lock whose fence has
 //! once been slow or missing is never biased again, and is then a plain mutex.
 
-mod fence;
+pub(super) mod fence;
 #[cfg(all(test, loom))]
 mod loom_tests;
 #[cfg(all(test, not(loom)))]
