@@ -18,12 +18,12 @@ pub fn join(job: Option<&Job>, private: Handle, ballots: &[Ballot]) {
         let addresses: Vec<_> = ranks.iter().map(|&rank| ballots[rank].wake_address).collect();
         job.domain.with(|access| access.offer_host_segment(&addresses)).unwrap_or_else(explain);
     }
-    together::barrier(private);
+    together::barrier(private, ballots.len());
     if let Some((job, ranks)) = &shared {
         let peers: Vec<_> = ranks.iter().map(|&rank| job.members[rank]).collect();
         job.domain.with(|access| access.join_host_segment(job.endpoint, &peers)).unwrap_or_else(explain);
     }
-    together::barrier(private);
+    together::barrier(private, ballots.len());
 }
 
 /// The ranks that share a segment with `me`, if any do.

@@ -175,8 +175,10 @@ fn exchange_ballots(voter: Voter, private: Handle, candidate: Option<&Candidate>
 
 /// The lowest rank that objects, if any does.
 fn first_objector(voter: Voter, private: Handle, objects: bool) -> Option<usize> {
-    let first = together::minimum(private, if objects { voter.rank } else { voter.size } as u64);
-    Some(first as usize).filter(|&first| first < voter.size)
+    match together::gather(private, voter.size, &u8::from(objects)) {
+        Some(all) => all.iter().position(|&objects| objects != 0),
+        None => objects.then_some(voter.rank),
+    }
 }
 
 fn decide(voter: Voter, private: Handle, candidate: Result<Candidate, String>) -> Option<Job> {
