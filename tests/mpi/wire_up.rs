@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use crate::job::{Cluster, compile};
+use crate::library::Mpi;
 use test_support::succeed;
 
 /// Runs `mesh.c` in `job`. Every rank must finish, warn of nothing, and make one connection to each peer, over `links`.
@@ -26,6 +27,17 @@ pub fn assert_meshes(cluster: &Cluster, job: &mut Command, arguments: &[&str], l
 fn the_setting_connects_all_pairs_before_any_message() {
     let Some(cluster) = Cluster::one_host() else { return };
     assert_meshes(&cluster, cluster.job(6).env("HAWSER_CONNECT", "all"), &["silent"], &["shm"; 5]);
+}
+
+#[test]
+fn the_ranks_of_a_host_connect_with_no_descriptor() {
+    const RANKS: usize = 6;
+    let Some(cluster) = Cluster::one_host() else { return };
+    for mpi in Mpi::chosen() {
+        let mut job = cluster.run(mpi, RANKS);
+        let outcome = succeed(job.env("HAWSER_LINKS", "shm").arg(mpi.compile("tests/mpi/mesh.c", &[])));
+        assert_eq!(outcome.stdout.matches("with 0 more descriptors").count(), RANKS, "{outcome:?}");
+    }
 }
 
 fn eight_hosts_of_four(connect: &str, loss: &str) {
