@@ -54,6 +54,11 @@ static void run_round(Worker *worker) {
         return;
     }
 #endif
+#if (defined MPICH_NUMVERSION && MPICH_NUMVERSION >= 50000000) || defined MPI_ABI_VERSION
+    // What comes of an intercommunicator stays with the MPI. Over UCX, MPICH 5.0 never gives a receive from any source
+    // a message that has already come from another host.
+    episode.names_sources = bridged;
+#endif
     episode.own.state = draw(&episode.plan) ^ episode.rank;
     for (int left = 1 + below(&episode.plan, 3); left > 0; left--) run_episode(&episode, derived && left == 1);
     if (!derived) worker->tags = episode.tags;

@@ -100,7 +100,7 @@ void message_step(Episode *episode) {
 
     // Each wildcard is used only where it can match no other message.
     bool late = episode->reorders && message.mode != READY && one_in(plan, 2);
-    message.any_source = one_in(plan, 4);
+    message.any_source = one_in(plan, 4) && !episode->names_sources;
     message.any_tag = !message.any_source && !episode->reorders && one_in(plan, 3);
     message.tag = late || message.any_source || one_in(plan, 2) ? fresh_tag(episode) : below(plan, SHARED_TAGS);
 

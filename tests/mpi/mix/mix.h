@@ -143,6 +143,8 @@ typedef struct {
     Pending pending;
     // Some receives are put off to the end, in another order. MPI_ANY_TAG would take their messages.
     bool reorders;
+    // No receive that a message is meant for is from MPI_ANY_SOURCE.
+    bool names_sources;
     int late_count;
     Message late[MOST_STEPS];
     // The buffers of abandoned sends, or null on the ranks that did not send them.

@@ -110,7 +110,7 @@ static void restart(Episode *episode) {
 
 // Each sender's messages arrive in order, whatever the wildcards.
 static void fan_in(Episode *episode) {
-    if (episode->reorders) return;
+    if (episode->reorders || episode->names_sources) return;
     int root = below(&episode->plan, episode->ranks), each = 1 + below(&episode->plan, 40), next[episode->ranks];
     memset(next, 0, sizeof next);
     for (int i = 0; i < each && episode->rank != root; i++, episode->sends++)
