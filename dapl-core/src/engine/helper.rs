@@ -18,13 +18,13 @@ use rustix::thread::futex;
 
 use super::lock::BiasedLock;
 use super::{Handler, State, WakeupFd, unlock};
-use crate::os::thread::spawn_without_signals;
+use crate::os::thread::{request_short_slice, spawn_without_signals};
 use crate::types::Error;
 
 const MIN_NAP: Duration = Duration::from_millis(1);
 /// Naps double up to this while the caller stays, since each wake-up takes some microseconds from its core.
 const MAX_NAP: Duration = Duration::from_millis(4);
-/// The nap while peers may need answers. Seeing that a caller has left takes up to two.
+/// The nap while peers may need answers, even on a shared core. Seeing that a caller has left takes up to two.
 const SERVING_NAP: Duration = Duration::from_micros(400);
 /// A caller that waits for its turn on a shared core is not away. Taking over would only take the core from another
 /// caller, who would then look away too. So a nap lasts this many such waits.
@@ -43,6 +43,8 @@ pub(super) struct Signals {
     /// How long callers have lately waited to get their core back, in microseconds.
     run_delay: AtomicU32,
     serves_peers: AtomicBool,
+    /// Whether the helper may be in a longer nap than [`SERVING_NAP`].
+    naps_long: AtomicBool,
     wants_takeover: AtomicBool,
     wants_stop: AtomicBool,
     /// Whether `wakeup` is signalled, so that doing it again would waste a system call.
@@ -95,7 +97,7 @@ impl Signals {
     }
 
     pub fn set_serves_peers(&self, serves_peers: bool) {
-        if !self.serves_peers.swap(serves_peers, SeqCst) && serves_peers {
+        if !self.serves_peers.swap(serves_peers, SeqCst) && serves_peers && self.naps_long.load(SeqCst) {
             self.wake_helper();
         }
     }
@@ -150,6 +152,16 @@ impl Signals {
         MAX_CROWDED_NAP.min(Duration::from_micros(delay.into()) * RUN_DELAYS_PER_NAP)
     }
 
+    /// How long the helper is to nap, if `usual` would suit a caller with a core of its own and no peers to serve.
+    fn begin_nap(&self, usual: Duration) -> Duration {
+        self.naps_long.store(true, SeqCst);
+        if self.serves_peers.load(SeqCst) {
+            self.naps_long.store(false, SeqCst);
+            return SERVING_NAP;
+        }
+        usual.max(self.crowded_nap())
+    }
+
     /// Sleeps until the helper is woken, until `sockets` is readable, or for `limit`. True if it was woken.
     fn sleep_as_helper(&self, sockets: Option<BorrowedFd<'_>>, limit: Option<Duration>) -> bool {
         let Some(wakeup) = &self.wakeup else { return false };
@@ -175,6 +187,7 @@ pub(super) fn spawn<H: Handler>(
 ) -> Result<JoinHandle<()>, Error> {
     let sockets = lock.lock().adapter.descriptor();
     spawn_without_signals("hawser", move || {
+        request_short_slice();
         while let Some(full_passes) = stand_by(&signals) {
             take_over(&lock, &signals, sockets.as_deref().map(AsFd::as_fd), full_passes);
         }
@@ -190,10 +203,7 @@ fn stand_by(signals: &Signals) -> Option<u32> {
         }
         let full_passes = signals.full_passes.load(SeqCst);
         signals.wants_full_pass.store(true, SeqCst);
-        if signals.serves_peers.load(SeqCst) {
-            nap = SERVING_NAP;
-        }
-        if !signals.sleep_as_helper(None, Some(nap.max(signals.crowded_nap()))) {
+        if !signals.sleep_as_helper(None, Some(signals.begin_nap(nap))) {
             if signals.full_passes.load(SeqCst) == full_passes && !signals.is_yielding.load(Relaxed) {
                 return Some(full_passes);
             }

@@ -20,6 +20,22 @@ pub(crate) fn spawn_without_signals(name: &str, run: impl FnOnce() + Send + 'sta
     }
 }
 
+/// Asks for the shortest time slice, which gives this thread no more time. Linux 6.12 and later then let it preempt a
+/// thread that computes as soon as it wakes, and not when that one's slice of some milliseconds ends.
+pub(crate) fn request_short_slice() {
+    const NANOSECONDS: u64 = 100_000;
+    let size = size_of::<libc::sched_attr>();
+    // SAFETY: zeroes are valid attributes, which the first call fills for the second to read.
+    unsafe {
+        let mut attributes: libc::sched_attr = MaybeUninit::zeroed().assume_init();
+        let is_known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0;
+        if is_known && attributes.sched_policy == libc::SCHED_OTHER as u32 {
+            attributes.sched_runtime = NANOSECONDS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}
+
 /// Names the calling thread. On a C program's main thread, `std::thread::current` makes a handle that valgrind reports.
 pub(crate) fn this_thread() -> RawPthread {
     // SAFETY: `pthread_self` takes no argument and cannot fail.
