@@ -36,6 +36,13 @@ impl<S: Sink> Access<'_, S> {
         self.0.handler.target.regions.set_service(key, service)
     }
 
+    /// Says that peers seldom wait for a region while this process computes, so the helper thread need not take over
+    /// within a millisecond for its sake.
+    pub fn clear_urgency(&mut self, key: u64) {
+        self.0.handler.target.regions.clear_urgency(key);
+        self.0.set_serves_peers(self.0.handler.target.regions.has_urgent());
+    }
+
     /// Writes `body` to a peer's region, and then shows `data` to its sink.
     #[inline(always)]
     pub fn put(
@@ -148,7 +155,7 @@ impl<S: Sink> Domain<S> {
         {
             self.with(|access| access.post(|worker, adapter| worker.evict_region(adapter, key)));
         }
-        self.with(|access| access.0.set_serves_peers(!access.0.handler.target.regions.is_empty()));
+        self.with(|access| access.0.set_serves_peers(access.0.handler.target.regions.has_urgent()));
         Ok(())
     }
 }

@@ -30,6 +30,8 @@ struct Region {
     /// The transfers that have begun and still touch it.
     users: u32,
     service: Option<Arc<dyn Service>>,
+    /// Whether peers need prompt answers while the caller computes.
+    is_urgent: bool,
 }
 
 impl Regions {
@@ -53,7 +55,8 @@ impl Regions {
         let origin = if options.addressing == Addressing::Virtual { start as u64 } else { 0 };
         let len = len.min(usize::MAX - start) as u64;
         let rights = Some(options.rights);
-        self.by_key.insert(key, Region { start, origin, len, rights, context, users: 0, service: None });
+        self.by_key
+            .insert(key, Region { start, origin, len, rights, context, users: 0, service: None, is_urgent: true });
         Ok(key)
     }
 
@@ -109,6 +112,9 @@ impl Regions {
         }
         let fits = |offset: &u64| *offset <= region.len && len as u64 <= region.len - offset;
         let offset = at.address.checked_sub(region.origin).filter(fits).ok_or(RefusalKind::OutOfBounds)?;
+        if region.service.as_ref().is_some_and(|service| !service.admits(at.address, len)) {
+            return Err(RefusalKind::OutOfBounds);
+        }
         let start = std::ptr::with_exposed_provenance_mut(region.start + offset as usize);
         // SAFETY: the bytes lie within the region. `access` is done with them before it returns, and `acquire` counts
         // a user, which keeps the region from being removed.
@@ -123,8 +129,14 @@ impl Regions {
         })
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.by_key.is_empty()
+    pub fn has_urgent(&self) -> bool {
+        self.by_key.values().any(|region| region.is_urgent)
+    }
+
+    pub fn clear_urgency(&mut self, key: u64) {
+        if let Some(region) = self.by_key.get_mut(&key) {
+            region.is_urgent = false;
+        }
     }
 
     /// Has new operations on a region refused.

@@ -77,6 +77,11 @@ impl Default for RegionOptions {
 pub trait Service: Send + Sync {
     /// Carries out a peer's call, and fills `output`. It must check every argument, as nothing else has.
     fn serve(&self, address: u64, selector: u32, input: &[u8], output: &mut [u8]) -> Result<(), RefusalKind>;
+
+    /// Whether a put, a get or an atomic may touch these bytes, which lie in the region.
+    fn admits(&self, _address: u64, _len: usize) -> bool {
+        true
+    }
 }
 
 /// A one-sided operation that its target turned down. Nothing changed there, and the connection carries on.
