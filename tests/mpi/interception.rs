@@ -13,13 +13,7 @@ const PROFILE: &str = "profiled 1 reductions and 1 exchanges";
 fn each_fortran_binding_is_carried() {
     let Some(cluster) = Cluster::one_host() else { return };
     for mpi in Mpi::chosen() {
-        let bindings = match mpi {
-            Mpi::OpenMpi4 | Mpi::Mpich4 | Mpi::Intel => &["-DMPIF_H", "-DUSE_MPI", "-DUSE_MPI_F08"][..],
-            // Their modules need the gfortran that built them.
-            Mpi::OpenMpi5 | Mpi::Mpich5 => &["-DMPIF_H"],
-            Mpi::StandardAbi => &[],
-        };
-        for binding in bindings {
+        for binding in mpi.fortran_bindings() {
             let program = mpi.compile("tests/mpi/bindings.F90", &[binding, "-fallow-argument-mismatch"]);
             let (report, _) = Report::of_job(cluster.run(mpi, 2).arg(program));
             let expected = [("Allgather", 8), ("Allreduce", 16), ("Barrier", 0), ("Ibarrier", 0), ("Scan", 16)];

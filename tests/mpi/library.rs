@@ -24,6 +24,16 @@ pub enum Mpi {
 }
 
 impl Mpi {
+    /// The flags that pick each of its Fortran bindings in a test program.
+    pub fn fortran_bindings(self) -> &'static [&'static str] {
+        match self {
+            Self::OpenMpi4 | Self::Mpich4 | Self::Intel => &["-DMPIF_H", "-DUSE_MPI", "-DUSE_MPI_F08"],
+            // Their modules need the gfortran that built them.
+            Self::OpenMpi5 | Self::Mpich5 => &["-DMPIF_H"],
+            Self::StandardAbi => &[],
+        }
+    }
+
     /// Debian's two, or those that `TEST_MPIS` names. `scripts/race setup` installs the others.
     pub fn chosen() -> Vec<Self> {
         let named = |name: &str| match name.trim() {

@@ -66,11 +66,10 @@ fn cross_memory_attach_may_be_forbidden() {
     mix("shm", 3, 6, "forbidden");
 }
 
-/// Debian's Open MPI makes windows between hosts only with this component.
 #[test]
 fn neighbours_and_distant_ranks_share_windows() {
     let Some(cluster) = Cluster::three_hosts() else { return };
-    assert_mix_passes(cluster.run(Mpi::OpenMpi4, 4).args(["--mca", "osc", "pt2pt"]), Mpi::OpenMpi4, 3, "");
+    assert_mix_passes(&mut cluster.run(Mpi::OpenMpi4, 4), Mpi::OpenMpi4, 3, "");
 }
 
 #[test]
@@ -89,7 +88,7 @@ fn a_neighbour_need_not_even_run() {
 }
 
 #[test]
-fn a_waiting_neighbour_answers_requests() {
+fn a_waiting_neighbour_runs_commands() {
     passes_on(&["shm"], "waiting_target");
 }
 
@@ -101,6 +100,27 @@ fn a_burst_of_accumulates_keeps_its_order() {
 #[test]
 fn attributes_describe_the_programs_window() {
     passes_on(&["shm", "tcp"], "attributes");
+}
+
+#[test]
+fn fortran_sees_the_programs_window() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    for mpi in Mpi::chosen() {
+        for binding in mpi.fortran_bindings() {
+            let program = mpi.compile("tests/mpi/window_attributes.F90", &[binding, "-fallow-argument-mismatch"]);
+            assert_eq!(Report::of_job(cluster.run(mpi, 2).arg(program)).0.one_sided, 2, "{mpi:?} {binding}");
+        }
+    }
+}
+
+#[test]
+fn small_windows_map_nothing_and_reuse_their_memory() {
+    passes_on(&["shm"], "many_windows");
+}
+
+#[test]
+fn an_unmapped_address_in_a_dynamic_window_is_an_error() {
+    passes_on(&["shm", "tcp"], "unmapped_address");
 }
 
 #[test]

@@ -150,10 +150,10 @@ calls! {
         Neighbor_alltoallw_init Neighbor_alltoallw_init_c;
 
     // Windows
-    (info comm window): Win_create_dynamic;
+    (a b c): Win_create_dynamic Win_attach;
     (a b c d e window): Win_create Win_create_c Win_allocate Win_allocate_c Win_allocate_shared Win_allocate_shared_c;
     (window): Win_free Win_complete Win_wait Win_unlock_all Win_flush_all Win_flush_local_all Win_sync;
-    (a b): Win_fence Win_test Win_lock_all Win_unlock Win_flush Win_flush_local;
+    (a b): Win_fence Win_test Win_lock_all Win_unlock Win_flush Win_flush_local Win_detach Win_get_group;
     (group assertion window): Win_post Win_start;
     (a b c d): Win_lock Win_get_attr;
     (window rank size unit base): Win_shared_query Win_shared_query_c;

@@ -8,7 +8,7 @@ use crate::call::Call;
 use crate::elf::Object;
 use crate::host::Host;
 use crate::interface::{self, Preload};
-use crate::{capture, exports};
+use crate::{capture, exports, fortran};
 
 type Attach = unsafe extern "C" fn(&Preload, *const c_char);
 
@@ -63,6 +63,10 @@ unsafe fn listed(name: *const c_char) -> &'static Call {
 }
 
 unsafe extern "C" fn route(name: *const c_char, function: usize) {
+    // SAFETY: the interface passes a C string.
+    if unsafe { CStr::from_ptr(name) }.to_bytes() == interface::FORTRAN_WINDOW_ATTRIBUTE.as_bytes() {
+        return fortran::route(function);
+    }
     // SAFETY: the interface passes a C string.
     unsafe { listed(name) }.route((function != 0).then_some(function));
 }

@@ -1,6 +1,6 @@
 //! What `libhawser-mpi.so` and `libhawser.so` share. Both compile this file.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_int};
 use std::io::Write;
 
 /// The function of `libhawser.so` that takes a [`Preload`], and null or why some calls may bypass that library.
@@ -47,7 +47,13 @@ pub fn stand_aside(why: &str, is_speaker: bool) {
 }
 
 /// Changes whenever [`Preload`] or its list of calls does.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
+
+/// Routed as if it were a call, to a [`CorrectAttribute`].
+pub const FORTRAN_WINDOW_ATTRIBUTE: &str = "Win_get_attr in Fortran";
+
+/// May change the value that the MPI's Fortran binding has found for an attribute of a window.
+pub type CorrectAttribute = extern "C" fn(window: c_int, key: c_int, value: &mut isize);
 
 /// The services of the preloaded library. Names are C strings, and addresses are 0 for none.
 #[derive(Clone, Copy)]

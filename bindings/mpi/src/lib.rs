@@ -8,6 +8,7 @@ mod call;
 mod capture;
 mod elf;
 mod exports;
+mod fortran;
 mod hawser;
 mod host;
 mod interface;

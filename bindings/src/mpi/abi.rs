@@ -55,6 +55,8 @@ pub enum Class {
     Pending,
     RmaSync,
     RmaRange,
+    RmaFlavor,
+    Unknown,
 }
 
 pub struct Abi {
@@ -202,6 +204,8 @@ impl Abi {
             Class::Pending => family.pick(18, 18, 19),
             Class::RmaSync => family.pick(50, 50, 47),
             Class::RmaRange => family.pick(55, 48, 68),
+            Class::RmaFlavor => family.pick(58, 57, 70),
+            Class::Unknown => family.pick(13, 14, 14),
         }
     }
 

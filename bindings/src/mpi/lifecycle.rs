@@ -115,6 +115,7 @@ fn begin(voter: Voter, make_private: fn(Handle) -> Option<Handle>) -> Option<&'s
     let job = unsafe { job::set(vote::hold(voter, make_private, obstacle)?) };
     if job.carries_collectives {
         collective::start(job);
+        window::start(job);
     }
     progress::watch_host(job);
     entry::route(&job_entries(job));
@@ -278,6 +279,7 @@ fn private_from_own_session(errors_return: Handle) -> Option<Handle> {
 
 fn close_own_session() -> c_int {
     let (abi, job) = (abi::get(), job::get());
+    window::free_communicator();
     // SAFETY: the program has ended its sessions, so nothing uses these again.
     unsafe {
         host::Group_free(&mut abi.store(job.group));

@@ -13,7 +13,7 @@ use super::abi::{self, Handle, RawHandle};
 use super::entry::{self, Entry, entries};
 use super::job::{self, Access, Job};
 use super::request::Requests;
-use super::window::attention;
+use super::window::polling;
 use super::{collective, host, request};
 
 /// Calls that start work which the host does later, and only while it is called.
@@ -83,7 +83,7 @@ impl Job {
         found.expect("a wait without a deadline does not time out")
     }
 
-    /// Runs a wait that has no deadline. If it is long, the host keeps moving and windows are attended to.
+    /// Runs a wait that has no deadline. If it is long, the host keeps moving and neighbours' commands are run.
     #[inline(always)]
     pub fn with_wait_policy<T>(&self, wait: impl FnOnce(WaitPolicy<'_>) -> T) -> T {
         let mut calls = 0u32;
@@ -92,20 +92,20 @@ impl Job {
             self.tend_while_waiting(calls)
         };
         let result = wait(WaitPolicy::until(None).with_hook(Some(&mut hook)));
-        attention::withdraw(self);
+        polling::stop();
         result
     }
 
     fn tend_while_waiting(&self, calls: u32) -> bool {
-        /// A wait that attends to windows calls its hook so many times as often, which an idle host has no use for.
+        /// A wait that polls its mailboxes calls its hook so many times as often, which an idle host has no use for.
         const CALLS_PER_TENDING: u32 = 16;
-        if attention::is_given() {
-            attention::run_commands(self);
+        if polling::is_polling() {
+            polling::poll(self);
             if !IS_HOST_BUSY.load(Relaxed) && !calls.is_multiple_of(CALLS_PER_TENDING) {
                 return true;
             }
         }
-        self.tend() | attention::offer()
+        self.tend() | polling::start_if_wanted()
     }
 
     /// Makes one pass, unless `ready` has something at once.
@@ -113,6 +113,7 @@ impl Job {
     pub fn poll<T>(&self, ready: impl FnMut(&mut Access<'_>) -> Option<T>) -> Option<T> {
         let found = self.domain.poll(ready);
         if found.is_none() {
+            polling::run_commands();
             self.tick();
         }
         found
@@ -124,7 +125,7 @@ impl Job {
         let Some(left) = COUNTDOWN.load(Relaxed).checked_sub(1) else { return false };
         let is_vain = self.domain.try_short(
             #[inline(always)]
-            |short| has_nothing(short) && short.try_count_empty_poll(),
+            |short| has_nothing(short) && !polling::has_command() && short.try_count_empty_poll(),
         );
         if is_vain {
             COUNTDOWN.store(left, Relaxed);

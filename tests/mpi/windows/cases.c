@@ -144,6 +144,25 @@ static void flush_each_operation(const struct window *window) {
     MPI_Win_unlock(0, handle);
 }
 
+// `longs` is a copy of rank 0's memory.
+static void add_long_and_strided(const struct window *window, const long *longs) {
+    enum { COUNT = 20000, STRIDE = 3, ROUNDS = 5 };
+    static long found[COUNT];
+    MPI_Aint at = place(window, 0, 0);
+    MPI_Datatype strided;
+    MPI_Type_vector(COUNT, 1, STRIDE, MPI_LONG, &strided);
+    MPI_Type_commit(&strided);
+    MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window->handle);
+    for (int round = 1; round <= ROUNDS; round++) {
+        MPI_Accumulate(longs, COUNT * STRIDE, MPI_LONG, 0, at, COUNT * STRIDE, MPI_LONG, MPI_SUM, window->handle);
+        MPI_Get_accumulate(longs, COUNT, MPI_LONG, found, COUNT, MPI_LONG, 0, at, 1, strided, MPI_SUM, window->handle);
+        MPI_Win_flush(0, window->handle);
+        for (int i = 0; i < COUNT; i++) REQUIRE(found[i] == (round + 1) * longs[STRIDE * i] + (round - 1) * longs[i]);
+    }
+    MPI_Win_unlock(0, window->handle);
+    MPI_Type_free(&strided);
+}
+
 // Rank 0 waits in a barrier for long enough to notice that it is being worked on.
 static void waiting_target(enum flavor flavor) {
     enum { LONGS = 700000, EPOCHS = 10 };
@@ -164,11 +183,12 @@ static void waiting_target(enum flavor flavor) {
         MPI_Win_unlock(0, window.handle);
         for (int i = 0; i < LONGS; i++) REQUIRE(longs[i] == epoch + i);
     }
+    if (window.rank == 1) add_long_and_strided(&window, longs);
     free(longs);
     close_window(&window);
 }
 
-// So many short operations with no flush between them change their way on the go, and must keep their order.
+// Both ranks work at once, so short operations change their way on the go. They must keep their order.
 static void bursts(enum flavor flavor) {
     enum { BURST = 3000 };
     struct window window = open_window(WORLD, flavor, sizeof(int), 1);
@@ -181,6 +201,15 @@ static void bursts(enum flavor flavor) {
     MPI_Win_unlock(other, window.handle);
     for (int i = 0; i < BURST; i++) REQUIRE(earlier[i] == i);
     close_window(&window);
+}
+
+static int read_size(MPI_Win handle, int key, void *size, void *unused) {
+    MPI_Aint *attribute;
+    int found;
+    (void)key, (void)unused;
+    MPI_Win_get_attr(handle, MPI_WIN_SIZE, &attribute, &found);
+    *(MPI_Aint *)size = *attribute;
+    return MPI_SUCCESS;
 }
 
 static void attributes(enum flavor flavor) {
@@ -197,11 +226,104 @@ static void attributes(enum flavor flavor) {
     REQUIRE(found && base == (flavor == DYNAMIC ? MPI_BOTTOM : window.memory));
     MPI_Win_get_attr(window.handle, MPI_WIN_SIZE, &size, &found);
     REQUIRE(found && *size == (flavor == DYNAMIC ? 0 : 200));
+    MPI_Group group, world;
+    MPI_Win_get_group(window.handle, &group);
+    MPI_Comm_group(WORLD, &world);
+    MPI_Group_compare(group, world, &status);
+    REQUIRE(status == MPI_IDENT);
+    MPI_Group_free(&group);
+    MPI_Group_free(&world);
+    int key;
+    MPI_Win_create_keyval(MPI_WIN_NULL_COPY_FN, read_size, &key, NULL);
+    MPI_Aint size_when_freed = -1;
+    MPI_Win_set_attr(window.handle, key, &size_when_freed);
     MPI_Win_fence(0, window.handle);
     MPI_Put("\t", 1, MPI_CHAR, !window.rank, place(&window, !window.rank, 192), 1, MPI_CHAR, window.handle);
     MPI_Win_fence(0, window.handle);
     if (fork() == 0) _exit(window.memory[192]);
     REQUIRE(wait(&status) > 0 && WIFEXITED(status) && WEXITSTATUS(status) == '\t');
+    close_window(&window);
+    REQUIRE(size_when_freed == (flavor == DYNAMIC ? 0 : 200));
+}
+
+// Lines that name Hawser's shared memory.
+static int count_segments(void) {
+    char line[512];
+    int count = 0;
+    FILE *maps = fopen("/proc/self/maps", "r");
+    REQUIRE(maps);
+    while (fgets(line, sizeof line, maps)) count += strstr(line, "memfd:hawser") != NULL;
+    fclose(maps);
+    return count;
+}
+
+// Each rank's size differs. The last is too large for the memory that windows have in common, but only at rank 1.
+static void many_windows(enum flavor flavor) {
+    enum { WINDOWS = 40, LARGE = 16 << 20 };
+    struct window windows[WINDOWS], first = open_window(WORLD, flavor, 8, 1);
+    int rank = first.rank, segments = count_segments();
+    for (int round = 0; round < 2; round++) {
+        for (int i = 0; i < WINDOWS; i++) {
+            MPI_Aint size = i == WINDOWS - 1 && rank == 1 ? LARGE : i == 0 ? 300000 : 1000 * i + rank;
+            REQUIRE(i < WINDOWS - 1 || count_segments() <= segments);
+            windows[i] = open_window(WORLD, flavor, size, 1);
+            memset(windows[i].memory, i + 1, size);
+        }
+        for (int i = 0; i < WINDOWS; i++) {
+            char found = 0;
+            MPI_Win_fence(0, windows[i].handle);
+            MPI_Get(&found, 1, MPI_CHAR, !rank, place(&windows[i], !rank, 999), 1, MPI_CHAR, windows[i].handle);
+            MPI_Win_fence(0, windows[i].handle);
+            REQUIRE(found == i + 1);
+        }
+        for (int i = 0; i < WINDOWS; i++) close_window(&windows[(7 * i) % WINDOWS]);
+    }
+    // Programs rely on the zeroes that an MPI's new shared memory happens to have.
+    char *memory;
+    MPI_Win handle;
+    MPI_Win_allocate(1 << 20, 1, MPI_INFO_NULL, WORLD, &memory, &handle);
+    for (int i = 0; i < 1 << 20; i++) REQUIRE(memory[i] == 0);
+    MPI_Win_free(&handle);
+    close_window(&first);
+}
+
+static int put_and_flush(MPI_Win handle, int rank, MPI_Aint at, MPI_Op op) {
+    long word = 1;
+    int code = op == MPI_OP_NULL ? MPI_Put(&word, 1, MPI_LONG, rank, at, 1, MPI_LONG, handle)
+                                 : MPI_Accumulate(&word, 1, MPI_LONG, rank, at, 1, MPI_LONG, op, handle);
+    return class_of(code == MPI_SUCCESS ? MPI_Win_flush(rank, handle) : code);
+}
+
+// An address where the target has no memory is an error, in an operation on a neighbour, a distant rank or oneself.
+static void unmapped_address(enum flavor flavor) {
+    enum { REGIONS = 300, HOLE = 1 << 20 };
+    static long regions[REGIONS][2];
+    if (flavor != DYNAMIC) return;
+    struct window window = open_window(WORLD, flavor, 64, 1);
+    char *hole = mmap(NULL, HOLE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    // Later mappings do not fit in the page that is left out.
+    REQUIRE(munmap(hole + HOLE / 2, getpagesize()) == 0);
+    MPI_Aint places[2] = {(MPI_Aint)(hole + HOLE / 2), (MPI_Aint)regions};
+    MPI_Bcast(places, 2, MPI_AINT, 1, WORLD);
+    MPI_Win_set_errhandler(window.handle, MPI_ERRORS_RETURN);
+    MPI_Win_lock_all(0, window.handle);
+    for (int round = 0; round < 2; round++) {
+        REQUIRE(put_and_flush(window.handle, 1, 8, MPI_OP_NULL) == MPI_ERR_RMA_RANGE);
+        REQUIRE(put_and_flush(window.handle, 1, places[0], MPI_OP_NULL) == MPI_ERR_RMA_RANGE);
+        REQUIRE(put_and_flush(window.handle, 1, places[0], MPI_SUM) == MPI_ERR_RMA_RANGE);
+        // These are more than a rank lists for its neighbours.
+        for (int i = 0; i < REGIONS && round == 0; i++)
+            REQUIRE(MPI_Win_attach(window.handle, regions[i], sizeof(long)) == MPI_SUCCESS);
+        MPI_Barrier(WORLD);
+    }
+    for (int i = 0; i < REGIONS; i++)
+        REQUIRE(put_and_flush(window.handle, 1, places[1] + i * sizeof *regions, MPI_SUM) == MPI_SUCCESS);
+    MPI_Win_unlock_all(window.handle);
+    MPI_Barrier(WORLD);
+    for (int i = 0; i < REGIONS; i++) {
+        REQUIRE(regions[i][0] == (window.rank == 1 ? 2 : 0));
+        REQUIRE(MPI_Win_detach(window.handle, regions[i]) == MPI_SUCCESS);
+    }
     close_window(&window);
 }
 
@@ -235,6 +357,7 @@ static void errors(enum flavor flavor) {
             OBSERVE(MPI_Win_unlock(1, handle));
             OBSERVE(MPI_Win_complete(handle));
         }
+        if (flavor == CREATED) OBSERVE(MPI_Win_attach(handle, &word, sizeof word));
         OBSERVE(MPI_Win_lock(12345, 1, 0, handle));
         OBSERVE(MPI_Win_lock(MPI_LOCK_SHARED, 99, 0, handle));
         MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, handle);
@@ -249,12 +372,22 @@ static void errors(enum flavor flavor) {
 #ifdef OPEN_MPI
         if (flavor == CREATED) OBSERVE(MPI_Put(&word, 1, MPI_LONG, 1, 60, 1, MPI_LONG, handle));
         OBSERVE(MPI_Accumulate(&word, 1, MPI_DOUBLE, 1, at, 1, MPI_DOUBLE, MPI_BAND, handle));
+        if (flavor == DYNAMIC) OBSERVE(MPI_Put(&word, 1, MPI_LONG, 1, at + 16384, 1, MPI_LONG, handle));
+        if (flavor == DYNAMIC) OBSERVE(MPI_Win_detach(handle, &word));
 #endif
         REQUIRE(MPI_Put(&word, 1, MPI_LONG, 1, at, 1, MPI_LONG, handle) == MPI_SUCCESS);
         REQUIRE(MPI_Win_unlock(1, handle) == MPI_SUCCESS);
     }
     MPI_Barrier(WORLD);
     REQUIRE(window.rank != 1 || *(long *)window.memory == word);
+    // A lock ends the epoch of a fence.
+    MPI_Win_fence(0, handle);
+    if (window.rank == 0 && flavor != ALLOCATED) {
+        MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, handle);
+        MPI_Win_unlock(1, handle);
+        OBSERVE(MPI_Get(&word, 1, MPI_LONG, 1, at, 1, MPI_LONG, handle));
+    }
+    MPI_Win_fence(0, handle);
     MPI_Type_free(&uncommitted);
     close_window(&window);
 }
@@ -294,7 +427,7 @@ bool run_case(const char *name) {
         void (*run)(enum flavor);
     } cases[] = {CASE(threads_on_one), CASE(computing_target),   CASE(stopped_target), CASE(waiting_target),
                  CASE(attributes),     CASE(memory_freed_first), CASE(errors),         CASE(dead_peer),
-                 CASE(bursts)};
+                 CASE(bursts),     CASE(many_windows),       CASE(unmapped_address)};
     for (int i = 0; i < LENGTH(cases); i++) {
         if (strcmp(name, cases[i].name) != 0) continue;
         for (int flavor = 0; flavor < FLAVORS; flavor++) cases[i].run(flavor);

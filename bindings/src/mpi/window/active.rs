@@ -1,20 +1,20 @@
 //! Synchronisation in which the target takes part: fences, and post, start, complete and wait.
 
 use std::ffi::c_int;
-use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hawser_transport::Error;
 use hawser_transport::raw::{Buffer, Collective};
 
 use super::constants::{self, check_assertion, is_open_mpi};
-use super::epoch::{State, demand};
+use super::epoch::{Exposure, State, check_sync};
 use super::messages::{self, Tag};
-use super::{Member, Outcome, Stop, Window, entry, locked, prepare_to_block, require};
+use super::{Member, Outcome, Stop, Window, entry, locked, polling, prepare_to_block, require};
 use crate::mpi::abi::{Class, Handle, RawHandle, SUCCESS, UNDEFINED};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::host;
 use crate::mpi::job::{self, Access};
+use crate::mpi::request::RequestId;
 
 host::functions! {
     Group_size(group: Handle, size: *mut c_int);
@@ -73,7 +73,7 @@ impl Window {
     fn fence(&self, assertion: c_int) -> Outcome {
         let modes = constants::get();
         check_assertion(assertion, modes.no_store | modes.no_put | modes.no_precede | modes.no_succeed)?;
-        self.expect(!self.epochs.has_access())?;
+        self.check_sync_leniently(!self.epochs.has_access())?;
         self.epochs.is_fenced.store(assertion & modes.no_succeed == 0, Relaxed);
         self.flush_together()
     }
@@ -82,61 +82,75 @@ impl Window {
     pub(super) fn flush_together(&self) -> Outcome {
         let job = job::get();
         // The others wait for this member, whatever has become of its operations.
-        let flushed = self.flush(None);
+        let flushed = self.wait_for_replies(None);
         let mut group = locked(&self.group);
         // SAFETY: the group is this domain's, and a barrier has no buffers.
         job.with_wait_policy(|policy| unsafe { job.domain.collective(&mut group, &Collective::Barrier, policy) })?;
         flushed
     }
 
-    /// The ranks in the window of the members of `group`.
-    fn ranks_of(&self, group: Handle) -> Outcome<Vec<usize>> {
+    /// Replaces `ranks` with those in the window of the members of `group`.
+    fn translate(&self, group: Handle, ranks: &mut Vec<usize>) -> Outcome {
+        const BATCH: usize = 16;
         require(group.0 != 0 && group != constants::get().group_null)?;
         // SAFETY: the host checks the group, and the output is writable.
         let size = host::output(|size| unsafe { Group_size(group, size) }).ok_or(Stop::Declined)?;
-        let (ranks, mut translated) = (Vec::from_iter(0..size), vec![UNDEFINED; size as usize]);
-        // SAFETY: both groups are live, and both arrays have an item for each rank.
-        let mut translate =
-            || unsafe { Group_translate_ranks(group, size, ranks.as_ptr(), self.host_group, translated.as_mut_ptr()) };
-        require(size == 0 || translate() == SUCCESS)?;
-        translated.into_iter().map(|rank| rank.try_into().map_err(|_| Stop::Refused(Class::Group))).collect()
+        ranks.clear();
+        for first in (0..size).step_by(BATCH) {
+            let from: [c_int; BATCH] = std::array::from_fn(|index| first + index as c_int);
+            let mut to = [UNDEFINED; BATCH];
+            let count = (size - first).min(BATCH as c_int);
+            // SAFETY: both groups are live, and both arrays have so many items.
+            let code =
+                unsafe { Group_translate_ranks(group, count, from.as_ptr(), self.host_group.0, to.as_mut_ptr()) };
+            require(code == SUCCESS)?;
+            for &rank in &to[..count as usize] {
+                ranks.push(rank.try_into().map_err(|_| Stop::Refused(Class::Group))?);
+            }
+        }
+        Ok(())
     }
 
     fn post(&self, group: Handle, assertion: c_int) -> Outcome {
         let modes = constants::get();
         check_assertion(assertion, modes.no_check | modes.no_store | modes.no_put)?;
-        let origins = self.ranks_of(group)?;
-        let mut posted = locked(&self.epochs.posted);
-        demand(posted.is_none())?;
-        *posted = Some(job::get().domain.with(|access| {
-            origins.iter().map(|&rank| self.messages.expect(access, rank, Tag::Completed, Buffer::empty())).collect()
-        }));
+        let Exposure { is_open, origins, receives } = &mut *locked(&self.epochs.exposure);
+        self.translate(group, origins)?;
+        check_sync(!*is_open)?;
+        *is_open = true;
+        // The origins are waiting for these, so they go first.
+        let mut sent = Ok(());
         if assertion & modes.no_check == 0 {
-            origins.iter().try_for_each(|&rank| self.messages.send(rank, Tag::Posted, &()))?;
+            sent = origins.iter().try_for_each(|&rank| self.messages.send(rank, Tag::Posted, &()));
         }
-        Ok(())
+        job::get().domain.with(|access| {
+            let expect = |&rank: &usize| self.messages.expect(access, rank, Tag::Completed, Buffer::empty());
+            receives.extend(origins.iter().map(expect));
+        });
+        Ok(sent?)
     }
 
     fn start(&self, group: Handle, assertion: c_int) -> Outcome {
         let no_check = constants::get().no_check;
         check_assertion(assertion, no_check)?;
-        let targets = self.ranks_of(group)?;
-        demand(!self.epochs.has_access())?;
+        check_sync(!self.epochs.has_access())?;
+        let mut targets = locked(&self.epochs.started);
+        self.translate(group, &mut targets).inspect_err(|_| targets.clear())?;
         self.epochs.leave_fence();
         self.epochs.is_started.store(true, Relaxed);
         let state = if assertion & no_check == 0 { State::PostIsDue } else { State::Started };
         targets.iter().for_each(|&rank| self.members[rank].epoch.set(state));
-        *locked(&self.epochs.started) = targets;
         Ok(())
     }
 
     fn complete(&self) -> Outcome {
-        demand(self.epochs.is_started.swap(false, Relaxed) || is_open_mpi())?;
-        let mut targets = mem::take(&mut *locked(&self.epochs.started));
+        check_sync(self.epochs.is_started.load(Relaxed) || is_open_mpi())?;
+        self.epochs.is_started.store(false, Relaxed);
+        let mut targets = locked(&self.epochs.started);
         // A target that has posted need not wait for one that has not.
         targets.sort_by_key(|&rank| self.members[rank].epoch.get() != State::Started);
         let mut outcome = Ok(());
-        for rank in targets {
+        for rank in targets.drain(..) {
             outcome = outcome.and(self.complete_at(&self.members[rank]));
             self.members[rank].epoch.set(State::Closed);
         }
@@ -145,7 +159,7 @@ impl Window {
 
     /// The message follows the writes on their way, and so need not wait for their replies.
     fn complete_at(&self, target: &Member) -> Outcome {
-        self.admit(target)?;
+        self.access_epoch(target)?;
         let (rank, peer) = (Some(target.rank), self.messages.peers[target.rank]);
         let cannot_overtake = |access: &mut Access<'_>| {
             self.ledger.unfinished(rank) == 0 || !matches!(access.fence(peer), Err(Error::TryAgain))
@@ -156,11 +170,23 @@ impl Window {
         Ok(self.messages.send(target.rank, Tag::Completed, &())?)
     }
 
+    /// Waits for another member's message. That member may be waiting for a command first, which a short wait ignores.
+    pub(super) fn finish_receive(&self, id: RequestId) -> Result<(), Error> {
+        /// Some microseconds.
+        const POLLS: usize = 128;
+        if self.uses_mailboxes && !self.node.is_crowded {
+            (0..POLLS).find_map(|_| job::get().poll(|access| (access.sink()[id].pending == 0).then_some(())));
+        }
+        messages::finish(id)
+    }
+
     fn wait(&self) -> Outcome {
-        let receives = locked(&self.epochs.posted).take().ok_or(Stop::Refused(Class::RmaSync))?;
+        let mut exposure = locked(&self.epochs.exposure);
+        check_sync(exposure.is_open)?;
+        exposure.is_open = false;
         let mut result = Ok(());
-        for id in receives {
-            result = result.and(messages::finish(id));
+        for id in exposure.receives.drain(..) {
+            result = result.and(self.finish_receive(id));
         }
         Ok(result?)
     }
@@ -168,11 +194,12 @@ impl Window {
     /// Whether the exposure epoch has now ended.
     fn test(&self) -> Outcome<bool> {
         let job = job::get();
-        let posted = locked(&self.epochs.posted);
-        let receives = posted.as_deref().ok_or(Stop::Refused(Class::RmaSync))?;
-        let found =
-            job.domain.poll_all(|access| receives.iter().all(|&id| access.sink()[id].pending == 0).then_some(()));
-        drop(posted);
+        let exposure = locked(&self.epochs.exposure);
+        check_sync(exposure.is_open)?;
+        let have_ended = |access: &mut Access<'_>| exposure.receives.iter().all(|&id| access.sink()[id].pending == 0);
+        let found = job.domain.poll_all(|access| have_ended(access).then_some(()));
+        drop(exposure);
+        polling::run_commands();
         job.tick();
         found.map_or(Ok(false), |()| self.wait().map(|()| true))
     }

@@ -1,91 +1,85 @@
-//! The words by which a member of a window is locked and attended to. The members on one host all map them.
+//! The words that a member of a window shows to its neighbours: its lock, and the memory that it has attached.
 
-use std::cell::UnsafeCell;
-use std::hint::spin_loop;
-use std::mem::MaybeUninit;
-use std::sync::atomic::AtomicU64;
+#![deny(unsafe_code)]
 
-use super::attention::Attention;
-use super::mailbox::Mailbox;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-/// Zeroed memory is one, once its owner has [initialised](Self::initialize) it.
+use super::Padded;
+
+/// So many fill the smallest page.
+const SLOTS: usize = 240;
+/// The start of a slot that is free.
+const FREE: usize = usize::MAX;
+
+/// Zeroed memory is one. It has the first page of the member's block.
 #[repr(C)]
 pub struct Control {
-    /// Its window lock.
-    pub lock: Alone<AtomicU64>,
-    pub attention: Alone<Attention>,
-    pub mailbox: Alone<Mailbox>,
-    /// Whoever carries out an accumulate on its memory holds this, so that any operation on any type is atomic.
-    accumulate: Alone<UnsafeCell<libc::pthread_mutex_t>>,
+    /// The word of [`lock`](super::lock).
+    pub lock: Padded<AtomicU64>,
+    pub attachments: Attachments,
 }
 
-/// Some processors fetch cache lines in pairs.
-#[repr(C, align(128))]
-pub struct Alone<T>(pub T);
+const _: () = assert!(size_of::<Control>() <= 4096);
 
-// SAFETY: the mutex is touched only through the C library, and the mailbox only in turns.
-unsafe impl Sync for Control {}
-
-/// Holds a member's accumulate lock.
-pub struct Accumulating<'a>(&'a UnsafeCell<libc::pthread_mutex_t>);
-
-impl Control {
-    /// Makes the mutex one that processes share, and that a death releases. False if the system has no such mutexes.
-    ///
-    /// # Safety
-    ///
-    /// Nobody else uses it yet.
-    pub unsafe fn initialize(&self) -> bool {
-        let mut attributes = MaybeUninit::uninit();
-        let attributes = attributes.as_mut_ptr();
-        // SAFETY: each call is made only if the one before it has initialised its part.
-        unsafe {
-            libc::pthread_mutexattr_init(attributes) == 0
-                && libc::pthread_mutexattr_setpshared(attributes, libc::PTHREAD_PROCESS_SHARED) == 0
-                && libc::pthread_mutexattr_setrobust(attributes, libc::PTHREAD_MUTEX_ROBUST) == 0
-                && libc::pthread_mutex_init(self.accumulate.0.get(), attributes) == 0
-        }
-    }
-
-    /// Takes the accumulate lock. Its holders wait for nothing.
-    #[inline(always)]
-    pub fn accumulate(&self) -> Accumulating<'_> {
-        // SAFETY: the mutex was initialised before the window could be used.
-        let code = unsafe { libc::pthread_mutex_trylock(self.accumulate.0.get()) };
-        if code != 0 {
-            self.contend(code);
-        }
-        Accumulating(&self.accumulate.0)
-    }
-
-    #[cold]
-    fn contend(&self, mut code: libc::c_int) {
-        /// Some microseconds in all, which is what sleeping would cost.
-        const TRIES: usize = 32;
-        const PAUSES_PER_TRY: usize = 8;
-        let mutex = self.accumulate.0.get();
-        for _ in 0..TRIES {
-            if code == libc::EBUSY {
-                (0..PAUSES_PER_TRY).for_each(|_| spin_loop());
-                // SAFETY: it is initialised.
-                code = unsafe { libc::pthread_mutex_trylock(mutex) };
-            }
-        }
-        if code == libc::EBUSY {
-            // SAFETY: it is initialised, and this thread does not hold it.
-            code = unsafe { libc::pthread_mutex_lock(mutex) };
-        }
-        if code == libc::EOWNERDEAD {
-            // SAFETY: this thread holds it now. The dead holder's operation may have taken effect in part.
-            unsafe { libc::pthread_mutex_consistent(mutex) };
-        }
-    }
+/// The regions of a dynamic window. One thread at a time changes them, and never moves one, so readers need no lock.
+#[repr(C)]
+pub struct Attachments {
+    /// The slots after so many are unused.
+    used: AtomicUsize,
+    /// How many regions have found no slot.
+    unlisted: AtomicUsize,
+    slots: [Slot; SLOTS],
 }
 
-impl Drop for Accumulating<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        // SAFETY: this thread holds the mutex, and the guard cannot have moved to another.
-        unsafe { libc::pthread_mutex_unlock(self.0.get()) };
+#[repr(C)]
+struct Slot {
+    start: AtomicUsize,
+    end: AtomicUsize,
+}
+
+impl Attachments {
+    fn used(&self) -> &[Slot] {
+        &self.slots[..self.used.load(Acquire).min(SLOTS)]
+    }
+
+    fn regions(&self) -> impl Iterator<Item = Range<usize>> {
+        let regions = self.used().iter().map(|slot| slot.start.load(Acquire)..slot.end.load(Relaxed));
+        regions.filter(|region| region.start != FREE)
+    }
+
+    pub fn attach(&self, start: usize, len: usize) {
+        let used = self.used();
+        let index = used.iter().position(|slot| slot.start.load(Relaxed) == FREE).unwrap_or(used.len());
+        let Some(slot) = self.slots.get(index) else {
+            return self.unlisted.store(self.unlisted.load(Relaxed) + 1, Relaxed);
+        };
+        slot.end.store(start.saturating_add(len), Relaxed);
+        slot.start.store(start, Release);
+        self.used.store(used.len().max(index + 1), Release);
+    }
+
+    /// False if no region can begin at `start`.
+    pub fn detach(&self, start: usize) -> bool {
+        if let Some(slot) = self.used().iter().find(|slot| slot.start.load(Relaxed) == start) {
+            slot.start.store(FREE, Relaxed);
+            return true;
+        }
+        let unlisted = self.unlisted.load(Relaxed);
+        self.unlisted.store(unlisted.saturating_sub(1), Relaxed);
+        unlisted > 0
+    }
+
+    /// Whether the bytes are known to lie in one region.
+    pub fn contain(&self, address: usize, len: usize) -> bool {
+        self.regions().any(|region| region.contains(&address) && len <= region.end - address)
+    }
+
+    /// Whether it is certain that no region touches the page of `address`.
+    pub fn lack_page(&self, address: usize, page_size: usize) -> bool {
+        let page = address / page_size;
+        let touches = |region: Range<usize>| (region.start / page_size..region.end.div_ceil(page_size)).contains(&page);
+        self.unlisted.load(Relaxed) == 0 && !self.regions().any(touches)
     }
 }

@@ -36,9 +36,15 @@ pub fn entries() -> Vec<Entry> {
 macro_rules! with_and_without_request {
     (
         $name:ident = $call:ident, $rname:ident = $rcall:ident:
-        $([$address:ident $count:ident $of:ident])+ $($op:ident)?
+        $([$address:ident $count:ident $of:ident])+ $($op:ident)?, short = $short:ident
     ) => {
         entry! {
+            #[target = rank]
+            #[short = window.$short(
+                $(Typed::new($address, $count.into(), $of),)+
+                Remote { rank, displacement, count: count.into(), datatype: datatype.get() },
+                $($op.get(),)?
+            )]
             fn $name = $call(
                 $($address: *mut c_void, $count: C, $of: RawHandle,)+
                 rank: c_int, displacement: isize, count: C, datatype: RawHandle, $($op: RawHandle,)? window: RawHandle,
@@ -47,6 +53,12 @@ macro_rules! with_and_without_request {
                 // SAFETY: these are the arguments of the call.
                 window.$name($(unsafe { Typed::new($address, $count.into(), $of) },)+ target, $($op.get(),)? None)
             }
+            #[target = rank]
+            #[short = window.with_complete_request(request, || window.$short(
+                $(Typed::new($address, $count.into(), $of),)+
+                Remote { rank, displacement, count: count.into(), datatype: datatype.get() },
+                $($op.get(),)?
+            ))]
             fn $rname = $rcall(
                 $($address: *mut c_void, $count: C, $of: RawHandle,)+
                 rank: c_int, displacement: isize, count: C, datatype: RawHandle, $($op: RawHandle,)? window: RawHandle,
@@ -64,15 +76,24 @@ macro_rules! with_and_without_request {
     };
 }
 
-with_and_without_request!(put = Put, rput = Rput: [origin origin_count origin_type]);
-with_and_without_request!(get = Get, rget = Rget: [origin origin_count origin_type]);
-with_and_without_request!(accumulate = Accumulate, raccumulate = Raccumulate: [origin origin_count origin_type] op);
+with_and_without_request!(put = Put, rput = Rput: [origin origin_count origin_type], short = put_short);
+with_and_without_request!(get = Get, rget = Rget: [origin origin_count origin_type], short = get_short);
+with_and_without_request!(
+    accumulate = Accumulate, raccumulate = Raccumulate: [origin origin_count origin_type] op, short = accumulate_short
+);
 with_and_without_request!(
     get_accumulate = Get_accumulate, rget_accumulate = Rget_accumulate:
-    [origin origin_count origin_type] [result result_count result_type] op
+    [origin origin_count origin_type] [result result_count result_type] op, short = get_accumulate_short
 );
 
 entry! {
+    #[target = rank]
+    #[short = window.get_accumulate_short(
+        Typed::new(origin, 1, datatype),
+        Typed::new(result, 1, datatype),
+        Remote { rank, displacement, count: 1, datatype: datatype.get() },
+        op.get(),
+    )]
     fn fetch_and_op = Fetch_and_op(
         origin: *mut c_void, result: *mut c_void, datatype: RawHandle,
         rank: c_int, displacement: isize, op: RawHandle, window: RawHandle,
@@ -82,6 +103,11 @@ entry! {
         let target = Remote { rank, displacement, count: 1, datatype: datatype.get() };
         window.get_accumulate(origin, result, target, op.get(), None)
     }
+    #[target = rank]
+    #[short = window.compare_and_swap_short(
+        [Typed::new(origin, 1, datatype), Typed::new(compare, 1, datatype), Typed::new(result, 1, datatype)],
+        Remote { rank, displacement, count: 1, datatype: datatype.get() },
+    )]
     fn compare_and_swap = Compare_and_swap(
         origin: *mut c_void, compare: *mut c_void, result: *mut c_void, datatype: RawHandle,
         rank: c_int, displacement: isize, window: RawHandle,
@@ -93,6 +119,20 @@ entry! {
 }
 
 impl Window {
+    /// Gives the program a complete request, if `short` makes the operation.
+    ///
+    /// # Safety
+    ///
+    /// `request` is null or writable.
+    #[inline(always)]
+    unsafe fn with_complete_request(&self, request: *mut Handle, short: impl FnOnce() -> Option<()>) -> Option<()> {
+        (!request.is_null()).then(short)??;
+        self.count_idle_call();
+        // SAFETY: it is not null.
+        unsafe { abi::get().write(request, 0, self.complete_request) };
+        Some(())
+    }
+
     /// Gives the program the request that `start` takes, or if it needs none, one that is complete.
     ///
     /// # Safety
@@ -106,16 +146,18 @@ impl Window {
         require(!request.is_null())?;
         let mut id = None;
         let outcome = start(&mut id);
-        let handle = job::get().domain.with(|access| {
-            let requests = access.sink();
-            let handle = id.map_or(requests.sent, |id| requests[id].handle());
-            // The program gets no request from a call that fails.
-            match id.filter(|_| outcome.is_err()) {
-                Some(id) if requests[id].pending == 0 => requests.release(id),
-                Some(id) => requests[id].state = State::Detached,
-                None => {}
-            }
-            handle
+        let handle = id.map_or(self.complete_request, |id| {
+            job::get().domain.with(|access| {
+                let requests = access.sink();
+                let handle = requests[id].handle();
+                // The program gets no request from a call that fails.
+                match &outcome {
+                    Ok(()) => {}
+                    Err(_) if requests[id].pending == 0 => requests.release(id),
+                    Err(_) => requests[id].state = State::Detached,
+                }
+                handle
+            })
         });
         self.count_idle_call();
         // SAFETY: it is not null.

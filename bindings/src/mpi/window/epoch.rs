@@ -9,6 +9,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
+use hawser_transport::raw::Buffer;
 use zerocopy::TryFromBytes;
 
 use super::constants::is_open_mpi;
@@ -16,6 +17,7 @@ use super::lock::Mode;
 use super::messages::Tag;
 use super::{Flavor, Member, Outcome, Stop, Window, serve_peers};
 use crate::mpi::abi::Class;
+use crate::mpi::job::{self, Access};
 use crate::mpi::request::RequestId;
 
 #[derive(Default)]
@@ -28,8 +30,16 @@ pub struct Epochs {
     pub locks: AtomicU32,
     /// The ranks that `MPI_Win_start` named.
     pub started: Mutex<Vec<usize>>,
-    /// In an exposure epoch, the receives that end when its origins complete.
-    pub posted: Mutex<Option<Vec<RequestId>>>,
+    pub exposure: Mutex<Exposure>,
+}
+
+/// The epoch that `MPI_Win_post` begins.
+#[derive(Default)]
+pub struct Exposure {
+    pub is_open: bool,
+    pub origins: Vec<usize>,
+    /// The receives that end when the origins complete.
+    pub receives: Vec<RequestId>,
 }
 
 /// This process's access to one member.
@@ -57,15 +67,13 @@ pub enum State {
     Opening,
 }
 
-/// What an operation may expect of its target.
+/// The kind of epoch that an operation is in.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Synchronization {
-    /// It will wait in the next fence for as long as the origin does.
+pub enum Epoch {
+    /// The origin will wait for the target in the next fence.
     Fence,
-    /// It will wait for the origin to complete, which should not wait for it.
-    Start,
-    /// Nothing.
-    Passive,
+    /// The target may compute for as long as it likes.
+    Other,
 }
 
 impl TargetEpoch {
@@ -96,55 +104,63 @@ impl Epochs {
         self.is_passive() || self.is_started.load(Relaxed)
     }
 
-    /// Another kind of epoch begins. Under Open MPI that of a fence goes on, as not all its components may end it.
+    /// Another kind of epoch begins.
+    #[inline(always)]
     pub fn leave_fence(&self) {
-        if !is_open_mpi() {
-            self.is_fenced.store(false, Relaxed);
-        }
+        self.is_fenced.store(false, Relaxed);
     }
 }
 
 /// Refuses the call unless it `is_in_order`.
 #[inline(always)]
-pub fn demand(is_in_order: bool) -> Outcome {
+pub fn check_sync(is_in_order: bool) -> Outcome {
     if is_in_order { Ok(()) } else { Err(Stop::Refused(Class::RmaSync)) }
 }
 
 impl Window {
-    /// As [`demand`], for a call that could go ahead. Open MPI lets it, in a window that is allocated on one host.
+    /// As [`check_sync`], for a call that could go ahead. Open MPI lets it, in a window that is allocated on one host.
     #[inline(always)]
-    pub(super) fn expect(&self, is_in_order: bool) -> Outcome {
-        demand(is_in_order || (is_open_mpi() && self.flavor == Flavor::Allocated && !self.has_distant_members))
+    pub(super) fn check_sync_leniently(&self, is_in_order: bool) -> Outcome {
+        check_sync(is_in_order || (is_open_mpi() && self.flavor == Flavor::Allocated && !self.has_distant_members))
+    }
+
+    /// Whether an epoch allows an operation on `target`, and has nothing left to do first.
+    #[inline(always)]
+    pub(super) fn is_accessible(&self, target: &Member) -> bool {
+        let state = target.epoch.get();
+        matches!(state, State::Shared | State::Exclusive | State::Unchecked | State::Started)
+            || (state == State::Closed && self.epochs.is_fenced.load(Relaxed))
     }
 
     /// Checks that an epoch allows an operation on `target`, and does what opening it has left undone.
     #[inline(always)]
-    pub(super) fn admit(&self, target: &Member) -> Outcome<Synchronization> {
+    pub(super) fn access_epoch(&self, target: &Member) -> Outcome<Epoch> {
         match target.epoch.get() {
-            State::Shared | State::Exclusive | State::Unchecked => Ok(Synchronization::Passive),
-            State::Started => Ok(Synchronization::Start),
-            State::Closed if self.epochs.is_fenced.load(Relaxed) => Ok(Synchronization::Fence),
+            State::Shared | State::Exclusive | State::Unchecked | State::Started => Ok(Epoch::Other),
+            State::Closed if self.epochs.is_fenced.load(Relaxed) => Ok(Epoch::Fence),
             // MPICH does not look whether the target is in the group.
-            State::Closed => self.expect(self.epochs.is_started.load(Relaxed)).map(|()| Synchronization::Passive),
+            State::Closed => self.check_sync_leniently(self.epochs.is_started.load(Relaxed)).map(|()| Epoch::Other),
             State::LockIsDue | State::PostIsDue | State::Opening => self.finish_opening(target),
         }
     }
 
     #[cold]
-    fn finish_opening(&self, target: &Member) -> Outcome<Synchronization> {
+    fn finish_opening(&self, target: &Member) -> Outcome<Epoch> {
         let epoch = &target.epoch;
         if epoch.change(State::LockIsDue, State::Opening) {
             let outcome = self.acquire(target, Mode::Shared);
             epoch.set(if outcome.is_ok() { State::Shared } else { State::LockIsDue });
             outcome?;
         } else if epoch.change(State::PostIsDue, State::Opening) {
-            let result = self.messages.receive::<()>(target.rank, Tag::Posted);
+            let expect =
+                |access: &mut Access<'_>| self.messages.expect(access, target.rank, Tag::Posted, Buffer::empty());
+            let result = self.finish_receive(job::get().domain.with(expect));
             epoch.set(State::Started);
             result?;
         }
         while epoch.get() == State::Opening {
             serve_peers();
         }
-        self.admit(target)
+        self.access_epoch(target)
     }
 }

@@ -4,12 +4,13 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
+use super::action::Action;
 use super::constants::is_open_mpi;
 use super::piece::Piece;
-use super::route::{Action, Operation};
+use super::route::Operation;
 use super::update::Update;
-use super::{Outcome, Stop, Window};
-use crate::mpi::abi::{self, Class, Handle, SUCCESS};
+use super::{Outcome, Stop, Window, raised};
+use crate::mpi::abi::{self, Class, Handle};
 use crate::mpi::datatype::{Data, Datatype};
 use crate::mpi::host;
 
@@ -25,10 +26,6 @@ pub struct HostReduction {
     op: Handle,
     handle: Handle,
     datatype: Datatype,
-}
-
-fn raised(code: c_int) -> Outcome {
-    if code == SUCCESS { Ok(()) } else { Err(Stop::Raised(code)) }
 }
 
 impl HostReduction {
@@ -94,7 +91,7 @@ fn exchange(
     new: &[u8],
     expected: &[u8],
 ) -> Outcome<Vec<u8>> {
-    let Operation { window, target, synchronization, .. } = *operation;
+    let Operation { window, target, epoch, is_in_window, .. } = *operation;
     let mut found = vec![0; piece.len];
     let bytes =
         |start: *const u8, len: usize| Data::new(start.cast(), len as i64, abi::get().byte).ok_or(Stop::Declined);
@@ -105,6 +102,6 @@ fn exchange(
         compare: bytes(expected.as_ptr(), expected.len())?,
         result: bytes(found.as_mut_ptr(), piece.len)?,
     };
-    Operation { window, target, synchronization, action, request: None }.carry(Piece { offset: 0, ..piece })?;
+    Operation { window, target, epoch, is_in_window, action, request: None }.carry(Piece { offset: 0, ..piece })?;
     window.flush_local(Some(target.rank)).map(|()| found)
 }

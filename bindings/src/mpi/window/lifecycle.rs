@@ -1,27 +1,30 @@
-//! Making and freeing windows, and the questions to which the host would give the wrong answer.
+//! The calls that make and free windows, and that attach memory to them.
 
-use std::ffi::{c_int, c_void};
-use std::{mem, ptr};
+use std::cell::RefCell;
+use std::ffi::c_int;
+use std::mem::{self, ManuallyDrop};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use hawser_transport::Error;
-
-use super::constants::{self, is_open_mpi};
-use super::epoch::demand;
-use super::meeting::{self, Decision, Meeting, Memory};
-use super::{Flavor, Member, Outcome, WINDOWS, Window, attention, entry, lock, locked, prepare_to_block, require};
-use crate::mpi::abi::{self, Handle, RawHandle, SUCCESS};
+use super::constants::{host_checks_addresses, is_open_mpi};
+use super::epoch::check_sync;
+use super::setup::{self, Arguments};
+use super::{Flavor, Outcome, Stop, WINDOWS, Window, entry, lock, locked, prepare_to_block, require, service};
+use crate::mpi::abi::{self, Class, Handle, RawHandle, SUCCESS};
 use crate::mpi::communicator::{self, Communicator};
 use crate::mpi::entry::{Entry, entries};
-use crate::mpi::host::{self, Counted, counted};
+use crate::mpi::host::{self, counted};
 use crate::mpi::request::Failure;
 use crate::mpi::{job, progress};
 
 host::functions! {
-    Comm_get_errhandler(comm: Handle, handler: *mut Handle);
-    Errhandler_free(handler: *mut Handle);
     Win_create_dynamic(info: Handle, comm: Handle, window: *mut Handle);
     Win_free(window: *mut Handle);
-    Win_shared_query(window: Handle, rank: c_int, size: *mut isize, unit: *mut c_int, base: *mut usize);
+}
+
+thread_local! {
+    /// It needs no destructor, and a program may free windows in an exit handler, after those have run.
+    static BEING_FREED: RefCell<Option<ManuallyDrop<Arc<Window>>>> = const { RefCell::new(None) };
 }
 
 pub fn entries() -> Vec<Entry> {
@@ -32,43 +35,9 @@ pub fn entries() -> Vec<Entry> {
         Win_allocate => allocate::<c_int>,
         Win_allocate_c => allocate::<i64>,
         Win_free => free,
-        Win_get_attr => get_attr::<c_int>,
-        Win_shared_query => shared_query::<c_int>,
-        Win_shared_query_c => shared_query::<i64>,
+        Win_attach => attach::<c_int>,
+        Win_detach => detach::<c_int>,
     ]
-}
-
-/// # Safety
-///
-/// The arguments are as `MPI_Win_create` requires.
-unsafe fn host_create(base: usize, size: isize, unit: i64, info: Handle, comm: Handle, window: *mut Handle) -> c_int {
-    type Signature = unsafe extern "C-unwind" fn(usize, isize, i64, Handle, Handle, *mut Handle) -> c_int;
-    let address = counted!(Win_create).address(&[unit]);
-    prepare_to_block();
-    // SAFETY: that is its signature, and the caller vouches for the arguments.
-    unsafe { mem::transmute::<*const (), Signature>(address)(base, size, unit, info, comm, window) }
-}
-
-/// The arguments of `MPI_Win_allocate` that are not outputs.
-#[derive(Clone, Copy)]
-struct Allocation {
-    size: isize,
-    unit: i64,
-    info: Handle,
-    comm: Handle,
-}
-
-impl Allocation {
-    /// # Safety
-    ///
-    /// `call` takes the arguments of `MPI_Win_allocate`, and these are as that requires.
-    unsafe fn by_host(self, call: &Counted, base: *mut usize, window: *mut Handle) -> c_int {
-        type Signature = unsafe extern "C-unwind" fn(isize, i64, Handle, Handle, *mut usize, *mut Handle) -> c_int;
-        let Self { size, unit, info, comm } = self;
-        prepare_to_block();
-        // SAFETY: the caller vouches for both.
-        unsafe { mem::transmute::<*const (), Signature>(call.address(&[unit]))(size, unit, info, comm, base, window) }
-    }
 }
 
 /// The communicator, if Hawser may carry a window on it. A window of one member has nothing to gain.
@@ -87,41 +56,47 @@ unsafe fn eligible<'a>(comm: Handle) -> Option<&'a Communicator> {
     found.filter(|_| is_eligible)
 }
 
-fn adopt(window: Box<Window>) -> c_int {
-    WINDOWS.insert(window.handle, window.into());
-    SUCCESS
+/// `None` if the host would refuse the size or the unit.
+fn checked(flavor: Flavor, base: usize, size: isize, unit: i64, info: RawHandle) -> Option<Arguments> {
+    let unit = usize::try_from(unit).ok().filter(|&unit| unit > 0)?;
+    Some(Arguments { flavor, base, size: size.try_into().ok()?, unit, info: info.get() })
 }
 
-#[cold]
-fn raise(call: &str, comm: Handle, error: &Error) -> c_int {
-    Failure::new(comm, error).raise(call)
-}
-
-/// Takes over the window that the host has just made of the program's memory, if `code` says that it has.
+/// Makes a window and shows it to `made`, or else has `host` make the call.
 ///
 /// # Safety
 ///
-/// The thread is in that call, which has written `window` if it has succeeded.
-unsafe fn take_over(call: &str, code: c_int, comm: Handle, window: *mut Handle, memory: Memory) -> c_int {
-    // SAFETY: the call is one on this communicator.
-    let Some(communicator) = (code == SUCCESS).then(|| unsafe { eligible(comm) }).flatten() else { return code };
-    // SAFETY: it has succeeded.
-    let memory = Memory { handle: unsafe { abi::get().read(window, 0) }, ..memory };
-    let decide = |mut meeting: Meeting| {
-        meeting.share_segment(0)?;
-        meeting.conclude(Some(memory), |_| None)
-    };
-    match Meeting::new(communicator).and_then(decide) {
-        Ok(Decision::Hawser(window)) => adopt(window),
-        Ok(Decision::Host { .. }) => {
-            progress::note_host_work();
-            SUCCESS
+/// The thread is in the call `name`, with these arguments.
+unsafe fn make(
+    name: &str,
+    arguments: Option<Arguments>,
+    comm: RawHandle,
+    handle: *mut Handle,
+    made: impl FnOnce(&Window),
+    host: impl FnOnce() -> c_int,
+) -> c_int {
+    if let Some(arguments) = arguments.filter(|_| !handle.is_null())
+        // SAFETY: the call is one on this communicator.
+        && let Some(communicator) = unsafe { eligible(comm.get()) }
+    {
+        // SAFETY: these are the program's own arguments.
+        match unsafe { setup::make_window(communicator, arguments) } {
+            Ok(Some(window)) => {
+                made(&window);
+                // SAFETY: the standard lets the call write the handle.
+                unsafe { abi::get().write(handle, 0, window.handle) };
+                WINDOWS.insert(window.handle, window);
+                return SUCCESS;
+            }
+            Ok(None) => progress::note_host_work(),
+            Err(error) => return Failure::new(comm.get(), &error).raise(name),
         }
-        Err(error) => raise(call, comm, &error),
     }
+    prepare_to_block();
+    host()
 }
 
-unsafe extern "C-unwind" fn create<C: Into<i64>>(
+unsafe extern "C-unwind" fn create<C: Copy + Into<i64>>(
     base: usize,
     size: isize,
     unit: C,
@@ -129,27 +104,27 @@ unsafe extern "C-unwind" fn create<C: Into<i64>>(
     comm: RawHandle,
     window: *mut Handle,
 ) -> c_int {
-    let unit = unit.into();
-    let memory =
-        Memory { handle: Handle::default(), flavor: Flavor::Created, base, size: size as usize, unit: unit as isize };
-    // SAFETY: these are the program's own arguments.
+    type Signature<C> = unsafe extern "C-unwind" fn(usize, isize, C, RawHandle, RawHandle, *mut Handle) -> c_int;
+    let arguments = checked(Flavor::Created, base, size, unit.into(), info);
+    // Open MPI takes a null base as `MPI_BOTTOM`, and MPICH refuses it.
+    let arguments = arguments.filter(|_| base != 0 || size == 0 || is_open_mpi());
+    // SAFETY: that is the host's signature, and these are the program's own arguments.
     unsafe {
-        let code = host_create(base, size, unit, info.get(), comm.get(), window);
-        take_over("MPI_Win_create", code, comm.get(), window, memory)
+        let function: Signature<C> = mem::transmute(counted!(Win_create).address_for::<C>());
+        make("MPI_Win_create", arguments, comm, window, |_| (), || function(base, size, unit, info, comm, window))
     }
 }
 
 unsafe extern "C-unwind" fn create_dynamic(info: RawHandle, comm: RawHandle, window: *mut Handle) -> c_int {
-    let memory = Memory { handle: Handle::default(), flavor: Flavor::Dynamic, base: 0, size: 0, unit: 1 };
-    prepare_to_block();
+    let arguments = checked(Flavor::Dynamic, 0, 0, 1, info);
     // SAFETY: these are the program's own arguments.
     unsafe {
-        let code = Win_create_dynamic(info.get(), comm.get(), window);
-        take_over("MPI_Win_create_dynamic", code, comm.get(), window, memory)
+        let host = || Win_create_dynamic(info.get(), comm.get(), window);
+        make("MPI_Win_create_dynamic", arguments, comm, window, |_| (), host)
     }
 }
 
-unsafe extern "C-unwind" fn allocate<C: Into<i64>>(
+unsafe extern "C-unwind" fn allocate<C: Copy + Into<i64>>(
     size: isize,
     unit: C,
     info: RawHandle,
@@ -157,153 +132,76 @@ unsafe extern "C-unwind" fn allocate<C: Into<i64>>(
     base: *mut usize,
     window: *mut Handle,
 ) -> c_int {
-    let allocation = Allocation { size, unit: unit.into(), info: info.get(), comm: comm.get() };
-    let is_valid = size >= 0 && allocation.unit > 0 && !base.is_null() && !window.is_null();
-    // SAFETY: the thread is in a call on the communicator.
-    if let Some(communicator) = is_valid.then(|| unsafe { eligible(allocation.comm) }).flatten() {
-        match Meeting::new(communicator).and_then(|meeting| try_allocate(meeting, allocation)) {
-            Ok(Some(made)) => {
-                // SAFETY: the standard lets the call write both.
-                unsafe {
-                    base.write_unaligned(made.members[made.rank].base);
-                    abi::get().write(window, 0, made.handle);
-                }
-                return adopt(made);
-            }
-            Ok(None) => progress::note_host_work(),
-            Err(error) => return raise("MPI_Win_allocate", allocation.comm, &error),
-        }
-    }
-    // SAFETY: these are the program's own arguments.
-    unsafe { allocation.by_host(counted!(Win_allocate), base, window) }
-}
-
-/// `None` if the members have agreed to leave the call to the host.
-///
-/// The host's window is one that is created over Hawser's shared memory, so its attributes give the right base and
-/// size. Open MPI on one host is asked for a shared window instead. It allocates both kinds in the same way, whereas
-/// creating a window takes a component that may be missing.
-fn try_allocate(mut meeting: Meeting, allocation: Allocation) -> Result<Option<Box<Window>>, Error> {
-    let Allocation { size, unit, info, comm } = allocation;
-    let is_host_mapped = is_open_mpi() && meeting.is_on_one_host();
-    let memory = meeting.share_segment(if is_host_mapped { 0 } else { size as usize })?;
-    let (mut base, own_size) = memory.map_or((0, 0), |base| (base, size));
-    let handle = with_errors_returned(comm, || {
-        // SAFETY: the outputs are writable, and the memory lasts until the window is freed.
-        abi::get().output(|window| unsafe {
-            if is_host_mapped {
-                allocation.by_host(counted!(Win_allocate_shared), &raw mut base, window)
-            } else {
-                host_create(base, own_size, unit, info, comm, window)
-            }
-        })
-    });
-    let memory = handle.map(|handle| Memory {
-        handle,
-        flavor: Flavor::Allocated,
-        base,
-        size: size as usize,
-        unit: unit as isize,
-    });
-    let mapped_base = |rank: usize| {
-        let handle = handle.filter(|_| is_host_mapped)?;
-        // SAFETY: the window is a shared one with that member, and the outputs are writable.
-        host::output(|base| unsafe { Win_shared_query(handle, rank as c_int, &mut 0, &mut 0, base) })
-    };
-    match meeting.conclude(memory, mapped_base)? {
-        Decision::Hawser(window) => Ok(Some(window)),
-        Decision::Host { all_have_window } => {
-            if let Some(handle) = handle.filter(|_| all_have_window) {
-                // SAFETY: the program has not seen the window, and every member frees it.
-                unsafe { Win_free(&mut abi::get().store(handle)) };
-            }
-            Ok(None)
-        }
-    }
-}
-
-/// Runs `call` with `MPI_ERRORS_RETURN` as the communicator's handler.
-fn with_errors_returned<T>(comm: Handle, call: impl FnOnce() -> T) -> T {
-    let abi = abi::get();
-    // SAFETY: the communicator is live.
-    let own = abi.output(|handler| unsafe { Comm_get_errhandler(comm, handler) });
-    let Some((own, errors_return)) = own.zip(abi.errors_return()) else { return call() };
-    // SAFETY: the handler is a predefined one.
-    unsafe { host::Comm_set_errhandler(comm, errors_return) };
-    let result = call();
-    // SAFETY: the reference to the program's handler was taken above, and is not used again.
+    type Signature<C> = unsafe extern "C-unwind" fn(isize, C, RawHandle, RawHandle, *mut usize, *mut Handle) -> c_int;
+    let arguments = checked(Flavor::Allocated, 0, size, unit.into(), info).filter(|_| !base.is_null());
+    // SAFETY: that is the host's signature, these are the program's own arguments, and the call may write `base`.
     unsafe {
-        host::Comm_set_errhandler(comm, own);
-        Errhandler_free(&mut abi.store(own));
+        let function: Signature<C> = mem::transmute(counted!(Win_allocate).address_for::<C>());
+        let made = |window: &Window| base.write_unaligned(window.own().base);
+        make("MPI_Win_allocate", arguments, comm, window, made, || function(size, unit, info, comm, base, window))
     }
-    result
 }
 
 unsafe extern "C-unwind" fn free(window: *mut Handle) -> c_int {
     // SAFETY: it is not null.
     let handle = if window.is_null() { Handle::default() } else { unsafe { abi::get().read(window, 0) } };
-    // SAFETY: this call is the one that frees it.
-    if let Some(carried) = unsafe { WINDOWS.find(handle) }
-        && let Err(stop) = carried.shut_down()
-        && let Some(code) = super::raise("MPI_Win_free", handle, stop)
-    {
-        return code;
+    // SAFETY: this call is the one that removes the window.
+    match unsafe { WINDOWS.find(handle) }.map(Window::shut_down) {
+        None => prepare_to_block(),
+        Some(Ok(())) => {}
+        Some(Err(stop)) => return super::raise("MPI_Win_free", handle, stop).unwrap_or(host::ABSENT),
     }
-    // The host may give the handle to another thread at once, and its callbacks may still read the memory.
-    let carried = WINDOWS.remove(handle);
-    prepare_to_block();
+    // The host may give the handle to another thread before it returns, so from here only this one knows the window.
+    let outer = BEING_FREED.replace(WINDOWS.remove(handle).map(ManuallyDrop::new));
     // SAFETY: it is the program's own argument.
     let code = unsafe { Win_free(window) };
-    if code != SUCCESS {
-        // The host still has the window, and so needs its memory.
-        mem::forget(carried);
+    if let Some(carried) = BEING_FREED.replace(outer).map(ManuallyDrop::into_inner).filter(|_| code != SUCCESS) {
+        WINDOWS.insert(handle, carried);
     }
     code
 }
 
+/// The window with this handle, for a callback that the host makes while this thread frees it.
+///
+/// # Safety
+///
+/// That call does not return during `'a`.
+#[cold]
+pub(super) unsafe fn find_being_freed<'a>(handle: Handle) -> Option<&'a Window> {
+    let window = BEING_FREED.with_borrow(|window| window.as_deref().map(Arc::as_ptr))?;
+    // SAFETY: `free` keeps the window until the host returns.
+    Some(unsafe { &*window }).filter(|window| window.handle == handle)
+}
+
 entry! {
-    fn get_attr = Win_get_attr(window: RawHandle, key: c_int, value: *mut *const c_int, found: *mut c_int) on window {
-        let constants = constants::get();
-        require(window.flavor == Flavor::Allocated && key == constants.flavor_key)?;
-        require(!value.is_null() && !found.is_null())?;
-        // SAFETY: the standard lets the call write both.
-        unsafe {
-            value.write(&raw const constants.flavor_allocate);
-            found.write(1);
+    fn attach = Win_attach(window: RawHandle, base: usize, size: isize) on window {
+        // The placeholder may have another of Open MPI's components, which gives another class.
+        if window.flavor == Flavor::Created && host_checks_addresses() {
+            return Err(Stop::Refused(Class::RmaFlavor));
         }
+        require(window.flavor == Flavor::Dynamic && size >= 0)?;
+        let _guard = locked(&window.attaching);
+        window.own().control().ok_or(Stop::Declined)?.attachments.attach(base, size as usize);
         Ok(())
     }
-    fn shared_query = Win_shared_query(
-        window: RawHandle, rank: c_int, size: *mut isize, unit: *mut C, base: *mut *mut c_void,
-    ) on window {
-        require(window.flavor == Flavor::Allocated && !size.is_null() && !unit.is_null() && !base.is_null())?;
-        let member = window.member(rank)?.unwrap_or_else(|| window.first_with_memory());
-        // SAFETY: the standard lets the call write all three, and `C` is the type of one of its two forms.
-        unsafe {
-            size.write(member.mapped_base.map_or(0, |_| member.size as isize));
-            base.write_unaligned(ptr::with_exposed_provenance_mut(member.mapped_base.unwrap_or(0)));
-            if size_of::<C>() == size_of::<c_int>() {
-                unit.cast::<c_int>().write(member.unit as c_int);
-            } else {
-                unit.cast::<isize>().write(member.unit);
-            }
-        }
-        Ok(())
+    fn detach = Win_detach(window: RawHandle, base: usize) on window {
+        require(window.flavor == Flavor::Dynamic)?;
+        let _guard = locked(&window.attaching);
+        let was_attached = window.own().control().ok_or(Stop::Declined)?.attachments.detach(base);
+        if was_attached || !host_checks_addresses() { Ok(()) } else { Err(Stop::Refused(Class::Unknown)) }
     }
 }
 
 impl Window {
-    fn first_with_memory(&self) -> &Member {
-        let has_memory = |member: &&Member| member.size > 0 && member.mapped_base.is_some();
-        self.members.iter().find(has_memory).unwrap_or(&self.members[0])
-    }
-
     /// Waits until no member uses the window, and closes its memory to them. Open MPI does not mind open epochs.
     fn shut_down(&self) -> Outcome {
-        demand(is_open_mpi() || !(self.epochs.has_access() || locked(&self.epochs.posted).is_some()))?;
-        self.flush_together()?;
-        attention::remove(&self.exposure);
-        meeting::withdraw(self.key, self.host_group);
+        // The host gives up freeing a window if a callback of the program's fails, and the program may try again.
+        if !self.is_closed.load(Relaxed) {
+            check_sync(is_open_mpi() || !(self.epochs.has_access() || locked(&self.epochs.exposure).is_open))?;
+            self.flush_together()?;
+            service::close_regions(self.key);
+            self.is_closed.store(true, Relaxed);
+        }
         Ok(())
     }
 }

@@ -4,14 +4,16 @@
 //! while a writer held the lock go next. A newcomer lets waiting writers go first, but only for a while, since they may
 //! be waiting for a reader that in turn waits for the newcomer.
 
-use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use hawser_transport::raw::{Atomic, Buffer, Sink};
 use hawser_transport::{AtomicOp, Datatype, Error, Peer, Place};
 
+use super::control::Control;
 use super::messages::{finish, until_accepted};
+use super::service::Region;
 use super::{Member, Outcome, Window, serve_peers};
 use crate::mpi::abi::Handle;
 use crate::mpi::job::{self, Access};
@@ -27,7 +29,7 @@ const WRITER: u64 = 1 << (2 * FIELD_BITS);
 const WAITERS: u64 = WRITER - WAITER;
 
 /// How long a newcomer lets waiting writers go first.
-const DEFERENCE: Duration = Duration::from_millis(2);
+const WRITERS_FIRST: Duration = Duration::from_millis(2);
 /// Between requests a rank pauses for an eighth of its wait so far, up to this.
 const MAX_PAUSE: Duration = Duration::from_micros(200);
 
@@ -35,11 +37,6 @@ const MAX_PAUSE: Duration = Duration::from_micros(200);
 pub enum Mode {
     Shared,
     Exclusive,
-}
-
-/// The key of the region that holds a member's lock. No window's own key has the highest bit.
-pub fn region_key(window_key: u64) -> u64 {
-    window_key | 1 << 63
 }
 
 struct Lock<'a> {
@@ -55,7 +52,17 @@ impl Window {
         if mode == Mode::Shared { READER } else { WRITER * (self.rank as u64 + 1) }
     }
 
+    #[inline(always)]
     pub(super) fn acquire(&self, target: &Member, mode: Mode) -> Outcome {
+        let take_if_free = |control: &Control| control.lock.0.compare_exchange(0, self.holder(mode), SeqCst, Relaxed);
+        if target.control().is_some_and(|control| take_if_free(control).is_ok()) {
+            return Ok(());
+        }
+        self.acquire_slowly(target, mode)
+    }
+
+    #[inline(never)]
+    fn acquire_slowly(&self, target: &Member, mode: Mode) -> Outcome {
         let mut lock = Lock { window: self, target, waiting_since: None, watched: Vec::new() };
         Ok(if mode == Mode::Shared { lock.acquire_shared() } else { lock.acquire_exclusive(self.holder(mode)) }?)
     }
@@ -80,7 +87,7 @@ impl Window {
         result: Option<Buffer>,
         id: RequestId,
     ) -> Result<(), Error> {
-        let (peer, at) = (self.messages.peers[target.rank], Place { key: region_key(self.key), address: 0 });
+        let (peer, at) = (self.messages.peers[target.rank], Place { key: Region::Lock.key(self.key), address: 0 });
         Buffer::with_slice(&operand.to_ne_bytes(), |operand| {
             Buffer::with_slice(&compare.to_ne_bytes(), |compare| {
                 access.atomic(peer, at, Atomic { op, datatype: Datatype::U64, operand, compare }, result, id)
@@ -94,7 +101,7 @@ impl Lock<'_> {
         let mut word = self.add(READER)?;
         if word & WAITERS != 0 {
             self.add(READER.wrapping_neg())?;
-            self.defer(word)?;
+            self.let_writers_pass(word)?;
             word = self.add(READER)?;
         }
         while word >= WRITER {
@@ -109,7 +116,7 @@ impl Lock<'_> {
         if word == 0 {
             return Ok(());
         }
-        self.defer(word)?;
+        self.let_writers_pass(word)?;
         word = self.add(WAITER)? + WAITER;
         loop {
             let free = word & WAITERS;
@@ -121,8 +128,8 @@ impl Lock<'_> {
         }
     }
 
-    fn defer(&mut self, mut word: u64) -> Result<(), Error> {
-        while word & WAITERS != 0 && self.pause(word)? < DEFERENCE {
+    fn let_writers_pass(&mut self, mut word: u64) -> Result<(), Error> {
+        while word & WAITERS != 0 && self.pause(word)? < WRITERS_FIRST {
             word = self.read()?;
         }
         Ok(())
@@ -132,17 +139,17 @@ impl Lock<'_> {
     fn pause(&mut self, word: u64) -> Result<Duration, Error> {
         let now = Instant::now();
         let waited = now - *self.waiting_since.get_or_insert(now);
-        let pause = if self.target.control.is_some() { Duration::ZERO } else { MAX_PAUSE.min(waited / 8) };
+        let pause = if self.target.local.is_some() { Duration::ZERO } else { MAX_PAUSE.min(waited / 8) };
         loop {
             serve_peers();
-            if self.window.is_crowded {
+            if self.window.node.is_crowded {
                 thread::yield_now();
             }
             if now.elapsed() >= pause {
                 break;
             }
         }
-        if waited > DEFERENCE {
+        if waited > WRITERS_FIRST {
             job::get().domain.with(|access| self.check_holders(access, word))?;
         }
         Ok(waited)
@@ -153,7 +160,7 @@ impl Lock<'_> {
         let Window { members, messages, rank, .. } = self.window;
         let writer = ((word / WRITER) as usize).checked_sub(1).and_then(|rank| members.get(rank));
         let all_once = if self.watched.is_empty() { &members[..] } else { &[] };
-        let neighbours = all_once.iter().filter(|member| member.control.is_some());
+        let neighbours = all_once.iter().filter(|member| member.local.is_some());
         for member in neighbours.chain(writer).chain([self.target]).filter(|member| member.rank != *rank) {
             let peer = messages.peers[member.rank];
             if !self.watched.contains(&peer) {

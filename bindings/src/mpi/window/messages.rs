@@ -13,7 +13,7 @@ use crate::mpi::status::Status;
 
 #[derive(Clone, Copy)]
 pub enum Tag {
-    /// About the segment of a host.
+    /// About the segment of a node.
     Segment,
     /// The sender has begun an exposure epoch.
     Posted,

@@ -2,27 +2,29 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::atomic::Ordering::Relaxed;
 
 use hawser_transport::Reduction;
 use hawser_transport::raw::SharedSegment;
 
-use super::constants::{self, is_open_mpi};
+use super::action::Action;
+use super::constants::{self, host_checks_addresses, is_open_mpi};
 use super::host_reduction::HostReduction;
+use super::node::page_size;
 use super::piece::{Cutter, Limits, MAX_PIECE, Piece};
-use super::route::{Action, Operation};
-use super::update::Update;
-use super::{Flavor, Outcome, Stop, Window, require};
+use super::route::Operation;
+use super::update::{Update, each_block};
+use super::{Flavor, Member, Outcome, Stop, Window, require};
 use crate::mpi::abi::{Class, Handle, RawHandle};
 use crate::mpi::collective::operation as op;
 use crate::mpi::datatype::{self, Data, Datatype, Element, Vector};
-use crate::mpi::job;
 use crate::mpi::request::RequestId;
 
-/// A target that attends to its window is held for one piece when its own wait is over.
+/// A target that copies half of a piece is held for that long when its own wait is over.
 const LONGEST_RUN: usize = 2 << 20;
 /// For data that may have to be packed into a copy.
 const LONGEST_PACKED_RUN: usize = 256 << 10;
+/// For an accumulate within a node. Other origins wait while so many bytes are combined.
+const LONGEST_REDUCED_RUN: usize = 256 << 10;
 
 /// A buffer of the program's.
 #[derive(Clone, Copy)]
@@ -64,6 +66,13 @@ impl Typed {
         Self { address, count, datatype: datatype.get() }
     }
 
+    /// Its address, if that is not null and it has the same count and datatype.
+    #[inline(always)]
+    pub fn if_like(self, remote: Remote) -> Option<*mut u8> {
+        let is_like = self.count == remote.count && self.datatype == remote.datatype;
+        (is_like && !self.address.is_null()).then_some(self.address.cast())
+    }
+
     #[inline(always)]
     fn data(self) -> Outcome<Data> {
         Data::new(self.address, self.count, self.datatype).ok_or(Stop::Declined)
@@ -75,14 +84,14 @@ impl Window {
     pub(super) fn put(&self, origin: Typed, target: Remote, request: RequestSlot<'_>) -> Outcome {
         let operand = origin.data()?;
         let len = operand.len();
-        self.copy(Action { update: Update::Replace, operand, ..Action::NOTHING }, len, target, request)
+        self.copy(Action { update: Update::Replace, operand, ..Action::NOTHING }, origin, len, target, request)
     }
 
     #[inline(always)]
     pub(super) fn get(&self, origin: Typed, target: Remote, request: RequestSlot<'_>) -> Outcome {
         let result = origin.data()?;
         let len = result.len();
-        self.copy(Action { result, ..Action::NOTHING }, len, target, request)
+        self.copy(Action { result, ..Action::NOTHING }, origin, len, target, request)
     }
 
     #[inline(always)]
@@ -142,42 +151,62 @@ impl Window {
         require(datatype.is_some() || (count == 0 && Data::new(ptr::null(), 0, remote.datatype).is_some()))?;
         let Some(target) = self.member(remote.rank)? else { return Ok(None) };
         require(remote.displacement >= 0 || self.flavor == Flavor::Dynamic)?;
-        let synchronization = self.admit(target)?;
-        if let Some(report) = &job::get().report {
-            report.one_sided.fetch_add(1, Relaxed);
-        }
+        let epoch = self.access_epoch(target)?;
+        self.count_operation();
         let Some(datatype) = datatype.filter(|datatype| len > 0 && count > 0 && datatype.size > 0) else {
             return Ok(None);
         };
         let locate = || {
-            let address = target.base.wrapping_add_signed(remote.displacement.checked_mul(target.unit)?);
+            let address = target.base.wrapping_add_signed(remote.displacement.checked_mul(target.unit as isize)?);
             let span = datatype.span(count)?;
             let len = len.min(count.checked_mul(datatype.size)?);
-            target.bounds.contain(address.wrapping_add_signed(span.start), span.len()).then_some((address, len))
+            Some((address, len, self.check_range(target, address.wrapping_add_signed(span.start), span.len())?))
         };
-        let (address, len) = locate().ok_or(Stop::Refused(Class::RmaRange))?;
-        let operation = Operation { window: self, target, synchronization, action, request };
+        let (address, len, is_in_window) = locate().ok_or(Stop::Refused(Class::RmaRange))?;
+        let operation = Operation { window: self, target, epoch, is_in_window, action, request };
         Ok(Some((operation, Elements { address, count, datatype, len })))
     }
 
+    /// Whether these bytes are known to be in the target's window. `None` if the host would refuse them.
     #[inline(always)]
-    fn copy(&self, action: Action, len: usize, target: Remote, request: RequestSlot<'_>) -> Outcome {
+    fn check_range(&self, target: &Member, start: usize, len: usize) -> Option<bool> {
+        if target.bounds.contain(start, len) {
+            return Some(true);
+        }
+        let is_outside = match (self.flavor, target.control()) {
+            (Flavor::Allocated, _) => return None,
+            (Flavor::Created, _) => true,
+            (Flavor::Dynamic, None) => false,
+            (Flavor::Dynamic, Some(control)) if control.attachments.contain(start, len) => return Some(true),
+            // A datatype may reach from one attached region to another.
+            (Flavor::Dynamic, Some(control)) => {
+                [start, start.wrapping_add(len - 1)].iter().any(|&end| control.attachments.lack_page(end, page_size()))
+            }
+        };
+        if is_outside && host_checks_addresses() { None } else { Some(false) }
+    }
+
+    #[inline(always)]
+    fn copy(&self, action: Action, origin: Typed, len: usize, target: Remote, request: RequestSlot<'_>) -> Outcome {
         let Some((mut operation, elements)) = self.begin(action, len, target, request)? else { return Ok(()) };
         let is_put = operation.action.update == Update::Replace;
         let local = if is_put { &operation.action.operand } else { &operation.action.result };
-        let Some(shift) = operation.target.shift() else {
+        let Some(shift) = operation.target.shift().filter(|_| operation.is_in_window) else {
             let longest_run = if local.as_contiguous().is_some() { LONGEST_RUN } else { LONGEST_PACKED_RUN };
             return elements.cut(Limits { element: 1, longest_run }, |piece| operation.carry(piece));
         };
         let address = ptr::with_exposed_provenance(elements.address.wrapping_add(shift));
         let remote = elements.datatype.data(address, target.count).ok_or(Stop::Refused(Class::RmaRange))?;
         let (from, to) = if is_put { (local, &remote) } else { (&remote, local) };
+        // With the same datatype on both sides, each block moves by the same distance.
+        let to_origin = origin.if_like(target).map(|start| start.expose_provenance().wrapping_sub(elements.address));
+        let shifts = to_origin.map(|to_origin| if is_put { (to_origin, shift) } else { (shift, to_origin) });
         // SAFETY: both have at least so many bytes. One is the program's buffer, and the other lies in the window.
         unsafe {
             match (from.as_contiguous(), to.as_contiguous()) {
                 (Some(from), Some(to)) if operation.target.rank == self.rank => ptr::copy(from, to, elements.len),
-                (Some(from), Some(to)) => SharedSegment::copy(from, to, elements.len),
-                _ => to.buffer().copy_from(&from.buffer()),
+                (Some(from), Some(to)) => copy_run(from, to, elements.len),
+                _ => copy_typed(from, to, &elements, shifts),
             }
         }
         Ok(())
@@ -189,7 +218,7 @@ impl Window {
         require(reduction.is_some() || op == constants.replace || op == constants.no_op)?;
         let Some((mut operation, mut elements)) = self.begin(action, len, target, request)? else { return Ok(()) };
         let basic = elements.datatype.basic.and_then(Datatype::find);
-        let limits = Limits { element: basic.as_ref().map_or(1, |basic| basic.size), longest_run: MAX_PIECE };
+        let mut limits = Limits { element: basic.as_ref().map_or(1, |basic| basic.size), longest_run: MAX_PIECE };
         operation.action.update = match reduction {
             None if op == constants.replace => Update::Replace,
             None => Update::Keep,
@@ -205,13 +234,56 @@ impl Window {
                 }
             }
         };
+        let Operation { target, action, .. } = &operation;
+        if matches!(action.update, Update::Reduce(..)) && action.sole_buffer().is_some() && target.local.is_some() {
+            limits.longest_run = LONGEST_REDUCED_RUN;
+        }
         elements.cut(limits, |piece| operation.carry(piece))
+    }
+}
+
+/// Stores a word just once, since its target may spin on it and reset it. Longer runs are the C library's.
+///
+/// # Safety
+///
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub unsafe fn copy_run(from: *const u8, to: *mut u8, len: usize) {
+    const MAX_INLINE: usize = 32;
+    // SAFETY: both functions have the caller's contract.
+    unsafe {
+        if len <= MAX_INLINE { SharedSegment::copy(from, to, len) } else { ptr::copy_nonoverlapping(from, to, len) }
+    }
+}
+
+/// Copies the bytes of the `elements` between two buffers, of which at least one is not one run.
+///
+/// # Safety
+///
+/// Both have so many bytes, which do not overlap. `shifts`, if given, lead from the elements to their bytes in each.
+#[inline(never)]
+unsafe fn copy_typed(from: &Data, to: &Data, elements: &Elements, shifts: Option<(usize, usize)>) {
+    // SAFETY: each copy stays within those bytes.
+    unsafe {
+        match (from.as_contiguous(), to.as_contiguous(), shifts) {
+            (Some(from), _, _) => to.unpack(0, from, elements.len),
+            (_, Some(to), _) => from.pack(0, to, elements.len),
+            (None, None, Some((from, to))) => {
+                elements.datatype.for_each_vector(elements.address, elements.count, &mut |vector| {
+                    let distance = to.wrapping_sub(from);
+                    each_block(&[vector], from, |block, _, len| {
+                        SharedSegment::copy(block, block.wrapping_add(distance), len)
+                    });
+                });
+            }
+            (None, None, None) => to.buffer().copy_from(&from.buffer()),
+        }
     }
 }
 
 /// `None` if Hawser has no operator that works on the packed elements, which have so many bytes.
 #[inline(always)]
-fn own_reduction(reduction: Reduction, element: Element, packed_size: usize) -> Option<Update> {
+pub fn own_reduction(reduction: Reduction, element: Element, packed_size: usize) -> Option<Update> {
     let datatype = element.datatype.filter(|datatype| datatype.size() == packed_size)?;
     Some(Update::Reduce(op::for_class(reduction, element.class)?, datatype))
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 use super::constants::{self, check_assertion, is_open_mpi};
-use super::epoch::{State, demand};
+use super::epoch::{State, check_sync};
 use super::lock::Mode;
 use super::{Member, Outcome, Window, entry, require};
 use crate::mpi::abi::RawHandle;
@@ -26,6 +26,7 @@ pub fn entries() -> Vec<Entry> {
 }
 
 entry! {
+    #[target = rank]
     fn lock = Win_lock(kind: c_int, rank: c_int, assertion: c_int, window: RawHandle) on window {
         window.lock(kind, rank, assertion)
     }
@@ -36,20 +37,20 @@ entry! {
     fn unlock_all = Win_unlock_all(window: RawHandle) on window { window.unlock_all() }
     fn flush = Win_flush(rank: c_int, window: RawHandle) on window {
         let Some(target) = window.member(rank)? else { return Ok(()) };
-        window.expect_passive()?;
+        window.check_passive()?;
         window.flush(Some(target.rank))
     }
     fn flush_local = Win_flush_local(rank: c_int, window: RawHandle) on window {
         let Some(target) = window.member(rank)? else { return Ok(()) };
-        window.expect_passive()?;
+        window.check_passive()?;
         window.flush_local(Some(target.rank))
     }
     fn flush_all = Win_flush_all(window: RawHandle) on window {
-        window.expect_passive()?;
+        window.check_passive()?;
         window.flush(None)
     }
     fn flush_local_all = Win_flush_local_all(window: RawHandle) on window {
-        window.expect_passive()?;
+        window.check_passive()?;
         window.flush_local(None)
     }
     fn sync = Win_sync(window: RawHandle) on window {
@@ -61,8 +62,8 @@ entry! {
 
 impl Window {
     #[inline(always)]
-    fn expect_passive(&self) -> Outcome {
-        self.expect(self.epochs.is_passive())
+    fn check_passive(&self) -> Outcome {
+        self.check_sync_leniently(self.epochs.is_passive())
     }
 
     fn lock(&self, kind: c_int, rank: c_int, assertion: c_int) -> Outcome {
@@ -71,9 +72,9 @@ impl Window {
         check_assertion(assertion, constants.no_check)?;
         let Some(target) = self.member(rank)? else { return Ok(()) };
         let mode = if kind == constants.lock_shared { Mode::Shared } else { Mode::Exclusive };
-        demand(!self.epochs.is_started.load(Relaxed))?;
-        if !target.epoch.change(State::Closed, State::Opening) {
-            demand(is_open_mpi() && mode == Mode::Shared && self.epochs.is_all_locked.load(Relaxed))?;
+        check_sync(!self.epochs.is_started.load(Relaxed))?;
+        if target.epoch.get() != State::Closed {
+            check_sync(is_open_mpi() && mode == Mode::Shared && self.epochs.is_all_locked.load(Relaxed))?;
             target.epoch.nested_locks.fetch_add(1, Relaxed);
             return Ok(());
         }
@@ -106,14 +107,20 @@ impl Window {
         outcome
     }
 
+    /// Releasing a lock orders memory as a flush does, unless the lock on `locked` was never really taken.
+    #[inline(always)]
+    fn flush_before_unlock(&self, locked: &Member, rank: Option<usize>) -> Outcome {
+        if locked.epoch.get() == State::Unchecked { self.flush(rank) } else { self.wait_for_replies(rank) }
+    }
+
     fn unlock(&self, target: &Member) -> Outcome {
         if target.epoch.nested_locks.load(Relaxed) > 0 {
             target.epoch.nested_locks.fetch_sub(1, Relaxed);
             return self.flush(Some(target.rank));
         }
         let is_locked = matches!(target.epoch.get(), State::Shared | State::Exclusive | State::Unchecked);
-        demand(is_locked && !self.epochs.is_all_locked.load(Relaxed))?;
-        let flushed = self.flush(Some(target.rank));
+        check_sync(is_locked && !self.epochs.is_all_locked.load(Relaxed))?;
+        let flushed = self.flush_before_unlock(target, Some(target.rank));
         self.epochs.locks.fetch_sub(1, Relaxed);
         flushed.and(self.close(target))
     }
@@ -122,12 +129,12 @@ impl Window {
     fn lock_all(&self, assertion: c_int) -> Outcome {
         let no_check = constants::get().no_check;
         check_assertion(assertion, no_check)?;
-        demand(!self.epochs.has_access())?;
+        check_sync(!self.epochs.has_access())?;
         self.epochs.leave_fence();
         self.epochs.is_all_locked.store(true, Relaxed);
         let mode = (assertion & no_check == 0).then_some(Mode::Shared);
         for target in &self.members {
-            if mode.is_some() && target.control.is_none() {
+            if mode.is_some() && target.local.is_none() {
                 target.epoch.set(State::LockIsDue);
             } else {
                 self.open(target, mode)?;
@@ -137,8 +144,8 @@ impl Window {
     }
 
     fn unlock_all(&self) -> Outcome {
-        demand(self.epochs.is_all_locked.load(Relaxed))?;
-        let mut outcome = self.flush(None);
+        check_sync(self.epochs.is_all_locked.load(Relaxed))?;
+        let mut outcome = self.flush_before_unlock(self.own(), None);
         for target in &self.members {
             outcome = outcome.and(self.close(target));
         }

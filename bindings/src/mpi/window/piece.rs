@@ -6,10 +6,11 @@ use hawser_transport::limits::MAX_ATOMIC;
 
 use crate::mpi::datatype::Vector;
 
-/// The most bytes of a piece, unless it is one run of a put or a get.
+/// The most bytes of a piece, unless it is one run.
 pub const MAX_PIECE: usize = MAX_ATOMIC;
 /// A piece with so many vectors ends with its present element. That leaves it few enough to count in a byte.
 const ENOUGH_VECTORS: usize = 200;
+pub const MOST_VECTORS: usize = u8::MAX as usize;
 
 /// Some consecutive bytes of an operation's packed data, and where they lie at the target.
 #[derive(Clone, Copy)]
@@ -23,6 +24,19 @@ impl Piece<'_> {
     #[inline(always)]
     pub fn is_one_run(&self) -> bool {
         matches!(self.vectors, [Vector { count: 1, .. }])
+    }
+
+    /// Cuts a piece that is one run, from byte `first` on, into parts of up to `longest` bytes.
+    pub fn each_part<E>(
+        self,
+        first: usize,
+        longest: usize,
+        mut carry: impl FnMut(Piece<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        (first..self.len).step_by(longest).try_for_each(|start| {
+            let run = Vector::run(self.vectors[0].address + start, longest.min(self.len - start));
+            carry(Piece { vectors: &[run], offset: self.offset + start, len: run.len })
+        })
     }
 }
 
