@@ -34,7 +34,7 @@ enum Action {
     Run(run::Options),
     /// Show links, settings, limits and MPIs, and what is missing
     Info(info::Options),
-    /// Connect all pairs of a job, and show link and latency for each pair of hosts
+    /// Connect all pairs of a job, and show link, latency and bandwidth for each pair of hosts
     #[command(after_help = check::HELP)]
     Check,
     /// Print a shell's completion script

@@ -2,24 +2,25 @@
 
 use std::io::{self, Write};
 use std::thread;
-use std::time::Duration;
 
 use hawser_transport::{Endpoint, Settings};
 
-use super::echo::{self, PATIENCE, PING};
+use super::echo::{self, LONG_PING, PATIENCE, PING, Speed};
 use crate::error::Error;
 use crate::host::Host;
 
-/// A ping with one byte, rather than none.
+/// No other ping has its length.
 const STOP: &[u8] = &[0];
 
 pub fn check(settings: &Settings) -> Result<(), Error> {
     let (mut out, mut is_healthy) = (io::stdout().lock(), true);
     writeln!(out, "A job of one, on {}. Start it with mpiexec or srun to check several hosts.", Host::this().name)?;
-    writeln!(out, "\nlink   latency (us)")?;
+    writeln!(out, "\nlink   latency (us)  bandwidth (MB/s)")?;
     for &link in &settings.links {
-        match link.probe(settings).map(|_| latency(&settings.clone().with_links(&[link]))) {
-            Ok(Ok(latency)) => writeln!(out, "{:<5}{:>14.2}", link.to_string(), latency.as_secs_f64() * 1e6)?,
+        match link.probe(settings).map(|_| measure(&settings.clone().with_links(&[link]))) {
+            Ok(Ok(Speed { latency, bandwidth })) => {
+                writeln!(out, "{link:<5}{:>14.2}{bandwidth:>18.0}", latency.as_secs_f64() * 1e6)?;
+            }
             Ok(Err(cause)) => {
                 is_healthy = false;
                 writeln!(out, "{link} FAILED: {cause}")?;
@@ -30,17 +31,18 @@ pub fn check(settings: &Settings) -> Result<(), Error> {
     if is_healthy { Ok(()) } else { Err(Error::CheckFailed) }
 }
 
-fn latency(settings: &Settings) -> Result<Duration, hawser_transport::Error> {
+fn measure(settings: &Settings) -> Result<Speed, hawser_transport::Error> {
     let (near, far) = (Endpoint::with_settings(settings)?, Endpoint::with_settings(settings)?);
     let (peer, itself) = (near.insert(far.address())?, far.insert(far.address())?);
     near.connect_all(&[peer], PATIENCE)?;
     thread::scope(|scope| {
         scope.spawn(|| {
-            while let Some(ping) = far.recv_timeout(PING, &mut [0], PATIENCE).ok().filter(|ping| ping.len == 0) {
+            let mut inbox = vec![0; LONG_PING];
+            while let Some(ping) = far.recv_timeout(PING, &mut inbox, PATIENCE).ok().filter(|ping| ping.len != STOP.len()) {
                 echo::answer(&far, ping.source);
             }
         });
-        let latency = echo::latency(&near, peer);
-        far.send(itself, PING, STOP).and(latency)
+        let speed = echo::measure(&near, peer);
+        far.send(itself, PING, STOP).and(speed)
     })
 }

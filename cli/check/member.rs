@@ -8,7 +8,7 @@ use hawser_transport::{Completion, Job, PeerState, Selector};
 use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 
-use super::echo::{self, PING};
+use super::echo::{self, LONG_PING, PING, Speed};
 use crate::error::Error;
 use crate::host::Host;
 use crate::progress;
@@ -20,12 +20,12 @@ pub const GLANCE: Duration = Duration::from_millis(100);
 #[derive(Serialize, Deserialize)]
 pub enum Note {
     Connected(usize, Findings),
-    /// Asks for the latency to this rank.
+    /// Asks for the speed to this rank.
     Measure(usize),
     Measured {
         from: usize,
         to: usize,
-        latency: Result<Duration, String>,
+        speed: Result<Speed, String>,
     },
     /// Whether all is well.
     Finished(bool),
@@ -49,7 +49,7 @@ pub struct Member<'j> {
 impl<'j> Member<'j> {
     pub fn new(job: &'j Job) -> Self {
         // Findings list each rank once.
-        Self { job, inbox: vec![0; (64 << 10) + 10 * job.size()] }
+        Self { job, inbox: vec![0; LONG_PING + 10 * job.size()] }
     }
 
     pub fn connect(&self, patience: Duration) -> Result<Findings, Error> {
@@ -105,8 +105,8 @@ impl<'j> Member<'j> {
 
     pub fn measure(&self, to: usize) -> Note {
         let peer = self.job.peers().get(to).ok_or(hawser_transport::Error::UnknownPeer);
-        let latency = peer.and_then(|&peer| echo::latency(self.job.endpoint(), peer));
-        Note::Measured { from: self.job.rank(), to, latency: latency.map_err(|cause| cause.to_string()) }
+        let speed = peer.and_then(|&peer| echo::measure(self.job.endpoint(), peer));
+        Note::Measured { from: self.job.rank(), to, speed: speed.map_err(|cause| cause.to_string()) }
     }
 
     /// Never waits, so that one stuck rank holds up nobody.

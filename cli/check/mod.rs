@@ -1,4 +1,4 @@
-//! `hawser check`: connects all pairs of a job, and shows link and latency for each pair of hosts.
+//! `hawser check`: connects all pairs of a job, and shows link, latency and bandwidth for each pair of hosts.
 //!
 //! It uses no collective, since it must work when some pairs do not.
 

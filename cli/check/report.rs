@@ -1,10 +1,12 @@
 //! What the check found, and which of it stands out.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::time::Duration;
 
-/// A latency of so many times the usual stands out.
+use super::echo::Speed;
+
+/// A pair stands out if it is so many times slower than the usual.
 const SLOW: f64 = 2.0;
 const FAULTS_SHOWN: usize = 16;
 
@@ -21,13 +23,14 @@ pub struct Report {
 pub struct Pair {
     pub links: Vec<String>,
     pub unconnected: usize,
-    pub latency: Option<Duration>,
+    pub speed: Option<Speed>,
 }
 
 /// What most pairs of a kind are like: those within a host, or those between two.
 struct Usual<'r> {
     links: Option<&'r [String]>,
-    latency: Option<Duration>,
+    latency: Option<f64>,
+    bandwidth: Option<f64>,
 }
 
 impl Report {
@@ -39,16 +42,17 @@ impl Report {
         let usual = [false, true].map(|is_within| self.usual(is_within));
         let remark = |(first, second), pair: &Pair| pair.remark(&usual[usize::from(first == second)]);
         let width = self.hosts.iter().map(String::len).fold("host".len(), usize::max);
-        let mut row = |[first, second, link, latency, remark]: [&str; 5]| {
-            let line = format!("{first:<width$}  {second:<width$}  {link:<9}{latency:>12}  {remark}");
+        let mut row = |[first, second, link, latency, bandwidth, remark]: [&str; 6]| {
+            let line = format!("{first:<width$}  {second:<width$}  {link:<9}{latency:>12}{bandwidth:>18}  {remark}");
             writeln!(out, "{}", line.trim_end())
         };
-        row(["host", "host", "link", "latency (us)", ""])?;
+        row(["host", "host", "link", "latency (us)", "bandwidth (MB/s)", ""])?;
         for (&hosts, pair) in &self.pairs {
             let links = if pair.links.is_empty() { "none".into() } else { pair.links.join("+") };
-            let latency = pair.latency.map_or("-".into(), |latency| format!("{:.2}", latency.as_secs_f64() * 1e6));
+            let latency = pair.latency().map_or("-".into(), |latency| format!("{:.2}", latency * 1e6));
+            let bandwidth = pair.bandwidth().map_or("-".into(), |bandwidth| format!("{bandwidth:.0}"));
             let remark = remark(hosts, pair).unwrap_or_default();
-            row([&self.hosts[hosts.0], &self.hosts[hosts.1], &links, &latency, &remark])?;
+            row([&self.hosts[hosts.0], &self.hosts[hosts.1], &links, &latency, &bandwidth, &remark])?;
         }
 
         writeln!(out)?;
@@ -76,52 +80,70 @@ impl Report {
         keys.filter_map(|hosts| Some((hosts, self.pairs.get(&hosts)?)))
     }
 
-    /// The latency is a median over hosts rather than pairs, since one bad host of three spoils most pairs.
+    /// Each speed is a median over hosts rather than pairs, since one bad host of three spoils most pairs.
     fn usual(&self, is_within: bool) -> Usual<'_> {
         let pairs_of = |host| self.pairs_of(host, is_within).map(|(_, pair)| pair);
         let mut counts = BTreeMap::<&[String], usize>::new();
         for pair in (0..self.hosts.len()).flat_map(pairs_of).filter(|pair| !pair.links.is_empty()) {
             *counts.entry(&pair.links).or_default() += 1;
         }
-        let median_of = |host| median(pairs_of(host).filter_map(|pair| pair.latency));
+        let over_hosts = |figure: fn(&Pair) -> Option<f64>, better: fn(&f64, &f64) -> Ordering| {
+            let of_host = |host| median(pairs_of(host).filter_map(figure), better);
+            median((0..self.hosts.len()).filter_map(of_host), better)
+        };
         Usual {
             links: counts.into_iter().max_by_key(|(_, count)| *count).map(|(links, _)| links),
-            latency: median((0..self.hosts.len()).filter_map(median_of)),
+            latency: over_hosts(Pair::latency, f64::total_cmp),
+            bandwidth: over_hosts(Pair::bandwidth, |left, right| right.total_cmp(left)),
         }
     }
 }
 
 impl Pair {
+    /// In seconds.
+    fn latency(&self) -> Option<f64> {
+        self.speed.map(|speed| speed.latency.as_secs_f64())
+    }
+
+    fn bandwidth(&self) -> Option<f64> {
+        self.speed.map(|speed| speed.bandwidth)
+    }
+
     fn remark(&self, usual: &Usual<'_>) -> Option<String> {
-        let ratio = self.latency.zip(usual.latency).map(|(latency, usual)| latency.div_duration_f64(usual));
-        match (ratio, usual.links) {
+        let delay = self.latency().zip(usual.latency).map(|(latency, usual)| latency / usual);
+        let shortfall = self.bandwidth().zip(usual.bandwidth).map(|(bandwidth, usual)| usual / bandwidth);
+        match (delay, shortfall, usual.links) {
             _ if self.unconnected > 0 => Some(format!("FAILED: pairs of ranks not connected: {}", self.unconnected)),
-            (None, _) => Some("FAILED: no answer".into()),
-            (Some(ratio @ SLOW..), _) => Some(format!("SLOW: {ratio:.1} times the usual")),
-            (_, Some(links)) if links != self.links => Some(format!("ODD: the usual link is {}", links.join("+"))),
+            (None, ..) => Some("FAILED: no answer".into()),
+            (Some(delay @ SLOW..), ..) => Some(format!("SLOW: {delay:.1} times the usual latency")),
+            (_, Some(shortfall @ SLOW..), _) => Some(format!("SLOW: {:.0}% of the usual bandwidth", 100.0 / shortfall)),
+            (.., Some(links)) if links != self.links => Some(format!("ODD: the usual link is {}", links.join("+"))),
             _ => None,
         }
     }
 }
 
-/// The lower one, of an even number.
-fn median(latencies: impl Iterator<Item = Duration>) -> Option<Duration> {
-    let mut sorted: Vec<_> = latencies.collect();
-    sorted.sort();
+/// Of an even number, the one that `order` puts first.
+fn median(figures: impl Iterator<Item = f64>, order: fn(&f64, &f64) -> Ordering) -> Option<f64> {
+    let mut sorted: Vec<_> = figures.collect();
+    sorted.sort_by(order);
     sorted.get(sorted.len().saturating_sub(1) / 2).copied()
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
-    /// The text for `count` hosts, where pairs with the second are as given, and the others take 2 µs on verbs.
-    fn with_bad_host(count: usize, link: &str, microseconds: u64) -> String {
+    const USUAL: Speed = Speed { latency: Duration::from_micros(2), bandwidth: 12_000.0 };
+
+    /// The text for `count` hosts, where pairs with the second are as given, and the others are as usual on verbs.
+    fn with_bad_host(count: usize, link: &str, speed: Speed) -> String {
         let mut report = Report { hosts: (0..count).map(|host| format!("n{host}")).collect(), ..Report::default() };
         for hosts in (0..count).flat_map(|first| (first + 1..count).map(move |second| (first, second))) {
-            let (link, latency) = if hosts.0 == 1 || hosts.1 == 1 { (link, microseconds) } else { ("verbs", 2) };
-            let latency = Some(Duration::from_micros(latency));
-            report.pairs.insert(hosts, Pair { links: vec![link.into()], unconnected: 0, latency });
+            let (link, speed) = if hosts.0 == 1 || hosts.1 == 1 { (link, speed) } else { ("verbs", USUAL) };
+            report.pairs.insert(hosts, Pair { links: vec![link.into()], unconnected: 0, speed: Some(speed) });
         }
         let mut text = Vec::new();
         report.print(&mut text).unwrap();
@@ -135,14 +157,17 @@ mod tests {
     #[test]
     fn a_slow_host_alone_stands_out() {
         for count in [3, 4, 9] {
-            let text = with_bad_host(count, "verbs", 10);
-            assert_eq!((outstanding(&text), text.matches("SLOW: 5.0").count()), (vec!["n1"], count - 1), "{text}");
+            let late = Speed { latency: 5 * USUAL.latency, ..USUAL };
+            for (speed, remark) in [(late, "SLOW: 5.0 times"), (Speed { bandwidth: 3000.0, ..USUAL }, "SLOW: 25% of")] {
+                let text = with_bad_host(count, "verbs", speed);
+                assert_eq!((outstanding(&text), text.matches(remark).count()), (vec!["n1"], count - 1), "{text}");
+            }
         }
     }
 
     #[test]
     fn so_does_one_on_another_link_but_not_one_like_the_others() {
-        assert_eq!(outstanding(&with_bad_host(5, "tcp", 2)), ["n1"]);
-        assert!(outstanding(&with_bad_host(5, "verbs", 3)).is_empty());
+        assert_eq!(outstanding(&with_bad_host(5, "tcp", USUAL)), ["n1"]);
+        assert!(outstanding(&with_bad_host(5, "verbs", Speed { latency: Duration::from_micros(3), bandwidth: 9000.0 })).is_empty());
     }
 }

@@ -120,10 +120,10 @@ impl Survey {
         let mut own = awaited.keys().find(|(from, _)| *from == 0).map(|&(_, to)| member.measure(to));
         while !awaited.is_empty() {
             let note = if own.is_some() { own.take() } else { member.listen()? };
-            if let Some(Note::Measured { from, to, latency }) = note {
+            if let Some(Note::Measured { from, to, speed }) = note {
                 let Some(hosts) = awaited.remove(&(from, to)) else { continue };
-                match latency {
-                    Ok(latency) => self.report.pairs.entry(hosts).or_default().latency = Some(latency),
+                match speed {
+                    Ok(speed) => self.report.pairs.entry(hosts).or_default().speed = Some(speed),
                     Err(cause) => self.give_up(to, &format!("rank {from}: {cause}")),
                 }
             } else {

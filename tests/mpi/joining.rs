@@ -113,8 +113,9 @@ fn alone_the_check_tries_each_link() {
     let Some(cluster) = Cluster::one_host() else { return };
     let outcome = succeed(cluster.isolated().arg(cluster.tree.hawser()).arg("check"));
     for link in ["shm ", "tcp "] {
-        let latency = outcome.stdout.lines().find_map(|line| line.strip_prefix(link)?.trim().parse::<f64>().ok());
-        assert!(latency > Some(0.0), "{outcome:?}");
+        let row = outcome.stdout.lines().find_map(|line| line.strip_prefix(link)).unwrap_or_default();
+        let figures: Vec<f64> = row.split_whitespace().filter_map(|figure| figure.parse().ok()).collect();
+        assert!(matches!(figures[..], [latency, bandwidth] if latency > 0.0 && bandwidth > 0.0), "{outcome:?}");
     }
 }
 
