@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use criterion::{Criterion, criterion_group, criterion_main};
 use dapl_core::Error;
-use dapl_core::cache::{Cache, Registrar, Use};
+use dapl_core::cache::{Cache, Registrar};
 
 const ENTRIES: usize = 10_000;
 
@@ -20,13 +20,13 @@ impl Registrar for NoDevice {
         usize::MAX
     }
 
-    fn register(&mut self, _: Range<usize>, _: Use) -> Result<(), Error> {
+    fn register(&mut self, _: Range<usize>) -> Result<(), Error> {
         Ok(())
     }
 }
 
 fn use_once(cache: &mut Cache<NoDevice>, buffer: &Range<usize>) {
-    let lease = cache.acquire(buffer.clone(), Use::Granted).expect("nothing refuses it");
+    let lease = cache.acquire(buffer.clone()).expect("nothing refuses it");
     cache.release(black_box(lease));
 }
 

@@ -149,7 +149,9 @@ impl RegistrationCache {
         let probed = probe_registration_cache();
         let detail = match &probed {
             Ok(()) => "on verbs, the buffers of long messages stay registered".into(),
-            Err(reason) => format!("on verbs, each long message registers its buffer, which is slower: {reason}"),
+            Err(reason) => {
+                format!("on verbs, each long message is copied or registers its buffer, which is slower: {reason}")
+            }
         };
         Self { available: probed.is_ok(), detail }
     }

@@ -48,6 +48,10 @@
 // A region's flag: its key is the one that the caller gives.
 #define HAWSER_REGION_KEY 8
 
+// A region's flag: it has no counters, so RDMA cards do its puts and gets by themselves. It may then be pinned, and
+// the same pages must stay mapped there until it is closed.
+#define HAWSER_REGION_UNCOUNTED 16
+
 // How a call or an operation ended. Later versions may add failures.
 typedef enum {
     // Success.

@@ -38,7 +38,9 @@ fn measure(settings: &Settings) -> Result<Speed, hawser_transport::Error> {
     thread::scope(|scope| {
         scope.spawn(|| {
             let mut inbox = vec![0; LONG_PING];
-            while let Some(ping) = far.recv_timeout(PING, &mut inbox, PATIENCE).ok().filter(|ping| ping.len != STOP.len()) {
+            while let Some(ping) =
+                far.recv_timeout(PING, &mut inbox, PATIENCE).ok().filter(|ping| ping.len != STOP.len())
+            {
                 echo::answer(&far, ping.source);
             }
         });

@@ -168,6 +168,9 @@ mod tests {
     #[test]
     fn so_does_one_on_another_link_but_not_one_like_the_others() {
         assert_eq!(outstanding(&with_bad_host(5, "tcp", USUAL)), ["n1"]);
-        assert!(outstanding(&with_bad_host(5, "verbs", Speed { latency: Duration::from_micros(3), bandwidth: 9000.0 })).is_empty());
+        assert!(
+            outstanding(&with_bad_host(5, "verbs", Speed { latency: Duration::from_micros(3), bandwidth: 9000.0 }))
+                .is_empty()
+        );
     }
 }

@@ -36,5 +36,5 @@ pub use link::{PciAddress, RdmaDevice};
 pub use settings::{LogFilter, SettingInfo, Settings, SettingsError};
 pub use types::{
     Atomic, Close, ConnectionEvent, DeviceEvent, DtoError, EpId, EpState, Error, IaAddress, LinkKind, MAX_PRIVATE_DATA,
-    Manager, PeerId, Qualifiers, ReadLimits, RemoteBuffer, Rights, Secret, Target,
+    Manager, PeerId, Privileges, Qualifiers, ReadLimits, RemoteBuffer, Rights, Secret, Target,
 };

@@ -5,11 +5,12 @@ use dapl_core::ConnectionEvent::Broken;
 use dapl_core::DtoError::RemoteAccess;
 use dapl_core::Error::InvalidParameter;
 use dapl_core::Operation;
-use dapl_core::{Lmr, RemoteBuffer, Rights};
+use dapl_core::{Ep, Lmr, Privileges, RemoteBuffer, Rights};
 
 use crate::harness::World;
 
 on_every_link!(
+    the_atomic_privilege_allows_no_read_and_no_write,
     an_atomic_changes_one_word_and_yields_its_earlier_value,
     additions_from_several_peers_each_count_once,
     an_atomic_of_the_wrong_length_or_alignment_fails_the_call,
@@ -91,5 +92,22 @@ fn an_atomic_needs_both_rights_and_a_word_within_the_region(world: &World) {
         assert_is!(a.connection_event(), Broken(RemoteAccess, why) if why.contains("atomic"));
         b.is_ended_by_peers(RemoteAccess);
         assert_eq!(far.segment(..).to_vec().unwrap(), [0; 12]);
+    }
+}
+
+fn the_atomic_privilege_allows_no_read_and_no_write(world: &World) {
+    for operation in [Operation::Read, Operation::Write] {
+        let (a, b) = world.pair();
+        let (near, mut word) = (a.blank(8), 40u64);
+        let only_atomics = Privileges { atomic: true, ..Privileges::default() };
+        // SAFETY: the word outlives the region, and is next read after that is dropped.
+        let far = unsafe { Lmr::register(&b.pz, (&raw mut word).cast(), 8, only_atomics, false) }.unwrap();
+        a.ep.post_atomic(near.segment(..), far.remote(), FetchAdd(2), 0).unwrap();
+        a.completes(Operation::FetchAdd, 0, Ok(8));
+        let post = if operation == Operation::Read { Ep::post_read } else { Ep::post_write };
+        post(&a.ep, &[near.segment(..)], far.remote(), 1).unwrap();
+        a.completes(operation, 1, Err(RemoteAccess));
+        drop(far);
+        assert_eq!((words(&near), word), (vec![40], 42));
     }
 }

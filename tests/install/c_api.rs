@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use test_support::{SOURCE, Tree, compile_cases, has_release_build, succeed, within};
+use test_support::{SOURCE, Tree, cards, compile_cases, has_release_build, succeed, within};
 
 const DEADLINE_SECONDS: u32 = 120;
 const WARNINGS: [&str; 3] = ["-Wall", "-Wextra", "-Werror"];
@@ -69,7 +69,7 @@ macro_rules! over_link {
 
             cases!($link: messages completions truncation probe_and_claim cancel back_pressure threads);
             cases!($link: connect_all killed_peer departed_peer);
-            cases!($link: put_and_get vectors notify atomics refusals killed_target);
+            cases!($link: put_and_get vectors notify atomics refusals killed_target uncounted);
             cases!($link: blocking_collectives started_collectives collective_timeout killed_member);
         }
     };
@@ -77,6 +77,12 @@ macro_rules! over_link {
 
 over_link!(shm);
 over_link!(tcp);
+
+#[test]
+#[ignore = "needs Soft-RoCE: run scripts/test-verbs"]
+fn verbs_on_a_card_a_put_is_one_work_request() {
+    succeed(linked(&*CASES, "verbs").envs(cards::environment("mlx5")).arg("test_uncounted"));
+}
 
 #[test]
 fn the_example_is_clean_under_valgrind() {

@@ -48,15 +48,10 @@ impl Cluster {
         Self::new(Network::EightHosts)
     }
 
-    /// One host with an RDMA device. It may be an emulated one with no cargo, so Hawser must be built already.
+    /// One host with an RDMA device.
     #[cfg(feature = "verbs")]
     pub fn with_device() -> Self {
-        let built = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("release");
-        let mut install = within(DEADLINE_SECONDS, Path::new(SOURCE).join("scripts/install"));
-        let tree = Tree::install_by(|prefix| {
-            test_support::succeed(install.arg(built).arg(prefix).env_remove("DESTDIR"));
-        });
-        Self { tree, network: Network::Device }
+        Self { tree: Tree::install(), network: Network::Device }
     }
 
     fn new(network: Network) -> Option<Self> {

@@ -3,6 +3,8 @@
 //! Tests that loop over [`library::Mpi::chosen`] run on Debian's two MPIs, and under `scripts/test-mpis` on all.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test's helpers fail")]
 
+#[cfg(feature = "verbs")]
+mod cards;
 mod cases;
 mod collectives;
 mod interception;

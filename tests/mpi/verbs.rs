@@ -13,14 +13,14 @@ const RANKS: usize = 4;
 const CONFORMANCE: &str = "tests/mpi/conformance.c";
 
 /// Jobs take turns, since they have no network of their own and may have only two cores.
-fn alone<T>(run: impl FnOnce(&Cluster) -> T) -> T {
+pub fn alone<T>(run: impl FnOnce(&Cluster) -> T) -> T {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
     run(&Cluster::with_device())
 }
 
 #[track_caller]
-fn assert_all_passed(outcome: &Outcome) {
+pub fn assert_all_passed(outcome: &Outcome) {
     assert_eq!(lines_of(0, &outcome.stdout).last(), Some(&"all passed"), "{outcome:?}");
 }
 
@@ -111,4 +111,21 @@ fn preloaded_collectives_conform() {
         collectives::passed(job.args(["movers", "reductions", "progress"]))
     });
     report.assert_all_collectives_carried(&["verbs"]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test-verbs"]
+fn the_check_names_each_ranks_port() {
+    let outcome = alone(|cluster| {
+        let mut job = cluster.job(2);
+        succeed(job.env_remove("HAWSER_LOG").env("HAWSER_LINKS", "verbs").arg(cluster.tree.hawser()).arg("check"))
+    });
+    let output = outcome.stdout.replace("[1,0]<stdout>:", "");
+    let choices: Vec<_> = output.lines().filter_map(|line| line.split_once(", rank")?.1.split_once(": ")).collect();
+    assert_eq!(choices.iter().flat_map(|(ranks, _)| ranks.split(',')).count(), 2, "{output}");
+    for (_, choice) in choices {
+        let (device, _) = choice.split_once(':').unwrap();
+        assert!(Path::new("/sys/class/infiniband").join(device).exists() && choice.contains(": "), "{output}");
+    }
+    assert!(output.contains("  connections: ") && !output.contains("none on verbs"), "{output}");
 }

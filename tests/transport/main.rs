@@ -18,6 +18,7 @@ mod death;
 mod flood;
 mod forbidden;
 mod fuzzing;
+mod grants;
 mod host_segment;
 mod hosts;
 mod kills;

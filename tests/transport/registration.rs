@@ -183,7 +183,7 @@ fn a_small_limit_evicts_and_then_retries(link: LinkKind) {
 
 fn a_limit_that_nothing_fits_is_one_message_and_copies(link: LinkKind) {
     let mut echo = start_limited(link, 64);
-    (0..3).for_each(|_| echo.check(map(LEN), "by copies"));
+    (0..3).for_each(|_| echo.check(map(3 * LEN), "by copies"));
     let [said] = &log::lines()[..] else { panic!("{:?}", log::lines()) };
     assert!(["RLIMIT_MEMLOCK", "ulimit -l", " 64 KiB"].iter().all(|words| said.contains(words)), "{said}");
 }

@@ -358,6 +358,32 @@ static void providers_endpoints(void)
     IS(state(second), DAT_EP_STATE_UNCONNECTED);
 }
 
+static void the_atomic_privilege_allows_no_read_and_no_write(void)
+{
+    static uint64_t word = 40;
+    for (int writes = 0; writes < 2; writes++) {
+        DAT_EVD_HANDLE near = new_evd(NULL), far = new_evd(NULL);
+        DAT_EP_HANDLE ep = new_ep(near);
+        DAT_PSP_HANDLE psp;
+        DAT_CONN_QUAL qualifier;
+        OK(dat_psp_create_any(ia, &qualifier, far, DAT_PSP_CONSUMER_FLAG, &psp));
+        OK(dial(ep, qualifier));
+        OK(dat_cr_accept(next(far, DAT_CONNECTION_REQUEST_EVENT).cr_arrival_event_data.cr_handle, new_ep(far), 0, NULL));
+        next(near, DAT_CONNECTION_EVENT_ESTABLISHED);
+
+        DAT_LMR_HANDLE lmr;
+        DAT_LMR_TRIPLET local = new_lmr(pz, DAT_MEM_PRIV_ALL_FLAG, &lmr);
+        DAT_RMR_TRIPLET remote = {(uintptr_t)&word, sizeof word, 0};
+        local.segment_length = sizeof word;
+        OK(dat_lmr_create(ia, DAT_MEM_TYPE_VIRTUAL, (DAT_REGION_DESCRIPTION){.for_va = &word}, sizeof word, pz,
+                          (DAT_MEM_PRIV_FLAGS)DAT_IB_MEM_PRIV_REMOTE_ATOMIC, DAT_VA_TYPE_VA, &lmr, NULL,
+                          &remote.rmr_context, NULL, NULL));
+        OK((writes ? dat_ep_post_rdma_write : dat_ep_post_rdma_read)(ep, 1, &local, cookie, &remote, 0));
+        IS(next(near, DAT_DTO_COMPLETION_EVENT).dto_completion_event_data.status, DAT_DTO_ERR_REMOTE_ACCESS);
+        IS(word, 40);
+    }
+}
+
 static void a_child_opens_its_own(void)
 {
     int status;
@@ -374,7 +400,8 @@ static void a_child_opens_its_own(void)
 int main(int argc, char **argv)
 {
     void (*cases[])(void) = {bad_handles, bad_segments, queries, notification, reserved_service_point,
-                             providers_endpoints, closing_an_ia_that_shares_its_async_evd, a_child_opens_its_own};
+                             providers_endpoints, closing_an_ia_that_shares_its_async_evd, a_child_opens_its_own,
+                             the_atomic_privilege_allows_no_read_and_no_write};
     IS(argc, 2);
     adapter = argv[1];
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {

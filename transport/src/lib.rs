@@ -53,6 +53,7 @@ pub use dapl_core::{PciAddress, RdmaDevice, Secret};
 pub use reduce::Reduction;
 pub use settings::{MeetingPlace, Settings};
 pub use types::{
-    Address, Addressing, Completion, Datatype, Error, FailureKind, Label, MemberFailure, MemberFailureKind, Peer,
-    PeerFailure, PeerInfo, PeerState, Place, Refusal, RefusalKind, RegionOptions, Selector, Status, Traffic, limits,
+    Address, Addressing, Completion, Counted, Datatype, Error, FailureKind, Label, MemberFailure, MemberFailureKind,
+    Peer, PeerFailure, PeerInfo, PeerState, Place, Refusal, RefusalKind, RegionOptions, Selector, Status, Traffic,
+    limits,
 };

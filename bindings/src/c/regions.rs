@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 
 use hawser_transport::raw::RmaAccess;
-use hawser_transport::{Addressing, Error, RegionOptions, Rights};
+use hawser_transport::{Addressing, Counted, Error, RegionOptions, Rights};
 use slab::Slab;
 
 use super::argument::{output, require};
@@ -20,7 +20,11 @@ pub const HAWSER_REGION_WRITE: u32 = 2;
 pub const HAWSER_REGION_VIRTUAL: u32 = 4;
 /// A region's flag: its key is the one that the caller gives.
 pub const HAWSER_REGION_KEY: u32 = 8;
-const ALL_FLAGS: u32 = HAWSER_REGION_READ | HAWSER_REGION_WRITE | HAWSER_REGION_VIRTUAL | HAWSER_REGION_KEY;
+/// A region's flag: it has no counters, so RDMA cards do its puts and gets by themselves. It may then be pinned, and
+/// the same pages must stay mapped there until it is closed.
+pub const HAWSER_REGION_UNCOUNTED: u32 = 16;
+const ALL_FLAGS: u32 =
+    HAWSER_REGION_READ | HAWSER_REGION_WRITE | HAWSER_REGION_VIRTUAL | HAWSER_REGION_KEY | HAWSER_REGION_UNCOUNTED;
 
 /// The operations of peers that have taken effect in a region. An atomic that fetches and writes counts as both.
 #[repr(C)]
@@ -35,6 +39,7 @@ pub struct hawser_region_counters {
 struct Region {
     context: Context,
     counters: hawser_region_counters,
+    is_counted: bool,
 }
 
 /// An endpoint's open regions. The transport knows each by its index.
@@ -45,10 +50,10 @@ pub struct Regions {
 }
 
 impl Regions {
-    /// Counts a access, and gives its region's context.
+    /// Counts an access, and gives its region's context.
     #[inline]
     pub fn count(&mut self, access: &RmaAccess) -> Option<Context> {
-        let Region { context, counters } = self.open.get_mut(access.region as usize)?;
+        let Region { context, counters, .. } = self.open.get_mut(access.region as usize)?;
         counters.reads += u64::from(access.fetched);
         counters.writes += u64::from(access.wrote);
         Some(*context)
@@ -84,12 +89,14 @@ pub unsafe extern "C" fn hawser_region_open(
         let mut options = RegionOptions::new(Rights { read: has(HAWSER_REGION_READ), write: has(HAWSER_REGION_WRITE) });
         options.key = has(HAWSER_REGION_KEY).then_some(wanted_key);
         options.addressing = if has(HAWSER_REGION_VIRTUAL) { Addressing::Virtual } else { Addressing::Offset };
+        let is_counted = !has(HAWSER_REGION_UNCOUNTED);
+        options.counted = Counted { reads: is_counted, writes: is_counted };
         endpoint.domain.with(|access| {
             let index = access.sink().regions.open.vacant_key();
             // SAFETY: hawser.h lends the memory to peers until the region is closed.
             let made = unsafe { access.register(start.cast(), length, options, index as u64) }?;
             let regions = &mut access.sink().regions;
-            regions.open.insert(Region { context: Context::new(context), counters: Default::default() });
+            regions.open.insert(Region { context: Context::new(context), counters: Default::default(), is_counted });
             regions.by_key.insert(*key.write(made), index);
             Ok(())
         })
@@ -122,7 +129,9 @@ pub unsafe extern "C" fn hawser_region_query(
         endpoint.domain.poll(|_| None::<()>);
         endpoint.domain.with(|access| {
             let regions = &access.sink().regions;
-            counters.write(regions.open[*regions.by_key.get(&key).ok_or_else(no_such_region)?].counters);
+            let region = &regions.open[*regions.by_key.get(&key).ok_or_else(no_such_region)?];
+            require(region.is_counted, "the region was opened with HAWSER_REGION_UNCOUNTED")?;
+            counters.write(region.counters);
             Ok(())
         })
     })

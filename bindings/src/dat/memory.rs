@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use dapl_core::{Lmr, Pz, Rights, Segment};
+use dapl_core::{Lmr, Privileges, Pz, Segment};
 
 use super::Shareable;
 use super::attributes::MAX_SEGMENTS;
@@ -74,9 +74,9 @@ pub unsafe extern "C" fn create_lmr(
             _ => return Err(Failure::argument(2)),
         };
         let len = usize::try_from(length).map_err(|_| Failure::argument(4))?;
-        let allows = |privileges| mem_priv & (privileges | DAT_IB_MEM_PRIV_REMOTE_ATOMIC) != 0;
-        let rights =
-            Rights { read: allows(DAT_MEM_PRIV_REMOTE_READ_FLAG), write: allows(DAT_MEM_PRIV_REMOTE_WRITE_FLAG) };
+        let allows = |privileges| mem_priv & privileges != 0;
+        let (read, write) = (allows(DAT_MEM_PRIV_REMOTE_READ_FLAG), allows(DAT_MEM_PRIV_REMOTE_WRITE_FLAG));
+        let rights = Privileges { read, write, atomic: allows(DAT_IB_MEM_PRIV_REMOTE_ATOMIC) || (read && write) };
         let region = handle::create(&ia, |Handle(lmr_context)| {
             let pointer = std::ptr::with_exposed_provenance_mut(start as usize);
             // SAFETY: DAT requires the memory to stay mapped until `dat_lmr_free`.

@@ -1,6 +1,6 @@
 //! Domains, and the list of those still open at exit.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CString, c_int, c_void};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::error::{Errno, Result, print_error, require};
@@ -14,6 +14,7 @@ static DOMAINS: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
 
 /// What the application chose when it opened a domain.
 pub struct DomainConfig {
+    name: CString,
     /// The interface version that it asked for.
     pub api_version: u32,
     /// The key of endpoints that have none of their own. It may be empty.
@@ -24,6 +25,8 @@ pub struct DomainConfig {
     pub addresses_virtually: bool,
     /// Whether the provider chooses a region's key.
     pub generates_keys: bool,
+    /// Whether the same pages stay under a region while it is open, so that they can be pinned.
+    pub has_fixed_pages: bool,
 }
 
 static FID: fi_ops = table!(fi_ops { close: close, bind: bind } unsupported { control, ops_open });
@@ -56,8 +59,15 @@ pub unsafe fn open(
         settings = settings.with_rdma_device(&device.to_string_lossy());
     }
     let has_mode = |mode| attr.mr_mode == info::MR_BASIC || attr.mr_mode as u64 & mode != 0;
-    let (addresses_virtually, generates_keys) = (has_mode(FI_MR_VIRT_ADDR), has_mode(FI_MR_PROV_KEY));
-    let config = DomainConfig { api_version, auth_key, reports_regions: false, addresses_virtually, generates_keys };
+    let config = DomainConfig {
+        name: device.unwrap_or(info::NAME).into(),
+        api_version,
+        auth_key,
+        reports_regions: false,
+        addresses_virtually: has_mode(FI_MR_VIRT_ADDR),
+        generates_keys: has_mode(FI_MR_PROV_KEY),
+        has_fixed_pages: has_mode(FI_MR_ALLOCATED),
+    };
     let objects = Objects::new(fabric, config);
     let domain = Arc::new(Domain::open(&settings, objects).map_err(|error| {
         print_error(format_args!("cannot open a domain: {error}"));
@@ -69,6 +79,22 @@ pub unsafe fn open(
     let descriptor =
         fid_domain { fid: header(FI_CLASS_DOMAIN, &FID, context), ops: pointer(&OPS), mr: pointer(&mr::OPS) };
     Ok(Box::into_raw(Box::new(Handle::new(descriptor, domain, 0))).cast())
+}
+
+/// The name of a domain, unless it is null. It fails for another provider's.
+///
+/// # Safety
+///
+/// `domain` is null, or open in any provider.
+pub unsafe fn name_of(domain: *mut fid_domain) -> Result<Option<CString>> {
+    // SAFETY: every open domain begins with this header, whose table proves that it is this provider's.
+    unsafe {
+        let Some(descriptor) = domain.as_ref() else { return Ok(None) };
+        require(descriptor.fid.ops == pointer(&FID), FI_EINVAL)?;
+        let domain = &Handle::from_c(domain).domain;
+        require(!domain.is_inherited(), FI_EOPBADSTATE)?;
+        Ok(Some(domain.with(|access| access.sink().config.name.clone())))
+    }
 }
 
 unsafe extern "C" fn close(domain: *mut fid) -> c_int {

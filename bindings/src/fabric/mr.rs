@@ -3,12 +3,13 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use hawser_transport::{Addressing, RegionOptions, Rights};
+use hawser_transport::{Addressing, Counted, RegionOptions, Rights};
 
 use super::buffer::only_segment;
 use super::eq::EqEntry;
 use super::error::{Errno, Result, require};
-use super::handle::{self, Access, Handle, bind_once, header};
+use super::handle::{self, Access, Domain, Handle, bind_once, header};
+use super::objects::Objects;
 use super::sys::*;
 use super::table::{pointer, table};
 use super::{counter, endpoint};
@@ -101,8 +102,11 @@ unsafe fn register(access: &mut Access, attr: *const fi_mr_attr, place: usize) -
         }
         require((*attr).offset == 0, FI_EINVAL)?;
         let segment = only_segment(attr.cast::<*const iovec>().read(), (*attr).iov_count)?;
-        let config = &access.sink().config;
         let mut options = RegionOptions::new(rights);
+        if access.sink().config.has_fixed_pages {
+            options.counted = counted_by_endpoints(access.sink());
+        }
+        let config = &access.sink().config;
         if config.addresses_virtually {
             options = options.with_addressing(Addressing::Virtual);
         }
@@ -111,6 +115,29 @@ unsafe fn register(access: &mut Access, attr: *const fi_mr_attr, place: usize) -
         }
         Ok(Some(access.register(segment.iov_base.cast(), segment.iov_len, options, place as u64)?))
     }
+}
+
+fn counted_by_endpoints(objects: &Objects) -> Counted {
+    let counts = |flag| objects.endpoints.iter().any(|(_, endpoint)| endpoint.counter(flag).is_some());
+    Counted { reads: counts(FI_REMOTE_READ), writes: counts(FI_REMOTE_WRITE) }
+}
+
+/// Follows the binding of a counter of peers' operations to an endpoint, which serves every region.
+pub fn count_in_all_regions(domain: &Domain) {
+    let (keys, counted) = domain.with(|access| {
+        let objects = access.sink();
+        let keys: Vec<_> = objects.regions.iter().filter_map(|(_, region)| region.key).collect();
+        (keys, counted_by_endpoints(objects))
+    });
+    for key in keys {
+        // It fails only for a region that another thread has closed since.
+        let _ = domain.count_in_region(key, counted);
+    }
+}
+
+fn count_in(region: &Handle<fid_mr>, counted: Counted) -> Result {
+    let key = region.domain.with(|access| access.sink().regions[region.key].key);
+    key.map_or(Ok(()), |key| Ok(region.domain.count_in_region(key, counted)?))
 }
 
 unsafe extern "C" fn close(region: *mut fid) -> c_int {
@@ -138,12 +165,18 @@ unsafe extern "C" fn bind(region: *mut fid, other: *mut fid, flags: u64) -> c_in
             require(table == pointer(&counter::FID), FI_EINVAL)?;
             require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS)?;
             let counter = region.key_of::<fid_cntr>(other)?;
-            region.domain.with(|access| bind_once(&mut access.sink().regions[region.key].counter, counter))
+            region.domain.with(|access| bind_once(&mut access.sink().regions[region.key].counter, counter))?;
+            count_in(region, Counted { reads: false, writes: true })
         })
     }
 }
 
-/// A region is enabled from the start, and follows the pages at its addresses.
-extern "C" fn control(_: *mut fid, command: c_int, _: *mut c_void) -> c_int {
-    if matches!(command as u32, FI_ENABLE | FI_REFRESH) { 0 } else { -(FI_ENOSYS as c_int) }
+/// A region is enabled from the start.
+unsafe extern "C" fn control(region: *mut fid, command: c_int, _: *mut c_void) -> c_int {
+    // SAFETY: `fi_control` takes an open region.
+    unsafe { Handle::from_c(region.cast::<fid_mr>()) }.enter(|region| match command as u32 {
+        FI_ENABLE => Ok(()),
+        FI_REFRESH => count_in(region, Counted { reads: false, writes: false }),
+        _ => Err(Errno(FI_ENOSYS)),
+    })
 }

@@ -27,7 +27,7 @@ struct Entry<Region> {
 enum State {
     /// Cached, and free to evict.
     Idle { older: Option<Slot>, newer: Option<Slot> },
-    /// One that is not cached goes with its last lease.
+    /// One that is no longer cached goes with its last lease.
     Leased { leases: usize, is_cached: bool },
 }
 
@@ -65,14 +65,10 @@ impl<Region> Entries<Region> {
     }
 
     /// The entry starts with one lease. No cached one may cover it or lie within it.
-    pub fn insert_cached(&mut self, range: Range<usize>, region: Region) -> Slot {
+    pub fn insert(&mut self, range: Range<usize>, region: Region) -> Slot {
         self.cached.insert(&range, self.all.vacant_key());
         self.cached_bytes += range.len();
         self.all.insert(Entry { region, range, state: State::Leased { leases: 1, is_cached: true } })
-    }
-
-    pub fn insert_for_one_use(&mut self, range: Range<usize>, region: Region) -> Slot {
-        self.all.insert(Entry { region, range, state: State::Leased { leases: 1, is_cached: false } })
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use crate::types::Error;
 
 /// `RLIMIT_MEMLOCK`, where it binds.
-pub(super) struct LockLimit(Option<usize>);
+pub(crate) struct LockLimit(Option<usize>);
 
 /// Whether pinning less might cure `error`.
 pub(super) fn may_explain(error: &Error) -> bool {
@@ -27,6 +27,12 @@ impl LockLimit {
     /// Whether `len` bytes would fit if nothing else were pinned.
     pub fn admits(&self, len: usize) -> bool {
         self.0.is_none_or(|bytes| len <= bytes)
+    }
+
+    /// What a device's granted regions may pin. The cache makes way for them, but they make way for nothing.
+    #[cfg(feature = "verbs")]
+    pub fn regions_share(&self) -> usize {
+        self.cache_share()
     }
 
     /// What the caches of a process may keep between them. The rest is for queues, and for other libraries.

@@ -8,6 +8,7 @@ mod limit;
 #[cfg(test)]
 #[allow(unsafe_code)]
 mod tests;
+mod unwatchable;
 mod watch;
 
 use std::mem;
@@ -15,7 +16,8 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use entries::{Entries, Slot};
-use limit::LockLimit;
+pub(crate) use limit::LockLimit;
+use unwatchable::Unwatchable;
 use watch::Watch;
 
 use crate::os::fork::Generation;
@@ -27,19 +29,6 @@ const MAX_ENTRIES: usize = 16_384;
 /// pieces that share a page would register all that lies behind it at each step.
 const MAX_GROWTH: usize = 2;
 
-/// What a registration is for. None lets a peer write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Use {
-    /// The device reads the memory.
-    Source,
-    /// The device writes it.
-    Destination,
-    /// A peer reads it.
-    Granted,
-    /// All of those. Every cached entry is for this, so that a buffer that both sends and receives needs only one.
-    Any,
-}
-
 /// Pins memory for a device.
 pub trait Registrar {
     /// Dropping it deregisters the memory.
@@ -48,8 +37,8 @@ pub trait Registrar {
     /// How many regions the device can hold.
     fn max_regions(&self) -> usize;
 
-    /// Registers the bytes at these addresses.
-    fn register(&mut self, range: Range<usize>, purpose: Use) -> Result<Self::Region, Error>;
+    /// Registers the bytes at these addresses, for the device to read and write. It gives peers no rights.
+    fn register(&mut self, range: Range<usize>) -> Result<Self::Region, Error>;
 }
 
 /// One use of a registration, which lasts until the lease goes to [`Cache::release`].
@@ -64,37 +53,47 @@ pub struct Cache<R: Registrar> {
     registrar: R,
     /// Without one, nothing is cached.
     watch: Option<Watch>,
+    unwatchable: Unwatchable,
     born: Generation,
 }
 
 /// Checks that this process can cache memory registrations.
 ///
 /// # Errors
-/// Says why it cannot. Transfers over verbs are then still correct, but each registers its memory afresh.
+/// Says why it cannot. Transfers over verbs are then still correct, but each is copied or registers its memory afresh.
 pub fn probe_registration_cache() -> Result<(), Error> {
     Watch::start().map(drop)
 }
 
 impl<R: Registrar> Cache<R> {
-    /// Where memory cannot be watched, the cache registers it for each use.
+    /// Where memory cannot be watched, the cache keeps nothing.
     pub fn new(registrar: R) -> Self {
         let watch = Watch::start().inspect_err(|error| tracing::info!("the registration cache is off: {error}")).ok();
-        Self { entries: Entries::default(), registrar, watch, born: Generation::current() }
+        Self {
+            entries: Entries::default(),
+            registrar,
+            watch,
+            unwatchable: Unwatchable::default(),
+            born: Generation::current(),
+        }
     }
 
     /// Leases a registration of the pages that are at `range` now. They must stay mapped during the call.
+    ///
+    /// `None` if it cannot keep one.
     #[inline]
-    pub fn acquire(&mut self, range: Range<usize>, purpose: Use) -> Result<Lease, Error> {
+    pub fn acquire(&mut self, range: Range<usize>) -> Option<Lease> {
         if self.born.is_inherited() {
-            return Err(Error::InvalidState("a forked child cannot use its parent's registrations"));
+            return None;
         }
         let is_current = self.catch_up();
         self.report_kept();
-        if is_current && let Some(slot) = self.entries.find(&range) {
-            self.entries.hold(slot);
-            return Ok(Lease(slot));
+        if !is_current {
+            return None;
         }
-        self.miss(range, purpose, is_current).map(Lease)
+        let Some(slot) = self.entries.find(&range) else { return self.miss(&range) };
+        self.entries.hold(slot);
+        Some(Lease(slot))
     }
 
     /// The registration, which may cover more than was asked for.
@@ -180,21 +179,27 @@ impl<R: Registrar> Cache<R> {
     }
 
     #[cold]
-    fn miss(&mut self, range: Range<usize>, purpose: Use, may_cache: bool) -> Result<Slot, Error> {
-        let cached = if may_cache { self.register_to_keep(&range) } else { None };
-        let slot = cached.map_or_else(|| self.register_for_one_use(range, purpose), Ok);
+    fn miss(&mut self, range: &Range<usize>) -> Option<Lease> {
+        let slot = self.register(range);
         self.report_kept();
-        slot
+        slot.map(Lease)
     }
 
     /// This must not read the journal: a change to a neighbour that is being merged has to invalidate the new entry.
-    fn register_to_keep(&mut self, range: &Range<usize>) -> Option<Slot> {
+    fn register(&mut self, range: &Range<usize>) -> Option<Slot> {
         let page = rustix::param::page_size();
         let pages = range.start / page * page..range.end.checked_next_multiple_of(page)?;
         let watch = self.watch.as_mut()?;
+        if range.is_empty() || self.unwatchable.include(&pages) {
+            return None;
+        }
         let budget = LockLimit::current().cache_share().saturating_sub(watch.kept_by_others());
+        if pages.len() > budget {
+            return None;
+        }
         // Watched first and pinned second, so that no change falls between the two.
-        if range.is_empty() || pages.len() > budget || !watch.include(&pages) {
+        if !watch.include(&pages) {
+            self.unwatchable.add(pages);
             return None;
         }
         let merged = self.entries.widen(&pages, budget.min(pages.len().saturating_mul(MAX_GROWTH)));
@@ -203,13 +208,8 @@ impl<R: Registrar> Cache<R> {
         while self.entries.cached_bytes() > budget - merged.len() || self.entries.cached_count() >= max_entries {
             self.entries.evict_oldest()?;
         }
-        let region = self.with_room(merged.len(), |registrar| registrar.register(merged.clone(), Use::Any));
-        Some(self.entries.insert_cached(merged, region.ok()?))
-    }
-
-    fn register_for_one_use(&mut self, range: Range<usize>, purpose: Use) -> Result<Slot, Error> {
-        let region = self.with_room(range.len(), |registrar| registrar.register(range.clone(), purpose))?;
-        Ok(self.entries.insert_for_one_use(range, region))
+        let region = self.with_room(merged.len(), |registrar| registrar.register(merged.clone()));
+        Some(self.entries.insert(merged, region.ok()?))
     }
 }
 

@@ -8,7 +8,7 @@ use memmap2::{MmapMut, MmapRaw};
 
 use super::Pz;
 use super::provider::{LentBuffer, Memory, SharedEngine};
-use crate::types::{Buffer, Error, RemoteBuffer, Rights};
+use crate::types::{Buffer, Error, Privileges, RemoteBuffer, Rights};
 
 /// A local memory region: memory that transfers can use. Its own is zeroed and page-aligned.
 ///
@@ -41,7 +41,7 @@ impl Lmr {
     /// If the system refuses the memory.
     pub fn with_rights(pz: &Pz, len: usize, rights: Rights) -> Result<Self, Error> {
         let memory = MmapMut::map_anon(len).map_err(Error::system("allocate a memory region"))?;
-        Self::on(pz, Memory::Owned(MmapRaw::from(memory)), rights, true)
+        Self::on(pz, Memory::Owned(MmapRaw::from(memory)), rights.into(), true)
     }
 
     /// Makes a region of the caller's own memory. Unless it `is_writable` or peers may write it, it can only be a source.
@@ -59,20 +59,21 @@ impl Lmr {
         pz: &Pz,
         start: *mut u8,
         len: usize,
-        rights: Rights,
+        rights: impl Into<Privileges>,
         is_writable: bool,
     ) -> Result<Self, Error> {
         if len > 0 && (start.is_null() || start.addr().checked_add(len).is_none_or(|end| end > isize::MAX as usize)) {
             return Err(Error::InvalidParameter(format!("{len} bytes at {start:p} are no memory")));
         }
-        Self::on(pz, Memory::Lent { start, len }, rights, is_writable || rights.write)
+        let privileges = rights.into();
+        Self::on(pz, Memory::Lent { start, len }, privileges, is_writable || privileges.allow_changes())
     }
 
-    fn on(pz: &Pz, memory: Memory, rights: Rights, is_writable: bool) -> Result<Self, Error> {
+    fn on(pz: &Pz, memory: Memory, privileges: Privileges, is_writable: bool) -> Result<Self, Error> {
         let (start, len) = memory.raw_parts();
         // SAFETY: `drop` deregisters the memory before it lets go of it.
         let buffer = unsafe { Buffer::new(start, len) };
-        let remote = pz.engine.with(|state| state.adapter.register(buffer, pz.zone, rights))?;
+        let remote = pz.engine.with(|state| state.adapter.register(buffer, pz.zone, privileges))?;
         Ok(Self { pz: pz.clone(), memory: Arc::new(memory), remote, is_writable })
     }
 

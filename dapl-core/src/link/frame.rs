@@ -35,7 +35,7 @@ pub(crate) enum FrameKind {
     CompareSwap,
     /// Key, address, length.
     Read,
-    /// Grant, unused, length.
+    /// The grant's index, its whole first word, length.
     Pull,
     /// Completes the oldest unanswered request, with the data that it asked for.
     Reply,
@@ -45,7 +45,7 @@ pub(crate) enum FrameKind {
     Goodbye,
     /// The sender has disconnected abruptly.
     Abort,
-    /// Grant. The sender has read it, by its device or by cross-memory attach.
+    /// As in `Pull`. The sender has read the grant, by its device or by cross-memory attach.
     Pulled,
     /// Never sent: it is the turn of a request that the device does by itself.
     Offloaded,
@@ -124,6 +124,9 @@ pub(crate) trait FrameSink {
 
     /// The peer has written `len` bytes to a region, with immediate data.
     fn written(&mut self, immediate: u32, len: usize) -> Result<(), End>;
+
+    /// The device has read these bytes for the oldest request that it does by itself, at `offset` of its destination.
+    fn offload_fetched(&mut self, offset: usize, bytes: Span<'_>);
 
     /// The device has finished the oldest request that it does by itself.
     fn offload_finished(&mut self);

@@ -9,7 +9,7 @@ use super::{DatagramQp, End, Frame, FrameSink, Grant, Progress, RdmaDevice, Reso
 use crate::os::Net;
 use crate::settings::Settings;
 use crate::types::buffer::Span;
-use crate::types::{Buffer, DeviceEvent, DtoError, EpId, Error, PortInfo, QpInfo, ReadLimits, Rights, UdAddress};
+use crate::types::{Buffer, DeviceEvent, DtoError, EpId, Error, PortInfo, Privileges, QpInfo, ReadLimits, UdAddress};
 
 /// Declares methods that take a value of a type that has none.
 macro_rules! unreachable_methods {
@@ -60,7 +60,11 @@ impl Device {
         unavailable()
     }
 
-    pub unsafe fn register(&self, _: u32, _: *mut u8, _: usize, _: Rights) -> Result<Arc<Registration>, Error> {
+    pub unsafe fn register(&self, _: u32, _: *mut u8, _: usize, _: Privileges) -> Result<Arc<Registration>, Error> {
+        match *self {}
+    }
+
+    pub unsafe fn grant_region(&self, _: u32, _: (*mut u8, usize), _: Privileges) -> Option<u32> {
         match *self {}
     }
 
@@ -73,6 +77,7 @@ impl Device {
         pub fn reserve_qps(usize) -> Result<(), Error>;
         pub fn prepare_qp(EpId, u32, ReadLimits) -> Result<(), Error>;
         pub fn discard_prepared(EpId);
+        pub fn revoke_region(u32, *mut u8);
         pub fn deregistered(u32, *mut u8);
         pub fn is_in_use() -> bool;
         pub fn owner(u32) -> Option<EpId>;

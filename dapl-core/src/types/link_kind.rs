@@ -27,6 +27,11 @@ impl LinkKind {
         Self::Tcp,
     ];
 
+    /// Whether a peer's registered memory is read and written without its processor. The simulation pretends so.
+    pub fn has_rdma(self) -> bool {
+        !matches!(self, Self::Shm | Self::Tcp)
+    }
+
     /// Its bit in an address and in a greeting.
     pub(crate) fn bit(self) -> u8 {
         match self {

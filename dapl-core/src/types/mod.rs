@@ -27,8 +27,8 @@ pub use ids::{CrId, EpId, PeerId, PspId};
 pub use link_kind::LinkKind;
 pub use manager::Manager;
 pub use model::{
-    Atomic, Close, ConnectionEvent, DeviceEvent, DtoError, EpState, MAX_PRIVATE_DATA, Qualifiers, ReadLimits,
-    RemoteBuffer, Rights,
+    Atomic, Close, ConnectionEvent, DeviceEvent, DtoError, EpState, MAX_PRIVATE_DATA, Privileges, Qualifiers,
+    ReadLimits, RemoteBuffer, Rights,
 };
 pub(crate) use port_info::PortInfo;
 pub(crate) use qp_info::QpInfo;

@@ -100,6 +100,38 @@ pub struct Rights {
     pub write: bool,
 }
 
+impl Rights {
+    /// Whether they allow all that `others` do.
+    #[inline(always)]
+    pub fn include(self, others: Self) -> bool {
+        (self.read || !others.read) && (self.write || !others.write)
+    }
+}
+
+/// As [`Rights`], with atomics as a right of their own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Privileges {
+    /// Peers may read the region.
+    pub read: bool,
+    /// They may write it.
+    pub write: bool,
+    /// They may change its words with atomics, and learn the earlier values.
+    pub atomic: bool,
+}
+
+impl Privileges {
+    pub(crate) fn allow_changes(self) -> bool {
+        self.write || self.atomic
+    }
+}
+
+/// Both rights together allow atomics.
+impl From<Rights> for Privileges {
+    fn from(Rights { read, write }: Rights) -> Self {
+        Self { read, write, atomic: read && write }
+    }
+}
+
 /// A place in a peer's registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteBuffer {

@@ -155,3 +155,23 @@ void test_bad_one_sided_arguments(void)
     EQUAL(atomic(HAWSER_ATOMIC_BIT_OR, HAWSER_F32, bytes, 4), HAWSER_INVALID_ARGUMENT);
     EQUAL(events_waiting(a.endpoint), 0);
 }
+
+void test_uncounted(void)
+{
+    enum { LEN = 64 << 10 };
+    char *region = calloc(1, LEN), *in = calloc(1, LEN);
+    open_pair();
+    hawser_place place = expose(region, LEN, READ_WRITE | HAWSER_REGION_UNCOUNTED);
+    for (int i = 0; i < 2; i++)
+        OK(hawser_put_inject(a.endpoint, a.peer, place, "x", 1)), OK(FLUSH());
+
+    long before = work_requests();
+    OK(hawser_put_inject(a.endpoint, a.peer, place, "8 bytes", 8)), OK(FLUSH());
+    OK(strcmp(region, "8 bytes"));
+    OK(hawser_put(a.endpoint, a.peer, place, patterned(LEN, 1), LEN, HAWSER_SILENT)), OK(FLUSH());
+    OK(hawser_get(a.endpoint, a.peer, place, in, LEN, HAWSER_SILENT)), OK(FLUSH());
+    CHECK(has_pattern(in, LEN, 1));
+    EQUAL(work_requests() - before, getenv("TEST_CARD") ? 3 : 0);
+    REFUSED(hawser_region_query(b.endpoint, place.key, &(hawser_region_counters){0}), "UNCOUNTED");
+    OK(hawser_region_close(b.endpoint, place.key));
+}

@@ -35,6 +35,12 @@ bool has_pattern(const char *bytes, size_t len, unsigned seed)
     return true;
 }
 
+long work_requests(void)
+{
+    long (*count)(const char *) = dlsym(RTLD_DEFAULT, "card_count");
+    return count ? count("work_requests") : 0;
+}
+
 int main(int argc, char **argv)
 {
     EQUAL(argc, 2);

@@ -23,6 +23,9 @@ bool has_pattern(const char *bytes, size_t len, unsigned seed);
 void check_no_allocation(void (*round)(void));
 void check_no_system_call(void (*round)(void));
 
+/* What this process has posted on the bench of cards, or 0 without that. */
+long work_requests(void);
+
 /* Each program defines these two. The first runs after the case, and the second explains a failed check. */
 void tear_down(void);
 const char *last_error(void);

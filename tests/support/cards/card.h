@@ -34,6 +34,7 @@
     X(resize_cq)         /* has ibv_resize_cq */                                                                       \
     X(windows)           /* the highest type of memory window that it reports, or 0 */                                 \
     X(max_window)        /* the most bytes that a window is bound to */                                                \
+    X(with_inv_flag)     /* reports an invalidate by IBV_WC_WITH_INV */                                                \
     X(max_registration)  /* refuses to pin more bytes at once, as ulimit -l does */                                    \
     X(last_wqe)          /* raises IBV_EVENT_QP_LAST_WQE_REACHED */                                                    \
     X(late_ms)           /* how long the completions of a stopped queue pair, and that event, take */                  \
@@ -48,6 +49,7 @@
     X(atomics)                                                                                                         \
     X(binds)                                                                                                           \
     X(invalidates)                                                                                                     \
+    X(probes)            /* writes of no bytes, which a timer posts */                                                 \
     X(signalled)                                                                                                       \
     X(doorbells)         /* calls of ibv_post_send */                                                                  \
     X(sent_bytes)                                                                                                      \
@@ -56,6 +58,7 @@
     X(refusals)          /* calls that the card would not take */                                                      \
     X(queue_pairs)       /* ever made */                                                                               \
     X(registrations)     /* ever made */                                                                               \
+    X(windows)           /* ever made */                                                                               \
     X(fork_inits)                                                                                                      \
     X(queue_entries)     /* now asked for, in send, receive and completion queues */                                   \
     X(registered_bytes)  /* now */                                                                                     \

@@ -68,7 +68,9 @@ EXPORT int ibv_dereg_mr(struct ibv_mr *mr) {
 }
 
 static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type) {
-    return type > card.windows ? refuse_object(EOPNOTSUPP) : rxe.alloc_mw(pd, type);
+    if (type > card.windows) return refuse_object(EOPNOTSUPP);
+    counts.windows++;
+    return rxe.alloc_mw(pd, type);
 }
 
 static int dealloc_mw(struct ibv_mw *mw) {

@@ -6,6 +6,9 @@
 // No queue pair has this number, so what is sent to it is lost.
 enum { NOBODY = 0xfffffe };
 
+// The kernel's flag for an invalidate, which Soft-RoCE passes on as it is.
+enum { RXE_WITH_INV = 1 << 2 };
+
 struct pair {
     struct ibv_qp *qp;
     struct ibv_qp_cap granted;
@@ -197,8 +200,9 @@ static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *completions) {
     int count = card.late_ms ? take_held(cq, room, completions) : rxe.poll_cq(cq, room, completions);
     for (struct ibv_wc *completion = completions; completion < completions + count; completion++) {
         struct pair *pair = find(cq->context, completion->qp_num);
-        if (is_receive(completion) && completion->wc_flags & IBV_WC_WITH_INV) {
+        if (is_receive(completion) && completion->wc_flags & RXE_WITH_INV) {
             window_invalidated(completion->invalidated_rkey);
+            if (card.with_inv_flag) completion->wc_flags ^= RXE_WITH_INV | IBV_WC_WITH_INV;
         }
         if (!pair || is_receive(completion)) continue;
         if (completion->status == IBV_WC_SUCCESS) {
@@ -218,6 +222,10 @@ static size_t length(const struct ibv_send_wr *request) {
     return len;
 }
 
+static bool is_probe(const struct ibv_send_wr *request) {
+    return request->opcode == IBV_WR_RDMA_WRITE && length(request) == 0;
+}
+
 // The count that a request belongs to, or null if the card has no such request.
 static _Atomic long *kind_of(const struct ibv_send_wr *request) {
     switch (request->opcode) {
@@ -225,7 +233,7 @@ static _Atomic long *kind_of(const struct ibv_send_wr *request) {
     case IBV_WR_SEND_WITH_IMM: return &counts.sends;
     case IBV_WR_SEND_WITH_INV: return card.windows == 2 ? &counts.sends : NULL;
     case IBV_WR_RDMA_WRITE:
-    case IBV_WR_RDMA_WRITE_WITH_IMM: return &counts.writes;
+    case IBV_WR_RDMA_WRITE_WITH_IMM: return is_probe(request) ? &counts.probes : &counts.writes;
     case IBV_WR_RDMA_READ: return &counts.reads;
     case IBV_WR_ATOMIC_CMP_AND_SWP:
     case IBV_WR_ATOMIC_FETCH_AND_ADD: return card.atomics ? &counts.atomics : NULL;
@@ -249,7 +257,7 @@ static int post_one(struct pair *pair, struct ibv_send_wr request) {
     if (error) return error;
 
     pair->posted++;
-    counts.work_requests++;
+    counts.work_requests += kind != &counts.probes;
     ++*kind;
     if (kind == &counts.sends) counts.sent_bytes += length(&request);
     if (kind == &counts.binds) window_bound(pair->qp, &request);

@@ -38,6 +38,8 @@ pub enum Role {
     Member,
     /// Offers `len` bytes at `EXPOSED`, and then only computes.
     ExposeThenSpin,
+    /// Offers them uncounted, and never calls its endpoint again.
+    ExposeUncounted,
     /// Adds to the counter at `EXPOSED` `len` times, and sends what it fetched.
     Add,
 }
@@ -69,6 +71,7 @@ impl Role {
             Self::Fork,
             Self::Member,
             Self::ExposeThenSpin,
+            Self::ExposeUncounted,
             Self::Add,
         ];
         all.into_iter().find(|role| format!("{role:?}") == name).unwrap()
@@ -86,6 +89,10 @@ impl Role {
                         hint::spin_loop()
                     }
                 });
+            }
+            Self::ExposeUncounted => {
+                let options = RegionOptions::default().with_key(Self::EXPOSED.key).uncounted();
+                mem::forget(endpoint.register(buffer, options).unwrap());
             }
             Self::Add => endpoint.send(test, tags::DATA, &Self::add(&endpoint, test, len)).unwrap(),
             Self::Echo => loop {

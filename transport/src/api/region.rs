@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::{Ordering, compiler_fence};
 use std::time::Duration;
 use std::{fmt, ptr};
 
@@ -102,11 +103,14 @@ impl Region<'_> {
         self.start
     }
 
-    /// Fills `buffer` from `offset` on. An atomic or a short put shows whole or not at all.
+    /// Fills `buffer` from `offset` on. An atomic shows whole or not at all, and so does a short put if it is counted.
     pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<(), Error> {
         let from = self.locate(offset, buffer.len())?;
-        // SAFETY: the bytes lie in the region, which the caller's buffer cannot.
+        // SAFETY: the bytes lie in the region, which the caller's buffer cannot. Whatever a card writes meanwhile, they
+        // are valid bytes.
         self.endpoint.domain.with(|_| unsafe { ptr::copy_nonoverlapping(from, buffer.as_mut_ptr(), buffer.len()) });
+        // The compiler may not take the region for a copy of `buffer`, since a card can change it.
+        compiler_fence(Ordering::SeqCst);
         Ok(())
     }
 
@@ -125,6 +129,8 @@ impl Region<'_> {
     }
 
     /// How many puts and changing atomics have taken effect in it. Waits up to `timeout` for that to reach `count`.
+    ///
+    /// In an [uncounted](RegionOptions::uncounted) region it may miss puts.
     pub fn wait_for_writes(&self, count: u64, timeout: Duration) -> u64 {
         let mut writes = 0;
         // The closure cannot fail.

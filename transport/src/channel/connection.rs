@@ -82,6 +82,7 @@ impl Channel {
     /// Says which link carries the new connection.
     pub fn set_link(&mut self, link: Option<LinkKind>) {
         self.eager_limit = EagerLimit::of(link);
+        self.has_rdma = link.is_some_and(LinkKind::has_rdma);
     }
 
     /// Both sides begin each connection with a full window.

@@ -12,6 +12,7 @@
 //! | `send` | The backlog, the choice of policy, and the end of a send |
 //! | `receive` | Putting a body in a buffer, or storing it until there is one |
 //! | `buffering` | Pulling an unmatched rendezvous message, so that its send can complete |
+//! | `rdma` | Reads and writes of a peer's memory that take no frame |
 //! | `credits` | Flow control |
 //! | `sequence` | Counting frames, to tell whether a broken connection lost any |
 //! | `connection` | What happens to all that when a connection begins or ends |
@@ -22,6 +23,7 @@
 mod buffering;
 mod connection;
 mod credits;
+mod rdma;
 mod receive;
 mod send;
 mod sequence;
@@ -35,6 +37,7 @@ pub(crate) use connection::Connection;
 pub(crate) use credits::Cost;
 use credits::StallWatch;
 use dapl_core::engine::{Adapter, Buffer, Grant};
+pub(crate) use rdma::Rdma;
 pub(crate) use receive::{Body, Landed, StoredBody};
 use send::Sending;
 pub(crate) use send::{Outgoing, SendPolicy};
@@ -107,6 +110,7 @@ struct Transfer {
 enum Direction {
     Sending(Sending),
     Pulling { ack: Option<u32> },
+    Rdma,
 }
 
 enum Deferred {
@@ -184,6 +188,7 @@ impl Channels {
         match self.transfers.get(key).map(|transfer| &transfer.direction) {
             Some(Direction::Sending(_)) => self.body_sent(key),
             Some(&Direction::Pulling { ack }) => self.body_pulled(key, ack),
+            Some(Direction::Rdma) => self.end_transfer(key, Ok(())),
             None => {}
         }
     }

@@ -39,6 +39,7 @@ pub(crate) struct Channel {
     pub(super) transfers: u32,
     pub(super) unfinished_messages: u32,
     pub(super) landing: Option<Landing>,
+    pub(super) has_rdma: bool,
     has_requests: bool,
     has_had_requests: bool,
 }
@@ -62,6 +63,7 @@ impl Channel {
             transfers: 0,
             unfinished_messages: 0,
             landing: None,
+            has_rdma: false,
             has_requests: false,
             has_had_requests: false,
         }

@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use super::{Access, Atomic, Buffer, Domain, SegmentFile, Service, SharedSegment, Sink};
 use crate::rma::Operation;
-use crate::types::{Error, Peer, Place, RegionOptions};
+use crate::types::{Counted, Error, Peer, Place, RegionOptions};
+use crate::worker::Worker;
 
 /// Each operation completes through [`Sink::sent`] once it has taken effect at its target, or been refused there.
 ///
@@ -145,17 +146,46 @@ impl<S: Sink> Domain<S> {
     /// Closes a region, so that no peer touches it once this returns.
     ///
     /// New operations are refused at once. Those under way get [`CLOSE_TIMEOUT`](crate::limits::CLOSE_TIMEOUT) to
-    /// end, and then their connections are broken.
+    /// end, and then their connections are broken. Peers that hold grants get as long to give them back.
     pub fn close_region(&self, key: u64) -> Result<(), Error> {
-        let remove = |access: &mut Access<'_, S>| access.0.handler.target.regions.try_remove(key);
-        let is_gone =
-            self.with(|access| access.0.handler.target.regions.begin_closing(key).map(|()| remove(access)))?;
-        if !is_gone
-            && self.wait(Some(Instant::now() + self.close_timeout), |access| remove(access).then_some(())).is_none()
-        {
+        let deadline = Instant::now() + self.close_timeout;
+        self.with(|access| access.0.handler.target.regions.begin_closing(key))?;
+        self.take_back_grants(key, deadline, |_| ())?;
+        let remove = |access: &mut Access<'_, S>| access.0.handler.target.regions.try_remove(key).then_some(());
+        if self.with(remove).or_else(|| self.wait(Some(deadline), remove)).is_none() {
             self.with(|access| access.post(|worker, adapter| worker.evict_region(adapter, key)));
         }
         self.with(|access| access.0.set_serves_peers(access.0.handler.target.regions.has_urgent()));
+        Ok(())
+    }
+
+    /// Has an open region count these operations too, from when this returns. It waits as a close does.
+    ///
+    /// The region is also unpinned, so that peers reach the pages that are mapped there now.
+    pub fn count_in_region(&self, key: u64, counted: Counted) -> Result<(), Error> {
+        let deadline = Instant::now() + self.close_timeout;
+        self.take_back_grants(key, deadline, |worker| worker.target.regions.count_too(key, counted))
+    }
+
+    /// Runs `then` once no device reaches the region, and before it can be granted again.
+    fn take_back_grants(&self, key: u64, deadline: Instant, then: impl FnOnce(&mut Worker<S>)) -> Result<(), Error> {
+        let is_back = |access: &mut Access<'_, S>| {
+            (!access.0.handler.target.regions.is_granted(&access.0.adapter, key)).then_some(())
+        };
+        let was_unused = self.with(|access| {
+            access
+                .post(|worker, adapter| worker.target.regions.revoke_grants(adapter, &mut worker.pool.channels, key))?;
+            Ok::<_, Error>(is_back(access).is_some())
+        })?;
+        if !was_unused {
+            self.wait(Some(deadline), is_back);
+        }
+        self.with(|access| {
+            access.post(|worker, adapter| {
+                worker.target.regions.end_grants(adapter, key);
+                then(worker);
+            });
+        });
         Ok(())
     }
 }

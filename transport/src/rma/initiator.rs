@@ -3,17 +3,19 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use dapl_core::DtoError;
-use dapl_core::engine::{Adapter, Buffer};
+use dapl_core::engine::{Adapter, Buffer, EpId};
+use dapl_core::{DtoError, RemoteBuffer};
 use slab::Slab;
+use zerocopy::IntoBytes;
 
+use super::held::HeldGrants;
 use super::operation::{Kind, Operation, refusal};
-use crate::channel::{Body, Outgoing, Progress, Token};
+use crate::channel::{Body, Channel, Channels, Outgoing, Progress, Rdma, Token};
 use crate::pool::Pool;
 use crate::types::{Error, Peer, PeerIndex, Place, RefusalKind, Sink};
-use crate::wire::{Header, LOW_DATA, Reply, Request};
+use crate::wire::{Header, LOW_DATA, RegionGrant, Reply, Request};
 
-/// The most requests that may await one peer's replies.
+/// The most requests that may await one peer's replies, and the most operations that may be with the device.
 const MOST_UNANSWERED: usize = 512;
 /// With so many queued for a peer, an operation that would need a copy must try again.
 const MOST_QUEUED_COPIES: usize = 256;
@@ -40,6 +42,19 @@ struct PeerRequests<C> {
     rendezvous_puts: u32,
     /// Where the latest of those puts ends.
     rendezvous_end: Place,
+    grants: Option<Box<HeldGrants>>,
+    /// The unfinished operations under those.
+    with_device: usize,
+    /// How many messages had been sent at the latest fence, and at the latest fence that a request has followed.
+    fenced_messages: u64,
+    followed_messages: u64,
+}
+
+/// How an operation leaves.
+#[derive(Clone, Copy)]
+enum Route {
+    Request(Kind),
+    Rdma(EpId, RemoteBuffer),
 }
 
 struct SentRequest<C> {
@@ -63,7 +78,32 @@ impl<C> PeerRequests<C> {
             gets: 0,
             rendezvous_puts: 0,
             rendezvous_end: Place { key: 0, address: 0 },
+            grants: None,
+            with_device: 0,
+            fenced_messages: 0,
+            followed_messages: 0,
         })
+    }
+
+    /// `None` if the operation must wait.
+    #[inline(always)]
+    fn route(&self, channel: &Channel, operation: &Operation<C>) -> Option<Route> {
+        if self.grants.is_some()
+            && let Some(rdma) = self.rdma_route(channel, operation)
+        {
+            return (self.with_device < MOST_UNANSWERED).then_some(rdma);
+        }
+        let kind = operation.kind(channel);
+        self.has_room(kind, operation.at).then_some(Route::Request(kind))
+    }
+
+    /// The device would overtake what still waits for the peer's processor: a request, or a message before a fence.
+    #[inline(never)]
+    fn rdma_route(&self, channel: &Channel, operation: &Operation<C>) -> Option<Route> {
+        let would_overtake = !self.unanswered.is_empty() || self.fenced_messages != self.followed_messages;
+        let grants = self.grants.as_ref().filter(|grants| !would_overtake && channel.ep() == Some(grants.ep))?;
+        let remote = grants.locate(operation.at, operation.len(), operation.request.rdma_needs()?)?;
+        Some(Route::Rdma(grants.ep, remote))
     }
 
     /// Whether a request may leave now. A rendezvous put takes effect later than frames that follow it, and pulls may
@@ -93,11 +133,13 @@ impl<C: Copy> Initiator<C> {
         operation: Operation<C>,
     ) -> Result<(), Error> {
         let channel = &pool.channels[peer];
-        let kind = operation.kind(channel);
         let requests = self.requests(peer);
-        if channel.is_open() && requests.queued.is_empty() && requests.has_room(kind, operation.at) {
+        if channel.is_open()
+            && requests.queued.is_empty()
+            && let Some(route) = requests.route(channel, &operation)
+        {
             self.count_posted(pool, peer);
-            self.send(adapter, pool, peer, operation, kind);
+            self.start(adapter, pool, peer, operation, route);
             Ok(())
         } else {
             self.enqueue(adapter, pool, peer, operation)
@@ -133,7 +175,51 @@ impl<C: Copy> Initiator<C> {
         pool.channels[peer].set_has_requests(true);
     }
 
-    /// Gives a request to a channel that is open.
+    /// Gives an operation to a channel that is open.
+    #[inline(always)]
+    fn start(
+        &mut self,
+        adapter: &mut Adapter,
+        pool: &mut Pool,
+        peer: PeerIndex,
+        operation: Operation<C>,
+        route: Route,
+    ) {
+        match route {
+            Route::Request(kind) => self.send(adapter, pool, peer, operation, kind),
+            Route::Rdma(ep, remote) => self.start_rdma(adapter, &mut pool.channels, (peer, ep), operation, remote),
+        }
+    }
+
+    #[inline(never)]
+    fn start_rdma(
+        &mut self,
+        adapter: &mut Adapter,
+        channels: &mut Channels,
+        (peer, ep): (PeerIndex, EpId),
+        operation: Operation<C>,
+        remote: RemoteBuffer,
+    ) {
+        let len = operation.len();
+        let Operation { at, request, body, is_copied, into, context } = operation;
+        let (kind, rdma) = match request {
+            Request::Get { .. } => (Kind::RdmaRead, Rdma::Read(into)),
+            _ if is_copied => (Kind::RdmaWrite, Rdma::WriteCopy(body)),
+            _ => (Kind::RdmaWrite, Rdma::Write(body)),
+        };
+        let (into, reply) = (Buffer::empty(), Some(Ok(())));
+        let number =
+            self.sent.insert(SentRequest { peer, context, into, at, len, kind, channel_has_buffer: true, reply });
+        channels.start_rdma(adapter, (peer, ep), rdma, remote, Token::RmaRequest(number as u32));
+
+        let requests = self.requests(peer);
+        requests.with_device += 1;
+        if let (Kind::RdmaRead, Some(grants)) = (kind, &mut requests.grants) {
+            requests.gets += 1;
+            grants.read_posted();
+        }
+    }
+
     #[inline(always)]
     fn send(&mut self, adapter: &mut Adapter, pool: &mut Pool, peer: PeerIndex, operation: Operation<C>, kind: Kind) {
         let (len, policy) = (operation.len(), operation.policy());
@@ -151,6 +237,7 @@ impl<C: Copy> Initiator<C> {
 
         let requests = self.requests(peer);
         requests.unanswered.push_back(number);
+        requests.followed_messages = requests.fenced_messages;
         requests.gets += u32::from(kind == Kind::Get);
         if kind == Kind::RendezvousPut {
             requests.rendezvous_puts += 1;
@@ -179,11 +266,10 @@ impl<C: Copy> Initiator<C> {
             while pool.channels[peer].is_open()
                 && let requests = self.requests(peer)
                 && let Some(next) = requests.queued.front()
-                && let kind = next.kind(&pool.channels[peer])
-                && requests.has_room(kind, next.at)
+                && let Some(route) = requests.route(&pool.channels[peer], next)
                 && let Some(operation) = requests.queued.pop_front()
             {
-                self.send(adapter, pool, peer, operation, kind);
+                self.start(adapter, pool, peer, operation, route);
             }
         }
     }
@@ -242,9 +328,46 @@ impl<C: Copy> Initiator<C> {
     pub fn buffer_returned(&mut self, sink: &mut impl Sink<Context = C>, pool: &mut Pool, number: u32) {
         let request = &mut self.sent[number as usize];
         request.channel_has_buffer = false;
-        let peer = request.peer;
+        let (peer, kind) = (request.peer, request.kind);
+        if matches!(kind, Kind::RdmaWrite | Kind::RdmaRead) {
+            self.rdma_ended(&mut pool.channels, peer, kind);
+        }
         self.complete_if_done(sink, pool, number);
         self.unblock(peer);
+    }
+
+    fn rdma_ended(&mut self, channels: &mut Channels, peer: PeerIndex, kind: Kind) {
+        let requests = self.requests(peer);
+        requests.with_device -= 1;
+        if let (Kind::RdmaRead, Some(grants)) = (kind, &mut requests.grants) {
+            requests.gets -= 1;
+            grants.read_ended();
+            while let Some(key) = grants.next_release() {
+                channels.release_grant(peer, key);
+            }
+        }
+    }
+
+    #[cold]
+    pub fn grant_arrived(&mut self, channel: &Channel, key: u64, body: Body<'_, '_>) -> Result<(), DtoError> {
+        let mut grant = RegionGrant::default();
+        match body {
+            Body::Lent(_, loan) if loan.len() == size_of::<RegionGrant>() => loan.copy_to_slice(grant.as_mut_bytes()),
+            _ => return Err(DtoError::BadResponse),
+        }
+        let Some(ep) = channel.ep().filter(|_| channel.has_rdma()) else { return Ok(()) };
+        let grants = &mut self.requests(channel.peer().index).grants;
+        // A connection that was recycled has left its grants behind.
+        grants.take_if(|grants| grants.ep != ep);
+        grants.get_or_insert_with(|| Box::new(HeldGrants::new(ep))).insert(key, grant);
+        Ok(())
+    }
+
+    #[cold]
+    pub fn revoke_arrived(&mut self, channels: &mut Channels, peer: PeerIndex, key: u64) {
+        if self.requests(peer).grants.as_mut().is_none_or(|grants| grants.revoke(key)) {
+            channels.release_grant(peer, key);
+        }
     }
 
     #[inline(always)]
@@ -293,6 +416,14 @@ impl<C: Copy> Initiator<C> {
     pub fn can_be_overtaken(&self, peer: PeerIndex) -> bool {
         self.existing(peer)
             .is_some_and(|requests| !requests.queued.is_empty() || requests.gets + requests.rendezvous_puts > 0)
+    }
+
+    /// Keeps later operations behind the messages that have been sent on `channel`.
+    pub fn fence_messages(&mut self, channel: &Channel) {
+        if let Some(Some(requests)) = self.peers.get_mut(channel.peer().index.as_usize()) {
+            let (sent, _) = channel.traffic();
+            requests.fenced_messages = sent.messages;
+        }
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use dapl_core::Rights;
 use dapl_core::engine::Buffer;
 
 use crate::atomic::AtomicOp;
@@ -10,6 +11,9 @@ use crate::pool::Pool;
 use crate::types::limits::{MAX_ATOMIC, MAX_CALL, MAX_INJECT, MAX_MESSAGE};
 use crate::types::{Datatype, Error, PeerIndex, Place, Refusal, RefusalKind};
 use crate::wire::{AtomicRequest, Request};
+
+pub(super) const READ: Rights = Rights { read: true, write: false };
+pub(super) const WRITE: Rights = Rights { read: false, write: true };
 
 /// An atomic operation on a vector, with its inputs.
 #[derive(Clone, Copy, Debug)]
@@ -45,6 +49,21 @@ pub(super) enum Kind {
     Get,
     /// Or a call with an output.
     FetchingAtomic,
+    /// A put or a get under a grant, which takes no request.
+    RdmaWrite,
+    RdmaRead,
+}
+
+impl Request {
+    /// The rights under which a device could do it, if one could.
+    #[inline(always)]
+    pub(super) fn rdma_needs(self) -> Option<Rights> {
+        match self {
+            Self::Put { data: None } => Some(WRITE),
+            Self::Get { .. } => Some(READ),
+            Self::Put { data: Some(_) } | Self::Atomic(_) | Self::Call { .. } => None,
+        }
+    }
 }
 
 impl Atomic<'_> {

@@ -4,10 +4,13 @@
 use std::sync::Arc;
 
 use dapl_core::Rights;
-use dapl_core::engine::Buffer;
+use dapl_core::engine::{Adapter, Buffer};
 use foldhash::HashMap;
 
-use crate::types::{Addressing, Error, Place, RefusalKind, RegionOptions, Service};
+use super::granted::Granted;
+use crate::channel::{Channel, Channels};
+use crate::types::{Addressing, Counted, Error, PeerIndex, Place, RefusalKind, RegionOptions, Service};
+use crate::wire::RegionGrant;
 
 /// Generated keys count up from here, away from the small numbers and the pointers that callers choose.
 const FIRST_GENERATED_KEY: u64 = 1 << 63;
@@ -32,6 +35,7 @@ struct Region {
     service: Option<Arc<dyn Service>>,
     /// Whether peers need prompt answers while the caller computes.
     is_urgent: bool,
+    granted: Granted,
 }
 
 impl Regions {
@@ -55,8 +59,13 @@ impl Regions {
         let origin = if options.addressing == Addressing::Virtual { start as u64 } else { 0 };
         let len = len.min(usize::MAX - start) as u64;
         let rights = Some(options.rights);
-        self.by_key
-            .insert(key, Region { start, origin, len, rights, context, users: 0, service: None, is_urgent: true });
+        // One that spans the address space has no pages of its own to pin.
+        let grantable = if isize::try_from(len).is_ok() { options.rights } else { Rights::default() };
+        let granted = Granted::new(grantable, options.counted);
+        self.by_key.insert(
+            key,
+            Region { start, origin, len, rights, context, users: 0, service: None, is_urgent: true, granted },
+        );
         Ok(key)
     }
 
@@ -107,7 +116,7 @@ impl Regions {
     fn resolve(&mut self, at: Place, len: usize, needs: Rights) -> Result<(&mut Region, Buffer), RefusalKind> {
         let region = self.by_key.get_mut(&at.key).ok_or(RefusalKind::UnknownKey)?;
         let rights = region.rights.ok_or(RefusalKind::UnknownKey)?;
-        if (needs.read && !rights.read) || (needs.write && !rights.write) {
+        if !rights.include(needs) {
             return Err(RefusalKind::NoRight);
         }
         let fits = |offset: &u64| *offset <= region.len && len as u64 <= region.len - offset;
@@ -145,12 +154,59 @@ impl Regions {
         rights.map(drop).ok_or(NO_SUCH_REGION)
     }
 
-    /// Removes a region, unless it has users. True if it is gone.
+    /// Removes a closing region whose grants have been [ended](Self::end_grants), unless it has users. True if it is gone.
     pub fn try_remove(&mut self, key: u64) -> bool {
         let unused = self.by_key.get(&key).is_none_or(|region| region.users == 0);
         if unused {
             self.by_key.remove(&key);
         }
         unused
+    }
+
+    /// Notes a put or a get that came as a request. True if its peer is now to be given a [grant](Self::grant).
+    pub(super) fn note_request(&mut self, channel: &Channel, key: u64, needs: Rights) -> bool {
+        // A service decides which addresses it admits, and a card would not ask it.
+        let open = self.by_key.get_mut(&key).filter(|region| region.rights.is_some() && region.service.is_none());
+        open.is_some_and(|region| region.granted.note_request(channel, needs))
+    }
+
+    /// `None` if the region cannot be pinned.
+    pub(super) fn grant(&mut self, adapter: &mut Adapter, peer: PeerIndex, key: u64) -> Option<RegionGrant> {
+        let Region { start, origin, len, granted, .. } = self.by_key.get_mut(&key)?;
+        // SAFETY: these are the region's bytes, and `end_grants` takes them from the adapter before it is removed.
+        let memory = unsafe { Buffer::new(std::ptr::with_exposed_provenance_mut(*start), *len as usize) };
+        let remote = granted.pin(adapter, peer, memory)?;
+        Some(RegionGrant::new(*origin, *len, remote, granted.rights()))
+    }
+
+    /// Asks for a region's grants back, and gives no more until they have been [ended](Self::end_grants).
+    pub fn revoke_grants(&mut self, adapter: &mut Adapter, channels: &mut Channels, key: u64) -> Result<(), Error> {
+        self.by_key.get_mut(&key).ok_or(NO_SUCH_REGION)?.granted.revoke(adapter, channels, key);
+        Ok(())
+    }
+
+    pub fn grant_released(&mut self, peer: PeerIndex, key: u64) {
+        if let Some(region) = self.by_key.get_mut(&key) {
+            region.granted.released(peer);
+        }
+    }
+
+    /// Whether a peer may still use a grant of the region.
+    pub fn is_granted(&self, adapter: &Adapter, key: u64) -> bool {
+        self.by_key.get(&key).is_some_and(|region| region.granted.is_held(adapter))
+    }
+
+    /// Afterwards no device reaches the region, until it is granted again.
+    pub fn end_grants(&mut self, adapter: &mut Adapter, key: u64) {
+        if let Some(region) = self.by_key.get_mut(&key) {
+            region.granted.unpin(adapter);
+        }
+    }
+
+    /// Counts these operations too. The region's grants must have been [ended](Self::end_grants).
+    pub fn count_too(&mut self, key: u64, counted: Counted) {
+        if let Some(region) = self.by_key.get_mut(&key) {
+            region.granted = Granted::new(region.granted.rights(), counted);
+        }
     }
 }

@@ -8,8 +8,9 @@ use dapl_core::engine::{Adapter, Buffer, WHOLE_BODY};
 use dapl_core::{DtoError, Rights};
 use foldhash::HashMap;
 use slab::Slab;
+use zerocopy::IntoBytes;
 
-use super::operation::{Operation, refusal};
+use super::operation::{Operation, READ, WRITE, refusal};
 use super::regions::Regions;
 use crate::atomic::AtomicOp;
 use crate::channel::{Body, Channel, Channels, Outgoing, Progress, SendPolicy, Token};
@@ -17,9 +18,6 @@ use crate::pool::Pool;
 use crate::types::limits::MAX_CALL;
 use crate::types::{PeerIndex, Place, RefusalKind, RmaAccess, Sink};
 use crate::wire::{AtomicRequest, Header, Reply, Request};
-
-const READ: Rights = Rights { read: true, write: false };
-const WRITE: Rights = Rights { read: false, write: true };
 
 /// A domain's regions, and the requests on them that are under way.
 #[derive(Default)]
@@ -57,6 +55,8 @@ enum QueuedReply {
     Copied(Box<[u8]>),
     /// The bytes of a region that has been [acquired](Regions::acquire).
     Lent(Buffer, RegionUse),
+    /// A grant of the region with this key. It answers no request, and goes ahead of the reply to the one that earned it.
+    Grant(u64),
 }
 
 impl Target {
@@ -71,6 +71,9 @@ impl Target {
     ) -> Result<(), DtoError> {
         // A target that spins on what one request writes must see what the requests before it wrote.
         fence(Release);
+        if channels[peer].has_rdma() {
+            self.consider_grant(&channels[peer], at.key, request);
+        }
         match request {
             Request::Put { data } => {
                 let data = data.map(|low| low | self.high_data.remove(&peer).unwrap_or(0));
@@ -100,6 +103,13 @@ impl Target {
             }
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn consider_grant(&mut self, channel: &Channel, key: u64, request: Request) {
+        if request.rdma_needs().is_some_and(|needs| self.regions.note_request(channel, key, needs)) {
+            self.replies.push_back((channel.peer().index, QueuedReply::Grant(key)));
+        }
     }
 
     #[cold]
@@ -278,6 +288,10 @@ impl Target {
                 QueuedReply::Refused(kind) => (Reply::Refused(kind), &[]),
                 QueuedReply::Short(ref bytes, len) => (Reply::Fetched, &bytes[..len.into()]),
                 QueuedReply::Copied(ref bytes) => (Reply::Fetched, bytes),
+                QueuedReply::Grant(key) => {
+                    self.send_grant(adapter, &mut channels[peer], key);
+                    continue;
+                }
                 QueuedReply::Lent(memory, get) => {
                     let number = self.transfers.insert(RegionTransfer { peer, outcome: Ok(get), is_put: false }) as u32;
                     let token = Some(Token::RmaAccess(number));
@@ -290,6 +304,14 @@ impl Target {
                 }
             };
             Buffer::with_slice(bytes, |body| channels[peer].inject_reply(adapter, Header::Reply(reply).encode(), body));
+        }
+    }
+
+    #[cold]
+    fn send_grant(&mut self, adapter: &mut Adapter, channel: &mut Channel, key: u64) {
+        if let Some(grant) = self.regions.grant(adapter, channel.peer().index, key) {
+            let head = Header::Grant { key }.encode();
+            Buffer::with_slice(grant.as_bytes(), |body| channel.inject_reply(adapter, head, body));
         }
     }
 

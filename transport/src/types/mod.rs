@@ -20,5 +20,5 @@ pub(crate) use handles::PeerIndex;
 pub use handles::{Claim, EndpointId, Peer};
 pub use message::{Completion, Label, Selector, Status};
 pub use peer_info::{PeerInfo, PeerState, Traffic};
-pub use region::{Addressing, Place, Refusal, RefusalKind, RegionOptions, Service};
+pub use region::{Addressing, Counted, Place, Refusal, RefusalKind, RegionOptions, Service};
 pub use sink::{RmaAccess, Sink};

@@ -33,6 +33,15 @@ pub enum Addressing {
     Virtual,
 }
 
+/// Which of its peers' operations a region's owner must learn of. Those always need its processor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Counted {
+    /// Gets.
+    pub reads: bool,
+    /// Puts.
+    pub writes: bool,
+}
+
 /// How a region is offered to peers.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -43,12 +52,14 @@ pub struct RegionOptions {
     pub key: Option<u64>,
     /// How they name its bytes.
     pub addressing: Addressing,
+    /// By default, everything. See [`uncounted`](Self::uncounted).
+    pub counted: Counted,
 }
 
 impl RegionOptions {
     /// A region with a key made for it, addressed by offset.
     pub fn new(rights: Rights) -> Self {
-        Self { rights, key: None, addressing: Addressing::Offset }
+        Self { rights, key: None, addressing: Addressing::Offset, counted: Counted { reads: true, writes: true } }
     }
 
     /// Gives the region this key, so that peers can know it without being told.
@@ -61,6 +72,15 @@ impl RegionOptions {
     #[must_use]
     pub fn with_addressing(self, addressing: Addressing) -> Self {
         Self { addressing, ..self }
+    }
+
+    /// Lets RDMA cards do the region's puts and gets by themselves, so that its owner does not learn of them.
+    ///
+    /// The region may then be pinned, so the same pages must stay mapped there until it is closed. Atomics, and puts
+    /// with immediate data, are still seen.
+    #[must_use]
+    pub fn uncounted(self) -> Self {
+        Self { counted: Counted { reads: false, writes: false }, ..self }
     }
 }
 

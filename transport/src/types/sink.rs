@@ -23,7 +23,7 @@ pub trait Sink: Send + 'static {
     /// next. `last` is false while such a buffer is still in use.
     fn received(&mut self, context: Self::Context, status: Option<&Status>, result: Result<(), Error>, last: bool);
 
-    /// A peer's one-sided operation has taken effect in a region.
+    /// A peer's one-sided operation has taken effect in a region. It may miss those that are not [counted](super::Counted).
     #[inline(always)]
     fn accessed(&mut self, _access: &RmaAccess) {}
 

@@ -8,6 +8,7 @@
 //! | 16 to 63 | An argument. In a message: 16 bits of returned credits, then a 32-bit ticket |
 
 use dapl_core::engine::{Grant, Head};
+use dapl_core::{RemoteBuffer, Rights};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
@@ -56,6 +57,9 @@ pub(crate) enum Opcode {
     Recycle = 14,
     KeepOpen = 15,
     Call = 16,
+    Grant = 17,
+    Revoke = 18,
+    Release = 19,
 }
 
 impl Opcode {
@@ -88,6 +92,8 @@ pub(crate) enum Header {
     HighData(u64),
     /// Answers the oldest unanswered requests, so neither side numbers them.
     Reply(Reply),
+    /// The receiver may reach the region with this key by RDMA. The body is a [`RegionGrant`].
+    Grant { key: u64 },
     /// About the connection or a frame on it. It has no body and no sequence number.
     Control(Control),
 }
@@ -143,6 +149,10 @@ pub(crate) enum Control {
     Recycle,
     /// Refuses that.
     KeepOpen,
+    /// Asks for a `Release` of the region with this key.
+    Revoke { key: u64 },
+    /// The sender no longer uses its grant of that region.
+    Release { key: u64 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -190,6 +200,38 @@ impl Rts {
     }
 }
 
+/// What an initiator needs to check a put or a get itself, and to have its device do it.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct RegionGrant {
+    /// What a request calls the region's first byte.
+    pub origin: U64,
+    pub len: U64,
+    /// What a device calls that byte.
+    pub address: U64,
+    pub device_key: U32,
+    may_read: u8,
+    may_write: u8,
+}
+
+impl RegionGrant {
+    pub fn new(origin: u64, len: u64, remote: RemoteBuffer, rights: Rights) -> Self {
+        Self {
+            origin: origin.into(),
+            len: len.into(),
+            address: remote.address.into(),
+            device_key: remote.key.into(),
+            may_read: rights.read.into(),
+            may_write: rights.write.into(),
+        }
+    }
+
+    #[inline]
+    pub fn rights(&self) -> Rights {
+        Rights { read: self.may_read != 0, write: self.may_write != 0 }
+    }
+}
+
 /// The envelope of an eager message that has no flags and returns no credits. One comparison recognises it.
 #[inline(always)]
 pub(crate) fn plain_message(&[first, tag, space]: &Head) -> Option<Envelope> {
@@ -222,6 +264,7 @@ impl Header {
             Self::Reply(Reply::Done(count)) => head(Opcode::Done, 0, count.into(), [0; 2]),
             Self::Reply(Reply::Refused(kind)) => head(Opcode::Refused, 0, kind as u64, [0; 2]),
             Self::Reply(Reply::Fetched) => head(Opcode::Fetched, 0, 0, [0; 2]),
+            Self::Grant { key } => head(Opcode::Grant, 0, 0, [key, 0]),
             Self::Control(control) => control.encode(),
         }
     }
@@ -255,6 +298,8 @@ impl Control {
             Self::Cancel { ticket } => (Opcode::Cancel, 0, ticket),
             Self::Recycle => (Opcode::Recycle, 0, 0),
             Self::KeepOpen => (Opcode::KeepOpen, 0, 0),
+            Self::Revoke { key } => return head(Opcode::Revoke, 0, 0, [key, 0]),
+            Self::Release { key } => return head(Opcode::Release, 0, 0, [key, 0]),
         };
         head(opcode, flags, argument.into(), [0; 2])
     }
@@ -343,6 +388,9 @@ impl DecodedHead {
             Opcode::Cancel => Header::Control(Control::Cancel { ticket }),
             Opcode::Recycle => Header::Control(Control::Recycle),
             Opcode::KeepOpen => Header::Control(Control::KeepOpen),
+            Opcode::Grant => Header::Grant { key: second },
+            Opcode::Revoke => Header::Control(Control::Revoke { key: second }),
+            Opcode::Release => Header::Control(Control::Release { key: second }),
         };
         Some(Self { header, fields })
     }

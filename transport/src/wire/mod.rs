@@ -10,6 +10,6 @@ mod tests;
 
 pub(crate) use frame::{
     AckRequest, AckWhen, AtomicRequest, ChannelFields, Control, DeclineReason, DecodedHead, Header, LOW_DATA, Opcode,
-    Reply, Request, Rts, plain_message,
+    RegionGrant, Reply, Request, Rts, plain_message,
 };
 pub(crate) use introduction::{Counts, History, Introduction, Rejection, WellKnown};

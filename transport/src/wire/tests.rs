@@ -47,6 +47,9 @@ fn every_other_frame_survives_the_wire() {
         Header::Control(Control::Cancel { ticket: 3 }),
         Header::Control(Control::Recycle),
         Header::Control(Control::KeepOpen),
+        Header::Grant { key: u64::MAX },
+        Header::Control(Control::Revoke { key: u64::MAX }),
+        Header::Control(Control::Release { key: u64::MAX }),
     ];
     headers.extend([None, Some(0), Some(LOW_DATA)].map(|data| Header::Request(AT, Request::Put { data })));
     headers.push(Header::Request(AT, Request::Call { selector: u32::MAX - 1, output_len: u16::MAX }));
@@ -68,7 +71,7 @@ fn a_head_that_makes_no_sense_is_refused() {
         atomic(AtomicOp::Sum, Datatype::U64, 12).encode(),
         atomic(AtomicOp::Sum, Datatype::U8, u16::MAX).encode(),
         rendezvous.add_to(atomic(AtomicOp::Sum, Datatype::U8, 1).encode()),
-        [Opcode::Call as u64 + 1, 0, 0],
+        [Opcode::Release as u64 + 1, 0, 0],
     ] {
         assert_eq!(DecodedHead::decode(&head), None);
     }

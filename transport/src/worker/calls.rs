@@ -94,10 +94,14 @@ impl<S: Sink> Worker<S> {
     }
 
     /// Fails with `TryAgain` while a frame that is sent now could take effect before one that has been posted.
-    pub fn fence(&self, to: Peer) -> Result<(), Error> {
+    pub fn fence(&mut self, to: Peer) -> Result<(), Error> {
         let peer = self.pool.check(to)?;
         let must_wait = self.initiator.can_be_overtaken(peer) || self.pool.channels[peer].has_unfinished_messages();
-        if must_wait { Err(Error::TryAgain) } else { Ok(()) }
+        if must_wait {
+            return Err(Error::TryAgain);
+        }
+        self.initiator.fence_messages(&self.pool.channels[peer]);
+        Ok(())
     }
 
     /// Removes a closing region at once, breaking the connections that still use it.

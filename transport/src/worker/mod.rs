@@ -118,6 +118,7 @@ impl<S: Sink> Worker<S> {
             Header::Request(at, request) => self.target.request_arrived(sink, channels, peer, (at, request), body)?,
             Header::HighData(data) => self.target.high_data_arrived(peer, data),
             Header::Reply(reply) => self.initiator.reply_arrived(sink, &mut self.pool, peer, reply, body)?,
+            Header::Grant { key } => self.initiator.grant_arrived(&channels[peer], key, body)?,
             Header::Piece { group, call } => self.collectives.piece_arrived(channels, peer, group, call, body),
             Header::GroupFailed { group, fault } => {
                 self.collectives.fault_arrived(channels[peer].peer(), group, fault)?
@@ -145,6 +146,8 @@ impl<S: Sink> Worker<S> {
             Control::Cancel { ticket } => self.tagged.cancel_arrived(channels, peer, ticket),
             Control::Recycle => self.pool.push_event(PoolEvent::RecycleProposed(peer)),
             Control::KeepOpen => self.pool.push_event(PoolEvent::RecycleRefused(peer)),
+            Control::Revoke { key } => self.initiator.revoke_arrived(channels, peer, key),
+            Control::Release { key } => self.target.regions.grant_released(peer, key),
         }
         Ok(())
     }

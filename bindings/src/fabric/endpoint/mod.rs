@@ -18,7 +18,7 @@ use super::objects::Operation;
 use super::output::write_bytes;
 use super::sys::*;
 use super::table::{pointer, table};
-use super::{atomic, av, caps, collective, counter, cq, eq, group, msg, name, rma, tagged};
+use super::{atomic, av, caps, collective, counter, cq, eq, group, mr, msg, name, rma, tagged};
 
 /// Delivers the sends that endpoint `key` has accepted and drops its receives, unless that has been done.
 pub fn drain(domain: &Domain, key: usize) {
@@ -148,7 +148,11 @@ unsafe extern "C" fn bind(ep: *mut fid, other: *mut fid, flags: u64) -> c_int {
                 } else {
                     bind_once(&mut endpoint.events, eq::events_of(other)?.clone())
                 }
-            })
+            })?;
+            if table == pointer(&counter::FID) && flags & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0 {
+                mr::count_in_all_regions(&ep.domain);
+            }
+            Ok(())
         })
     }
 }

@@ -68,7 +68,7 @@ impl WindowService<'static> {
             if has_distant_members {
                 let (start, lock) = (ptr::with_exposed_provenance_mut(self.bounds.start), self.control.lock.0.as_ptr());
                 // SAFETY: the program has offered these bytes.
-                unsafe { access.register(start, self.bounds.len, by_address(Region::Data), 0) }?;
+                unsafe { access.register(start, self.bounds.len, by_address(Region::Data).uncounted(), 0) }?;
                 // SAFETY: members use only atomics on the word.
                 unsafe { access.register(lock.cast(), size_of::<u64>(), options(Region::Lock), 0) }?;
             }

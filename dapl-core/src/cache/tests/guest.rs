@@ -92,7 +92,7 @@ fn a_forked_child_neither_uses_nor_ends_its_parents_registrations() {
                 // SAFETY: it touches no memory.
                 unsafe { libc::alarm(60) };
                 assert_eq!(descriptors(), open_before);
-                inherited.acquire(pages.all(), Use::Granted).unwrap_err();
+                assert!(inherited.acquire(pages.all()).is_none());
                 let (mut own, _) = cache();
                 drop(inherited);
                 assert_eq!(counter.live(), [pages.all()]);

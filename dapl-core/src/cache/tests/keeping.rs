@@ -16,9 +16,8 @@ fn a_buffer_is_registered_once_for_a_thousand_uses() {
         let addresses = |bytes: &[u8]| bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len();
         for (buffer, serial) in [mapped.all(), addresses(&heap), addresses(&stack)].into_iter().zip(1..) {
             for skip in 0..1000 {
-                let purpose = if skip % 2 == 0 { Use::Granted } else { Use::Destination };
-                let lease = cache.acquire(buffer.start + skip..buffer.end - skip, purpose).unwrap();
-                assert_eq!((cache.region(&lease).serial, cache.region(&lease).purpose), (serial, Use::Any));
+                let lease = cache.acquire(buffer.start + skip..buffer.end - skip).unwrap();
+                assert_eq!(cache.region(&lease).serial, serial);
                 cache.release(lease);
             }
         }
@@ -31,7 +30,7 @@ fn a_buffer_is_registered_once_for_a_thousand_uses() {
 fn overlapping_entries_merge_and_one_in_use_outlives_that() {
     alone(|| {
         let ((mut cache, counter), pages) = (cache(), Pages::map(16));
-        let held = [(); 2].map(|()| cache.acquire(pages.at(0..4), Use::Granted).unwrap());
+        let held = [(); 2].map(|()| cache.acquire(pages.at(0..4)).unwrap());
         transfer(&mut cache, pages.at(8..12));
         let merged = transfer(&mut cache, pages.at(3..9));
         assert_eq!(transfer(&mut cache, pages.at(0..12)), merged);
@@ -62,7 +61,7 @@ fn the_entry_idle_longest_goes_first_and_none_in_use_goes() {
         limit_locked_pages(24);
         let ((mut cache, counter), pages) = (cache(), Pages::map(32));
         let buffer = |index: usize| pages.at(4 * index..4 * index + 4);
-        let held = cache.acquire(buffer(0), Use::Granted).unwrap();
+        let held = cache.acquire(buffer(0)).unwrap();
         [1, 2, 1, 3].into_iter().for_each(|index| _ = transfer(&mut cache, buffer(index)));
         assert_eq!(counter.live(), [0, 1, 3].map(buffer));
         cache.release(held);
@@ -114,13 +113,15 @@ fn what_can_never_fit_fails_and_evicts_nothing() {
         limit_locked_pages(16);
         let ((mut cache, counter), pages) = (cache(), Pages::map(32));
         transfer(&mut cache, pages.at(0..2));
-        assert!(matches!(cache.acquire(pages.all(), Use::Granted), Err(Error::LockedMemory { .. })));
+        assert!(cache.acquire(pages.all()).is_none());
+        let for_one_use = cache.with_room(pages.len, |counter| counter.register(pages.all()));
+        assert!(matches!(for_one_use, Err(Error::LockedMemory { .. })));
         assert_eq!(counter.live(), [pages.at(0..2)]);
     });
 }
 
 #[test]
-fn memory_that_can_change_unseen_is_registered_for_each_use() {
+fn memory_that_can_change_unseen_is_not_kept() {
     alone(|| {
         let (mut cache, counter) = cache();
         let len = page_size();
@@ -141,21 +142,28 @@ fn memory_that_can_change_unseen_is_registered_for_each_use() {
         ];
         for buffer in buffers {
             let bytes = buffer.all().start + 1..buffer.all().end - 1;
-            let lease = cache.acquire(bytes.clone(), Use::Granted).unwrap();
-            assert_eq!((counter.live(), cache.region(&lease).purpose), (vec![bytes], Use::Granted));
-            cache.release(lease);
-            assert!(counter.live().is_empty(), "{:?}", counter.live());
+            assert!(cache.acquire(bytes).is_none() && counter.made() == 0);
         }
     });
 }
 
 #[test]
-fn read_only_memory_can_be_sent_from_but_not_received_into() {
+fn memory_that_takes_the_place_of_such_memory_is_kept_before_long() {
+    alone(|| {
+        let ((mut cache, _), pages) = (cache(), Pages::map_as(2, MapFlags::SHARED));
+        assert!(cache.acquire(pages.all()).is_none());
+        pages.unmap();
+        pages.map_again();
+        assert!((0..1000).any(|_| cache.acquire(pages.all()).is_some()));
+    });
+}
+
+#[test]
+fn read_only_memory_is_not_kept() {
     alone(|| {
         let ((mut cache, counter), pages) = (cache(), Pages::map(2));
         counter.counts().refuses_writes = true;
-        transfer(&mut cache, pages.all());
-        assert!(matches!(cache.acquire(pages.all(), Use::Destination), Err(Error::System { .. })));
+        assert!(cache.acquire(pages.all()).is_none());
     });
 }
 
@@ -177,7 +185,7 @@ fn random_use_never_finds_a_stale_entry_nor_leaks_one() {
                 changed_after[span].fill(counter.made());
                 continue;
             }
-            let lease = cache.acquire(pages.at(span.clone()), Use::Granted).unwrap();
+            let lease = cache.acquire(pages.at(span.clone())).unwrap();
             let Region { serial, range, .. } = cache.region(&lease);
             assert!(range.start <= pages.at(span.clone()).start && pages.at(span.clone()).end <= range.end);
             assert!(changed_after[span].iter().all(|made| made < serial));

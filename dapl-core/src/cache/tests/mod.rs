@@ -12,7 +12,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::param::page_size;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::{Cache, Registrar, Use};
+use super::{Cache, Registrar};
 use crate::types::Error;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -35,7 +35,6 @@ struct Region {
     /// The first is 1.
     serial: usize,
     range: Range<usize>,
-    purpose: Use,
     counter: Counter,
 }
 
@@ -63,19 +62,19 @@ impl Registrar for Counter {
         self.counts().max_regions.unwrap_or(usize::MAX)
     }
 
-    fn register(&mut self, range: Range<usize>, purpose: Use) -> Result<Region, Error> {
+    fn register(&mut self, range: Range<usize>) -> Result<Region, Error> {
         let mut counts = self.counts();
         let pinned = counts.pinned_elsewhere + counts.live.iter().map(Range::len).sum::<usize>();
         let limit = getrlimit(Resource::Memlock).current;
         if limit.is_some_and(|limit| (pinned + range.len()) as u64 > limit) {
             return Err(Error::LockedMemory { len: range.len(), limit });
         }
-        if counts.refuses_writes && matches!(purpose, Use::Destination | Use::Any) {
+        if counts.refuses_writes {
             return Err(Error::system("register memory")(rustix::io::Errno::FAULT));
         }
         counts.made += 1;
         counts.live.push(range.clone());
-        Ok(Region { serial: counts.made, range, purpose, counter: self.clone() })
+        Ok(Region { serial: counts.made, range, counter: self.clone() })
     }
 }
 
@@ -92,9 +91,12 @@ fn cache() -> (Cache<Counter>, Counter) {
     (Cache::new(counter.clone()), counter)
 }
 
-/// Uses `range` once, and returns the serial number of the registration that served.
+/// Uses `range` once, and returns the serial number of the registration that served. As on a device, that is one of its own
+/// if the cache keeps none.
 fn transfer(cache: &mut Cache<Counter>, range: Range<usize>) -> usize {
-    let lease = cache.acquire(range.clone(), Use::Granted).unwrap();
+    let Some(lease) = cache.acquire(range.clone()) else {
+        return cache.with_room(range.len(), |counter| counter.register(range.clone())).unwrap().serial;
+    };
     let Region { serial, range: registered, .. } = cache.region(&lease);
     assert!(registered.start <= range.start && range.end <= registered.end, "{registered:x?} lacks {range:x?}");
     let serial = *serial;

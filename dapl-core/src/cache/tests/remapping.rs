@@ -104,7 +104,7 @@ fn unmapped_memory_is_unpinned_without_another_transfer_but_not_under_one() {
     alone(|| {
         let ((mut cache, counter), pages) = (cache(), Pages::map(4));
         transfer(&mut cache, pages.at(0..2));
-        let lease = cache.acquire(pages.at(2..4), Use::Granted).unwrap();
+        let lease = cache.acquire(pages.at(2..4)).unwrap();
         pages.unmap();
         while counter.live().len() == 2 {
             cache.unpin_unmapped();

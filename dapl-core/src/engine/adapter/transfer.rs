@@ -3,8 +3,8 @@
 use super::endpoint::Endpoint;
 use super::{Adapter, EpId};
 use crate::link::qp::{QueuePair, Request};
-use crate::link::{End, Grant, Head, Resources};
-use crate::types::{Atomic, Buffer, DtoError, Error, Event, RemoteBuffer, Rights};
+use crate::link::{End, Grant, Head, Pipe, Resources};
+use crate::types::{Atomic, Buffer, DtoError, Error, Event, Privileges, RemoteBuffer, Rights};
 
 /// What became of a [`send`](Adapter::send).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +65,12 @@ impl Adapter {
         self.request(ep, Request::Write { key, address, immediate: None }, source, cookie);
     }
 
+    /// As [`write`](Self::write), but `source` is free when this returns.
+    pub fn write_copy(&mut self, ep: EpId, source: &Buffer, RemoteBuffer { key, address }: RemoteBuffer, cookie: u64) {
+        // SAFETY: the queue pair sends or copies the bytes of this kind of request before it returns.
+        self.request(ep, Request::WriteCopy { key, address }, unsafe { source.alias() }, cookie);
+    }
+
     /// As [`write`](Self::write), and then gives `immediate` to the peer's handler.
     pub fn write_with_immediate(&mut self, ep: EpId, source: Buffer, to: RemoteBuffer, immediate: u32, cookie: u64) {
         self.request(
@@ -113,21 +119,47 @@ impl Adapter {
     }
 
     /// Lets the peers of endpoints in `zone` reach `memory`, which is one run of bytes.
-    pub fn register(&mut self, memory: Buffer, zone: u32, rights: Rights) -> Result<RemoteBuffer, Error> {
+    pub fn register(
+        &mut self,
+        memory: Buffer,
+        zone: u32,
+        rights: impl Into<Privileges>,
+    ) -> Result<RemoteBuffer, Error> {
+        let privileges = rights.into();
         let start =
             memory.contiguous().ok_or_else(|| Error::InvalidParameter("a region is one run of bytes".into()))?;
         let pinned = match self.resources.devices.first() {
             Some(device) if !memory.is_empty() => {
                 // SAFETY: the region holds the buffer for longer than the registration.
-                let registration = unsafe { device.register(zone, start, memory.len(), rights) }?;
+                let registration = unsafe { device.register(zone, start, memory.len(), privileges) }?;
                 Some((registration.remote_key(), registration as _))
             }
             _ => None,
         };
         Ok(RemoteBuffer {
-            key: self.resources.regions.insert(memory, zone, rights, pinned)?,
+            key: self.resources.regions.insert(memory, zone, privileges, pinned)?,
             address: start.addr() as u64,
         })
+    }
+
+    /// Makes a region of zone 0 that no device reaches before [`grant_region`](Self::grant_region), and gives its key.
+    ///
+    /// It allows no atomics, since a card's are not atomic with a processor's.
+    pub fn register_unpinned(&mut self, memory: Buffer, Rights { read, write }: Rights) -> Result<u32, Error> {
+        self.resources.regions.insert(memory, 0, Privileges { read, write, atomic: false }, None)
+    }
+
+    /// Where the peer of `ep` finds such a region, which is pinned for the connection's device. `None` if it cannot be.
+    pub fn grant_region(&mut self, ep: EpId, key: u32) -> Option<RemoteBuffer> {
+        let (memory @ (start, _), privileges) = self.resources.regions.get(key)?;
+        let key = match &self.endpoints.get_mut(ep)?.connection()?.pair.pipe {
+            // Its reads would come as frames, which know no device's keys.
+            Pipe::Verbs(pipe) if pipe.read_limits().incoming == 0 => return None,
+            // SAFETY: the region holds the buffer until `deregister`, which revokes it on every device.
+            Pipe::Verbs(pipe) => unsafe { self.resources.devices.of(pipe).grant_region(key, memory, privileges) }?,
+            Pipe::Shm(_) | Pipe::Stream(_) => key,
+        };
+        Some(RemoteBuffer { key, address: start.addr() as u64 })
     }
 
     /// Afterwards no peer touches the region: a connection that is still using it breaks.
@@ -141,8 +173,9 @@ impl Adapter {
                 End::local(DtoError::RemoteAccess, "a region was freed during the peer's transfer"),
             );
         }
-        let place = self.resources.regions.remove(key);
-        if let (Some(device), Some((zone, start))) = (self.resources.devices.first(), place) {
+        let Some((zone, start)) = self.resources.regions.remove(key) else { return };
+        for device in self.resources.devices.iter_mut() {
+            device.revoke_region(key, start);
             device.deregistered(zone, start);
         }
     }

@@ -12,7 +12,7 @@ use super::outbound::{Origin, Outgoing, PendingRequest};
 use super::{FAULTS, Loan, Queues, Regions};
 use crate::link::{End, Frame, FrameKind, FrameSink, Head};
 use crate::types::buffer::Span;
-use crate::types::{Buffer, DtoError, Event, Rights};
+use crate::types::{Buffer, DtoError, Event, Privileges};
 
 /// A body that is still coming.
 pub(super) struct Inbound {
@@ -115,6 +115,12 @@ impl<H: MessageSink> FrameSink for Receiver<'_, H> {
         taken.map_err(|status| End::local(status, "receive: a write's immediate data was refused"))
     }
 
+    fn offload_fetched(&mut self, offset: usize, bytes: Span<'_>) {
+        if let Some(request) = self.queues.oldest(true) {
+            request.destination.scatter(offset, bytes);
+        }
+    }
+
     fn offload_finished(&mut self) {
         if let Some(&mut PendingRequest { frame: Frame { kind: FrameKind::Pull, head }, .. }) = self.queues.oldest(true)
         {
@@ -143,7 +149,7 @@ impl<H: MessageSink> Receiver<'_, H> {
         let [key, address, wanted] = *head;
         match kind {
             Some(FrameKind::Write) => {
-                let region = self.region("write", key, address, len as u64, |rights| rights.write)?;
+                let region = self.region("write", key, address, len as u64, |may| may.write)?;
                 return self.land(
                     Purpose::Write { key: key as u32, immediate: (wanted >> 32 != 0).then_some(wanted as u32) },
                     region,
@@ -163,7 +169,7 @@ impl<H: MessageSink> Receiver<'_, H> {
             }
             _ if len > 0 => return Err(End::malformed("an unexpected body")),
             Some(FrameKind::Read) => {
-                let region = self.region("read", key, address, wanted, |rights| rights.read)?;
+                let region = self.region("read", key, address, wanted, |may| may.read)?;
                 self.reply(region, Origin::Region(key as u32));
             }
             Some(FrameKind::Pull) => {
@@ -197,9 +203,9 @@ impl<H: MessageSink> Receiver<'_, H> {
     fn atomic(&mut self, kind: FrameKind, key: u64, address: u64, body: Span<'_>) -> Result<(), End> {
         let (operands, _) =
             body.split_first::<[U64; 2]>().ok_or_else(|| End::malformed("an atomic with no operands"))?;
-        let region = self.region("atomic", key, address, 8, |rights| rights.read && rights.write)?;
+        let region = self.region("atomic", key, address, 8, |may| may.atomic)?;
         let word = region.contiguous().map(<*mut u8>::cast::<u64>).filter(|word| word.is_aligned());
-        // SAFETY: eight aligned bytes of a region that peers may read and write.
+        // SAFETY: eight aligned bytes of a region that peers may change with atomics.
         let word = unsafe { AtomicU64::from_ptr(word.ok_or_else(|| End::malformed("a misaligned atomic"))?) };
         let before = match (kind, operands.map(U64::get)) {
             (FrameKind::FetchAdd, [addend, _]) => word.fetch_add(addend, SeqCst),
@@ -219,7 +225,14 @@ impl<H: MessageSink> Receiver<'_, H> {
         self.queues.backlog.push_back(Outgoing::reply(body, origin));
     }
 
-    fn region(&self, verb: &str, key: u64, address: u64, len: u64, allows: fn(Rights) -> bool) -> Result<Buffer, End> {
+    fn region(
+        &self,
+        verb: &str,
+        key: u64,
+        address: u64,
+        len: u64,
+        allows: fn(Privileges) -> bool,
+    ) -> Result<Buffer, End> {
         self.regions.resolve(key, self.queues.zone, address, len, allows).ok_or_else(|| {
             let cause = format!("the peer's remote {verb} of {len} bytes at {address:#x} does not fit key {key}");
             End::local(DtoError::RemoteAccess, cause)

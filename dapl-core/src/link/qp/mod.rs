@@ -29,6 +29,9 @@ pub(crate) trait MessageSink {
     fn written(&mut self, context: u64, immediate: u32, len: usize) -> Result<(), DtoError>;
 }
 
+/// The bits of a grant's first word that number it on its connection. The others are the link's.
+pub(crate) const GRANT_INDEX: u64 = (1 << 31) - 1;
+
 /// The statuses that a `Fault` frame carries, by index.
 const FAULTS: [DtoError; 3] = [DtoError::RemoteResponder, DtoError::RemoteAccess, DtoError::ReceiverNotReady];
 

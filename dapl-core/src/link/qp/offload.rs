@@ -1,9 +1,8 @@
 //! The queue pair on an RDMA device, which does some requests by itself.
 
-use super::MessageSink;
-use super::QueuePair;
 use super::inbound::Receiver;
 use super::outbound::Request;
+use super::{MessageSink, QueuePair, Queues};
 use crate::link::verbs::Completion;
 use crate::link::{End, FrameKind, Grant, Pipe, Resources};
 use crate::types::Buffer;
@@ -21,7 +20,7 @@ impl QueuePair {
             Request::Send(_) => return Some(FrameKind::ConfirmedMessage),
             Request::Pull { .. } => {}
             // The device would overtake a request that waits for the peer's processor.
-            _ if self.queues.oldest(false).is_some() => return None,
+            _ if self.queues.awaits_processor() => return None,
             _ => {}
         }
         pipe.offload(resources.devices.of(pipe), request, local).then_some(FrameKind::Offloaded)
@@ -48,5 +47,15 @@ impl QueuePair {
             pipe.complete(device, completion, &mut Receiver { queues: &mut self.queues, events, regions, handler });
         device.recycle(completion);
         outcome
+    }
+}
+
+impl Queues {
+    /// Whether a read, a write or an atomic waits for the peer's processor. Then so do all the later ones.
+    fn awaits_processor(&self) -> bool {
+        let mut latest_first = self.pending.iter().rev();
+        let latest =
+            latest_first.find(|request| !matches!(request.frame.kind, FrameKind::ConfirmedMessage | FrameKind::Pull));
+        latest.is_some_and(|request| !request.is_offloaded && !request.is_done)
     }
 }

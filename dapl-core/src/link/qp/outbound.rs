@@ -2,7 +2,7 @@
 
 #![deny(unsafe_code)]
 
-use super::{QueuePair, Shutdown};
+use super::{GRANT_INDEX, QueuePair, Shutdown};
 use crate::link::shm::ShmPipe;
 use crate::link::{End, Frame, FrameKind, Grant, Head, Pipe, Progress, Resources};
 use crate::types::{Atomic, Buffer, Event};
@@ -31,10 +31,28 @@ pub(super) enum Origin {
 /// An operation that completes when the peer replies.
 pub(crate) enum Request {
     Send(Head),
-    Write { key: u32, address: u64, immediate: Option<u32> },
-    Atomic { key: u32, address: u64, atomic: Atomic },
-    Read { key: u32, address: u64 },
-    Pull { grant: Grant },
+    Write {
+        key: u32,
+        address: u64,
+        immediate: Option<u32>,
+    },
+    /// Its buffer is lent only until the request has been posted.
+    WriteCopy {
+        key: u32,
+        address: u64,
+    },
+    Atomic {
+        key: u32,
+        address: u64,
+        atomic: Atomic,
+    },
+    Read {
+        key: u32,
+        address: u64,
+    },
+    Pull {
+        grant: Grant,
+    },
 }
 
 impl Request {
@@ -48,6 +66,9 @@ impl Request {
                 let immediate = immediate.map_or(0, |data| 1 << 32 | u64::from(data));
                 (frame(FrameKind::Write, [key.into(), address, immediate]), local, Buffer::empty())
             }
+            Self::WriteCopy { key, address } => {
+                (frame(FrameKind::Write, [key.into(), address, 0]), local, Buffer::empty())
+            }
             Self::Atomic { key, address, atomic } => {
                 let (kind, operands) = match atomic {
                     Atomic::FetchAdd(addend) => (FrameKind::FetchAdd, [addend, 0]),
@@ -58,7 +79,7 @@ impl Request {
             }
             Self::Read { key, address } => (frame(FrameKind::Read, [key.into(), address, len]), Buffer::empty(), local),
             Self::Pull { grant: [word, _] } => {
-                (frame(FrameKind::Pull, [(word as u32).into(), 0, len]), Buffer::empty(), local)
+                (frame(FrameKind::Pull, [word & GRANT_INDEX, word, len]), Buffer::empty(), local)
             }
         }
     }
@@ -134,6 +155,7 @@ impl QueuePair {
 
     pub fn request(&mut self, resources: &mut Resources, request: Request, local: Buffer, cookie: u64) {
         let offloaded = self.offload(resources, &request, &local);
+        let is_copied = matches!(request, Request::WriteCopy { .. });
         let (asked, body, destination) = request.into_frame(local);
         let frame = Frame { kind: offloaded.unwrap_or(asked.kind), ..asked };
         let written = self.write_now(resources, &frame, &body);
@@ -147,7 +169,7 @@ impl QueuePair {
             is_done: false,
         });
         if let Err(progress) = written {
-            self.enqueue(frame, body, progress, Origin::Request);
+            self.enqueue(frame, if is_copied { body.to_owned() } else { body }, progress, Origin::Request);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::types::{Buffer, Error, Rights};
+use crate::types::{Buffer, Error, Privileges};
 
 #[derive(Default)]
 pub(crate) struct Regions {
@@ -17,7 +17,7 @@ struct Region {
     _pinned: Option<Pinned>,
     memory: Buffer,
     zone: u32,
-    rights: Rights,
+    privileges: Privileges,
 }
 
 pub(crate) type Pinned = Arc<dyn Send + Sync>;
@@ -28,7 +28,7 @@ impl Regions {
         &mut self,
         memory: Buffer,
         zone: u32,
-        rights: Rights,
+        privileges: Privileges,
         pinned: Option<(u32, Pinned)>,
     ) -> Result<u32, Error> {
         let (key, _pinned) = pinned.unzip();
@@ -40,13 +40,19 @@ impl Regions {
             .or_else(|| fresh.find(|key| !self.by_key.contains_key(key)))
             .filter(|key| !self.by_key.contains_key(key));
         let key = key.ok_or(Error::InvalidState("the device gave a key that an empty region has; register again"))?;
-        self.by_key.insert(key, Region { _pinned, memory, zone, rights });
+        self.by_key.insert(key, Region { _pinned, memory, zone, privileges });
         Ok(key)
     }
 
     /// No transfer may be using the region. Returns its zone and its start.
     pub fn remove(&mut self, key: u32) -> Option<(u32, *mut u8)> {
         self.by_key.remove(&key).and_then(|region| Some((region.zone, region.memory.contiguous()?)))
+    }
+
+    /// Its start and length, and what peers may do.
+    pub fn get(&self, key: u32) -> Option<((*mut u8, usize), Privileges)> {
+        let Region { memory, privileges, .. } = self.by_key.get(&key)?;
+        Some(((memory.contiguous()?, memory.len()), *privileges))
     }
 
     /// The bytes that a peer in `zone` asks for, if it may have them.
@@ -56,10 +62,10 @@ impl Regions {
         zone: u32,
         address: u64,
         len: u64,
-        allows: fn(Rights) -> bool,
+        allows: fn(Privileges) -> bool,
     ) -> Option<Buffer> {
         let region =
-            self.by_key.get(&key.try_into().ok()?).filter(|region| region.zone == zone && allows(region.rights))?;
+            self.by_key.get(&key.try_into().ok()?).filter(|region| region.zone == zone && allows(region.privileges))?;
         let start = region.memory.contiguous()?;
         let offset = address.checked_sub(start.addr() as u64)?;
         if offset.checked_add(len)? > region.memory.len() as u64 {

@@ -20,7 +20,7 @@ use super::{Port, RcQp, Registration};
 use crate::link::{End, UsablePort};
 use crate::os::Net;
 use crate::settings::Settings;
-use crate::types::{DeviceEvent, DtoError, EpId, Error, PortInfo, ReadLimits, Rights, Token};
+use crate::types::{DeviceEvent, DtoError, EpId, Error, PortInfo, Privileges, ReadLimits, Token};
 
 const POLL_BATCH: usize = 32;
 
@@ -232,11 +232,25 @@ impl Device {
         zone: u32,
         start: *mut u8,
         len: usize,
-        rights: Rights,
+        privileges: Privileges,
     ) -> Result<Arc<Registration>, Error> {
         let zone = self.zone(zone)?;
         // SAFETY: `Memory::register` has the same requirement as this function.
-        unsafe { self.memory.register(&self.port, &zone, start, len, rights) }
+        unsafe { self.memory.register(&self.port, &zone, start, len, privileges) }
+    }
+
+    /// The device's key for the region that the adapter calls `key`. The first call pins it, if it can.
+    ///
+    /// # Safety
+    /// The memory stays mapped until [`revoke_region`](Self::revoke_region).
+    pub unsafe fn grant_region(&mut self, key: u32, memory: (*mut u8, usize), privileges: Privileges) -> Option<u32> {
+        let zone = self.zone(DEFAULT_ZONE).ok()?;
+        // SAFETY: `Memory::grant_region` has the same requirement as this function.
+        unsafe { self.memory.grant_region(&zone, key, memory, privileges) }
+    }
+
+    pub fn revoke_region(&mut self, key: u32, start: *mut u8) {
+        self.memory.revoke_region(key, start);
     }
 
     /// Follows the drop of what [`register`](Self::register) gave.

@@ -9,12 +9,29 @@ use memmap2::MmapRaw;
 use rdma_mummy_sys::*;
 
 use super::Port;
+use super::grants::Windows;
 use super::object::{Object, Parent};
-use crate::cache::{self, Cache, Registrar, Use};
-use crate::types::{Error, Rights};
+use super::slots::SLOT;
+use crate::cache::{self, Cache, LockLimit, Registrar};
+use crate::types::{Error, Privileges};
 
 /// The zone that `hawser-transport` uses. DAT consumers get others.
 pub(super) const DEFAULT_ZONE: u32 = 0;
+/// Registering and deregistering take the card some tens of microseconds, in which both sides can copy this much.
+const LONGEST_COPY: usize = 256 << 10;
+
+/// What a registration is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Use {
+    /// The device reads the memory.
+    Source,
+    /// The device writes it.
+    Destination,
+    /// A peer reads it.
+    Granted,
+    /// It outlasts its operations, so it gives peers no rights, but windows can be bound to it.
+    Kept { has_windows: bool },
+}
 
 /// A protection domain.
 pub(crate) struct Zone {
@@ -34,15 +51,28 @@ pub(super) struct Memory {
     zones: HashMap<u32, Weak<Zone>>,
     /// The consumer's own regions, by zone and start.
     regions: BTreeMap<(u32, usize), Weak<Registration>>,
+    /// By start, and the adapter's key.
+    granted: BTreeMap<(usize, u32), GrantedRegion>,
+    pub windows: Windows,
     /// Serves only the default zone. A consumer that makes its own zone wants peers to reach only what it registers.
     pub cache: Cache<DefaultZone>,
     warned: bool,
+}
+
+/// A region of the default zone that peers' devices may reach. Its pages stay, so it needs no watching.
+struct GrantedRegion {
+    len: usize,
+    /// The registration that admits peers. No lease holds it, so that they are shut out as soon as it is closed.
+    remote: Registration,
+    /// Made when the cache cannot keep a buffer that lies in the region.
+    local: Option<Arc<Registration>>,
 }
 
 /// Zone 0, which lasts as long as the device.
 pub(super) struct DefaultZone {
     zone: Arc<Zone>,
     max_regions: usize,
+    has_windows: bool,
 }
 
 impl Registrar for DefaultZone {
@@ -52,9 +82,9 @@ impl Registrar for DefaultZone {
         self.max_regions
     }
 
-    fn register(&mut self, range: Range<usize>, purpose: Use) -> Result<Self::Region, Error> {
+    fn register(&mut self, range: Range<usize>) -> Result<Self::Region, Error> {
         // SAFETY: the pages stay pinned whatever is mapped there later, and the cache stops lending them by then.
-        unsafe { Registration::for_use(&self.zone, range, purpose) }
+        unsafe { Registration::for_use(&self.zone, range, Use::Kept { has_windows: self.has_windows }) }
     }
 }
 
@@ -95,8 +125,7 @@ impl Registration {
         };
         region.map(Self).map_err(|error| match error {
             Error::System { source, .. } if matches!(source.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)) => {
-                let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
-                Error::LockedMemory { len, limit }
+                over_the_limit(len)
             }
             other => other,
         })
@@ -107,9 +136,11 @@ impl Registration {
     unsafe fn for_use(zone: &Arc<Zone>, range: Range<usize>, purpose: Use) -> Result<Arc<Self>, Error> {
         let access = match purpose {
             Use::Source => ibv_access_flags(0),
-            Use::Destination => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
+            Use::Destination | Use::Kept { has_windows: false } => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
             Use::Granted => ibv_access_flags::IBV_ACCESS_REMOTE_READ,
-            Use::Any => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ,
+            Use::Kept { has_windows: true } => {
+                ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_MW_BIND
+            }
         };
         let start = ptr::with_exposed_provenance_mut(range.start);
         // SAFETY: the zone is a parent and holds the domain, and this function requires the memory to stay mapped.
@@ -120,6 +151,10 @@ impl Registration {
         let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
         // SAFETY: the memory is a parent.
         unsafe { Self::new(domain, memory.as_mut_ptr(), memory.len(), access, &[domain.clone(), memory.clone()]) }
+    }
+
+    pub(super) fn raw(&self) -> *mut ibv_mr {
+        self.0.raw()
     }
 
     /// Names some of its bytes in a work request.
@@ -140,6 +175,10 @@ impl Registration {
 }
 
 impl Lease {
+    fn of(registration: Arc<Registration>) -> Self {
+        Self { registration, from_cache: None }
+    }
+
     pub fn registration(&self) -> &Registration {
         &self.registration
     }
@@ -148,8 +187,10 @@ impl Lease {
 impl Memory {
     pub fn new(port: &Port, default: Arc<Zone>) -> Self {
         let zones = HashMap::from([(DEFAULT_ZONE, Arc::downgrade(&default))]);
-        let cache = Cache::new(DefaultZone { zone: default, max_regions: port.limits.max_mr as usize });
-        Self { zones, regions: BTreeMap::new(), cache, warned: false }
+        let windows = Windows::new(&port.limits);
+        let max_regions = port.limits.max_mr as usize;
+        let cache = Cache::new(DefaultZone { zone: default, max_regions, has_windows: windows.is_supported() });
+        Self { zones, regions: BTreeMap::new(), granted: BTreeMap::new(), windows, cache, warned: false }
     }
 
     /// A zone lasts while a queue pair or a region uses it.
@@ -173,31 +214,90 @@ impl Memory {
         zone: &Arc<Zone>,
         start: *mut u8,
         len: usize,
-        rights: Rights,
+        mut privileges: Privileges,
     ) -> Result<Arc<Registration>, Error> {
-        let atomic = rights.read && rights.write && port.limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE;
+        privileges.atomic &= port.limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE;
+        // SAFETY: this function has the same requirement.
+        let region = Arc::new(unsafe { self.pin(zone, start, len, privileges) }?);
+        self.regions.insert((zone.number, start.addr()), Arc::downgrade(&region));
+        Ok(region)
+    }
+
+    /// # Safety
+    /// The memory stays mapped for as long as the registration lives.
+    unsafe fn pin(
+        &mut self,
+        zone: &Arc<Zone>,
+        start: *mut u8,
+        len: usize,
+        privileges: Privileges,
+    ) -> Result<Registration, Error> {
         let mut access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
-        if rights.read {
+        if privileges.read {
             access |= ibv_access_flags::IBV_ACCESS_REMOTE_READ;
         }
-        if rights.write {
+        if privileges.write {
             access |= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
         }
-        if atomic {
+        if privileges.atomic {
             access |= ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC;
         }
         // SAFETY: the zone is a parent and holds the domain, and the memory outlasts the registration, as required.
         let pin = |access| unsafe { Registration::new(&zone.domain, start, len, access, &[zone.clone() as _]) };
         let register = |_: &mut DefaultZone| match pin(access) {
             // Pages that are mapped read-only can still be a source.
-            Err(Error::System { source, .. }) if source.raw_os_error() == Some(libc::EFAULT) && !rights.write => {
+            Err(Error::System { source, .. })
+                if source.raw_os_error() == Some(libc::EFAULT) && !privileges.allow_changes() =>
+            {
                 pin(access & ibv_access_flags::IBV_ACCESS_REMOTE_READ)
             }
             pinned => pinned,
         };
-        let region = Arc::new(self.cache.with_room(len, register)?);
-        self.regions.insert((zone.number, start.addr()), Arc::downgrade(&region));
-        Ok(region)
+        self.cache.with_room(len, register)
+    }
+
+    /// The device's key for the region that the adapter calls `key`. The first call pins it, if it can.
+    ///
+    /// # Safety
+    /// The memory stays mapped until [`revoke_region`](Self::revoke_region).
+    pub unsafe fn grant_region(
+        &mut self,
+        zone: &Arc<Zone>,
+        key: u32,
+        (start, len): (*mut u8, usize),
+        privileges: Privileges,
+    ) -> Option<u32> {
+        if let Some(region) = self.granted.get(&(start.addr(), key)) {
+            return Some(region.remote.remote_key());
+        }
+        // SAFETY: the registration ends in `revoke_region`, and this function requires the memory until then.
+        let pinned = self.check_room_for_granted(len).and_then(|()| unsafe { self.pin(zone, start, len, privileges) });
+        let remote =
+            pinned.inspect_err(|error| self.warn_once(error, "peers' puts and gets there need this process")).ok()?;
+        let remote_key = remote.remote_key();
+        self.granted.insert((start.expose_provenance(), key), GrantedRegion { len, remote, local: None });
+        Some(remote_key)
+    }
+
+    /// Afterwards no peer reaches the region through this device.
+    pub fn revoke_region(&mut self, key: u32, start: *mut u8) {
+        self.granted.remove(&(start.addr(), key));
+    }
+
+    fn warn_once(&mut self, error: &Error, consequence: &str) {
+        if !std::mem::replace(&mut self.warned, true) {
+            tracing::warn!("{error}; {consequence} instead, which is slower");
+        }
+    }
+
+    /// Granted regions must leave room for the queue pairs of later connections.
+    fn check_room_for_granted(&self, len: usize) -> Result<(), Error> {
+        let pinned_by = |region: &GrantedRegion| region.len * (1 + usize::from(region.local.is_some()));
+        let pinned: usize = self.granted.values().map(pinned_by).sum();
+        if pinned.saturating_add(len) > LockLimit::current().regions_share() {
+            return Err(over_the_limit(len));
+        }
+        Ok(())
     }
 
     /// Forgets the region that started at `start`, if it is gone.
@@ -208,31 +308,64 @@ impl Memory {
         }
     }
 
-    /// `None` if the memory cannot be registered, so that the operation must go by copies.
+    /// For a buffer that the device is to read or write. `None` if it is better copied, or cannot be registered.
     ///
     /// # Safety
     /// The memory stays mapped until the lease is released.
     pub unsafe fn lease(&mut self, zone: &Arc<Zone>, start: *mut u8, len: usize, purpose: Use) -> Option<Lease> {
         let own = self.regions.range((zone.number, 0)..=(zone.number, start.addr())).next_back();
         let own = own.and_then(|(_, region)| region.upgrade()).filter(|region| start.addr() + len <= region.end());
-        let range = start.expose_provenance()..start.addr() + len;
-        let leased = if let Some(registration) = own.filter(|_| purpose != Use::Granted) {
-            Ok(Lease { registration, from_cache: None })
-        } else if zone.number == DEFAULT_ZONE {
-            let lease = self.cache.acquire(range, purpose);
-            lease.map(|lease| Lease { registration: self.cache.region(&lease).clone(), from_cache: Some(lease) })
-        } else {
-            // SAFETY: the registration ends with its lease, and this function requires the memory to last until then.
-            let registered =
-                self.cache.with_room(len, |_| unsafe { Registration::for_use(zone, range.clone(), purpose) });
-            registered.map(|registration| Lease { registration, from_cache: None })
-        };
-        if let Err(error) = &leased
-            && !std::mem::replace(&mut self.warned, true)
-        {
-            tracing::warn!("{error}; such transfers are copied instead, which is slower");
+        let kept = own.map(Lease::of).or_else(|| self.lease_kept(zone, start, len));
+        // SAFETY: this function has the same requirement.
+        kept.or_else(|| unsafe { self.lease_for_one_use(zone, start, len, purpose) })
+    }
+
+    /// A registration that outlasts the lease, and so costs next to nothing the next time.
+    pub fn lease_kept(&mut self, zone: &Arc<Zone>, start: *mut u8, len: usize) -> Option<Lease> {
+        // Even a hit takes a system call, in which a slot can be filled.
+        if zone.number != DEFAULT_ZONE || len <= SLOT {
+            return None;
         }
-        leased.ok()
+        let range = start.expose_provenance()..start.addr() + len;
+        let region = self.granted.range(..=(range.start, u32::MAX)).next_back();
+        let region = region.filter(|&(&(first, _), region)| range.end <= first + region.len);
+        if let Some(local) = region.and_then(|(_, region)| region.local.clone()) {
+            return Some(Lease::of(local));
+        }
+        let region = region.map(|(&name, _)| name);
+        match self.cache.acquire(range) {
+            Some(lease) => Some(Lease { registration: self.cache.region(&lease).clone(), from_cache: Some(lease) }),
+            None => self.register_locally(region?).map(Lease::of),
+        }
+    }
+
+    #[cold]
+    fn register_locally(&mut self, name @ (start, _): (usize, u32)) -> Option<Arc<Registration>> {
+        let len = self.granted.get(&name)?.len;
+        self.check_room_for_granted(len).ok()?;
+        let local = self.cache.with_room(len, |zone| zone.register(start..start + len)).ok()?;
+        self.granted.get_mut(&name)?.local = Some(Arc::clone(&local));
+        Some(local)
+    }
+
+    /// Registers exactly these bytes, if that is cheaper than copying them.
+    ///
+    /// # Safety
+    /// The memory stays mapped until the lease is released.
+    pub unsafe fn lease_for_one_use(
+        &mut self,
+        zone: &Arc<Zone>,
+        start: *mut u8,
+        len: usize,
+        purpose: Use,
+    ) -> Option<Lease> {
+        if zone.number == DEFAULT_ZONE && len <= LONGEST_COPY {
+            return None;
+        }
+        let range = start.expose_provenance()..start.addr() + len;
+        // SAFETY: the registration ends with its lease, and this function requires the memory to last until then.
+        let registered = self.cache.with_room(len, |_| unsafe { Registration::for_use(zone, range.clone(), purpose) });
+        registered.inspect_err(|error| self.warn_once(error, "such transfers are copied")).ok().map(Lease::of)
     }
 
     pub fn release(&mut self, lease: Lease) {
@@ -240,4 +373,8 @@ impl Memory {
             self.cache.release(lease);
         }
     }
+}
+
+fn over_the_limit(len: usize) -> Error {
+    Error::LockedMemory { len, limit: rustix::process::getrlimit(rustix::process::Resource::Memlock).current }
 }

@@ -9,6 +9,7 @@ mod budget;
 mod cm_qp;
 mod device;
 mod events;
+mod grants;
 mod header;
 mod memory;
 mod object;

@@ -11,7 +11,7 @@ use rdma_mummy_sys::*;
 use super::budget::MAX_INLINE;
 use super::header::{self, Unpacked};
 use super::object::zeroed;
-use super::offload::{Held, Offloads, unregistered};
+use super::offload::{Held, Offloads};
 use super::send_queue::{RELIABLE, Sequence};
 use super::slots::SLOT;
 use super::status::failure;
@@ -86,9 +86,9 @@ impl VerbsPipe {
     #[inline(never)]
     pub fn write(&mut self, device: &mut Device, frame: &Frame, body: &Buffer, progress: &mut Progress) -> bool {
         self.closing |= frame.kind == FrameKind::Goodbye;
-        let is_done = self.post_preceding(device)
+        let is_done = self.post_binds(device)
             && match frame.kind {
-                FrameKind::Offloaded => self.post_prepared(device, progress),
+                FrameKind::Offloaded => self.post_prepared(device, body, progress),
                 _ => self.post_sends(device, frame, body, progress),
             };
         if !self.is_batching {
@@ -111,14 +111,13 @@ impl VerbsPipe {
             let header_len = if progress.begun { 0 } else { header.len };
             let len = SLOT.min(header_len + body.len() - progress.offset);
             let mut request = ibv_send_wr { opcode: ibv_wr_opcode::IBV_WR_SEND, ..zeroed() };
-            let (slot, source) = if len <= self.qp.inline {
-                request.send_flags = ibv_send_flags::IBV_SEND_INLINE.0;
-                (None, unregistered(device.chain.inline_bytes(), len))
-            } else if let Some((slot, whole)) = device.take_slot(self.qp.index()) {
-                (Some(slot), ibv_sge { length: len as u32, ..whole })
-            } else {
-                return false;
-            };
+            if matches!(kind, FrameKind::Pull | FrameKind::Pulled)
+                && let Some(key) = device.memory.windows.key_to_invalidate(frame.head[1])
+            {
+                request.opcode = ibv_wr_opcode::IBV_WR_SEND_WITH_INV;
+                request.imm_data_invalidated_rkey_union.invalidated_rkey = key;
+            }
+            let Some((slot, source)) = self.find_room(device, &mut request, len, true) else { return false };
             let start = ptr::with_exposed_provenance_mut::<u8>(source.addr as usize);
             // SAFETY: `start` is a free slot or the chain's inline bytes. Either has room for `len`, and for any header.
             unsafe {
@@ -134,27 +133,33 @@ impl VerbsPipe {
         true
     }
 
-    /// Posts a work request with the next doorbell. `held` is released when it has completed.
+    /// Where the next work request can keep `len` bytes: within itself, which it is then marked for, or in a slot.
+    #[inline]
+    pub(super) fn find_room(
+        &self,
+        device: &mut Device,
+        request: &mut ibv_send_wr,
+        len: usize,
+        may_inline: bool,
+    ) -> Option<(Option<u16>, ibv_sge)> {
+        let length = len as u32;
+        if !may_inline || len > self.qp.inline {
+            let (slot, whole) = device.take_slot(self.qp.index())?;
+            return Some((Some(slot), ibv_sge { length, ..whole }));
+        }
+        if len > 0 {
+            request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+        }
+        Some((None, ibv_sge { addr: device.chain.inline_bytes().expose_provenance() as u64, length, lkey: 0 }))
+    }
+
+    /// Posts a work request with the next doorbell. `slot` and `held` are released when it has completed.
     ///
     /// # Safety
     /// The queue pair [has room](RcQp::has_room), and this is within a [`write`](Self::write). What the request names
-    /// stays valid, and is left to the device, until it completes.
+    /// stays valid, and is left to the device, until it completes. `slot` is the one that was last taken.
     #[inline]
-    pub(super) unsafe fn post(
-        &mut self,
-        device: &mut Device,
-        request: ibv_send_wr,
-        local: ibv_sge,
-        held: Option<Held>,
-    ) {
-        // SAFETY: this function requires all that `stage` does, and names no slot.
-        unsafe { self.stage(device, request, local, None, held) }
-    }
-
-    /// # Safety
-    /// As for [`post`](Self::post). `slot` is the one that was last taken.
-    #[inline]
-    unsafe fn stage(
+    pub(super) unsafe fn stage(
         &mut self,
         device: &mut Device,
         request: ibv_send_wr,
@@ -230,7 +235,7 @@ impl VerbsPipe {
             header::unpack(&device.receives.front(completion), completion.byte_len as usize)
                 .ok_or_else(|| End::malformed("less than a header"))?;
         if matches!(Frame::kind(control), Some(FrameKind::Pull | FrameKind::Pulled)) {
-            self.offloads.end_grant(device, head[0] as u32);
+            self.offloads.grants.end(&mut device.memory, head[0] as u32, completion);
         }
         sink.begin(control, &head, device.receives.arrival(completion, len))
     }
@@ -238,8 +243,7 @@ impl VerbsPipe {
     /// Afterwards the device touches none of the connection's memory.
     pub fn close(self, device: &mut Device) {
         drop(self.qp);
-        device.destroy_dropped();
+        self.offloads.close(device);
         self.held.into_iter().for_each(|(_, held)| held.release(device));
-        self.offloads.release(device);
     }
 }
