@@ -4,9 +4,10 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::LazyLock;
 
-use test_support::{build_dir, compile_cases, has_release_build, succeed, within};
+use test_support::{build_dir, cards, compile_cases, has_release_build, succeed, within};
 
 const DEADLINE_SECONDS: u32 = 60;
 
@@ -23,9 +24,14 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
 
 /// Runs the C function `test_<case>`, which must succeed, and gives what it printed to standard error.
 fn run(case: &str, links: &str) -> String {
+    succeed(&mut command(case, links)).stderr
+}
+
+fn command(case: &str, links: &str) -> Command {
     let mut command = within(DEADLINE_SECONDS, BUILT.join("cases"));
     command.arg(format!("test_{case}")).env("FI_PROVIDER_PATH", &*BUILT).env("FI_PROVIDER", "hawser");
-    succeed(command.env("HAWSER_LINKS", links)).stderr
+    command.env("HAWSER_LINKS", links);
+    command
 }
 
 /// Cases in which nothing goes wrong must print nothing; the `failing` ones may log.
@@ -60,12 +66,23 @@ on_each_link! {
         poll_set, rma_forms, long_rma_from_a_stranger, addressing, refusals, remote_data, one_sided_counters,
         atomic_forms, each_operation_and_type_has_its_meaning, fence, every_collective, several_groups,
     }
-    failing { killed_peer, closed_peer, restarted_server, exit_drains, keys, lost_member }
+    failing { killed_peer, closed_peer, restarted_server, exit_drains, keys, lost_member, injects_to_a_closed_endpoint }
 }
 
 #[test]
 fn getinfo_answers_and_refuses() {
     assert_eq!(run("getinfo", "shm,tcp"), "");
+}
+
+#[test]
+fn getinfo_meets_a_hint_or_refuses_it() {
+    assert_eq!(run("no_hint_is_lowered", "shm,tcp"), "");
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run scripts/test-verbs"]
+fn verbs_on_a_card_a_put_is_one_work_request() {
+    assert_eq!(succeed(command("rma_by_the_card", "verbs").envs(cards::environment("mlx5"))).stderr, "");
 }
 
 #[test]

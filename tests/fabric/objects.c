@@ -83,6 +83,55 @@ void test_getinfo(void)
     REFUSES(tx_attr->op_flags = FI_COMMIT_COMPLETE);
     REFUSES(domain_attr->cq_data_size = 9);
     REFUSES(domain_attr->name = strdup("eth0"));
+    hints->caps = FI_MSG | FI_RECV;
+    REFUSES(tx_attr->caps = FI_SEND);
+}
+
+/* Asks for one more than the plain answer has, and for the most that there is. */
+#define NEVER_LESS(field)                                                                                              \
+    for (int most = 0; most < 2; most++) {                                                                             \
+        __typeof__(plain->field) wanted = most ? ~(__typeof__(wanted))0 : plain->field + 1;                            \
+        hints->field = wanted;                                                                                         \
+        int code = ask(&info);                                                                                         \
+        CHECK(code == -FI_ENODATA || (code == 0 && info->field >= wanted));                                            \
+        if (code == 0)                                                                                                 \
+            fi_freeinfo(info);                                                                                         \
+    }
+
+void test_no_hint_is_lowered(void)
+{
+    struct fi_info *plain, *info;
+    OK(ask(&plain));
+    NEVER_LESS(tx_attr->inject_size) NEVER_LESS(tx_attr->size) NEVER_LESS(tx_attr->iov_limit)
+    NEVER_LESS(tx_attr->rma_iov_limit) NEVER_LESS(tx_attr->tclass) NEVER_LESS(tx_attr->comp_order)
+    NEVER_LESS(rx_attr->total_buffered_recv) NEVER_LESS(rx_attr->size) NEVER_LESS(rx_attr->iov_limit)
+    NEVER_LESS(rx_attr->comp_order)
+    NEVER_LESS(ep_attr->protocol) NEVER_LESS(ep_attr->protocol_version) NEVER_LESS(ep_attr->max_msg_size)
+    NEVER_LESS(ep_attr->max_order_raw_size) NEVER_LESS(ep_attr->max_order_war_size)
+    NEVER_LESS(ep_attr->max_order_waw_size) NEVER_LESS(ep_attr->mem_tag_format) NEVER_LESS(ep_attr->tx_ctx_cnt)
+    NEVER_LESS(ep_attr->rx_ctx_cnt) NEVER_LESS(ep_attr->auth_key_size)
+    NEVER_LESS(domain_attr->mr_key_size) NEVER_LESS(domain_attr->cq_data_size) NEVER_LESS(domain_attr->cq_cnt)
+    NEVER_LESS(domain_attr->ep_cnt) NEVER_LESS(domain_attr->tx_ctx_cnt) NEVER_LESS(domain_attr->rx_ctx_cnt)
+    NEVER_LESS(domain_attr->max_ep_tx_ctx) NEVER_LESS(domain_attr->max_ep_rx_ctx)
+    NEVER_LESS(domain_attr->max_ep_stx_ctx) NEVER_LESS(domain_attr->max_ep_srx_ctx) NEVER_LESS(domain_attr->cntr_cnt)
+    NEVER_LESS(domain_attr->mr_iov_limit) NEVER_LESS(domain_attr->auth_key_size) NEVER_LESS(domain_attr->max_err_data)
+    NEVER_LESS(domain_attr->mr_cnt) NEVER_LESS(domain_attr->tclass)
+    NEVER_LESS(fabric_attr->prov_version)
+    fi_freeinfo(plain);
+
+    REFUSES(tx_attr->tclass = fi_tc_dscp_set(46));
+    a = open_node((struct options){0});
+    hints->tx_attr->tclass = FI_TC_LOW_LATENCY;
+    hints->domain_attr->mr_mode = FI_MR_BASIC | FI_MR_LOCAL;
+    hints->domain_attr->domain = a.domain;
+    hints->fabric_attr->fabric = a.fabric;
+    OK(ask(&info));
+    CHECK(info->tx_attr->tclass == FI_TC_LOW_LATENCY && info->domain_attr->mr_mode == FI_MR_BASIC);
+    CHECK(info->domain_attr->domain == a.domain && info->fabric_attr->fabric == a.fabric);
+    fi_freeinfo(info);
+    REFUSES(domain_attr->domain = &(struct fid_domain){0});
+    REFUSES(fabric_attr->fabric = &(struct fid_fabric){0});
+    REFUSES(handle = &a.ep->fid);
 }
 
 void test_no_provider(void)

@@ -317,3 +317,40 @@ void test_fence(void)
     CHECK(has_pattern(in, LONG_LEN, 4) && !memcmp(memory + end.addr, "last", 4));
     OK(fi_close(&mr->fid));
 }
+
+/* Only on the bench of cards. */
+void test_rma_by_the_card(void)
+{
+    enum { LEN = 64 << 10 };
+    char *memory = calloc(1, LEN), *in = calloc(1, LEN), *out = patterned(LEN, 1);
+    open_pair((struct options){.mr_mode = FI_MR_ALLOCATED});
+    EQUAL(b.info->domain_attr->mr_mode, FI_MR_ALLOCATED);
+    struct fid_mr *mr = offer(memory, LEN, BOTH, KEY);
+    for (int i = 0; i < 2; i++)
+        OK(fi_write(a.ep, out, 1, NULL, a.peer, 0, KEY, out)), done(out, FI_RMA | FI_WRITE);
+
+    long before = work_requests();
+    OK(fi_write(a.ep, out, 8, NULL, a.peer, 0, KEY, out)), done(out, FI_RMA | FI_WRITE);
+    OK(fi_write(a.ep, out, LEN, NULL, a.peer, 0, KEY, out)), done(out, FI_RMA | FI_WRITE);
+    OK(fi_read(a.ep, in, LEN, NULL, a.peer, 0, KEY, in)), done(in, FI_RMA | FI_READ);
+    EQUAL(work_requests() - before, 3);
+    CHECK(has_pattern(in, LEN, 1));
+
+    /* Injects are copied, even those that must wait for room in the card's queue. */
+    for (int i = 0; i < 300; i++) {
+        memset(out, i, 200);
+        OK(fi_inject_write(a.ep, out, 200, a.peer, 200 * i, KEY));
+    }
+    OK(fi_read(a.ep, in, LEN, NULL, a.peer, 0, KEY, in)), done(in, FI_RMA | FI_READ);
+    for (int i = 0; i < 300 * 200; i++)
+        EQUAL(in[i], (char)(i / 200));
+
+    /* A counter that comes late misses nothing after that. */
+    struct fid_cntr *counter;
+    OK(fi_cntr_open(b.domain, &(struct fi_cntr_attr){0}, &counter, NULL));
+    OK(fi_mr_bind(mr, &counter->fid, FI_REMOTE_WRITE));
+    for (int i = 0; i < 4; i++)
+        OK(fi_write(a.ep, out, 8, NULL, a.peer, 0, KEY, out)), done(out, FI_RMA | FI_WRITE);
+    EQUAL(fi_cntr_read(counter), 4);
+    OK(fi_close(&mr->fid)), OK(fi_close(&counter->fid));
+}

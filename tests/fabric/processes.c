@@ -183,3 +183,24 @@ void test_killed_peer(void)
     a.peer = insert(&a, b.name);
     settle();
 }
+
+/* Each form is the first operation on its peer, so it is accepted before anything is known of that. */
+void test_injects_to_a_closed_endpoint(void)
+{
+    for (int form = 0; form < 6; form++) {
+        open_pair((struct options){0});
+        close_node(&b);
+        switch (form) {
+        case 0: OK(fi_inject(a.ep, "x", 1, a.peer)); break;
+        case 1: OK(fi_injectdata(a.ep, "x", 1, 7, a.peer)); break;
+        case 2: OK(fi_tinject(a.ep, "x", 1, a.peer, 1)); break;
+        case 3: OK(fi_tinjectdata(a.ep, "x", 1, 7, a.peer, 1)); break;
+        case 4: OK(fi_inject_write(a.ep, "x", 1, a.peer, 0, 0)); break;
+        case 5: OK(fi_inject_atomic(a.ep, "x", 1, a.peer, 0, 0, FI_UINT8, FI_SUM)); break;
+        }
+        failed(a.tx, NULL, FI_EHOSTUNREACH);
+        EQUAL(fi_inject(a.ep, "x", 1, a.peer), -FI_EHOSTUNREACH);
+        expect_empty(a.tx);
+        close_node(&a);
+    }
+}

@@ -16,11 +16,30 @@ const STRUCT_SIZE: usize = 1024;
 
 /// What libfabric 1.20 to 2.5 appended to `fi_domain_attr`.
 #[repr(C)]
-struct DomainTail {
+pub struct DomainTail {
     max_ep_auth_key: usize,
     max_group_id: u32,
     max_cntr_value: u64,
     max_err_cntr_value: u64,
+}
+
+impl DomainTail {
+    const OFFSET: usize = (offset_of!(fi_domain_attr, tclass) + size_of::<u32>()).next_multiple_of(align_of::<Self>());
+
+    /// Whether hints ask for more than the answer has. The limits on counters are the highest there are.
+    ///
+    /// # Safety
+    ///
+    /// `hints` is null, or has all the fields of `asked_version`.
+    pub unsafe fn asks_for_more(hints: *const fi_domain_attr, asked_version: u32) -> bool {
+        let tail = hints.wrapping_byte_add(Self::OFFSET).cast::<Self>();
+        let has_fields_of = |added_in| !hints.is_null() && asked_version >= added_in;
+        // SAFETY: each field is read only if the version has it.
+        unsafe {
+            (has_fields_of(version(1, 20)) && (*tail).max_ep_auth_key > 0)
+                || (has_fields_of(version(2, 0)) && (*tail).max_group_id > 0)
+        }
+    }
 }
 
 /// An `fi_info` with its parts. In hints, zero leaves a value open.
@@ -55,11 +74,10 @@ impl InfoTemplate {
             auth_key_size: domain_key.len(),
             ..info.domain
         });
-        let tail = (offset_of!(fi_domain_attr, tclass) + size_of::<u32>()).next_multiple_of(align_of::<DomainTail>());
         let limits =
             DomainTail { max_ep_auth_key: 0, max_group_id: 0, max_cntr_value: u64::MAX, max_err_cntr_value: u64::MAX };
         // SAFETY: the tail is aligned, and ends within the structure's STRUCT_SIZE bytes.
-        unsafe { domain_attr.byte_add(tail).cast::<DomainTail>().write(limits) };
+        unsafe { domain_attr.byte_add(DomainTail::OFFSET).cast::<DomainTail>().write(limits) };
         structure(fi_info {
             next,
             src_addr: bytes(&source.to_bytes()),

@@ -7,10 +7,10 @@ use std::sync::Once;
 
 use hawser_transport::{RdmaDevice, Settings, limits};
 
-use super::answer::{Info, InfoTemplate};
+use super::answer::{DomainTail, Info, InfoTemplate};
 use super::error::{Errno, Result, boundary, print_error, require};
 use super::sys::*;
-use super::{caps, name};
+use super::{caps, domain, name, provider};
 
 /// The name of the provider, of its fabric, and of the domain that is tied to no RDMA device.
 pub const NAME: &CStr = c"hawser";
@@ -28,6 +28,8 @@ const ORDER: u64 = FI_ORDER_SAS
     | (FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW);
 
 const MAX_LEN: usize = isize::MAX as usize;
+
+const PROTOCOL_VERSION: u32 = 1;
 
 const LEVELS: u64 = FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 
@@ -76,13 +78,22 @@ pub unsafe extern "C" fn getinfo(
         unsafe {
             let hints = read(hints);
             check(name::text(hints.fabric.name).is_none_or(|name| name == NAME), "another fabric")?;
-            let info = answer(&hints, asked_version)?;
+            check(hints.fabric.fabric.is_null() || provider::is_own(hints.fabric.fabric), "another provider's fabric")?;
+            check(!DomainTail::asks_for_more(hints.top.domain_attr, asked_version), "keys or groups of peers")?;
+            let mut info = answer(&hints, asked_version)?;
             let (source, destination) = usable(name::ends(node, service, flags, &hints.top), "such an address")?;
             let endpoint_key = usable(name::key(hints.ep.auth_key, hints.ep.auth_key_size), "such a key")?;
             let domain_key = usable(name::key(hints.domain.auth_key, hints.domain.auth_key_size), "such a key")?;
-            let answer = InfoTemplate { info, source, destination, endpoint_key, domain_key };
-            let domains = domains(&settings, name::text(hints.domain.name));
+            let opened = usable(domain::name_of(hints.domain.domain), "another provider's domain")?;
+            let wanted = name::text(hints.domain.name).or(opened.as_deref());
+            check(opened.as_deref().is_none_or(|opened| wanted == Some(opened)), "two domains")?;
+            let domains = domains(&settings, wanted);
             check(!domains.is_empty(), "another domain")?;
+            // A card reaches a region only if its pages may be pinned.
+            if info.domain.mr_mode == 0 && domains.iter().any(Option::is_some) {
+                info.domain.mr_mode = hints.domain.mr_mode & FI_MR_ALLOCATED as c_int;
+            }
+            let answer = InfoTemplate { info, source, destination, endpoint_key, domain_key };
             out.write(domains.iter().rfold(null_mut(), |next, device| answer.allocate(device.as_ref(), next)));
         }
         Ok(())
@@ -139,17 +150,20 @@ fn answer(hints: &Info, asked_version: u32) -> Result<Info> {
     let Info { top, tx, rx, .. } = hints;
     check((top.caps | tx.caps | rx.caps | hints.domain.caps) & !caps::ALL == 0, "other capabilities")?;
     check(top.addr_format == FI_FORMAT_UNSPEC, "an address format")?;
+    check(top.handle.is_null(), "a passive endpoint or a connection request")?;
+    check(hints.fabric.prov_version <= provider::VERSION, "a later release")?;
     check((tx.msg_order | rx.msg_order) & !ORDER == 0, "another order")?;
     check(tx.comp_order | rx.comp_order == 0, "ordered completions")?;
     check(tx.iov_limit.max(rx.iov_limit) <= IOV_LIMIT, "longer vectors")?;
     let caps = caps::granted(top.caps | (tx.caps | rx.caps) & !caps::DIRECTIONS)?;
+    check((tx.caps | rx.caps) & !caps == 0, "a direction on one side that the endpoint as a whole lacks")?;
     Ok(Info {
         top: fi_info { caps, ..Default::default() },
         tx: transmit_side(tx, caps)?,
         rx: receive_side(rx, caps)?,
         ep: endpoint(&hints.ep)?,
         domain: domain(&hints.domain, asked_version)?,
-        fabric: fi_fabric_attr::default(),
+        fabric: fi_fabric_attr { fabric: hints.fabric.fabric, ..Default::default() },
     })
 }
 
@@ -165,8 +179,16 @@ fn transmit_side(hints: &fi_tx_attr, caps: u64) -> Result<fi_tx_attr> {
         size: hints.size.max(DEFAULT_LIMIT),
         iov_limit: IOV_LIMIT,
         rma_iov_limit: 1,
+        tclass: traffic_class(hints.tclass)?,
         ..Default::default()
     })
+}
+
+/// A label only describes the traffic. A DSCP value would have to be in its packets.
+fn traffic_class(hint: u32) -> Result<u32> {
+    let is_label = (FI_TC_BEST_EFFORT..=FI_TC_NETWORK_CTRL).contains(&hint);
+    check(hint == FI_TC_UNSPEC || is_label, "a DSCP value or an unknown traffic class")?;
+    Ok(hint)
 }
 
 fn receive_side(hints: &fi_rx_attr, caps: u64) -> Result<fi_rx_attr> {
@@ -175,6 +197,7 @@ fn receive_side(hints: &fi_rx_attr, caps: u64) -> Result<fi_rx_attr> {
         caps: caps & caps::RECEIVE,
         op_flags: hints.op_flags,
         msg_order: ORDER,
+        total_buffered_recv: hints.total_buffered_recv,
         size: hints.size.max(DEFAULT_LIMIT),
         iov_limit: IOV_LIMIT,
         ..Default::default()
@@ -184,12 +207,14 @@ fn receive_side(hints: &fi_rx_attr, caps: u64) -> Result<fi_rx_attr> {
 fn endpoint(hints: &fi_ep_attr) -> Result<fi_ep_attr> {
     check(or(hints.type_, FI_EP_RDM) == FI_EP_RDM, "an endpoint type other than FI_EP_RDM")?;
     check(hints.protocol == FI_PROTO_UNSPEC, "another protocol")?;
+    check(hints.protocol_version <= PROTOCOL_VERSION, "a later version of the protocol")?;
+    check(hints.max_msg_size <= MAX_LEN, "longer messages")?;
     check(hints.max_order_raw_size.max(hints.max_order_waw_size) <= MAX_LEN, "order among longer operations")?;
     check(hints.max_order_war_size <= limits::MAX_ATOMIC, "order among longer operations")?;
     check(hints.tx_ctx_cnt.max(hints.rx_ctx_cnt) <= 1, "scalable or shared contexts")?;
     Ok(fi_ep_attr {
         type_: FI_EP_RDM,
-        protocol_version: 1,
+        protocol_version: PROTOCOL_VERSION,
         max_msg_size: MAX_LEN,
         max_order_raw_size: MAX_LEN,
         max_order_war_size: limits::MAX_ATOMIC,
@@ -206,14 +231,17 @@ fn domain(hints: &fi_domain_attr, asked_version: u32) -> Result<fi_domain_attr> 
     check(hints.max_ep_tx_ctx.max(hints.max_ep_rx_ctx) <= 1, "scalable endpoints")?;
     check(hints.max_ep_stx_ctx | hints.max_ep_srx_ctx == 0, "shared contexts")?;
     check(hints.mr_iov_limit <= 1, "regions of several segments")?;
+    check(hints.mr_key_size <= size_of::<u64>(), "keys of more than 8 bytes")?;
+    check(hints.max_err_data <= MAX_ERROR_TEXT, "longer texts in error entries")?;
     // Every level of threading and progress is met, and MPICH insists on getting back the one it named.
     let mut domain = fi_domain_attr {
+        domain: hints.domain,
         threading: or(hints.threading, FI_THREAD_SAFE),
         control_progress: or(hints.control_progress, FI_PROGRESS_AUTO),
         resource_mgmt: FI_RM_ENABLED,
         av_type: hints.av_type,
-        mr_mode: match hints.mr_mode {
-            MR_BASIC | MR_SCALABLE => hints.mr_mode,
+        mr_mode: match hints.mr_mode & !(FI_MR_LOCAL as c_int) {
+            whole @ (MR_BASIC | MR_SCALABLE) => whole,
             _ if asked_version < version(1, 5) => MR_SCALABLE,
             _ => 0,
         },
@@ -227,9 +255,10 @@ fn domain(hints: &fi_domain_attr, asked_version: u32) -> Result<fi_domain_attr> 
         max_ep_rx_ctx: 1,
         cntr_cnt: hints.cntr_cnt.max(DEFAULT_LIMIT),
         mr_iov_limit: 1,
-        caps: caps::REACH,
+        caps: hints.caps | caps::REACH,
         max_err_data: MAX_ERROR_TEXT,
         mr_cnt: hints.mr_cnt.max(DEFAULT_LIMIT),
+        tclass: traffic_class(hints.tclass)?,
         ..Default::default()
     };
     *data_progress(&mut domain) = or(*data_progress(&mut hints.clone()), FI_PROGRESS_AUTO);

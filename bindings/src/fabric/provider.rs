@@ -14,6 +14,8 @@ use super::{domain, eq, info, wait};
 /// tables and structures used here, so this covers all of 2.x.
 const NEWEST_INTERFACE: u32 = version(2, 0xffff);
 
+pub const VERSION: u32 = version(number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR")));
+
 const fn number(digits: &str) -> u32 {
     match u32::from_str_radix(digits, 10) {
         Ok(number) => number,
@@ -23,7 +25,7 @@ const fn number(digits: &str) -> u32 {
 
 /// Mutable because libfabric keeps its own state in `context`.
 static mut PROVIDER: fi_provider = fi_provider {
-    version: version(number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR"))),
+    version: VERSION,
     fi_version: NEWEST_INTERFACE,
     context: fi_context { internal: [null_mut(); 4] },
     name: info::NAME.as_ptr(),
@@ -60,6 +62,14 @@ static OPS: fi_ops_fabric = table!(fi_ops_fabric {
 } unsupported {
     passive_ep, wait_open, domain2,
 });
+
+/// # Safety
+///
+/// `fabric` is open, in any provider.
+pub unsafe fn is_own(fabric: *const fid_fabric) -> bool {
+    // SAFETY: every open fabric begins with this header.
+    unsafe { (*fabric).fid.ops == pointer(&FID) }
+}
 
 unsafe extern "C" fn open_fabric(_: *mut fi_fabric_attr, out: *mut *mut fid_fabric, context: *mut c_void) -> c_int {
     boundary(|| {

@@ -57,15 +57,17 @@ pub unsafe fn inject(ep: *mut fid_ep, memory: Contiguous, to: fi_addr_t, label: 
                 #[inline(always)]
                 move |access| {
                     let peer = endpoint::peer(access, ep.key, to)?;
-                    let endpoint = &access.sink().endpoints[ep.key];
-                    if endpoint.counter(FI_SEND).is_some() {
-                        let flags = endpoint.tx.op_flags;
-                        let operation = Operation::new(ep.key, null_mut(), entry_flags(label));
-                        let posted = send_copy(access, peer, label, &buffer, flags, operation);
-                        return posted.or_else(|error| report_refusal(access, operation, error));
+                    let is_counted = access.sink().endpoints[ep.key].counter(FI_SEND).is_some();
+                    if !is_counted && access.try_send(peer, label.into(), &buffer) {
+                        return Ok(());
                     }
-                    // With no context for an error entry to carry, a failed peer is this call's own error.
-                    Ok(access.inject(peer, label, &buffer)?)
+                    // It may have to wait for a connection that never comes, and then it gets an error entry.
+                    let operation = Operation::new(ep.key, null_mut(), entry_flags(label));
+                    let flags = if is_counted { access.sink().endpoints[ep.key].tx.op_flags } else { 0 };
+                    match send_copy(access, peer, label, &buffer, flags, operation) {
+                        Err(error) if is_counted => report_refusal(access, operation, error),
+                        posted => Ok(posted?),
+                    }
                 },
             )
         },
