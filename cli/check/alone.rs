@@ -28,6 +28,9 @@ pub fn check(settings: &Settings) -> Result<(), Error> {
             Err(reason) => writeln!(out, "{link} is unavailable: {reason}")?,
         }
     }
+    if let Some(port) = Endpoint::with_settings(settings).ok().and_then(|endpoint| endpoint.rdma_port()) {
+        writeln!(out, "\nverbs uses {port}")?;
+    }
     if is_healthy { Ok(()) } else { Err(Error::CheckFailed) }
 }
 

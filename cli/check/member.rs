@@ -37,6 +37,10 @@ pub struct Findings {
     pub host: Host,
     /// The ranks that each link carries.
     pub links: BTreeMap<String, Vec<usize>>,
+    /// The RDMA port that it prefers, and why.
+    pub port: Option<String>,
+    /// How many ranks each of its RDMA ports carries.
+    pub carried_by_port: BTreeMap<String, usize>,
     /// The first rank that it could not reach, and why.
     pub failure: Option<(usize, String)>,
 }
@@ -67,9 +71,19 @@ impl<'j> Member<'j> {
             Err(other) => return Err(other.into()),
         };
 
-        let mut findings = Findings { host: Host::this(), links: BTreeMap::new(), failure: None };
+        let mut findings = Findings {
+            host: Host::this(),
+            links: BTreeMap::new(),
+            port: endpoint.rdma_port(),
+            carried_by_port: BTreeMap::new(),
+            failure: None,
+        };
         for (rank, &peer) in peers.iter().enumerate().filter(|(rank, _)| *rank != self.job.rank()) {
-            match (failures.iter().find(|failure| failure.peer == peer), endpoint.peer_info(peer)?.link) {
+            let info = endpoint.peer_info(peer)?;
+            if let Some(port) = info.rdma_path.as_ref().and_then(|path| path.split_whitespace().next()) {
+                *findings.carried_by_port.entry(port.into()).or_default() += 1;
+            }
+            match (failures.iter().find(|failure| failure.peer == peer), info.link) {
                 (None, Some(link)) => findings.links.entry(link.to_string()).or_default().push(rank),
                 (failure, _) => {
                     let cause = || failure.map_or("it has left".into(), ToString::to_string);

@@ -15,7 +15,17 @@ pub struct Report {
     pub size: usize,
     pub hosts: Vec<String>,
     pub pairs: BTreeMap<(usize, usize), Pair>,
+    /// By host, and by the RDMA port that its ranks prefer and why.
+    pub ports: BTreeMap<(usize, String), PortChoice>,
     pub faults: Vec<String>,
+}
+
+/// The ranks of a host that prefer one port for one reason.
+#[derive(Default)]
+pub struct PortChoice {
+    pub ranks: Vec<usize>,
+    /// How many of their connections each port carries. One that does not reach a peer leaves it to another.
+    pub connections: BTreeMap<String, usize>,
 }
 
 /// The connections between the ranks of two hosts, or within one.
@@ -56,6 +66,7 @@ impl Report {
         }
 
         writeln!(out)?;
+        self.print_ports(out)?;
         for (host, name) in self.hosts.iter().enumerate() {
             let odd = self.pairs_of(host, false).filter(|(hosts, pair)| remark(*hosts, pair).is_some()).count();
             let others = self.hosts.len() - 1;
@@ -72,6 +83,21 @@ impl Report {
             writeln!(out, "Every pair of {} ranks on {hosts} is connected", self.size)?;
         }
         Ok(())
+    }
+
+    fn print_ports(&self, out: &mut impl Write) -> io::Result<()> {
+        for ((host, port), PortChoice { ranks, connections }) in &self.ports {
+            let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+            let ranks: Vec<_> = ranks.iter().map(usize::to_string).collect();
+            writeln!(out, "{}, {noun} {}: {port}", self.hosts[*host], ranks.join(","))?;
+            let carried: Vec<_> = connections.iter().map(|(port, count)| format!("{count} on {port}")).collect();
+            writeln!(
+                out,
+                "  connections: {}",
+                if carried.is_empty() { "none on verbs".into() } else { carried.join(", ") }
+            )?;
+        }
+        if self.ports.is_empty() { Ok(()) } else { writeln!(out) }
     }
 
     fn pairs_of(&self, host: usize, is_within: bool) -> impl Iterator<Item = ((usize, usize), &Pair)> {

@@ -27,6 +27,7 @@ pub fn conduct(member: &mut Member<'_>, own: Findings, patience: Duration) -> Re
         survey.report.faults.push(format!("rank {rank} did not report: {cause}"));
     }
     survey.tally_connections();
+    survey.tally_ports();
     let bar = progress::bar("Measuring", survey.hosts.len());
     for round in 0..survey.hosts.len() {
         survey.measure(member, round)?;
@@ -98,6 +99,19 @@ impl Survey {
         for (rank, Findings { host, failure, .. }) in &self.findings {
             let fault = |(other, cause): &_| format!("rank {rank} on {} cannot reach rank {other}: {cause}", host.name);
             self.report.faults.extend(failure.as_ref().map(fault));
+        }
+    }
+
+    fn tally_ports(&mut self) {
+        for (host, ranks) in self.hosts.iter().enumerate() {
+            for &rank in ranks {
+                let Findings { port: Some(port), carried_by_port, .. } = &self.findings[&rank] else { continue };
+                let choice = self.report.ports.entry((host, port.clone())).or_default();
+                choice.ranks.push(rank);
+                for (port, count) in carried_by_port {
+                    *choice.connections.entry(port.clone()).or_default() += count;
+                }
+            }
         }
     }
 
