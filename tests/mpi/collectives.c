@@ -8,6 +8,7 @@
 #include <mpi.h>
 #include <pthread.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -272,7 +273,8 @@ static bool is_sum(const long *sums, int count, int first, int senders) {
 
 // What is reduced, and how. The first two differ in whose operation adds them. A hole is the program's to keep.
 enum element { LONG, OWN_LONG, LINE, WIDE, LOCATED, WIDE_LOCATED, ELEMENTS };
-union any {
+// It is no union, since GCC may copy one through the long double in it, which loses bytes.
+struct any {
     long number;
     // The function x -> slope * x + offset. Composing two of them does not commute.
     struct line { unsigned long slope, hole, offset; } line;
@@ -280,11 +282,13 @@ union any {
     struct { double value; int index, hole; } located;
     struct { long double value; int index, hole; } wide_located;
 };
-static struct { MPI_Datatype type; MPI_Op op; int extent; } reduced[ELEMENTS];
+static struct { MPI_Datatype type; MPI_Op op; int offset, extent; } reduced[ELEMENTS];
 static _Thread_local bool is_programs_thread;
 
-static union any operand(enum element element, int from, int i) {
-    union any e;
+static void *field(enum element element, struct any *e) { return (char *)e + reduced[element].offset; }
+
+static struct any operand(enum element element, int from, int i) {
+    struct any e = {0};
     int hole = HOLE - rank, value = (from * (i + 1) + i) % 3;
     switch (element) {
     case LINE: e.line = (struct line){2 * (from + i) + 3, hole, from ^ i}; break;
@@ -302,7 +306,7 @@ static void compose(const struct line *left, struct line *right) {
 }
 
 // Of equal values, that of the higher rank has the lower index.
-static union any combined(enum element element, union any left, union any right) {
+static struct any combined(enum element element, struct any left, struct any right) {
     switch (element) {
     case LINE: compose(&left.line, &right.line); break;
     case WIDE: right.wide += left.wide; break;
@@ -316,14 +320,14 @@ static union any combined(enum element element, union any left, union any right)
 // Whether `results` are the elements from `first` on, of so many ranks.
 static bool is_reduced(enum element element, const char *results, int count, int first, int senders) {
     EACH(i, count) {
-        union any wanted = operand(element, 0, first + i), found;
+        struct any wanted = operand(element, 0, first + i), found = {0};
         for (int from = 1; from < senders; from++) wanted = combined(element, wanted, operand(element, from, first + i));
-        memcpy(&found, results + i * reduced[element].extent, reduced[element].extent);
+        memcpy(field(element, &found), results + i * reduced[element].extent, reduced[element].extent);
         bool is_right = element == WIDE ? found.wide == wanted.wide
                       : element == WIDE_LOCATED ? found.wide_located.value == wanted.wide_located.value &&
                                                   found.wide_located.index == wanted.wide_located.index &&
                                                   found.wide_located.hole == wanted.wide_located.hole
-                      : memcmp(&found, &wanted, reduced[element].extent) == 0;
+                      : memcmp(field(element, &found), field(element, &wanted), reduced[element].extent) == 0;
         if (!is_right) return false;
     }
     return true;
@@ -337,8 +341,9 @@ static void own_function(void *left, void *right, int *count, MPI_Datatype *type
     }
 }
 
+#define FIELD(name) offsetof(struct any, name), sizeof((struct any){0}.name)
+
 static void make_elements(void) {
-    union any e;
     MPI_Datatype line;
     MPI_Op add, after;
     MPI_Type_vector(2, 1, 2, MPI_UNSIGNED_LONG, &line);
@@ -346,12 +351,12 @@ static void make_elements(void) {
     MPI_Op_create(own_function, true, &add);
     MPI_Op_create(own_function, false, &after);
     memcpy(reduced, (typeof(reduced)){
-        [LONG] = {MPI_LONG, MPI_SUM, sizeof e.number},
-        [OWN_LONG] = {MPI_LONG, add, sizeof e.number},
-        [LINE] = {line, after, sizeof e.line},
-        [WIDE] = {MPI_LONG_DOUBLE, MPI_SUM, sizeof e.wide},
-        [LOCATED] = {MPI_DOUBLE_INT, MPI_MAXLOC, sizeof e.located},
-        [WIDE_LOCATED] = {MPI_LONG_DOUBLE_INT, MPI_MINLOC, sizeof e.wide_located},
+        [LONG] = {MPI_LONG, MPI_SUM, FIELD(number)},
+        [OWN_LONG] = {MPI_LONG, add, FIELD(number)},
+        [LINE] = {line, after, FIELD(line)},
+        [WIDE] = {MPI_LONG_DOUBLE, MPI_SUM, FIELD(wide)},
+        [LOCATED] = {MPI_DOUBLE_INT, MPI_MAXLOC, FIELD(located)},
+        [WIDE_LOCATED] = {MPI_LONG_DOUBLE_INT, MPI_MINLOC, FIELD(wide_located)},
     }, sizeof reduced);
     is_programs_thread = true;
 }
@@ -363,7 +368,7 @@ static void reduce(enum element element, int count, int root, bool in_place) {
     char *mine = malloc((total + 1) * extent), *out = malloc((total + 1) * extent);
     void *input = in_place ? MPI_IN_PLACE : mine;
     snprintf(doing, sizeof doing, "%d of element %d, in place %d", count, element, in_place);
-    EACH(i, total) memcpy(mine + i * extent, (union any[]){operand(element, rank, i)}, extent);
+    EACH(i, total) memcpy(mine + i * extent, field(element, (struct any[]){operand(element, rank, i)}), extent);
 #define AFRESH(call) (memcpy(out, mine, total * extent), (call))
     AFRESH(MPI_Allreduce(input, out, count, type, op, comm));
     REQUIRE(is_reduced(element, out, count, 0, ranks));
