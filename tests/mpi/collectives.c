@@ -209,7 +209,7 @@ static void make_graph(void) {
 
 static void neighbor_allgather(struct trial t) {
     struct neighbors sources = neighbors(true);
-    int ints[MOST_RANKS];
+    int ints[MOST_RANKS] = {0};
     EACH(i, sources.count) ints[i] = ints_of(t, sources.rank[i] + 1);
     struct buffer own = make_own(t), in = make_buffer(t.whole, sources.count, ints, t.varied);
     fill(&own, 0, rank, 0);
@@ -220,7 +220,7 @@ static void neighbor_allgather(struct trial t) {
 }
 
 static struct buffer make_edges(struct trial t, enum layout layout, const struct neighbors *n, MPI_Aint *bytes_at) {
-    int ints[MOST_RANKS];
+    int ints[MOST_RANKS] = {0};
     EACH(i, n->count) ints[i] = ints_of(t, rank + n->rank[i] + n->copy[i]);
     struct buffer b = make_buffer(layout, n->count, ints, t.varied);
     EACH(i, n->count) bytes_at[i] = b.bytes_at[i];

@@ -193,7 +193,7 @@ impl Varied {
     /// The counts and displacements are null or have an item for each block, and so has an array of datatypes.
     #[inline(always)]
     unsafe fn list_plain(&self, blocks: usize, list: &mut BlockList) -> Outcome<Option<*mut u8>> {
-        let element_len = if let Types::One(handle) = self.types { datatype::contiguous(handle, 1) } else { None };
+        let element_len = if let Types::One(handle) = self.types { datatype::plain_len(handle, 1) } else { None };
         let (mut base, mut latest) = (ptr::null_mut::<u8>(), None);
         for index in 0..blocks {
             // SAFETY: the index is that of a block.

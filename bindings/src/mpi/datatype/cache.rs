@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use super::combiner::Combiner;
@@ -30,21 +32,46 @@ static SLOTS: [OnceLock<Predefined>; 1 << SLOT_BITS] = [const { OnceLock::new() 
 
 static KNOWN: RwLock<BTreeMap<usize, Datatype>> = RwLock::new(BTreeMap::new());
 
+/// The sizes of the datatypes, derived ones too, whose elements are just an array of bytes. Each is one word with its
+/// handle above it, so any thread may replace it with another's.
+static PLAIN_SIZES: [AtomicU64; 1 << SLOT_BITS] = [const { AtomicU64::new(NO_SIZE) }; 1 << SLOT_BITS];
+const NO_SIZE: u64 = u64::MAX;
+
 #[inline(always)]
-fn slot(handle: Handle) -> &'static OnceLock<Predefined> {
-    &SLOTS[((handle.0 as u32).wrapping_mul(0x9e37_79b1) >> (u32::BITS - SLOT_BITS)) as usize]
+fn slot_of(handle: Handle) -> usize {
+    ((handle.0 as u32).wrapping_mul(0x9e37_79b1) >> (u32::BITS - SLOT_BITS)) as usize
+}
+
+/// It may miss one, until [`find`] is next asked for it.
+#[inline(always)]
+pub fn plain_size(handle: Handle) -> Option<u16> {
+    let word = PLAIN_SIZES[slot_of(handle)].load(Relaxed);
+    (word >> u16::BITS == handle.0 as u64).then_some(word as u16)
+}
+
+/// For a datatype that is known, and so will be forgotten when it is freed. It displaces no predefined one, since
+/// nothing would put that back.
+fn note_if_plain(handle: Handle, datatype: &Datatype) {
+    let is_plain = datatype.is_dense() && datatype.true_lower_bound == 0 && datatype.size > 0;
+    if let (true, Ok(size)) = (is_plain, u16::try_from(datatype.size))
+        && let Some(word) = (handle.0 as u64).checked_mul(1 << u16::BITS)
+        && plain_size(handle).is_none()
+        && SLOTS[slot_of(handle)].get().is_none_or(|predefined| predefined.handle == handle)
+    {
+        PLAIN_SIZES[slot_of(handle)].store(word | u64::from(size), Relaxed);
+    }
 }
 
 /// It may miss one, which [`find`] then has.
 #[inline(always)]
 pub fn predefined(handle: Handle) -> Option<&'static Predefined> {
-    slot(handle).get().filter(|known| known.handle == handle)
+    SLOTS[slot_of(handle)].get().filter(|known| known.handle == handle)
 }
 
 #[inline(never)]
 pub fn find(handle: Handle) -> Option<Datatype> {
     let known = KNOWN.read().unwrap_or_else(PoisonError::into_inner).get(&handle.0).cloned();
-    known.or_else(|| learn(handle))
+    known.inspect(|datatype| note_if_plain(handle, datatype)).or_else(|| learn(handle))
 }
 
 /// Asks the host, and remembers nothing.
@@ -82,12 +109,13 @@ fn learn(handle: Handle) -> Option<Datatype> {
     let (combiner, datatype) = describe(handle)?;
     if combiner == Combiner::Predefined {
         if let (true, Ok(size)) = (datatype.is_dense(), datatype.size.try_into()) {
-            slot(handle).get_or_init(|| Predefined { handle, size, element: datatype.element });
+            SLOTS[slot_of(handle)].get_or_init(|| Predefined { handle, size, element: datatype.element });
         }
     } else if !forget_when_freed(handle) {
         return Some(datatype);
     }
     KNOWN.write().unwrap_or_else(PoisonError::into_inner).insert(handle.0, datatype.clone());
+    note_if_plain(handle, &datatype);
     Some(datatype)
 }
 
@@ -108,6 +136,9 @@ fn forget_when_freed(handle: Handle) -> bool {
 
     extern "C" fn delete(_: RawHandle, _: c_int, handle: *mut c_void, _: *mut c_void) -> c_int {
         KNOWN.write().unwrap_or_else(PoisonError::into_inner).remove(&handle.addr());
+        if plain_size(Handle(handle.addr())).is_some() {
+            PLAIN_SIZES[slot_of(Handle(handle.addr()))].store(NO_SIZE, Relaxed);
+        }
         SUCCESS
     }
 

@@ -73,6 +73,13 @@ pub fn contiguous(handle: Handle, count: i64) -> Option<usize> {
     (count as u64 >> 48 == 0).then(|| count as usize * usize::from(size))
 }
 
+/// As [`contiguous`], and also for a derived datatype whose elements are just an array of bytes.
+#[inline(always)]
+pub fn plain_len(handle: Handle, count: i64) -> Option<usize> {
+    let size = cache::plain_size(handle)?;
+    (count as u64 >> 32 == 0).then(|| count as usize * usize::from(size))
+}
+
 /// As [`Data::new`] and then [`Data::buffer`].
 ///
 /// # Safety

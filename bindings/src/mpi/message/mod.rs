@@ -129,7 +129,7 @@ impl Message {
     fn plain(&self) -> Option<(&Communicator, Buffer)> {
         // SAFETY: a communicator is not freed during a call on it.
         let comm = unsafe { communicator::find_cached(self.comm) }?;
-        let len = datatype::contiguous(self.datatype, self.count)?;
+        let len = datatype::plain_len(self.datatype, self.count)?;
         // SAFETY: `new` was promised this memory.
         (!self.address.is_null() || len == 0).then(|| (comm, unsafe { Buffer::new(self.address.cast(), len) }))
     }
