@@ -65,6 +65,7 @@ impl Signals {
         Self { wants_full_pass: true.into(), ..Self::default() }
     }
 
+    #[inline(always)]
     pub fn has_helper(&self) -> bool {
         self.wakeup.is_some()
     }
@@ -80,15 +81,17 @@ impl Signals {
         self.full_passes.fetch_add(1, SeqCst);
     }
 
-    /// Runs `yield_core`. A caller that is idle enough for that has time for a full pass afterwards.
-    #[cold]
-    pub fn yielding(&self, yield_core: fn()) {
+    /// Runs `yield_core`. It returns true if the caller has time for a full pass afterwards.
+    #[inline(always)]
+    pub fn yielding(&self, yield_core: fn() -> bool) {
         // A simulation waits for no other thread.
         if self.has_helper() {
             self.is_yielding.store(true, Relaxed);
-            yield_core();
+            let has_time = yield_core();
             self.is_yielding.store(false, Relaxed);
-            self.wants_full_pass.store(true, Relaxed);
+            if has_time {
+                self.wants_full_pass.store(true, Relaxed);
+            }
         }
     }
 

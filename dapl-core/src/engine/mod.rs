@@ -113,7 +113,9 @@ pub use crate::link::shm::{Futex, SegmentFile, SharedSegment};
 pub use crate::link::{Grant, Head, WHOLE_BODY};
 pub use crate::os::WakeAddress;
 pub use crate::os::cross_memory;
+pub use crate::os::crowding::is_crowded;
 use crate::os::fork::Generation;
+use crate::os::quota;
 use crate::os::thread::this_thread;
 use crate::settings::Settings;
 use crate::types::Error;
@@ -139,6 +141,7 @@ pub struct Guard<'a, H: Handler>(ManuallyDrop<LockGuard<'a, State<H>>>);
 impl<H: Handler> Engine<H> {
     /// Opens an adapter on the links that `settings` allows.
     pub fn open(settings: &Settings, handler: H) -> Result<Self, Error> {
+        quota::watch();
         let mut engine = Self::new(Adapter::open(settings)?, handler, Signals::for_helper()?);
         engine.helper = Some(helper::spawn(Arc::clone(&engine.lock), Arc::clone(&engine.signals))?);
         Ok(engine)
@@ -243,9 +246,9 @@ impl<H: Handler> Engine<H> {
     #[inline(never)]
     fn yield_if_idle(&self, mut state: Guard<'_, H>) {
         let polls = std::mem::take(&mut state.empty_polls);
-        let until_yield = idle::count(polls.into(), state.take_worked());
+        let until_yield = idle::count_polling(polls.into(), state.take_worked());
         // The thread may poll several engines in turn, so none takes all that is left.
-        state.polls_per_count = (until_yield / 4).clamp(2, MAX_POLLS_PER_COUNT) as u8;
+        state.polls_per_count = (until_yield / 4).clamp(1, MAX_POLLS_PER_COUNT) as u8;
         drop(state);
         if until_yield == 0 {
             self.signals.yielding(idle::yield_core);
@@ -338,7 +341,7 @@ impl<H: Handler, T, F: FnMut(&mut State<H>) -> Option<T>> Condition for EngineCo
     }
 
     #[inline(always)]
-    fn yielding(&mut self, yield_core: fn()) {
+    fn yielding(&mut self, yield_core: fn() -> bool) {
         self.engine.signals.yielding(yield_core);
     }
 }
@@ -349,7 +352,7 @@ impl<H: Handler> Guard<'_, H> {
     /// `take` gets what [`Handler::try_arrived`] would. False if it refuses, or if a pass has anything else to do first.
     #[inline(always)]
     pub fn await_message(&mut self, mut take: impl FnMut(&mut H, u64, &Head, WholeBody<'_>) -> bool) -> bool {
-        let mut limit = idle::MIN_POLLS;
+        let mut limit = 0;
         let mut polls = 0;
         while self.has_only_rings_to_poll() {
             let State { adapter, handler, .. } = &mut **self;
@@ -362,7 +365,9 @@ impl<H: Handler> Guard<'_, H> {
                 return is_taken;
             }
             polls += 1;
-            if polls == idle::MIN_POLLS {
+            if polls == 1 {
+                limit = idle::first_polls();
+            } else if polls == idle::FIRST_POLLS {
                 limit += polls_before_yield().min(MAX_POLLS_FOR_MESSAGE);
             }
             if polls == limit || !self.0.is_biased() {
@@ -429,7 +434,7 @@ impl<H: Handler> Drop for Guard<'_, H> {
 #[cold]
 #[inline(never)]
 fn polls_before_yield() -> u32 {
-    idle::count(idle::MIN_POLLS, true)
+    idle::count_waiting(idle::FIRST_POLLS, true)
 }
 
 /// Wakers run after the lock is free, since one may poll its task there and then.

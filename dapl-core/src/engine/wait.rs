@@ -5,12 +5,18 @@
 use std::time::{Duration, Instant};
 
 use super::idle;
+use crate::os::crowding::is_crowded;
+use crate::os::quota;
 
 const POLLS_PER_CLOCK_READ: u32 = 64;
-/// In a crowded wait each poll is followed by a yield, and counts as this many.
+/// A yield counts as this many.
 const POLLS_PER_YIELD: u32 = 8;
+/// Most crowded waits end within so many polls, which count nothing and read no clock.
+const FIRST_TURNS: u32 = 10;
 /// How long a wait polls in vain before it sleeps. Waking costs a tenth of this.
 const SPIN_TIME: Duration = Duration::from_micros(500);
+/// The same while a CPU quota runs out, since polling then takes time from the ranks that compute.
+const THROTTLED_SPIN_TIME: Duration = Duration::from_micros(50);
 /// About 1,000 polls of shared memory. A hook may cost as much as a message, so it must be rare.
 const HOOK_PERIOD: Duration = Duration::from_micros(20);
 /// How long a wait stays awake after its hook has reported work, since more is likely to follow.
@@ -32,11 +38,13 @@ pub trait Condition {
 
     /// Looks, and then sleeps until it is woken or for `limit`.
     ///
-    /// An idle wait calls it after 500 µs. While the hook has work, the limit is zero.
+    /// An idle wait calls it within 500 µs. While the hook has work, the limit is zero.
     fn sleep(&mut self, limit: Option<Duration>) -> Option<Self::Output>;
 
-    /// Runs `yield_core`, which may keep the thread off its core for long.
-    fn yielding(&mut self, yield_core: fn()) {
+    /// Runs `yield_core`, which may keep the thread off its core for long. It returns true now and then, when there is
+    /// time for slower checks.
+    #[inline(always)]
+    fn yielding(&mut self, yield_core: fn() -> bool) {
         yield_core();
     }
 }
@@ -115,7 +123,8 @@ impl<'a> WaitPolicy<'a> {
     /// Waits for `condition`. `None` if the time runs out first.
     #[inline(always)]
     pub fn wait<C: Condition>(&mut self, condition: &mut C) -> Option<C::Output> {
-        let mut spins = if self.is_crowded { 1 } else { idle::MIN_POLLS };
+        let (mut spins, mut first_turns) =
+            if self.is_crowded || is_crowded() { (1, FIRST_TURNS) } else { (idle::FIRST_POLLS, 0) };
         // Set up only once the first polls have failed.
         let mut wait = None;
         loop {
@@ -124,11 +133,18 @@ impl<'a> WaitPolicy<'a> {
                 Polled::Progressed => true,
                 Polled::Idle => false,
             };
-            let is_first = wait.is_none();
-            let wait = wait.get_or_insert_with(|| Wait::new(spins));
-            match self.next_step(wait, has_progressed || is_first, C::MAY_MISS_WAKEUP) {
+            let step = if first_turns > 0 {
+                first_turns -= 1;
+                if has_progressed { Step::Poll } else { Step::Yield }
+            } else {
+                let is_first = wait.is_none();
+                let wait = wait.get_or_insert_with(|| Wait::new(spins));
+                let step = self.next_step(wait, has_progressed || is_first, C::MAY_MISS_WAKEUP);
+                spins = wait.spins;
+                step
+            };
+            match step {
                 Step::Poll => {}
-                Step::Yield if self.is_crowded => condition.yielding(std::thread::yield_now),
                 Step::Yield => condition.yielding(idle::yield_core),
                 Step::Sleep(limit) => {
                     if let Some(output) = condition.sleep(limit) {
@@ -137,7 +153,6 @@ impl<'a> WaitPolicy<'a> {
                 }
                 Step::TimeOut => return None,
             }
-            spins = wait.spins;
         }
     }
 
@@ -167,7 +182,7 @@ impl<'a> WaitPolicy<'a> {
         }
         let hook_is_busy = self.hook.as_deref_mut().is_some_and(|hook| wait.run_hook(hook, now));
         let idle_time = now - *wait.idle_since.get_or_insert(now);
-        if idle_time < SPIN_TIME {
+        if idle_time < THROTTLED_SPIN_TIME || (idle_time < SPIN_TIME && !quota::is_throttled(now)) {
             return None;
         }
         let limit = if hook_is_busy {
@@ -201,9 +216,10 @@ impl Wait {
     /// Counts the polls just made, and decides how many to make next.
     fn count_polls(&mut self, has_progressed: bool) -> Step {
         self.polls_since_clock_read += self.spins;
-        let until_yield = idle::count(self.spins, has_progressed);
+        let until_yield = idle::count_waiting(self.spins, has_progressed);
         if until_yield == 0 {
-            self.spins = idle::MIN_POLLS;
+            self.polls_since_clock_read += POLLS_PER_YIELD;
+            self.spins = idle::first_polls();
             return Step::Yield;
         }
         self.spins = until_yield.min(POLLS_PER_CLOCK_READ);

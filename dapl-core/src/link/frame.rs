@@ -47,6 +47,8 @@ pub(crate) enum FrameKind {
     Abort,
     /// As in `Pull`. The sender has read the grant, by its device or by cross-memory attach.
     Pulled,
+    /// Grant and the number of this pull, destination, length. The sender is reading it, and the peer may write some.
+    SplitPull,
     /// Never sent: it is the turn of a request that the device does by itself.
     Offloaded,
 }
@@ -92,8 +94,21 @@ impl Frame {
     #[inline]
     pub fn kind(control: u64) -> Option<FrameKind> {
         use FrameKind::*;
-        let all =
-            [Message, ConfirmedMessage, Write, FetchAdd, CompareSwap, Read, Pull, Reply, Fault, Goodbye, Abort, Pulled];
+        let all = [
+            Message,
+            ConfirmedMessage,
+            Write,
+            FetchAdd,
+            CompareSwap,
+            Read,
+            Pull,
+            Reply,
+            Fault,
+            Goodbye,
+            Abort,
+            Pulled,
+            SplitPull,
+        ];
         all.get(usize::from((control >> 8) as u8)).copied()
     }
 }

@@ -4,6 +4,7 @@
 pub(crate) mod byte_lock;
 #[allow(unsafe_code)]
 pub mod cross_memory;
+pub(crate) mod crowding;
 mod descriptors;
 mod folder;
 #[allow(unsafe_code)]
@@ -13,6 +14,8 @@ mod host_timeout;
 pub(crate) mod interfaces;
 #[allow(unsafe_code)]
 mod kernel;
+pub(crate) mod placement;
+pub(crate) mod quota;
 #[allow(unsafe_code)]
 pub(crate) mod thread;
 mod timers;

@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use dapl_core::engine::{Adapter, Buffer};
+use dapl_core::engine::{Adapter, Buffer, is_crowded};
 use slab::Slab;
 
 use super::receive::Rendezvous;
@@ -21,6 +21,8 @@ const SHORTEST_DELAY: Duration = Duration::from_micros(100);
 const LONGEST_DELAY: Duration = Duration::from_millis(20);
 /// A slow copy's speed.
 const BYTES_PER_MICROSECOND: usize = 4000;
+/// A receiver that takes turns on its core spends most of a wait off it, at no cost. It waits this many times as long.
+const CROWDED_PATIENCE: u32 = 16;
 /// So many empty polls show that the receiver is waiting, and has time for the copy.
 const POLLS_BEFORE_BUFFERING: u64 = 8;
 
@@ -152,6 +154,7 @@ impl Channels {
         }
         let is_still_waiting =
             self.empty_polls > std::mem::replace(&mut self.buffering.empty_polls_at_check, self.empty_polls);
+        let patience = if is_crowded() { CROWDED_PATIENCE } else { 1 };
         let mut due = Vec::new();
         let mut next_check = None::<Duration>;
         for (number, message) in &mut self.buffering.messages {
@@ -160,7 +163,7 @@ impl Channels {
             let copy_time = Duration::from_micros((rendezvous.len / BYTES_PER_MICROSECOND) as u64).max(SHORTEST_DELAY);
             let is_receiver_waiting =
                 is_still_waiting && self.empty_polls - *empty_polls_before >= POLLS_BEFORE_BUFFERING;
-            let is_ripe = waited >= LONGEST_DELAY || (is_receiver_waiting && waited >= copy_time);
+            let is_ripe = waited >= LONGEST_DELAY || (is_receiver_waiting && waited >= copy_time * patience);
             let is_within_budget = self.buffering.bytes < EARLY_BUDGET;
             if is_ripe && (is_within_budget || (is_receiver_waiting && now >= self.buffering.next_beyond_budget)) {
                 self.buffering.bytes += rendezvous.len;

@@ -5,6 +5,7 @@ use dapl_core::engine::{Adapter, State};
 
 use super::{Buffer, Claim, EndpointId, Envelope, Pattern, Sink};
 use crate::tagged::SendRequest;
+use crate::types::limits::MAX_INJECT;
 use crate::types::{Address, Completion, Error, Peer, Status};
 use crate::worker::Worker;
 
@@ -62,7 +63,7 @@ impl<S: Sink> Access<'_, S> {
     #[inline(always)]
     pub fn inject(&mut self, to: Peer, envelope: impl Into<Envelope>, body: &Buffer) -> Result<(), Error> {
         let envelope = envelope.into();
-        if self.try_send(to, envelope, body) {
+        if body.len() <= MAX_INJECT && self.try_send(to, envelope, body) {
             return Ok(());
         }
         self.send_copied(to, envelope, body, Completion::Buffered, None)

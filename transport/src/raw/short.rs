@@ -11,7 +11,7 @@ use crate::worker::Worker;
 
 /// The longest buffer for [`Domain::try_receive`] to wait with. A longer message comes in parts, and needs a receive
 /// that is posted.
-const MAX_AWAITED: usize = 4 << 10;
+const MAX_AWAITED: usize = 16 << 10;
 
 /// A locked [`Domain`], for the calls that complete no operation and leave no work for a pass.
 pub struct Short<'a, S: Sink>(&'a mut State<Worker<S>>);

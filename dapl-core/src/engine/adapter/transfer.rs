@@ -2,8 +2,9 @@
 
 use super::endpoint::Endpoint;
 use super::{Adapter, EpId};
-use crate::link::qp::{QueuePair, Request};
+use crate::link::qp::{Granter, QueuePair, Request};
 use crate::link::{End, Grant, Head, Pipe, Resources};
+use crate::os::crowding::is_crowded;
 use crate::types::{Atomic, Buffer, DtoError, Error, Event, Privileges, RemoteBuffer, Rights};
 
 /// What became of a [`send`](Adapter::send).
@@ -17,7 +18,7 @@ pub enum Sent {
 }
 
 impl Adapter {
-    /// Sends a message of up to 4 KiB if it can go straight into a shm ring, and says whether it did.
+    /// Sends a message of up to 16 KiB if it can go straight into a shm ring, and says whether it did.
     #[inline(always)]
     pub fn try_inject(&mut self, ep: EpId, head: Head, body: &Buffer) -> bool {
         let Some(endpoint) = self.endpoints.get_mut(ep) else { return false };
@@ -105,14 +106,13 @@ impl Adapter {
     }
 
     /// Fills `destination` from the start of what the peer granted, and ends the grant.
-    ///
-    /// On shm, two copies on two cores beat the kernel's one. In an exchange neither core is idle, and one copy wins.
     pub fn pull(&mut self, ep: EpId, mut destination: Buffer, grant: Grant, cookie: u64) {
         let has_grants =
             |ep| self.endpoints.get_mut(ep).and_then(Endpoint::connection).is_some_and(|open| open.pair.has_grants());
         let is_exchange = [ep, self.latest_grant].into_iter().any(has_grants);
+        let granter = if is_exchange || is_crowded() { Granter::Busy } else { Granter::MayBeIdle };
         self.post(ep, Some(cookie), |pair, resources| {
-            if !(is_exchange && pair.try_pull_directly(resources, grant, &mut destination, cookie)) {
+            if !pair.try_pull_directly(resources, grant, granter, &mut destination, cookie) {
                 pair.request(resources, Request::Pull { grant }, destination, cookie);
             }
         });

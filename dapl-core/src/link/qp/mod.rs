@@ -1,5 +1,6 @@
 //! A reliable queue pair in software: messages, remote reads and writes, and disconnects, over any pipe.
 
+mod direct;
 mod inbound;
 mod loan;
 mod offload;
@@ -10,6 +11,7 @@ mod tests;
 
 use std::collections::VecDeque;
 
+pub(crate) use direct::Granter;
 use inbound::{Inbound, Receiver};
 pub use loan::{Loan, Taken, WholeBody};
 pub(crate) use outbound::Request;
@@ -51,6 +53,8 @@ struct Queues {
     pending: VecDeque<PendingRequest>,
     /// Memory that the peer may pull once, with the cookie to complete then.
     grants: Slab<(Buffer, u64)>,
+    /// The head of a `SplitPull` that the next flush acts on.
+    invitation: Option<Head>,
     /// The body that is still coming.
     inbound: Option<Inbound>,
     shutdown: Shutdown,
@@ -75,6 +79,7 @@ impl QueuePair {
             backlog: VecDeque::new(),
             pending: VecDeque::new(),
             grants: Slab::new(),
+            invitation: None,
             inbound: None,
             shutdown: Shutdown::Open,
             peer_said_goodbye: false,
@@ -122,7 +127,7 @@ impl QueuePair {
 
     /// Tells the peer if it can, fails all unfinished work, and raises the connection's last event.
     pub fn close(mut self, resources: &mut Resources, end: End) -> Pipe {
-        if let Pipe::Shm(pipe) = &self.pipe {
+        if let Pipe::Shm(pipe) = &mut self.pipe {
             pipe.withdraw_exposed();
         }
         let last_frame = match &end {
@@ -173,6 +178,10 @@ impl Queues {
         if let Some(request) = self.oldest(offloaded) {
             request.is_done = true;
         }
+        self.complete_finished(events);
+    }
+
+    fn complete_finished(&mut self, events: &mut VecDeque<Event>) {
         while let Some(done) = self.pending.pop_front_if(|request| request.is_done && request.is_sent) {
             events.push_back(Event::Completion { context: self.context, cookie: done.cookie, status: Ok(()) });
         }

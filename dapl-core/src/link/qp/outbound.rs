@@ -99,6 +99,11 @@ pub(super) struct PendingRequest {
 }
 
 impl PendingRequest {
+    /// One that only waits for its turn to complete.
+    pub fn done(frame: Frame, cookie: u64) -> Self {
+        Self { frame, cookie, destination: Buffer::empty(), is_sent: true, is_offloaded: false, is_done: true }
+    }
+
     pub fn name(&self) -> &'static str {
         match self.frame.kind {
             FrameKind::FetchAdd | FrameKind::CompareSwap => "remote atomic",
@@ -178,11 +183,7 @@ impl QueuePair {
         if let Some(grant) = self.offload_grant(resources, index) {
             return grant;
         }
-        let address = match &self.pipe {
-            Pipe::Shm(pipe) => pipe.expose(&self.queues.grants[index].0),
-            _ => None,
-        };
-        [index as u64, address.unwrap_or(0)]
+        self.expose_grant(index).unwrap_or([index as u64, 0])
     }
 
     /// Whether the peer has yet to pull something that this side has granted.
@@ -190,26 +191,11 @@ impl QueuePair {
         !self.queues.grants.is_empty()
     }
 
-    /// Does a pull at once, by cross-memory attach. False if it must be requested instead.
-    pub fn try_pull_directly(
-        &mut self,
-        resources: &mut Resources,
-        [index, address]: Grant,
-        destination: &mut Buffer,
-        cookie: u64,
-    ) -> bool {
-        let Pipe::Shm(pipe) = &mut self.pipe else { return false };
-        // Requests complete in the order of posting.
-        let may_try = address != 0 && !destination.is_empty() && self.queues.pending.is_empty();
-        if !may_try || !pipe.try_read_exposed(address, destination) {
-            return false;
-        }
-        let frame = Frame { kind: FrameKind::Pulled, head: [index, 0, 0] };
+    /// Sends a frame that has no body and no answer.
+    pub(super) fn send_control(&mut self, resources: &mut Resources, frame: Frame) {
         if let Err(progress) = self.write_now(resources, &frame, &Buffer::empty()) {
             self.enqueue(frame, Buffer::empty(), progress, Origin::Own);
         }
-        resources.events.push_back(Event::Completion { context: self.queues.context, cookie, status: Ok(()) });
-        true
     }
 
     #[inline(always)]
@@ -239,7 +225,8 @@ impl QueuePair {
             Shutdown::Draining => self.queues.pending.is_empty(),
             Shutdown::GoodbyeSent => self.queues.peer_said_goodbye,
         };
-        (is_shutting_down || !self.queues.backlog.is_empty() || self.pipe.holds_bytes()) && !self.pipe.is_blocked()
+        let has_work = !self.queues.backlog.is_empty() || self.queues.invitation.is_some() || self.pipe.holds_bytes();
+        (is_shutting_down || has_work) && !self.pipe.is_blocked()
     }
 
     /// Sends what it can, and carries a graceful disconnect on. True if anything moved.
@@ -249,6 +236,9 @@ impl QueuePair {
             self.queues.backlog.push_back(Outgoing::control(Frame { kind: FrameKind::Goodbye, head: Head::default() }));
         }
         let moved = self.transmit(resources);
+        if self.queues.invitation.is_some() {
+            self.accept_invitation();
+        }
         if let Pipe::Verbs(pipe) = &self.pipe {
             pipe.check()?;
         }

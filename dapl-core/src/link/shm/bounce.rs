@@ -11,13 +11,16 @@ use slotmap::SlotMap;
 use super::doorbell::Doorbell;
 use super::memory::{BOUNCE_BYTES, DirectionRef, ProcessMemory};
 use super::prefetch::{self, LINE};
+use super::stores::Stores;
+use crate::os::crowding::is_crowded;
 use crate::types::Buffer;
 use crate::types::buffer::Span;
 
 pub(super) const BLOCK: usize = 64 << 10;
 const BLOCKS: usize = BOUNCE_BYTES / BLOCK;
 /// Writing a line that the reader's core still caches costs about twice as much as writing one it has evicted, so a
-/// busy process cycles through more blocks than a core's own caches hold.
+/// busy process cycles through more blocks than a core's own caches hold. A crowded one does not, since those that share
+/// its core share those caches too.
 const ROTATION: usize = 32;
 /// The rotation grows by a block for this many used, so that a quiet process stays small.
 const USES_PER_GROWTH: usize = 8;
@@ -64,7 +67,7 @@ pub(super) struct Lease {
 #[derive(Clone, Copy)]
 pub(super) enum Part<'a> {
     Run(Span<'a>),
-    Of { body: &'a Buffer, from: usize, len: usize },
+    Of { body: &'a Buffer, from: usize, len: usize, stores: Stores },
 }
 
 impl Part<'_> {
@@ -127,7 +130,10 @@ impl BounceBuffers {
         unsafe {
             match part {
                 Part::Run(bytes) => bytes.copy_to(to),
-                Part::Of { body, from, len } => body.gather(from, to, len),
+                Part::Of { body, from, len, stores } => match body.contiguous() {
+                    Some(start) => stores.copy(start.add(from), to, len, BLOCK - self.filled),
+                    None => body.gather(from, to, len),
+                },
             }
         }
         self.filled += len.next_multiple_of(LINE);
@@ -146,7 +152,7 @@ impl BounceBuffers {
     pub(super) fn prepare_next(&mut self, len: usize, reader: ReaderId, take_turns: bool) {
         let is_same_reader = mem::replace(&mut self.latest_reader, reader) == reader;
         let mut ahead = len.min(PREFETCH);
-        if is_same_reader && take_turns {
+        if is_same_reader && take_turns && !is_crowded() {
             ahead = len.min(PREFETCH_WHILE_WAITING);
             self.filled += PREFETCHER_OVERRUN;
             if self.filled + ahead > BLOCK && self.next_block().is_none() {
@@ -162,7 +168,7 @@ impl BounceBuffers {
     fn next_block(&mut self) -> Option<()> {
         let in_use = self.retired.len() + 1;
         let rotation = self.rotation.min(self.blocks_filled / USES_PER_GROWTH);
-        let should_grow = in_use < rotation && self.current.leases.len() < MANY_LEASES;
+        let should_grow = in_use < rotation && !is_crowded() && self.current.leases.len() < MANY_LEASES;
         let reclaimed = if should_grow { None } else { self.reclaim() };
         let next = match reclaimed {
             Some(block) => block,
@@ -176,7 +182,8 @@ impl BounceBuffers {
     }
 
     fn reclaim(&mut self) -> Option<Block> {
-        let position = self.retired.iter().position(|block| self.is_free(block))?;
+        let (mut blocks, is_free) = (self.retired.iter(), |block| self.is_free(block));
+        let position = if is_crowded() { blocks.rposition(is_free) } else { blocks.position(is_free) }?;
         let mut block = self.retired.remove(position)?;
         block.leases.clear();
         Some(block)

@@ -4,13 +4,14 @@
 //! | --- | --- |
 //! | 0 | The frame's control word, with the ring's sequence number in its low byte, and [`BOUNCED`] |
 //! | 1 to 3 | The frame's head |
-//! | 4 to 7 | Up to 32 bytes of body, or the offset and length of a part of it in the sender's bounce buffers |
+//! | 4 to 7 | Up to 32 bytes of body, or the offset and length of a part of it in the sender's bounce buffers, and whether that is on trial |
 //!
 //! A long body takes many cells, so that the receiver copies one part out while the sender copies the next in.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::ring::Cell;
+use super::stores::Stores;
 use crate::link::{Head, WHOLE_BODY};
 use crate::types::Buffer;
 use crate::types::buffer::Span;
@@ -53,8 +54,19 @@ impl Cell {
         (self.0[BODY].load(Relaxed), self.0[BODY + 1].load(Relaxed))
     }
 
+    /// How the part in the bounce buffers was stored, if it is on trial.
     #[inline(always)]
-    pub fn set_bounced_part(&self, offset: usize, len: usize) {
+    pub fn trial(&self) -> Option<Stores> {
+        match self.0[BODY + 2].load(Relaxed) {
+            1 => Some(Stores::Cached),
+            2 => Some(Stores::Streaming),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn set_bounced_part(&self, offset: usize, len: usize, trial: Option<Stores>) {
+        self.0[BODY + 2].store(trial.map_or(0, |stores| stores as u64 + 1), Relaxed);
         self.0[BODY].store(offset as u64, Relaxed);
         self.0[BODY + 1].store(len as u64, Relaxed);
     }

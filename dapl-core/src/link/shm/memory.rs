@@ -9,6 +9,8 @@ use super::bounce::BounceBuffers;
 use super::doorbell::{Doorbell, DoorbellRequest};
 use super::ring::{Cell, Counters, Ring};
 use super::segment::{File, Mapped, Segment, Shared};
+use super::split::Claims;
+use super::stores::Wish;
 use crate::types::buffer::Span;
 
 pub(super) const CELLS: usize = 128;
@@ -73,6 +75,10 @@ pub(super) struct Direction {
     requests: [DoorbellRequest; 2],
     /// The producer's.
     pub attach_key: AttachKey,
+    /// The consumer's.
+    pub wish: Wish,
+    /// Of the pulls that the producer splits.
+    pub claims: Claims,
     first_cells: [Cell; FIRST_CELLS],
 }
 
@@ -94,12 +100,12 @@ impl Direction {
         &self.requests[1]
     }
 
-    /// The words that come before the cells.
+    /// The words that come before the claims, which only a peer that may write to this process anyway can misuse.
     #[cfg(feature = "sim")]
     pub fn counters(&self) -> &[std::sync::atomic::AtomicU64] {
         // SAFETY: a direction lies in mapped memory, so its padding is initialized too, and only atomics touch it.
         let words: &[_; size_of::<Self>() / 8] = unsafe { &*std::ptr::from_ref(self).cast() };
-        &words[..std::mem::offset_of!(Self, first_cells) / 8]
+        &words[..std::mem::offset_of!(Self, claims) / 8]
     }
 }
 

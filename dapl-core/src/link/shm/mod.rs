@@ -21,9 +21,12 @@ mod receiver;
 mod ring;
 mod segment;
 mod shared;
+mod split;
+mod stores;
 
 pub(crate) use memory::Memory;
 pub(crate) use pipe::ShmPipe;
 pub(crate) use poller::RingPoller;
 pub(crate) use pools::BouncePools;
 pub use shared::{Futex, SegmentFile, SharedSegment};
+pub(crate) use split::Invitation;

@@ -5,6 +5,8 @@
 use std::io;
 use std::mem;
 use std::os::fd::BorrowedFd;
+use std::thread;
+use std::time::Duration;
 
 use super::attach::Refusal;
 use super::bounce::{BLOCK, BounceBuffers, Lease, Part, ReaderId};
@@ -14,15 +16,17 @@ use super::memory::{CELLS, DirectionRef, Memory, ProcessMemory, Rings};
 use super::pools::{BouncePools, PoolId};
 use super::ring::{Cell, Producer};
 use super::segment::File;
+use super::split::{Invitation, Puller};
+use super::stores::{Stores, TrialSchedule};
 use crate::link::{Frame, FrameKind, Head, Progress, WHOLE_BODY};
 use crate::os::{Net, Socket};
 use crate::types::Buffer;
 use crate::types::buffer::Span;
 
-/// A body is cut in so many parts, within these bounds: short ones start the receiver sooner, long ones cost less.
-const PARTS: usize = 8;
-const MIN_PART: usize = 4 << 10;
-const MAX_PART: usize = BLOCK / 4;
+/// The longest part. Shorter ones start the receiver sooner, and that gains less than they cost.
+const PART: usize = BLOCK / 4;
+/// The parts of a body that takes longer to store: one that is packed as it goes, or has streaming stores.
+const SHORT_PART: usize = 4 << 10;
 /// The unconsumed cells beyond which a connection gets no bounce buffers while they are scarce.
 const FAIR_SHARE: usize = 8;
 
@@ -39,6 +43,8 @@ pub(crate) struct ShmPipe {
     received_at_last_body: u64,
     /// False for a peer that is not trusted, and once the kernel has refused to read the peer's process.
     may_attach: bool,
+    puller: Puller,
+    trials: TrialSchedule,
     control: Control,
 }
 
@@ -67,6 +73,8 @@ impl ShmPipe {
             leased_until: 0,
             received_at_last_body: 0,
             may_attach: control.is_trusted(),
+            puller: Puller::default(),
+            trials: TrialSchedule::default(),
             control,
         }
     }
@@ -106,10 +114,10 @@ impl ShmPipe {
         let Some(pools) = pools else { return false };
         let bounce = pools.get(self.pool);
         let frame = Frame { kind: FrameKind::Message, head: [first, second, third] };
-        let is_written = body.len <= MIN_PART
+        let is_written = (body.len <= SHORT_PART || (body.len <= PART && self.outbound.wish.get() == Stores::Cached))
             && !bounce.is_tight()
             && self.producer.has_room(&mut self.outbound.ring)
-            && self.write_bounced_part(bounce, &frame, body.len, Part::Run(body));
+            && self.write_bounced_part(bounce, &frame, body.len, Part::Run(body), None);
         if is_written {
             self.prepare_next(bounce, body.len);
         }
@@ -139,14 +147,19 @@ impl ShmPipe {
         body: &Buffer,
         progress: &mut Progress,
     ) -> bool {
-        let part_len = (body.len() / PARTS).next_power_of_two().clamp(MIN_PART, MAX_PART);
+        let wish = self.outbound.wish.get();
+        let is_slow = wish == Stores::Streaming || body.contiguous().is_none();
+        let part_len = if is_slow { (body.len() / 8).next_power_of_two().clamp(SHORT_PART, PART) } else { PART };
         while progress.offset < body.len() {
             let share = if bounce.is_tight() { FAIR_SHARE } else { CELLS };
             if !self.producer.is_under(&mut self.outbound.ring, share) {
                 return false;
             }
             let len = part_len.min(body.len() - progress.offset);
-            if self.write_bounced_part(bounce, frame, body.len(), Part::Of { body, from: progress.offset, len }) {
+            let trial =
+                body.contiguous().and(self.trials.trial(progress.offset / part_len, body.len().div_ceil(part_len)));
+            let part = Part::Of { body, from: progress.offset, len, stores: trial.unwrap_or(wish) };
+            if self.write_bounced_part(bounce, frame, body.len(), part, trial) {
                 progress.offset += len;
             } else if self.producer.is_under(&mut self.outbound.ring, 1) {
                 // Other peers hold all the buffers, and may be stopped. This one still gets on, a cell at a time.
@@ -157,7 +170,10 @@ impl ShmPipe {
             }
             progress.begun = true;
         }
-        self.prepare_next(bounce, body.len());
+        self.trials.count_body();
+        if wish == Stores::Cached {
+            self.prepare_next(bounce, body.len());
+        }
         true
     }
 
@@ -169,12 +185,13 @@ impl ShmPipe {
         frame: &Frame,
         body_len: usize,
         part: Part<'_>,
+        trial: Option<Stores>,
     ) -> bool {
         self.outbound.ring.claim_next_cell();
         let lease = Lease { reader: self.reader, cells: self.producer.produced() + 1 };
         let Some(offset) = bounce.store(part, lease) else { return false };
         self.leased_until = lease.cells;
-        self.publish(frame.control(body_len) | BOUNCED, frame, |cell| cell.set_bounced_part(offset, part.len()));
+        self.publish(frame.control(body_len) | BOUNCED, frame, |cell| cell.set_bounced_part(offset, part.len(), trial));
         true
     }
 
@@ -208,20 +225,53 @@ impl ShmPipe {
         self.outbound.attach_key.show().then(|| start.expose_provenance() as u64)
     }
 
-    /// Makes the peer's reads of exposed buffers fail, also those under way.
-    pub fn withdraw_exposed(&self) {
+    /// Afterwards the peer writes to no buffer of this process, and its reads fail, also those under way.
+    pub fn withdraw_exposed(&mut self) {
         self.outbound.attach_key.withdraw();
+        // This lasts only if the peer was stopped in the few instructions between its claim and its system call.
+        while self.puller.is_being_written_to(&self.outbound.claims)
+            && !self.peer_has_closed()
+            && self.control.peer_pid().is_some_and(|pid| self.inbound.attach_key.is_shown_by(pid))
+        {
+            thread::sleep(Duration::from_micros(100));
+        }
     }
 
     /// Fills `destination` from a buffer that the peer has exposed. If it cannot, the contents are unspecified.
-    pub fn try_read_exposed(&mut self, address: u64, destination: &mut Buffer) -> bool {
+    ///
+    /// With `invite`, which makes the frame that says so, the peer may write some of it.
+    pub fn try_read_exposed(
+        &mut self,
+        address: u64,
+        destination: &mut Buffer,
+        invite: Option<impl FnOnce(Invitation) -> Frame>,
+    ) -> bool {
         if !self.may_attach {
             return false;
         }
         let pid = self.control.peer_pid().ok_or(Refusal::Forbidden);
-        let outcome = pid.and_then(|pid| self.inbound.attach_key.read(pid, address, destination));
-        self.may_attach = !matches!(outcome, Err(Refusal::Forbidden));
+        let outcome = pid.and_then(|pid| {
+            let is_split = invite.is_some_and(|invite| self.invite(destination, invite));
+            let len = destination.len();
+            let mut read = |part| self.inbound.attach_key.read(pid, address, destination, part);
+            if is_split { self.puller.pull(&self.outbound.claims, len, read) } else { read(0..len) }
+        });
+        self.may_attach = outcome != Err(Refusal::Forbidden);
         outcome.is_ok()
+    }
+
+    /// True if `destination` is now open to the peer's claims.
+    fn invite(&mut self, destination: &Buffer, frame: impl FnOnce(Invitation) -> Frame) -> bool {
+        let invitation = self.expose(destination).and_then(|_| self.puller.invite(&self.outbound.claims, destination));
+        // If the ring is full, this side claims all the chunks.
+        invitation.map(|invitation| self.write_cell(&frame(invitation), &Buffer::empty())).is_some()
+    }
+
+    /// Writes what it can claim of `source`, which it has exposed, to the peer's destination.
+    pub fn write_exposed(&self, source: &Buffer, invitation: Invitation) {
+        if let Some(pid) = self.expose(source).and_then(|_| self.control.peer_pid()) {
+            self.inbound.claims.help(pid, &self.inbound.attach_key, invitation, source);
+        }
     }
 
     /// Tells the peer that cells were consumed, if it has asked.

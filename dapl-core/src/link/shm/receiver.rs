@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 use std::mem;
+use std::time::Instant;
 
 use super::bounce::PREFETCH;
 use super::cell::BOUNCED;
@@ -12,6 +13,7 @@ use super::pools::PoolId;
 use super::prefetch;
 use super::ring::{Cell, Consumer};
 use super::segment::Mapped;
+use super::stores::Judge;
 use crate::link::qp::{MessageSink, Taken, WholeBody};
 use crate::link::{End, Frame, FrameSink, Head, WHOLE_BODY};
 use crate::types::EpId;
@@ -36,6 +38,7 @@ pub(crate) struct RingReceiver {
     is_in_body: bool,
     /// The cells consumed by the last call of [`take_was_active`](Self::take_was_active).
     consumed_at_sweep: u64,
+    judge: Judge,
 }
 
 impl RingReceiver {
@@ -51,6 +54,7 @@ impl RingReceiver {
             has_private_doorbell: pipe.pool != PoolId::Common,
             is_in_body: false,
             consumed_at_sweep: u64::MAX,
+            judge: Judge::default(),
         }
     }
 
@@ -149,7 +153,12 @@ impl RingReceiver {
             if taken > 0 {
                 self.consumer.read_ahead(ring);
             }
+            let trial = cell.trial().filter(|_| control & BOUNCED != 0).map(|stores| (stores, Instant::now()));
             take_part(&self.peer, control, cell, sink)?;
+            if let Some(wish) = trial.and_then(|(stores, start)| self.judge.time(stores, start.elapsed())) {
+                tracing::debug!("a shm peer's long bodies are best read after {wish:?} stores");
+                self.inbound.wish.set(wish);
+            }
             self.consumer.release(ring);
             self.is_in_body = sink.missing() > 0;
             if !is_streaming && !self.is_in_body {

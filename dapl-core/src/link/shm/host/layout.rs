@@ -31,6 +31,8 @@ pub(super) struct Record {
     /// The namespace in which that is its id.
     pub pid_namespace: AtomicU64,
     pub wake_address: [AtomicU64; 2],
+    /// Names the CPUs on which it may run.
+    pub affinity: AtomicU64,
 }
 
 impl Record {

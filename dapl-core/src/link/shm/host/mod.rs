@@ -28,6 +28,8 @@ use super::control::Control;
 use super::pipe::ShmPipe;
 use super::pools::{BouncePools, PoolId};
 use super::segment;
+use crate::os::crowding::is_crowded;
+use crate::os::placement::{self, Affinity};
 use crate::os::{WakeAddress, WakeSocket};
 use crate::types::EpId;
 
@@ -38,6 +40,8 @@ const SHARE_OF_ADDRESS_SPACE: u64 = 8;
 pub(crate) struct Membership {
     me: Arc<Member>,
     liveness: Liveness,
+    /// As it was on joining. It is taken once all members have shown theirs.
+    affinity: Option<Affinity>,
     /// By place, the endpoints of those in `open`.
     endpoints: Vec<EpId>,
     /// Bitmaps of places: those whose rings this side has yet to use,
@@ -94,6 +98,8 @@ impl Membership {
         for (word, value) in record.wake_address.iter().zip(<[u64; 2]>::from(socket.address())) {
             word.store(value, Relaxed);
         }
+        let affinity = Affinity::of_this_thread();
+        record.affinity.store(affinity.name(), Relaxed);
         record.state.store(Record::JOINED, Release);
         pools.move_to_host_segment(segment.process_memory(place));
 
@@ -103,6 +109,7 @@ impl Membership {
         Ok(Self {
             me: Arc::new(Member { segment, place, socket, passed: Default::default() }),
             liveness,
+            affinity: Some(affinity),
             endpoints: vec![EpId::default(); members],
             unused,
             reported: vec![0; words],
@@ -186,6 +193,21 @@ impl Membership {
     /// Looks for members that have died, if that is due.
     pub fn maintain(&mut self, now: Duration) {
         self.liveness.check_if_due(&self.me, now);
+        if is_crowded() {
+            self.choose_home();
+        }
+    }
+
+    /// Shares this process's CPUs out among the members that have the same.
+    fn choose_home(&mut self) {
+        let records = self.me.segment.records();
+        let have_all_joined = |_: &mut _| records.iter().all(|record| record.state.load(Acquire) != 0);
+        let Some(affinity) = self.affinity.take_if(have_all_joined) else { return };
+        let name = affinity.name();
+        let sharers =
+            |records: &[Record]| records.iter().filter(|record| record.affinity.load(Relaxed) == name).count();
+        let before = sharers(&records[..self.me.place]);
+        placement::choose_home(affinity, before, before + 1 + sharers(&records[self.me.place + 1..]));
     }
 
     /// When a sleeper must wake to call [`maintain`](Self::maintain). That also makes up for a wake-up that was lost.
