@@ -2,7 +2,8 @@
 //!
 //! While the caller polls, the helper *stands by*: it naps, and before each nap asks for a full pass, so that the
 //! caller needs no clock. If a whole nap goes by without that pass, it *takes over*: it makes the passes itself, and
-//! between them sleeps on the adapter's sockets, until the caller makes one again.
+//! between them sleeps on the adapter's sockets, until the caller makes one again. A caller that sleeps on them
+//! itself, as the *watcher*, is not away.
 
 #![deny(unsafe_code)]
 
@@ -51,13 +52,18 @@ pub(super) struct Signals {
     is_woken: AtomicBool,
     /// `None` if there is no helper, as in a simulation.
     wakeup: Option<WakeupFd>,
+    /// Whether the adapter is armed for the watcher.
+    is_watched: AtomicBool,
+    /// Whether the helper sleeps until that ends.
+    is_parked: AtomicBool,
+    watcher_wakeup: Option<WakeupFd>,
     /// A futex for callers that sleep in a wait. It counts the times that they were woken.
     wakeups: AtomicU32,
 }
 
 impl Signals {
     pub fn for_helper() -> Result<Self, Error> {
-        Ok(Self { wakeup: Some(WakeupFd::new()?), ..Self::default() })
+        Ok(Self { wakeup: Some(WakeupFd::new()?), watcher_wakeup: Some(WakeupFd::new()?), ..Self::default() })
     }
 
     #[cfg(feature = "sim")]
@@ -117,6 +123,43 @@ impl Signals {
         self.wake_helper();
     }
 
+    /// Keeps the helper from taking over. The next pass of any caller is a full one, and ends that.
+    pub fn begin_watch(&self) {
+        self.is_watched.store(true, SeqCst);
+        self.wants_full_pass.store(true, Relaxed);
+    }
+
+    pub fn end_watch(&self) {
+        self.is_watched.store(false, SeqCst);
+        if self.is_parked.load(SeqCst) {
+            self.wake_helper();
+        }
+    }
+
+    /// Sleeps until the watcher is woken, until `sockets` is readable, or for `limit`.
+    pub fn sleep_as_watcher(&self, sockets: Option<BorrowedFd<'_>>, limit: Option<Duration>) {
+        if let Some(wakeup) = &self.watcher_wakeup {
+            sleep_on(wakeup, sockets, limit);
+        }
+    }
+
+    pub fn wake_watcher(&self) {
+        self.watcher_wakeup.iter().for_each(WakeupFd::signal);
+    }
+
+    pub fn clear_watcher_wakeup(&self) {
+        self.watcher_wakeup.iter().for_each(WakeupFd::clear);
+    }
+
+    /// Has the helper sleep for as long as the watcher does, so that an idle process makes no naps.
+    fn park(&self) {
+        self.is_parked.store(true, SeqCst);
+        if self.is_watched.load(SeqCst) {
+            self.sleep_as_helper(None, None);
+        }
+        self.is_parked.store(false, SeqCst);
+    }
+
     pub fn stop(&self) {
         self.wants_stop.store(true, SeqCst);
         self.wake_helper();
@@ -168,20 +211,24 @@ impl Signals {
     /// Sleeps until the helper is woken, until `sockets` is readable, or for `limit`. True if it was woken.
     fn sleep_as_helper(&self, sockets: Option<BorrowedFd<'_>>, limit: Option<Duration>) -> bool {
         let Some(wakeup) = &self.wakeup else { return false };
-        let files = [Some(wakeup.as_fd()), sockets].into_iter().flatten();
-        let mut files: arrayvec::ArrayVec<_, 2> =
-            files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect();
-        let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
-        if poll(&mut files, limit.as_ref()).is_err() {
-            thread::sleep(MIN_NAP);
-        }
-        let is_woken = !files[0].revents().is_empty();
+        let is_woken = sleep_on(wakeup, sockets, limit);
         if is_woken {
             wakeup.clear();
             self.is_woken.store(false, SeqCst);
         }
         is_woken
     }
+}
+
+/// Sleeps until `wakeup` or `sockets` is readable, or for `limit`. True if `wakeup` is.
+fn sleep_on(wakeup: &WakeupFd, sockets: Option<BorrowedFd<'_>>, limit: Option<Duration>) -> bool {
+    let files = [Some(wakeup.as_fd()), sockets].into_iter().flatten();
+    let mut files: arrayvec::ArrayVec<_, 2> = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect();
+    let timeout = limit.and_then(|limit| Timespec::try_from(limit).ok());
+    if poll(&mut files, timeout.as_ref()).is_err_and(|error| error != rustix::io::Errno::INTR) {
+        thread::sleep(limit.map_or(MIN_NAP, |limit| limit.min(MIN_NAP)));
+    }
+    !files[0].revents().is_empty()
 }
 
 pub(super) fn spawn<H: Handler>(
@@ -208,7 +255,10 @@ fn stand_by(signals: &Signals) -> Option<u32> {
         signals.wants_full_pass.store(true, SeqCst);
         if !signals.sleep_as_helper(None, Some(signals.begin_nap(nap))) {
             if signals.full_passes.load(SeqCst) == full_passes && !signals.is_yielding.load(Relaxed) {
-                return Some(full_passes);
+                if !signals.is_watched.load(SeqCst) {
+                    return Some(full_passes);
+                }
+                signals.park();
             }
             nap = MAX_NAP.min(nap * 2);
         }
@@ -223,7 +273,11 @@ fn take_over<H: Handler>(
     sockets: Option<BorrowedFd<'_>>,
     full_passes: u32,
 ) {
-    let is_needed = || signals.full_passes.load(SeqCst) == full_passes && !signals.wants_stop.load(SeqCst);
+    let is_needed = || {
+        signals.full_passes.load(SeqCst) == full_passes
+            && !signals.wants_stop.load(SeqCst)
+            && !signals.is_watched.load(SeqCst)
+    };
     while is_needed() {
         let mut state = lock.lock_unbiased();
         if !is_needed() {

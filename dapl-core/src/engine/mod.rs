@@ -82,12 +82,15 @@ mod idle;
 mod lock;
 mod preemption;
 mod state;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod wait;
 mod wakeup;
 
 use std::hint::spin_loop;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
+use std::os::fd::AsFd;
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::Arc;
 use std::task::Waker;
@@ -273,19 +276,34 @@ impl<H: Handler> Engine<H> {
         policy.wait(&mut EngineCondition { engine: self, ready })
     }
 
-    /// Asks `ready`, and if it has nothing, sleeps until something happens or for `limit`. The helper makes the passes.
+    /// Asks `ready`, and if it has nothing, sleeps until something happens or for `limit`.
     #[cold]
-    fn sleep<T>(&self, limit: Option<Duration>, ready: impl FnOnce(&mut State<H>) -> Option<T>) -> Option<T> {
+    fn sleep<T>(&self, limit: Option<Duration>, mut ready: impl FnMut(&mut State<H>) -> Option<T>) -> Option<T> {
         let mut state = self.lock();
         let found = ready(&mut state);
         // A task that the helper has woken may wait on the helper's own thread, and must then go on polling.
         if found.is_some() || limit == Some(Duration::ZERO) || self.runs_on_helper() {
             return found;
         }
+        if state.may_watch() {
+            self.watch(state, limit);
+            return ready(&mut self.lock());
+        }
         let wakeups = state.add_sleeper();
         drop(state);
         self.signals.sleep_as_caller(wakeups, limit);
         None
+    }
+
+    /// Sleeps on the adapter's descriptor, and then makes a pass.
+    fn watch(&self, mut state: Guard<'_, H>, limit: Option<Duration>) {
+        let (sockets, until_alarm) = (state.adapter.descriptor(), state.begin_watch());
+        state.unlock_without_waking();
+        let limit = limit.into_iter().chain(until_alarm).min();
+        if limit != Some(Duration::ZERO) {
+            self.signals.sleep_as_watcher(sockets.as_deref().map(AsFd::as_fd), limit);
+        }
+        self.lock().end_watch();
     }
 
     fn runs_on_helper(&self) -> bool {
@@ -376,6 +394,13 @@ impl<H: Handler> Guard<'_, H> {
             spin_loop();
         }
         false
+    }
+
+    /// Unlocks for the thread that has just armed the adapter. A backlog that is stuck is no reason to wake itself.
+    fn unlock_without_waking(self) {
+        let mut guard = ManuallyDrop::new(self);
+        // SAFETY: the guard is never dropped, so nothing reads the field again.
+        unlock(unsafe { ManuallyDrop::take(&mut guard.0) });
     }
 
     /// Makes passes, and counts `passes` down, until `ready` has something or another thread may want the lock.

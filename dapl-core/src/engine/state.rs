@@ -17,12 +17,13 @@ pub struct State<H> {
     /// The layer above.
     pub handler: H,
     signals: Arc<Signals>,
-    /// Whether the helper has taken over, and sleeps on the armed adapter.
-    helper_is_active: bool,
-    /// The adapter's next alarm when the helper last went to sleep.
-    helper_alarm: Option<Duration>,
-    /// Whether a thread may be asleep in a wait.
+    /// Who sleeps on the armed adapter, until a caller makes a pass.
+    armed_for: Option<Sleeper>,
+    /// The adapter's next alarm when it was armed.
+    armed_alarm: Option<Duration>,
+    /// Whether a thread may be asleep in a wait, on the futex.
     has_sleepers: bool,
+    watcher: Watcher,
     run_delay: RunDelay,
     /// Whether anything has happened since [`take_worked`](Self::take_worked).
     worked: bool,
@@ -32,15 +33,31 @@ pub struct State<H> {
     pub(super) polls_per_count: u8,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sleeper {
+    Helper,
+    Watcher,
+}
+
+/// The first caller to sleep in a wait watches the adapter's descriptor itself, so that an arrival wakes one thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Watcher {
+    Absent,
+    Asleep,
+    /// By another thread, and not yet back under the lock.
+    Woken,
+}
+
 impl<H: Handler> State<H> {
     pub(super) fn new(adapter: Adapter, handler: H, signals: Arc<Signals>) -> Self {
         Self {
             adapter,
             handler,
             signals,
-            helper_is_active: false,
-            helper_alarm: None,
+            armed_for: None,
+            armed_alarm: None,
             has_sleepers: false,
+            watcher: Watcher::Absent,
             run_delay: RunDelay::default(),
             worked: false,
             empty_polls: 0,
@@ -82,15 +99,29 @@ impl<H: Handler> State<H> {
     /// Has the threads in [`Engine::wait`](super::Engine::wait) look again, after a change made outside a pass.
     #[inline(always)]
     pub fn notify(&mut self) {
-        if self.has_sleepers {
-            self.has_sleepers = false;
+        if self.has_sleepers | (self.watcher == Watcher::Asleep) {
+            self.wake_sleepers();
+        }
+    }
+
+    #[cold]
+    fn wake_sleepers(&mut self) {
+        if mem::take(&mut self.has_sleepers) {
             self.signals.wake_sleepers();
+        }
+        self.wake_watcher();
+    }
+
+    fn wake_watcher(&mut self) {
+        if self.watcher == Watcher::Asleep {
+            self.watcher = Watcher::Woken;
+            self.signals.wake_watcher();
         }
     }
 
     /// Says that the caller will not poll for now, so that the helper thread takes over at once.
     pub fn hand_over(&mut self) {
-        if !self.helper_is_active {
+        if self.armed_for.is_none() {
             self.signals.request_takeover();
         }
     }
@@ -118,18 +149,51 @@ impl<H: Handler> State<H> {
                 self.signals.note_run_delay(delay);
             }
         }
-        if mem::take(&mut self.helper_is_active) {
-            self.adapter.disarm();
-            self.signals.end_takeover();
-        }
+        self.disarm();
         self.full_pass()
+    }
+
+    /// A caller is back, so the helper stands by.
+    fn disarm(&mut self) {
+        match self.armed_for.take() {
+            None => return,
+            Some(Sleeper::Helper) => self.signals.end_takeover(),
+            Some(Sleeper::Watcher) => self.signals.end_watch(),
+        }
+        self.adapter.disarm();
+    }
+
+    pub(super) fn may_watch(&self) -> bool {
+        self.watcher == Watcher::Absent && self.signals.has_helper()
+    }
+
+    /// The caller is about to unlock, and sleep as the watcher. Returns for how long it may, if not for ever.
+    pub(super) fn begin_watch(&mut self) -> Option<Duration> {
+        self.signals.note_full_pass();
+        self.disarm();
+        let sleep = self.adapter.arm();
+        self.armed_for = Some(Sleeper::Watcher);
+        self.armed_alarm = self.adapter.next_alarm();
+        self.watcher = Watcher::Asleep;
+        self.signals.begin_watch();
+        sleep
+    }
+
+    /// The watcher is back, and makes a pass.
+    pub(super) fn end_watch(&mut self) {
+        if mem::replace(&mut self.watcher, Watcher::Absent) == Watcher::Woken {
+            self.signals.clear_watcher_wakeup();
+        }
+        self.caller_full_pass();
+        // One of the other sleepers is to watch now.
+        self.notify();
     }
 
     /// The helper's pass. Returns how long it may then sleep, if not for ever.
     pub(super) fn helper_pass(&mut self) -> Option<Duration> {
         let sleep = if self.full_pass() { Some(Duration::ZERO) } else { self.adapter.arm() };
-        self.helper_is_active = true;
-        self.helper_alarm = self.adapter.next_alarm();
+        self.armed_for = Some(Sleeper::Helper);
+        self.armed_alarm = self.adapter.next_alarm();
         sleep
     }
 
@@ -152,7 +216,7 @@ impl<H: Handler> State<H> {
     #[inline(always)]
     pub(super) fn is_pass_due(&self) -> bool {
         self.adapter.has_deferred_work()
-            || (self.signals.wants_full_pass() && self.signals.has_helper() && !self.helper_is_active)
+            || (self.signals.wants_full_pass() && self.signals.has_helper() && self.armed_for.is_none())
     }
 
     #[inline(always)]
@@ -172,18 +236,21 @@ impl<H: Handler> State<H> {
         self.signals.wakeups()
     }
 
-    /// A caller is about to unlock. If it leaves work or an alarm behind, a sleeping helper must wake.
+    /// A caller is about to unlock. If it leaves work or an alarm behind, whoever sleeps on the adapter must wake.
     #[inline(always)]
     pub(super) fn before_unlock(&mut self) {
-        if self.helper_is_active {
-            self.wake_helper_if_needed();
+        if self.armed_for.is_some() {
+            self.wake_if_needed();
         }
     }
 
     #[cold]
-    fn wake_helper_if_needed(&mut self) {
-        if self.adapter.has_deferred_work() || self.helper_alarm != self.adapter.next_alarm() {
-            self.signals.wake_helper();
+    fn wake_if_needed(&mut self) {
+        if self.adapter.has_deferred_work() || self.armed_alarm != self.adapter.next_alarm() {
+            match self.armed_for {
+                Some(Sleeper::Watcher) => self.wake_watcher(),
+                _ => self.signals.wake_helper(),
+            }
         }
     }
 }

@@ -88,6 +88,7 @@ impl Device {
         pub fn release_held();
         pub fn arm() -> bool;
         pub fn relieve_stuck_senders();
+        pub fn acknowledge_completions();
         pub fn read_descriptors();
         pub fn has_events() -> bool;
         pub fn handle_events() -> (Vec<(EpId, End)>, Vec<DeviceEvent>);

@@ -11,7 +11,9 @@ pub(crate) enum Token {
     Endpoint(EpId),
     /// The descriptor of `rdmacm` or `ucm`.
     VerbsManager,
-    /// A descriptor of the RDMA device with this index.
+    /// The completion channel of the RDMA device with this index.
+    Completions(usize),
+    /// Any other descriptor of that device.
     Device(usize),
     /// The socket by which the members of the host's segment wake this process.
     HostSegment,

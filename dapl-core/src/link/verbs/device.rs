@@ -101,18 +101,22 @@ impl Device {
         128 << self.port.mtu
     }
 
-    /// Has `net` report [`Token::Device`] whenever [`read_descriptors`](Self::read_descriptors) has something to do.
+    /// Has `net` report [`Token::Completions`] and [`Token::Device`].
     pub fn watch(&self, net: &mut Net) -> Result<(), Error> {
         let token = Token::Device(self.index);
-        net.watch_file(self.completions.file.as_fd(), token)?;
+        net.watch_file(self.completions.file.as_fd(), Token::Completions(self.index))?;
         net.watch_file(self.events.file.as_fd(), token)?;
         self.memory.cache.unmap_eventfd().map_or(Ok(()), |eventfd| net.watch_eventfd(eventfd, token))
     }
 
-    /// Makes its descriptors unreadable again. [`handle_events`](Self::handle_events) must follow.
+    /// Makes the descriptor of [`Token::Completions`] unreadable again.
+    pub fn acknowledge_completions(&self) {
+        self.completions.acknowledge();
+    }
+
+    /// Makes those of [`Token::Device`] unreadable again. [`handle_events`](Self::handle_events) must follow.
     pub fn read_descriptors(&mut self) {
         self.memory.cache.unpin_unmapped();
-        self.completions.acknowledge();
         self.read_events();
     }
 

@@ -51,12 +51,12 @@ impl CompletionQueue {
         unsafe { ibv_req_notify_cq(self.queue.raw(), 0) };
     }
 
-    /// Makes `file` unreadable again.
+    /// Takes the event that has made `file` readable. Each arming brings at most one.
     pub fn acknowledge(&self) {
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: `self` holds the channel and its only queue, and each event is acknowledged once.
         unsafe {
-            while ibv_get_cq_event(self.channel.raw(), &mut queue, &mut context) == 0 {
+            if ibv_get_cq_event(self.channel.raw(), &mut queue, &mut context) == 0 {
                 ibv_ack_cq_events(queue, 1);
             }
         }
