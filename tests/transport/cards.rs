@@ -31,6 +31,7 @@ test_on_cards!(
     a_card_that_cannot_be_used_is_one_warning_with_the_cause: ["efa", "rxe,query_gid_ex=0", "rxe,rc=0"],
     a_refusal_carries_its_reason: ["rxe"],
     new_connections_follow_a_new_lid: ["hfi1"],
+    a_failed_device_gives_way_to_tcp: ["mlx5"],
     verbs_is_told_of_forks_only_where_the_kernel_needs_it: ["rxe,copy_on_fork=0", "rxe,copy_on_fork=1"],
     a_short_message_fits_a_completion: ["mlx5"],
     a_caller_that_never_polls_gets_its_send_slots_back: ["mlx5"],
@@ -116,6 +117,19 @@ fn new_connections_follow_a_new_lid() {
     cards::raise(LID_CHANGE);
     world.until(|| log::lines().len() == 2);
     check_delivery(a, b, 8);
+}
+
+fn a_failed_device_gives_way_to_tcp() {
+    const DEVICE_FATAL: i32 = 8;
+    let [a, b] = [(); 2].map(|()| open_with(&[Verbs, Tcp]));
+    cards::raise(DEVICE_FATAL);
+    while log::lines().len() < 2 {
+        std::thread::yield_now();
+    }
+    check_delivery(&a, &b, 8);
+    assert_eq!(a.link(peer(&a, &b)), Some(Tcp));
+    let lines = log::lines();
+    assert!(lines.len() == 3 && lines[2].contains("over tcp") && lines[2].contains("device failed"), "{lines:?}");
 }
 
 fn verbs_is_told_of_forks_only_where_the_kernel_needs_it() {

@@ -91,7 +91,7 @@ impl Device {
         pub fn acknowledge_completions();
         pub fn read_descriptors();
         pub fn has_events() -> bool;
-        pub fn handle_events() -> (Vec<(EpId, End)>, Vec<DeviceEvent>);
+        pub fn handle_events(&mut Net) -> (Vec<(EpId, End)>, Vec<DeviceEvent>);
     }
 }
 

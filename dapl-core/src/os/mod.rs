@@ -118,6 +118,14 @@ impl Net {
         self.watch_for(EventFlags::IN, file, token)
     }
 
+    /// Ends a [`watch_file`](Self::watch_file), if it has not ended.
+    #[cfg(feature = "verbs")]
+    pub fn unwatch_file(&mut self, file: BorrowedFd<'_>) {
+        if let Some(epoll) = self.descriptor() {
+            let _ = rustix::event::epoll::delete(&*epoll, file);
+        }
+    }
+
     /// Has [`ready`](Self::ready) report an eventfd once after it is written, though nobody reads it.
     pub fn watch_eventfd(&mut self, eventfd: BorrowedFd<'_>, token: Token) -> Result<(), Error> {
         self.watch_for(EventFlags::IN | EventFlags::ET, eventfd, token)

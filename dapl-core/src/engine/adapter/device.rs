@@ -84,7 +84,7 @@ impl Adapter {
 
     #[cold]
     fn handle_device_events(&mut self, index: usize) {
-        let (failed, events) = self.resources.devices[index].handle_events();
+        let (failed, events) = self.resources.devices[index].handle_events(&mut self.resources.net);
         for (ep, end) in failed {
             self.end_datagram_ep(ep, &end);
             // The endpoint may have tried this device, and gone on to another.

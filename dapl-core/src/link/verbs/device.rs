@@ -34,6 +34,8 @@ pub(crate) struct Device {
     pub(super) inline_size: Option<u32>,
     pub(super) completions: CompletionQueue,
     pub(super) events: DeviceEvents,
+    /// Why it can be used no more, if so.
+    pub(super) failure: Option<String>,
     /// Read and not yet handled.
     unhandled: VecDeque<AsyncEvent>,
     /// Queue pairs made ahead of their connections, with the read limits that were asked for.
@@ -69,6 +71,7 @@ impl Device {
             inline_size: None,
             completions: CompletionQueue::new(&port, budget.completions)?,
             events: DeviceEvents::new(&port)?,
+            failure: None,
             unhandled: VecDeque::new(),
             prepared: HashMap::default(),
             reserved: Vec::new(),
@@ -128,7 +131,12 @@ impl Device {
                         self.pairs[index].may_receive = false;
                     }
                 }
-                event => self.unhandled.push_back(event),
+                event => {
+                    if let AsyncEvent::Device(failure @ DeviceEvent::Failed(_)) = &event {
+                        self.failure = Some(failure.to_string());
+                    }
+                    self.unhandled.push_back(event);
+                }
             }
         }
     }
@@ -139,7 +147,7 @@ impl Device {
     }
 
     /// Returns the endpoints whose queue pairs the device has given up, and what happened to the device as a whole.
-    pub fn handle_events(&mut self) -> (Vec<(EpId, End)>, Vec<DeviceEvent>) {
+    pub fn handle_events(&mut self, net: &mut Net) -> (Vec<(EpId, End)>, Vec<DeviceEvent>) {
         let (mut failed, mut events) = (Vec::new(), Vec::new());
         while let Some(event) = self.unhandled.pop_front() {
             match event {
@@ -150,6 +158,9 @@ impl Device {
                 AsyncEvent::Device(event) => {
                     self.report(&event);
                     if matches!(event, DeviceEvent::Failed(_)) {
+                        // Those of a device that is unplugged stay readable for ever.
+                        net.unwatch_file(self.completions.file.as_fd());
+                        net.unwatch_file(self.events.file.as_fd());
                         let end = || End::remote(DtoError::Transport, event.to_string());
                         failed.extend(self.pairs.iter().map(|(_, pair)| (pair.ep, end())));
                     }
@@ -183,8 +194,13 @@ impl Device {
         self.memory.zone(&self.port, number)
     }
 
+    pub(super) fn check_working(&self) -> Result<(), Error> {
+        self.failure.clone().map_or(Ok(()), |failure| Err(Error::LinkUnavailable(failure)))
+    }
+
     /// A queue pair for `ep`, ready to be connected.
     pub fn create_qp(&mut self, ep: EpId, zone: u32, reads: ReadLimits) -> Result<RcQp, Error> {
+        self.check_working()?;
         if let Some((qp, _)) = self.prepared.remove(&ep).filter(|(qp, asked)| (qp.zone.number, *asked) == (zone, reads))
         {
             return Ok(qp);
@@ -198,7 +214,8 @@ impl Device {
 
     /// Makes sure that the next `count` connections with default attributes get queue pairs.
     pub fn reserve_qps(&mut self, count: usize) -> Result<(), Error> {
-        while self.reserved.len() < count {
+        // A failed device is not short of them: waiting would only delay the turn to another.
+        while self.reserved.len() < count && self.failure.is_none() {
             let qp = self.create_new_qp(EpId::default(), DEFAULT_ZONE, ReadLimits::default())?;
             self.reserved.push(qp);
         }

@@ -75,6 +75,7 @@ impl Device {
     /// Makes room in `zone` for a queue pair that keeps so many entries of the completion queue for its sends.
     pub(super) fn find_place(&mut self, zone: u32, reserved_completions: usize) -> Result<Place, Error> {
         self.destroy_dropped();
+        self.check_working()?;
         let index = match self.zones.iter().find(|(_, queues)| queues.zone.number == zone) {
             Some((index, _)) => index,
             None => self.add_zone(zone)?,
@@ -212,7 +213,7 @@ impl Device {
     /// Polls a stopped queue pair's last receives. Destroying it would discard them, and their slots would be lost.
     fn drain(&mut self, index: usize) {
         let deadline = Instant::now() + DRAIN_LIMIT;
-        while self.pairs[index].may_receive && self.events.may_raise_last_wqe() {
+        while self.pairs[index].may_receive && self.events.may_raise_last_wqe() && self.failure.is_none() {
             let time_left = deadline.saturating_duration_since(Instant::now());
             self.events.wait(time_left);
             self.read_events();
