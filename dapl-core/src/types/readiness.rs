@@ -13,8 +13,8 @@ pub(crate) enum Token {
     VerbsManager,
     /// The completion channel of the RDMA device with this index.
     Completions(usize),
-    /// Any other descriptor of that device.
-    Device(usize),
+    /// Any other descriptor of any RDMA device.
+    Device,
     /// The socket by which the members of the host's segment wake this process.
     HostSegment,
 }

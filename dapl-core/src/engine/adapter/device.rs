@@ -76,10 +76,12 @@ impl Adapter {
         }
     }
 
-    /// One of the device's descriptors is readable.
-    pub(super) fn serve_device(&mut self, index: usize) {
-        self.resources.devices[index].read_descriptors();
-        self.handle_device_events(index);
+    /// A device has an event, or memory was unmapped.
+    pub(super) fn serve_devices(&mut self) {
+        for index in 0..self.resources.devices.len() {
+            self.resources.devices[index].read_descriptors();
+            self.handle_device_events(index);
+        }
     }
 
     #[cold]

@@ -45,7 +45,7 @@ impl Adapter {
                 Token::Handshake(id) => self.with_managers(|cm, resources| cm.serve_handshake(resources, id, writable)),
                 Token::VerbsManager => self.with_managers(Managers::serve_verbs_manager),
                 Token::Completions(index) => self.resources.devices[index].acknowledge_completions(),
-                Token::Device(index) => self.serve_device(index),
+                Token::Device => self.serve_devices(),
                 Token::HostSegment => self.host.membership().into_iter().for_each(|member| member.read_socket()),
                 Token::Endpoint(ep) if rings::pipe(self.endpoints.get_mut(ep)).is_some() => {
                     self.serve_ring_socket(ep, handler);

@@ -106,10 +106,11 @@ impl Device {
 
     /// Has `net` report [`Token::Completions`] and [`Token::Device`].
     pub fn watch(&self, net: &mut Net) -> Result<(), Error> {
-        let token = Token::Device(self.index);
         net.watch_file(self.completions.file.as_fd(), Token::Completions(self.index))?;
-        net.watch_file(self.events.file.as_fd(), token)?;
-        self.memory.cache.unmap_eventfd().map_or(Ok(()), |eventfd| net.watch_eventfd(eventfd, token))
+        net.watch_file(self.events.file.as_fd(), Token::Device)?;
+        // All the caches of a process share this one.
+        let unmaps = self.memory.cache.unmap_eventfd().filter(|_| self.index == 0);
+        unmaps.map_or(Ok(()), |eventfd| net.watch_eventfd(eventfd, Token::Device))
     }
 
     /// Makes the descriptor of [`Token::Completions`] unreadable again.
