@@ -44,7 +44,7 @@ impl Card {
 
     /// Has its kernel take `other` for a neighbour, so that only a packet can show that it is none.
     fn believe_in(&self, other: &Self) {
-        ip(&format!("neighbour add {} lladdr 02:00:00:00:00:01 dev {}", other.ip, self.name));
+        ip(&format!("neighbour replace {} lladdr 02:00:00:00:00:01 dev {}", other.ip, self.name));
     }
 }
 
@@ -148,7 +148,7 @@ fn a_silent_path_gives_way_to_the_next_port(_: LinkKind) {
 
 fn a_host_that_no_path_reaches_gets_tcp_and_one_warning(_: LinkKind) {
     let (near, far) = (Card::new("near3", "198.18.3.1", "x3"), Card::new("far3", "198.18.3.2", "y3"));
-    // Without these, the search for the neighbour fails first.
+    // At first the search for the neighbour fails. Once the kernels believe in each other, only the probe can.
     for cause in ["the peer cannot find a path", "its card does not answer"] {
         let endpoint = open_on("near3");
         for other in [(); 2].map(|()| open_on("far3")) {
@@ -229,7 +229,7 @@ fn an_address_may_return_under_another_gid_index(_: LinkKind) {
     let endpoint = open_on("near6");
     let before = endpoint.rdma_port().unwrap();
     ip("address delete 198.18.6.1/24 dev near6");
-    // It takes the index that has come free. It is of IPv6, so that the first address is the better one again.
+    // It takes the index that has come free.
     ip("address add 2001:db8::6/64 dev near6 nodad");
     ip("address add 198.18.6.1/24 dev near6");
     let deadline = Instant::now() + Duration::from_secs(30);

@@ -33,6 +33,8 @@ pub(crate) struct Port {
     pub max_message: u32,
     /// In Mbit/s.
     pub speed: u32,
+    /// The GID that it was first found with, which it goes back to whenever it can.
+    first_gid: Ipv6Addr,
     needs_grh: bool,
     service_level: u8,
     pub(super) traffic_class: u8,
@@ -56,14 +58,14 @@ pub(super) struct Interfaces<'a> {
 }
 
 impl Port {
-    /// The port as it is now, or what keeps it from use. It stays with the GID `former` while it has that.
+    /// The port as it is now, or what keeps it from use. It prefers the GID `first_gid`.
     pub(super) fn query(
         context: &Arc<Object<ibv_context>>,
         limits: ibv_device_attr,
         id: PortId,
         settings: &Settings,
         interfaces: &Interfaces<'_>,
-        former: Option<Ipv6Addr>,
+        first_gid: Option<Ipv6Addr>,
     ) -> Result<Self, String> {
         let (verbs, number) = (&settings.verbs, id.number);
         let mut state: ibv_port_attr = zeroed();
@@ -73,7 +75,7 @@ impl Port {
         if state.state != ibv_port_state::IBV_PORT_ACTIVE {
             return Err("is not active: check its cable and the subnet manager".into());
         }
-        let gid = choose_gid(context, number, &state, verbs.gid_index, interfaces, former)?;
+        let gid = choose_gid(context, number, &state, verbs.gid_index, interfaces, first_gid)?;
         let code = |bytes: u32| bytes.ilog2() - 7;
         let mtu = verbs.mtu.map_or(state.active_mtu.min(code(verbs.tuning.highest_mtu)), code);
         if mtu > state.active_mtu {
@@ -99,6 +101,7 @@ impl Port {
             mtu: mtu as u8,
             max_message: state.max_msg_sz,
             speed,
+            first_gid: first_gid.unwrap_or(gid.address),
             needs_grh: state.flags & GRH_REQUIRED != 0,
             service_level: verbs.service_level,
             traffic_class: verbs.traffic_class,
@@ -110,7 +113,7 @@ impl Port {
     /// Reads its addresses and partitions again, unless it is unusable for now. True if what it uses has changed.
     pub fn refresh(&mut self, settings: &Settings) -> bool {
         let (id, interfaces) = (self.id.clone(), Interfaces::new(settings));
-        let Ok(now) = Self::query(&self.context, self.limits, id, settings, &interfaces, Some(self.gid())) else {
+        let Ok(now) = Self::query(&self.context, self.limits, id, settings, &interfaces, Some(self.first_gid)) else {
             return false;
         };
         let used = |port: &Self| (port.gid(), port.gid_index, port.lid, port.pkey_index, port.mtu);
@@ -219,14 +222,14 @@ struct Gid {
     kind: ibv_gid_type,
 }
 
-/// On RoCE: version 2 before version 1, then the former one, one of `HAWSER_INTERFACE`, IPv4, IPv6, and link-local.
+/// On RoCE: version 2 before version 1, then `first_gid`, one of `HAWSER_INTERFACE`, IPv4, IPv6, and link-local.
 fn choose_gid(
     context: &Object<ibv_context>,
     port: u8,
     state: &ibv_port_attr,
     wanted: Option<u8>,
     interfaces: &Interfaces<'_>,
-    former: Option<Ipv6Addr>,
+    first_gid: Option<Ipv6Addr>,
 ) -> Result<Gid, String> {
     let entry = |index: u8| {
         // SAFETY: the context is open, and the call only fills `entry`. Any 16 bytes are a GID.
@@ -246,8 +249,8 @@ fn choose_gid(
         [
             gid.kind != IBV_GID_TYPE_ROCE_V2,
             gid.address.is_unicast_link_local(),
-            former.is_some_and(|former| former != gid.address),
-            former.is_none() && interfaces.filter.is_some() && !interfaces.selects(gid.address),
+            first_gid.is_some_and(|first| first != gid.address),
+            first_gid.is_none() && interfaces.filter.is_some() && !interfaces.selects(gid.address),
             gid.address.to_ipv4_mapped().is_none(),
         ]
     };

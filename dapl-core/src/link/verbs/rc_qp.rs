@@ -145,7 +145,7 @@ impl RcQp {
         };
         let fields = Field::IBV_QP_AV | Field::IBV_QP_PATH_MTU | Field::IBV_QP_DEST_QPN | Field::IBV_QP_RQ_PSN;
         let fields = fields | Field::IBV_QP_MAX_DEST_RD_ATOMIC | Field::IBV_QP_MIN_RNR_TIMER | Field::IBV_QP_PKEY_INDEX;
-        modify(qp, receiving, fields).map_err(Error::system("find a path to the peer's RDMA port"))?;
+        modify(qp, receiving, fields).map_err(Error::system("find a path to the other side's RDMA port"))?;
         device.pairs[self.handle.index].may_receive = device.budget.has_srq;
 
         let sending = ibv_qp_attr {
