@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::provider::{Entry, IaId, SharedEngine, WaitState};
 use super::{Cno, Cr, EvdCounters, EvdId, Event, Ia};
 use crate::evd::{Consumer, ring};
+use crate::sync::thread_id;
 use crate::types::Error;
 
 const HAS_WAITER: Error = Error::InvalidState("another thread is waiting on this EVD");
@@ -99,7 +100,7 @@ impl Evd {
     pub fn dequeue(&self) -> Result<Option<Event>, Error> {
         let queue = &*self.0;
         let engine = queue.engine.get()?;
-        if queue.wait_state.has_waiter.load(Ordering::Relaxed) {
+        if queue.wait_state.waiter.load(Ordering::Relaxed) != 0 {
             return Err(HAS_WAITER);
         }
         let entry = queue.entries.pop().map(Ok).or_else(|| {
@@ -117,7 +118,7 @@ impl Evd {
     pub fn wait(&self, threshold: usize, timeout: Option<Duration>) -> Result<Waited, Error> {
         let queue = &*self.0;
         let engine = queue.engine.get()?;
-        if queue.wait_state.has_waiter.swap(true, Ordering::Acquire) {
+        if queue.wait_state.waiter.compare_exchange(0, thread_id(), Ordering::Acquire, Ordering::Relaxed).is_err() {
             return Err(HAS_WAITER);
         }
         queue.counts.waits.add_one();
@@ -131,7 +132,7 @@ impl Evd {
             })
         });
         let nmore = queue.entries.len();
-        queue.wait_state.has_waiter.store(false, Ordering::Release);
+        queue.wait_state.waiter.store(0, Ordering::Release);
         Ok(Waited { event: entry.transpose()?.map(|entry| queue.event(entry)), nmore })
     }
 
@@ -144,7 +145,7 @@ impl Evd {
         check_count("an EVD's capacity", capacity, Self::MAX_CAPACITY)?;
         let queue = &*self.0;
         queue.engine.with(|state| {
-            if queue.wait_state.has_waiter.load(Ordering::Relaxed) {
+            if queue.wait_state.waiter.load(Ordering::Relaxed) != 0 {
                 return Err(HAS_WAITER);
             }
             state.handler.dispatchers.resize(queue.id, capacity)

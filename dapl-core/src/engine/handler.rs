@@ -38,6 +38,12 @@ pub trait Handler: Send + 'static {
     /// Ends each pass that did something: the place to send what the arrivals have made due.
     fn settle(&mut self, _adapter: &mut Adapter) {}
 
+    /// Whether the passes since it was last asked have done anything that another thread may be waiting for.
+    #[inline(always)]
+    fn take_news(&mut self) -> bool {
+        true
+    }
+
     /// The tasks to wake once the engine is unlocked.
     #[inline(always)]
     fn take_wakers(&mut self) -> Option<Vec<Waker>> {

@@ -210,9 +210,12 @@ impl<H: Handler> Engine<H> {
         if let Some(found) = state.poll(&mut 1, &mut ready) {
             return Some(found);
         }
+        let should_pause = state.should_pause();
         self.count_empty_poll(state);
         // The caller is likely to poll again, and each look takes back a cell that a sender is about to fill.
-        spin_loop();
+        if should_pause {
+            spin_loop();
+        }
         None
     }
 
@@ -278,7 +281,7 @@ impl<H: Handler> Engine<H> {
 
     /// Asks `ready`, and if it has nothing, sleeps until something happens or for `limit`.
     #[cold]
-    fn sleep<T>(&self, limit: Option<Duration>, mut ready: impl FnMut(&mut State<H>) -> Option<T>) -> Option<T> {
+    fn sleep<T>(&self, mut limit: Option<Duration>, mut ready: impl FnMut(&mut State<H>) -> Option<T>) -> Option<T> {
         let mut state = self.lock();
         let found = ready(&mut state);
         // A task that the helper has woken may wait on the helper's own thread, and must then go on polling.
@@ -286,8 +289,15 @@ impl<H: Handler> Engine<H> {
             return found;
         }
         if state.may_watch() {
-            self.watch(state, limit);
-            return ready(&mut self.lock());
+            let since = limit.map(|_| Instant::now());
+            state = self.watch(state, limit);
+            let has_made_pass = state.end_watch();
+            let found = ready(&mut state);
+            if found.is_some() || has_made_pass {
+                return found;
+            }
+            // Polling would only compete with the thread that makes the passes now.
+            limit = limit.zip(since).map(|(limit, since)| limit.saturating_sub(since.elapsed()));
         }
         let wakeups = state.add_sleeper();
         drop(state);
@@ -295,15 +305,15 @@ impl<H: Handler> Engine<H> {
         None
     }
 
-    /// Sleeps on the adapter's descriptor, and then makes a pass.
-    fn watch(&self, mut state: Guard<'_, H>, limit: Option<Duration>) {
+    /// Sleeps on the adapter's descriptor, and locks again.
+    fn watch(&self, mut state: Guard<'_, H>, limit: Option<Duration>) -> Guard<'_, H> {
         let (sockets, until_alarm) = (state.adapter.descriptor(), state.begin_watch());
         state.unlock_without_waking();
         let limit = limit.into_iter().chain(until_alarm).min();
         if limit != Some(Duration::ZERO) {
             self.signals.sleep_as_watcher(sockets.as_deref().map(AsFd::as_fd), limit);
         }
-        self.lock().end_watch();
+        self.lock()
     }
 
     fn runs_on_helper(&self) -> bool {
@@ -423,7 +433,7 @@ impl<H: Handler> Guard<'_, H> {
             if *passes == 0 || !self.0.is_biased() {
                 return None;
             }
-            if !worked {
+            if !worked && self.should_pause() {
                 spin_loop();
             }
         }

@@ -99,9 +99,14 @@ impl<H: Handler> State<H> {
     /// Has the threads in [`Engine::wait`](super::Engine::wait) look again, after a change made outside a pass.
     #[inline(always)]
     pub fn notify(&mut self) {
-        if self.has_sleepers | (self.watcher == Watcher::Asleep) {
+        if self.is_anyone_asleep() {
             self.wake_sleepers();
         }
+    }
+
+    #[inline(always)]
+    fn is_anyone_asleep(&self) -> bool {
+        self.has_sleepers | (self.watcher == Watcher::Asleep)
     }
 
     #[cold]
@@ -163,6 +168,12 @@ impl<H: Handler> State<H> {
         self.adapter.disarm();
     }
 
+    /// Whether an empty poll should pause. That spares the cache lines of rings, and only delays any other link.
+    #[inline(always)]
+    pub(super) fn should_pause(&self) -> bool {
+        self.adapter.polls_rings()
+    }
+
     pub(super) fn may_watch(&self) -> bool {
         self.watcher == Watcher::Absent && self.signals.has_helper()
     }
@@ -179,14 +190,16 @@ impl<H: Handler> State<H> {
         sleep
     }
 
-    /// The watcher is back, and makes a pass.
-    pub(super) fn end_watch(&mut self) {
+    /// The watcher is back. It makes a pass, unless other threads have made them meanwhile: then it returns false.
+    pub(super) fn end_watch(&mut self) -> bool {
         if mem::replace(&mut self.watcher, Watcher::Absent) == Watcher::Woken {
             self.signals.clear_watcher_wakeup();
         }
-        self.caller_full_pass();
-        // One of the other sleepers is to watch now.
-        self.notify();
+        let is_its_turn = self.armed_for == Some(Sleeper::Watcher);
+        if is_its_turn {
+            self.caller_full_pass();
+        }
+        is_its_turn
     }
 
     /// The helper's pass. Returns how long it may then sleep, if not for ever.
@@ -207,7 +220,9 @@ impl<H: Handler> State<H> {
     fn end_pass(&mut self, worked: bool) -> bool {
         if worked {
             self.note_work();
-            self.notify();
+            if self.is_anyone_asleep() && self.handler.take_news() {
+                self.wake_sleepers();
+            }
         }
         worked
     }
@@ -232,6 +247,10 @@ impl<H: Handler> State<H> {
     /// The caller is about to unlock and sleep. Returns what it gives to [`Signals::sleep_as_caller`].
     pub(super) fn add_sleeper(&mut self) -> u32 {
         self.has_sleepers = true;
+        // A watcher that has lost the adapter to busier threads makes way for them.
+        if self.armed_for != Some(Sleeper::Watcher) {
+            self.wake_watcher();
+        }
         self.hand_over();
         self.signals.wakeups()
     }

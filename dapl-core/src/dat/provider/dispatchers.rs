@@ -4,7 +4,7 @@ use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use slotmap::SlotMap;
 
@@ -12,6 +12,7 @@ use super::notifiers::Notifiers;
 use super::{CnoKey, IaId};
 use crate::dat::{EvdId, Event};
 use crate::evd::Producer;
+use crate::sync::thread_id;
 use crate::types::{CrId, DeviceEvent, EpId, Error};
 
 /// An [`Event`] as the ring holds it: with no handle, which would keep its own IA alive.
@@ -34,7 +35,8 @@ pub(in crate::dat) struct CrRecord {
 /// Who may wait on an EVD. Its handle reads this without the lock.
 #[derive(Debug, Default)]
 pub(in crate::dat) struct WaitState {
-    pub has_waiter: AtomicBool,
+    /// The id of the thread that waits on it, or 0.
+    pub waiter: AtomicUsize,
     pub is_aborted: AtomicBool,
     /// Odd while it is unwaitable. A count, so that a waiter notices even if it is waitable again when it wakes.
     pub waitable_changes: AtomicU32,
@@ -44,6 +46,8 @@ pub(in crate::dat) struct WaitState {
 pub(in crate::dat) struct Dispatchers {
     rings: SlotMap<EvdId, Dispatcher>,
     pub notifiers: Notifiers,
+    /// Whether an event has come that another thread may be waiting for.
+    pub(super) has_news: bool,
 }
 
 struct Dispatcher {
@@ -145,10 +149,15 @@ impl Dispatchers {
         }
         ring.overflowing = false;
         ring.has_signal |= is_signalled;
-        if let Some(cno) =
-            ring.cno.filter(|_| is_signalled && ring.is_enabled && !ring.wait_state.has_waiter.load(Relaxed))
-        {
-            self.notifiers.trigger(cno, evd);
+        if is_signalled {
+            match (ring.wait_state.waiter.load(Relaxed), ring.cno) {
+                (0, Some(cno)) if ring.is_enabled => {
+                    self.notifiers.trigger(cno, evd);
+                    self.has_news = true;
+                }
+                (0, _) => {}
+                (waiter, _) => self.has_news |= waiter != thread_id(),
+            }
         }
         true
     }
@@ -157,6 +166,7 @@ impl Dispatchers {
     fn overflow(&mut self, evd: EvdId) {
         let Some(ring) = self.rings.get_mut(evd).filter(|ring| !ring.overflowing) else { return };
         ring.overflowing = true;
+        self.has_news = true;
         let (capacity, IaId(async_evd)) = (ring.producer.capacity(), ring.owner);
         tracing::warn!("an EVD of {capacity} events is full and is losing events; enlarge it or dequeue sooner");
         self.post(async_evd, Event::Overflow { evd });

@@ -160,6 +160,10 @@ impl Handler for Provider {
         }
     }
 
+    fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.dispatchers.has_news)
+    }
+
     #[inline]
     fn take_wakers(&mut self) -> Option<Vec<Waker>> {
         self.dispatchers.notifiers.take_due()

@@ -85,6 +85,11 @@ impl Adapter {
             && !self.doorbell_has_rung()
     }
 
+    #[inline(always)]
+    pub(crate) fn polls_rings(&self) -> bool {
+        self.rings.is_polling()
+    }
+
     /// Gives the handler its events, and sends what it makes of them, until there are no more.
     #[inline(never)]
     fn dispatch(&mut self, handler: &mut impl Handler) {
