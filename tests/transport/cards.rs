@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hawser_transport::LinkKind::{Tcp, Verbs};
-use hawser_transport::{Completion, Endpoint};
+use hawser_transport::{Completion, Endpoint, Manager};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use test_support::cards::{self, count, counted};
 
@@ -29,6 +29,7 @@ test_on_cards!(
     messages_of_every_size_go_by_verbs: super::cards::WITH_RC,
     many_peers_fit_a_completion_queue_that_cannot_grow: ["hns,max_cqe=256", "irdma,max_cqe=512,resize_cq=0"],
     a_card_that_cannot_be_used_is_one_warning_with_the_cause: ["efa", "rxe,query_gid_ex=0", "rxe,rc=0"],
+    managers_that_differ_are_one_warning: ["rxe"],
     a_refusal_carries_its_reason: ["rxe"],
     new_connections_follow_a_new_lid: ["hfi1"],
     a_failed_device_gives_way_to_tcp: ["mlx5"],
@@ -97,6 +98,15 @@ fn a_card_that_cannot_be_used_is_one_warning_with_the_cause() {
     let lines = log::lines();
     assert_eq!(lines.len(), if card() == "rxe,rc=0" { 1 } else { 3 }, "{lines:?}");
     assert!(lines.iter().all(|line| line.contains("tcp") && line.contains(cause)), "{lines:?}");
+}
+
+fn managers_that_differ_are_one_warning() {
+    let mut under_ucm = settings().with_links(&[Verbs, Tcp]);
+    under_ucm.manager = Manager::Ucm;
+    let (a, b) = (open_with(&[Verbs, Tcp]), Endpoint::with_settings(&under_ucm).unwrap());
+    check_delivery(&a, &b, 8);
+    let lines = log::lines();
+    assert!(lines.len() == 1 && lines[0].contains("HAWSER_CM is ucm there and scm here"), "{lines:?}");
 }
 
 fn a_refusal_carries_its_reason() {

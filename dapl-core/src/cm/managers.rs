@@ -275,7 +275,7 @@ impl Managers {
         let host = routes[0].ip;
         let is_mismatched = routes[0].link == LinkKind::Tcp
             && links.iter().take_while(|link| **link != LinkKind::Tcp).any(|link| *link == LinkKind::Verbs)
-            && peer.offers(LinkKind::Verbs);
+            && self.address.differs_in_manager(&peer);
         let (by_scm, by_verbs_manager) =
             routes.into_iter().partition(|route| self.address.manager_of(route.link) == Manager::Scm);
         match manager {

@@ -182,7 +182,12 @@ impl IaAddress {
         (self.offers(LinkKind::Shm) && self.host != UNKNOWN_HOST).then_some(self.host)
     }
 
-    pub(crate) fn offers(&self, link: LinkKind) -> bool {
+    /// Whether `peer` offers verbs, and is known to connect it by another manager.
+    pub(crate) fn differs_in_manager(&self, peer: &Self) -> bool {
+        peer.offers(LinkKind::Verbs) && peer.host != UNKNOWN_HOST && peer.manager() != self.manager()
+    }
+
+    fn offers(&self, link: LinkKind) -> bool {
         self.links & link.bit() != 0
     }
 
@@ -206,7 +211,7 @@ impl IaAddress {
         let same_kernel = |host: &u64| self.in_folder().is_some_and(|own| own >> 32 == host >> 32);
         let folder = peer.in_folder().filter(|host| !same_host && same_kernel(host));
         let mut routes = Vec::new();
-        let managers_agree = peer.host == UNKNOWN_HOST || peer.manager() == self.manager();
+        let managers_agree = !self.differs_in_manager(peer);
         for &link in allowed.iter().filter(|link| peer.offers(**link) && (managers_agree || **link != LinkKind::Verbs))
         {
             let mut ips: Vec<IpAddr> = match (link == LinkKind::Shm, same_host) {
