@@ -1,5 +1,5 @@
 // MPI workloads for comparing transports.
-// Usage: mpi_bench pair|sizes|patterns|threads|onesided|busy|overlap|collectives|varied|wireup
+// Usage: mpi_bench pair|sizes|patterns|threads|onesided|windows|busy|overlap|collectives|varied|wireup
 // Rank 0 prints "RESULT name cost distance" lines. Costs are microseconds, except where the name
 // ends in _mib. Distance is a cache line's travel time between two ranks while the cost was
 // measured, or 0 with more ranks. Received data is checked.
@@ -496,6 +496,85 @@ static void one_sided_suite(void) {
     MPI_Win_free(&exposed);
 }
 
+static void brief_window(int is_allocated) {
+    MPI_Win window;
+    void *memory;
+    if (is_allocated) MPI_Win_allocate(64 << 10, 1, MPI_INFO_NULL, WORLD, &memory, &window);
+    else MPI_Win_create(in, 64 << 10, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_free(&window);
+}
+
+// In these, each rank works on the other at the same time.
+static void fenced_put(int bytes) {
+    MPI_Put(out, bytes, MPI_BYTE, !rank, 0, bytes, MPI_BYTE, exposed);
+    MPI_Win_fence(0, exposed);
+}
+
+static MPI_Group other_rank;
+
+static void posted_put(int bytes) {
+    MPI_Win_post(other_rank, 0, exposed);
+    MPI_Win_start(other_rank, 0, exposed);
+    MPI_Put(out, bytes, MPI_BYTE, !rank, 0, bytes, MPI_BYTE, exposed);
+    MPI_Win_complete(exposed);
+    MPI_Win_wait(exposed);
+}
+
+static void locked_put(int bytes) {
+    MPI_Win_lock(MPI_LOCK_EXCLUSIVE, !rank, 0, exposed);
+    MPI_Put(out, bytes, MPI_BYTE, !rank, 0, bytes, MPI_BYTE, exposed);
+    MPI_Win_unlock(!rank, exposed);
+}
+
+static void put_burst(int count) {
+    for (int i = 0; i < count; i++) MPI_Put(out + i, 1, MPI_LONG, !rank, i * sizeof(long), 1, MPI_LONG, exposed);
+    MPI_Win_flush(!rank, exposed);
+}
+
+static void add_array(int count) {
+    MPI_Accumulate(out, count, MPI_LONG, !rank, 0, count, MPI_LONG, MPI_SUM, exposed);
+    MPI_Win_flush(!rank, exposed);
+}
+
+static void get_column(int count) {
+    MPI_Get(out, count, MPI_LONG, !rank, 0, 1, column, exposed);
+    MPI_Win_flush(!rank, exposed);
+}
+
+static void measure_window(const char *flavor, const char *name, workload *work, int size) {
+    char row[32];
+    snprintf(row, sizeof row, "%s_%s", flavor, name);
+    measure(row, work, size, 1);
+}
+
+// Each kind of epoch, on a window of the program's own memory and on one that MPI allocates.
+static void window_suite(void) {
+    enum { ROWS = 1024 };
+    MPI_Group everyone;
+    MPI_Comm_group(WORLD, &everyone);
+    MPI_Group_excl(everyone, 1, &rank, &other_rank);
+    MPI_Type_vector(ROWS, 1, WORDS_PER_LINE, MPI_LONG, &column);
+    MPI_Type_commit(&column);
+    for (int is_allocated = 0; is_allocated < 2; is_allocated++) {
+        const char *flavor = is_allocated ? "alloc" : "own";
+        void *memory;
+        measure_window(flavor, "brief", brief_window, is_allocated);
+        if (is_allocated) MPI_Win_allocate(1 << 20, 1, MPI_INFO_NULL, WORLD, &memory, &exposed);
+        else MPI_Win_create(in, 1 << 20, 1, MPI_INFO_NULL, WORLD, &exposed);
+        MPI_Win_fence(0, exposed);
+        measure_window(flavor, "fence", fenced_put, 8);
+        MPI_Win_fence(MPI_MODE_NOSUCCEED, exposed);
+        measure_window(flavor, "pscw", posted_put, 8);
+        measure_window(flavor, "lock", locked_put, 8);
+        MPI_Win_lock_all(0, exposed);
+        measure_window(flavor, "burst", put_burst, 100);
+        measure_window(flavor, "add_256k", add_array, 32 << 10);
+        measure_window(flavor, "column", get_column, ROWS);
+        MPI_Win_unlock_all(exposed);
+        MPI_Win_free(&exposed);
+    }
+}
+
 // Rank 1 computes for five seconds. Rank 0 reports the median put and flush of that time, each after a pause.
 static void busy_suite(void) {
     enum { SECONDS = 5, MOST = 2000, PAUSE_MICROSECONDS = 2000 };
@@ -612,6 +691,7 @@ int main(int argc, char **argv) {
         else if (strcmp(suite, "sizes") == 0 && ranks == 2) sizes_suite();
         else if (strcmp(suite, "patterns") == 0) pattern_suite();
         else if (strcmp(suite, "onesided") == 0 && ranks == 2) one_sided_suite();
+        else if (strcmp(suite, "windows") == 0 && ranks == 2) window_suite();
         else if (strcmp(suite, "busy") == 0 && ranks == 2) busy_suite();
         else if (strcmp(suite, "overlap") == 0) overlap_suite();
         else if (strcmp(suite, "collectives") == 0) collective_suite();

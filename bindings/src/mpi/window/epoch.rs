@@ -118,7 +118,7 @@ pub fn check_sync(is_in_order: bool) -> Outcome {
 }
 
 impl Window {
-    /// As [`check_sync`], for a call that could go ahead. Open MPI lets it, in a window that is allocated on one host.
+    /// As [`check_sync`], for a call that could go ahead. Open MPI lets it, in a window that is allocated on one node.
     #[inline(always)]
     pub(super) fn check_sync_leniently(&self, is_in_order: bool) -> Outcome {
         check_sync(is_in_order || (is_open_mpi() && self.flavor == Flavor::Allocated && !self.has_distant_members))

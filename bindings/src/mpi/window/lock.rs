@@ -155,7 +155,7 @@ impl Lock<'_> {
         Ok(waited)
     }
 
-    /// Fails if a member has died. Readers have no names, so of those only the ones on this host are watched.
+    /// Fails if a member has died. Readers have no names, so of those only the neighbours are watched.
     fn check_holders(&mut self, access: &mut Access<'_>, word: u64) -> Result<(), Error> {
         let Window { members, messages, rank, .. } = self.window;
         let writer = ((word / WRITER) as usize).checked_sub(1).and_then(|rank| members.get(rank));

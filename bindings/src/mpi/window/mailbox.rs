@@ -27,6 +27,8 @@ use crate::mpi::datatype::Vector;
 const MAILBOXES: usize = 4;
 /// The input and the output of a command that are no longer travel in its own line.
 const INLINE: usize = 32;
+/// Half of a payload's input. With 16 KiB a long accumulate takes half as long again.
+const MAX_STAGED: usize = 2 * MAX_PIECE;
 /// Most answers come before the clock is first read.
 const SPINS_PER_CLOCK_READ: u32 = 32;
 /// How long an origin still waits once its target has stopped polling.
@@ -89,7 +91,7 @@ const IN_LINE: usize = usize::MAX;
 #[repr(C, align(128))]
 struct Payload {
     vectors: [Vector; MOST_VECTORS + 1],
-    input: [u8; 2 * MAX_PIECE],
+    input: [u8; 2 * MAX_STAGED],
     output: [u8; MAX_PIECE],
 }
 
@@ -162,12 +164,12 @@ impl<'a> Mailbox<'a> {
         is_done
     }
 
-    /// Has the target update a long run from `operand`. Each piece is copied to the payload while the target works on
+    /// Has the target update a long run from `operand`. Each part is copied to the payload while the target works on
     /// the one before. Gives how many bytes have been done.
     pub fn update_run(self, update: Update, address: usize, operand: &[u8]) -> usize {
-        let offset_in_payload = |start: usize| start % (2 * MAX_PIECE);
-        let len_from = |start: usize| MAX_PIECE.min(operand.len() - start);
-        // SAFETY: the piece lies in the operand, and has a half of the input that no posted command names.
+        let offset_in_payload = |start: usize| start % (2 * MAX_STAGED);
+        let len_from = |start: usize| MAX_STAGED.min(operand.len() - start);
+        // SAFETY: the part lies in the operand, and has a half of the input that no posted command names.
         let stage = |start: usize| unsafe {
             if start < operand.len() {
                 let to = (&raw mut (*self.payload()).input).cast::<u8>().add(offset_in_payload(start));
@@ -175,9 +177,9 @@ impl<'a> Mailbox<'a> {
             }
         };
         stage(0);
-        for start in (0..operand.len()).step_by(MAX_PIECE) {
+        for start in (0..operand.len()).step_by(MAX_STAGED) {
             let run = Vector::run(address + start, len_from(start));
-            if !self.send(self.command(UPDATE, update, run, offset_in_payload(start)), || stage(start + MAX_PIECE)) {
+            if !self.send(self.command(UPDATE, update, run, offset_in_payload(start)), || stage(start + MAX_STAGED)) {
                 return start;
             }
         }
@@ -311,7 +313,7 @@ impl Node {
                 // The origin is reading this line, so it is written last, and all at once.
                 SharedSegment::copy(output.as_ptr(), line.inline.get().cast(), output_len);
             } else {
-                (buffer.checked_add(input_len)? <= 2 * MAX_PIECE).then_some(())?;
+                (buffer.checked_add(input_len)? <= 2 * MAX_STAGED).then_some(())?;
                 let input = slice::from_raw_parts((&raw const (*payload).input).cast::<u8>().add(buffer), input_len);
                 update.apply(vectors, 0, input, (*payload).output.get_mut(..output_len)?);
             }

@@ -23,8 +23,8 @@ use crate::mpi::request::RequestId;
 const LONGEST_RUN: usize = 2 << 20;
 /// For data that may have to be packed into a copy.
 const LONGEST_PACKED_RUN: usize = 256 << 10;
-/// For an accumulate within a node. Other origins wait while so many bytes are combined.
-const LONGEST_REDUCED_RUN: usize = 256 << 10;
+/// For an accumulate that fetches nothing. Other origins wait while so many bytes are combined.
+const LONGEST_REDUCED_RUN: usize = 384 << 10;
 
 /// A buffer of the program's.
 #[derive(Clone, Copy)]
@@ -234,8 +234,8 @@ impl Window {
                 }
             }
         };
-        let Operation { target, action, .. } = &operation;
-        if matches!(action.update, Update::Reduce(..)) && action.sole_buffer().is_some() && target.local.is_some() {
+        let action = &operation.action;
+        if matches!(action.update, Update::Reduce(..)) && action.sole_buffer().is_some() {
             limits.longest_run = LONGEST_REDUCED_RUN;
         }
         elements.cut(limits, |piece| operation.carry(piece))

@@ -96,7 +96,7 @@ impl Window {
         outcome
     }
 
-    /// Ends the access to `target`, whose operations have all ended.
+    /// Ends the access to `target`.
     fn close(&self, target: &Member) -> Outcome {
         let outcome = match target.epoch.get() {
             State::Shared => self.release(target, Mode::Shared),
@@ -120,12 +120,16 @@ impl Window {
         }
         let is_locked = matches!(target.epoch.get(), State::Shared | State::Exclusive | State::Unchecked);
         check_sync(is_locked && !self.epochs.is_all_locked.load(Relaxed))?;
-        let flushed = self.flush_before_unlock(target, Some(target.rank));
         self.epochs.locks.fetch_sub(1, Relaxed);
-        flushed.and(self.close(target))
+        let rank = Some(target.rank);
+        // A request to release the lock cannot overtake writes that have been copied, so it can leave with them.
+        if target.local.is_none() && self.ledger.unfinished(rank) > 0 && self.ledger.borrowing(rank) == 0 {
+            return self.close(target).and(self.flush(rank));
+        }
+        self.flush_before_unlock(target, rank).and(self.close(target))
     }
 
-    /// A member on another host is locked by the first operation on it, so that no connection is made in vain.
+    /// A distant member is locked by the first operation on it, so that no connection is made in vain.
     fn lock_all(&self, assertion: c_int) -> Outcome {
         let no_check = constants::get().no_check;
         check_assertion(assertion, no_check)?;

@@ -32,7 +32,7 @@ pub const MAX_COPIED_TWICE: usize = 2 << 10;
 const MIN_SPLIT_COPY: usize = 32 << 10;
 
 /// The kernel reads so much of a long accumulate at a time, which stays in the cache.
-const MAX_STAGED: usize = 64 << 10;
+const MAX_READ_AT_ONCE: usize = 64 << 10;
 
 /// An operation that has been checked.
 pub struct Operation<'a> {
@@ -138,7 +138,7 @@ impl Operation<'_> {
         let mailbox = self.is_in_window.then(|| self.mailbox(target, piece)).flatten();
         let done =
             mailbox.map_or(0, |mailbox| mailbox.update_run(self.action.update, piece.vectors[0].address, operand));
-        piece.each_part(done, MAX_STAGED, |part| self.conclude(self.by_kernel(target, pid, part), target, part))
+        piece.each_part(done, MAX_READ_AT_ONCE, |part| self.conclude(self.by_kernel(target, pid, part), target, part))
     }
 
     #[inline(never)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hawser_transport::limits::MAX_INJECT;
+use hawser_transport::limits::{MAX_CALL, MAX_INJECT};
 use hawser_transport::raw::{Buffer, Layout, Sink};
 use hawser_transport::{Error, Place};
 use zerocopy::IntoBytes;
@@ -14,12 +14,12 @@ use crate::mpi::job::Access;
 use crate::mpi::request::{Receives, RequestId};
 use crate::mpi::window::messages::until_accepted;
 use crate::mpi::window::operation::RequestSlot;
-use crate::mpi::window::piece::{MAX_PIECE, Piece};
+use crate::mpi::window::piece::Piece;
 use crate::mpi::window::service::{self, Region};
 use crate::mpi::window::{Member, Outcome, Window};
 
 /// A long input is copied if it cannot leave at once, so it waits while so many transfers are unfinished.
-const MOST_LONG_COPIES: u32 = 64;
+const MOST_LONG_COPIES: u32 = 32;
 const LONG_COPY: usize = 1 << 10;
 
 impl Operation<'_> {
@@ -27,11 +27,11 @@ impl Operation<'_> {
         if !self.action.is_atomic && piece.is_one_run() {
             return self.put_or_get(piece);
         }
-        if piece.len <= MAX_PIECE {
+        if piece.len <= MAX_CALL {
             return self.call_service(piece);
         }
-        // A long run was meant for a neighbour's memory or mailbox.
-        piece.each_part(0, MAX_PIECE, |part| self.call_service(part))
+        // So long a piece is one run, and fetches nothing.
+        piece.each_part(0, MAX_CALL, |part| self.call_service(part))
     }
 
     #[inline(always)]
