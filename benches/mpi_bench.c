@@ -575,6 +575,24 @@ static void window_suite(void) {
     }
 }
 
+// The median time of a put and flush that comes just after rank 1 has left MPI to compute.
+static double first_busy_put(void) {
+    enum { TRIALS = 15, BARRIERS = 1000, PAUSE_MICROSECONDS = 100 };
+    double costs[TRIALS];
+    for (int trial = 0; trial < TRIALS; trial++) {
+        for (int i = 0; i < BARRIERS; i++) MPI_Barrier(WORLD);
+        double end = MPI_Wtime() + 0.02;
+        while (rank == 1 && MPI_Wtime() < end) {}
+        usleep(PAUSE_MICROSECONDS);
+        costs[trial] = -MPI_Wtime();
+        if (rank == 0) MPI_Put(out, 8, MPI_BYTE, 1, 0, 8, MPI_BYTE, exposed);
+        MPI_Win_flush(1, exposed);
+        costs[trial] += MPI_Wtime();
+    }
+    qsort(costs, TRIALS, sizeof *costs, ascending);
+    return costs[TRIALS / 2];
+}
+
 // Rank 1 computes for five seconds. Rank 0 reports the median put and flush of that time, each after a pause.
 static void busy_suite(void) {
     enum { SECONDS = 5, MOST = 2000, PAUSE_MICROSECONDS = 2000 };
@@ -583,6 +601,7 @@ static void busy_suite(void) {
     MPI_Win_create(in, MAX_BYTES, 1, MPI_INFO_NULL, WORLD, &exposed);
     MPI_Win_lock_all(0, exposed);
     put_get(8);
+    result("first_busy_put", first_busy_put() * 1e6, 0);
     MPI_Barrier(WORLD);
     double end = MPI_Wtime() + SECONDS;
     while (rank == 1 && MPI_Wtime() < end) {}
