@@ -124,6 +124,16 @@ fn an_unmapped_address_in_a_dynamic_window_is_an_error() {
 }
 
 #[test]
+fn memory_need_not_be_attached_where_the_mpi_allows_that() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    for mpi in Mpi::chosen().into_iter().filter(|&mpi| mpi != Mpi::OpenMpi5) {
+        let mut job = cluster.run(mpi, 2);
+        job.env("OMPI_MCA_osc", "pt2pt").arg(program(mpi)).arg("memory_not_offered");
+        assert_eq!(Report::of_job(&mut job).0.one_sided, 2, "{mpi:?}");
+    }
+}
+
+#[test]
 fn memory_may_be_freed_before_its_window() {
     passes_on(&["shm"], "memory_freed_first");
 }

@@ -327,6 +327,20 @@ static void unmapped_address(enum flavor flavor) {
     close_window(&window);
 }
 
+// It breaks the standard, but MPICH and Open MPI's pt2pt component allow it.
+static void memory_not_offered(enum flavor flavor) {
+    static long outside;
+    if (flavor != DYNAMIC) return;
+    struct window window = open_window(WORLD, flavor, 64, 1);
+    MPI_Aint at = (MPI_Aint)&outside;
+    MPI_Bcast(&at, 1, MPI_AINT, 1, WORLD);
+    MPI_Win_lock_all(0, window.handle);
+    REQUIRE(put_and_flush(window.handle, 1, at, MPI_SUM) == MPI_SUCCESS);
+    MPI_Win_unlock_all(window.handle);
+    close_window(&window);
+    REQUIRE(outside == (window.rank == 1 ? 2 : 0));
+}
+
 static void memory_freed_first(enum flavor unused) {
     enum { SIZE = 1 << 20 };
     MPI_Win handle;
@@ -427,7 +441,7 @@ bool run_case(const char *name) {
         void (*run)(enum flavor);
     } cases[] = {CASE(threads_on_one), CASE(computing_target),   CASE(stopped_target), CASE(waiting_target),
                  CASE(attributes),     CASE(memory_freed_first), CASE(errors),         CASE(dead_peer),
-                 CASE(bursts),     CASE(many_windows),       CASE(unmapped_address)};
+                 CASE(bursts),     CASE(many_windows),       CASE(unmapped_address), CASE(memory_not_offered)};
     for (int i = 0; i < LENGTH(cases); i++) {
         if (strcmp(name, cases[i].name) != 0) continue;
         for (int flavor = 0; flavor < FLAVORS; flavor++) cases[i].run(flavor);
