@@ -8,7 +8,7 @@ pub(crate) use real::*;
 #[cfg(not(all(test, loom)))]
 mod real {
     pub use std::cell::Cell;
-    pub use std::sync::{Condvar, Mutex, MutexGuard, atomic};
+    pub use std::sync::{Mutex, MutexGuard, atomic};
     use std::time::Duration;
 
     /// [`std::cell::UnsafeCell`] behind loom's interface.
@@ -64,7 +64,7 @@ mod real {
 #[cfg(all(test, loom))]
 mod model {
     pub use loom::cell::{Cell, UnsafeCell};
-    pub use loom::sync::{Condvar, Mutex, MutexGuard, atomic};
+    pub use loom::sync::{Mutex, MutexGuard, atomic};
 
     pub fn thread_id() -> usize {
         loom::lazy_static! {

@@ -4,11 +4,17 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{compiler_fence, fence};
+use std::thread;
+use std::time::Duration;
 
 use rustix::io::Result;
 use rustix::thread::{CpuSet, MembarrierCommand, membarrier, sched_getaffinity, sched_setaffinity};
 
-/// A `light` fence and a `heavy` one that succeeds order memory as two sequentially consistent fences do.
+/// The last resort. A light fence fails only while the store before it waits in its core's store buffer, which a core
+/// drains by itself within microseconds, and at every interrupt. This is ten ticks of the slowest timer.
+const STORES_DRAIN_WITHIN: Duration = Duration::from_millis(100);
+
+/// A `light` fence and a `heavy` one order memory as two sequentially consistent fences do.
 pub(in crate::engine) trait AsymmetricFence {
     /// Prepares for heavy fences. False if they would not be quick.
     fn register(&self) -> bool;
@@ -16,12 +22,11 @@ pub(in crate::engine) trait AsymmetricFence {
     fn heavy(&self) -> Fenced;
 }
 
-/// Whether a heavy fence reached the other threads.
+/// How a heavy fence reached the other threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::engine) enum Fenced {
     Quickly,
     Slowly,
-    No,
 }
 
 /// The kernel's fence.
@@ -48,16 +53,11 @@ impl AsymmetricFence for Membarrier {
             return Fenced::Quickly;
         }
         // A system-call filter was installed after the lock was biased.
-        match run_on_every_cpu() {
-            Ok(()) => Fenced::Slowly,
-            Err(error) => {
-                tracing::warn!(
-                    "membarrier and sched_setaffinity both fail ({error}), so this thread must wait until the one that \
-                     last called Hawser calls it again; allow membarrier in the system-call filter"
-                );
-                Fenced::No
-            }
+        if run_on_every_cpu().is_err() {
+            thread::sleep(STORES_DRAIN_WITHIN);
+            fence(SeqCst);
         }
+        Fenced::Slowly
     }
 }
 

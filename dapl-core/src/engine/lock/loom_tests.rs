@@ -18,9 +18,8 @@ enum Kernel {
 }
 
 impl Kernel {
-    /// Where the heavy fence fails, neither side has any.
     fn fence(self) {
-        if matches!(self, Self::Fences(Fenced::Quickly | Fenced::Slowly)) {
+        if self != Self::DeniedFromTheStart {
             fence(SeqCst);
         }
     }
@@ -56,10 +55,6 @@ fn contend(kernel: Kernel, rival: fn(&Lock)) {
         let theirs = Arc::clone(&lock);
         let thread = thread::spawn(move || (0..2).for_each(|_| rival(&theirs)));
         (0..2).for_each(|_| *lock.lock() += 1);
-        if kernel == Kernel::Fences(Fenced::No) {
-            // The rival waits for this thread to take the mutex, which the locks above may have had no need of.
-            drop(lock.lock_unbiased());
-        }
         thread.join().unwrap();
         assert_eq!(*lock.lock(), 4);
     });
@@ -82,11 +77,6 @@ fn a_slow_fence_ends_the_bias_for_good() {
         assert!(!guard.is_biased());
         *guard += 1;
     });
-}
-
-#[test]
-fn a_revoker_with_no_fence_waits_for_the_biased_thread() {
-    contend(Kernel::Fences(Fenced::No), |lock| *lock.lock() += 1);
 }
 
 #[test]

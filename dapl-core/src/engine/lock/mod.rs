@@ -5,8 +5,7 @@
 //! algorithm, which needs a fence between each side's store and its load. The revoker pays for both, by making every
 //! thread of the process execute one: see [`fence`].
 //!
-//! If no such fence can be had, the revoker waits until the biased thread next takes the mutex. A lock whose fence has
-//! once been slow or missing is never biased again, and is then a plain mutex.
+//! A lock whose fence has once been slow is never biased again, and is then a plain mutex.
 
 pub(super) mod fence;
 #[cfg(all(test, loom))]
@@ -19,11 +18,12 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Instant;
 
 use fence::{AsymmetricFence, Fenced, Membarrier};
 
 use crate::sync::atomic::{AtomicU8, AtomicUsize};
-use crate::sync::{Condvar, Mutex, MutexGuard, UnsafeCell, spin_until, thread_id};
+use crate::sync::{Mutex, MutexGuard, UnsafeCell, spin_until, thread_id};
 
 /// One for each value of the bias, so that indexing needs no check.
 const SLOTS: usize = if cfg!(all(test, loom)) { 3 } else { 256 };
@@ -35,9 +35,12 @@ const HELD: usize = 1;
 /// Always set in the [`UNBIASED`] slot, so that its last holder does not take it for its own.
 const SHARED: usize = 2;
 
-/// Bounds on the locks in a row that earn the bias. The number doubles each time that a caller revokes it.
+/// Bounds on the locks in a row that earn the bias. The number doubles when a caller revokes a bias that has not paid
+/// for its fence, and otherwise halves.
 const MIN_STREAK: u32 = if cfg!(all(test, loom)) { 1 } else { 16 };
 const MAX_STREAK: u32 = 1 << 14;
+/// A bias has paid if it lasted this many times as long as its revocation.
+const PAYING_RATIO: u32 = 32;
 
 thread_local! {
     /// Whether this thread may hold the mutex of some lock.
@@ -50,7 +53,6 @@ pub(super) struct BiasedLock<T, F = Membarrier> {
     /// A thread keeps its slot for good. One that has not yet noticed a revocation then overwrites nobody else's.
     slots: [AtomicUsize; SLOTS],
     arbiter: Mutex<Arbiter>,
-    acknowledged: Condvar,
     fence: F,
     value: UnsafeCell<T>,
 }
@@ -62,8 +64,7 @@ struct Arbiter {
     latest: usize,
     streak: u32,
     needed_streak: u32,
-    /// A thread whose bias was revoked without a fence, so that it may still hold the lock unseen.
-    unacknowledged: Option<usize>,
+    biased_at: Instant,
 }
 
 pub(super) struct LockGuard<'a, T, F = Membarrier> {
@@ -85,12 +86,11 @@ impl<T> BiasedLock<T> {
 impl<T, F: AsymmetricFence> BiasedLock<T, F> {
     fn with_fence(value: T, fence: F) -> Self {
         let may_bias = fence.register();
-        let arbiter = Arbiter { may_bias, latest: 0, streak: 0, needed_streak: MIN_STREAK, unacknowledged: None };
+        let arbiter = Arbiter { may_bias, latest: 0, streak: 0, needed_streak: MIN_STREAK, biased_at: Instant::now() };
         Self {
             bias: AtomicU8::new(UNBIASED),
             slots: std::array::from_fn(|_| AtomicUsize::new(0)),
             arbiter: Mutex::new(arbiter),
-            acknowledged: Condvar::new(),
             fence,
             value: UnsafeCell::new(value),
         }
@@ -130,7 +130,8 @@ impl<T, F: AsymmetricFence> BiasedLock<T, F> {
     /// Locks without competing for the bias, as the helper thread does.
     pub fn lock_unbiased(&self) -> LockGuard<'_, T, F> {
         let me = thread_id();
-        let mut arbiter = self.exclude_others(self.arbiter(), me);
+        let mut arbiter = self.arbiter();
+        self.exclude_others(&mut arbiter, me);
         arbiter.streak = 0;
         self.guard(self.hold_unbiased(me))
     }
@@ -166,10 +167,15 @@ impl<T, F: AsymmetricFence> BiasedLock<T, F> {
     /// Takes the lock under the mutex, and the bias too if this thread has earned it.
     fn compete(&self, me: usize) -> &AtomicUsize {
         let mut arbiter = self.arbiter();
-        if self.bias.load(Relaxed) != UNBIASED {
-            arbiter.needed_streak = MAX_STREAK.min(arbiter.needed_streak * 2);
+        let revoked_at = (self.bias.load(Relaxed) != UNBIASED).then(Instant::now);
+        self.exclude_others(&mut arbiter, me);
+        if let Some(revoked_at) = revoked_at {
+            // A model must not depend on the clock.
+            let has_paid =
+                !cfg!(all(test, loom)) && revoked_at - arbiter.biased_at > revoked_at.elapsed() * PAYING_RATIO;
+            let needed = if has_paid { arbiter.needed_streak / 2 } else { arbiter.needed_streak * 2 };
+            arbiter.needed_streak = needed.clamp(MIN_STREAK, MAX_STREAK);
         }
-        let mut arbiter = self.exclude_others(arbiter, me);
         arbiter.streak = if arbiter.latest == me { arbiter.streak.saturating_add(1) } else { 1 };
         arbiter.latest = me;
 
@@ -180,6 +186,7 @@ impl<T, F: AsymmetricFence> BiasedLock<T, F> {
         {
             self.slots[index].store(me | HELD, Relaxed);
             self.bias.store(index as u8, Relaxed);
+            arbiter.biased_at = Instant::now();
             return &self.slots[index];
         }
         self.hold_unbiased(me)
@@ -193,32 +200,14 @@ impl<T, F: AsymmetricFence> BiasedLock<T, F> {
     }
 
     /// Waits until no thread holds the lock, and none can take it without the mutex.
-    fn exclude_others<'a>(&'a self, mut arbiter: MutexGuard<'a, Arbiter>, me: usize) -> MutexGuard<'a, Arbiter> {
-        self.revoke_bias(&mut arbiter, me);
-        while let Some(thread) = arbiter.unacknowledged {
-            if thread == me {
-                arbiter.unacknowledged = None;
-                self.acknowledged.notify_all();
-            } else {
-                arbiter = self.acknowledged.wait(arbiter).unwrap_or_else(PoisonError::into_inner);
-            }
+    fn exclude_others(&self, arbiter: &mut Arbiter, me: usize) {
+        let bias = self.bias.load(Relaxed);
+        if bias != UNBIASED {
+            self.bias.store(UNBIASED, Relaxed);
+            arbiter.may_bias = self.fence.heavy() == Fenced::Quickly;
+            await_release(self.slot(bias), me);
         }
         await_release(self.slot(UNBIASED), me);
-        arbiter
-    }
-
-    fn revoke_bias(&self, arbiter: &mut Arbiter, me: usize) {
-        let bias = self.bias.load(Relaxed);
-        if bias == UNBIASED {
-            return;
-        }
-        self.bias.store(UNBIASED, Relaxed);
-        let fenced = self.fence.heavy();
-        arbiter.may_bias = fenced == Fenced::Quickly;
-        await_release(self.slot(bias), me);
-        if fenced == Fenced::No {
-            arbiter.unacknowledged = Some(self.slot(bias).load(Relaxed) & !HELD);
-        }
     }
 }
 

@@ -64,3 +64,13 @@ fn a_thread_that_is_denied_membarrier_revokes_the_bias_and_keeps_its_affinity() 
         assert!((0..MAX_STREAK).all(|_| !lock.lock().is_biased()));
     });
 }
+
+#[test]
+fn the_bias_of_a_thread_that_never_calls_again_is_revoked_with_no_help_from_the_kernel() {
+    in_own_process(|| {
+        let lock = biased(7);
+        forbid(&[libc::SYS_membarrier, libc::SYS_sched_setaffinity]);
+        assert_eq!(thread::scope(|scope| scope.spawn(|| *lock.lock()).join().unwrap()), 7);
+        assert!((0..MAX_STREAK).all(|_| !lock.lock().is_biased()));
+    });
+}
