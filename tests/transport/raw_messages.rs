@@ -13,6 +13,7 @@ use crate::harness::{payload, settings};
 
 test_on!([shm, tcp, verbs_scm]: tag_spaces_keep_messages_apart);
 test_on!([shm, tcp, verbs_scm]: an_unmatched_send_can_be_canceled);
+test_on!([shm]: many_sends_can_be_canceled);
 test_on!([shm, tcp, verbs_scm]: sends_within_the_buffering_limit_complete_unreceived);
 test_on!([shm, tcp]: a_synchronous_send_that_failed_is_not_delivered);
 test_on!([shm, tcp, verbs_scm]: a_service_answers_or_refuses_each_call);
@@ -129,6 +130,17 @@ fn an_unmatched_send_can_be_canceled(link: LinkKind) {
             pair.domain.with(|access| access.receive_claimed(claim, zeros(LONG), 4)).unwrap();
             assert_eq!((pair.result(4).unwrap(), pair.result(2).unwrap()), (len - 1, 0));
         }
+    }
+}
+
+fn many_sends_can_be_canceled(link: LinkKind) {
+    // So many that they outrun their credits, and that cancels which each walked all the others would not finish.
+    const SENDS: u64 = 40_000;
+    for pair in Pair::both_kinds(link) {
+        (0..SENDS).for_each(|key| pair.send(7, 8, Completion::Matched, key));
+        pair.await_arrival(7);
+        (0..SENDS).rev().for_each(|key| pair.domain.with(|access| access.cancel_send(pair.to, key)));
+        assert!((0..SENDS).all(|key| matches!(pair.result(key), Err(Error::Canceled))));
     }
 }
 

@@ -54,6 +54,8 @@ pub(crate) struct Channels {
     channels: Vec<Channel>,
     /// A transfer's key is its cookie on the connection, and its ticket at the peer.
     transfers: Slab<Transfer>,
+    /// By the number of a `Token::Send`, the key of the last transfer that had it.
+    transfer_of_send: Vec<u32>,
     deferred: VecDeque<(PeerIndex, Deferred)>,
     events: VecDeque<(PeerIndex, ChannelEvent)>,
     stalls: StallWatch,
@@ -111,6 +113,12 @@ enum Direction {
     Sending(Sending),
     Pulling { ack: Option<u32> },
     Rdma,
+}
+
+impl Direction {
+    fn sends_message(&self) -> bool {
+        matches!(self, Self::Sending(sending) if sending.is_message)
+    }
 }
 
 enum Deferred {
@@ -205,7 +213,13 @@ impl Channels {
     }
 
     fn begin_transfer(&mut self, peer: PeerIndex, token: Option<Token>, direction: Direction) -> usize {
-        self[peer].transfers += 1;
+        let channel = &mut self[peer];
+        channel.transfers += 1;
+        channel.unfinished_messages += u32::from(direction.sends_message());
+        if let Some(Token::Send(number)) = token {
+            self.transfer_of_send.resize(self.transfer_of_send.len().max(number as usize + 1), 0);
+            self.transfer_of_send[number as usize] = self.transfers.vacant_key() as u32;
+        }
         self.transfers.insert(Transfer { peer, token, direction })
     }
 
@@ -213,9 +227,7 @@ impl Channels {
         let Transfer { peer, token, direction } = self.transfers.remove(key);
         let channel = &mut self[peer];
         channel.transfers -= 1;
-        if matches!(direction, Direction::Sending(sending) if sending.is_message) {
-            channel.unfinished_messages -= 1;
-        }
+        channel.unfinished_messages -= u32::from(direction.sends_message());
         self.complete(peer, token, result);
     }
 

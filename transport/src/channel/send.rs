@@ -242,7 +242,6 @@ impl Channels {
             }
             return Progress::Done;
         }
-        channel.unfinished_messages += u32::from(is_message);
         let sending =
             Sending { number, is_rendezvous, is_message, promises, link_has_buffer, awaits_ack, declined: None };
         self.begin_transfer(peer, token, Direction::Sending(sending));
@@ -286,10 +285,20 @@ impl Channels {
     }
 
     /// Cancels a message if it is queued, or else asks the peer to decline it if no receive has matched it.
-    pub fn cancel_message(&mut self, adapter: &mut Adapter, peer: PeerIndex, token: Token) {
-        match self.transfers.iter().find(|(_, transfer)| transfer.token == Some(token)) {
-            Some((key, _)) => self[peer].send_control(adapter, Control::Cancel { ticket: key as u32 }),
-            None => self.cancel_queued(peer, |queued| queued == token),
+    pub fn cancel_message(&mut self, adapter: &mut Adapter, peer: PeerIndex, send: u32) {
+        let token = Some(Token::Send(send));
+        let is_its = |key: &&u32| self.transfers.get(**key as usize).is_some_and(|transfer| transfer.token == token);
+        if let Some(&ticket) = self.transfer_of_send.get(send as usize).filter(is_its) {
+            return self[peer].send_control(adapter, Control::Cancel { ticket });
+        }
+        // Sends are mostly canceled oldest first or newest first, so the search works inwards from both ends.
+        let channel = &mut self[peer];
+        let len = channel.backlog.len();
+        let mut positions = (0..len.div_ceil(2)).flat_map(|depth| [depth, len - 1 - depth]);
+        let position = positions.find(|&position| channel.backlog[position].token == token);
+        if let Some(outgoing) = position.and_then(|position| channel.backlog.remove(position)) {
+            channel.backlog_cost -= outgoing.backlog_cost();
+            self.complete(peer, token, Err(TransferError::Declined(DeclineReason::Canceled)));
         }
     }
 

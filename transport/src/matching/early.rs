@@ -1,5 +1,7 @@
 //! Messages that arrived before their receive.
 
+use std::hash::Hash;
+
 use super::index::Index;
 use super::queue::{Key, Queue, TooDeep};
 use super::{Class, MatchBits};
@@ -19,11 +21,13 @@ pub(crate) struct Early<T> {
     classes: Vec<(Class, Index)>,
     /// Entries visited on behalf of classes that found no room.
     walked: usize,
+    /// Brought up to date only when a message is canceled.
+    by_name: Index,
 }
 
 impl<T> Default for Early<T> {
     fn default() -> Self {
-        Self { queue: Queue::default(), classes: Vec::new(), walked: 0 }
+        Self { queue: Queue::default(), classes: Vec::new(), walked: 0, by_name: Index::default() }
     }
 }
 
@@ -69,6 +73,16 @@ impl<T> Early<T> {
                 _ => self.find_indexed(pattern),
             },
         }
+    }
+
+    /// The oldest message whose name is `wanted`. Every call must have the same `name_of`, by which a message may lose
+    /// its name, but not get another.
+    pub fn find_by_name<N: Hash + Eq>(&mut self, wanted: &N, name_of: impl Fn(&T) -> Option<N>) -> Option<Key> {
+        self.by_name.clear_if_stale(&self.queue);
+        self.by_name.catch_up(&self.queue, |entry| name_of(entry.value()));
+        let found =
+            self.by_name.oldest(Some(wanted), &self.queue, |entry| name_of(entry.value()).as_ref() == Some(wanted));
+        found.map(|(_, key)| key)
     }
 
     #[inline(always)]

@@ -146,7 +146,7 @@ impl<S: Sink> Access<'_, S> {
     pub fn cancel_send(&mut self, to: Peer, key: u64) {
         self.post(|worker, adapter| {
             if let Ok(peer) = worker.pool.check(to) {
-                worker.tagged.cancel_send(adapter, &mut worker.pool.channels, peer, key);
+                worker.tagged.cancel_send(adapter, &mut worker.pool, peer, key);
             }
         });
     }

@@ -113,12 +113,8 @@ impl<S: Sink> Tagged<S> {
     /// The sender wants the message with this ticket back. It gets it unless a receive has matched or claimed it.
     #[cold]
     pub fn cancel_arrived(&mut self, channels: &mut Channels, peer: PeerIndex, ticket: u32) {
-        let channel = &channels[peer];
-        let is_it = |message: &EarlyMessage<_>| {
-            message.source.index == peer
-                && matches!(&message.body, EarlyBody::Stored(body) if channels.ticket_of(peer, body) == Some(ticket))
-        };
-        let found = self.endpoints[channel.endpoint().index as usize].take_early_where(is_it);
+        let queues = &mut self.endpoints[channels[peer].endpoint().index as usize];
+        let found = queues.take_canceled(channels, (peer, ticket.into()), S::cancel_key);
         if let Some(EarlyMessage { body: EarlyBody::Stored(body), .. }) = found {
             channels.message_consumed(peer, body.cost());
             channels.decline(peer, body, DeclineReason::Canceled);

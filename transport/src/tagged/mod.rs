@@ -14,6 +14,8 @@ mod queues;
 mod receive;
 mod send;
 
+use std::collections::BTreeSet;
+
 use queues::{Delivery, EarlyBody, Queues};
 pub(crate) use send::SendRequest;
 use slab::Slab;
@@ -29,13 +31,21 @@ pub(crate) struct Tagged<S: Sink> {
     endpoints: Vec<Queues<S::Context>>,
     /// Sends that wait in a channel, by the number in their token.
     sends: Slab<(PeerIndex, S::Context)>,
+    /// The peer, cancel key and number of each of those, from a cancel until there are none. Otherwise it is empty.
+    sends_by_cancel_key: BTreeSet<(PeerIndex, u64, u32)>,
     /// Receives whose message has matched and is still on its way, by the number in their token.
     deliveries: Slab<Delivery<S::Context>>,
 }
 
 impl<S: Sink> Tagged<S> {
     pub fn new(sink: S) -> Self {
-        Self { sink, endpoints: Vec::new(), sends: Slab::new(), deliveries: Slab::new() }
+        Self {
+            sink,
+            endpoints: Vec::new(),
+            sends: Slab::new(),
+            sends_by_cancel_key: BTreeSet::new(),
+            deliveries: Slab::new(),
+        }
     }
 
     pub fn add_endpoint(&mut self, id: EndpointId) {

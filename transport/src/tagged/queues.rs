@@ -6,9 +6,9 @@ use dapl_core::engine::{Buffer, WholeBody};
 use foldhash::HashMap;
 
 use super::multi_recv::MultiRecvBuffers;
-use crate::channel::{Cost, StoredBody};
+use crate::channel::{Channels, Cost, StoredBody};
 use crate::matching::{Early, MatchBits, Posted};
-use crate::types::{Envelope, Pattern, Peer, Status};
+use crate::types::{Envelope, Pattern, Peer, PeerIndex, Status};
 
 pub(super) struct Queues<C> {
     /// The endpoint's, or 0 if no endpoint has this index.
@@ -195,9 +195,20 @@ impl<C> Queues<C> {
         Some(message)
     }
 
-    /// Removes the oldest early message that is `wanted`, by a walk.
-    pub fn take_early_where(&mut self, wanted: impl Fn(&EarlyMessage<C>) -> bool) -> Option<EarlyMessage<C>> {
-        let (key, ..) = self.early.iter().find(|(_, _, message)| wanted(message))?;
+    /// Removes the unclaimed early message that its sender cancels by `key`: its ticket, or on loopback its cancel key.
+    pub fn take_canceled(
+        &mut self,
+        channels: &Channels,
+        (peer, key): (PeerIndex, u64),
+        cancel_key: impl Fn(&C) -> u64,
+    ) -> Option<EarlyMessage<C>> {
+        let key = self.early.find_by_name(&(peer, key), |message| {
+            let peer = message.source.index;
+            match &message.body {
+                EarlyBody::Stored(body) => channels.ticket_of(peer, body).map(|ticket| (peer, ticket.into())),
+                EarlyBody::Loopback(_, sender) => Some((peer, cancel_key(sender))),
+            }
+        })?;
         let message = self.early.remove(key);
         self.early_cost -= message.cost();
         Some(message)

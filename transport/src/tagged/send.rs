@@ -48,7 +48,12 @@ impl<S: Sink> Tagged<S> {
         let message = Outgoing::new(Header::Message(envelope), body, policy, token).completing(completion);
         match (pool.send(adapter, peer, message)?, context) {
             (Progress::Done, Some(context)) => self.sink.sent(context, Ok(())),
-            (Progress::Pending, Some(context)) => _ = self.sends.insert((peer, context)),
+            (Progress::Pending, Some(context)) => {
+                let number = self.sends.insert((peer, context));
+                if !self.sends_by_cancel_key.is_empty() {
+                    self.sends_by_cancel_key.insert((peer, S::cancel_key(&context), number as u32));
+                }
+            }
             (_, None) => {}
         }
         Ok(())
@@ -56,7 +61,8 @@ impl<S: Sink> Tagged<S> {
 
     /// The channel has returned the token of a send.
     pub fn send_ended(&mut self, number: u32, result: Result<(), Error>) {
-        let (_, context) = self.sends.remove(number as usize);
+        let (peer, context) = self.sends.remove(number as usize);
+        self.sends_by_cancel_key.remove(&(peer, S::cancel_key(&context), number));
         self.sink.sent(context, result);
     }
 
@@ -93,14 +99,20 @@ impl<S: Sink> Tagged<S> {
     }
 
     /// Tries to take back the unfinished send to `peer` that has this cancel key.
-    pub fn cancel_send(&mut self, adapter: &mut Adapter, channels: &mut Channels, peer: PeerIndex, cancel_key: u64) {
-        let is_it = |to: PeerIndex, context: &S::Context| to == peer && S::cancel_key(context) == cancel_key;
-        if let Some((number, _)) = self.sends.iter().find(|(_, (to, context))| is_it(*to, context)) {
-            return channels.cancel_message(adapter, peer, Token::Send(number as u32));
+    pub fn cancel_send(&mut self, adapter: &mut Adapter, pool: &mut Pool, peer: PeerIndex, cancel_key: u64) {
+        let is_loopback = pool.is_loopback(peer);
+        let channels = &mut pool.channels;
+        if self.sends_by_cancel_key.is_empty() {
+            let entry = |(number, (to, context)): (usize, &(_, _))| (*to, S::cancel_key(context), number as u32);
+            self.sends_by_cancel_key = self.sends.iter().take(self.sends.len()).map(entry).collect();
         }
-        let to_self = self.endpoints[channels[peer].endpoint().index as usize].take_early_where(
-            |message| matches!(&message.body, EarlyBody::Loopback(_, sender) if is_it(message.source.index, sender)),
-        );
+        let mut found = self.sends_by_cancel_key.range((peer, cancel_key, 0)..=(peer, cancel_key, u32::MAX));
+        if let Some(&(.., number)) = found.next() {
+            return channels.cancel_message(adapter, peer, number);
+        }
+        let queues = &mut self.endpoints[channels[peer].endpoint().index as usize];
+        // Another peer's message could have this key for its ticket.
+        let to_self = is_loopback.then(|| queues.take_canceled(channels, (peer, cancel_key), S::cancel_key)).flatten();
         if let Some(EarlyMessage { body: EarlyBody::Loopback(_, sender), .. }) = to_self {
             self.sink.sent(sender, Err(Error::Canceled));
         }
