@@ -5,7 +5,7 @@
 
 #![deny(unsafe_code)]
 
-use std::cell::RefCell;
+use std::cell::Cell;
 
 use super::preemption::Usage;
 use crate::os::crowding::{is_crowded, set_crowded};
@@ -24,6 +24,7 @@ const YIELDS_PER_PREEMPTION: u32 = 8;
 /// the polls that it has made in vain, so yields that bring nothing soon cost it little.
 const VAIN_POLLS_PER_POLL: u32 = 16;
 
+#[derive(Clone, Copy)]
 struct Idleness {
     /// Empty polls since the last work, and since the last work or yield.
     vain_polls: u32,
@@ -36,7 +37,18 @@ struct Idleness {
 }
 
 thread_local! {
-    static IDLENESS: RefCell<Idleness> = const { RefCell::new(Idleness::NEW) };
+    static IDLENESS: Cell<Idleness> = const { Cell::new(Idleness::NEW) };
+}
+
+/// It borrows nothing, since a signal's handler may exit, and so wait, in the middle of it.
+#[inline(always)]
+fn update<T>(change: impl FnOnce(&mut Idleness) -> T) -> T {
+    IDLENESS.with(|cell| {
+        let mut idleness = cell.get();
+        let result = change(&mut idleness);
+        cell.set(idleness);
+        result
+    })
 }
 
 /// How many polls a wait begins with.
@@ -48,7 +60,7 @@ pub(super) fn first_polls() -> u32 {
 /// Counts the `polls` of a wait, which were empty unless they `had_work`. Returns how many may follow before a yield.
 #[inline(always)]
 pub(super) fn count_waiting(polls: u32, had_work: bool) -> u32 {
-    IDLENESS.with_borrow_mut(|idleness| {
+    update(|idleness| {
         idleness.count(polls, had_work);
         idleness.limit.saturating_sub(idleness.unyielded_polls)
     })
@@ -57,7 +69,7 @@ pub(super) fn count_waiting(polls: u32, had_work: bool) -> u32 {
 /// The same for a caller that does not wait.
 #[inline(always)]
 pub(super) fn count_polling(polls: u32, had_work: bool) -> u32 {
-    IDLENESS.with_borrow_mut(|idleness| idleness.count_polling(polls, had_work))
+    update(|idleness| idleness.count_polling(polls, had_work))
 }
 
 /// Yields, and now and then learns from the outcome how soon to do it again. True if it did that too.
@@ -65,7 +77,7 @@ pub(super) fn count_polling(polls: u32, had_work: bool) -> u32 {
 /// It is inlined, since after a switch the processor mispredicts every return.
 #[inline(always)]
 pub(super) fn yield_core() -> bool {
-    let is_review_due = IDLENESS.with_borrow_mut(Idleness::count_yield);
+    let is_review_due = update(Idleness::count_yield);
     rustix::thread::sched_yield();
     if is_review_due {
         review();
@@ -75,7 +87,7 @@ pub(super) fn yield_core() -> bool {
 
 #[cold]
 fn review() {
-    IDLENESS.with_borrow_mut(|idleness| {
+    update(|idleness| {
         idleness.review(Usage::now().preemptions);
         set_crowded(idleness.is_crowded());
     });
