@@ -1,6 +1,7 @@
 //! Hawser's own objects, by the handles of the host's that they belong to.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry::Vacant;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
@@ -68,14 +69,22 @@ impl<T> HandleMap<T> {
 
     /// Replaces any object that has the handle.
     pub fn insert(&self, handle: Handle, object: Arc<T>) {
-        self.remove(handle);
+        while !self.insert_if_absent(handle, &object) {
+            self.remove(handle);
+        }
+    }
+
+    /// False if an object has the handle already.
+    pub fn insert_if_absent(&self, handle: Handle, object: &Arc<T>) -> bool {
         let mut all = self.all.write().unwrap_or_else(PoisonError::into_inner);
+        let Vacant(entry) = all.entry(handle.0) else { return false };
         let slot = self.slot(handle);
         if slot.object.load(Relaxed).is_null() {
-            slot.object.store(Arc::as_ptr(&object).cast_mut(), Relaxed);
+            slot.object.store(Arc::as_ptr(object).cast_mut(), Relaxed);
             slot.handle.store(handle.0, Release);
         }
-        all.insert(handle.0, object);
+        entry.insert(Arc::clone(object));
+        true
     }
 
     /// The object is dropped with the map unlocked, so that may take other locks.

@@ -1,16 +1,16 @@
 //! The datatypes that have been used, by handle. An attribute tells when the host frees one, and may reuse its handle.
 
-use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, OnceLock};
+use std::{mem, ptr};
 
 use super::combiner::Combiner;
 use super::flatten::Flattened;
 use super::{Datatype, Element, flatten, host_accepts, predefined};
 use crate::mpi::abi::{self, Handle, RawHandle, SUCCESS};
+use crate::mpi::handle_map::HandleMap;
 use crate::mpi::host::{self, CopyAttribute, DeleteAttribute};
 
 host::functions! {
@@ -30,7 +30,7 @@ const SLOT_BITS: u32 = 9;
 /// The first to need a slot keeps it.
 static SLOTS: [OnceLock<Predefined>; 1 << SLOT_BITS] = [const { OnceLock::new() }; 1 << SLOT_BITS];
 
-static KNOWN: RwLock<BTreeMap<usize, Datatype>> = RwLock::new(BTreeMap::new());
+static KNOWN: HandleMap<Datatype> = HandleMap::new();
 
 /// The sizes of the datatypes, derived ones too, whose elements are just an array of bytes. Each is one word with its
 /// handle above it, so any thread may replace it with another's.
@@ -68,10 +68,21 @@ pub fn predefined(handle: Handle) -> Option<&'static Predefined> {
     SLOTS[slot_of(handle)].get().filter(|known| known.handle == handle)
 }
 
+/// A datatype that has been used before. Finding it nearly always takes no lock.
+///
+/// # Safety
+///
+/// It is not freed during `'a`.
+#[inline(always)]
+pub unsafe fn find_known<'a>(handle: Handle) -> Option<&'a Datatype> {
+    // SAFETY: it is dropped only when it is freed.
+    unsafe { KNOWN.find(handle) }.inspect(|datatype| note_if_plain(handle, datatype))
+}
+
 #[inline(never)]
 pub fn find(handle: Handle) -> Option<Datatype> {
-    let known = KNOWN.read().unwrap_or_else(PoisonError::into_inner).get(&handle.0).cloned();
-    known.inspect(|datatype| note_if_plain(handle, datatype)).or_else(|| learn(handle))
+    // SAFETY: a datatype is looked up in a call that has it as an argument, and no program may free it as that begins.
+    unsafe { find_known(handle) }.cloned().or_else(|| learn(handle))
 }
 
 /// Asks the host, and remembers nothing.
@@ -107,19 +118,28 @@ fn learn(handle: Handle) -> Option<Datatype> {
         return None;
     }
     let (combiner, datatype) = describe(handle)?;
-    if combiner == Combiner::Predefined {
-        if let (true, Ok(size)) = (datatype.is_dense(), datatype.size.try_into()) {
-            SLOTS[slot_of(handle)].get_or_init(|| Predefined { handle, size, element: datatype.element });
-        }
-    } else if !forget_when_freed(handle) {
-        return Some(datatype);
+    let is_predefined = combiner == Combiner::Predefined;
+    if let (true, Ok(size)) = (is_predefined && datatype.is_dense(), datatype.size.try_into()) {
+        SLOTS[slot_of(handle)].get_or_init(|| Predefined { handle, size, element: datatype.element });
     }
-    KNOWN.write().unwrap_or_else(PoisonError::into_inner).insert(handle.0, datatype.clone());
-    note_if_plain(handle, &datatype);
+    // Of threads that race, only the first may set the attribute: a second would delete the first.
+    if KNOWN.insert_if_absent(handle, &Arc::new(datatype.clone())) {
+        note_if_plain(handle, &datatype);
+        if !is_predefined && !forget_when_freed(handle) {
+            // Another thread may have found it meanwhile.
+            mem::forget(forget(handle));
+        }
+    }
     Some(datatype)
 }
 
-/// If two threads race, the second attribute replaces the first. That forgets the datatype once too often, harmlessly.
+fn forget(handle: Handle) -> Option<Arc<Datatype>> {
+    if plain_size(handle).is_some() {
+        PLAIN_SIZES[slot_of(handle)].store(NO_SIZE, Relaxed);
+    }
+    KNOWN.remove(handle)
+}
+
 fn forget_when_freed(handle: Handle) -> bool {
     unsafe extern "C" fn never_copy(
         _: RawHandle,
@@ -135,10 +155,7 @@ fn forget_when_freed(handle: Handle) -> bool {
     }
 
     extern "C" fn delete(_: RawHandle, _: c_int, handle: *mut c_void, _: *mut c_void) -> c_int {
-        KNOWN.write().unwrap_or_else(PoisonError::into_inner).remove(&handle.addr());
-        if plain_size(Handle(handle.addr())).is_some() {
-            PLAIN_SIZES[slot_of(Handle(handle.addr()))].store(NO_SIZE, Relaxed);
-        }
+        forget(Handle(handle.addr()));
         SUCCESS
     }
 

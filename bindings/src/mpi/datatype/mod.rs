@@ -86,8 +86,12 @@ pub fn plain_len(handle: Handle, count: i64) -> Option<usize> {
 ///
 /// The elements stay valid, and the program leaves them alone, for as long as the buffer is used.
 pub unsafe fn buffer(address: *const c_void, count: i64, handle: Handle) -> Option<Buffer> {
-    // SAFETY: the caller vouches for the elements.
-    Data::new(address, count, handle).map(|data| unsafe { data.buffer() })
+    // SAFETY: the datatype is an argument of the call that is beginning, and the caller vouches for the elements.
+    unsafe {
+        let known = if cache::predefined(handle).is_some() { None } else { cache::find_known(handle) };
+        let data = known.map_or_else(|| Data::new(address, count, handle), |datatype| datatype.data(address, count))?;
+        Some(data.into_buffer())
+    }
 }
 
 /// Whether the host would send so many elements. Only it knows whether a datatype is committed.
@@ -222,11 +226,20 @@ impl Data {
     /// The elements stay valid, and the program leaves them alone, for as long as the buffer is used.
     #[inline]
     pub unsafe fn buffer(&self) -> Buffer {
+        // SAFETY: the caller vouches for the elements.
+        unsafe { self.clone().into_buffer() }
+    }
+
+    /// # Safety
+    ///
+    /// The elements stay valid, and the program leaves them alone, for as long as the buffer is used.
+    #[inline]
+    unsafe fn into_buffer(self) -> Buffer {
         // SAFETY: either reaches just the bytes of the elements, for which the caller vouches.
         unsafe {
-            match &self.layout {
+            match self.layout {
                 None => Buffer::new(self.start, self.len),
-                Some(layout) => Buffer::with_layout(self.start, self.len, Arc::clone(layout)),
+                Some(layout) => Buffer::with_layout(self.start, self.len, layout),
             }
         }
     }

@@ -100,11 +100,18 @@ impl Exchange {
 unsafe fn exchange(sent: &Message, received: &Message, blocks: bool, output: *mut c_void) -> Option<c_int> {
     let mut exchange = Exchange::new(sent, received).filter(|_| blocks || !output.is_null())?;
     exchange.send_if_short();
-    if let (true, None, Some(from)) = (blocks, exchange.to, exchange.from)
+    if let (true, None, Some(from)) = (blocks, exchange.to, exchange.from) {
+        let (buffer, status) = (&mut exchange.buffer, Status(output.cast()));
         // SAFETY: the output of a call that blocks is its status.
-        && unsafe { receive::try_receive(from, &mut exchange.buffer, Status(output.cast())) }
-    {
-        return Some(SUCCESS);
+        let is_received = unsafe {
+            match buffer.contiguous() {
+                Some(_) => receive::try_receive(from, buffer, status),
+                None => receive::try_receive_staged(from, buffer, status),
+            }
+        };
+        if is_received {
+            return Some(SUCCESS);
+        }
     }
     let (id, handle) = exchange.start(sent.address == received.address);
     // SAFETY: the standard lets the call write its status or request.

@@ -11,6 +11,7 @@ mod receive;
 mod send;
 
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 
 use hawser_transport::Peer;
 use hawser_transport::raw::{Buffer, Envelope, Pattern, TagSpace};
@@ -100,6 +101,17 @@ impl Source {
         let is_nowhere = || rank == abi::get().proc_null && (is_valid_tag(tag) || tag == abi::get().any_tag);
         Self::member(comm, rank, tag).map(Some).or_else(|| is_nowhere().then_some(None))
     }
+}
+
+/// A message with gaps, of up to so many bytes, takes the short path through a packed copy.
+const LONGEST_STAGED: usize = 1 << 10;
+
+/// Lends `work` room for `len` plain bytes, which it may not keep. False if they are too many.
+#[inline(always)]
+fn with_staging(len: usize, work: impl FnOnce(&mut Buffer) -> bool) -> bool {
+    let mut room = MaybeUninit::<[u8; LONGEST_STAGED]>::uninit();
+    // SAFETY: the room has so many bytes, and `work` only borrows the buffer.
+    len <= LONGEST_STAGED && work(&mut unsafe { Buffer::new(room.as_mut_ptr().cast(), len) })
 }
 
 #[inline(always)]

@@ -1,10 +1,11 @@
 //! Receives.
 
 use std::ffi::c_int;
+use std::mem;
 
 use hawser_transport::raw::{Buffer, Sink};
 
-use super::{Message, Source, entry};
+use super::{Message, Source, entry, with_staging};
 use crate::mpi::abi::{self, Handle, SUCCESS};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::host::counted;
@@ -43,6 +44,26 @@ pub unsafe fn try_receive(from: Source, buffer: &mut Buffer, status: Status) -> 
     )
 }
 
+/// As [`try_receive`], for a buffer with gaps.
+///
+/// # Safety
+///
+/// `status` is writable, or ignored.
+#[inline(never)]
+pub unsafe fn try_receive_staged(from: Source, buffer: &mut Buffer, status: Status) -> bool {
+    with_staging(buffer.len(), |staging| {
+        let job = job::get();
+        job.tick();
+        let mut received = None;
+        job.domain.try_receive(job.endpoint, from.pattern, staging, |found| received = Some(*found));
+        let Some(found) = received else { return false };
+        buffer.copy_from(&mem::replace(staging, Buffer::empty()).truncated(found.len));
+        // SAFETY: the status is that of the receive that the thread is in.
+        unsafe { status.set(Origin(found.label.tag.unwrap_or(0)), found.len, false) };
+        true
+    })
+}
+
 impl Message {
     /// The short path's arguments.
     #[inline(always)]
@@ -79,16 +100,13 @@ impl Message {
         )
     }
 
-    /// Starts the receive, and gives its request's handle, and the request unless the source is `MPI_PROC_NULL`.
-    /// `None` if it is the host's.
-    fn start_receive(&self) -> Option<(Handle, Option<RequestId>)> {
-        let (from, buffer) = (self.source()?, self.buffer()?);
-        Some(job::get().domain.with(|access| {
-            let Some(from) = from else { return (access.sink().received_nothing, None) };
+    /// Starts the receive, and gives its request and that one's handle.
+    fn start_receive(&self, from: Source, buffer: Buffer) -> (RequestId, Handle) {
+        job::get().domain.with(|access| {
             let id = access.sink().take(self.comm, 1, from.receives);
             post(access, id, from, buffer);
-            (access.sink()[id].handle(), Some(id))
-        }))
+            (id, access.sink()[id].handle())
+        })
     }
 
     /// # Safety
@@ -98,14 +116,17 @@ impl Message {
     unsafe fn recv(self, status: Status) -> c_int {
         // SAFETY: the caller vouches for the status, which is this call's last argument.
         unsafe {
-            match self.start_receive() {
-                Some((_, Some(id))) => request::complete(id, status, "MPI_Recv"),
-                Some((_, None)) => {
-                    status.set(Origin::nowhere(), 0, false);
-                    SUCCESS
-                }
-                None => self.forward_blocking(counted!(Recv), status.0.cast()),
+            let (Some(from), Some(mut buffer)) = (self.source(), self.buffer()) else {
+                return self.forward_blocking(counted!(Recv), status.0.cast());
+            };
+            let Some(from) = from else {
+                status.set(Origin::nowhere(), 0, false);
+                return SUCCESS;
+            };
+            if buffer.contiguous().is_none() && try_receive_staged(from, &mut buffer, status) {
+                return SUCCESS;
             }
+            request::complete(self.start_receive(from, buffer).0, status, "MPI_Recv")
         }
     }
 
@@ -116,8 +137,12 @@ impl Message {
     unsafe fn irecv(self, request: *mut Handle) -> c_int {
         // SAFETY: the request is written only if it is not null, and is this call's last argument.
         unsafe {
-            let Some((handle, _)) = (!request.is_null()).then(|| self.start_receive()).flatten() else {
+            let (false, Some(from), Some(buffer)) = (request.is_null(), self.source(), self.buffer()) else {
                 return self.forward(counted!(Irecv), request.cast());
+            };
+            let handle = match from {
+                Some(from) => self.start_receive(from, buffer).1,
+                None => job::get().domain.with(|access| access.sink().received_nothing),
             };
             abi::get().write(request, 0, handle);
         }

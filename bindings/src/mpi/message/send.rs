@@ -7,7 +7,7 @@ use hawser_transport::Completion;
 use hawser_transport::limits::MAX_INJECT;
 use hawser_transport::raw::{Buffer, Sink};
 
-use super::{Destination, Message, buffered, entry};
+use super::{Destination, Message, buffered, entry, with_staging};
 use crate::mpi::abi::{self, Class, Handle, SUCCESS};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::error;
@@ -64,7 +64,12 @@ pub fn try_short(to: Destination, body: &Buffer, sent: impl FnOnce(Handle)) -> b
 /// Sends a copy of a short message, which then needs no request. False if it has not.
 #[inline(never)]
 pub fn try_inject(access: &mut Access<'_>, to: Destination, body: &Buffer) -> bool {
-    let is_sent = body.len() <= MAX_INJECT && access.inject(to.peer, to.envelope, body).is_ok();
+    let send_staged = |staging: &mut Buffer| {
+        staging.copy_from(body);
+        access.inject(to.peer, to.envelope, staging).is_ok()
+    };
+    let is_sent = (body.contiguous().is_none() && with_staging(body.len(), send_staged))
+        || (body.len() <= MAX_INJECT && access.inject(to.peer, to.envelope, body).is_ok());
     access.sink().messages_sent += u64::from(is_sent);
     is_sent
 }
