@@ -89,12 +89,16 @@ static void empty_calls_of_one_rank(void) {
     MPI_Dist_graph_create_adjacent(comm, 0, &a, ones, 0, &b, ones, MPI_INFO_NULL, false, &lonely);
     if (rank == 0) {
         MPI_Gatherv(&a, 0, MPI_INT, &b, zeros, zeros, MPI_INT, 0, lonely);
+        MPI_Scatterv(&a, zeros, zeros, MPI_INT, &b, 0, MPI_INT, 0, lonely);
+        MPI_Scatterv(&a, zeros, zeros, MPI_INT, &b, 0, MPI_INT, last, lonely);
         MPI_Alltoallv(&a, zeros, zeros, MPI_INT, &b, zeros, zeros, MPI_INT, lonely);
         MPI_Neighbor_allgather(&a, 1, MPI_INT, &b, 1, MPI_INT, lonely);
     }
     add_up(lonely);
     MPI_Gatherv(&rank, 1, MPI_INT, all, ones, at, MPI_INT, 0, lonely);
     EACH(peer, rank == 0 ? ranks : 0) REQUIRE(all[peer] == peer);
+    MPI_Scatterv(all, ones, at, MPI_INT, &b, 1, MPI_INT, 0, lonely);
+    REQUIRE(b == rank);
     MPI_Comm_free(&lonely);
 }
 

@@ -465,10 +465,15 @@ static void padding(void) {
     EACH(root, ranks) KEEPS_PADDING((own.value = own.index = 0, MPI_Reduce(all, &own, 1, MPI_DOUBLE_INT, MPI_MAXLOC, root, comm)));
 }
 
-// Each rank gives its buffer's size as the receive count, and is sent less.
+// Each rank gives its buffer's size as the receive count, and is sent less. No MPI's blocking call lets that be nothing.
 static void roomy_scatter(void) {
     int counts[MOST_RANKS], at[MOST_RANKS], all[2 * MOST_RANKS];
-    EACH(peer, ranks) counts[peer] = (peer + 2) % 3, at[peer] = 2 * peer, all[2 * peer] = all[2 * peer + 1] = peer;
+#ifdef THROUGH
+    int least = 0;
+#else
+    int least = 1;
+#endif
+    EACH(peer, ranks) counts[peer] = least + (peer + 2) % (3 - least), at[peer] = 2 * peer, all[2 * peer] = all[2 * peer + 1] = peer;
     EACH(strided, 2) {
         int own[8];
         memset(own, HOLE, sizeof own);

@@ -52,14 +52,9 @@ impl Communicator {
     }
 }
 
-/// Mixes two numbers into a context, with SplitMix64's finaliser.
+/// Mixes two numbers into a context.
 pub fn derive_context(parent: u64, number: u64) -> u64 {
-    let mix = |mut bits: u64| {
-        bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        bits ^ bits >> 31
-    };
-    mix(mix(parent).wrapping_add(number).wrapping_add(0x9e37_79b9_7f4a_7c15)) >> 1
+    hawser_transport::raw::derive_id(parent, number) >> 1
 }
 
 static ADOPTED: HandleMap<Communicator> = HandleMap::new();

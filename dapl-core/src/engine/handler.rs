@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 use std::task::Waker;
+use std::time::Duration;
 
 use super::{Adapter, Buffer, Event, Head, Loan, Taken, WholeBody};
 use crate::link::qp::MessageSink;
@@ -42,6 +43,22 @@ pub trait Handler: Send + 'static {
     #[inline(always)]
     fn take_news(&mut self) -> bool {
         true
+    }
+
+    /// Whether it waits for something that no link tells of, such as a word in a shared segment.
+    #[inline(always)]
+    fn needs_polling(&self) -> bool {
+        false
+    }
+
+    /// Ends every pass while it [needs polling](Self::needs_polling). True if it did anything.
+    fn poll(&mut self, _adapter: &mut Adapter) -> bool {
+        false
+    }
+
+    /// No pass will be made until a link has something, or for as long as this gives. Zero says that it did something.
+    fn arm(&mut self, _adapter: &mut Adapter) -> Option<Duration> {
+        None
     }
 
     /// The tasks to wake once the engine is unlocked.

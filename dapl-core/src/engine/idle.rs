@@ -76,7 +76,7 @@ pub(super) fn count_polling(polls: u32, had_work: bool) -> u32 {
 ///
 /// It is inlined, since after a switch the processor mispredicts every return.
 #[inline(always)]
-pub(super) fn yield_core() -> bool {
+pub fn yield_core() -> bool {
     let is_review_due = update(Idleness::count_yield);
     rustix::thread::sched_yield();
     if is_review_due {

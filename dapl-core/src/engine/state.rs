@@ -84,7 +84,8 @@ impl<H: Handler> State<H> {
         let is_empty = !self.worked
             && self.empty_polls + 1 < self.polls_per_count
             && self.has_only_rings_to_poll()
-            && !self.adapter.has_ring_arrivals();
+            && !self.adapter.has_ring_arrivals()
+            && !self.handler.needs_polling();
         if is_empty {
             self.empty_polls += 1;
         }
@@ -182,7 +183,7 @@ impl<H: Handler> State<H> {
     pub(super) fn begin_watch(&mut self) -> Option<Duration> {
         self.signals.note_full_pass();
         self.disarm();
-        let sleep = self.adapter.arm();
+        let sleep = self.arm();
         self.armed_for = Some(Sleeper::Watcher);
         self.armed_alarm = self.adapter.next_alarm();
         self.watcher = Watcher::Asleep;
@@ -204,10 +205,21 @@ impl<H: Handler> State<H> {
 
     /// The helper's pass. Returns how long it may then sleep, if not for ever.
     pub(super) fn helper_pass(&mut self) -> Option<Duration> {
-        let sleep = if self.full_pass() { Some(Duration::ZERO) } else { self.adapter.arm() };
+        let sleep = if self.full_pass() { Some(Duration::ZERO) } else { self.arm() };
         self.armed_for = Some(Sleeper::Helper);
         self.armed_alarm = self.adapter.next_alarm();
         sleep
+    }
+
+    /// Prepares to sleep on the adapter's descriptor. Returns for how long at most, if not for ever.
+    fn arm(&mut self) -> Option<Duration> {
+        let limit = self.handler.arm(&mut self.adapter);
+        if limit == Some(Duration::ZERO) {
+            self.note_work();
+            self.notify();
+            return limit;
+        }
+        limit.into_iter().chain(self.adapter.arm()).min()
     }
 
     #[inline(never)]
@@ -217,7 +229,8 @@ impl<H: Handler> State<H> {
     }
 
     #[inline(always)]
-    fn end_pass(&mut self, worked: bool) -> bool {
+    fn end_pass(&mut self, links_worked: bool) -> bool {
+        let worked = links_worked | (self.handler.needs_polling() && self.handler.poll(&mut self.adapter));
         if worked {
             self.note_work();
             if self.is_anyone_asleep() && self.handler.take_news() {

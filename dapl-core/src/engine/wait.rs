@@ -120,6 +120,12 @@ impl<'a> WaitPolicy<'a> {
         Self { is_crowded, ..self }
     }
 
+    /// Whether its time can run out.
+    #[inline(always)]
+    pub fn has_deadline(&self) -> bool {
+        !matches!(self.deadline, Deadline::Never)
+    }
+
     /// Waits for `condition`. `None` if the time runs out first.
     #[inline(always)]
     pub fn wait<C: Condition>(&mut self, condition: &mut C) -> Option<C::Output> {

@@ -23,7 +23,7 @@ test_on!([shm, tcp]:
 );
 
 #[track_caller]
-fn assert_blames(group: &Group<'_>, result: Result<(), Error>, member: usize, kind: MemberFailureKind) {
+pub fn assert_blames(group: &Group<'_>, result: Result<(), Error>, member: usize, kind: MemberFailureKind) {
     let Err(Error::Member(failure)) = result else { panic!("member {} got {result:?}", group.rank()) };
     assert_eq!((failure.member, failure.peer, failure.kind), (member, group.members()[member], kind), "{failure}");
     assert!(failure.to_string().starts_with(&format!("member {member} of the group")), "{failure}");

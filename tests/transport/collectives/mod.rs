@@ -5,6 +5,7 @@ mod failure;
 mod model;
 mod real;
 mod simulated;
+mod started;
 
 use std::thread;
 

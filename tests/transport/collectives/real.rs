@@ -14,12 +14,13 @@ test_on!([shm, tcp, verbs_scm]: blocking_calls_equal_the_model);
 test_on!([shm]:
     two_levels_equal_the_model,
     members_that_cannot_pass_a_segment_use_messages,
+    long_blocks_arrive_where_the_kernel_will_not_copy_them,
     a_root_runs_further_ahead_than_its_segment_holds,
     a_short_call_allocates_nothing_and_a_dropped_group_frees_everything,
     a_bad_argument_is_refused_and_leaves_the_group_usable,
 );
 
-fn run<T: Sample>(group: &mut Group<'_>, case: &Case<T>) {
+pub fn run<T: Sample>(group: &mut Group<'_>, case: &Case<T>) {
     let Part { input, mut output, expected, ranges, received } = case.part(group.rank());
     let collective = case.collective(&ranges, &received);
     let result = match input {
@@ -106,6 +107,20 @@ fn two_levels_equal_the_model(_: LinkKind) {
 fn members_that_cannot_pass_a_segment_use_messages(_: LinkKind) {
     let endpoints = [(); 3].map(|()| open_with(&[LinkKind::Tcp, LinkKind::Shm]));
     assert_eq!(check(&endpoints, &[1], &[5]), [0; 3]);
+}
+
+fn long_blocks_arrive_where_the_kernel_will_not_copy_them(link: LinkKind) {
+    for call in [libc::SYS_process_vm_writev, libc::SYS_process_vm_readv] {
+        test_support::forbid(&[call]);
+        for size in [2, 3] {
+            let endpoints = Vec::from_iter((0..size).map(|_| open(link)));
+            let forms = forms(size, &[1], |_| 10_001, 1).into_iter().filter(|form| !form.kind.reduces());
+            // Each has a segment of its own, since one refusal ends the offers in a segment.
+            for case in forms.map(Case::<u64>::new) {
+                on_threads(&endpoints, |group| run(group, &case));
+            }
+        }
+    }
 }
 
 fn a_root_runs_further_ahead_than_its_segment_holds(link: LinkKind) {

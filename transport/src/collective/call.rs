@@ -55,6 +55,8 @@ pub struct Operands {
 /// Each member decides for itself whether it works in place. Otherwise its input and output do not overlap.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+// A plain tag lets the compiler see, in each arm of a match, which it is.
+#[repr(u8)]
 pub enum Collective<'a> {
     /// Ends at no member before all have begun it.
     Barrier,
@@ -151,6 +153,12 @@ pub enum Collective<'a> {
 }
 
 impl Transfer {
+    /// Its block of the buffer at `base`.
+    #[inline(always)]
+    pub(crate) fn of(&self, base: Memory) -> Span {
+        Span::new(base.offset(self.block.offset), self.block.len)
+    }
+
     /// Pairs the blocks that member `rank` sends itself with those that it receives from itself.
     pub(crate) fn own_pairs<'a>(
         sends: &'a [Self],
@@ -303,16 +311,10 @@ impl Collective<'_> {
         (root * KINDS + self.kind()) as u16
     }
 
-    /// Whether each member knows only its own transfers, and may have few of them or none.
-    #[inline(always)]
-    pub(crate) fn is_sparse(&self) -> bool {
-        matches!(
-            self,
-            Self::Exchange { .. }
-                | Self::Gather { blocks: Blocks::Varied(_), .. }
-                | Self::Scatter { blocks: Blocks::Varied(_), .. }
-                | Self::Alltoall { sent: Blocks::Varied(_), .. }
-        )
+    /// Whether it is an all-to-all of `size` members in place.
+    pub(crate) fn swaps_in_place(&self, size: usize) -> bool {
+        let Self::Alltoall { input, sent, output, received } = self else { return false };
+        input == output && (0..size).all(|member| sent.get(member) == received.get(member))
     }
 
     /// The operator, if it reduces.

@@ -4,24 +4,20 @@ use std::sync::Arc;
 
 use dapl_core::engine::{Condition, SegmentFile, SharedSegment, WaitPolicy};
 
-use super::membership::{Agreement, Fault, Membership};
-use super::memory::{Scratch, Span};
+use super::membership::{Fault, Membership};
 use super::schedule::{Schedule, Step};
 use super::stages::Team;
 use super::{Collective, algorithms};
 use crate::reduce::Operator;
-use crate::types::{Error, MemberFailureKind, Peer};
+use crate::types::{Error, Peer};
 
-/// What a blocking call needs of its domain. Each method takes the domain's lock.
-pub(crate) trait Messenger {
-    /// Makes one pass over the links. True if anything happened.
-    fn progress(&self) -> bool;
-
+/// What a call needs of its domain. No method waits.
+pub(crate) trait Runner {
     /// Starts a run, and gives its number. Pieces match those of other members' runs with the same `tag`.
     fn start(&self, membership: &Arc<Membership>, tag: u64, schedule: Schedule) -> Result<usize, Error>;
 
-    /// `None` if the time runs out before the run has ended.
-    fn finish(&self, run: usize, policy: &mut WaitPolicy<'_>) -> Option<Result<(), Error>>;
+    /// The result of a run, once it has ended.
+    fn take_result(&self, run: usize) -> Option<Result<(), Error>>;
 
     /// The length of a piece that has come from member `rank` before its receive.
     fn probe(&self, membership: &Membership, rank: u32, tag: u64) -> Option<usize>;
@@ -31,6 +27,15 @@ pub(crate) trait Messenger {
 
     /// There is no `cause` for a fault that another member found.
     fn fail_group(&self, membership: &Membership, fault: Fault, cause: Option<&str>);
+}
+
+/// What else a blocking call needs. Each method takes the domain's lock.
+pub(crate) trait Messenger: Runner {
+    /// Makes one pass over the links. True if anything happened.
+    fn progress(&self) -> bool;
+
+    /// `None` if the time runs out before the run has ended.
+    fn finish(&self, run: usize, policy: &mut WaitPolicy<'_>) -> Option<Result<(), Error>>;
 
     /// Gives the key to send after it.
     fn pass_segment(&self, to: Peer, file: &SegmentFile) -> Result<u64, Error>;
@@ -73,24 +78,6 @@ impl Caller<'_, '_> {
         Stopped
     }
 
-    #[cold]
-    pub fn mismatch(&mut self, rank: u32, cause: &str) -> Stopped {
-        self.messenger.fail_group(self.membership, Fault::new(rank as usize, MemberFailureKind::Mismatch), Some(cause));
-        Stopped
-    }
-
-    /// Member `rank` has sent a block of another length than this one expects.
-    #[cold]
-    pub fn lengths_differ(&mut self, rank: u32, sent: usize, expected: usize) -> Result<(), Stopped> {
-        if self.membership.agreement == Agreement::Strict {
-            return Err(self.mismatch(rank, &format!("it sent {sent} bytes where {expected} were expected")));
-        }
-        if sent > expected {
-            self.error.get_or_insert(Error::Truncated { message_len: sent, buffer_len: expected });
-        }
-        Ok(())
-    }
-
     /// Runs a stage by messages.
     ///
     /// # Safety
@@ -118,32 +105,6 @@ impl Caller<'_, '_> {
             }
         }
         Ok(())
-    }
-
-    /// Starts to send the first `len` bytes of `message` to each of `ranks`, and gives the run to [`finish`](Self::finish).
-    pub fn send_to_all(
-        &mut self,
-        tag: u64,
-        ranks: impl Iterator<Item = u32>,
-        mut message: Scratch,
-        len: usize,
-    ) -> Result<usize, Stopped> {
-        let span = message.span(len);
-        // SAFETY: the schedule owns the only memory that it gets.
-        let mut schedule = unsafe { Schedule::new(Agreement::Strict) };
-        schedule.steps.extend(ranks.map(|to| Step::Send { to, span }));
-        schedule.scratch.push(message);
-        self.start(tag, schedule)
-    }
-
-    /// # Safety
-    /// The span is writable.
-    pub unsafe fn receive(&mut self, tag: u64, from: u32, span: Span) -> Result<(), Stopped> {
-        // SAFETY: the schedule gets only the span, and its run ends before this returns.
-        let mut schedule = unsafe { Schedule::new(Agreement::Strict) };
-        schedule.steps.push(Step::Receive { from, span });
-        let run = self.start(tag, schedule)?;
-        self.finish(run)
     }
 
     /// The tag of its messages. Those of a non-blocking call have its number, which never gets so high.

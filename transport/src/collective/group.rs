@@ -1,17 +1,19 @@
 //! A member's handle on its group, and the way of one call through its stages.
 
-use std::convert::Infallible;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use dapl_core::engine::WaitPolicy;
 
 use super::caller::{Caller, Messenger, Stopped};
+use super::kept::{Kept, Work};
 use super::membership::Membership;
 use super::schedule::Schedule;
-use super::shm::Attachment;
+use super::shm::{Attachment, Begun, Task, Turn};
 use super::stages::{Team, each_stage};
-use super::{Agreement, Collective, algorithms, sharing};
+use super::{Agreement, Collective, sharing};
 use crate::types::{Error, Peer};
 
 /// Endpoints that make collective calls together: the same calls, in the same order, and each blocking at all or at none.
@@ -27,7 +29,7 @@ pub struct Group {
 /// Whether the members on this host have a segment.
 #[expect(clippy::large_enum_variant, reason = "a box would cost every short call a load")]
 enum Sharing {
-    /// The first blocking call will try to make one.
+    /// The first blocking call will try to make one. Until then, other calls go by messages.
     Untried,
     Shared(Attachment),
     Unshared,
@@ -79,7 +81,8 @@ impl Group {
 
     /// The bytes that this member has written to its host's shared segment.
     pub fn shared_bytes(&self) -> u64 {
-        if let Sharing::Shared(attachment) = &self.sharing { attachment.bytes_posted() } else { 0 }
+        let Sharing::Shared(attachment) = &self.sharing else { return 0 };
+        attachment.bytes_posted() + self.membership.bytes_of_tasks.load(Relaxed)
     }
 
     pub(crate) fn new(membership: Arc<Membership>) -> Self {
@@ -119,28 +122,16 @@ impl Group {
         caller.conclude(result)
     }
 
-    #[inline(always)]
-    fn series(&self, collective: &Collective<'_>) -> usize {
-        if self.membership.agreement == Agreement::Strict { 0 } else { collective.kind() }
-    }
-
     /// True if the short path has made the call. Otherwise it must be [run](Self::run) next.
     ///
     /// # Safety
     /// The collective's buffers and operator are valid.
     #[inline(always)]
     pub(crate) unsafe fn try_short(&mut self, collective: &Collective<'_>) -> bool {
-        if !matches!(collective, Collective::Barrier | Collective::Allreduce(_)) {
-            return false;
-        }
-        let series = self.series(collective);
         let Self { membership, sharing: Sharing::Shared(attachment), .. } = self else { return false };
-        let is_ready = membership.hosts.leaders.len() == 1
-            && attachment.can_run(collective)
-            && membership.failure.get().is_none()
-            && collective.check(membership.rank, membership.members.len()).is_ok();
-        // SAFETY: the call has just been checked, and the group has one host.
-        is_ready && unsafe { attachment.try_short(membership, series, collective) }
+        let is_ready = membership.hosts.leaders.len() == 1 && membership.failure.get().is_none();
+        // SAFETY: the group has one host, and the caller vouches for the buffers.
+        is_ready && unsafe { attachment.try_short(membership, collective) }
     }
 
     /// Makes a blocking call.
@@ -155,42 +146,57 @@ impl Group {
     ) -> Result<(), Error> {
         let error = self.admit(collective)?;
         let policy = policy.crowded(self.is_crowded());
-        let series = self.series(collective);
+        let series = self.membership.series(collective);
         let Self { membership, sharing, .. } = self;
         let mut caller = Caller { messenger, membership, series, policy, error };
-        let everyone = Team::everyone(&membership.hosts, membership.rank);
+        let is_one_host = membership.hosts.leaders.len() == 1;
         // SAFETY: the call has been checked, an attachment is given only if it can run it, and the caller vouches
         // for the buffers.
         let result = unsafe {
             match sharing.attachment_for(collective) {
-                Some(attachment) if everyone.is_host => attachment.run(&mut caller, everyone, collective),
+                Some(attachment) if is_one_host => attachment.run(&mut caller, collective),
                 _ => run_stages(&mut caller, sharing, collective),
             }
         };
         caller.conclude(result)
     }
 
-    /// Counts a non-blocking call, and gives its number and its steps.
-    ///
-    /// # Safety
-    /// The collective's buffers and operator are valid, for any thread, until the schedule's run has ended.
-    pub(crate) unsafe fn schedule(&mut self, collective: &Collective<'_>) -> Result<(u64, Schedule), Error> {
+    /// Checks and counts a call that does not block. Gives the error that it is to end with, as `admit` does.
+    #[inline(always)]
+    fn admit_started(&mut self, collective: &Collective<'_>) -> Result<Option<Error>, Error> {
         if collective.operator().is_some_and(|operator| operator.needs_calling_thread()) {
             return Err(Error::InvalidArgument("only a blocking call can keep its operator on the calling thread"));
         }
         let truncation = self.admit(collective)?;
         self.calls += 1;
-        // SAFETY: the schedule gets only the collective's buffers and operator, and scratch memory that it keeps.
-        let mut schedule = unsafe { Schedule::new(self.membership.agreement) };
-        schedule.truncation = truncation;
-        let mut scratch = Vec::new();
-        let Ok(()) =
-            each_stage::<Infallible>(&self.membership.hosts, self.rank(), collective, &mut scratch, |team, stage| {
-                algorithms::write(&mut schedule, team, stage);
-                Ok(())
-            });
-        schedule.scratch.append(&mut scratch);
-        Ok((self.calls, schedule))
+        Ok(truncation)
+    }
+
+    /// Counts a non-blocking call, and gives what carries it out and the error that it is to end with.
+    ///
+    /// # Safety
+    /// The collective's buffers and operator are valid, for any thread, until that has ended.
+    #[inline(always)]
+    pub(crate) unsafe fn start<'a>(
+        &'a mut self,
+        collective: &'a Collective<'a>,
+    ) -> Result<(Start<'a>, Option<Error>), Error> {
+        let truncation = self.admit_started(collective)?;
+        let (membership, turn) = (&self.membership, Turn { call: self.calls, start: None });
+        // SAFETY: the call has been checked, an attachment is given only if it can run it, and the caller vouches
+        // for the buffers.
+        let start = unsafe {
+            match self.sharing.attachment_for(collective) {
+                Some(attachment) if membership.hosts.leaders.len() == 1 => {
+                    Start::Begun(attachment.begin(membership, turn, collective))
+                }
+                attachment => match Work::in_stages(membership, collective, attachment.as_deref()) {
+                    Work::Messages(schedule) => Start::Run { membership, call: turn.call, schedule },
+                    Work::Parts(attachment, parts) => Start::Task(attachment.task_of_parts(membership, turn, parts)),
+                },
+            }
+        };
+        Ok((start, truncation))
     }
 
     /// Works out a collective once, for [`Access::start_plan`](crate::raw::Access::start_plan) to run any number of
@@ -199,27 +205,63 @@ impl Group {
     /// # Safety
     /// The collective's buffers and operator are valid whenever the plan runs.
     pub unsafe fn plan(&mut self, collective: &Collective<'_>) -> Result<Plan, Error> {
-        // SAFETY: the schedule itself is never run, and the caller vouches for the runs that borrow it.
-        let (call, schedule) = unsafe { self.schedule(collective) }?;
-        Ok(Plan { membership: Arc::clone(&self.membership), call, schedule })
+        let truncation = self.admit_started(collective)?;
+        let membership = Arc::clone(&self.membership);
+        let work = match self.sharing.attachment_for(collective) {
+            Some(attachment) if membership.hosts.leaders.len() == 1 => {
+                Planned::OnOneHost(Box::new((attachment.duplicate(), Kept::new(collective))))
+            }
+            // SAFETY: the call has been checked, and the caller vouches for the runs.
+            attachment => Planned::InStages(unsafe { Work::in_stages(&membership, collective, attachment.as_deref()) }),
+        };
+        Ok(Plan { membership, call: self.calls, work, truncation, starts: AtomicU64::new(0) })
     }
+}
+
+/// A non-blocking call, ready for its domain.
+pub(crate) enum Start<'a> {
+    Run { membership: &'a Arc<Membership>, call: u64, schedule: Schedule },
+    Begun(Begun<'a>),
+    Task(Box<Task>),
+}
+
+enum Planned {
+    OnOneHost(Box<(Attachment, Kept)>),
+    InStages(Work),
 }
 
 /// A collective that can be started again and again.
 pub struct Plan {
     membership: Arc<Membership>,
     call: u64,
-    schedule: Schedule,
+    work: Planned,
+    truncation: Option<Error>,
+    starts: AtomicU64,
 }
 
 impl Plan {
-    /// Its group, its number among the group's calls, and the steps of one run.
+    /// Counts a run, and gives what carries it out.
     ///
     /// # Safety
-    /// The plan and its buffers are valid, and the plan has no other run, until that run has ended.
-    pub(crate) unsafe fn instance(&self) -> ((&Arc<Membership>, u64), Schedule) {
-        // SAFETY: the plan owns the schedule.
-        ((&self.membership, self.call), unsafe { self.schedule.borrow(&self.schedule.steps) })
+    /// The plan and its buffers are valid, and the plan has no other run, until that has ended.
+    #[inline(always)]
+    pub(crate) unsafe fn start(&self) -> (Start<'_>, Option<Error>) {
+        let Self { membership, call, .. } = self;
+        let turn = Turn { call: *call, start: Some(self.starts.load(Relaxed)) };
+        self.starts.store(self.starts.load(Relaxed) + 1, Relaxed);
+        // SAFETY: the plan owns the work, and the caller vouches for the plan.
+        let start = unsafe {
+            match &self.work {
+                Planned::OnOneHost(kept) => Start::Begun(kept.0.begin(membership, turn, kept.1.get())),
+                Planned::InStages(Work::Messages(schedule)) => {
+                    Start::Run { membership, call: *call, schedule: schedule.borrow(&schedule.steps) }
+                }
+                Planned::InStages(Work::Parts(attachment, parts)) => {
+                    Start::Task(attachment.task_of_parts(membership, turn, Arc::clone(parts)))
+                }
+            }
+        };
+        (start, self.truncation.clone())
     }
 }
 
@@ -239,7 +281,7 @@ unsafe fn run_stages(
         // SAFETY: a stage stays within the call's buffers and its scratch memory, which outlives the stages.
         unsafe {
             match sharing.attachment_for(stage) {
-                Some(attachment) if team.is_host => attachment.run(caller, team, stage),
+                Some(attachment) if team.is_host => attachment.run(caller, stage),
                 _ => caller.run_by_messages(team, stage),
             }
         }

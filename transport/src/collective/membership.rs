@@ -2,10 +2,13 @@
 
 #![deny(unsafe_code)]
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
+use dapl_core::engine::Adapter;
 use foldhash::{HashMap, HashSet};
 
+use super::Collective;
 use crate::pool::Pool;
 use crate::types::{EndpointId, Error, MemberFailureKind, Peer};
 
@@ -23,6 +26,8 @@ pub(crate) struct Membership {
     pub agreement: Agreement,
     /// Why the group has failed, and the error that its calls give from then on.
     pub failure: OnceLock<(Fault, Error)>,
+    /// What its non-blocking calls have written to the host's segment.
+    pub bytes_of_tasks: AtomicU64,
 }
 
 /// How closely the members' calls must agree. The lengths of a reduction always must.
@@ -54,7 +59,7 @@ impl Membership {
         agreement: Agreement,
     ) -> Result<Self, Error> {
         pool.address(endpoint)?;
-        let mut members_hash = 0;
+        let mut hasher = blake3::Hasher::new();
         let mut rank = None;
         let mut host_identities = Vec::with_capacity(members.len());
         let mut seen = HashSet::default();
@@ -69,13 +74,25 @@ impl Membership {
             }
             // Members may know a well-known address in different forms, which have only the port in common.
             let identity = address.identity().map_or(address.listener().port.into(), |identity| identity.0 as u64);
-            members_hash = mix(members_hash, identity);
+            hasher.update(&identity.to_le_bytes());
             host_identities.push(address.identity().and(address.listener().adapter.sharing_host()));
         }
         let rank = rank.ok_or(Error::InvalidArgument("a group's members must include the endpoint that makes it"))?;
         let hosts = Arc::new(Hosts::new(&host_identities, rank));
-        let name = mix(members_hash, id);
-        Ok(Self { name, members_hash, endpoint, members, rank, hosts, agreement, failure: OnceLock::new() })
+        Ok(Self::from_parts(endpoint, members, rank, hosts, first_word(&hasher.finalize()), id, agreement))
+    }
+
+    pub(super) fn from_parts(
+        endpoint: EndpointId,
+        members: Arc<[Peer]>,
+        rank: usize,
+        hosts: Arc<Hosts>,
+        members_hash: u64,
+        id: u64,
+        agreement: Agreement,
+    ) -> Self {
+        let (name, failure, bytes_of_tasks) = (derive_id(members_hash, id), OnceLock::new(), AtomicU64::new(0));
+        Self { name, members_hash, endpoint, members, rank, hosts, agreement, failure, bytes_of_tasks }
     }
 
     /// That of another group of the same endpoint. One of the same members shares this one's tables.
@@ -85,7 +102,19 @@ impl Membership {
         }
         pool.address(self.endpoint)?;
         let (members, hosts) = (Arc::clone(&self.members), Arc::clone(&self.hosts));
-        Ok(Self { name: mix(self.members_hash, id), members, hosts, agreement, failure: OnceLock::new(), ..*self })
+        Ok(Self::from_parts(self.endpoint, members, self.rank, hosts, self.members_hash, id, agreement))
+    }
+
+    /// Blocking calls of one series match in order, whatever calls of other series come between.
+    #[inline(always)]
+    pub fn series(&self, collective: &Collective<'_>) -> usize {
+        if self.agreement == Agreement::Strict { 0 } else { collective.kind() }
+    }
+
+    /// Makes sure of learning of a member's death, and gives the cause if it is known.
+    pub fn watch(&self, adapter: &mut Adapter, pool: &mut Pool, rank: u32) -> Result<(), String> {
+        let peer = pool.check(self.members[rank as usize]);
+        peer.and_then(|peer| pool.ensure_watched(adapter, peer)).map_err(|error| error.cause())
     }
 
     /// The fault of a member whose own call has timed out.
@@ -131,10 +160,14 @@ impl Fault {
     }
 }
 
-/// Mixes `word` into a hash. Every member must get the same, which a hasher does not promise.
-fn mix(hash: u64, word: u64) -> u64 {
-    let mixed = (hash ^ word).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (mixed ^ mixed >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93)
+/// An id made of another and a number, the same in every process and as good as unique.
+pub fn derive_id(parent: u64, number: u64) -> u64 {
+    first_word(&blake3::hash([parent.to_le_bytes(), number.to_le_bytes()].as_flattened()))
+}
+
+fn first_word(hash: &blake3::Hash) -> u64 {
+    let [first, ..]: [[u8; 8]; 4] = zerocopy::transmute!(*hash.as_bytes());
+    u64::from_le_bytes(first)
 }
 
 /// The members of a group by host. Every member works out the same hosts, numbered by their lowest ranks.

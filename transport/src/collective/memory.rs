@@ -89,6 +89,12 @@ impl Span {
         self.memory.offset(self.len as isize)
     }
 
+    /// Whether its bytes lie one after another.
+    #[inline(always)]
+    pub fn is_plain(self) -> bool {
+        self.memory.typed.is_null()
+    }
+
     /// Its first byte. Only scratch memory and the operands of reductions are sure to have one.
     #[inline(always)]
     pub fn address(self) -> *mut u8 {

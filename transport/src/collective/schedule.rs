@@ -36,6 +36,8 @@ pub(crate) struct Schedule {
     pub(super) operator: Option<Operator>,
     pub(super) scratch: Vec<Scratch>,
     pub(super) agreement: Agreement,
+    /// Whether it is of a non-blocking call or a plan.
+    pub(super) is_started: bool,
     /// What it ends with if nothing fails: a block was longer than the room for it.
     pub(super) truncation: Option<Error>,
 }
@@ -44,7 +46,14 @@ impl Schedule {
     /// # Safety
     /// The spans and the operator that it is given are valid, for any thread, until its run has ended.
     pub(super) unsafe fn new(agreement: Agreement) -> Self {
-        Self { steps: Vec::with_capacity(8), operator: None, scratch: Vec::new(), agreement, truncation: None }
+        Self {
+            steps: Vec::with_capacity(8),
+            operator: None,
+            scratch: Vec::new(),
+            agreement,
+            is_started: false,
+            truncation: None,
+        }
     }
 
     /// A schedule of some of its `steps`, which works in this one's scratch memory.

@@ -5,8 +5,9 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::caller::{Caller, Stopped};
-use super::shm::{Attachment, Geometry, Segment};
+use super::shm::{Attachment, FLAT, Geometry, Host, Segment};
 use super::stages::Team;
+use super::topology::Domains;
 use super::{Block, Blocks, Collective};
 use crate::types::{Error, Peer};
 
@@ -38,11 +39,15 @@ pub(super) fn set_up(caller: &mut Caller<'_, '_>, team: Team<'_>) -> Result<Opti
     let warn = |error: &Error| tracing::warn!("collectives on this host go by messages, which is slower: {error}");
     let mapping = created.or_else(attach).and_then(|mapping| mapping.inspect_err(warn).ok());
 
-    let is_lacking = gather(caller, team, u8::from(mapping.is_none()))?.contains(&1);
-    let is_lacking = scatter(caller, team, &vec![u8::from(is_lacking); team.size])? != 0;
+    // Only trees have a use for them.
+    let domains = if team.size > FLAT { Domains::own() } else { Domains::ANYWHERE };
     // SAFETY: the mapping was made, or checked, to be so long.
-    let segment = mapping.filter(|_| !is_lacking).map(|mapping| unsafe { Segment::new(mapping, geometry, team.me) });
-    Ok(segment.map(|segment| Attachment::new(segment, &peers)))
+    let host =
+        mapping.map(|mapping| Host::new(unsafe { Segment::new(mapping.into(), geometry, team.me) }, &peers, domains));
+
+    let is_lacking = gather(caller, team, u8::from(host.is_none()))?.contains(&1);
+    let is_lacking = scatter(caller, team, &vec![u8::from(is_lacking); team.size])? != 0;
+    Ok(host.filter(|_| !is_lacking).map(Attachment::new))
 }
 
 /// Makes the segment, passes it to the other `peers`, and puts the keys in their offers.

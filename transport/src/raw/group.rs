@@ -6,7 +6,7 @@ use std::time::Duration;
 use dapl_core::engine::{SegmentFile, SharedSegment, WaitPolicy};
 
 use super::{Access, Agreement, Collective, Domain, EndpointId, Group, Plan, Sink};
-use crate::collective::{Fault, Membership, Messenger, Schedule};
+use crate::collective::{Fault, Membership, Messenger, Runner, Schedule};
 use crate::types::{Error, Peer};
 
 impl<S: Sink> Access<'_, S> {
@@ -63,9 +63,11 @@ impl<S: Sink> Access<'_, S> {
         context: S::Context,
     ) -> Result<(), Error> {
         // SAFETY: the caller vouches for the buffers and the operator until the run completes.
-        let (call, schedule) = unsafe { group.schedule(collective) }?;
-        let call = (&group.membership, call);
-        self.post(|worker, adapter| worker.start_run(adapter, call, schedule, timeout, Some(context))).map(drop)
+        let start = unsafe { group.start(collective) }?;
+        self.post(
+            #[inline(always)]
+            |worker, adapter| worker.start_collective(adapter, start, timeout, context),
+        )
     }
 
     /// Starts one run of a plan, which completes through [`Sink::sent`].
@@ -74,8 +76,8 @@ impl<S: Sink> Access<'_, S> {
     /// As for [`start_collective`](Self::start_collective). Until the completion the plan is kept, and not started again.
     pub unsafe fn start_plan(&mut self, plan: &Plan, context: S::Context) -> Result<(), Error> {
         // SAFETY: the caller keeps the plan and its buffers until the run completes.
-        let (call, schedule) = unsafe { plan.instance() };
-        self.post(|worker, adapter| worker.start_run(adapter, call, schedule, None, Some(context))).map(drop)
+        let start = unsafe { plan.start() };
+        self.post(|worker, adapter| worker.start_collective(adapter, start, None, context))
     }
 }
 
@@ -113,18 +115,17 @@ impl<S: Sink> Domain<S> {
     }
 }
 
-impl<S: Sink> Messenger for Domain<S> {
-    fn progress(&self) -> bool {
-        Domain::progress(self)
-    }
-
+impl<S: Sink> Runner for Domain<S> {
     fn start(&self, membership: &Arc<Membership>, tag: u64, schedule: Schedule) -> Result<usize, Error> {
-        let call = (membership, tag);
-        self.with(|access| access.post(|worker, adapter| worker.start_run(adapter, call, schedule, None, None)))
+        self.with(|access| {
+            access.post(|worker, adapter| {
+                worker.collectives.start_run(adapter, &mut worker.pool, (membership, tag), schedule, None, None)
+            })
+        })
     }
 
-    fn finish(&self, run: usize, policy: &mut WaitPolicy<'_>) -> Option<Result<(), Error>> {
-        self.wait_with(policy, |access| access.0.handler.collectives.take_result(run))
+    fn take_result(&self, run: usize) -> Option<Result<(), Error>> {
+        self.with(|access| access.0.handler.collectives.take_result(run))
     }
 
     fn probe(&self, membership: &Membership, rank: u32, tag: u64) -> Option<usize> {
@@ -132,17 +133,21 @@ impl<S: Sink> Messenger for Domain<S> {
     }
 
     fn check_member(&self, membership: &Membership, rank: u32) -> Result<(), String> {
-        let member = membership.members[rank as usize];
-        let alive = self.with(|access| {
-            access.post(|worker, adapter| {
-                worker.pool.check(member).and_then(|peer| worker.pool.ensure_watched(adapter, peer))
-            })
-        });
-        alive.map_err(|error| error.cause())
+        self.with(|access| access.post(|worker, adapter| membership.watch(adapter, &mut worker.pool, rank)))
     }
 
     fn fail_group(&self, membership: &Membership, fault: Fault, cause: Option<&str>) {
         self.with(|access| access.fail_group(membership, fault, cause));
+    }
+}
+
+impl<S: Sink> Messenger for Domain<S> {
+    fn progress(&self) -> bool {
+        Domain::progress(self)
+    }
+
+    fn finish(&self, run: usize, policy: &mut WaitPolicy<'_>) -> Option<Result<(), Error>> {
+        self.wait_with(policy, |access| access.0.handler.collectives.take_result(run))
     }
 
     fn pass_segment(&self, to: Peer, file: &SegmentFile) -> Result<u64, Error> {

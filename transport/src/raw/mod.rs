@@ -18,7 +18,7 @@ pub use domain::Domain;
 pub use short::Short;
 
 pub use crate::collective::{
-    Agreement, Block, Blocks, Collective, Group, Memory, Operands, Plan, Transfer, TypedMemory,
+    Agreement, Block, Blocks, Collective, Group, Memory, Operands, Plan, Transfer, TypedMemory, derive_id,
 };
 pub use crate::reduce::{CombineFn, Operator};
 pub use crate::rma::Atomic;

@@ -16,6 +16,7 @@ pub type CombineFn = unsafe extern "C" fn(*mut c_void, *const c_void, *const c_v
 pub struct Operator {
     size: u32,
     commutative: bool,
+    exact: bool,
     needs_calling_thread: bool,
     function: Function,
 }
@@ -39,6 +40,7 @@ impl Operator {
             Some(kernel) => Ok(Self {
                 size: datatype.size() as u32,
                 commutative: true,
+                exact: is_integer(datatype),
                 needs_calling_thread: false,
                 function: Function::Predefined(kernel),
             }),
@@ -53,7 +55,13 @@ impl Operator {
     pub fn custom(size: usize, commutative: bool, function: CombineFn, data: *mut c_void) -> Result<Self, Error> {
         let size = u32::try_from(size).ok().filter(|size| *size > 0);
         let size = size.ok_or(Error::InvalidArgument("an element has at least one byte, and less than 4 GiB"))?;
-        Ok(Self { size, commutative, needs_calling_thread: false, function: Function::Custom(function, data) })
+        Ok(Self {
+            size,
+            commutative,
+            exact: false,
+            needs_calling_thread: false,
+            function: Function::Custom(function, data),
+        })
     }
 
     /// Has it run only on the thread that makes the call, with no lock held. Only a blocking call can take it then.
@@ -74,6 +82,11 @@ impl Operator {
 
     pub(crate) fn is_commutative(&self) -> bool {
         self.commutative
+    }
+
+    /// Whether its result has the same bits in any order of operands.
+    pub(crate) fn is_exact(&self) -> bool {
+        self.exact
     }
 
     /// How many whole elements `len` bytes hold.
@@ -98,4 +111,10 @@ impl Operator {
             }
         }
     }
+}
+
+#[inline]
+fn is_integer(datatype: Datatype) -> bool {
+    use Datatype::*;
+    matches!(datatype, I8 | U8 | I16 | U16 | I32 | U32 | I64 | U64 | I128 | U128)
 }

@@ -1,13 +1,12 @@
 //! The calls from above that involve more than one part of a domain.
 
 use std::mem;
-use std::sync::Arc;
 use std::time::Duration;
 
 use dapl_core::engine::{Adapter, Buffer, SegmentFile, SharedSegment};
 
 use super::{Caller, Worker};
-use crate::collective::{Membership, Schedule};
+use crate::collective::Start;
 use crate::rma::{Atomic, Operation};
 use crate::types::{Address, EndpointId, Error, FailureKind, Peer, Place, Sink};
 
@@ -118,21 +117,18 @@ impl<S: Sink> Worker<S> {
         self.target.regions.try_remove(key);
     }
 
-    /// Starts a schedule, and gives the number by which a caller with no context asks for the result.
-    pub fn start_run(
+    #[inline(always)]
+    pub fn start_collective(
         &mut self,
         adapter: &mut Adapter,
-        call: (&Arc<Membership>, u64),
-        schedule: Schedule,
+        start: (Start<'_>, Option<Error>),
         timeout: Option<Duration>,
-        context: Option<S::Context>,
-    ) -> Result<usize, Error> {
-        let caller = context.map(|_| self.callers.vacant_key() as u32);
-        let run = self.collectives.start_run(adapter, &mut self.pool, call, schedule, timeout, caller)?;
-        if let Some(context) = context {
-            self.callers.insert(Caller::Sink(context));
-        }
-        Ok(run)
+        context: S::Context,
+    ) -> Result<(), Error> {
+        self.collectives.start(adapter, &mut self.pool, start, timeout, self.callers.vacant_key() as u32)?;
+        self.callers.insert(Caller::Sink(context));
+        self.report_ended_collectives();
+        Ok(())
     }
 
     pub fn pass_segment(&mut self, adapter: &mut Adapter, to: Peer, file: &SegmentFile) -> Result<u64, Error> {

@@ -12,6 +12,7 @@ mod short;
 
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
+use std::time::Duration;
 
 use dapl_core::DtoError;
 use dapl_core::engine::{Adapter, Buffer, Event, Handler, Head, Loan, Taken, WholeBody};
@@ -206,6 +207,15 @@ impl<S: Sink> Worker<S> {
             self.pool.fail(adapter, peer, FailureKind::Faulty, "it sent far more than its credits allowed");
         }
         self.collectives.expire_runs(adapter, &mut self.pool);
+        self.collectives.check_tasks(adapter, &mut self.pool);
+    }
+
+    /// Settling would do it too, but only after looking at every other queue.
+    #[inline(always)]
+    fn report_ended_collectives(&mut self) {
+        while let Some((caller, result)) = self.collectives.next_ended() {
+            self.tell_caller(caller, result);
+        }
     }
 
     fn tell_caller(&mut self, caller: u32, result: Result<(), Error>) {
@@ -273,6 +283,24 @@ impl<S: Sink> Handler for Worker<S> {
     #[inline(always)]
     fn settle(&mut self, adapter: &mut Adapter) {
         self.settle_arrivals(adapter);
+    }
+
+    #[inline(always)]
+    fn needs_polling(&self) -> bool {
+        self.collectives.has_tasks()
+    }
+
+    #[inline(never)]
+    fn poll(&mut self, adapter: &mut Adapter) -> bool {
+        let has_moved = self.collectives.advance_tasks(adapter, &mut self.pool);
+        self.report_ended_collectives();
+        Worker::settle(self, adapter);
+        has_moved
+    }
+
+    fn arm(&mut self, adapter: &mut Adapter) -> Option<Duration> {
+        let limit = self.collectives.ask_for_wakeups();
+        if self.needs_polling() && self.poll(adapter) { Some(Duration::ZERO) } else { limit }
     }
 
     #[inline(always)]

@@ -15,7 +15,7 @@ use rustix::thread::{CpuSet, MembarrierCommand, membarrier, sched_getaffinity, s
 const STORES_DRAIN_WITHIN: Duration = Duration::from_millis(100);
 
 /// A `light` fence and a `heavy` one order memory as two sequentially consistent fences do.
-pub(in crate::engine) trait AsymmetricFence {
+pub trait AsymmetricFence {
     /// Prepares for heavy fences. False if they would not be quick.
     fn register(&self) -> bool;
     fn light(&self);
@@ -24,13 +24,13 @@ pub(in crate::engine) trait AsymmetricFence {
 
 /// How a heavy fence reached the other threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::engine) enum Fenced {
+pub enum Fenced {
     Quickly,
     Slowly,
 }
 
 /// The kernel's fence.
-pub(in crate::engine) struct Membarrier;
+pub struct Membarrier;
 
 /// Does now what opening the first engine would. Once a process has a second thread, that takes 10 ms or more.
 pub fn prepare_process() {

@@ -47,7 +47,8 @@ thread_local! {
     static IN_SLOW_PATH: Cell<bool> = const { Cell::new(false) };
 }
 
-pub(super) struct BiasedLock<T, F = Membarrier> {
+/// A lock that the thread which keeps taking it takes with no locked instruction.
+pub struct BiasedLock<T, F = Membarrier> {
     /// The slot of the thread to which the lock is biased.
     bias: AtomicU8,
     /// A thread keeps its slot for good. One that has not yet noticed a revocation then overwrites nobody else's.
@@ -67,7 +68,8 @@ struct Arbiter {
     biased_at: Instant,
 }
 
-pub(super) struct LockGuard<'a, T, F = Membarrier> {
+/// A [`BiasedLock`], held.
+pub struct LockGuard<'a, T, F = Membarrier> {
     lock: &'a BiasedLock<T, F>,
     slot: &'a AtomicUsize,
     /// Only the thread that locked may write to its slot.
@@ -78,6 +80,7 @@ pub(super) struct LockGuard<'a, T, F = Membarrier> {
 unsafe impl<T: Send, F: Sync> Sync for BiasedLock<T, F> {}
 
 impl<T> BiasedLock<T> {
+    /// Guards `value`.
     pub fn new(value: T) -> Self {
         Self::with_fence(value, Membarrier)
     }
@@ -96,6 +99,8 @@ impl<T, F: AsymmetricFence> BiasedLock<T, F> {
         }
     }
 
+    /// Locks it.
+    ///
     /// # Panics
     /// A thread that holds the lock already panics or deadlocks.
     #[inline(always)]

@@ -10,6 +10,7 @@ use std::time::Duration;
 use memmap2::MmapRaw;
 use rustix::thread::futex::{self, Flags, Timespec};
 
+use super::stores::Stores;
 use super::{prefetch, segment};
 use crate::os::fork::{CloseOnFork, Generation};
 use crate::types::{Error, buffer};
@@ -49,6 +50,21 @@ impl SharedSegment {
     pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         // SAFETY: the caller's contract is that of `buffer::copy`.
         unsafe { buffer::copy(from, to, len) }
+    }
+
+    /// A copy whose stores bypass the caches, where the processor has such.
+    ///
+    /// # Safety
+    /// As for [`std::ptr::copy_nonoverlapping`].
+    pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+        let head = to.addr().wrapping_neg() % prefetch::LINE;
+        // SAFETY: the two parts are together the caller's bytes, and the second begins a line.
+        unsafe {
+            buffer::copy(from, to, head.min(len));
+            if len > head {
+                Stores::Streaming.copy(from.add(head), to.add(head), len - head, 0);
+            }
+        }
     }
 
     /// Starts to fetch a cache line that is about to be read.

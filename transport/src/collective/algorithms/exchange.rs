@@ -18,13 +18,26 @@ pub(super) fn gather(writer: &mut Writer<'_>, root: usize, input: Span, block: i
     writer.copy(input, block(root));
 }
 
-/// Even an empty block is sent, since programs often give the size of their buffer as what they receive.
-pub(super) fn scatter(writer: &mut Writer<'_>, root: usize, block: impl Fn(usize) -> Span, output: Span) {
+pub(super) fn scatter(
+    writer: &mut Writer<'_>,
+    root: usize,
+    block: impl Fn(usize) -> Span,
+    output: Span,
+    keeps_empty: bool,
+) {
+    let is_sent = |span: Span| span.len > 0 || keeps_empty;
     if writer.me != root {
-        return writer.receive_even_if_empty(root, output);
+        if is_sent(output) {
+            writer.receive_even_if_empty(root, output);
+        }
+        return;
     }
-    (1..writer.size)
-        .for_each(|distance| writer.send_even_if_empty(writer.ahead(distance), block(writer.ahead(distance))));
+    for distance in 1..writer.size {
+        let member = writer.ahead(distance);
+        if is_sent(block(member)) {
+            writer.send_even_if_empty(member, block(member));
+        }
+    }
     writer.copy(block(root), output);
 }
 
@@ -66,17 +79,15 @@ pub(super) fn listed(
     output: Memory,
     receives: &[Transfer],
 ) {
-    let span =
-        |memory: Memory, transfer: &Transfer| Span::new(memory.offset(transfer.block.offset), transfer.block.len);
     let me = writer.me;
     for receive in receives.iter().filter(|receive| receive.member != me) {
-        writer.receive_even_if_empty(receive.member, span(output, receive));
+        writer.receive_even_if_empty(receive.member, receive.of(output));
     }
     for send in sends.iter().filter(|send| send.member != me) {
-        writer.send_even_if_empty(send.member, span(input, send));
+        writer.send_even_if_empty(send.member, send.of(input));
     }
     for (send, receive) in Transfer::own_pairs(sends, receives, me) {
-        writer.copy(span(input, send), span(output, receive));
+        writer.copy(send.of(input), receive.of(output));
     }
 }
 

@@ -29,8 +29,12 @@ const DIRECT_MEMBERS: usize = 32;
 pub(crate) fn write(schedule: &mut Schedule, team: Team<'_>, collective: &Collective<'_>) {
     schedule.operator = collective.operator().copied().or(schedule.operator);
     let may_bundle = schedule.agreement == Agreement::Strict || team.size > DIRECT_MEMBERS;
+    let keeps_empty = collective.sends_empty_blocks(schedule.is_started);
     let (writer, size) = (&mut Writer::new(schedule, team), team.size);
     let suits_ring = |len: usize| size > 1 && len / size >= RING_STEP;
+    let goes_round = |operands: &Operands| {
+        operands.operator.is_commutative() && can_share(operands, size) && suits_ring(operands.len)
+    };
     let total = |blocks: &Blocks<'_>| (0..size).map(|member| blocks.len_of(member)).sum::<usize>();
     match *collective {
         Collective::Barrier => doubling::barrier(writer),
@@ -42,16 +46,14 @@ pub(crate) fn write(schedule: &mut Schedule, team: Team<'_>, collective: &Collec
             });
         }
         Collective::Broadcast { root, buffer, len } => tree::broadcast(writer, root, Span::new(buffer, len)),
-        Collective::Reduce { root, operands }
-            if operands.operator.is_commutative() && size > 2 && suits_ring(operands.len) =>
-        {
+        Collective::Reduce { root, operands } if size > 2 && goes_round(&operands) => {
             let (input, output) = element_shares(&operands, size);
             let mine = if writer.me == root { output(root) } else { writer.scratch(input(writer.me).len) };
             ring::reduce_scatter(writer, input, mine);
             exchange::gather(writer, root, mine, output);
         }
         Collective::Reduce { root, operands } => tree::reduce(writer, root, &operands),
-        Collective::Allreduce(operands) if operands.operator.is_commutative() && suits_ring(operands.len) => {
+        Collective::Allreduce(operands) if goes_round(&operands) => {
             let (input, output) = element_shares(&operands, size);
             ring::reduce_scatter(writer, input, output(writer.me));
             ring::allgather(writer, None, output);
@@ -78,7 +80,7 @@ pub(crate) fn write(schedule: &mut Schedule, team: Team<'_>, collective: &Collec
             let (block, output) = (|member| blocks.of(input, member), Span::new(output, len));
             match blocks {
                 Blocks::Equal(len @ ..=BUNDLED) if may_bundle => tree::scatter(writer, root, block, len, output),
-                _ => exchange::scatter(writer, root, block, output),
+                _ => exchange::scatter(writer, root, block, output, keeps_empty),
             }
         }
         Collective::Allgather { input, output, blocks } => {
@@ -98,7 +100,7 @@ pub(crate) fn write(schedule: &mut Schedule, team: Team<'_>, collective: &Collec
                 writer,
                 |member| sent.of(input, member),
                 |member| received.of(output, member),
-                input == output && (0..size).all(|member| sent.get(member) == received.get(member)),
+                collective.swaps_in_place(size),
             );
         }
         Collective::Exchange { input, sends, output, receives } => {
@@ -109,7 +111,12 @@ pub(crate) fn write(schedule: &mut Schedule, team: Team<'_>, collective: &Collec
 }
 
 fn allreduce_by_doubling(writer: &mut Writer<'_>, operands: &Operands) {
-    doubling::allreduce(writer, operands, operands.len > SHORT && writer.size > 3);
+    doubling::allreduce(writer, operands, operands.len > SHORT && writer.size > 3 && can_share(operands, writer.size));
+}
+
+/// Whether there is an element for each of `size` members.
+fn can_share(operands: &Operands, size: usize) -> bool {
+    operands.operator.count(operands.len) >= size
 }
 
 fn reduce_all_and_keep_one(writer: &mut Writer<'_>, block: impl Fn(usize) -> Span, output: Span, operator: Operator) {

@@ -45,6 +45,7 @@ impl Collectives {
         let is_gone = fault.kind == MemberFailureKind::Lost && !pool.channels[peer.index].is_open();
         let to_tell = self.members_to_tell(pool, membership);
         self.stop_runs(adapter, &mut pool.channels, membership, &error);
+        self.tasks.is_due |= self.has_tasks();
         membership.failure.get_or_init(|| (fault, error));
         for rank in to_tell.into_iter().filter(|&rank| !(is_gone && rank == member)) {
             let news = Outgoing::empty(Header::GroupFailed { group: membership.name, fault: fault.encode() });
@@ -187,7 +188,7 @@ impl Collectives {
         let closed = self.groups.extract_if(|(serial, _), _| *serial == endpoint.serial);
         for membership in closed.filter_map(|(_, membership)| membership.upgrade()).collect::<Vec<_>>() {
             let fault = Fault::new(membership.rank, MemberFailureKind::Lost);
-            let mut is_unfinished = false;
+            let mut is_unfinished = self.tasks.set_error(&membership, &Error::Closed);
             for run in self.runs_of(&membership) {
                 is_unfinished |= self.runs[run].result.is_none();
                 self.runs[run].result.get_or_insert(Err(Error::Closed));

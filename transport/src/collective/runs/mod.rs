@@ -4,6 +4,7 @@
 
 mod failure;
 mod pieces;
+mod tasks;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -13,6 +14,7 @@ use dapl_core::engine::Adapter;
 use foldhash::HashMap;
 use pieces::PieceReceive;
 use slab::Slab;
+use tasks::Tasks;
 
 use super::membership::{Fault, Membership};
 use super::schedule::{Schedule, Step};
@@ -43,6 +45,7 @@ pub(crate) struct Collectives {
     early: Early<StoredBody>,
     /// The earliest deadline for which a timer is set.
     timer: Option<Duration>,
+    tasks: Tasks,
 }
 
 /// A schedule under way.
@@ -119,13 +122,14 @@ impl Collectives {
         if has_ended { self.runs.remove(run).result } else { None }
     }
 
+    #[inline(always)]
     pub fn next_ended(&mut self) -> Option<(u32, Result<(), Error>)> {
         self.ended.pop_front()
     }
 
     #[inline(always)]
     pub fn is_settled(&self) -> bool {
-        self.due.is_empty() && self.arrived_faults.is_empty() && self.ended.is_empty()
+        self.due.is_empty() && self.arrived_faults.is_empty() && self.ended.is_empty() && !self.tasks.is_due
     }
 
     /// Acts on what has arrived or completed since the last call.
@@ -135,6 +139,9 @@ impl Collectives {
         }
         while let Some(run) = self.due.pop() {
             self.take_steps(adapter, pool, run);
+        }
+        if self.tasks.is_due {
+            self.advance_tasks(adapter, pool);
         }
     }
 
@@ -164,6 +171,8 @@ impl Collectives {
                     if let Some(caller) = run.caller {
                         self.runs.remove(index);
                         self.ended.push_back((caller, result));
+                    } else {
+                        self.tasks.is_due |= self.has_tasks();
                     }
                     return;
                 }

@@ -3,6 +3,7 @@
 use dapl_core::engine::{Adapter, Buffer};
 
 use super::Collectives;
+use super::tasks::WAKEUP;
 use crate::channel::{Body, Channels, Outgoing, Progress, SendPolicy, Token};
 use crate::collective::memory::Span;
 use crate::collective::{Agreement, Membership};
@@ -75,7 +76,7 @@ impl Collectives {
         if let Some(key) = self.posted.find(piece) {
             let receive = self.posted.remove(key);
             self.deliver_piece(channels, peer, body, receive);
-        } else if self.faults.contains_key(&(channels[peer].peer().serial, group)) {
+        } else if call == WAKEUP || self.faults.contains_key(&(channels[peer].peer().serial, group)) {
             drop_piece(channels, peer, body);
         } else if let Some(stored) = channels.store(peer, body) {
             self.early.push(piece, stored);
