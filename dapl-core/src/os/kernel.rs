@@ -78,6 +78,8 @@ impl Os {
         let socket = Socket::new(address.domain())?;
         if !address.is_unix() {
             self.tune(&socket)?;
+            // Each step of the handshake is answered at once, so its acknowledgement can ride with the answer.
+            let _ = socket.file.set_tcp_quickack(false);
         }
         match socket.file.connect(&address) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),

@@ -128,6 +128,12 @@ impl Stream {
         }
         let Some(ready) = ready else { return self.flush(resources) };
         self.attach_memory()?;
+        if self.link == LinkKind::Tcp && self.qp.is_none() {
+            // The pipe sends it in this pass, in one segment with the first message.
+            let flushed = self.flush(resources);
+            self.unsent.extend_from_slice(ready.as_bytes());
+            return flushed;
+        }
         self.send(resources, ready, self.is_trusted)
     }
 

@@ -212,7 +212,9 @@ impl Adapter {
         }
         let endpoint = &mut self.endpoints[ep];
         let pair = QueuePair::new(pipe, ep, endpoint.context, endpoint.zone);
-        endpoint.state = ConnState::Open(Connection { pair, link, listed: false });
+        let mut connection = Connection { pair, link, listed: false };
+        connection.list_if_backlogged(ep, &mut self.backlogged);
+        endpoint.state = ConnState::Open(connection);
     }
 
     /// Ends a connection in the next pass, after what has arrived on it.

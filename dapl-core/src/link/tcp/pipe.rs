@@ -47,12 +47,12 @@ pub(crate) struct StreamPipe {
 }
 
 impl StreamPipe {
-    /// `unsent` is what the socket has yet to take of the handshake; if there is any, it is watched for writing.
+    /// `unsent` is what the socket has yet to take of the handshake. If there is any, the pipe needs a flush.
     pub fn new(socket: Socket, token: Token, unsent: &[u8]) -> Self {
         Self {
             socket,
             token,
-            blocked: !unsent.is_empty(),
+            blocked: false,
             batch: unsent.into(),
             sent: 0,
             batching: Batching::default(),
