@@ -23,8 +23,8 @@ use crate::link::shm::segment::{File, Segment, Shared};
 #[repr(C)]
 pub(super) struct Record {
     pub doorbell: Doorbell,
-    /// Counts its checks for deaths.
-    pub checks: Padded<AtomicU64>,
+    /// When it last checked for deaths, in milliseconds of the system's clock.
+    pub checked_at: Padded<AtomicU64>,
     /// Zero, `JOINED` or `LEFT`. The fields below are written before it.
     pub state: AtomicU32,
     pub pid: AtomicU32,

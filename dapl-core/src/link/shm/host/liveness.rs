@@ -2,14 +2,14 @@
 //!
 //! Each member locks the byte at its place in the segment's file. The kernel drops that lock when the process ends,
 //! and not while it is only stopped. A member *checks* the locks of those that follow it, as far as the first that has
-//! itself made a check since it last looked. So among running members a check takes no system call, and those that
+//! itself made a check lately. So among running members a check takes no system call, and those that
 //! sleep or are stopped are covered by whoever runs.
 
 #![deny(unsafe_code)]
 
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::layout::Record;
 use super::peer::{Member, NEWS, is_set, set};
@@ -23,15 +23,13 @@ const IDLE_PERIOD: Duration = Duration::from_millis(100);
 pub(super) struct Liveness {
     /// Holds this member's lock. Nothing is mapped through it, and no other process has it.
     file: File,
-    /// By place: the count of its checks when this member last looked.
-    checks_seen: Vec<u64>,
     last_check: Duration,
 }
 
 impl Liveness {
-    pub fn new(file: File, place: usize, members: usize, now: Duration) -> io::Result<Self> {
+    pub fn new(file: File, place: usize, now: Duration) -> io::Result<Self> {
         byte_lock::take(&file, place)?;
-        Ok(Self { file, checks_seen: vec![0; members], last_check: now })
+        Ok(Self { file, last_check: now })
     }
 
     /// When a sleeper must wake to call [`check_if_due`](Self::check_if_due).
@@ -44,14 +42,15 @@ impl Liveness {
             return;
         }
         self.last_check = now;
-        me.record(me.place).checks.0.fetch_add(1, Relaxed);
-        for place in (me.place + 1..self.checks_seen.len()).chain(0..me.place) {
+        // All processes share this clock. If it is stepped, one check is longer.
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        me.record(me.place).checked_at.0.store(time, Relaxed);
+        for place in (me.place + 1..me.segment.records().len()).chain(0..me.place) {
             let record = me.record(place);
             if record.state.load(Acquire) != Record::JOINED || is_set(me.segment.gone(), place) {
                 continue;
             }
-            let checks = record.checks.0.load(Relaxed);
-            if std::mem::replace(&mut self.checks_seen[place], checks) != checks {
+            if Duration::from_millis(record.checked_at.0.load(Relaxed).abs_diff(time)) < 2 * PERIOD {
                 return;
             }
             // A member whose system calls are forbidden condemns nobody.

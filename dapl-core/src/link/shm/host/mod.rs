@@ -90,7 +90,7 @@ impl Membership {
             return Err(io::Error::other("it would take too much of `ulimit -v`"));
         }
         let segment = HostSegment::attach(&segment::open(path)?, layout)?;
-        let liveness = Liveness::new(segment::open(path)?, place, members, now)?;
+        let liveness = Liveness::new(segment::open(path)?, place, now)?;
 
         let record = &segment.records()[place];
         record.pid.store(std::process::id(), Relaxed);
