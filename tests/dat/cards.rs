@@ -1,6 +1,7 @@
 //! Endpoints on the bench of cards, where Soft-RoCE has the limits and the quirks of real ones.
 
-use dapl_core::{Close, ReadLimits};
+use dapl_core::engine::{Adapter, Buffer, Engine, EpId, Event, Handler, Head, Loan};
+use dapl_core::{Close, ConnectionEvent, DtoError, ReadLimits, Target};
 use test_support::cards::{count, counted, on_each};
 
 use crate::harness::World;
@@ -9,6 +10,7 @@ on_links!([verbs_scm]:
     no_receive_is_lost_with_a_queue_pair,
     the_receive_queue_grows_with_the_peers,
     a_card_lowers_the_read_limits,
+    a_caller_that_never_polls_still_sends_each_message_in_one_piece,
 );
 
 fn no_receive_is_lost_with_a_queue_pair(world: &World) {
@@ -44,5 +46,59 @@ fn a_card_lowers_the_read_limits(world: &World) {
         let (a, b) = world.pair();
         let lowered = ReadLimits { incoming: 4, outgoing: 4 };
         assert_eq!([a.ep.read_limits(), b.ep.read_limits()], [lowered; 2]);
+    });
+}
+
+/// Accepts every request, and counts what arrives.
+#[derive(Default)]
+struct Tally {
+    open: Vec<EpId>,
+    arrivals: usize,
+}
+
+impl Handler for Tally {
+    fn event(&mut self, adapter: &mut Adapter, event: Event) {
+        match event {
+            Event::Request { cr, .. } => {
+                let ep = adapter.create_ep(0, 0);
+                adapter.accept(cr, ep, &[]).unwrap();
+            }
+            Event::Connection { ep, event: ConnectionEvent::Established(_), .. } => self.open.push(ep),
+            _ => {}
+        }
+    }
+
+    fn arrived(&mut self, _: u64, _: &Head, _: &mut Loan<'_>) -> Result<(), DtoError> {
+        self.arrivals += 1;
+        Ok(())
+    }
+
+    fn landed(&mut self, _: u64, _: Buffer) {}
+}
+
+fn a_caller_that_never_polls_still_sends_each_message_in_one_piece(world: &World) {
+    const CONNECTIONS: usize = 3;
+    const BURST: usize = 40;
+    on_each(&["mlx5"], || {
+        // It has no helper thread to poll for it.
+        let engine = Engine::unattended(&world.settings(), Tally::default()).unwrap();
+        let state = &mut *engine.lock();
+        let (_, qualifier) = state.adapter.listen(None, None, 0).unwrap();
+        let target = Target { address: state.adapter.address().clone(), qualifier, secret: None };
+        for _ in 0..CONNECTIONS {
+            let ep = state.adapter.create_ep(0, 0);
+            state.adapter.connect(ep, target.clone(), &[], None).unwrap();
+        }
+        while state.handler.open.len() < 2 * CONNECTIONS {
+            state.progress();
+        }
+        let body = Buffer::from(Box::<[u8]>::from([0; 1000]));
+        for &ep in &state.handler.open {
+            (0..BURST).for_each(|_| state.adapter.inject(ep, [0; 3], &body));
+        }
+        while state.handler.arrivals < 2 * CONNECTIONS * BURST {
+            state.progress();
+        }
+        assert_eq!(count("sends"), 2 * CONNECTIONS * BURST);
     });
 }

@@ -35,7 +35,6 @@ test_on_cards!(
     a_failed_device_gives_way_to_tcp: ["mlx5"],
     verbs_is_told_of_forks_only_where_the_kernel_needs_it: ["rxe,copy_on_fork=0", "rxe,copy_on_fork=1"],
     a_short_message_fits_a_completion: ["mlx5"],
-    a_caller_that_never_polls_gets_its_send_slots_back: ["mlx5"],
     a_backlog_shares_doorbells: ["mlx5"],
     a_stopped_peer_that_holds_every_send_slot_only_delays_the_others: ["hfi1"],
 );
@@ -153,19 +152,6 @@ fn a_short_message_fits_a_completion() {
     check_delivery(&a, &b, 8);
     let [sends, bytes] = counted(["sends", "sent_bytes"], || check_delivery(&a, &b, 16));
     assert!(sends == 1 && bytes <= 32, "{sends} sends of {bytes} bytes");
-}
-
-fn a_caller_that_never_polls_gets_its_send_slots_back() {
-    const MESSAGES: usize = 300;
-    const LEN: usize = 500;
-    let endpoint = open(Verbs);
-    let sink = Remote::spawn(&endpoint, Verbs, Role::Sink, LEN);
-    endpoint.send_until(sink.peer, tags::DATA, &[], Completion::Delivered).unwrap();
-    let [sends] = counted(["sends"], || {
-        (0..MESSAGES).for_each(|_| endpoint.send(sink.peer, tags::DATA, &[0; LEN]).unwrap());
-        endpoint.send_until(sink.peer, tags::DATA, &[], Completion::Delivered).unwrap();
-    });
-    assert_eq!(sends, MESSAGES + 1);
 }
 
 fn a_backlog_shares_doorbells() {

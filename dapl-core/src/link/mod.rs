@@ -14,7 +14,9 @@ pub(crate) mod verbs;
 use std::collections::VecDeque;
 
 pub(crate) use datagram_qp::DatagramQp;
-pub(crate) use devices::{Devices, PortId, UsablePort};
+#[cfg(feature = "verbs")]
+use devices::PortId;
+pub(crate) use devices::{Devices, UsablePort};
 pub(crate) use frame::{End, Frame, FrameKind, FrameSink, HEADER_LEN, Header, Progress};
 pub use frame::{Head, WHOLE_BODY};
 pub use rdma_device::{PciAddress, RdmaDevice};

@@ -27,10 +27,15 @@ pub(super) struct Path {
 
 #[derive(Default)]
 pub(super) struct PathHistory {
-    /// The latest outcome and its time, by this side's port and the peer's GID.
-    outcomes: HashMap<(usize, [u8; 16]), (Result<(), String>, Duration)>,
+    /// The latest of each path, by this side's port and the peer's GID.
+    outcomes: HashMap<(usize, [u8; 16]), Outcome>,
     /// When a path last failed, by this side's port and the ordinal of the peer's. That hints at other hosts' cables.
     failed_pairings: HashMap<(usize, u8), Duration>,
+}
+
+struct Outcome {
+    result: Result<(), String>,
+    time: Duration,
 }
 
 impl Path {
@@ -73,14 +78,14 @@ impl PathHistory {
     }
 
     pub fn is_proved(&self, path: &Path, now: Duration) -> bool {
-        matches!(self.outcomes.get(&path.key()), Some((Ok(()), time)) if now - *time < PROOF_LIFETIME)
+        matches!(self.outcomes.get(&path.key()), Some(Outcome { result: Ok(()), time }) if now - *time < PROOF_LIFETIME)
     }
 
-    pub fn record(&mut self, path: &Path, outcome: Result<(), String>, now: Duration) {
-        if outcome.is_err() {
+    pub fn record(&mut self, path: &Path, result: Result<(), String>, now: Duration) {
+        if result.is_err() {
             self.failed_pairings.insert((path.own, path.peer_port.ordinal), now);
         }
-        self.outcomes.insert(path.key(), (outcome, now));
+        self.outcomes.insert(path.key(), Outcome { result, time: now });
     }
 
     /// The paths to a peer that have lately failed, and why.
@@ -102,7 +107,7 @@ impl PathHistory {
 
     fn failure(&self, path: &Path, now: Duration) -> Option<&str> {
         match self.outcomes.get(&path.key())? {
-            (Err(why), time) if now - *time < FAILURE_LIFETIME => Some(why),
+            Outcome { result: Err(why), time } if now - *time < FAILURE_LIFETIME => Some(why),
             _ => None,
         }
     }

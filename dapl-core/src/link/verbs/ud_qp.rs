@@ -50,7 +50,8 @@ impl UdQp {
     ) -> Result<Self, Error> {
         use ibv_qp_attr_mask as Field;
         let mut attributes = ibv_qp_init_attr { qp_type: ibv_qp_type::IBV_QPT_UD, sq_sig_all: 1, ..attributes };
-        let parents = [parents, &[zone.domain.clone()]].concat();
+        let mut parents = parents.to_vec();
+        parents.push(zone.domain.clone());
         // SAFETY: the domain and the queues are all among the new object's parents.
         let qp = unsafe {
             let raw = ibv_create_qp(zone.domain.raw(), &mut attributes);
