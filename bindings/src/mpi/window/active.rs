@@ -154,6 +154,10 @@ impl Window {
             outcome = outcome.and(self.complete_at(&self.members[rank]));
             self.members[rank].epoch.set(State::Closed);
         }
+        // The link may be holding the last message back for more, and the program may compute next.
+        if self.has_distant_members {
+            job::get().domain.progress();
+        }
         outcome.and(self.flush_local(None))
     }
 

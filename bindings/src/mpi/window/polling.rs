@@ -26,6 +26,8 @@ const POLLING: u32 = 2;
 const POLLING_PATIENCE: Nanoseconds = 50_000;
 /// On a crowded node the target must first get a core, which is worth waiting for only in place of so much work.
 const MIN_CROWDED_COST: Nanoseconds = 20_000;
+/// A target that has stopped polling is likely to compute next.
+const BACKOFF_AFTER_POLLING: Nanoseconds = 20_000;
 /// With it, a target that never answers costs its origins under 1%.
 const MAX_PENALTY: u32 = 256;
 
@@ -60,6 +62,7 @@ impl Neighbour {
     #[inline(always)]
     pub fn patience(&self, cost: impl FnOnce() -> Nanoseconds, is_crowded: bool) -> Option<Nanoseconds> {
         if self.is_polling() {
+            self.backoff.remaining.store(BACKOFF_AFTER_POLLING, Relaxed);
             return Some(POLLING_PATIENCE);
         }
         let cost = cost();

@@ -1,18 +1,20 @@
-//! The short path: one run of a predefined datatype, at a neighbour that is mapped or that answers a command.
+//! The short path: one short or mapped run of a predefined datatype, in an epoch that is open.
 //!
 //! Each function gives `None` if the operation is of any other kind, and has then changed nothing.
 
 use std::{ptr, slice};
 
-use hawser_transport::raw::SharedSegment;
+use hawser_transport::raw::cross_memory::{self, Span};
+use hawser_transport::raw::{Buffer, SharedSegment};
 
 use super::epoch::State;
 use super::mailbox::Mailbox;
+use super::node::Neighbour;
 use super::operation::{Remote, Typed, copy_run, own_reduction};
 use super::piece::{MAX_PIECE, Piece};
 use super::route::{MAX_COPIED_TWICE, cost_of_run};
 use super::update::Update;
-use super::{Local, Member, Window, constants};
+use super::{Member, Window, constants, polling};
 use crate::mpi::abi::Handle;
 use crate::mpi::collective::operation as op;
 use crate::mpi::datatype::{self, Class, Datatype, Vector};
@@ -24,12 +26,17 @@ const MAX_FETCHED: usize = 16;
 #[derive(Clone, Copy)]
 struct Run<'a> {
     target: &'a Member,
-    local: &'a Local,
     offset: usize,
     len: usize,
 }
 
 impl Run<'_> {
+    /// In the target's process.
+    #[inline(always)]
+    fn address(self) -> usize {
+        self.target.base.wrapping_add(self.offset)
+    }
+
     /// Where this process has them, if it does.
     #[inline(always)]
     fn mapped(self) -> Option<*mut u8> {
@@ -41,12 +48,11 @@ impl Window {
     #[inline(always)]
     fn locate(&self, remote: Remote) -> Option<Run<'_>> {
         let target = self.members.get(remote.rank.cast_unsigned() as usize)?;
-        let local = target.local.as_ref()?;
         let len = datatype::contiguous(remote.datatype, remote.count)?;
         // A negative displacement is out of bounds as an unsigned one.
         let offset = remote.displacement.cast_unsigned().checked_mul(target.unit)?;
         let is_within = offset < target.bounds.len && len.wrapping_sub(1) < target.bounds.len - offset;
-        (is_within && self.is_accessible(target)).then_some(Run { target, local, offset, len })
+        (is_within && self.is_accessible(target)).then_some(Run { target, offset, len })
     }
 
     #[inline(always)]
@@ -73,8 +79,7 @@ impl Window {
                         copy_run(from, to, run.len)
                     }
                 }
-                None if is_put => self.command(run, Update::Replace, buffer, None)?,
-                None => self.command(run, Update::Keep, buffer, Some(buffer))?,
+                None => self.copy_unmapped(run, buffer, is_put)?,
             }
         }
         self.count_operation();
@@ -129,34 +134,71 @@ impl Window {
                 let mut earlier = [0; MAX_FETCHED];
                 let earlier = &mut earlier[..result.map_or(0, |_| run.len)];
                 let input = slice::from_raw_parts(input, run.len * update.inputs());
-                let guard = run.local.neighbour.lock_accumulates();
+                let guard = run.target.local.as_ref()?.neighbour.lock_accumulates();
                 update.apply(&[Vector::run(start.expose_provenance(), run.len)], 0, input, earlier);
                 drop(guard);
                 if let Some(result) = result {
                     SharedSegment::copy(earlier.as_ptr(), result, run.len);
                 }
             } else {
-                self.command(run, update, input, result)?;
+                (run.len <= MAX_COPIED_TWICE).then_some(())?;
+                self.command(self.direct_neighbour(run.target)?, run, update, input, result)?;
             }
         }
         self.count_operation();
         Some(())
     }
 
-    /// Has the target make the update, if that is the way for it.
+    /// The neighbour whose mailbox and process an operation may use at once, if those are the ways for it.
+    #[inline(always)]
+    fn direct_neighbour(&self, target: &Member) -> Option<&'static Neighbour> {
+        let is_between_fences = target.epoch.get() == State::Closed;
+        let is_direct = !is_between_fences && self.ledger.unfinished(Some(target.rank)) == 0;
+        target.local.as_ref().filter(|_| is_direct).map(|local| local.neighbour)
+    }
+
+    /// After a failure the general path tries again, and reports it.
+    ///
+    /// # Safety
+    ///
+    /// The buffer is as long as the run.
+    #[inline(never)]
+    unsafe fn copy_unmapped(&self, run: Run<'_>, buffer: *mut u8, is_put: bool) -> Option<()> {
+        let Run { target, len, .. } = run;
+        (len <= MAX_COPIED_TWICE).then_some(())?;
+        // SAFETY: the run lies in the window, the buffer is as long, and a request copies it at once.
+        unsafe {
+            let Some(neighbour) = self.direct_neighbour(target) else {
+                let is_by_request = target.local.is_none() || target.epoch.get() == State::Closed;
+                (is_put && is_by_request).then_some(())?;
+                return self.put_copy(target, run.address(), &Buffer::new(buffer, len)).ok();
+            };
+            let (update, result) = if is_put { (Update::Replace, None) } else { (Update::Keep, Some(buffer)) };
+            self.command(neighbour, run, update, buffer, result).or_else(|| {
+                polling::run_commands();
+                let copy = if is_put { cross_memory::write } else { cross_memory::read };
+                copy(neighbour.pid()?, &mut [Span::remote(run.address(), len)], &mut [Span::local(buffer, len)]).ok()
+            })
+        }
+    }
+
+    /// Has the target make the update, if it answers.
     ///
     /// # Safety
     ///
     /// The input is as long as the update needs, and a result has room for the run.
     #[inline(never)]
-    unsafe fn command(&self, run: Run<'_>, update: Update, input: *const u8, result: Option<*mut u8>) -> Option<()> {
-        let Run { target, local, offset, len } = run;
-        let is_between_fences = target.epoch.get() == State::Closed;
-        if len > MAX_COPIED_TWICE || is_between_fences || self.ledger.unfinished(Some(target.rank)) > 0 {
-            return None;
-        }
-        let mailbox = Mailbox::reserve(self.node, local.neighbour, || cost_of_run(update, result.is_some(), len))?;
-        let piece = Piece { vectors: &[Vector::run(target.base.wrapping_add(offset), len)], offset: 0, len };
+    unsafe fn command(
+        &self,
+        target: &Neighbour,
+        run: Run<'_>,
+        update: Update,
+        input: *const u8,
+        result: Option<*mut u8>,
+    ) -> Option<()> {
+        let len = run.len;
+        let mailbox = Mailbox::reserve(self.node, target, || cost_of_run(update, result.is_some(), len))?;
+        let piece = Piece { vectors: &[Vector::run(run.address(), len)], offset: 0, len };
         // SAFETY: the mailbox asks for just as many bytes as the update needs.
         let fill = |to: &mut [u8]| unsafe { SharedSegment::copy(input, to.as_mut_ptr(), to.len()) };
         let take = |output: &[u8]| {

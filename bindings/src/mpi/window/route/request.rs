@@ -38,9 +38,7 @@ impl Operation<'_> {
     fn put_or_get(&mut self, piece: Piece<'_>) -> Outcome {
         let Self { window, target, ref action, ref mut request, .. } = *self;
         let (peer, address) = (window.messages.peers[target.rank], piece.vectors[0].address);
-        let is_data = target.local.is_none() && target.bounds.contain(address, piece.len);
-        let region = if is_data { Region::Data } else { Region::Checked };
-        let at = Place { key: region.key(window.key), address: address as u64 };
+        let at = window.place_of_run(target, address, piece.len);
         let request = request.as_deref_mut();
         // SAFETY: the data is one of the operation's buffers.
         let lend = |data: &Data| unsafe { part(data, piece) };
@@ -50,8 +48,7 @@ impl Operation<'_> {
             let put = |access: &mut Access<'_>, id| access.put(peer, at, lend(&action.operand), None, id);
             window.post_transfer(target, true, request, put)
         } else {
-            let body = lend(&action.operand);
-            window.post_transfer(target, false, None, |access, id| access.put_copy(peer, at, &body, None, id))
+            window.put_copy(target, address, &lend(&action.operand))
         }
     }
 
@@ -75,6 +72,21 @@ impl Operation<'_> {
 }
 
 impl Window {
+    /// What a plain put or get calls these bytes.
+    #[inline(always)]
+    fn place_of_run(&self, target: &Member, address: usize, len: usize) -> Place {
+        let is_data = target.local.is_none() && target.bounds.contain(address, len);
+        let region = if is_data { Region::Data } else { Region::Checked };
+        Place { key: region.key(self.key), address: address as u64 }
+    }
+
+    /// Puts a copy of up to [`MAX_INJECT`] bytes.
+    #[inline(always)]
+    pub(in crate::mpi::window) fn put_copy(&self, target: &Member, address: usize, body: &Buffer) -> Outcome {
+        let (peer, at) = (self.messages.peers[target.rank], self.place_of_run(target, address, body.len()));
+        self.post_transfer(target, false, None, |access, id| access.put_copy(peer, at, body, None, id))
+    }
+
     /// Has `post` post a request with the context that it is given, and counts that until it ends. One that `borrows` a
     /// buffer of the program's also holds up the program's `request`.
     #[inline(always)]
