@@ -14,6 +14,7 @@ use dapl_core::engine::{self, SharedSegment};
 use super::awaited::Awaited;
 use super::exchange::Counts;
 use super::name::{Label, Name, Series, State, Tag};
+use super::outbox;
 use super::post::{self, Form, Header, Post};
 use super::segment::CellId;
 use super::stage::{Others, Readers, Source, Stage};
@@ -376,11 +377,13 @@ impl<'a> Short<'a> {
 
     #[inline(always)]
     fn exchange(&mut self, collective: &Collective<'_>) -> Outcome {
-        let (me, size) = (self.stage.me, self.stage.size);
+        let (me, size, geometry) = (self.stage.me, self.stage.size, self.stage.geometry());
         let is_started = self.counts.are_by_call();
         require(self.counts.are_ready())?;
         for leg @ Leg { member, span, .. } in collective.legs(Direction::Send, me, size, is_started) {
             require(span.len <= LONGEST_BLOCK)?;
+            // These posts are not in the order of the rounds, so the algorithm must be left buffers for earlier ones.
+            require(outbox::is_packed(geometry, span.len) || self.posts < geometry.buffers / 2)?;
             let label = self.label(member, Direction::Send, leg.repeat());
             self.post(label, Readers::Only(member), span.len, span.len, |stage, room| stage.put(span, room))?;
         }
