@@ -230,6 +230,12 @@ impl Outbox {
         let window = match reuse(&segment.geometry, demand) {
             Reuse::InTurn if self.free_buffers != 0 => return Ok(()),
             Reuse::InTurn => MOST_BUFFERS,
+            // Freeing fetches a line from every reader, so it waits until the window has been used up.
+            Reuse::Soonest { window }
+                if window < segment.geometry.buffers && self.free_buffers.trailing_zeros() < window as u32 =>
+            {
+                return Ok(());
+            }
             Reuse::Soonest { window } => window,
         };
         self.free_first_row(segment);
