@@ -55,7 +55,6 @@ use self::attributes::Attributes;
 use self::control::Control;
 use self::epoch::{Epochs, TargetEpoch};
 use self::messages::Messages;
-pub use self::node::start;
 use self::node::{Neighbour, Node};
 pub use self::placeholder::free_communicator;
 use self::setup::{HostGroup, Storage};
@@ -67,6 +66,12 @@ use super::{host, job};
 
 pub fn entries() -> Vec<Entry> {
     [lifecycle::entries(), attributes::entries(), active::entries(), passive::entries(), entries::entries()].concat()
+}
+
+/// Every rank calls it, once, before any call on a window is routed.
+pub fn start(job: &job::Job) {
+    node::start(job);
+    placeholder::start();
 }
 
 static WINDOWS: HandleMap<Window> = HandleMap::new();

@@ -7,6 +7,7 @@
 use std::ffi::c_int;
 use std::sync::Mutex;
 
+use super::constants::is_open_mpi;
 use super::locked;
 use crate::mpi::abi::{self, Handle, SUCCESS};
 use crate::mpi::{host, job};
@@ -21,6 +22,14 @@ host::functions! {
 /// It has only this process, and its errors return. `MPI_COMM_SELF` is the program's, and sessions have none.
 /// The lock lets one thread at a time make a collective call on it.
 static COMMUNICATOR: Mutex<Option<Handle>> = Mutex::new(None);
+
+/// Open MPI duplicates the communicator for each window, and holds that up while it duplicates one with a lower number,
+/// which may be waiting for a peer that waits for the window. So this one takes its number before any of the program's.
+pub fn start() {
+    if is_open_mpi() {
+        *locked(&COMMUNICATOR) = make_communicator();
+    }
+}
 
 /// `None` if the host refuses, as it may for a bad `info`.
 pub fn create(info: Handle) -> Option<Handle> {
