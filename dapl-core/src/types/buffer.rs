@@ -124,6 +124,12 @@ impl Buffer {
         matches!(self.scattered(), Some(Scattered::Layout { .. }))
     }
 
+    /// Whether dropping it frees its bytes.
+    #[inline]
+    pub fn owns_bytes(&self) -> bool {
+        self.word & SCATTERED == OWNED
+    }
+
     /// A buffer of no bytes.
     #[inline]
     pub fn empty() -> Self {

@@ -86,6 +86,8 @@ impl VerbsPipe {
         let must_copy = matches!(request, Request::WriteCopy { .. })
             || local.has_layout()
             || local.is_empty()
+            // A write's buffer is dropped once it is posted, and would free these before the card has read them.
+            || (remote.is_write() && local.owns_bytes())
             || (remote.is_write() && local.len() <= self.qp.inline)
             || (is_indivisible && (local.contiguous().is_none() || local.len() > max_len));
         if !must_copy && self.prepare_in_place(device, remote, local, max_len) {
