@@ -47,10 +47,12 @@ struct Opened {
 }
 
 impl Windows {
-    pub fn new(device: &ibv_device_attr) -> Self {
+    /// Broadcom's driver reports type 2 windows, but its library has neither them nor sends with invalidate. So one is made.
+    pub fn new(device: &ibv_device_attr, zone: &Arc<Zone>) -> Self {
         let type_2 =
             ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
-        Self { idle: Vec::new(), is_supported: device.device_cap_flags & type_2.0 != 0 && device.max_mw > 0 }
+        let is_reported = device.device_cap_flags & type_2.0 != 0 && device.max_mw > 0;
+        Self { idle: Vec::new(), is_supported: is_reported && Window::new(zone).is_some() }
     }
 
     pub fn is_supported(&self) -> bool {

@@ -187,7 +187,7 @@ impl Lease {
 impl Memory {
     pub fn new(port: &Port, default: Arc<Zone>) -> Self {
         let zones = HashMap::from([(DEFAULT_ZONE, Arc::downgrade(&default))]);
-        let windows = Windows::new(&port.limits);
+        let windows = Windows::new(&port.limits, &default);
         let max_regions = port.limits.max_mr as usize;
         let cache = Cache::new(DefaultZone { zone: default, max_regions, has_windows: windows.is_supported() });
         Self { zones, regions: BTreeMap::new(), granted: BTreeMap::new(), windows, cache, warned: false }
