@@ -14,6 +14,7 @@
 //! | `piece`, `update` | Cutting an operation up, and what a piece does to memory |
 //! | `route`, `mailbox`, `polling`, `service` | The ways to a target, and the target's side of them |
 //! | `host_reduction` | Accumulates whose arithmetic only the host knows |
+//! | `constants` | The constants of the one-sided calls, in each ABI |
 
 mod action;
 mod active;
