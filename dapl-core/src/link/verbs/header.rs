@@ -1,6 +1,6 @@
 //! A frame's header as it travels on verbs, without the high zero bytes of its words.
 //!
-//! mlx5 delivers up to 32 bytes inside the completion, which saves a transfer over the bus. A full header would fill that.
+//! mlx5 delivers up to 32 bytes inside the completion, which saves a bus transfer. A full header would fill that.
 //!
 //! The first two bytes hold the frame's kind and the widths of four words. Those are the head's three, and then the
 //! body's length, or 0 if the whole body is in this send.

@@ -204,7 +204,7 @@ impl Device {
             if let Some(own) = own_receives {
                 self.receives.remove(own);
             }
-            // Soft-RoCE leaves the last completions in the queue, where the next queue pair of that number would find them.
+            // Soft-RoCE leaves the last completions in the queue, for the next queue pair of that number to find.
             while self.poll() {}
             self.discard_completions(number);
         }

@@ -119,7 +119,7 @@ impl VerbsPipe {
             }
             let Some((slot, source)) = self.find_room(device, &mut request, len, true) else { return false };
             let start = ptr::with_exposed_provenance_mut::<u8>(source.addr as usize);
-            // SAFETY: `start` is a free slot or the chain's inline bytes. Either has room for `len`, and for any header.
+            // SAFETY: `start` is a free slot or the chain's inline bytes. Either has room for `len` or any header.
             unsafe {
                 start.cast::<[u8; header::MAX_LEN]>().write(header.bytes);
                 body.gather(progress.offset, start.add(header_len), len - header_len);

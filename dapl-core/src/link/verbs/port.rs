@@ -132,7 +132,7 @@ impl Port {
         QpInfo { gid, lid, mtu: self.mtu, needs_grh: self.needs_grh.into(), ..QpInfo::default() }
     }
 
-    /// The path to a peer's port. RoCE always needs the global header; InfiniBand between subnets, or if a port says so.
+    /// The path to a peer's port. RoCE always needs the global header; InfiniBand between subnets or on demand.
     pub fn path_to(&self, gid: [u8; 16], lid: u16, peer_needs_grh: bool) -> ibv_ah_attr {
         let is_local = self.info.is_infiniband() && lid != 0 && gid[..8] == self.info.gid[..8];
         let (sgid_index, traffic_class) = (self.gid_index, self.traffic_class);

@@ -1,7 +1,7 @@
 //! The part of a handshake that finds a path on verbs, and proves it.
 //!
-//! A path that fails is replaced on the same stream, by the next or in the end by tcp. So each consumer sees one request
-//! and one answer, however many were tried.
+//! A path that fails is replaced on the same stream, by the next or in the end by tcp. So each consumer sees one
+//! request and one answer, however many were tried.
 
 use zerocopy::{FromBytes, IntoBytes};
 
