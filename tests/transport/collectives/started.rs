@@ -4,7 +4,7 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hawser_transport::{Collective, Endpoint, Error, Group, LinkKind, MemberFailureKind};
+use hawser_transport::{Collective, Endpoint, Error, Group, LinkKind, MemberFailureKind, Parts};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::failure::assert_blames;
@@ -16,6 +16,7 @@ use crate::harness::{open, open_with};
 test_on!([shm]:
     calls_under_way_at_once_equal_the_model,
     a_member_starts_more_calls_than_its_segment_holds,
+    many_members_exchange_more_blocks_than_they_have_buffers,
     an_unfinished_call_holds_up_no_other,
     a_member_that_waits_long_sleeps,
     a_member_that_leaves_fails_the_call,
@@ -61,6 +62,21 @@ fn calls_under_way_at_once_equal_the_model(_: LinkKind) {
         });
         assert!(layout.chars().zip(&shared).all(|(link, bytes)| (link == 's') == (*bytes > 0)), "{layout}: {shared:?}");
     }
+}
+
+/// On a crowded host each of these blocks takes a whole buffer.
+fn many_members_exchange_more_blocks_than_they_have_buffers(link: LinkKind) {
+    const MEMBERS: usize = 64;
+    const BLOCK: usize = 3 << 10;
+    let ranges: Vec<_> = (0..MEMBERS).map(|member| member * BLOCK..(member + 1) * BLOCK).collect();
+    let exchange = || Collective::Alltoall { sent: Parts::Varied(&ranges), received: Parts::Varied(&ranges) };
+    on_threads(&Vec::from_iter((0..MEMBERS).map(|_| open(link))), |group| {
+        group.barrier().unwrap();
+        let input = vec![group.rank() as u8; MEMBERS * BLOCK];
+        let (result, (_, output)) = group.start(exchange(), (input, vec![u8::MAX; MEMBERS * BLOCK])).wait();
+        result.unwrap();
+        assert!(output.iter().enumerate().all(|(index, byte)| usize::from(*byte) == index / BLOCK));
+    });
 }
 
 /// The first member's broadcasts take all its buffers, and their readers begin them only after some blocking calls.

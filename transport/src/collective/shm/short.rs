@@ -30,6 +30,8 @@ const SPINS: u32 = 48;
 const SPINS_PER_YIELD: u32 = 8;
 /// No algorithm cuts a block of this length.
 const LONGEST_BLOCK: usize = 4 << 10;
+/// So many of those fill a quarter of a member's buffers.
+const MOST_PACKED_POSTS: usize = 128;
 const LONGEST_OPERAND: usize = 1 << 10;
 /// Each block in a list is compared with those before it.
 const LONGEST_LIST: usize = 32;
@@ -383,7 +385,9 @@ impl<'a> Short<'a> {
         for leg @ Leg { member, span, .. } in collective.legs(Direction::Send, me, size, is_started) {
             require(span.len <= LONGEST_BLOCK)?;
             // These posts are not in the order of the rounds, so the algorithm must be left buffers for earlier ones.
-            require(outbox::is_packed(geometry, span.len) || self.posts < geometry.buffers / 2)?;
+            let most_posts =
+                if outbox::is_packed(geometry, span.len) { MOST_PACKED_POSTS } else { geometry.buffers / 2 };
+            require(self.posts < most_posts)?;
             let label = self.label(member, Direction::Send, leg.repeat());
             self.post(label, Readers::Only(member), span.len, span.len, |stage, room| stage.put(span, room))?;
         }
