@@ -198,9 +198,11 @@ impl Window {
         // The host gives up freeing a window if a callback of the program's fails, and the program may try again.
         if !self.is_closed.load(Relaxed) {
             check_sync(is_open_mpi() || !(self.epochs.has_access() || locked(&self.epochs.exposure).is_open))?;
-            self.flush_together()?;
+            // Even if an operation has failed, the others have passed the barrier, and will not meet at a second.
+            let flushed = self.flush_together();
             service::close_regions(self.key);
             self.is_closed.store(true, Relaxed);
+            flushed?;
         }
         Ok(())
     }
