@@ -169,23 +169,24 @@ impl<S: Sink> Domain<S> {
 
     /// Runs `then` once no device reaches the region, and before it can be granted again.
     fn take_back_grants(&self, key: u64, deadline: Instant, then: impl FnOnce(&mut Worker<S>)) -> Result<(), Error> {
-        let is_back = |access: &mut Access<'_, S>| {
-            (!access.0.handler.target.regions.is_granted(&access.0.adapter, key)).then_some(())
-        };
-        let was_unused = self.with(|access| {
-            access
-                .post(|worker, adapter| worker.target.regions.revoke_grants(adapter, &mut worker.pool.channels, key))?;
-            Ok::<_, Error>(is_back(access).is_some())
-        })?;
-        if !was_unused {
-            self.wait(Some(deadline), is_back);
-        }
-        self.with(|access| {
+        let mut then = Some(then);
+        // Another thread may end its own revocation meanwhile, and so let the region be granted again.
+        let mut try_take_back = |access: &mut Access<'_, S>, may_wait: bool| {
+            let (handler, adapter) = (&mut access.0.handler, &mut access.0.adapter);
+            if let Err(error) = handler.target.regions.revoke_grants(adapter, &mut handler.pool.channels, key) {
+                return Some(Err(error));
+            }
+            if may_wait && handler.target.regions.is_granted(adapter, key) {
+                return None;
+            }
+            let then = then.take()?;
             access.post(|worker, adapter| {
                 worker.target.regions.end_grants(adapter, key);
                 then(worker);
             });
-        });
-        Ok(())
+            Some(Ok(()))
+        };
+        let in_time = self.wait(Some(deadline), |access| try_take_back(access, true));
+        in_time.or_else(|| self.with(|access| try_take_back(access, false))).unwrap_or(Ok(()))
     }
 }

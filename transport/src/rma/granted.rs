@@ -63,9 +63,11 @@ impl Granted {
         remote
     }
 
-    /// Asks the holders to give their grants back.
+    /// Asks the holders to give their grants back, unless they have been asked.
     pub fn revoke(&mut self, adapter: &mut Adapter, channels: &mut Channels, key: u64) {
-        self.state = State::Revoking;
+        if std::mem::replace(&mut self.state, State::Revoking) == State::Revoking {
+            return;
+        }
         for (&peer, &ep) in &self.holders {
             if channels[peer].ep() == Some(ep) {
                 channels[peer].send_control(adapter, Control::Revoke { key });
@@ -78,6 +80,10 @@ impl Granted {
         if self.state == State::Revoking {
             self.holders.remove(&peer);
         }
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.registered.is_some()
     }
 
     /// Whether a peer may still use its grant.

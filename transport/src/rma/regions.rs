@@ -70,7 +70,11 @@ impl Regions {
     }
 
     pub fn set_service(&mut self, key: u64, service: Arc<dyn Service>) -> Result<(), Error> {
-        self.by_key.get_mut(&key).ok_or(NO_SUCH_REGION)?.service = Some(service);
+        let region = self.by_key.get_mut(&key).ok_or(NO_SUCH_REGION)?;
+        if region.granted.is_pinned() {
+            return Err(Error::InvalidArgument("peers' cards reach this region already; set its service first"));
+        }
+        region.service = Some(service);
         Ok(())
     }
 

@@ -253,14 +253,14 @@ impl Adapter {
         };
         self.backlogged.retain(|listed| *listed != ep);
         self.severed.retain(|(listed, _)| *listed != ep);
-        match connection.pair.close(&mut self.resources, end) {
-            Pipe::Shm(pipe) => self.rings.remove(ep, pipe, &mut self.resources),
+        connection.pair.close(&mut self.resources, end, |pipe, resources| match pipe {
+            Pipe::Shm(pipe) => self.rings.remove(ep, pipe, resources),
             Pipe::Stream(_) => self.streams.remove(ep),
             Pipe::Verbs(pipe) => {
-                let device = self.resources.devices.of(&pipe);
+                let device = resources.devices.of(&pipe);
                 pipe.close(device);
             }
-        }
+        });
         self.with_managers(|managers, resources| managers.release(resources, ep))
     }
 }

@@ -126,7 +126,9 @@ impl QueuePair {
     }
 
     /// Tells the peer if it can, fails all unfinished work, and raises the connection's last event.
-    pub fn close(mut self, resources: &mut Resources, end: End) -> Pipe {
+    ///
+    /// `retire` must stop the pipe. It comes first, since a card may be using the buffers that are then dropped.
+    pub fn close(mut self, resources: &mut Resources, end: End, retire: impl FnOnce(Pipe, &mut Resources)) {
         if let Pipe::Shm(pipe) = &mut self.pipe {
             pipe.withdraw_exposed();
         }
@@ -141,6 +143,8 @@ impl QueuePair {
             self.queues.backlog.push_back(Outgoing::control(Frame { kind, head: [status, 0, 0] }));
             self.transmit(resources);
         }
+
+        retire(self.pipe, resources);
 
         let Queues { ep, context, backlog, mut pending, mut grants, peer_said_goodbye, .. } = self.queues;
         let mut complete = |cookie, error| {
@@ -163,7 +167,6 @@ impl QueuePair {
             requests.chain(backlog.iter().filter_map(Outgoing::cookie)).chain(grants.drain().map(|grant| grant.1));
         cookies.for_each(|cookie| complete(cookie, DtoError::Flushed));
         resources.events.push_back(Event::Connection { context, ep, event });
-        self.pipe
     }
 }
 
