@@ -21,7 +21,7 @@ use crate::types::{ConnectionEvent, EpId, Error, HandshakeId, Interest, LinkKind
 pub(super) struct Stream {
     pub socket: Socket,
     pub link: LinkKind,
-    /// On verbs, from the request or the accept on.
+    /// On verbs, from the dial or the accept on.
     pub qp: Option<PendingQp>,
     /// On verbs, at the requester: the ports in the challenge, and the path that is being tried.
     pub peer_ports: Vec<PortInfo>,

@@ -16,6 +16,7 @@ use super::paths::PathHistory;
 use super::stream::Stream;
 use super::{Action, Failure, Greeting, Input, Kind, Requester, Responder};
 use crate::cm::driver::{ConnectRequest, Driver, Notice, RequestInfo, stale_request};
+use crate::cm::pending_qp::PendingQp;
 use crate::cm::shortage::DescriptorShortage;
 use crate::cm::slower_link::SlowerLinkWarnings;
 use crate::cm::{LocalEp, Rejection, Report, ServicePoint};
@@ -312,7 +313,12 @@ impl SocketDriver {
         let handshake = &mut self.handshakes[id];
         handshake.stream = None;
         resources.net.check_room(Purpose::Dial)?;
-        handshake.stream = Some(Stream::new(resources.net.dial(route, handshake.qualifier)?, route.link, id));
+        let mut stream = Stream::new(resources.net.dial(route, handshake.qualifier)?, route.link, id);
+        // It is taken now, so that the next dial sees a shortage. The choice of a path reports a failure.
+        if let (LinkKind::Verbs, Some(ep)) = (route.link, handshake.ep) {
+            stream.qp = PendingQp::new(resources, ep, 0).ok();
+        }
+        handshake.stream = Some(stream);
         if route.link != LinkKind::Shm {
             self.host_timeout.schedule(&resources.net);
         }

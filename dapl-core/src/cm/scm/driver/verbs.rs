@@ -44,10 +44,11 @@ impl SocketDriver {
         else {
             return;
         };
-        stream.qp = None;
+        let mut on_first_port = stream.qp.take();
         let (own, now) = (resources.devices.ports(), resources.net.now());
         while let Some(path) = self.paths.choose(&own, &stream.peer_ports, now) {
-            match PendingQp::new(resources, *ep, path.own) {
+            let made = on_first_port.take_if(|_| path.own == 0);
+            match made.map_or_else(|| PendingQp::new(resources, *ep, path.own), Ok) {
                 Ok(qp) => {
                     let request =
                         requester.request(LinkKind::Verbs, QpInfo { port: path.peer as u8, ..qp.info(resources) });
@@ -114,7 +115,9 @@ impl SocketDriver {
     }
 
     pub(super) fn fail_path(&mut self, resources: &mut Resources, id: HandshakeId, why: String) {
-        if let Some(path) = self.stream(id).and_then(|stream| stream.path.take()) {
+        let Some(stream) = self.stream(id) else { return };
+        if let Some(path) = stream.path.take() {
+            stream.qp = None;
             self.paths.record(&path, Err(why), resources.net.now());
             self.request_next_path(resources, id);
         }
