@@ -87,7 +87,8 @@ fn count_throttled_periods(statistics: &[PathBuf]) -> u64 {
     statistics.iter().filter_map(count).sum()
 }
 
-#[cfg(all(test, not(loom)))]
+#[cfg(test)]
+#[cfg(not(loom))]
 mod tests {
     use super::*;
 

@@ -316,9 +316,12 @@ unsafe fn exchange_varied(call: &mut Call<'_>, input: Varied, output: Varied) ->
     let (mut sent, mut received) = (BlockList::new(), BlockList::new());
     // SAFETY: the output's arrays have an item for each rank.
     let incoming = unsafe { Divided::varied(call, &output, &mut received) }?;
-    // SAFETY: unless it is in place, so have the input's.
-    let outgoing =
-        if is_in_place(input.address) { incoming } else { unsafe { Divided::varied(call, &input, &mut sent) }? };
+    let outgoing = if is_in_place(input.address) {
+        incoming
+    } else {
+        // SAFETY: so have the input's.
+        unsafe { Divided::varied(call, &input, &mut sent) }?
+    };
     let is_alias = input.address == output.address && input.counts == output.counts && input.types == output.types;
     if is_alias && !input.address.is_null() && input.displacements == output.displacements {
         allow_copy_alias()?;

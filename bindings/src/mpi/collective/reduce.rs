@@ -278,7 +278,7 @@ pub unsafe fn reduce_scatter(
     let has_output = count_of(call.rank()) > 0;
     let vector = Vector::Divided(&count_of);
     let arguments = Arguments::new(call, (input, output), (total, datatype), op, has_output, vector)?;
-    let per_item = if arguments.count == 0 { 1 } else { total as usize / arguments.count };
+    let per_item = (total as usize).checked_div(arguments.count).unwrap_or(1);
     // SAFETY: the standard gives the input as many elements as the counts add up to, and the output this rank's.
     unsafe { arguments.scatter(call, |rank| count_of(rank) as usize / per_item) }
 }

@@ -211,8 +211,8 @@ impl Task {
             self.is_stalled = false;
             self.pending.awaited = None;
             let bytes = match &mut self.work {
-                // SAFETY: only a collective that can run here, with valid buffers, gets on the short path.
                 Work::Short(collective, progress) => {
+                    // SAFETY: only a collective that can run here, with valid buffers, gets on the short path.
                     match unsafe { progress.try_short(&self.site, collective.get()) } {
                         Tried::Complete => Some(progress.bytes_posted),
                         Tried::Unsuited => {
