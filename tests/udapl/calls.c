@@ -268,7 +268,7 @@ static void *wait_for_no_trigger(void *cno)
     return NULL;
 }
 
-/* Only a thread that is parked is in a futex call with a time limit. */
+/* Only a thread that is parked is in ppoll, or in a futex call with a time limit. */
 static int is_parked(pid_t thread)
 {
     char path[64];
@@ -279,7 +279,7 @@ static int is_parked(pid_t thread)
     IS(file != NULL, 1);
     int fields = fscanf(file, "%ld %*x %*x %*x %lx", &call, &limit);
     fclose(file);
-    return fields == 2 && call == SYS_futex && limit != 0;
+    return fields == 2 && (call == SYS_ppoll || (call == SYS_futex && limit != 0));
 }
 
 static void closing_an_ia_that_shares_its_async_evd(void)
