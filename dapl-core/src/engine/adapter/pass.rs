@@ -73,13 +73,19 @@ impl Adapter {
     /// Whether calls have left work for a pass. The counts are joined so that the short path tests them all at once.
     #[inline(always)]
     pub(crate) fn has_deferred_work(&self) -> bool {
-        self.backlogged.len() | self.resources.events.len() | self.severed.len() != 0
+        self.deferred_work() != 0
+    }
+
+    /// Zero if there is none.
+    #[inline(always)]
+    fn deferred_work(&self) -> usize {
+        self.backlogged.len() | self.resources.events.len() | self.severed.len()
     }
 
     #[inline(always)]
     pub(crate) fn has_only_rings_to_poll(&self) -> bool {
-        !self.has_deferred_work()
-            && self.streams.len() | self.rings.parked_on_sockets() == 0
+        // One test for them all, since this is on the short path.
+        self.deferred_work() | self.streams.len() | self.rings.parked_on_sockets() == 0
             && !self.managers.is_handshaking()
             && !self.resources.devices.are_in_use()
             && !self.doorbell_has_rung()
