@@ -88,10 +88,12 @@ fn clutter(client: &Node<'_>, server: &Node<'_>) -> Vec<Box<dyn Any>> {
 fn closing_an_ia_frees_everything_in_any_order(world: &World) {
     in_own_process(world, || {
         if world.settings().manager == Manager::Cma {
-            // librdmacm keeps the device open from its first use until the process ends.
+            // librdmacm keeps each device open from its first use until the process ends, and there may be two.
             let threads = || fs::read_dir("/proc/self/task").unwrap().count();
             let alone = threads();
-            drop(world.node().listen());
+            for _ in 0..2 {
+                drop(world.node().listen());
+            }
             world.until(|| (threads() == alone).then_some(()));
         }
         let before = Census::of(world);

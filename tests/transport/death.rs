@@ -51,8 +51,8 @@ fn ended<T>(link: LinkKind, mut request: Request<'_, T>) -> (Result<T, Error>, V
 
 /// Lets `round` kill one victim after another in mid-transfer, while a third peer carries on.
 fn kill_in_turn(link: LinkKind, role: Role, round: impl Fn(&Endpoint, &mut Remote, usize, usize)) {
-    // librdmacm keeps a device open for good, from its first use.
-    drop(open(link));
+    // librdmacm keeps a device open for good, from its first use, and there may be two.
+    drop([open(link), open(link)]);
     let before = Footprint::now();
     let endpoint = open_impatient(link);
     let bystander = Remote::spawn(&endpoint, link, Role::Echo, LONG);
