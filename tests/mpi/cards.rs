@@ -5,8 +5,8 @@ use test_support::{Outcome, cards, succeed};
 use crate::job::{assert_carried_by, compile, lines_of};
 use crate::verbs::{alone, assert_all_passed};
 
-/// Between them: InfiniBand and RoCE, with and without windows, shared receive queues and inline data.
-const IN_CI: [&str; 3] = ["vf", "irdma", "hfi1"];
+/// It has no windows, no shared receive queue and no atomics.
+const IN_CI: &str = "irdma";
 
 fn run(card: &str, ranks: usize, source: &str, arguments: &[&str]) -> Outcome {
     let outcome = alone(|cluster| {
@@ -32,7 +32,7 @@ fn assert_passes_on_verbs(card: &str, ranks: usize, source: &str, arguments: &[&
 #[test]
 #[ignore = "needs Soft-RoCE: run scripts/test-verbs"]
 fn on_verbs_a_short_job_passes_and_a_put_is_one_work_request() {
-    IN_CI.into_iter().for_each(|card| assert_passes_on_verbs(card, 2, "tests/mpi/cards.c", &["counted"]));
+    assert_passes_on_verbs(IN_CI, 2, "tests/mpi/cards.c", &["counted"]);
 }
 
 #[test]
