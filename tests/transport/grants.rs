@@ -44,7 +44,7 @@ mod on_cards {
     #[test]
     #[ignore = "needs Soft-RoCE: run scripts/test-verbs"]
     fn a_window_is_reused_on_verbs_scm() {
-        on_each(&["mlx5", "rxe"], || isolate(super::a_window_serves_message_after_message));
+        on_each(&["mlx5"], || isolate(super::a_window_serves_message_after_message));
     }
 
     #[test]

@@ -12,7 +12,6 @@ use crate::harness::remote::Remote;
 use crate::harness::{LONG, Role, forbid, log, open, payload, tags};
 
 test_on!([verbs_scm]:
-    a_thousand_sends_from_one_buffer_register_it_once,
     the_right_bytes_move_after_every_remapping,
     the_right_bytes_move_after_a_heap_trim,
     the_right_bytes_move_after_a_fork,
@@ -21,6 +20,20 @@ test_on!([verbs_scm]:
     a_limit_that_nothing_fits_is_one_message_and_copies,
     without_userfaultfd_transfers_are_right_and_nothing_stays_registered,
 );
+
+mod on_cards {
+    use hawser_transport::LinkKind;
+    use test_support::cards::on_each;
+
+    use crate::harness::isolate;
+
+    /// A sender's buffer is cached only where windows can open it.
+    #[test]
+    #[ignore = "needs Soft-RoCE: run scripts/test-verbs"]
+    fn a_buffer_is_registered_once_on_verbs_scm() {
+        on_each(&["mlx5"], || isolate(|| super::a_thousand_sends_from_one_buffer_register_it_once(LinkKind::Verbs)));
+    }
+}
 
 /// Long enough to be pulled, and short enough for an emulated device.
 const LEN: usize = 128 << 10;

@@ -14,8 +14,7 @@ use super::object::{LibraryFile, Object, check, zeroed};
 use crate::os::fork::{self, CloseOnFork};
 use crate::types::{DeviceEvent, DtoError, Error};
 
-/// Its driver raises no last-WQE event, and needs none: it keeps a destroyed queue pair's completions.
-const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+pub(super) const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 
 /// A completion queue whose `file` becomes readable at the first completion after it is armed.
 pub(crate) struct CompletionQueue {
@@ -102,6 +101,7 @@ impl DeviceEvents {
         let [file, commands] = context
             .field(|raw| [raw.async_fd, raw.cmd_fd])
             .map(|file| unsafe { LibraryFile::adopt(file, context.clone()) });
+        // Soft-RoCE raises no such event, and needs none: it keeps a destroyed queue pair's completions.
         let last_wqe = if port.limits.vendor_id == SOFT_ROCE_VENDOR { LastWqe::NotRaised } else { LastWqe::Unknown };
         Ok(Self { file: file?, _commands: commands?, context, port: port.id.number, last_wqe })
     }

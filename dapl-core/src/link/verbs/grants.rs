@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use rdma_mummy_sys::*;
 
+use super::events::SOFT_ROCE_VENDOR;
 use super::memory::{Lease, Memory, Use, Zone};
 use super::object::{Object, zeroed};
 use crate::link::Grant;
@@ -18,8 +19,6 @@ use crate::link::qp::GRANT_INDEX;
 const IS_WINDOW: u64 = GRANT_INDEX + 1;
 /// The most that mlx5 binds a window to.
 const MAX_WINDOW_LEN: usize = 1 << 31;
-/// Soft-RoCE reports an invalidate by the kernel's flag. Here that means a checksum, which no RC queue pair reports.
-const INVALIDATED: u32 = ibv_wc_flags::IBV_WC_WITH_INV.0 | ibv_wc_flags::IBV_WC_IP_CSUM_OK.0;
 const MOST_IDLE_WINDOWS: usize = 1024;
 
 /// A device's unbound memory windows. Making one takes a system call, and binding it only a work request.
@@ -52,7 +51,9 @@ impl Windows {
         let type_2 =
             ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         let is_reported = device.device_cap_flags & type_2.0 != 0 && device.max_mw > 0;
-        Self { idle: Vec::new(), is_supported: is_reported && Window::new(zone).is_some() }
+        // Soft-RoCE can stall for ever when it retransmits on a queue pair that binds windows.
+        let is_reliable = device.vendor_id != SOFT_ROCE_VENDOR;
+        Self { idle: Vec::new(), is_supported: is_reported && is_reliable && Window::new(zone).is_some() }
     }
 
     pub fn is_supported(&self) -> bool {
@@ -150,7 +151,7 @@ impl Grants {
     /// Ends a grant, given the completion that brought the peer's answer. Afterwards the peer cannot read the buffer.
     pub fn end(&mut self, memory: &mut Memory, index: u32, answer: &ibv_wc) {
         let Some(Opened { window, lease, .. }) = self.0.remove(&index) else { return };
-        let has_invalidated = answer.wc_flags & INVALIDATED != 0;
+        let has_invalidated = answer.wc_flags & ibv_wc_flags::IBV_WC_WITH_INV.0 != 0;
         // SAFETY: both members are a `u32`.
         let invalidated = has_invalidated.then_some(unsafe { answer.imm_data_invalidated_rkey_union.invalidated_rkey });
         // A window that the peer has left valid is destroyed instead.
