@@ -11,7 +11,24 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use crate::harness::remote::Remote;
 use crate::harness::{LONG, Role, forbid, log, open, payload, tags};
 
-test_on!([verbs_scm]:
+/// Buffers of this length are cached only on a card with memory windows.
+macro_rules! test_on_mlx5 {
+    ($($test:ident),* $(,)?) => {
+        mod on_cards {$(
+            mod $test {
+                #[test]
+                #[ignore = "needs Soft-RoCE: run scripts/test-verbs"]
+                fn verbs_scm() {
+                    let test = || super::super::$test(hawser_transport::LinkKind::Verbs);
+                    test_support::cards::on_each(&["mlx5"], || crate::harness::isolate(test));
+                }
+            }
+        )*}
+    };
+}
+
+test_on_mlx5!(
+    a_thousand_sends_from_one_buffer_register_it_once,
     the_right_bytes_move_after_every_remapping,
     the_right_bytes_move_after_a_heap_trim,
     the_right_bytes_move_after_a_fork,
@@ -20,20 +37,6 @@ test_on!([verbs_scm]:
     a_limit_that_nothing_fits_is_one_message_and_copies,
     without_userfaultfd_transfers_are_right_and_nothing_stays_registered,
 );
-
-mod on_cards {
-    use hawser_transport::LinkKind;
-    use test_support::cards::on_each;
-
-    use crate::harness::isolate;
-
-    /// A sender's buffer is cached only where windows can open it.
-    #[test]
-    #[ignore = "needs Soft-RoCE: run scripts/test-verbs"]
-    fn a_buffer_is_registered_once_on_verbs_scm() {
-        on_each(&["mlx5"], || isolate(|| super::a_thousand_sends_from_one_buffer_register_it_once(LinkKind::Verbs)));
-    }
-}
 
 /// Long enough to be pulled, and short enough for an emulated device.
 const LEN: usize = 128 << 10;
