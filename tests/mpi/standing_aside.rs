@@ -27,7 +27,9 @@ fn job(cluster: &Cluster, mpi: Mpi, odd_rank: usize, changes: &[&str]) -> Comman
 #[track_caller]
 fn assert_stands_aside(job: &mut Command, reason: &str) {
     let outcome = succeed(job.env("HAWSER_REPORT", "on"));
-    let [notice] = outcome.stderr.lines().collect::<Vec<_>>()[..] else { panic!("{job:?}: {outcome:?}") };
+    // Open MPI's launcher sometimes warns that it has lost a race with its own child.
+    let lines = outcome.stderr.lines().filter(|line| !line.contains("plm:rsh: Warning: setpgid"));
+    let [notice] = lines.collect::<Vec<_>>()[..] else { panic!("{job:?}: {outcome:?}") };
     assert!(notice.starts_with("hawser: ") && notice.contains("without Hawser") && notice.contains(reason), "{notice}");
     assert!(outcome.stdout.contains("passed plain"), "{outcome:?}");
 }
