@@ -53,7 +53,7 @@ mod real {
     }
 
     /// Waits for another thread of this process, which may need this core to get on.
-    pub fn spin_until(is_done: impl Fn() -> bool) {
+    pub fn spin_until(mut is_done: impl FnMut() -> bool) {
         let backoff = crossbeam_utils::Backoff::new();
         while !is_done() {
             if backoff.is_completed() { std::thread::sleep(Duration::from_micros(20)) } else { backoff.snooze() }
@@ -76,7 +76,7 @@ mod model {
         ID.with(|id| *id)
     }
 
-    pub fn spin_until(is_done: impl Fn() -> bool) {
+    pub fn spin_until(mut is_done: impl FnMut() -> bool) {
         while !is_done() {
             loom::thread::yield_now();
         }
