@@ -27,9 +27,9 @@ impl Mpi {
     /// The flags that pick each of its Fortran bindings in a test program.
     pub fn fortran_bindings(self) -> &'static [&'static str] {
         match self {
-            Self::OpenMpi4 | Self::Mpich4 | Self::Intel => &["-DMPIF_H", "-DUSE_MPI", "-DUSE_MPI_F08"],
-            // Their modules need the gfortran that built them.
-            Self::OpenMpi5 | Self::Mpich5 => &["-DMPIF_H"],
+            Self::OpenMpi4 | Self::Mpich4 => &["-DMPIF_H", "-DUSE_MPI", "-DUSE_MPI_F08"],
+            // Their modules need the gfortran that built them, and Intel's wrapper from PyPI does not find its own.
+            Self::OpenMpi5 | Self::Mpich5 | Self::Intel => &["-DMPIF_H"],
             Self::StandardAbi => &[],
         }
     }
