@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[1]
+from isolated import ROOT, run_isolated
+
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "hawser-race"
 OPEN_MPI = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 HYDRA = ["-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
@@ -44,15 +45,12 @@ MPIS = [
 
 def seconds(mpi: Mpi, program: Path, ranks: int, wrapper: list[str]) -> float:
     launch = [*wrapper, str(mpi.tool("mpiexec")), *mpi.options, "-n", str(ranks), str(program)]
-    command = [str(ROOT / "tests/mpi/isolate"), "timeout", "-k", "5", "60", *launch]
     start = time.monotonic()
-    job = subprocess.run(
-        command, check=False, env=mpi.environment(), stdin=subprocess.DEVNULL, capture_output=True, text=True
-    )
+    job = run_isolated(launch, mpi.environment(), limit=60)
     elapsed = time.monotonic() - start
     # Hawser says so if the job runs without it.
-    if job.returncode != 0 or "hawser:" in job.stderr:
-        sys.exit(f"race-tools: {shlex.join(launch)} ended with status {job.returncode}: {job.stderr}")
+    if "hawser:" in job.stderr:
+        sys.exit(f"race-tools: {shlex.join(launch)} did not run cleanly: {job.stderr}")
     return elapsed
 
 

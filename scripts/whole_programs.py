@@ -5,15 +5,16 @@ where ranks spend a third or more of their time in MPI.
 GROMACS on two ranks spends less, even in the smallest box that it takes.
 """
 
+import os
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[1]
+from isolated import ROOT, run_isolated
+
 MELT = Path("/usr/share/lammps/examples/melt/in.melt")
 CAVITY = Path("/usr/share/doc/openfoam-examples/examples/incompressible/icoFoam/cavity/cavity")
 WATER = Path("/usr/share/gromacs/top/spc216.gro")
@@ -40,12 +41,7 @@ class Program(NamedTuple):
 
 
 def tool(folder: Path, *command: str | Path) -> str:
-    variables = [f"{name}={value}" for name, value in VARIABLES.items()]
-    isolated = [ROOT / "tests/mpi/isolate", "env", *variables, *command]
-    done = subprocess.run(isolated, cwd=folder, check=False, capture_output=True, text=True)
-    if done.returncode != 0:
-        sys.exit(f"race-tools: {command[0]} failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
+    return run_isolated(command, os.environ | VARIABLES, folder).stdout
 
 
 def last_number(pattern: str, text: str) -> float:
