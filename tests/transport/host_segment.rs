@@ -73,7 +73,7 @@ fn a_death_is_noticed_past_a_stopped_member(link: LinkKind) {
     victim.kill();
     assert!(to_victim.test_for(promptly()));
     let failure = failure_of(victim.peer, &victim.address, to_victim.wait().0);
-    assert!(failure.to_string().contains(&format!("process {}", victim.pid())), "{failure}");
+    assert!(failure.to_string().contains(&format!("pid {}", victim.pid())), "{failure}");
     assert!(!to_stopped.test());
     stopped.resume();
     to_stopped.wait().0.unwrap();

@@ -45,6 +45,7 @@ pub unsafe extern "C" fn hawser_join(job: *mut hawser_job) -> hawser_result {
         let Members { rank, addresses } = launch.exchange::<Endpoint>(&own)?;
         let insert = |address| endpoint.domain.with(|access| access.insert(endpoint.id, address));
         let peers = addresses.iter().map(insert).collect::<Result<Vec<_>, _>>()?;
+        endpoint.domain.with(|access| access.set_job(endpoint.id, &peers, &[]))?;
         endpoint.domain.wire_up(endpoint.id, &addresses)?;
         let world = endpoint.domain.with(|access| access.group(endpoint.id, &peers, WORLD))?;
 

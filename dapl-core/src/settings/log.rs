@@ -12,8 +12,8 @@ use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
 
-use super::Settings;
 use super::variable::{Value, Variable};
+use super::{Settings, identity};
 
 pub(super) const VARIABLES: &[Variable<Settings>] = &[Variable {
     name: "HAWSER_LOG",
@@ -25,6 +25,16 @@ pub(super) const VARIABLES: &[Variable<Settings>] = &[Variable {
     show: |settings| settings.log.to_string(),
 }];
 
+/// Each library, and its modules.
+const MODULES: [(&str, &str); 3] = [
+    ("dapl_core", "cache cm dat engine evd link os settings sim sync types"),
+    (
+        "hawser_transport",
+        "api atomic bootstrap channel collective matching pool raw reduce rma settings status tagged types wire worker",
+    ),
+    ("hawser", "c dat fabric mpi"),
+];
+
 /// A `tracing` filter, such as `info` or `warn,dapl_core=debug`.
 #[derive(Clone, Debug)]
 pub struct LogFilter(Targets);
@@ -34,7 +44,7 @@ impl LogFilter {
         let Self(mut targets) = Self::default();
         for item in value.items() {
             targets = match item.split_once('=') {
-                Some((module, text)) => targets.with_target(module.trim().replace('-', "_"), level(text)?),
+                Some((name, text)) => targets.with_target(module(name)?, level(text)?),
                 None => targets.with_default(level(&item)?),
             };
         }
@@ -43,6 +53,24 @@ impl LogFilter {
 
     pub(super) fn install(&self) -> bool {
         tracing_subscriber::registry().with(StderrLayer).with(self.0.clone()).try_init().is_ok()
+    }
+}
+
+/// The module that `text` names. What follows its second part is taken on trust.
+fn module(text: &str) -> Result<String, String> {
+    let name = text.trim().replace('-', "_");
+    let start = name.split("::").take(2).collect::<Vec<_>>().join("::");
+    let known = MODULES.iter().flat_map(|&(library, modules)| {
+        modules.split_whitespace().map(move |module| format!("{library}::{module}")).chain([library.into()])
+    });
+    // People leave the library out.
+    let distance = |known: &String| {
+        let last = known.rsplit("::").next().unwrap_or_default();
+        strsim::levenshtein(known, &start).min(strsim::levenshtein(last, &start) + 1)
+    };
+    match known.min_by_key(distance) {
+        Some(nearest) if nearest != start => Err(format!("Hawser has no module {name:?}; the nearest is {nearest}")),
+        _ => Ok(name),
     }
 }
 
@@ -78,7 +106,7 @@ impl<S: Subscriber> Layer<S> for StderrLayer {
 fn format_line(event: &Event<'_>) -> Result<String, fmt::Error> {
     let mut line = String::new();
     SystemTime.format_time(&mut Writer::new(&mut line))?;
-    write!(line, " {:>5} {}: ", event.metadata().level(), event.metadata().target())?;
+    write!(line, " {:>5} {} {}: ", event.metadata().level(), identity::this_process(), event.metadata().target())?;
     DefaultFields::new().format_fields(Writer::new(&mut line), event)?;
     line.push('\n');
     Ok(line)
@@ -90,4 +118,29 @@ fn a_module_filter_keeps_warnings_from_the_others() {
     assert!(targets.would_enable("dapl_core::engine", &tracing::Level::DEBUG));
     assert!(targets.would_enable("hawser_transport", &tracing::Level::WARN));
     assert!(!targets.would_enable("hawser_transport", &tracing::Level::INFO));
+}
+
+#[test]
+fn a_mistyped_module_is_refused_with_the_nearest() {
+    for (typed, nearest) in [
+        ("dapl_cor", "dapl_core"),
+        ("hawser_transport::pol::dial", "hawser_transport::pool"),
+        ("pool", "hawser_transport::pool"),
+        ("hawser::mpii", "hawser::mpi"),
+    ] {
+        let error = LogFilter::parse(Value(&format!("info, {typed}=debug"))).unwrap_err();
+        assert!(error.ends_with(&format!("the nearest is {nearest}")), "{error}");
+    }
+}
+
+#[test]
+fn every_module_can_be_named() {
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    for ((library, _), folder) in MODULES.iter().zip(["dapl-core/src", "transport/src", "bindings/src"]) {
+        for entry in std::fs::read_dir(root.join(folder)).unwrap() {
+            let path = entry.unwrap().path();
+            let name = path.file_stem().unwrap().to_string_lossy();
+            assert!(name == "lib" || module(&format!("{library}::{name}::part")).is_ok(), "list {name} in MODULES");
+        }
+    }
 }

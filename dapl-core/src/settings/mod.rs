@@ -3,6 +3,8 @@
 #![deny(unsafe_code)]
 
 mod dapl;
+#[doc(hidden)]
+pub mod identity;
 mod log;
 mod network;
 #[cfg(test)]

@@ -50,7 +50,8 @@ impl Job {
         let launch = Launch::find(settings)?;
         let endpoint = Endpoint::with_settings(settings)?;
         let Members { rank, addresses } = launch.exchange::<Endpoint>(endpoint.address())?;
-        let peers = addresses.iter().map(|address| endpoint.insert(address)).collect::<Result<_, _>>()?;
+        let peers = addresses.iter().map(|address| endpoint.insert(address)).collect::<Result<Vec<_>, _>>()?;
+        endpoint.domain.with(|access| access.set_job(endpoint.id, &peers, &[]))?;
         endpoint.domain.wire_up(endpoint.id, &addresses)?;
         Ok(Self { endpoint, rank, peers, world_is_taken: AtomicBool::new(false) })
     }

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use dapl_core::LinkKind;
 use dapl_core::engine::{Adapter, EpId, PspId};
+use dapl_core::settings::identity;
 use foldhash::HashMap;
 
 use super::Pool;
@@ -17,7 +18,7 @@ pub(super) struct LocalEndpoint {
     pub serial: u32,
     pub address: Address,
     pub identity: Identity,
-    /// How this process is described to peers and in logs.
+    /// How this process is described to peers.
     pub process: String,
     host_name: String,
     pub psp: PspId,
@@ -26,14 +27,10 @@ pub(super) struct LocalEndpoint {
     pub well_known_peers: HashMap<u16, Vec<PeerIndex>>,
 }
 
-fn describe_process(pid: u32, host_name: &str) -> String {
-    format!("process {pid} on {host_name}")
-}
-
 impl LocalEndpoint {
     /// How another process of this host would describe itself.
     pub fn describe_process(&self, pid: u32) -> String {
-        describe_process(pid, &self.host_name)
+        identity::describe_process(&self.host_name, pid)
     }
 
     /// Where it listens, if that is a well-known address.
@@ -61,9 +58,9 @@ impl Pool {
 
     fn add_endpoint(&mut self, psp: PspId, address: Address, identity: Identity) -> EndpointId {
         let serial = NEXT_SERIAL.fetch_add(1, Ordering::Relaxed);
-        let host_name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned();
-        let process = describe_process(std::process::id(), &host_name);
-        tracing::debug!("{process} listens at {address}");
+        let host_name = identity::host_name();
+        let process = identity::describe_process(&host_name, std::process::id());
+        tracing::debug!("listening at {address}");
         let index = self.endpoints.insert(LocalEndpoint {
             serial,
             address,

@@ -129,8 +129,7 @@ impl Pool {
         record.idleness = Idleness::default();
         if let Some(link) = link {
             record.link = Some(link);
-            let me = &self.endpoints[record.endpoint].process;
-            tracing::info!("{me}: peer {} is carried by {link}: {}", record.name, record.explain_link(adapter, link));
+            tracing::info!("{} is carried by {link}: {}", record.name, record.explain_link(adapter, link));
         }
         self.channels.opened(peer);
     }
@@ -154,7 +153,7 @@ impl Pool {
     ) -> Result<(), Rejection> {
         self.note_listener(peer, theirs.identity, theirs.listener());
         if !theirs.process.is_empty() {
-            self.peers[peer].name.process = theirs.process.clone();
+            self.peers[peer].name.process = Some(theirs.process.to_string().into());
         }
         if self.channels[peer].resume(theirs.history).is_err() {
             self.fail(adapter, peer, FailureKind::MessagesLost, MESSAGES_LOST);

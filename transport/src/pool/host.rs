@@ -44,7 +44,7 @@ impl Pool {
         let is_idle = self.peers[peer].connection.is_idle();
         let connect = |place| adapter.connect_member(place, peer.to_context());
         let Some((ep, pid)) = place.filter(|_| is_idle).and_then(connect) else { return false };
-        self.peers[peer].name.process = self.endpoint_of(peer).describe_process(pid).into();
+        self.peers[peer].name.process = Some(self.endpoint_of(peer).describe_process(pid).into());
         self.open(adapter, peer, ep);
         true
     }

@@ -12,6 +12,7 @@
 //! | `host` | Peers in the host's segment, which need no handshake |
 //! | `connect_all` | Connecting to many peers at once |
 //! | `recycle` | Closing idle connections when descriptors run short |
+//! | `roster` | The ranks of a job's members |
 //! | `teardown` | Failing a peer, and closing an endpoint |
 //! | `well_known` | Peers that are named by an IP address and port |
 
@@ -22,6 +23,7 @@ mod handshake;
 mod host;
 mod peer;
 mod recycle;
+mod roster;
 mod teardown;
 mod well_known;
 

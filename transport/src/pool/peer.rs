@@ -61,18 +61,24 @@ pub(super) struct PeerName {
     /// Unknown for a peer that has connected but is not inserted.
     pub address: Option<Box<Address>>,
     pub well_known: Option<Box<WellKnownPeer>>,
-    /// How the peer describes its process. Empty until the first connection.
-    pub process: Box<str>,
+    /// Its place in the endpoint's job.
+    pub rank: Option<u32>,
+    /// Its host and pid. Before the first connection it is at most the host, which that host's ranks share.
+    pub process: Option<Arc<String>>,
 }
 
 impl fmt::Display for PeerName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (&self.address, &self.well_known) {
-            (Some(address), _) => address.fmt(f)?,
-            (None, Some(well_known)) => well_known.listener.fmt(f)?,
-            (None, None) => self.identity.fmt(f)?,
+        match (self.rank, &self.address, &self.well_known) {
+            (Some(rank), Some(address), _) if self.process.is_none() => {
+                write!(f, "rank {rank} ({})", address.listener().adapter)?;
+            }
+            (Some(rank), ..) => write!(f, "rank {rank}")?,
+            (None, Some(address), _) => write!(f, "peer {address}")?,
+            (None, None, Some(well_known)) => write!(f, "peer {}", well_known.listener)?,
+            (None, None, None) => write!(f, "peer {}", self.identity)?,
         }
-        if self.process.is_empty() { Ok(()) } else { write!(f, " ({})", self.process) }
+        self.process.as_ref().map_or(Ok(()), |process| write!(f, " ({process})"))
     }
 }
 
@@ -173,7 +179,7 @@ impl Peers {
             was_recycled: false,
             idleness: Idleness::default(),
             last_failure: None,
-            name: PeerName { identity, address: None, well_known: None, process: Box::default() },
+            name: PeerName { identity, address: None, well_known: None, rank: None, process: None },
         });
         handle
     }

@@ -14,14 +14,13 @@ impl Pool {
     /// Logs what happened to a peer, ends its connection, and fails everything that waits on it.
     pub fn fail(&mut self, adapter: &mut Adapter, peer: PeerIndex, kind: FailureKind, cause: impl Into<String>) {
         let failure = self.peers[peer].failure(kind, cause);
-        let me = &self.endpoint_of(peer).process;
         // A failed call says the same, so only what may otherwise pass unseen is worth a warning.
         let may_pass_unseen = matches!(kind, FailureKind::Broken | FailureKind::MessagesLost | FailureKind::Faulty)
             || self.channels[peer].has_queued_messages();
         if may_pass_unseen {
-            tracing::warn!("{me}: {failure}");
+            tracing::warn!("{failure}");
         } else {
-            tracing::debug!("{me}: {failure}");
+            tracing::debug!("{failure}");
         }
         self.tear_down(adapter, peer, failure);
     }
@@ -109,8 +108,7 @@ impl Pool {
             let (record, channel) = (&self.peers[peer], &self.channels[peer]);
             let is_unfinished = channel.has_unfinished_messages() || channel.has_requests();
             if is_unfinished || matches!(record.connection, PeerConnection::Draining(_)) {
-                let me = &self.endpoint_of(peer).process;
-                tracing::warn!("{me}: closed before peer {} had taken all that was sent to it", record.name);
+                tracing::warn!("closed before {} had taken all that was sent to it", record.name);
             }
             let failure = record.failure(FailureKind::Closed, "this endpoint has closed");
             self.reset(adapter, peer, &Error::Closed);

@@ -80,7 +80,7 @@ impl Pool {
         let Some(&other) = self.endpoint_of(peer).peers.get(&identity).filter(|other| **other != peer) else {
             return false;
         };
-        let cause = format!("the endpoint there is known here as peer {}; use one of its addresses", self.name(other));
+        let cause = format!("the endpoint there is known here as {}; use one of its addresses", self.name(other));
         self.fail(adapter, peer, FailureKind::Unreachable, cause);
         true
     }

@@ -14,6 +14,7 @@ pub use access::Access;
 pub use dapl_core::engine::{
     Buffer, Layout, SegmentFile, SharedSegment, WaitPolicy, WakeAddress, WakeupFd, prepare_process,
 };
+pub use dapl_core::settings::identity;
 pub use domain::Domain;
 pub use short::Short;
 

@@ -100,7 +100,7 @@ fn describe_unconnected(failures: &[Arc<PeerFailure>]) -> String {
 
 /// What happened to a peer.
 #[derive(Debug, thiserror::Error)]
-#[error("peer {name} {}: {cause}", kind.predicate())]
+#[error("{name} {}: {cause}", kind.predicate())]
 #[non_exhaustive]
 pub struct PeerFailure {
     /// The peer.
@@ -109,6 +109,13 @@ pub struct PeerFailure {
     pub kind: FailureKind,
     pub(crate) name: String,
     pub(crate) cause: String,
+}
+
+impl PeerFailure {
+    /// How messages name the peer, such as `rank 1 (node3, pid 812)`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
 }
 
 /// The ways in which a peer fails. All but `Broken` are for good, unless its address is a well-known one.
@@ -140,7 +147,7 @@ impl FailureKind {
 
 /// Which member made a group fail, and how. The others can make a new group without it.
 #[derive(Debug, thiserror::Error)]
-#[error("member {member} of the group, peer {name}, {}: {cause}", kind.predicate())]
+#[error("member {member} of the group, {name}, {}: {cause}", kind.predicate())]
 #[non_exhaustive]
 pub struct MemberFailure {
     /// Its rank in the group.

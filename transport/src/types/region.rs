@@ -132,7 +132,7 @@ pub enum RefusalKind {
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, at: Place { key, address }, len, .. } = self;
-        write!(f, "peer {name} refused access to {len} bytes at {address:#x} under key {key:#x}: ")?;
+        write!(f, "{name} refused access to {len} bytes at {address:#x} under key {key:#x}: ")?;
         f.write_str(match self.kind {
             RefusalKind::UnknownKey => "it has no open region with that key",
             RefusalKind::OutOfBounds => "they are not all in the region; check its length and its addressing",

@@ -29,7 +29,7 @@ pub use self::single::{complete, wait_while};
 pub use self::transfer::Ledger;
 use super::abi::{self, Class, Handle};
 use super::entry::Entry;
-use super::job::{self, Job};
+use super::job::Job;
 use super::message::Persistent;
 use super::status::{Origin, Status};
 use super::{collective, communicator, error};
@@ -179,12 +179,10 @@ impl Failure {
 
     /// The error code, for `call` to return or to put in a status.
     pub fn code(&self, call: &str) -> c_int {
-        let rank_of = |peer| job::get().members.iter().position(|&member| member == peer);
         match &self.error {
             Error::Truncated { .. } => abi::get().class(Class::Truncate),
-            Error::Peer(failure) if let Some(rank) = rank_of(failure.peer) => {
-                let fate = if has_finalized(&self.error) { "has finalized" } else { "is lost" };
-                error::code_for(&format!("{call} failed in Hawser: rank {rank} of the job {fate}: {failure}"))
+            Error::Peer(failure) if has_finalized(&self.error) => {
+                error::code_for(&format!("{call} failed in Hawser: {} has finalized", failure.name()))
             }
             error => error::code_for(&format!("{call} failed in Hawser: {error}")),
         }

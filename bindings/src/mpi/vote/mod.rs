@@ -14,7 +14,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hawser_transport::raw::{Domain, EndpointId, WakeAddress};
+use hawser_transport::raw::{Domain, EndpointId, WakeAddress, identity};
 use hawser_transport::{Address, Settings};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -57,6 +57,8 @@ struct Ballot {
     address: [u8; Address::LEN],
     /// Ranks with the same one can share memory.
     node: [u8; 8],
+    /// Padded with zeros.
+    host_name: [u8; 64],
     wake_address: WakeAddress,
     /// Whether that address is one.
     awaits_segment: u8,
@@ -65,6 +67,12 @@ struct Ballot {
     declines_collectives: u8,
     wants_report: u8,
     connects_all: u8,
+}
+
+impl Ballot {
+    fn host_name(&self) -> &str {
+        str::from_utf8(&self.host_name).unwrap_or_default().trim_end_matches('\0')
+    }
 }
 
 /// What a rank prepares on its own.
@@ -119,6 +127,7 @@ fn stand_aside(voter: Voter, why: Option<&str>, is_demanded: bool) {
 
 fn prepare(voter: Voter, private: Handle) -> Result<Candidate, String> {
     let settings = Settings::from_env().map_err(|error| error.to_string())?;
+    identity::set_rank(voter.rank as u32);
     // Otherwise the log starts after the vote, so that a job which stands aside says so in one line.
     if std::env::var_os("HAWSER_LOG").is_some() {
         settings.install_logger();
@@ -159,9 +168,11 @@ fn highest_tag(voter: Voter, private: Handle) -> Option<u32> {
 
 fn exchange_ballots(voter: Voter, private: Handle, candidate: Option<&Candidate>) -> Option<Vec<Ballot>> {
     let demands_hawser = interface::is_hawser_demanded().into();
+    let host_name = identity::host_name().into_bytes();
     let mine = candidate.map_or(Ballot { objects: 1, demands_hawser, ..Ballot::new_zeroed() }, |candidate| Ballot {
         address: candidate.address.to_bytes(),
         node: reach::node_id().to_ne_bytes(),
+        host_name: std::array::from_fn(|index| host_name.get(index).copied().unwrap_or(0)),
         wake_address: candidate.wake_address.unwrap_or(WakeAddress::new_zeroed()),
         awaits_segment: candidate.wake_address.is_some().into(),
         objects: 0,
@@ -202,7 +213,11 @@ fn decide(voter: Voter, private: Handle, candidate: Result<Candidate, String>) -
         settings.inspect(Settings::install_logger);
         return job.ok();
     };
-    let why = job.as_ref().err().filter(|_| objector == voter.rank).map(|why| format!("at rank {objector}, {why}"));
+    let why = job
+        .as_ref()
+        .err()
+        .filter(|_| objector == voter.rank)
+        .map(|why| format!("at rank {objector} ({}), {why}", identity::host_name()));
     stand_aside(voter, why.as_deref(), is_demanded);
     if let Ok(job) = job {
         // SAFETY: the job was never used.
@@ -231,6 +246,8 @@ fn assemble(voter: Voter, private: Handle, candidate: Candidate, ballots: &[Ball
     let insert =
         |ballot: &Ballot| domain.with(|access| access.insert(endpoint, &Address::from_bytes(&ballot.address)?));
     let members: Arc<[_]> = ballots.iter().map(insert).collect::<Result<_, _>>().map_err(|error| error.to_string())?;
+    let hosts: Vec<_> = ballots.iter().map(Ballot::host_name).collect();
+    domain.with(|access| access.set_job(endpoint, &members, &hosts)).map_err(|error| error.to_string())?;
     let any = |flag: fn(&Ballot) -> u8| ballots.iter().any(|ballot| flag(ballot) != 0);
     let refused = "its MPI would not describe the job";
     Ok(Job {
