@@ -47,6 +47,19 @@ pub enum Error {
     CutOff { rank: usize, host: String, cause: String },
     #[error("another rank is not running this release of `hawser check`: {0}")]
     Garbled(serde_json::Error),
+    #[error("cannot write a report to {0}: {1}")]
+    ReportFile(PathBuf, &'static str),
+    #[error(
+        "no job of yours uses Hawser on this host: ask on one of its hosts, as its user, and if it runs in a container \
+         with a network of its own, from inside that"
+    )]
+    NoJob,
+    #[error("no job of yours on this host is {0:?}: give one of {1}")]
+    NoSuchJob(String, String),
+    #[error("there is no rank {0}: the job has {1}, from 0")]
+    NoSuchRank(u32, usize),
+    #[error("the job has ended on this host")]
+    JobEnded,
     /// It is not printed, or a large job would say it a thousand times.
     #[error("rank 0 has said what failed")]
     ToldElsewhere,

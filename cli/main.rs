@@ -10,6 +10,7 @@ mod manual;
 mod progress;
 mod provider;
 mod run;
+mod status;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -32,6 +33,8 @@ struct Cli {
 enum Action {
     /// Run an MPI job over Hawser
     Run(run::Options),
+    /// Say why a running job hangs, and what each rank is doing
+    Status(status::Options),
     /// Show links, settings, limits and MPIs, and what is missing
     Info(info::Options),
     /// Connect all pairs of a job, and show link, latency and bandwidth for each pair of hosts
@@ -53,7 +56,7 @@ enum Action {
 }
 
 fn main() -> ExitCode {
-    match perform(Cli::parse().action) {
+    match perform(Cli::parse_from(run::join_report_file(std::env::args_os().collect())).action) {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has seen enough, as in `hawser info | head -1`.
         Err(Error::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
@@ -71,6 +74,7 @@ fn perform(action: Action) -> Result<(), Error> {
     settings.install_logger();
     match action {
         Action::Run(options) => run::run(options, &settings),
+        Action::Status(options) => status::show(&options),
         Action::Info(options) => info::show(&options, &settings),
         Action::Check => check::check(&settings),
         Action::Completions { shell } => manual::print_completions(shell, Cli::command()),

@@ -10,8 +10,10 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
+use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
+use hawser_diagnosis::report::Format;
 use hawser_transport::Settings;
 
 use self::command_line::CommandLine;
@@ -31,9 +33,9 @@ pub struct Options {
     /// Leave MPI's collectives to MPI; Hawser still carries the program's messages
     #[arg(long)]
     no_collectives: bool,
-    /// End the job with a count of the messages and collectives that Hawser carried
-    #[arg(long)]
-    report: bool,
+    /// End the job with a report of where its time went: on standard error, or in a .json or .html file
+    #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true)]
+    report: Option<Option<PathBuf>>,
     /// Preload nothing, and put the MPI on Hawser's libfabric provider: for statically linked programs
     #[arg(long, conflicts_with = "report")]
     libfabric: bool,
@@ -60,8 +62,8 @@ pub fn run(options: Options, settings: &Settings) -> Result<(), Error> {
     if options.no_collectives {
         variables.insert("HAWSER_COLLECTIVES", "off".into());
     }
-    if options.report {
-        variables.insert("HAWSER_REPORT", "on".into());
+    if let Some(file) = options.report {
+        variables.insert("HAWSER_REPORT", file.map_or(Ok("on".into()), report_file)?);
     }
     dat::arrange(&mut variables, &provider);
     forwarding::arrange(&mut variables, orte.as_ref(), &mut command);
@@ -75,6 +77,31 @@ pub fn run(options: Options, settings: &Settings) -> Result<(), Error> {
             Err(Error::Exec(program.into(), Command::new(program).args(arguments).envs(variables).exec()))
         }
         _ => Ok(write_script(&mut io::stdout().lock(), &variables, command.words())?),
+    }
+}
+
+/// Lets `--report FILE` stand for `--report=FILE`. Any other word after `--report` begins the job's command.
+pub fn join_report_file(mut words: Vec<OsString>) -> Vec<OsString> {
+    let mut flags = words.iter().skip(2).take_while(|word| *word != "--" && word.as_encoded_bytes().starts_with(b"-"));
+    if let Some(at) = flags.position(|word| word == "--report").map(|index| index + 2)
+        && words.get(at + 1).is_some_and(|word| Format::of(word.as_ref()).is_some())
+    {
+        let file = words.remove(at + 1);
+        words[at].extend([OsStr::new("="), &file]);
+    }
+    words
+}
+
+/// Rank 0 may start in another folder. And it is better to hear of a bad name now than when the job ends.
+fn report_file(file: PathBuf) -> Result<OsString, Error> {
+    if Format::of(&file).is_none() {
+        return Err(Error::ReportFile(file, "its name must end in .json or .html"));
+    }
+    let file = path::absolute(file).map_err(|cause| Error::System("find the current folder", cause))?;
+    if file.parent().is_some_and(Path::is_dir) {
+        Ok(file.into())
+    } else {
+        Err(Error::ReportFile(file, "its folder does not exist"))
     }
 }
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::graph::{Awaited, Graph};
 use crate::sentences::{Namer, has_waited, verb};
 use crate::words::{capitalized, count, duration, printable};
-use crate::{Frame, Message, Rank, Ranks, Snapshot, State, Wait, mismatch};
+use crate::{Frame, Message, Mismatch, Rank, Ranks, Snapshot, State, Wait};
 
 /// With a line of detail for each, so many fit a screen of 24 lines.
 const MOST_LINES: usize = 10;
@@ -179,7 +179,7 @@ impl<'a> Writer<'a> {
         let mut groups: Vec<_> = waits.filter_map(|wait| wait.group.as_ref()).collect();
         groups.sort_unstable();
         groups.dedup();
-        let (odd, sentence) = groups.into_iter().find_map(|id| mismatch::find(self.snapshot, id))?;
+        let Mismatch { odd, sentence } = groups.into_iter().find_map(|id| Mismatch::find(self.snapshot, id))?;
         self.add(odd.clone(), &sentence, None);
         self.blame(odd, Cause::Mismatch)
     }
@@ -253,7 +253,8 @@ impl<'a> Writer<'a> {
         let mut groups = BTreeMap::<(State, String, Option<&Frame>), Vec<Subject<'a>>>::new();
         for rank in ranks.iter().filter_map(|rank| self.snapshot.get(rank)) {
             if rank.waits.is_empty() {
-                groups.entry((rank.state, String::new(), None)).or_default().push(Subject { rank, wait: None });
+                let key = (rank.state, String::new(), rank.finalized_in.as_ref());
+                groups.entry(key).or_default().push(Subject { rank, wait: None });
             }
             for (wait, &awaited) in rank.waits.iter().zip(self.graph.awaited_by(rank.rank)) {
                 let key = (rank.state, self.namer.call(rank, wait), wait.stack.first());
@@ -283,6 +284,7 @@ impl<'a> Writer<'a> {
             let is_shared = group.iter().all(|subject| subject.rank.recent_calls.last() == last);
             let is_away = matches!(first.state, State::Computing | State::Sleeping);
             let detail = last.filter(|_| is_shared && is_away).map(|call| format!("after {call}"));
+            let detail = detail.or(first.finalized_in.as_ref().map(|frame| format!("in {frame}")));
             let sentence = self.namer.state(&ranks, first.state);
             return self.add(ranks, &sentence, detail);
         };

@@ -10,6 +10,7 @@ mod explain;
 mod graph;
 mod mismatch;
 mod ranks;
+pub mod report;
 mod sentences;
 mod state;
 #[cfg(test)]
@@ -18,7 +19,7 @@ pub mod words;
 
 pub use deadlock::{is_deadlocked, time_blocked};
 pub use explain::{Cause, Diagnosis, Line};
-pub use mismatch::describe_mismatch;
+pub use mismatch::Mismatch;
 pub use ranks::Ranks;
 pub use state::{Call, Counters, Frame, Group, Interface, Message, Query, Rank, Snapshot, State, Wait, WaitKind};
 

@@ -6,9 +6,13 @@ use crate::sentences::Namer;
 use crate::words::{capitalized, count, number};
 use crate::{Call, Ranks, Snapshot};
 
-/// Names the members of group `id` whose recent call differs from the others', and both calls.
-pub fn describe_mismatch(snapshot: &Snapshot, id: &str) -> Option<String> {
-    find(snapshot, id).map(|(_, sentence)| sentence)
+/// A collective call that differs between the members of a group.
+#[derive(Debug)]
+pub struct Mismatch {
+    /// The smaller side.
+    pub odd: Ranks,
+    /// Names them and both calls. It has no full stop.
+    pub sentence: String,
 }
 
 /// What one member does not know is no difference.
@@ -22,35 +26,37 @@ pub(crate) fn agree(one: &Call, other: &Call) -> bool {
         && same(&one.bytes, &other.bytes)
 }
 
-/// The odd ranks of the earliest call that differs, and a sentence without its full stop.
-pub(crate) fn find(snapshot: &Snapshot, id: &str) -> Option<(Ranks, String)> {
-    let members: Vec<_> = snapshot.ranks.iter().filter_map(|rank| Some((rank.rank, rank.group(id)?))).collect();
-    let known = members.iter().flat_map(|(_, group)| (1..=group.calls).rev().take(group.recent.len()));
-    known.collect::<BTreeSet<_>>().into_iter().find_map(|call_number| {
-        let mut callers = BTreeMap::<&Call, Vec<u32>>::new();
-        for (rank, group) in &members {
-            if let Some(call) = group.call(call_number) {
-                callers.entry(call).or_default().push(*rank);
+impl Mismatch {
+    /// The earliest among the recent calls on group `id`.
+    pub fn find(snapshot: &Snapshot, id: &str) -> Option<Self> {
+        let members: Vec<_> = snapshot.ranks.iter().filter_map(|rank| Some((rank.rank, rank.group(id)?))).collect();
+        let known = members.iter().flat_map(|(_, group)| (1..=group.calls).rev().take(group.recent.len()));
+        known.collect::<BTreeSet<_>>().into_iter().find_map(|call_number| {
+            let mut callers = BTreeMap::<&Call, Vec<u32>>::new();
+            for (rank, group) in &members {
+                if let Some(call) = group.call(call_number) {
+                    callers.entry(call).or_default().push(*rank);
+                }
             }
-        }
-        // In a tie, the side with the lowest rank is taken to be right.
-        let mut sides: Vec<_> = callers.into_iter().collect();
-        sides.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
-        let (usual, most) = sides.first()?;
-        let (odd, few) = sides.iter().find(|(call, _)| !agree(usual, call))?;
-        let (few, most) = (Ranks::from(few.clone()), Ranks::from(most.clone()));
-        let namer = Namer(snapshot);
-        let sentence = format!(
-            "{} called {} where {} called {}, in collective number {} on {}",
-            capitalized(&namer.full(&few)),
-            contrast(odd, usual),
-            namer.short(&most),
-            contrast(usual, odd),
-            number(call_number),
-            members[0].1.name,
-        );
-        Some((few, sentence))
-    })
+            // In a tie, the side with the lowest rank is taken to be right.
+            let mut sides: Vec<_> = callers.into_iter().collect();
+            sides.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
+            let (usual, most) = sides.first()?;
+            let (odd, few) = sides.iter().find(|(call, _)| !agree(usual, call))?;
+            let (few, most) = (Ranks::from(few.clone()), Ranks::from(most.clone()));
+            let namer = Namer(snapshot);
+            let sentence = format!(
+                "{} called {} where {} called {}, in collective number {} on {}",
+                capitalized(&namer.full(&few)),
+                contrast(odd, usual),
+                namer.short(&most),
+                contrast(usual, odd),
+                number(call_number),
+                members[0].1.name,
+            );
+            Some(Self { odd: few, sentence })
+        })
+    }
 }
 
 /// Describes `call` by what tells it from `other`.

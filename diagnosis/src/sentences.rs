@@ -53,6 +53,7 @@ impl Namer<'_> {
                 None => "cannot be reached".into(),
             },
             State::Silent => format!("{} not answer, as happens when a process is stopped", verb(ranks, "does", "do")),
+            State::Unasked => "can be asked only from a host where some rank answers".into(),
             State::Finalized if is_mpi => format!("{has} finalized"),
             State::Finalized => format!("{has} left the job"),
             State::Computing => format!("{is} computing, outside {library}"),
@@ -60,7 +61,7 @@ impl Namer<'_> {
             State::Running | State::Polling | State::Waiting => format!("{is} running, with no long wait"),
         };
         let is_on_one_host = ranks.iter().all(|rank| self.0.get(rank).map(|rank| &rank.host) == first.map(|r| &r.host));
-        match first.filter(|_| state.is_absent() && is_on_one_host && ranks.len() > 1) {
+        match first.filter(|first| !first.host.is_empty() && state.is_absent() && is_on_one_host && ranks.len() > 1) {
             Some(Rank { host, .. }) => format!("{} ({host}) {predicate}", self.short(ranks)),
             None => format!("{} {predicate}", self.full(ranks)),
         }

@@ -80,6 +80,8 @@ pub struct Rank {
     pub is_transferring: bool,
     /// Whether it has called `MPI_Finalize`.
     pub is_finalizing: bool,
+    /// Where it did.
+    pub finalized_in: Option<Frame>,
     /// How many of its threads do not wait for ever, and may yet make a call.
     pub free_threads: u32,
     /// The ranks that it has seen close in good order.
@@ -101,6 +103,8 @@ pub enum State {
     /// It does not answer, and nobody knows why.
     #[default]
     Silent,
+    /// No rank that could pass the question on was at hand.
+    Unasked,
     /// It has closed its endpoint, or is in `MPI_Finalize`.
     Finalized,
     /// It has not called Hawser lately, and uses a CPU.
@@ -225,7 +229,7 @@ pub struct Frame {
     pub object: String,
     /// The address as that was linked.
     pub address: u64,
-    /// Filled in by the command, where there are symbols.
+    /// Filled in by the asker, where there are symbols.
     pub function: Option<String>,
     /// The source file.
     pub file: Option<String>,
@@ -264,7 +268,12 @@ impl Interface {
 impl State {
     /// Whether the rank did not answer for itself, and has not finalized.
     pub fn is_absent(self) -> bool {
-        self <= Self::Silent
+        self <= Self::Unasked
+    }
+
+    /// One word for it.
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
     }
 }
 
@@ -273,13 +282,17 @@ impl Rank {
     pub fn trim(&mut self) {
         let awaited: Vec<_> = self.waits.iter().flat_map(|wait| &wait.receives).take(LISTED_MESSAGES).collect();
         self.unmatched.sort_by_key(|held| !awaited.iter().any(|receive| receive.has_peer_of(held)));
-        let is_awaited = |id: &str| self.waits.iter().any(|wait| wait.group.as_deref() == Some(id));
-        self.groups.sort_by_key(|group| (!is_awaited(&group.id), std::cmp::Reverse(group.calls)));
+        let ids = self.waits.iter().map(|wait| &wait.group).chain(awaited.iter().map(|receive| &receive.group));
+        let ids: Vec<_> = ids.flatten().collect();
+        self.groups.sort_by_key(|group| (!ids.contains(&&group.id), std::cmp::Reverse(group.calls)));
         self.groups.truncate(LISTED_GROUPS);
+        self.message_lists().for_each(|messages| messages.truncate(LISTED_MESSAGES));
+    }
+
+    /// Its own, and those of its waits.
+    pub fn message_lists(&mut self) -> impl Iterator<Item = &mut Vec<Message>> {
         let of_waits = self.waits.iter_mut().flat_map(|wait| [&mut wait.receives, &mut wait.sends]);
-        for messages in of_waits.chain([&mut self.receives, &mut self.sends, &mut self.unmatched]) {
-            messages.truncate(LISTED_MESSAGES);
-        }
+        of_waits.chain([&mut self.receives, &mut self.sends, &mut self.unmatched])
     }
 
     pub(crate) fn group(&self, id: &str) -> Option<&Group> {

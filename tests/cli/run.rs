@@ -77,7 +77,7 @@ fn printed_settings_equal_those_of_a_run_and_can_be_applied_twice() {
             .args(["-ec", script])
             .arg(tree.hawser())
             .env("FI_PROVIDER_PATH", "/it's $(mine)")
-            .env("HAWSER_LOG", "a=warn");
+            .env("HAWSER_LOG", "hawser=warn");
         let mut variables: Vec<_> = succeed(&mut shell).stdout.lines().map(str::to_owned).collect();
         variables.retain(|variable| !variable.starts_with("_="));
         variables.sort();

@@ -9,9 +9,14 @@ use crate::library::Mpi;
 use test_support::{Outcome, SOURCE, finish, succeed, within};
 
 fn example(cluster: &Cluster) -> PathBuf {
-    let (prefix, program) = (cluster.tree.prefix(), cluster.tree.scratch().join("allreduce"));
+    compile(cluster, "examples/allreduce.c")
+}
+
+/// Builds a program of `hawser.h`, named by its path in the checkout.
+pub fn compile(cluster: &Cluster, source: &str) -> PathBuf {
+    let (prefix, program) = (cluster.tree.prefix(), cluster.tree.scratch().join("program"));
     let mut cc = within(DEADLINE_SECONDS, "cc");
-    cc.args(["-std=c99", "-Wall", "-Wextra", "-Werror"]).arg(Path::new(SOURCE).join("examples/allreduce.c"));
+    cc.args(["-std=c99", "-Wall", "-Wextra", "-Werror"]).arg(Path::new(SOURCE).join(source));
     cc.arg("-I").arg(prefix.join("include")).arg("-L").arg(prefix.join("lib")).arg("-lhawser");
     succeed(cc.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(prefix.join("lib")).arg("-o").arg(&program));
     program

@@ -16,7 +16,9 @@ mod mix;
 mod programs;
 mod remote;
 mod report;
+mod slowness;
 mod standing_aside;
+mod status;
 #[cfg(feature = "verbs")]
 mod verbs;
 mod windows;

@@ -36,6 +36,7 @@ mod registration;
 mod requests;
 mod short_path;
 mod simulation;
+mod status;
 mod strangers;
 mod threads;
 mod well_known;

@@ -13,6 +13,10 @@ pub mod bootstrap;
 #[deny(unsafe_code)]
 mod worker;
 
+#[deny(unsafe_code)]
+#[doc(hidden)]
+pub mod status;
+
 mod collective;
 
 #[deny(unsafe_code)]

@@ -1,8 +1,8 @@
 //! One MPI call's row in the jump table.
 
 use std::ffi::CStr;
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use crate::host::{self, Host};
@@ -24,6 +24,10 @@ pub struct Call {
     /// Hawser's function for it, if there is one.
     route: Mutex<Option<usize>>,
     watcher: OnceLock<extern "C" fn()>,
+    /// A function that tells the observer of the call, and where that leads in turn.
+    observed: AtomicPtr<()>,
+    pub below_observer: AtomicPtr<()>,
+    is_observed: AtomicBool,
 }
 
 /// The addresses of the definitions that this library hides.
@@ -37,13 +41,16 @@ pub struct Definitions {
 
 impl Call {
     /// `name` ends with a NUL.
-    pub const fn new(name: &'static str, mpi: *mut (), pmpi: *mut ()) -> Self {
+    pub const fn new(name: &'static str, [mpi, pmpi]: [*mut (); 2], observed: *mut ()) -> Self {
         Self {
             name,
             targets: [AtomicPtr::new(mpi), AtomicPtr::new(pmpi)],
             definitions: OnceLock::new(),
             route: Mutex::new(None),
             watcher: OnceLock::new(),
+            observed: AtomicPtr::new(observed),
+            below_observer: AtomicPtr::new(std::ptr::null_mut()),
+            is_observed: AtomicBool::new(false),
         }
     }
 
@@ -73,6 +80,24 @@ impl Call {
         self.watcher.get_or_init(|| callback);
     }
 
+    /// Has the observer hear of it from now on.
+    pub fn observe(&self) {
+        self.is_observed.store(true, Release);
+        // A watched call stays out of the table, unless it is routed.
+        if self.watcher.get().is_none() || self.route.lock().unwrap_or_else(PoisonError::into_inner).is_some() {
+            self.update_targets();
+        }
+    }
+
+    /// The way to `function`, which is Hawser's or the MPI's.
+    fn by_way_of_observer(&self, function: usize) -> usize {
+        if !self.is_observed.load(Acquire) {
+            return function;
+        }
+        self.below_observer.store(std::ptr::with_exposed_provenance_mut(function), Release);
+        self.observed.load(Acquire).expose_provenance()
+    }
+
     /// Sends it to `function`, or else to the MPI, by way of any profiler.
     pub fn route(&self, function: Option<usize>) {
         *self.route.lock().unwrap_or_else(PoisonError::into_inner) = function;
@@ -82,7 +107,7 @@ impl Call {
     fn update_targets(&self) {
         let route = self.route.lock().unwrap_or_else(PoisonError::into_inner);
         let Definitions { host, profiler } = self.definitions();
-        let below = host.map(|host| route.unwrap_or(host));
+        let below = host.map(|host| self.by_way_of_observer(route.unwrap_or(host)));
         for (target, address) in self.targets.iter().zip([profiler.or(below), below]) {
             if let Some(address) = address {
                 target.store(std::ptr::with_exposed_provenance_mut(address), Release);
@@ -101,7 +126,7 @@ impl Call {
         if profiler.is_none() {
             watcher();
         }
-        Some(std::ptr::with_exposed_provenance_mut(profiler.unwrap_or(host)))
+        Some(std::ptr::with_exposed_provenance_mut(profiler.unwrap_or_else(|| self.by_way_of_observer(host))))
     }
 
     #[cold]

@@ -6,6 +6,9 @@ use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Acquire;
 
 use crate::call::{Call, Name};
+use crate::interface::CALL_BITS;
+use crate::observer::Visit;
+use crate::recent;
 
 /// What a call gives if no library defines it. Any code but success serves.
 const ABSENT: usize = usize::MAX;
@@ -22,6 +25,7 @@ macro_rules! jump {
         const _: () = {
             #[unsafe(export_name = $symbol)]
             unsafe extern "C-unwind" fn export($($argument: usize),*) -> usize {
+                recent::record::<NUMBER>();
                 // SAFETY: the table holds only functions with this call's arguments.
                 unsafe { as_function(CALL.targets[$name as usize].load(Acquire))($($argument),*) }
             }
@@ -39,10 +43,24 @@ macro_rules! call {
             unsafe { std::mem::transmute::<*mut (), Function>(target) }
         }
 
+        const NUMBER: usize = Number::$name as usize;
+
+        #[allow(clippy::too_many_arguments)]
+        unsafe extern "C-unwind" fn observed($($argument: usize),*) -> usize {
+            let arguments = [$($argument),*];
+            let mut visit = Visit::begin(NUMBER, &arguments);
+            // SAFETY: it is Hawser's function for this call, or the MPI's.
+            visit.result = unsafe { as_function(CALL.below_observer.load(Acquire))($($argument),*) };
+            visit.result
+        }
+
         jump!(concat!("MPI_", stringify!($name)), Name::Mpi, first_mpi, ($($argument)*));
         jump!(concat!("PMPI_", stringify!($name)), Name::Pmpi, first_pmpi, ($($argument)*));
-        static CALL: Call =
-            Call::new(concat!("PMPI_", stringify!($name), "\0"), first_mpi as *mut (), first_pmpi as *mut ());
+        static CALL: Call = Call::new(
+            concat!("PMPI_", stringify!($name), "\0"),
+            [first_mpi as *mut (), first_pmpi as *mut ()],
+            observed as *mut (),
+        );
         &CALL
     }};
 }
@@ -51,6 +69,15 @@ macro_rules! call {
 macro_rules! calls {
     ($($arguments:tt: $($name:ident)*;)*) => {
         pub static CALLS: &[&Call] = &[$($(call!($name $arguments),)*)*];
+
+        /// A call's place in [`CALLS`], from 1.
+        #[allow(non_camel_case_types)]
+        enum Number {
+            _None,
+            $($($name,)*)*
+            End,
+        }
+        const _: () = assert!(Number::End as usize <= 1 << CALL_BITS);
     };
 }
 
@@ -64,6 +91,7 @@ calls! {
 
     // Making communicators
     (comm new): Comm_dup;
+    (comm name): Comm_set_name;
     (comm a b): Comm_dup_with_info Comm_idup Comm_create Cart_sub;
     (comm a b c): Comm_idup_with_info Comm_split Comm_create_group;
     (from a b c new): Comm_split_type Comm_create_from_group;
@@ -186,6 +214,10 @@ calls! {
         File_read_ordered File_read_ordered_c File_write_ordered File_write_ordered_c
         File_read_at_all_begin File_read_at_all_begin_c File_write_at_all_begin File_write_at_all_begin_c;
     (file a b c d e): File_set_view File_read_at_all File_read_at_all_c File_write_at_all File_write_at_all_c;
+}
+
+pub fn numbered(number: usize) -> Option<&'static Call> {
+    CALLS.get(number.checked_sub(1)?).copied()
 }
 
 /// The call whose name, without a prefix, is `stem`.

@@ -4,13 +4,16 @@ use std::ffi::{CStr, CString, c_char};
 use std::ptr;
 use std::sync::Once;
 
-use crate::call::Call;
+use crate::call::{Call, Name};
 use crate::elf::Object;
 use crate::host::Host;
-use crate::interface::{self, Preload};
-use crate::{capture, exports, fortran};
+use crate::interface::{self, Observer, Preload};
+use crate::{capture, exports, fortran, observer, recent};
 
 type Attach = unsafe extern "C" fn(&Preload, *const c_char);
+
+const PRELOAD: Preload =
+    Preload { version: interface::VERSION, lookup, route, watch, name_of, recent_calls: recent::address, observe };
 
 static ATTACHED: Once = Once::new();
 
@@ -26,7 +29,7 @@ pub fn attach() {
         let obstacle = obstacle.as_deref().map_or(ptr::null(), CStr::as_ptr);
         match open() {
             // SAFETY: the obstacle outlives the call.
-            Ok(attach) => unsafe { attach(&Preload { version: interface::VERSION, lookup, route, watch }, obstacle) },
+            Ok(attach) => unsafe { attach(&PRELOAD, obstacle) },
             Err(why) => interface::stand_aside(&why, true),
         }
     });
@@ -74,6 +77,15 @@ unsafe extern "C" fn route(name: *const c_char, function: usize) {
 unsafe extern "C" fn watch(name: *const c_char, callback: extern "C" fn()) {
     // SAFETY: the interface passes a C string.
     unsafe { listed(name) }.watch(callback);
+}
+
+extern "C" fn name_of(number: usize) -> *const c_char {
+    exports::numbered(number).map_or(ptr::null(), |call| call.symbol(Name::Mpi).as_ptr())
+}
+
+extern "C" fn observe(number: usize, observer: Observer) {
+    observer::set(observer);
+    exports::numbered(number).inspect(|call| call.observe());
 }
 
 /// Makes the objects loaded so far call through this library. Gives why some call may not.

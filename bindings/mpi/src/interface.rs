@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::io::Write;
+use std::sync::atomic::AtomicU64;
 
 /// The function of `libhawser.so` that takes a [`Preload`], and null or why some calls may bypass that library.
 #[allow(dead_code, reason = "libhawser.so defines it by an attribute")]
@@ -47,7 +48,10 @@ pub fn stand_aside(why: &str, is_speaker: bool) {
 }
 
 /// Changes whenever [`Preload`] or its list of calls does.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
+
+/// The bits in a call's number, which is never 0.
+pub const CALL_BITS: u32 = 9;
 
 /// Routed as if it were a call, to a [`CorrectAttribute`].
 pub const FORTRAN_WINDOW_ATTRIBUTE: &str = "Win_get_attr in Fortran";
@@ -67,4 +71,18 @@ pub struct Preload {
     pub route: unsafe extern "C" fn(name: *const c_char, function: usize),
     /// Has `callback` run before each call of `MPI_name`, unless that is routed.
     pub watch: unsafe extern "C" fn(name: *const c_char, callback: extern "C" fn()),
+    /// The `MPI_` name of the call with this number, or null.
+    pub name_of: extern "C" fn(number: usize) -> *const c_char,
+    /// The calling thread's word of recent calls, which holds their numbers with the newest lowest.
+    pub recent_calls: extern "C" fn() -> *const AtomicU64,
+    /// Has the call with this number, if there is one, reported to `observer`. That is the same for all calls.
+    pub observe: extern "C" fn(number: usize, observer: Observer),
+}
+
+/// Hears when calls begin and end, on their own threads.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Observer {
+    pub enter: extern "C" fn(number: usize),
+    pub leave: unsafe extern "C" fn(number: usize, arguments: *const usize, result: usize),
 }

@@ -13,6 +13,8 @@ mod hawser;
 mod host;
 mod interface;
 mod libfabric;
+mod observer;
+mod recent;
 
 use host::Host;
 

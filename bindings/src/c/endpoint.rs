@@ -30,6 +30,7 @@ impl hawser_endpoint {
     pub(super) fn open(settings: &Settings) -> Result<Box<Self>> {
         let domain = raw::Domain::open(settings, EventQueue::default())?;
         let id = domain.with(|access| access.open_endpoint())?;
+        domain.serve_status(raw::Interface::C);
         Ok(Box::new(Self { domain, id, groups: AtomicUsize::new(0) }))
     }
 }

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, ptr};
 
 use hawser_transport::bootstrap::{Launch, Members, WORLD};
+use hawser_transport::raw::Interface;
 use hawser_transport::{Endpoint, Error, Settings};
 
 use super::argument::output;
@@ -46,6 +47,7 @@ pub unsafe extern "C" fn hawser_join(job: *mut hawser_job) -> hawser_result {
         let insert = |address| endpoint.domain.with(|access| access.insert(endpoint.id, address));
         let peers = addresses.iter().map(insert).collect::<Result<Vec<_>, _>>()?;
         endpoint.domain.with(|access| access.set_job(endpoint.id, &peers, &[]))?;
+        endpoint.domain.serve_status(Interface::C);
         endpoint.domain.wire_up(endpoint.id, &addresses)?;
         let world = endpoint.domain.with(|access| access.group(endpoint.id, &peers, WORLD))?;
 

@@ -73,6 +73,7 @@ pub unsafe fn open(
         print_error(format_args!("cannot open a domain: {error}"));
         Errno::from(error)
     })?);
+    domain.serve_status(hawser_transport::raw::Interface::Libfabric);
     let mut domains = DOMAINS.lock().unwrap_or_else(PoisonError::into_inner);
     domains.retain(|domain| domain.strong_count() > 0);
     domains.push(Arc::downgrade(&domain));

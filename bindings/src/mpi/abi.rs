@@ -34,6 +34,16 @@ impl RawHandle {
     pub fn get(self) -> Handle {
         Handle(self.0 & get().handle_mask)
     }
+
+    #[inline(always)]
+    pub fn bits(self) -> usize {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn from_bits(bits: usize) -> Self {
+        Self(bits)
+    }
 }
 
 /// A predefined handle: its value in MPICH's ABI and in the standard one, and what it points to in Open MPI.
@@ -144,6 +154,11 @@ impl Family {
 }
 
 impl Abi {
+    /// Whether `level` is `MPI_THREAD_MULTIPLE`, which is the highest. The standard ABI has other numbers than the rest.
+    pub fn is_thread_multiple(&self, level: c_int) -> bool {
+        level > if self.family == Family::Standard { 2048 } else { 2 }
+    }
+
     fn of(family: Family) -> Option<Self> {
         let handle = |mpich, standard, open_mpi| family.resolve(Predefined(mpich, standard, open_mpi));
         Some(Self {

@@ -13,7 +13,7 @@ use hawser_transport::Peer;
 
 use super::abi::{Handle, RawHandle, SUCCESS};
 use super::handle_map::HandleMap;
-use super::{collective, host};
+use super::{collective, diagnosis, host};
 
 pub struct Communicator {
     pub handle: Handle,
@@ -28,6 +28,7 @@ pub struct Communicator {
     pub neighbors: OnceLock<Option<Box<collective::Neighbors>>>,
     /// MPI lets one thread at a time make a collective call on a communicator, and only that thread uses this.
     pub collective: UnsafeCell<collective::State>,
+    pub record: diagnosis::Record,
 }
 
 // SAFETY: the one field that is not `Sync` belongs to the thread that is in a collective call.
@@ -43,6 +44,7 @@ impl Communicator {
             children: AtomicU64::new(0),
             neighbors: OnceLock::new(),
             collective: UnsafeCell::default(),
+            record: diagnosis::Record::default(),
         }
     }
 

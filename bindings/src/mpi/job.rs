@@ -1,10 +1,10 @@
 //! What a rank keeps once its job has voted for Hawser.
 
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use hawser_transport::Peer;
 use hawser_transport::raw::{Domain, EndpointId};
+use hawser_transport::{Peer, Settings};
 
 use super::abi::Handle;
 use super::global::Global;
@@ -29,9 +29,12 @@ pub struct Job {
     pub highest_tag: u32,
     pub carries_collectives: bool,
     pub report: Option<Report>,
+    /// This rank's own. Those that every rank must agree on have fields above.
+    pub settings: Settings,
 }
 
 static JOB: Global<Job> = Global::new();
+static RUNNING: OnceLock<&'static Job> = OnceLock::new();
 
 /// The job, for an entry that is routed only once there is one.
 #[inline(always)]
@@ -40,10 +43,15 @@ pub fn get() -> &'static Job {
     unsafe { JOB.get() }
 }
 
+/// The job, for code that may run before there is one.
+pub fn running() -> Option<&'static Job> {
+    RUNNING.get().copied()
+}
+
 /// # Safety
 ///
 /// It is called once, before the entries that use [`get`] are routed.
 pub unsafe fn set(job: Job) -> &'static Job {
     // SAFETY: nothing can have called `get`.
-    unsafe { JOB.set(job) }
+    RUNNING.get_or_init(|| unsafe { JOB.set(job) })
 }

@@ -12,7 +12,7 @@ use super::entry::{self, Entry, entries};
 use super::interface::{self, Preload};
 use super::job::{self, Job};
 use super::vote::{self, Model, Voter};
-use super::{collective, communicator, constructor, host, message, progress, request, window};
+use super::{collective, communicator, constructor, diagnosis, host, message, progress, report, request, window};
 
 host::functions! {
     Init(count: usize, words: usize);
@@ -101,7 +101,15 @@ unsafe extern "C" fn hawser_mpi_attach(preload: &Preload, obstacle: *const c_cha
 fn job_entries(job: &Job) -> Vec<Entry> {
     let collectives =
         if job.carries_collectives { collective::entries() } else { progress::entries_without_collectives() };
-    [constructor::entries(), message::entries(), request::entries(), window::entries(), collectives].concat()
+    [
+        constructor::entries(),
+        message::entries(),
+        request::entries(),
+        window::entries(),
+        diagnosis::entries(),
+        collectives,
+    ]
+    .concat()
 }
 
 /// Holds the vote, unless there has been one. Gives the job if it has now begun.
@@ -119,6 +127,7 @@ fn begin(voter: Voter, make_private: fn(Handle) -> Option<Handle>) -> Option<&'s
     }
     progress::watch_host(job);
     entry::route(&job_entries(job));
+    diagnosis::start(job);
     process().phase = Phase::Running(voter.model);
     Some(job)
 }
@@ -129,12 +138,15 @@ fn begin(voter: Voter, make_private: fn(Handle) -> Option<Handle>) -> Option<&'s
 /// Hawser waits until each of its sends is taken, or its receiver has died or finalized.
 fn end(finalize: impl FnOnce() -> c_int) -> c_int {
     let job = job::get();
-    if let Some(report) = &job.report {
-        job.finish_connecting();
-        report.print(job);
-    }
+    diagnosis::begin_finalizing();
+    let part = job.report.as_ref().map(|report| report.own_part(job));
     job.domain.with(|access| access.hand_over());
     let code = finalize();
+    // Before that call a peer may have been waiting for one of its callbacks.
+    if let Some(part) = part {
+        report::conclude(job, &part);
+    }
+    diagnosis::stop(job);
     entry::unroute(&job_entries(job));
     communicator::forget_all();
     job.domain.wait(None, |access| access.drain(job.endpoint).then_some(()));
@@ -192,7 +204,8 @@ unsafe extern "C-unwind" fn init(count: usize, words: usize) -> c_int {
 
 unsafe extern "C-unwind" fn init_thread(count: usize, words: usize, wanted: c_int, provided: *mut c_int) -> c_int {
     // SAFETY: the words pass through unread, and the standard makes `provided` writable.
-    begin_world(unsafe { Init_thread(count, words, wanted, provided) })
+    let start = || unsafe { Init_thread(count, words, wanted, provided) };
+    begin_world(diagnosis::starting_host(abi::get().is_thread_multiple(wanted), start))
 }
 
 unsafe extern "C-unwind" fn finalize() -> c_int {
@@ -221,7 +234,7 @@ fn end_if_unused() {
 unsafe extern "C-unwind" fn session_init(info: RawHandle, handler: RawHandle, session: *mut Handle) -> c_int {
     // SAFETY: these are the program's own arguments, and a call that succeeds has written the session.
     unsafe {
-        let code = Session_init(info.get(), handler.get(), session);
+        let code = diagnosis::starting_host(true, || Session_init(info.get(), handler.get(), session));
         if code == SUCCESS {
             process().sessions.push(abi::get().read(session, 0));
         }

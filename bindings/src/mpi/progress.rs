@@ -14,7 +14,7 @@ use super::entry::{self, Entry, entries};
 use super::job::{self, Access, Job};
 use super::request::Requests;
 use super::window::polling;
-use super::{collective, host, request};
+use super::{collective, diagnosis, host, request};
 
 /// Calls that start work which the host does later, and only while it is called.
 const BACKGROUND_WORK: &str = "Comm_accept Comm_connect Comm_spawn Comm_spawn_multiple \
@@ -40,6 +40,11 @@ const BUSY_INTERVAL: Duration = Duration::from_micros(10);
 static IS_HOST_BUSY: AtomicBool = AtomicBool::new(false);
 /// The calls until the next poll. Threads may lose each other's counts, which is harmless.
 static COUNTDOWN: AtomicU32 = AtomicU32::new(IDLE_STRIDE);
+
+/// The calls that always stay with the host, and may block there.
+pub fn calls_left_to_host() -> impl Iterator<Item = &'static str> {
+    [BACKGROUND_WORK, COUNTED_BACKGROUND_WORK, BLOCKING, COUNTED_BLOCKING].into_iter().flat_map(str::split_whitespace)
+}
 
 /// Starts to notice when the program gives the host work, or blocks in it.
 pub fn watch_host(job: &Job) {
@@ -157,6 +162,7 @@ impl Job {
 
     /// The hook of every long wait. It is called unlocked, and says whether the host may have work.
     pub fn tend(&self) -> bool {
+        diagnosis::tend(self);
         request::fail_hopeless_receives(self);
         self.poll_host();
         IS_HOST_BUSY.load(Relaxed)
@@ -200,6 +206,13 @@ impl Job {
                 access.hand_over();
             }
         });
+    }
+
+    /// The same for a call that Hawser would have carried. It counts as blocked in the host while the result lives.
+    #[inline(never)]
+    pub fn enter_host(&self) -> diagnosis::InHost {
+        self.before_blocking_in_host();
+        diagnosis::InHost::enter()
     }
 
     /// Waits until no message is held up by its connection.

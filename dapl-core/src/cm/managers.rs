@@ -377,6 +377,10 @@ impl Managers {
         self.is_handshaking
     }
 
+    pub fn awaits_host(&self, ep: EpId) -> bool {
+        self.scm.awaits_host(ep)
+    }
+
     pub fn socket_handshakes(&self) -> usize {
         self.scm.handshakes()
     }

@@ -75,6 +75,7 @@
 //! # Ok::<(), dapl_core::Error>(())
 //! ```
 
+pub mod activity;
 mod adapter;
 mod handler;
 mod helper;
@@ -84,6 +85,7 @@ mod preemption;
 mod state;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod visitor;
 mod wait;
 mod wakeup;
 
@@ -104,6 +106,7 @@ pub use idle::yield_core;
 pub use lock::fence::prepare_process;
 pub use lock::{BiasedLock, LockGuard};
 pub use state::State;
+pub use visitor::Visitor;
 pub use wait::{Condition, Polled, WaitPolicy};
 pub use wakeup::WakeupFd;
 
@@ -120,7 +123,9 @@ pub use crate::os::cross_memory;
 pub use crate::os::crowding::is_crowded;
 use crate::os::fork::Generation;
 use crate::os::quota;
+pub use crate::os::thread::spawn_without_signals;
 use crate::os::thread::this_thread;
+pub use crate::os::user_socket::UserListener;
 use crate::settings::Settings;
 use crate::types::Error;
 pub use crate::types::{Buffer, CrId, EpId, Event, Layout, PeerId, PspId, Target};
@@ -164,6 +169,7 @@ impl<H: Handler> Engine<H> {
     }
 
     fn new(adapter: Adapter, handler: H, signals: Signals) -> Self {
+        activity::prepare();
         let signals = Arc::new(signals);
         let lock = Arc::new(BiasedLock::new(State::new(adapter, handler, Arc::clone(&signals))));
         Self { lock: ManuallyDrop::new(lock), signals, helper: None, born: Generation::current() }
@@ -253,7 +259,9 @@ impl<H: Handler> Engine<H> {
     #[inline(never)]
     fn yield_if_idle(&self, mut state: Guard<'_, H>) {
         let polls = std::mem::take(&mut state.empty_polls);
-        let until_yield = idle::count_polling(polls.into(), state.take_worked());
+        let has_worked = state.take_worked();
+        activity::note_polls(has_worked);
+        let until_yield = idle::count_polling(polls.into(), has_worked);
         // The thread may poll several engines in turn, so none takes all that is left.
         state.polls_per_count = (until_yield / 4).clamp(1, MAX_POLLS_PER_COUNT) as u8;
         drop(state);

@@ -151,6 +151,7 @@ impl<H: Handler> State<H> {
     fn caller_full_pass(&mut self) -> bool {
         if self.signals.has_helper() {
             self.signals.note_full_pass();
+            super::activity::note_call();
             if let Some(delay) = self.run_delay.measure() {
                 self.signals.note_run_delay(delay);
             }

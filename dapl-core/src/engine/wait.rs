@@ -4,6 +4,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::activity::Stopwatch;
 use super::idle;
 use crate::os::crowding::is_crowded;
 use crate::os::quota;
@@ -82,6 +83,7 @@ struct Wait {
     idle_since: Option<Instant>,
     hook_due: Option<Instant>,
     hook_busy_until: Option<Instant>,
+    stopwatch: Stopwatch,
 }
 
 enum Step {
@@ -177,7 +179,12 @@ impl<'a> WaitPolicy<'a> {
             return step;
         }
         wait.polls_since_clock_read = 0;
-        self.step_at(Instant::now(), wait, may_miss_wakeup).unwrap_or(step)
+        let now = Instant::now();
+        wait.stopwatch.tick(now);
+        match self.step_at(now, wait, may_miss_wakeup) {
+            Some(Step::Sleep(limit)) => Step::Sleep(wait.stopwatch.limit_sleep(limit)),
+            other => other.unwrap_or(step),
+        }
     }
 
     /// Calls the hook if that is due, and decides whether to stop polling.
@@ -216,7 +223,14 @@ impl<'a> WaitPolicy<'a> {
 
 impl Wait {
     fn new(spins: u32) -> Self {
-        Self { spins, polls_since_clock_read: 0, idle_since: None, hook_due: None, hook_busy_until: None }
+        Self {
+            spins,
+            polls_since_clock_read: 0,
+            idle_since: None,
+            hook_due: None,
+            hook_busy_until: None,
+            stopwatch: Stopwatch::default(),
+        }
     }
 
     /// Counts the polls just made, and decides how many to make next.

@@ -261,27 +261,11 @@ impl Socket {
     }
 
     pub fn peer_pid(&self) -> Option<i32> {
-        Some(self.peer_credentials().pid).filter(|pid| *pid > 0)
+        Some(peer_credentials(self.file.as_fd()).pid).filter(|pid| *pid > 0)
     }
 
     pub fn peer_is_own_user(&self) -> bool {
-        super::is_own_user(self.peer_credentials().uid)
-    }
-
-    fn peer_credentials(&self) -> libc::ucred {
-        let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: libc::gid_t::MAX };
-        let mut len = size_of::<libc::ucred>() as libc::socklen_t;
-        // SAFETY: the kernel writes at most `len` bytes. If it fails, the ids stay those of nobody.
-        unsafe {
-            libc::getsockopt(
-                self.file.as_raw_fd(),
-                libc::SOL_SOCKET,
-                libc::SO_PEERCRED,
-                (&raw mut peer).cast(),
-                &mut len,
-            )
-        };
-        peer
+        super::is_own_user(peer_credentials(self.file.as_fd()).uid)
     }
 
     pub fn ports(&self) -> Option<(u16, u16)> {
@@ -312,6 +296,17 @@ impl From<Socket> for super::Socket {
     fn from(socket: Socket) -> Self {
         Self::Os(socket)
     }
+}
+
+/// The process at the other end of a Unix socket. Its pid is 0 if this process's namespace has none for it.
+pub(super) fn peer_credentials(socket: BorrowedFd<'_>) -> libc::ucred {
+    let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: libc::gid_t::MAX };
+    let mut len = size_of::<libc::ucred>() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes. If it fails, the ids stay those of nobody.
+    unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
+    };
+    peer
 }
 
 #[test]

@@ -3,6 +3,8 @@
 #[allow(unsafe_code)]
 pub(crate) mod byte_lock;
 #[allow(unsafe_code)]
+pub(crate) mod clock;
+#[allow(unsafe_code)]
 pub mod cross_memory;
 pub(crate) mod crowding;
 mod descriptors;
@@ -17,8 +19,11 @@ mod kernel;
 pub(crate) mod placement;
 pub(crate) mod quota;
 #[allow(unsafe_code)]
+pub(crate) mod stack;
+#[allow(unsafe_code)]
 pub(crate) mod thread;
 mod timers;
+pub(crate) mod user_socket;
 mod wake_socket;
 
 use std::io::{self, IoSlice, IoSliceMut};

@@ -8,7 +8,7 @@ use std::thread::{Builder, JoinHandle};
 use crate::types::Error;
 
 /// Starts a thread that never takes a signal that was meant for the program.
-pub(crate) fn spawn_without_signals(name: &str, run: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, Error> {
+pub fn spawn_without_signals(name: &str, run: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>, Error> {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is filled by a call before another reads it, and none can fail with these arguments.
     unsafe {

@@ -17,6 +17,11 @@ pub fn describe_process(host_name: &str, pid: u32) -> String {
     format!("{host_name}, pid {pid}")
 }
 
+/// The host and the pid in such a description, or in a host's name alone.
+pub fn parse_process(description: &str) -> (&str, Option<u32>) {
+    description.rsplit_once(", pid ").map_or((description, None), |(host, pid)| (host, pid.parse().ok()))
+}
+
 /// Has the log name this process by its rank from now on.
 pub fn set_rank(rank: u32) {
     RANK.store(rank, Relaxed);

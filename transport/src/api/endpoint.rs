@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::slots::Slots;
-use crate::raw::{Domain, EndpointId};
+use crate::raw::{Domain, EndpointId, Interface};
 use crate::{Address, Error, LinkKind, Peer, Settings};
 
 /// A reliable, connectionless endpoint that any number of threads may share.
@@ -45,13 +45,13 @@ impl Endpoint {
 
     /// Opens an endpoint without reading the environment. Logs go to the program's own `tracing` subscriber.
     pub fn with_settings(settings: &Settings) -> Result<Self, Error> {
-        Self::within(Domain::open(settings, Slots::default())?, None)
+        Self::within(Self::open_domain(settings)?, None)
     }
 
     /// Opens an endpoint at a [well-known](Address::well_known) address, with that address's key. An unspecified IP
     /// address stands for every interface, and port 0 for any free port.
     pub fn open_at(settings: &Settings, at: &Address) -> Result<Self, Error> {
-        Self::within(Domain::open(settings, Slots::default())?, Some(at))
+        Self::within(Self::open_domain(settings)?, Some(at))
     }
 
     /// Opens an endpoint on a simulated network. It has no helper thread: use requests, call
@@ -60,6 +60,10 @@ impl Endpoint {
     #[cfg(feature = "sim")]
     pub fn simulated(network: &crate::sim::Network) -> Result<Self, Error> {
         Self::within(Domain::simulated(network, Slots::default()), None)
+    }
+
+    fn open_domain(settings: &Settings) -> Result<Domain<Slots>, Error> {
+        Domain::open(settings, Slots::default()).inspect(|domain| domain.serve_status(Interface::Rust))
     }
 
     fn within(domain: Domain<Slots>, at: Option<&Address>) -> Result<Self, Error> {

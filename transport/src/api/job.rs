@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::{Endpoint, Group};
 use crate::bootstrap::{Launch, Members, Messenger, WORLD};
+use crate::raw::Interface;
 use crate::{Address, Completion, Error, Peer, Selector, Settings, Status};
 
 /// This process's part in a parallel job: its rank, an endpoint, and a peer for every rank.
@@ -52,6 +53,7 @@ impl Job {
         let Members { rank, addresses } = launch.exchange::<Endpoint>(endpoint.address())?;
         let peers = addresses.iter().map(|address| endpoint.insert(address)).collect::<Result<Vec<_>, _>>()?;
         endpoint.domain.with(|access| access.set_job(endpoint.id, &peers, &[]))?;
+        endpoint.domain.serve_status(Interface::Rust);
         endpoint.domain.wire_up(endpoint.id, &addresses)?;
         Ok(Self { endpoint, rank, peers, world_is_taken: AtomicBool::new(false) })
     }

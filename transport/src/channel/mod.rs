@@ -201,6 +201,12 @@ impl Channels {
         }
     }
 
+    /// Whether some body has begun to come in, and has not ended.
+    pub fn is_receiving(&self) -> bool {
+        self.channels.iter().any(|channel| channel.landing.is_some())
+            || self.transfers.iter().any(|(_, transfer)| matches!(transfer.direction, Direction::Pulling { .. }))
+    }
+
     /// The peers that a buffer is lent to under `token`.
     pub fn peers_holding(&self, token: Token) -> Vec<PeerIndex> {
         let transferring = self.transfers.iter().filter(|(_, transfer)| transfer.token == Some(token));

@@ -2,12 +2,16 @@
 
 #![deny(unsafe_code)]
 
+use zerocopy::TryFromBytes;
+
 use super::memory::{Memory, Span};
-use crate::reduce::Operator;
+use crate::reduce::{Operator, Reduction};
 use crate::types::Error;
-use crate::types::limits::MAX_MESSAGE;
 
 pub(crate) const KINDS: usize = 16;
+/// A length shares a word with its call's [`Signature`].
+pub(crate) const LENGTH_BITS: u32 = 44;
+const LONGEST_BUFFER: usize = (1 << LENGTH_BITS) - 1;
 
 /// One member's part of a buffer, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -152,6 +156,28 @@ pub enum Collective<'a> {
     },
 }
 
+/// A call's root, kind and predefined reduction as a number, by which members notice that their calls differ.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Signature(pub u32);
+
+impl Signature {
+    const REDUCTION_BITS: u32 = 4;
+
+    /// Whether they have the same kind and root.
+    pub fn is_same_call(self, other: Self) -> bool {
+        self.0 >> Self::REDUCTION_BITS == other.0 >> Self::REDUCTION_BITS
+    }
+
+    pub fn kind(self) -> usize {
+        (self.0 >> Self::REDUCTION_BITS) as usize % KINDS
+    }
+
+    pub fn reduction(self) -> Option<Reduction> {
+        let code = (self.0 % (1 << Self::REDUCTION_BITS)) as u8;
+        Reduction::try_read_from_bytes(&[code.checked_sub(1)?]).ok()
+    }
+}
+
 impl Transfer {
     /// Its block of the buffer at `base`.
     #[inline(always)]
@@ -215,7 +241,7 @@ impl Blocks<'_> {
             Self::Varied(blocks) if blocks.len() != size => None,
             Self::Varied(blocks) => blocks.iter().try_fold(0usize, |sum, block| sum.checked_add(block.len)),
         };
-        total.is_some_and(|total| total <= MAX_MESSAGE)
+        total.is_some_and(|total| total <= LONGEST_BUFFER)
     }
 }
 
@@ -223,10 +249,10 @@ impl Collective<'_> {
     /// Checks what member `rank` of `size` can tell by itself.
     #[inline(always)]
     pub(crate) fn check(&self, rank: usize, size: usize) -> Result<(), Error> {
-        const BLOCKS: &str = "there must be one block for each member, and less than 256 TiB in all";
+        const BLOCKS: &str = "there must be one block for each member, and less than 16 TiB in all";
         let require = |holds: bool, rule| if holds { Ok(()) } else { Err(Error::InvalidArgument(rule)) };
         let member = |root: usize| require(root < size, "the root is not a member of the group");
-        let length = |len| require(len <= MAX_MESSAGE, "a buffer must be shorter than 256 TiB");
+        let length = |len| require(len <= LONGEST_BUFFER, "a buffer must be shorter than 16 TiB");
         let elements = |operator: &Operator, len| {
             require(operator.count(len) * operator.size() == len, "a length is not a whole number of elements")?;
             length(len)
@@ -298,17 +324,22 @@ impl Collective<'_> {
         }
     }
 
-    /// Its kind and its root as a number, by which members notice that their calls differ.
     #[inline(always)]
-    pub(crate) fn signature(&self) -> u16 {
-        let root = match *self {
+    pub(crate) fn root(&self) -> Option<usize> {
+        match *self {
             Self::Broadcast { root, .. }
             | Self::Reduce { root, .. }
             | Self::Gather { root, .. }
-            | Self::Scatter { root, .. } => root,
-            _ => 0,
-        };
-        (root * KINDS + self.kind()) as u16
+            | Self::Scatter { root, .. } => Some(root),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn signature(&self) -> Signature {
+        let reduction = self.operator().and_then(|operator| operator.reduction);
+        let call = self.root().unwrap_or(0) * KINDS + self.kind();
+        Signature((call as u32) << Signature::REDUCTION_BITS | reduction.map_or(0, |reduction| reduction as u32 + 1))
     }
 
     /// Whether it is an all-to-all of `size` members in place.

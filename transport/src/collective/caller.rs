@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use dapl_core::engine::{Condition, SegmentFile, SharedSegment, WaitPolicy};
 
-use super::membership::{Fault, Membership};
+use super::membership::{Dissent, Fault, Membership};
 use super::schedule::{Schedule, Step};
 use super::stages::Team;
 use super::{Collective, algorithms};
@@ -54,6 +54,7 @@ pub(crate) struct Caller<'a, 'p> {
     pub policy: WaitPolicy<'p>,
     /// What the call ends with, if that is not its group's failure: a timeout, or a block that was too long.
     pub error: Option<Error>,
+    pub dissent: Option<Box<Dissent>>,
 }
 
 impl Caller<'_, '_> {

@@ -9,7 +9,7 @@ use dapl_core::engine::WaitPolicy;
 
 use super::caller::{Caller, Messenger, Stopped};
 use super::kept::{Kept, Work};
-use super::membership::Membership;
+use super::membership::{Dissent, Membership};
 use super::schedule::Schedule;
 use super::shm::{Attachment, Begun, Task, Turn};
 use super::stages::{Team, each_stage};
@@ -24,6 +24,7 @@ pub struct Group {
     /// How many non-blocking calls and plans have been made.
     calls: u64,
     sharing: Sharing,
+    dissent: Option<Box<Dissent>>,
 }
 
 /// Whether the members on this host have a segment.
@@ -85,8 +86,14 @@ impl Group {
         attachment.bytes_posted() + self.membership.bytes_of_tasks.load(Relaxed)
     }
 
+    /// What its latest blocking call has found, if that is the first on this host to find any.
+    #[inline(always)]
+    pub fn take_dissent(&mut self) -> Option<Box<Dissent>> {
+        self.dissent.take()
+    }
+
     pub(crate) fn new(membership: Arc<Membership>) -> Self {
-        Self { membership, calls: 0, sharing: Sharing::Untried }
+        Self { membership, calls: 0, sharing: Sharing::Untried, dissent: None }
     }
 
     /// A group of some of this one's members, which uses this one's segment or none.
@@ -98,7 +105,7 @@ impl Group {
             Sharing::Shared(parent) if membership.hosts.local.len() > 1 => parent.subset(membership.local_members()),
             _ => None,
         };
-        Self { membership, calls: 0, sharing: attachment.map_or(Sharing::Unshared, Sharing::Shared) }
+        Self { membership, calls: 0, sharing: attachment.map_or(Sharing::Unshared, Sharing::Shared), dissent: None }
     }
 
     /// Checks a call. Gives the error that it is to end with, if this member's own block does not fit.
@@ -117,7 +124,8 @@ impl Group {
     /// Makes this host's segment now, as a call of its own.
     pub(crate) fn share_memory(&mut self, messenger: &dyn Messenger, policy: WaitPolicy<'_>) -> Result<(), Error> {
         self.admit(&Collective::Barrier)?;
-        let mut caller = Caller { messenger, membership: &self.membership, series: 0, policy, error: None };
+        let mut caller =
+            Caller { messenger, membership: &self.membership, series: 0, policy, error: None, dissent: None };
         let result = self.sharing.set_up(&mut caller, Team::host(&self.membership.hosts, self.membership.rank));
         caller.conclude(result)
     }
@@ -148,7 +156,7 @@ impl Group {
         let policy = policy.crowded(self.is_crowded());
         let series = self.membership.series(collective);
         let Self { membership, sharing, .. } = self;
-        let mut caller = Caller { messenger, membership, series, policy, error };
+        let mut caller = Caller { messenger, membership, series, policy, error, dissent: None };
         let is_one_host = membership.hosts.leaders.len() == 1;
         // SAFETY: the call has been checked, an attachment is given only if it can run it, and the caller vouches
         // for the buffers.
@@ -158,6 +166,7 @@ impl Group {
                 _ => run_stages(&mut caller, sharing, collective),
             }
         };
+        self.dissent = caller.dissent.take();
         caller.conclude(result)
     }
 

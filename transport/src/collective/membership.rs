@@ -9,7 +9,9 @@ use dapl_core::engine::Adapter;
 use foldhash::{HashMap, HashSet};
 
 use super::Collective;
+use super::history::History;
 use crate::pool::Pool;
+use crate::reduce::Reduction;
 use crate::types::{EndpointId, Error, MemberFailureKind, Peer};
 
 /// What a group's handle and its unfinished calls share.
@@ -28,6 +30,7 @@ pub(crate) struct Membership {
     pub failure: OnceLock<(Fault, Error)>,
     /// What its non-blocking calls have written to the host's segment.
     pub bytes_of_tasks: AtomicU64,
+    pub history: History,
 }
 
 /// How closely the members' calls must agree. The lengths of a reduction always must.
@@ -37,8 +40,19 @@ pub enum Agreement {
     Strict,
     /// As MPI libraries do. A short block fills the start of its room. A long one is cut, and the call ends with
     /// [`Error::Truncated`]. Blocking calls match in order within each kind, so one that a member leaves out disturbs no
-    /// other kind.
+    /// other kind. Each member reduces with its own operator, and one on each host may get a [`Dissent`].
     Lenient,
+}
+
+/// Members of a lenient group have made a blocking call with another predefined reduction than this one did.
+#[derive(Debug)]
+pub struct Dissent {
+    /// This member's.
+    pub own: Reduction,
+    /// Theirs.
+    pub theirs: Reduction,
+    /// Those whose posts this member has read.
+    pub members: Vec<u32>,
 }
 
 /// Which member made a group fail, and how.
@@ -91,8 +105,18 @@ impl Membership {
         id: u64,
         agreement: Agreement,
     ) -> Self {
-        let (name, failure, bytes_of_tasks) = (derive_id(members_hash, id), OnceLock::new(), AtomicU64::new(0));
-        Self { name, members_hash, endpoint, members, rank, hosts, agreement, failure, bytes_of_tasks }
+        Self {
+            name: derive_id(members_hash, id),
+            members_hash,
+            endpoint,
+            members,
+            rank,
+            hosts,
+            agreement,
+            failure: OnceLock::new(),
+            bytes_of_tasks: AtomicU64::new(0),
+            history: History::default(),
+        }
     }
 
     /// That of another group of the same endpoint. One of the same members shares this one's tables.

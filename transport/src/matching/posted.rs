@@ -102,10 +102,15 @@ impl<T> Posted<T> {
         value
     }
 
-    /// The patterns of the receives.
+    /// The receives, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = (&Pattern, &T)> {
+        let in_order = self.in_order.iter().map(|(pattern, value)| (pattern, value));
+        in_order.chain(self.queue.iter().map(|(_, entry)| (&entry.label, entry.value())))
+    }
+
+    /// Their patterns.
     pub fn patterns(&self) -> impl Iterator<Item = &Pattern> {
-        let in_order = self.in_order.iter().map(|(pattern, _)| pattern);
-        in_order.chain(self.queue.iter().map(|(_, entry)| &entry.label))
+        self.iter().map(|(pattern, _)| pattern)
     }
 
     /// Removes the receives whose patterns are `wanted`, and gives them oldest first.

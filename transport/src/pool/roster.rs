@@ -6,7 +6,8 @@ use dapl_core::settings::identity;
 use foldhash::HashMap;
 
 use super::Pool;
-use crate::types::{EndpointId, Error, Peer};
+use super::peer::PeerConnection;
+use crate::types::{EndpointId, Error, FailureKind, Identity, Peer, PeerIndex};
 
 impl Pool {
     /// Has errors and the log name the `members` by rank. `hosts` has their hosts' names, or is empty. Gives the
@@ -28,5 +29,28 @@ impl Pool {
         let own = own.ok_or(Error::InvalidArgument("a job's members must include the endpoint itself"))?;
         identity::set_rank(own);
         Ok(own)
+    }
+
+    pub fn rank_of(&self, peer: PeerIndex) -> Option<u32> {
+        self.peers[peer].name.rank
+    }
+
+    pub fn identity_of(&self, peer: PeerIndex) -> Identity {
+        self.peers[peer].name.identity
+    }
+
+    /// A peer's host, by name or else by address, and its pid if it has ever connected.
+    pub fn whereabouts(&self, peer: PeerIndex) -> (String, Option<u32>) {
+        let by_address = || self.address_of(peer).map(|address| address.listener().adapter.to_string());
+        let known = self.peers[peer].name.process.as_ref().map(|process| identity::parse_process(process));
+        known.map_or_else(|| (by_address().unwrap_or_default(), None), |(host, pid)| (host.into(), pid))
+    }
+
+    /// Every peer, and how it has failed if that is for good.
+    pub fn fates(&self) -> impl Iterator<Item = (PeerIndex, Option<FailureKind>)> {
+        self.peers.iter().map(|record| match &record.connection {
+            PeerConnection::Failed(failure) => (record.handle.index, Some(failure.kind)),
+            _ => (record.handle.index, None),
+        })
     }
 }

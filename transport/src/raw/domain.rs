@@ -1,11 +1,13 @@
 //! A set of endpoints that share an engine.
 
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use dapl_core::engine::{Engine, State, WaitPolicy};
 
 use super::{Access, EndpointId, Sink};
 use crate::settings::Settings;
+use crate::status::Server;
 use crate::types::Error;
 use crate::types::limits::CLOSE_TIMEOUT;
 use crate::worker::Worker;
@@ -18,6 +20,7 @@ pub struct Domain<S: Sink> {
     pub(super) engine: Engine<Worker<S>>,
     pub(super) close_timeout: Duration,
     pub(super) connects_all: bool,
+    pub(super) server: Mutex<Option<Server>>,
 }
 
 impl<S: Sink> Domain<S> {
@@ -27,6 +30,7 @@ impl<S: Sink> Domain<S> {
             engine: Engine::open(settings, Worker::new(sink))?,
             close_timeout: CLOSE_TIMEOUT,
             connects_all: settings.connect_all,
+            server: Mutex::default(),
         })
     }
 
@@ -38,6 +42,7 @@ impl<S: Sink> Domain<S> {
             engine: Engine::simulated(network, Worker::new(sink)),
             close_timeout: Duration::ZERO,
             connects_all: false,
+            server: Mutex::default(),
         }
     }
 
@@ -45,7 +50,7 @@ impl<S: Sink> Domain<S> {
     #[cfg(feature = "sim")]
     pub fn unattended(settings: &Settings, sink: S) -> Result<Self, Error> {
         let engine = Engine::unattended(settings, Worker::new(sink))?;
-        Ok(Self { engine, close_timeout: Duration::ZERO, connects_all: false })
+        Ok(Self { engine, close_timeout: Duration::ZERO, connects_all: false, server: Mutex::default() })
     }
 
     /// Whether this process is a forked child of the one that opened the domain.
@@ -145,5 +150,6 @@ impl<S: Sink> Drop for Domain<S> {
                 let _ = self.close_endpoint(endpoint);
             }
         }
+        self.stop_serving_status();
     }
 }

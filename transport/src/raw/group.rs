@@ -104,8 +104,13 @@ impl<S: Sink> Domain<S> {
         policy: WaitPolicy<'_>,
     ) -> Result<(), Error> {
         assert!(!self.is_inherited(), "a forked child cannot use its parent's Hawser objects");
+        let is_strict = group.membership.agreement == Agreement::Strict;
+        if is_strict {
+            group.membership.history.calls.begin(collective.to_words());
+        }
         // SAFETY: the caller vouches for the buffers and the operator until this returns.
-        unsafe { if group.try_short(collective) { Ok(()) } else { group.run(self, collective, policy) } }
+        let result = unsafe { if group.try_short(collective) { Ok(()) } else { group.run(self, collective, policy) } };
+        if is_strict { self.end_strict_call(&group.membership, result) } else { result }
     }
 
     /// Sets up the group's shared memory on each host now, for its [subgroups](Access::subgroup) to use. Every member

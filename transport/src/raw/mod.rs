@@ -9,6 +9,7 @@ mod group;
 mod one_sided;
 mod peers;
 mod short;
+mod status;
 
 pub use access::Access;
 pub use dapl_core::engine::{
@@ -19,9 +20,12 @@ pub use domain::Domain;
 pub use short::Short;
 
 pub use crate::collective::{
-    Agreement, Block, Blocks, Collective, Group, Memory, Operands, Plan, Transfer, TypedMemory, derive_id,
+    Agreement, Block, Blocks, Collective, Dissent, Group, Memory, Operands, Plan, Transfer, TypedMemory, derive_id,
 };
 pub use crate::reduce::{CombineFn, Operator};
 pub use crate::rma::Atomic;
-pub use crate::types::{Claim, EndpointId, Envelope, Pattern, RmaAccess, Service, Sink, TagSpace};
-pub use dapl_core::engine::cross_memory;
+pub use crate::types::{
+    CallLog, CallWords, Claim, EndpointId, Envelope, Inquiry, Pattern, RmaAccess, Service, Sink, TagSpace,
+};
+pub use dapl_core::engine::{activity, cross_memory, spawn_without_signals};
+pub use hawser_diagnosis::Interface;

@@ -71,12 +71,6 @@ impl<S: Sink> Access<'_, S> {
         self.0.handler.pool.join_host_segment(&mut self.0.adapter, endpoint, members)
     }
 
-    /// Says that `members`, in rank order, are the endpoint's job, so that errors and the log name them by rank.
-    /// `hosts` has the names of their hosts, or is empty.
-    pub fn set_job(&mut self, endpoint: EndpointId, members: &[Peer], hosts: &[&str]) -> Result<(), Error> {
-        self.0.handler.pool.set_ranks(endpoint, members, hosts).map(drop)
-    }
-
     /// Whether a send that has been accepted still waits for its connection to be made.
     #[inline]
     pub fn is_connecting(&mut self) -> bool {

@@ -18,6 +18,8 @@ pub struct Operator {
     commutative: bool,
     exact: bool,
     needs_calling_thread: bool,
+    /// `None` for the caller's own.
+    pub(crate) reduction: Option<Reduction>,
     function: Function,
 }
 
@@ -42,6 +44,7 @@ impl Operator {
                 commutative: true,
                 exact: is_integer(datatype),
                 needs_calling_thread: false,
+                reduction: Some(reduction),
                 function: Function::Predefined(kernel),
             }),
             None => Err(Error::InvalidArgument("the reduction is not defined on this type of element")),
@@ -60,6 +63,7 @@ impl Operator {
             commutative,
             exact: false,
             needs_calling_thread: false,
+            reduction: None,
             function: Function::Custom(function, data),
         })
     }

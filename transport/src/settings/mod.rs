@@ -7,6 +7,7 @@ mod variables;
 
 use std::env;
 use std::ops::{Deref, DerefMut};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use dapl_core::settings::variable::Lookup;
@@ -15,6 +16,7 @@ use dapl_core::{LinkKind, Secret, SettingInfo, SettingsError};
 pub use self::meeting::MeetingPlace;
 use self::variables::VARIABLES;
 
+const DEADLOCK_TIME: Duration = Duration::from_secs(60);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Everything a user can set.
@@ -43,8 +45,14 @@ pub struct Settings {
     pub join_timeout: Duration,
     /// Whether Hawser carries MPI's collectives. With `None` it does; `Some(true)` also says that no buffer is a GPU's.
     pub collectives: Option<bool>,
-    /// Whether an MPI job ends with a report of what Hawser carried.
+    /// Whether an MPI job ends with a report of where its time went.
     pub report: bool,
+    /// The `.json` or `.html` file that takes the report in place of standard error.
+    pub report_file: Option<PathBuf>,
+    /// How long every rank of an MPI job must be blocked before it explains its deadlock, or `None` for never.
+    pub deadlock_time: Option<Duration>,
+    /// Whether the job then ends.
+    pub aborts_on_deadlock: bool,
 }
 
 impl Settings {
@@ -118,6 +126,9 @@ impl From<dapl_core::Settings> for Settings {
             join_timeout: JOIN_TIMEOUT,
             collectives: None,
             report: false,
+            report_file: None,
+            deadlock_time: Some(DEADLOCK_TIME),
+            aborts_on_deadlock: false,
         }
     }
 }

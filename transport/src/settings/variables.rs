@@ -1,9 +1,12 @@
 //! The variables of jobs and MPI.
 
+use std::path::Path;
+
 use dapl_core::Secret;
 use dapl_core::settings::variable::{Variable, or_auto};
+use hawser_diagnosis::report::Format;
 
-use super::{JOIN_TIMEOUT, MeetingPlace, Settings};
+use super::{DEADLOCK_TIME, JOIN_TIMEOUT, MeetingPlace, Settings};
 
 const MAX_RANKS: usize = 1 << 24;
 
@@ -79,12 +82,43 @@ pub(super) const VARIABLES: &[Variable<Settings>] = &[
     },
     Variable {
         name: "HAWSER_REPORT",
-        about: "Whether an MPI job ends with a report of what Hawser carried: on or off",
+        about: "Whether an MPI job ends with a report of where its time went: off, on, or a .json or .html file",
         set: |settings, value| {
-            settings.report = value.switch()?.unwrap_or(false);
+            let file = Path::new(value.verbatim().trim());
+            settings.report_file = Format::of(file).map(|_| file.into());
+            let switch = || value.switch().map_err(|_| "use on, off, or a file that ends in .json or .html");
+            settings.report = settings.report_file.is_some() || switch()?.unwrap_or(false);
             Ok(())
         },
-        show: |settings| on_or_off(settings.report).into(),
+        show: |settings| match &settings.report_file {
+            Some(file) => file.display().to_string(),
+            None => on_or_off(settings.report).into(),
+        },
+    },
+    Variable {
+        name: "HAWSER_DEADLOCK_TIME",
+        about: "The seconds that every rank of an MPI job must be blocked before it explains its deadlock, or off",
+        set: |settings, value| {
+            settings.deadlock_time = match value.switch() {
+                Ok(Some(false)) => None,
+                _ => Some(value.seconds(1..=86_400).map_err(|advice| advice + ", or off")?.unwrap_or(DEADLOCK_TIME)),
+            };
+            Ok(())
+        },
+        show: |settings| settings.deadlock_time.map_or("off".into(), |time| time.as_secs().to_string()),
+    },
+    Variable {
+        name: "HAWSER_ON_DEADLOCK",
+        about: "What the job does once it has explained: wait, or abort",
+        set: |settings, value| {
+            settings.aborts_on_deadlock = match value.word()?.as_deref() {
+                None | Some("wait") => false,
+                Some("abort") => true,
+                Some(_) => return Err("use wait or abort".into()),
+            };
+            Ok(())
+        },
+        show: |settings| if settings.aborts_on_deadlock { "abort" } else { "wait" }.into(),
     },
 ];
 

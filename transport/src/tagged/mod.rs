@@ -7,8 +7,10 @@
 //! | `arrival` | Matching a message that arrives, and delivering it |
 //! | `queues` | One endpoint's posted receives and early messages |
 //! | `multi_recv` | Buffers that take many messages |
+//! | `listing` | What is unfinished, for `hawser status` |
 
 mod arrival;
+mod listing;
 mod multi_recv;
 mod queues;
 mod receive;
@@ -16,6 +18,7 @@ mod send;
 
 use std::collections::BTreeSet;
 
+pub(crate) use listing::Listing;
 use queues::{Delivery, EarlyBody, Queues};
 pub(crate) use send::SendRequest;
 use slab::Slab;

@@ -214,6 +214,11 @@ impl<C> Queues<C> {
         Some(message)
     }
 
+    /// The unclaimed early messages, oldest first.
+    pub fn early_messages(&self) -> impl Iterator<Item = MessageInfo> {
+        self.early.iter().map(|(.., message)| message.info())
+    }
+
     /// Removes every early message, claimed or not.
     pub fn take_all_early(&mut self) -> Vec<EarlyMessage<C>> {
         self.early_cost = Cost::ZERO;

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::{EndpointId, Error, Peer, PeerFailure, Status};
+use hawser_diagnosis::{Message, Rank};
+
+use super::{EndpointId, Error, Pattern, Peer, PeerFailure, Status};
 
 /// Takes a domain's completions. It is called under the domain's lock, by whichever thread holds that, and possibly
 /// inside the call that posts the operation.
@@ -43,6 +45,18 @@ pub trait Sink: Send + 'static {
     fn has_waiters(&self) -> bool {
         false
     }
+
+    /// Puts this rank's answer to `hawser status` in the binding's own terms. The `key` of each operation in it is its
+    /// cancel key.
+    fn describe(&mut self, _rank: &mut Rank, _inquiry: &Inquiry<'_>) {}
+}
+
+/// What [`Sink::describe`] may need to know.
+pub struct Inquiry<'a> {
+    /// The kernel's numbers for the threads that are blocked, in the order of the rank's waits.
+    pub threads: &'a [u32],
+    /// Describes the messages that a pattern accepts.
+    pub accepted_by: &'a dyn Fn(Pattern) -> Message,
 }
 
 /// A peer's one-sided operation that has taken effect here.

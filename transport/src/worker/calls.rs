@@ -38,6 +38,7 @@ impl<S: Sink> Worker<S> {
     pub fn free_endpoint(&mut self, adapter: &mut Adapter, id: EndpointId) -> Result<(), Error> {
         self.collectives.close_groups(adapter, &mut self.pool, id);
         self.settle(adapter);
+        self.surveys.leave(adapter, id);
         self.pool.abort_endpoint(adapter, id)?;
         self.settle(adapter);
         self.tagged.remove_endpoint(&mut self.pool.channels, id);

@@ -9,6 +9,7 @@
 
 mod calls;
 mod short;
+mod status;
 
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
@@ -22,6 +23,7 @@ use crate::channel::{Body, ChannelEvent, Landed, Token, TransferError};
 use crate::collective::Collectives;
 use crate::pool::{Pool, PoolEvent};
 use crate::rma::{Initiator, Target};
+use crate::status::Surveys;
 use crate::tagged::Tagged;
 use crate::types::{Error, FailureKind, PeerIndex, Sink};
 use crate::wire::{Control, DecodedHead, Header};
@@ -33,6 +35,7 @@ pub(crate) struct Worker<S: Sink> {
     pub initiator: Initiator<S::Context>,
     pub target: Target,
     pub collectives: Collectives,
+    pub surveys: Surveys,
     /// Who waits for each collective or `connect_all`, by the number that its part was given.
     callers: Slab<Caller<S::Context>>,
     /// Holds the inputs of one atomic at a time.
@@ -55,6 +58,7 @@ impl<S: Sink> Worker<S> {
             initiator: Initiator::default(),
             target: Target::default(),
             collectives: Collectives::default(),
+            surveys: Surveys::default(),
             callers: Slab::new(),
             atomic_inputs: Vec::new(),
             needs_settling: false,
@@ -104,6 +108,8 @@ impl<S: Sink> Worker<S> {
                 self.collectives.advance(adapter, &mut self.pool);
             } else if let Some(event) = self.pool.next_event() {
                 self.on_pool_event(adapter, event);
+            } else if !self.surveys.is_settled() {
+                self.advance_surveys(adapter);
             } else {
                 return;
             }
@@ -130,8 +136,12 @@ impl<S: Sink> Worker<S> {
     }
 
     #[inline(never)]
-    fn on_frame(&mut self, peer: PeerIndex, head: &Head, loan: &mut Loan<'_>) -> Result<(), DtoError> {
+    fn on_frame(&mut self, context: u64, head: &Head, loan: &mut Loan<'_>) -> Result<(), DtoError> {
         self.needs_settling = true;
+        if Surveys::owns(context) {
+            return self.surveys.arrived(context, head, loan);
+        }
+        let peer = PeerIndex::from_context(context);
         let frame = DecodedHead::decode(head).ok_or(DtoError::BadResponse)?;
         let body = self.pool.channels.arrived(peer, &frame, loan)?;
         self.route(peer, frame.header, body)
@@ -207,6 +217,7 @@ impl<S: Sink> Worker<S> {
             self.pool.fail(adapter, peer, FailureKind::Faulty, "it sent far more than its credits allowed");
         }
         self.collectives.expire_runs(adapter, &mut self.pool);
+        self.surveys.expire(adapter, &self.pool);
         self.collectives.check_tasks(adapter, &mut self.pool);
     }
 
@@ -242,11 +253,14 @@ impl<S: Sink> Handler for Worker<S> {
         if body.whole().is_some_and(|whole| self.try_deliver(context, head, whole) != Taken::No) {
             return Ok(());
         }
-        self.on_frame(PeerIndex::from_context(context), head, body)
+        self.on_frame(context, head, body)
     }
 
     fn landed(&mut self, context: u64, buffer: Buffer) {
         self.needs_settling = true;
+        if Surveys::owns(context) {
+            return self.surveys.landed(context, buffer);
+        }
         let peer = PeerIndex::from_context(context);
         match self.pool.channels.landed(peer, buffer) {
             Some(Landed::Received(token)) => self.on_completion(peer, token, Ok(())),
@@ -260,6 +274,7 @@ impl<S: Sink> Handler for Worker<S> {
         // What arrivals have queued belongs to the connections as they were before this event.
         Worker::settle(self, adapter);
         match event {
+            _ if Surveys::takes(&event) => self.on_survey_event(adapter, event),
             Event::Completion { cookie, status: Ok(()), .. } => self.pool.channels.link_completed(cookie),
             Event::Request { context, cr, private_data } => {
                 self.pool.answer_request(adapter, context as usize, cr, &private_data);

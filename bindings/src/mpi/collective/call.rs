@@ -2,16 +2,16 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem;
-use std::time::Instant;
 
-use hawser_transport::Error;
 use hawser_transport::raw::{Collective, Group, Memory};
+use hawser_transport::{Error, MemberFailureKind};
 
 use super::request::{self, CollectiveRequest};
 use super::{NAMES, SHARED, State};
 use crate::mpi::abi::{self, Class, Family, Handle, RawHandle, SUCCESS};
 use crate::mpi::communicator::{self, Communicator};
 use crate::mpi::datatype::{Data, Datatype};
+use crate::mpi::diagnosis::{self, Arguments};
 use crate::mpi::job::{self, Job};
 use crate::mpi::request::RequestId;
 use crate::mpi::{error, progress};
@@ -182,31 +182,34 @@ impl Call<'_> {
             // SAFETY: the caller vouches for the memory.
             return unsafe { request::prepare(self, collective) };
         }
-        let job = self.job;
+        let (job, communicator) = (self.job, self.communicator);
         let group = self.group()?;
         // SAFETY: the group is this domain's, and the program leaves a call's buffers alone until it returns.
-        Ok(job.with_wait_policy(
+        job.with_wait_policy(
             #[inline(always)]
             |policy| unsafe { job.domain.collective(group, collective, policy) },
-        )?)
+        )?;
+        if let Some(dissent) = group.take_dissent() {
+            diagnosis::warn_of(communicator, &dissent);
+        }
+        Ok(())
     }
 }
 
-/// Gives a call of `NAMES[row]` to `attempt`, and if that declines, to `host`.
+/// Gives a call with these `arguments` to `attempt`, and if that declines, to `host`.
 ///
 /// # Safety
 ///
 /// The thread is in that call, on `comm`. Unless the call is blocking, `request` is null or writable.
 #[inline(always)]
 pub unsafe fn carry(
-    row: usize,
+    arguments: Arguments,
     (mode, request): (Mode, *mut Handle),
     comm: Handle,
     attempt: impl FnOnce(&mut Call<'_>) -> Outcome,
     host: impl FnOnce() -> c_int,
 ) -> c_int {
     let job = job::get();
-    let report = job.report.as_ref().map(|report| (report, Instant::now()));
     let mut outcome = Err(Stop::Declined);
     let mut bytes = 0;
     never_unwind(
@@ -223,7 +226,9 @@ pub unsafe fn carry(
                 job.tick();
             }
             let mut call = Call { job, communicator, mode, bytes: 0, kept: None, request: None };
+            communicator.record.calls.begin(arguments.to_words());
             outcome = attempt(&mut call);
+            communicator.record.calls.end();
             bytes = call.bytes;
             if mode != Mode::Blocking {
                 let made = request::finish(&mut call, mem::replace(&mut outcome, Ok(())));
@@ -238,16 +243,15 @@ pub unsafe fn carry(
         Err(Stop::Declined) => {
             if mode == Mode::Immediate {
                 progress::note_host_work();
-            } else if mode == Mode::Blocking {
-                job.before_blocking_in_host();
             }
+            let _in_host = (mode == Mode::Blocking).then(|| job.enter_host());
             host()
         }
         Err(Stop::Truncated) => error::raise_class(comm, Class::Truncate),
-        Err(Stop::Failed(error)) => raise(row, comm, &error),
+        Err(Stop::Failed(error)) => raise(arguments.row, comm, &error),
     };
-    if let Some((report, start)) = report {
-        report.count(row, was_carried, bytes, start.elapsed());
+    if let Some(report) = &job.report {
+        report.count(arguments.row, was_carried, bytes);
     }
     code
 }
@@ -259,19 +263,22 @@ pub unsafe fn carry(
 /// The thread is in that call, on `comm`, and `request` is null or writable.
 #[inline(never)]
 pub unsafe fn carry_with_request(
-    row: usize,
+    arguments: Arguments,
     form: (Mode, *mut Handle),
     comm: Handle,
     attempt: &dyn Fn(&mut Call<'_>) -> Outcome,
     host: &dyn Fn() -> c_int,
 ) -> c_int {
     // SAFETY: the caller vouches for the call and for the request.
-    unsafe { carry(row, form, comm, attempt, host) }
+    unsafe { carry(arguments, form, comm, attempt, host) }
 }
 
 #[cold]
 fn raise(row: usize, comm: Handle, error: &Error) -> c_int {
-    error::raise(comm, &format!("MPI_{}", NAMES[row]), error)
+    let is_mismatch = matches!(error, Error::Member(failure) if failure.kind == MemberFailureKind::Mismatch);
+    // SAFETY: the thread is still in its call on the communicator.
+    let explanation = unsafe { communicator::find(comm) }.filter(|_| is_mismatch).and_then(diagnosis::explain_mismatch);
+    error::raise(comm, &format!("MPI_{}", NAMES[row]), &explanation.map_or_else(|| error.to_string(), String::from))
 }
 
 /// An error handler may throw a C++ exception through an entry, but a panic must not leave by that way.

@@ -7,6 +7,7 @@ use std::{mem, ptr};
 use super::call::{Mode, carry, carry_with_request};
 use super::{copy, neighbor, reduce};
 use crate::mpi::abi::{Handle, RawHandle};
+use crate::mpi::diagnosis::Arguments;
 use crate::mpi::entry::Entry;
 use crate::mpi::host::Function;
 
@@ -28,6 +29,20 @@ macro_rules! entry {
     }};
 }
 
+/// Picks a call's [`Arguments`] out by their names. Each is given twice: to match, and to use.
+macro_rules! arguments {
+    ($row:expr;) => { Arguments { row: $row, root: None, reduces: false, count: None, datatype: None } };
+    ($row:expr; root $it:ident $($rest:ident)*) => { Arguments { root: Some($it), ..arguments!($row; $($rest)*) } };
+    ($row:expr; op $it:ident $($rest:ident)*) => { Arguments { reduces: true, ..arguments!($row; $($rest)*) } };
+    ($row:expr; count $it:ident $($rest:ident)*) => {
+        Arguments { count: Some($it.into()), ..arguments!($row; $($rest)*) }
+    };
+    ($row:expr; datatype $it:ident $($rest:ident)*) => {
+        Arguments { datatype: Some($it), ..arguments!($row; $($rest)*) }
+    };
+    ($row:expr; $other:ident $it:ident $($rest:ident)*) => { arguments!($row; $($rest)*) };
+}
+
 /// Gives the three entries of a collective, for one width of counts.
 macro_rules! forms {
     ($name:ident $immediate:ident $suffix:literal, $attempt:path, ($($argument:ident: $type:ty),*)) => {{
@@ -35,14 +50,15 @@ macro_rules! forms {
         [
             entry!(concat!(stringify!($name), $suffix), ($($argument: $type,)* comm: RawHandle), |host| {
                 let form = (Mode::Blocking, ptr::null_mut());
-                carry(ROW, form, comm.get(), #[inline(always)] |call| $attempt(call, $($argument.into()),*), host)
+                carry(arguments!(ROW; $($argument $argument)*), form, comm.get(), #[inline(always)] |call| $attempt(call, $($argument.into()),*), host)
             }),
             entry!(
                 concat!(stringify!($immediate), $suffix),
                 ($($argument: $type,)* comm: RawHandle, request: *mut Handle),
                 |host| {
                     let form = (Mode::Immediate, request);
-                    carry_with_request(ROW + 1, form, comm.get(), &|call| $attempt(call, $($argument.into()),*), &host)
+                    let arguments = arguments!(ROW + 1; $($argument $argument)*);
+                    carry_with_request(arguments, form, comm.get(), &|call| $attempt(call, $($argument.into()),*), &host)
                 }
             ),
             entry!(
@@ -50,7 +66,8 @@ macro_rules! forms {
                 ($($argument: $type,)* comm: RawHandle, info: RawHandle, request: *mut Handle),
                 |host| {
                     let form = (Mode::Persistent, request);
-                    carry_with_request(ROW + 2, form, comm.get(), &|call| $attempt(call, $($argument.into()),*), &host)
+                    let arguments = arguments!(ROW + 2; $($argument $argument)*);
+                    carry_with_request(arguments, form, comm.get(), &|call| $attempt(call, $($argument.into()),*), &host)
                 }
             ),
         ]

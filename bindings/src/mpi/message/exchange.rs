@@ -148,9 +148,7 @@ unsafe extern "C-unwind" fn sendrecv<C: Into<i64>, const BLOCKS: bool>(
         let sent = Message::new(input, sent_count, sent_type, to, sent_tag, comm);
         let received = Message::new(buffer, received_count, received_type, from, received_tag, comm);
         exchange(&sent, &received, BLOCKS, output).unwrap_or_else(|| {
-            if BLOCKS {
-                job::get().before_blocking_in_host();
-            }
+            let _in_host = BLOCKS.then(|| job::get().enter_host());
             let call = if BLOCKS { counted!(Sendrecv) } else { counted!(Isendrecv) };
             let function = std::mem::transmute::<*const (), Signature>(call.address(&[sent.count, received.count]));
             let Message { count, datatype, comm, .. } = received;
@@ -191,9 +189,7 @@ unsafe extern "C-unwind" fn replace<C: Into<i64>, const BLOCKS: bool>(
         let sent = Message::new(buffer, count, datatype, to, sent_tag, comm);
         let received = Message { rank: from, tag: received_tag, ..sent };
         exchange(&sent, &received, BLOCKS, output).unwrap_or_else(|| {
-            if BLOCKS {
-                job::get().before_blocking_in_host();
-            }
+            let _in_host = BLOCKS.then(|| job::get().enter_host());
             let call = if BLOCKS { counted!(Sendrecv_replace) } else { counted!(Isendrecv_replace) };
             let function = std::mem::transmute::<*const (), Signature>(call.address(&[sent.count]));
             function(buffer, sent.count, sent.datatype, to, sent_tag, from, received_tag, sent.comm, output)

@@ -190,7 +190,7 @@ impl Message {
     /// `call` takes these arguments, and `output` is the program's last.
     #[cold]
     unsafe fn forward_blocking(&self, call: &Counted, output: *mut c_void) -> c_int {
-        job::get().before_blocking_in_host();
+        let _in_host = job::get().enter_host();
         // SAFETY: the caller vouches for the call and its output.
         unsafe { self.forward(call, output) }
     }

@@ -115,6 +115,9 @@ impl Search {
             if found.is_none() && self.from.receives == Receives::FromAny {
                 access.sink().await_any_source(self.comm);
             }
+            if found.is_none() {
+                access.sink().probed = Some(self.from.pattern);
+            }
             found
         });
         result.map_or_else(|error| Failure::new(self.comm, &error).raise(call), |()| SUCCESS)
@@ -167,7 +170,7 @@ unsafe extern "C-unwind" fn probe(rank: c_int, tag: c_int, comm: RawHandle, stat
             Some(search) if search.try_peek() => SUCCESS,
             Some(search) => search.wait("MPI_Probe"),
             None => {
-                job::get().before_blocking_in_host();
+                let _in_host = job::get().enter_host();
                 Probe(rank, tag, comm.get(), status)
             }
         }
@@ -217,7 +220,7 @@ unsafe extern "C-unwind" fn mprobe(
         match Search::new(rank, tag, comm, message, status).filter(|_| !message.is_null()) {
             Some(search) => search.wait("MPI_Mprobe"),
             None => {
-                job::get().before_blocking_in_host();
+                let _in_host = job::get().enter_host();
                 Mprobe(rank, tag, comm.get(), message, status)
             }
         }

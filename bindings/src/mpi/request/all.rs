@@ -6,6 +6,7 @@ use super::array::{Array, Census, HostPart};
 use super::single::{Found, serve_while_host_works};
 use super::{Requests, State, deferred};
 use crate::mpi::abi::{self, Family, Handle, SUCCESS};
+use crate::mpi::diagnosis::InHost;
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::status::Status;
 use crate::mpi::{host, job};
@@ -100,6 +101,7 @@ unsafe fn wait_all_mixed(array: Array, statuses: Status) -> c_int {
     let job = job::get();
     let census = job.domain.with(|access| array.census(access.sink()));
     let count = array.len as c_int;
+    let _in_host = census.has_hosts.then(InHost::enter);
     // SAFETY: the arrays have that many items.
     unsafe {
         if !census.has_ours && !serve_while_host_works() {

@@ -7,6 +7,7 @@ mod array;
 mod deferred;
 mod fortran;
 mod hold;
+mod pending;
 mod pool;
 mod single;
 mod some;
@@ -19,11 +20,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hawser_transport::raw::{Claim, EndpointId, Sink};
+use hawser_transport::raw::{Claim, EndpointId, Inquiry, Sink};
 use hawser_transport::{Error, FailureKind, Peer, PeerFailure};
 
 pub use self::fortran::find_integer_offset;
 pub use self::hold::Hold;
+pub use self::pending::Pending;
 pub use self::pool::Requests;
 pub use self::single::{complete, wait_while};
 pub use self::transfer::Ledger;
@@ -32,7 +34,7 @@ use super::entry::Entry;
 use super::job::Job;
 use super::message::Persistent;
 use super::status::{Origin, Status};
-use super::{collective, communicator, error};
+use super::{collective, communicator, diagnosis, error};
 
 pub fn entries() -> Vec<Entry> {
     [single::entries(), all::entries(), some::entries(), fortran::entries(), hold::entries()].concat()
@@ -268,6 +270,10 @@ impl Sink for Requests {
         self.end_operation(id);
     }
 
+    fn describe(&mut self, rank: &mut hawser_diagnosis::Rank, inquiry: &Inquiry<'_>) {
+        diagnosis::describe(self, rank, inquiry);
+    }
+
     fn peer_failed(&mut self, _: EndpointId, failure: &Arc<PeerFailure>) {
         if self.senders.is_death(failure) {
             self.lose(failure);
@@ -292,6 +298,7 @@ impl Requests {
     /// that error.
     #[inline(always)]
     fn end_if_stranded(&mut self, id: RequestId) {
+        self.awaited = Some(id);
         match self[id].receives {
             Receives::FromFinalized => {
                 self[id].receives = Receives::FromOne;

@@ -12,6 +12,7 @@ use std::ops::{Index, IndexMut};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use hawser_transport::raw::Pattern;
 use hawser_transport::{Peer, PeerFailure};
 use slab::Slab;
 
@@ -48,6 +49,9 @@ pub struct Requests {
     /// The collectives that have only their deferred step left.
     pub(super) due: Vec<RequestId>,
     pub messages_sent: u64,
+    /// The request that a blocking call last found unfinished, and what a blocking probe last failed to find.
+    pub(super) awaited: Option<RequestId>,
+    pub probed: Option<Pattern>,
     pub(super) transfers: Slab<Transfer>,
 }
 
@@ -68,6 +72,8 @@ impl Requests {
             senders: Senders::default(),
             due: Vec::new(),
             messages_sent: 0,
+            awaited: None,
+            probed: None,
             transfers: Slab::new(),
         };
         requests.sent = requests.share(Origin::any());

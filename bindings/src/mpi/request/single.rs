@@ -8,6 +8,7 @@ use hawser_transport::raw::Sink;
 use super::array::Array;
 use super::{Failure, Receives, Request, RequestId, Requests, State, deferred};
 use crate::mpi::abi::{self, Class, Family, Handle, SUCCESS};
+use crate::mpi::diagnosis::InHost;
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::job::{self, Access};
 use crate::mpi::status::Status;
@@ -163,6 +164,7 @@ unsafe extern "C-unwind" fn wait(request: *mut Handle, status: Status) -> c_int 
 /// Waits for requests that are all the host's. While Hawser has some too, the two take turns, and `test` is repeated
 /// until it sets its flag. Otherwise the host may block in `wait`.
 pub(super) fn until_host_is_done(mut test: impl FnMut(*mut c_int) -> c_int, wait: impl FnOnce() -> c_int) -> c_int {
+    let _in_host = InHost::enter();
     while serve_while_host_works() {
         let mut is_done = 0;
         let code = test(&raw mut is_done);

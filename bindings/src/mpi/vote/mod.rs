@@ -242,7 +242,7 @@ fn assemble_and_connect(
 }
 
 fn assemble(voter: Voter, private: Handle, candidate: Candidate, ballots: &[Ballot]) -> Result<Job, String> {
-    let Candidate { domain, endpoint, highest_tag, .. } = candidate;
+    let Candidate { settings, domain, endpoint, highest_tag, .. } = candidate;
     let insert =
         |ballot: &Ballot| domain.with(|access| access.insert(endpoint, &Address::from_bytes(&ballot.address)?));
     let members: Arc<[_]> = ballots.iter().map(insert).collect::<Result<_, _>>().map_err(|error| error.to_string())?;
@@ -262,5 +262,6 @@ fn assemble(voter: Voter, private: Handle, candidate: Candidate, ballots: &[Ball
         highest_tag,
         carries_collectives: !any(|ballot| ballot.declines_collectives),
         report: any(|ballot| ballot.wants_report).then(Report::new),
+        settings,
     })
 }

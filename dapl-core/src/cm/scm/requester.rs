@@ -113,6 +113,11 @@ impl Requester {
         self.stage_deadline().into_iter().chain(self.expiry).min()
     }
 
+    /// Whether no kernel has taken its connection.
+    pub fn awaits_host(&self) -> bool {
+        matches!(self.stage, Stage::Pausing { .. } | Stage::Connecting { .. })
+    }
+
     /// The route that is being tried.
     pub fn route(&self) -> Route {
         self.routes[self.failures.len()]

@@ -113,6 +113,11 @@ impl Adapter {
         Some(SocketAddr::new(from.ip().to_canonical(), from.port()))
     }
 
+    /// Whether an endpoint is connecting over a socket that no kernel has taken, as one would for a stopped process.
+    pub fn awaits_host(&self, ep: EpId) -> bool {
+        self.managers.awaits_host(ep)
+    }
+
     /// How many connections are being made over sockets, in either direction.
     pub fn handshakes(&self) -> usize {
         self.managers.socket_handshakes()

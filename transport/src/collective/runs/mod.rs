@@ -87,6 +87,11 @@ impl Collectives {
         Ok(membership)
     }
 
+    /// The groups that are still in use.
+    pub fn memberships(&self) -> impl Iterator<Item = Arc<Membership>> {
+        self.groups.values().filter_map(Weak::upgrade)
+    }
+
     /// Starts a schedule. Its end comes from [`next_ended`](Self::next_ended) with `caller`. With no caller, ask
     /// [`take_result`](Self::take_result) with the number that this gives.
     pub fn start_run(

@@ -14,7 +14,8 @@ use super::awaited::{Awaited, Watch};
 use super::name::Tag;
 use super::post::{Header, Post};
 use super::segment::{CellId, LINE};
-use crate::collective::membership::{Agreement, Fault};
+use crate::collective::call::Signature;
+use crate::collective::membership::{Agreement, Dissent, Fault};
 use crate::collective::memory::Scratch;
 use crate::collective::schedule::{Schedule, Step};
 use crate::types::{Error, MemberFailureKind};
@@ -29,6 +30,7 @@ pub(super) struct Pending {
     incoming: Option<Scratch>,
     /// A block was longer than the room for it.
     pub truncation: Option<Error>,
+    pub dissent: Option<Box<Dissent>>,
 }
 
 pub(super) struct Driver<'a> {
@@ -140,6 +142,26 @@ impl Driver<'_> {
         let fault = Fault::new(self.watch.rank(member) as usize, MemberFailureKind::Mismatch);
         self.watch.runner.fail_group(self.watch.membership, fault, Some(cause));
         self.suspend(Awaited::Failure)
+    }
+
+    /// `member` has posted for a call that is not quite this one.
+    #[cold]
+    pub fn signatures_differ(&mut self, member: usize, theirs: Signature, own: Signature) -> Poll<()> {
+        if !theirs.is_same_call(own) {
+            return self.mismatch(member, "its collective or its root is another");
+        }
+        // An operator of the caller's own may well do what a predefined one does.
+        let (Some(theirs), Some(own)) = (theirs.reduction(), own.reduction()) else { return Poll::Ready(()) };
+        if self.watch.membership.agreement == Agreement::Strict {
+            return self.mismatch(member, &format!("it reduces with {theirs:?}, not with {own:?}"));
+        }
+        let dissent =
+            self.pending.dissent.get_or_insert_with(|| Box::new(Dissent { own, theirs, members: Vec::new() }));
+        let member = self.watch.rank(member);
+        if dissent.theirs == theirs && !dissent.members.contains(&member) {
+            dissent.members.push(member);
+        }
+        Poll::Ready(())
     }
 
     /// `member` has sent a block of another length than this one expects.

@@ -9,6 +9,7 @@ use super::Host;
 use super::name::{CELLS_PER_STAGE, State, Tag};
 use super::outbox::{self, Blocker, Demand};
 use super::segment::{CELLS, Cell, CellId, LINE, Location, Segment};
+use crate::collective::call::{LENGTH_BITS, Signature};
 use crate::collective::memory::Scratch;
 
 /// The most bytes that are fetched ahead for a post that is yet to be made.
@@ -32,13 +33,13 @@ pub(super) enum Form {
 }
 
 impl Header {
-    const SIGNATURE_SHIFT: u32 = 48;
+    const SIGNATURE_SHIFT: u32 = LENGTH_BITS;
     const FORM_SHIFT: u32 = 62;
     const WITHOUT_FORM: u64 = (1 << Self::FORM_SHIFT) - 1;
 
     #[inline(always)]
-    pub fn new(signature: u16, block_len: usize) -> Self {
-        Self(u64::from(signature) << Self::SIGNATURE_SHIFT & Self::WITHOUT_FORM | block_len as u64)
+    pub fn new(signature: Signature, block_len: usize) -> Self {
+        Self(u64::from(signature.0) << Self::SIGNATURE_SHIFT & Self::WITHOUT_FORM | block_len as u64)
     }
 
     #[inline(always)]
@@ -49,6 +50,11 @@ impl Header {
     #[inline(always)]
     pub fn block_len(self) -> usize {
         (self.0 & ((1 << Self::SIGNATURE_SHIFT) - 1)) as usize
+    }
+
+    /// Only the low bits of its root are kept.
+    pub fn signature(self) -> Signature {
+        Signature(((self.0 & Self::WITHOUT_FORM) >> Self::SIGNATURE_SHIFT) as u32)
     }
 
     #[inline(always)]

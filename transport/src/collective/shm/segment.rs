@@ -57,6 +57,8 @@ pub(super) struct Status {
     pub spills: AtomicU32,
     /// The fault that last ended a call of its, and the same mixed with the name of that call's group.
     pub fault: [AtomicU64; 2],
+    /// In the first process's only: whether some process has been told of differing reductions.
+    pub has_dissent: AtomicU32,
     pub process: Process,
     /// The NUMA node and the cache that it is bound to.
     pub domains: [AtomicU32; 2],

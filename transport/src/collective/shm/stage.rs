@@ -18,6 +18,7 @@ use super::name::{Label, Name, State};
 use super::outbox::{Blocker, Demand, Reuse};
 use super::post::{self, Claim, Form, Header, Post};
 use super::segment::{CellId, Geometry, LINE, Segment};
+use crate::collective::call::Signature;
 use crate::collective::memory::{Scratch, Span};
 use crate::reduce::Operator;
 
@@ -30,7 +31,7 @@ pub(super) struct Stage<'a> {
     pub site: &'a Site,
     pub segment: &'a Segment,
     pub name: Name,
-    pub signature: u16,
+    pub signature: Signature,
     pub reuse: Cell<Reuse>,
     /// How many of its first posts the short path has made already.
     pub posts_made: Cell<usize>,
@@ -151,7 +152,7 @@ impl<'a> Stage<'a> {
     /// # Safety
     /// The buffers and the operator that the stage will be given are valid for as long as it lives.
     #[inline(always)]
-    pub unsafe fn new(site: &'a Site, name: Name, signature: u16) -> Self {
+    pub unsafe fn new(site: &'a Site, name: Name, signature: Signature) -> Self {
         Self {
             me: site.me,
             size: site.places.len(),
@@ -366,7 +367,8 @@ impl<'a> Stage<'a> {
                 if post.header.with(Form::Inline) == self.header(post.block_len()) {
                     return Poll::Ready(post);
                 }
-                Driver::with(context, |driver| driver.mismatch(writer, "its collective or its root is another"))
+                let (theirs, own) = (post.header.signature(), self.header(0).signature());
+                Driver::with(context, |driver| driver.signatures_differ(writer, theirs, own)).map(|()| post)
             },
         )
     }

@@ -6,6 +6,7 @@
 
 use std::hint::spin_loop;
 use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -43,6 +44,9 @@ pub(super) fn block_on<T>(
     }
     if result.is_err() {
         watch.publish_fault();
+    }
+    if pending.dissent.is_some() && site.host.segment.status(0).has_dissent.swap(1, Relaxed) == 0 {
+        caller.dissent = pending.dissent.take();
     }
     if let Some(truncation) = pending.truncation.take() {
         caller.error.get_or_insert(truncation);

@@ -232,6 +232,13 @@ impl SocketDriver {
         }
     }
 
+    pub fn awaits_host(&self, ep: EpId) -> bool {
+        self.handshakes.values().any(|handshake| match (&handshake.role, &handshake.ep) {
+            (Role::Requester(requester), Some(local)) => local.id == ep && requester.awaits_host(),
+            _ => false,
+        })
+    }
+
     pub fn handshakes(&self) -> usize {
         self.handshakes.len()
     }

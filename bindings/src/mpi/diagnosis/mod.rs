@@ -1,0 +1,67 @@
+//! What a rank tells `hawser status`, and what it says by itself of a deadlock or a mismatch.
+//!
+//! | File | Job |
+//! | --- | --- |
+//! | `calls` | The calls that `libhawser-mpi.so` numbers, and hearing when they begin and end |
+//! | `caller` | What each thread is doing |
+//! | `threads` | Which threads could still help |
+//! | `record` | A communicator's name and its last collectives |
+//! | `describe` | A rank's answer, in MPI's terms |
+//! | `watchdog` | Noticing a deadlock |
+//!
+//! `docs/internals/status.md` has the design.
+
+mod caller;
+pub mod calls;
+mod describe;
+mod record;
+mod threads;
+mod watchdog;
+
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub use caller::{Caller, InHost};
+pub use describe::describe;
+use hawser_transport::Settings;
+use hawser_transport::raw::{Interface, activity};
+pub use record::{Arguments, Record, entries, explain_mismatch, warn_of};
+pub use threads::starting_host;
+
+use super::job::Job;
+
+/// How far this rank is through `MPI_Finalize`.
+static STAGE: AtomicU8 = AtomicU8::new(0);
+const FINALIZING: u8 = 1;
+const FINALIZED: u8 = 2;
+
+/// Called once the job's calls are routed.
+pub fn start(job: &'static Job) {
+    Caller::note_first_thread();
+    calls::observe(job);
+    job.domain.serve_status(Interface::Mpi);
+    let Settings { deadlock_time, aborts_on_deadlock, .. } = job.settings;
+    // Every rank is blocked in a deadlock, so one is enough to notice it.
+    if let (0, Some(time)) = (job.rank, deadlock_time) {
+        watchdog::start(job, time, aborts_on_deadlock);
+    }
+}
+
+/// The hook of long waits, and of every so many short calls.
+pub fn tend(job: &Job) {
+    activity::note_call();
+    Caller::current().note_recent_calls();
+    watchdog::abort_if_due(job);
+}
+
+pub fn begin_finalizing() {
+    Caller::current().note_stack();
+    STAGE.store(FINALIZING, Relaxed);
+}
+
+/// The host has finalized. Other ranks can still ask this one until its endpoint closes.
+pub fn stop(job: &Job) {
+    STAGE.store(FINALIZED, Relaxed);
+    watchdog::stop();
+    job.domain.stop_serving_status();
+}

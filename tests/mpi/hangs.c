@@ -1,0 +1,191 @@
+// Jobs that hang in the ways that programs do, and some that only seem to. Each rank first prints its pid.
+#include <pthread.h>
+#include <time.h>
+
+#include "check.h"
+
+// Longer than a deadlock takes to be noticed with HAWSER_DEADLOCK_TIME=1.
+static const double LONG = 2.5;
+
+static int rank, size, value, result;
+static char long_message[1 << 20];
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static void compute(double seconds) {
+    for (double end = now() + seconds; now() < end;) {}
+}
+
+static void receive(int from, int tag) {
+    MPI_Recv(&value, 1, MPI_INT, from, tag, WORLD, MPI_STATUS_IGNORE); // The tests look for this line.
+}
+
+static void sum(void) { MPI_Allreduce(&value, &result, 1, MPI_INT, MPI_SUM, WORLD); }
+
+static void wrong_tag(void) {
+    MPI_Request unrelated;
+    value = 0x53454352;
+    sum();
+    if (rank == 0) MPI_Send(&value, 1, MPI_INT, 1, 7, WORLD);
+    if (rank == 1) {
+        MPI_Irecv(&result, 1, MPI_INT, size - 1, 99, WORLD, &unrelated);
+        receive(0, 8);
+    }
+    sum();
+}
+
+static void cycle(void) { MPI_Ssend(long_message, sizeof long_message, MPI_BYTE, (rank + 1) % size, 0, WORLD); }
+
+static void absent(void) {
+    MPI_Comm copy;
+    MPI_Comm_dup(WORLD, &copy);
+    MPI_Comm_set_name(copy, "grid");
+    if (rank == size - 1) compute(1000);
+    MPI_Barrier(copy);
+}
+
+static void early_finalize(void) {
+    if (rank != size - 1) MPI_Probe(size - 1, MPI_ANY_TAG, WORLD, MPI_STATUS_IGNORE);
+}
+
+static void death(void) {
+    sum();
+    if (rank == size - 1) _exit(0);
+    pause();
+}
+
+static void split(void) {
+    MPI_Comm part;
+    MPI_Request request;
+    if (rank == 1) MPI_Comm_split(WORLD, 0, 0, &part);
+    MPI_Ibarrier(WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
+static void other_call(void) {
+    if (rank == 2) MPI_Bcast(&value, 1, MPI_INT, 0, WORLD);
+    else sum();
+}
+
+static void other_root(void) {
+    MPI_Reduce(&value, &result, 1, MPI_INT, MPI_SUM, rank == 2 ? 2 : 0, WORLD);
+    MPI_Barrier(WORLD);
+}
+
+// Each of these ends under the MPIs, with these results.
+static void tolerated(void) {
+    MPI_Request request;
+    MPI_Op any = rank == 2 ? MPI_MAX : MPI_BOR;
+    value = rank == 1;
+    for (int turn = 0; turn < 3; turn++) {
+        result = 0;
+        if (turn == 0) MPI_Allreduce(&value, &result, 1, MPI_INT, any, WORLD);
+        if (turn == 1) MPI_Reduce(&value, &result, 1, MPI_INT, any, 0, WORLD);
+        if (turn == 2) MPI_Iallreduce(&value, &result, 1, MPI_INT, any, WORLD, &request);
+        if (turn == 2) MPI_Wait(&request, MPI_STATUS_IGNORE);
+        REQUIRE(result == 1 || (turn == 1 && rank != 0));
+    }
+    MPI_Bcast(&value, 0, MPI_INT, rank % 2, WORLD);
+    MPI_Reduce(&value, &result, 0, MPI_INT, MPI_SUM, rank % 2, WORLD);
+    MPI_Bcast(&value, 1, MPI_INT, rank, WORLD);
+    REQUIRE(value == (rank == 1));
+}
+
+static int send_at_last(MPI_Comm comm, int key, void *attribute, void *extra) {
+    (void)comm, (void)key, (void)attribute, (void)extra;
+    return MPI_Send(&value, 1, MPI_INT, 1, 0, WORLD);
+}
+
+// Rank 1 cannot reach MPI_Finalize before rank 0 is well inside it.
+static void callback(void) {
+    int key;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, send_at_last, &key, NULL);
+    if (rank == 0) MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+    if (rank == 1) receive(0, 0);
+}
+
+static void other_length(void) {
+    long input = 0, output;
+    MPI_Allreduce(&input, &output, 1, rank == 0 ? MPI_LONG : MPI_INT, MPI_SUM, WORLD);
+}
+
+// Rank 0 polls for so long, and then gives up and lets the others go on.
+static void poll_for(double seconds) {
+    if (rank == 0) {
+        MPI_Request request;
+        MPI_Irecv(&value, 1, MPI_INT, 1, 8, WORLD, &request);
+        for (double end = now() + seconds; now() < end;) MPI_Test(&request, &result, MPI_STATUS_IGNORE);
+        MPI_Cancel(&request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+    sum();
+}
+
+static void polling(void) { poll_for(1000); }
+
+static void *send_late(void *is_asleep) {
+    if (is_asleep) usleep(LONG * 1e6);
+    else compute(LONG);
+    MPI_Send(&result, 1, MPI_INT, 0, 0, WORLD);
+    return NULL;
+}
+
+// In each part, every rank's first thread is blocked but for at most one.
+static void slow(void) {
+    if (rank == 0) usleep(LONG * 1e6);
+    sum();
+    poll_for(LONG);
+    for (long is_asleep = 0; is_asleep < 2; is_asleep++) {
+        pthread_t thread;
+        if (rank == 1) pthread_create(&thread, NULL, send_late, (void *)is_asleep);
+        if (rank == 0) receive(1, 0);
+        sum();
+        if (rank == 1) pthread_join(thread, NULL);
+    }
+}
+
+static void *receive_in_thread(void *unused) {
+    receive((rank + 1) % size, 0);
+    return unused;
+}
+
+// The first thread is in no call, and still cannot help.
+static void joined_threads(void) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, receive_in_thread, NULL);
+    pthread_join(thread, NULL);
+}
+
+static void unbalanced(void) {
+    for (int step = 0; step < 10; step++) {
+        if (rank == 2) usleep(100000);
+        MPI_Sendrecv_replace(long_message, 3000, MPI_BYTE, (rank + 1) % size, 0, (rank + size - 1) % size, 0, WORLD,
+                             MPI_STATUS_IGNORE);
+        sum();
+    }
+}
+
+int main(int argc, char **argv) {
+#define CASE(name) {#name, name}
+    const struct {
+        const char *name;
+        void (*run)(void);
+    } cases[] = {CASE(wrong_tag),    CASE(cycle),   CASE(absent),     CASE(early_finalize), CASE(death),
+                 CASE(split),        CASE(polling), CASE(other_call), CASE(other_root),     CASE(tolerated),
+                 CASE(other_length), CASE(slow),    CASE(unbalanced), CASE(joined_threads), CASE(callback)};
+    int provided, chosen = 0;
+    REQUIRE(argc > 1);
+    while (chosen < LENGTH(cases) && strcmp(cases[chosen].name, argv[1]) != 0) chosen++;
+    REQUIRE(chosen < LENGTH(cases));
+    MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &size);
+    printf("rank %d has pid %d\n", rank, getpid());
+    fflush(stdout);
+    cases[chosen].run();
+    MPI_Finalize();
+}

@@ -1,0 +1,38 @@
+//! Gives the surveys what they need of the other parts.
+
+use std::time::Duration;
+
+use dapl_core::engine::{Adapter, Event};
+use hawser_diagnosis::Rank;
+
+use super::Worker;
+use crate::collective::Collectives;
+use crate::pool::Pool;
+use crate::status::{self, Survey};
+use crate::tagged::Tagged;
+use crate::types::Sink;
+
+fn describe<S: Sink>(pool: &Pool, tagged: &mut Tagged<S>, collectives: &Collectives, now: Duration) -> Rank {
+    status::describe(pool, tagged.listing(), collectives, now, &mut |rank, inquiry| tagged.sink.describe(rank, inquiry))
+}
+
+impl<S: Sink> Worker<S> {
+    #[cold]
+    pub fn start_survey(&mut self, adapter: &mut Adapter) -> Survey {
+        let own = describe(&self.pool, &mut self.tagged, &self.collectives, adapter.now());
+        self.surveys.start(adapter, &self.pool, own)
+    }
+
+    #[cold]
+    pub(super) fn advance_surveys(&mut self, adapter: &mut Adapter) {
+        self.surveys
+            .advance(adapter, &self.pool, &mut |now| describe(&self.pool, &mut self.tagged, &self.collectives, now));
+    }
+
+    #[cold]
+    pub(super) fn on_survey_event(&mut self, adapter: &mut Adapter, event: Event) {
+        // What a connection has brought comes before its end.
+        self.advance_surveys(adapter);
+        self.surveys.handle(adapter, &self.pool, event);
+    }
+}
