@@ -2,6 +2,7 @@
 
 #![deny(unsafe_code)]
 
+use zerocopy::TryFromBytes;
 use zerocopy::little_endian::U64;
 
 use crate::types::buffer::Span;
@@ -21,7 +22,8 @@ pub(crate) const HEADER_LEN: usize = size_of::<Header>();
 const LEN_SHIFT: u32 = 16;
 
 /// What a frame asks of the peer. Each comment lists the words of its head.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 pub(crate) enum FrameKind {
     /// A message, whose head is the handler's.
     Message,
@@ -91,25 +93,10 @@ impl Frame {
         (len <= (limit as u64).min(u64::MAX >> LEN_SHIFT)).then_some(len as usize)
     }
 
+    /// `None` unless it is one that a peer may send.
     #[inline]
     pub fn kind(control: u64) -> Option<FrameKind> {
-        use FrameKind::*;
-        let all = [
-            Message,
-            ConfirmedMessage,
-            Write,
-            FetchAdd,
-            CompareSwap,
-            Read,
-            Pull,
-            Reply,
-            Fault,
-            Goodbye,
-            Abort,
-            Pulled,
-            SplitPull,
-        ];
-        all.get(usize::from((control >> 8) as u8)).copied()
+        FrameKind::try_read_from_bytes(&[(control >> 8) as u8]).ok().filter(|&kind| kind != FrameKind::Offloaded)
     }
 }
 
