@@ -61,14 +61,13 @@ pub unsafe extern "C" fn hawser_inject(
 ) -> hawser_result {
     // SAFETY: hawser.h requires an open endpoint, or null.
     if let Some(endpoint) = unsafe { endpoint.as_ref() }
-        && length <= HAWSER_MAX_INJECT
         && !buffer.is_null()
     {
         // SAFETY: hawser.h requires `length` readable bytes, which are copied before this returns.
         let body = unsafe { Buffer::new(buffer.cast_mut().cast(), length) };
         if endpoint.domain.try_short(
             #[inline(always)]
-            |short| short.try_send(Peer::from_bits(peer), tag.into(), &body),
+            |short| short.try_inject(Peer::from_bits(peer), tag.into(), &body),
         ) {
             return hawser_result::HAWSER_OK;
         }

@@ -2,7 +2,6 @@
 
 use std::ptr::null_mut;
 
-use hawser_transport::limits::MAX_INJECT;
 use hawser_transport::raw::Buffer;
 use hawser_transport::{Completion, Error, Label, Peer};
 
@@ -59,7 +58,7 @@ pub unsafe fn inject(ep: *mut fid_ep, memory: Contiguous, to: fi_addr_t, label: 
                 move |access| {
                     let peer = endpoint::peer(access, ep.key, to)?;
                     let is_counted = access.sink().endpoints[ep.key].counter(FI_SEND).is_some();
-                    if !is_counted && buffer.len() <= MAX_INJECT && access.try_send(peer, label.into(), &buffer) {
+                    if !is_counted && access.try_inject(peer, label.into(), &buffer) {
                         return Ok(());
                     }
                     // It may have to wait for a connection that never comes, and then it gets an error entry.

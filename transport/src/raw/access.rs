@@ -63,10 +63,16 @@ impl<S: Sink> Access<'_, S> {
     #[inline(always)]
     pub fn inject(&mut self, to: Peer, envelope: impl Into<Envelope>, body: &Buffer) -> Result<(), Error> {
         let envelope = envelope.into();
-        if body.len() <= MAX_INJECT && self.try_send(to, envelope, body) {
+        if self.try_inject(to, envelope, body) {
             return Ok(());
         }
         self.send_copied(to, envelope, body, Completion::Buffered, None)
+    }
+
+    /// The short path of [`inject`](Self::inject): as [`try_send`](Self::try_send), within that call's limit.
+    #[inline(always)]
+    pub fn try_inject(&mut self, to: Peer, envelope: Envelope, body: &Buffer) -> bool {
+        body.len() <= MAX_INJECT && self.try_send(to, envelope, body)
     }
 
     /// As [`inject`](Self::inject), with a completion.

@@ -29,6 +29,12 @@ impl<S: Sink> Short<'_, S> {
         Access(self.0).try_send(to, envelope, body)
     }
 
+    /// As [`Access::try_inject`].
+    #[inline(always)]
+    pub fn try_inject(&mut self, to: Peer, envelope: Envelope, body: &Buffer) -> bool {
+        Access(self.0).try_inject(to, envelope, body)
+    }
+
     /// As [`Access::has_nothing_for`].
     #[inline(always)]
     pub fn has_nothing_for(&mut self, endpoint: EndpointId, pattern: Pattern) -> bool {
