@@ -739,8 +739,8 @@ hawser_result hawser_reduce_scatterv(hawser_group *group,
 // Offers `length` bytes at `start` to the endpoint's peers, and gives the key that names them.
 //
 // `flags` are `HAWSER_REGION_*` bits, and `wanted_key` counts only with `HAWSER_REGION_KEY`. Null and `SIZE_MAX` span
-// the address space; peers must then ask only for memory that is mapped. They are served even while no thread here
-// calls Hawser.
+// the address space; memory that this process could not touch is then `HAWSER_OUT_OF_BOUNDS`. Peers are served even
+// while no thread here calls Hawser.
 hawser_result hawser_region_open(hawser_endpoint *endpoint,
                                  void *start,
                                  size_t length,

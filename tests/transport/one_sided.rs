@@ -330,13 +330,30 @@ fn a_region_may_span_the_address_space(link: LinkKind) {
     let (initiator, target) = (open(link), Domain::open(&settings().with_links(&[link]), Silent).unwrap());
     let mut memory = Box::new([0u8; 4]);
     let address = target.with(|access| {
-        // SAFETY: the peer asks only for `memory`, which outlives the region.
+        // SAFETY: the peer can write only `memory`, which outlives the region.
         unsafe { access.register(std::ptr::null_mut(), usize::MAX, RegionOptions::default().with_key(0), 0) }.unwrap();
         let endpoint = access.open_endpoint().unwrap();
         access.address(endpoint).unwrap()
     });
     let at = Place { key: 0, address: memory.as_mut_ptr().expose_provenance() as u64 };
-    initiator.put(initiator.insert(&address).unwrap(), at, b"here").unwrap();
+    let peer = initiator.insert(&address).unwrap();
+    let is_refused =
+        |result| matches!(result, Err(Error::Refused(refusal)) if refusal.kind == RefusalKind::OutOfBounds);
+
+    let unmapped = Place { key: 0, address: 8 };
+    for len in [4, 100_000] {
+        assert!(is_refused(initiator.put(peer, unmapped, &vec![0; len])));
+        assert!(is_refused(initiator.get(peer, unmapped, &mut vec![0; len])));
+    }
+
+    static CONSTANT: [u8; 4] = *b"kept";
+    let read_only = Place { key: 0, address: CONSTANT.as_ptr().expose_provenance() as u64 };
+    assert!(is_refused(initiator.put(peer, read_only, b"lost")));
+    let mut copy = [0; 4];
+    initiator.get(peer, read_only, &mut copy).unwrap();
+    assert_eq!(copy, CONSTANT);
+
+    initiator.put(peer, at, b"here").unwrap();
     target.close_region(0).unwrap();
     assert_eq!(&*memory, b"here");
 }

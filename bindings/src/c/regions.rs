@@ -67,8 +67,8 @@ fn no_such_region() -> Error {
 /// Offers `length` bytes at `start` to the endpoint's peers, and gives the key that names them.
 ///
 /// `flags` are `HAWSER_REGION_*` bits, and `wanted_key` counts only with `HAWSER_REGION_KEY`. Null and `SIZE_MAX` span
-/// the address space; peers must then ask only for memory that is mapped. They are served even while no thread here
-/// calls Hawser.
+/// the address space; memory that this process could not touch is then `HAWSER_OUT_OF_BOUNDS`. Peers are served even
+/// while no thread here calls Hawser.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hawser_region_open(
     endpoint: *mut hawser_endpoint,

@@ -122,6 +122,7 @@ pub use crate::os::WakeAddress;
 pub use crate::os::cross_memory;
 pub use crate::os::crowding::is_crowded;
 use crate::os::fork::Generation;
+pub use crate::os::memory::is_accessible;
 use crate::os::quota;
 pub use crate::os::thread::spawn_without_signals;
 use crate::os::thread::this_thread;

@@ -16,6 +16,8 @@ mod host_timeout;
 pub(crate) mod interfaces;
 #[allow(unsafe_code)]
 mod kernel;
+#[allow(unsafe_code)]
+pub(crate) mod memory;
 pub(crate) mod placement;
 pub(crate) mod quota;
 #[allow(unsafe_code)]

@@ -18,7 +18,8 @@ impl<S: Sink> Access<'_, S> {
     ///
     /// # Safety
     /// Until the region or the domain is closed, any thread may access those of the bytes that a peer asks for, as
-    /// the rights allow. A region may span unmapped memory only if no peer will ask for that.
+    /// the rights allow. They are all mapped, unless the region starts at null or has over `isize::MAX` bytes. In such
+    /// a region, an operation on bytes that this process could not touch is refused.
     pub unsafe fn register(
         &mut self,
         start: *mut u8,

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use dapl_core::Rights;
-use dapl_core::engine::{Adapter, Buffer};
+use dapl_core::engine::{Adapter, Buffer, is_accessible};
 use foldhash::HashMap;
 
 use super::granted::Granted;
@@ -27,6 +27,8 @@ struct Region {
     start: usize,
     origin: u64,
     len: u64,
+    /// Whether it spans the address space, and so has holes.
+    is_sparse: bool,
     /// `None` once it is closing.
     rights: Option<Rights>,
     context: u64,
@@ -59,12 +61,24 @@ impl Regions {
         let origin = if options.addressing == Addressing::Virtual { start as u64 } else { 0 };
         let len = len.min(usize::MAX - start) as u64;
         let rights = Some(options.rights);
-        // One that spans the address space has no pages of its own to pin.
-        let grantable = if isize::try_from(len).is_ok() { options.rights } else { Rights::default() };
+        let is_sparse = start == 0 || isize::try_from(len).is_err();
+        // It then has no pages of its own to pin.
+        let grantable = if is_sparse { Rights::default() } else { options.rights };
         let granted = Granted::new(grantable, options.counted);
         self.by_key.insert(
             key,
-            Region { start, origin, len, rights, context, users: 0, service: None, is_urgent: true, granted },
+            Region {
+                start,
+                origin,
+                len,
+                is_sparse,
+                rights,
+                context,
+                users: 0,
+                service: None,
+                is_urgent: true,
+                granted,
+            },
         );
         Ok(key)
     }
@@ -125,10 +139,15 @@ impl Regions {
         }
         let fits = |offset: &u64| *offset <= region.len && len as u64 <= region.len - offset;
         let offset = at.address.checked_sub(region.origin).filter(fits).ok_or(RefusalKind::OutOfBounds)?;
-        if region.service.as_ref().is_some_and(|service| !service.admits(at.address, len)) {
+        let address = region.start + offset as usize;
+        let is_admitted = match &region.service {
+            Some(service) => service.admits(at.address, len),
+            None => !region.is_sparse || is_accessible(address, len, needs.write),
+        };
+        if !is_admitted {
             return Err(RefusalKind::OutOfBounds);
         }
-        let start = std::ptr::with_exposed_provenance_mut(region.start + offset as usize);
+        let start = std::ptr::with_exposed_provenance_mut(address);
         // SAFETY: the bytes lie within the region. `access` is done with them before it returns, and `acquire` counts
         // a user, which keeps the region from being removed.
         Ok((region, unsafe { Buffer::new(start, len) }))

@@ -98,7 +98,8 @@ pub trait Service: Send + Sync {
     /// Carries out a peer's call, and fills `output`. It must check every argument, as nothing else has.
     fn serve(&self, address: u64, selector: u32, input: &[u8], output: &mut [u8]) -> Result<(), RefusalKind>;
 
-    /// Whether a put, a get or an atomic may touch these bytes, which lie in the region.
+    /// Whether a put, a get or an atomic may touch these bytes, which lie in the region. If that spans the address
+    /// space, it must refuse what is not mapped.
     fn admits(&self, _address: u64, _len: usize) -> bool {
         true
     }
