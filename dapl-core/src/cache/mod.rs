@@ -83,15 +83,19 @@ impl<R: Registrar> Cache<R> {
     /// `None` if it cannot keep one.
     #[inline]
     pub fn acquire(&mut self, range: Range<usize>) -> Option<Lease> {
-        if self.born.is_inherited() {
+        if range.is_empty() || self.born.is_inherited() {
             return None;
         }
-        let is_current = self.catch_up();
+        let page = rustix::param::page_size();
+        let pages = range.start & !(page - 1)..range.end.checked_add(page - 1)? & !(page - 1);
+        // Memory that no entry covers may be another userfaultfd's, and is not to be probed.
+        let expected = if self.entries.find(&range).is_some() { pages.clone() } else { 0..0 };
+        let is_current = self.catch_up(&expected);
         self.report_kept();
         if !is_current {
             return None;
         }
-        let Some(slot) = self.entries.find(&range) else { return self.miss(&range) };
+        let Some(slot) = self.entries.find(&range) else { return self.miss(pages) };
         self.entries.hold(slot);
         Some(Lease(slot))
     }
@@ -118,7 +122,7 @@ impl<R: Registrar> Cache<R> {
         self.report_kept();
     }
 
-    /// An eventfd, to be polled edge-triggered. It fires when enough has been unmapped to be worth a call of
+    /// An eventfd, to be polled edge-triggered. It fires when it is time for a call of
     /// [`unpin_unmapped`](Self::unpin_unmapped).
     pub fn unmap_eventfd(&self) -> Option<BorrowedFd<'_>> {
         self.watch.as_ref().map(Watch::unmap_eventfd)
@@ -158,9 +162,11 @@ impl<R: Registrar> Cache<R> {
 
     /// Drops every stale entry. False if that cannot be known now, so that the cache must be bypassed.
     #[inline]
-    fn catch_up(&mut self) -> bool {
+    fn catch_up(&mut self, expected: &Range<usize>) -> bool {
         let Some(watch) = &mut self.watch else { return false };
-        watch.catch_up(|gone| self.entries.invalidate(&gone)).unwrap_or_else(|error| self.stop_caching(&error))
+        watch
+            .catch_up(expected, |gone| self.entries.invalidate(&gone))
+            .unwrap_or_else(|error| self.stop_caching(&error))
     }
 
     #[inline]
@@ -179,18 +185,16 @@ impl<R: Registrar> Cache<R> {
     }
 
     #[cold]
-    fn miss(&mut self, range: &Range<usize>) -> Option<Lease> {
-        let slot = self.register(range);
+    fn miss(&mut self, pages: Range<usize>) -> Option<Lease> {
+        let slot = self.register(pages);
         self.report_kept();
         slot.map(Lease)
     }
 
     /// This must not read the journal: a change to a neighbour that is being merged has to invalidate the new entry.
-    fn register(&mut self, range: &Range<usize>) -> Option<Slot> {
-        let page = rustix::param::page_size();
-        let pages = range.start / page * page..range.end.checked_next_multiple_of(page)?;
+    fn register(&mut self, pages: Range<usize>) -> Option<Slot> {
         let watch = self.watch.as_mut()?;
-        if range.is_empty() || self.unwatchable.include(&pages) {
+        if self.unwatchable.include(&pages) {
             return None;
         }
         let budget = LockLimit::current().cache_share().saturating_sub(watch.kept_by_others());

@@ -3,6 +3,8 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
 use super::*;
 
 /// Leaves other pages at the same address.
@@ -64,6 +66,57 @@ pub(super) fn check_remappings(cache: &mut Cache<Counter>) {
 #[test]
 fn no_remapping_leaves_a_stale_entry() {
     alone(|| check_remappings(&mut cache().0));
+}
+
+#[test]
+fn a_system_v_segment_in_a_buffers_place_leaves_no_stale_entry() {
+    alone(|| {
+        let (mut cache, _) = cache();
+        for part in [0..5, 0..1, 2..3, 4..5] {
+            let pages = Pages::map(5);
+            let before = transfer(&mut cache, pages.all());
+            assert_eq!(transfer(&mut cache, pages.all()), before);
+            let replaced = pages.part(part);
+            // SAFETY: the tests hold no references into their pages, and the segment is this one's own.
+            unsafe {
+                let segment = libc::shmget(libc::IPC_PRIVATE, replaced.len, 0o600);
+                let attached = libc::shmat(segment, replaced.start, libc::SHM_REMAP);
+                libc::shmctl(segment, libc::IPC_RMID, ptr::null_mut());
+                assert_eq!(attached, replaced.start);
+            }
+            assert_ne!(transfer(&mut cache, pages.all()), before);
+        }
+    });
+}
+
+#[test]
+fn a_buffer_that_spans_mappings_is_cached() {
+    alone(|| {
+        let ((mut cache, _), pages) = (cache(), Pages::map(7));
+        let middle = pages.part(2..5);
+        // SAFETY: this advice only gives the pages a mapping of their own.
+        assert_eq!(unsafe { libc::madvise(middle.start, middle.len, libc::MADV_DONTDUMP) }, 0);
+        assert_eq!(transfer(&mut cache, pages.all()), transfer(&mut cache, pages.all()));
+    });
+}
+
+#[test]
+fn even_one_unmapped_page_is_signalled() {
+    alone(|| {
+        let ((mut cache, counter), page) = (cache(), Pages::map(1));
+        let await_signal = |cache: &Cache<Counter>| {
+            let eventfd = cache.unmap_eventfd().unwrap();
+            let deadline = Timespec { tv_sec: 30, tv_nsec: 0 };
+            assert_eq!(poll(&mut [PollFd::new(&eventfd, PollFlags::IN)], Some(&deadline)), Ok(1));
+            rustix::io::read(eventfd, &mut [0; 8]).unwrap();
+        };
+        transfer(&mut cache, page.all());
+        page.unmap();
+        while !counter.live().is_empty() {
+            await_signal(&cache);
+            cache.unpin_unmapped();
+        }
+    });
 }
 
 #[test]

@@ -18,6 +18,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use journal::Cursor;
+use uffd::Probe;
 #[cfg(test)]
 pub(super) use uffd::Uffd;
 use watcher::{Watcher, WatcherRef};
@@ -51,12 +52,19 @@ impl Watch {
     /// Reports every change that began before this call. False if some are still under way.
     ///
     /// The kernel frees an address before it reports that, so another thread may have mapped it again already.
+    /// It never reports a System V segment that takes the place of other pages, so `expected` is checked for that.
     #[inline]
-    pub fn catch_up(&mut self, gone: impl FnMut(Range<usize>)) -> Result<bool, Error> {
-        let is_settled = !self.is_changing()? || self.settles()?;
+    pub fn catch_up(&mut self, expected: &Range<usize>, mut gone: impl FnMut(Range<usize>)) -> Result<bool, Error> {
+        let mut found = self.probe(expected)?;
+        if found == Probe::Changing {
+            found = self.probe_until_settled(expected)?;
+        }
+        if found == Probe::Otherwise && !self.are_halves_watched(expected) {
+            gone(expected.clone());
+        }
         self.watcher.journal.await_entry();
         self.drain(gone);
-        Ok(is_settled)
+        Ok(found != Probe::Changing)
     }
 
     /// Reports the changes that are in the journal.
@@ -83,20 +91,33 @@ impl Watch {
     }
 
     #[inline]
-    fn is_changing(&self) -> Result<bool, Error> {
-        self.watcher.uffd.is_changing().map_err(Error::system("go on watching memory with userfaultfd"))
+    fn probe(&self, pages: &Range<usize>) -> Result<Probe, Error> {
+        self.watcher.uffd.probe(pages).map_err(Error::system("go on watching memory with userfaultfd"))
     }
 
     #[cold]
-    fn settles(&self) -> Result<bool, Error> {
+    fn probe_until_settled(&self, pages: &Range<usize>) -> Result<Probe, Error> {
         let deadline = Instant::now() + MAX_WAIT;
-        while Instant::now() < deadline {
+        loop {
             thread::yield_now();
-            if !self.is_changing()? {
-                return Ok(true);
+            let found = self.probe(pages)?;
+            if found != Probe::Changing || Instant::now() >= deadline {
+                return Ok(found);
             }
         }
-        Ok(false)
+    }
+
+    /// Whether `pages`, which no one watched mapping holds, lie in several.
+    #[cold]
+    fn are_halves_watched(&self, pages: &Range<usize>) -> bool {
+        let page = rustix::param::page_size();
+        let middle = pages.start + pages.len() / page / 2 * page;
+        let is_watched = |half: Range<usize>| match self.probe(&half) {
+            Ok(Probe::Watched) => true,
+            Ok(Probe::Otherwise) => self.are_halves_watched(&half),
+            Ok(Probe::Changing) | Err(_) => false,
+        };
+        middle > pages.start && is_watched(pages.start..middle) && is_watched(middle..pages.end)
     }
 }
 

@@ -8,9 +8,9 @@ use std::{io, mem, slice};
 use linux_raw_sys::general::{
     UFFD_API, UFFD_EVENT_REMAP, UFFD_EVENT_REMOVE, UFFD_EVENT_UNMAP, UFFD_FEATURE_EVENT_REMAP,
     UFFD_FEATURE_EVENT_REMOVE, UFFD_FEATURE_EVENT_UNMAP, UFFD_FEATURE_EXACT_ADDRESS, UFFD_USER_MODE_ONLY,
-    UFFDIO_REGISTER_MODE_WP, uffd_msg, uffdio_api, uffdio_range, uffdio_register, uffdio_writeprotect,
+    UFFDIO_REGISTER_MODE_WP, uffd_msg, uffdio_api, uffdio_continue, uffdio_range, uffdio_register,
 };
-use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_REGISTER, UFFDIO_UNREGISTER};
 use rustix::io::{Errno, Result};
 use rustix::ioctl::{Opcode, Updater, ioctl};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
@@ -18,6 +18,17 @@ use rustix::mm::{UserfaultfdFlags, userfaultfd};
 use crate::os::fork::CloseOnFork;
 
 pub(in crate::cache) struct Uffd(CloseOnFork<OwnedFd>);
+
+/// What [`Uffd::probe`] finds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::cache) enum Probe {
+    /// A thread is changing some watched memory: from before the old pages go until its event has been read.
+    Changing,
+    /// One watched mapping holds all the pages.
+    Watched,
+    /// They span several mappings, or lie in none that is watched.
+    Otherwise,
+}
 
 impl Uffd {
     pub fn open() -> io::Result<Self> {
@@ -52,16 +63,16 @@ impl Uffd {
         unsafe { self.call::<{ UFFDIO_UNREGISTER as Opcode }, _>(&mut raw(pages)) }
     }
 
-    /// Whether a thread is changing watched memory: true from before the old pages go until its event has been read.
-    ///
-    /// The kernel checks for that before it looks at the request, so an empty one gets the answer and takes no lock.
+    /// Makes a request that is invalid for anonymous memory. The kernel looks first for a change under way, and then for
+    /// the mapping, so its error tells of both, at a cost that does not grow with the range. No pages count as watched.
     #[inline]
-    pub fn is_changing(&self) -> Result<bool> {
-        let mut nothing = uffdio_writeprotect { range: raw(&(0..0)), mode: 0 };
-        // SAFETY: `UFFDIO_WRITEPROTECT` takes a `uffdio_writeprotect`.
-        match unsafe { self.call::<{ UFFDIO_WRITEPROTECT as Opcode }, _>(&mut nothing) } {
-            Err(Errno::AGAIN) => Ok(true),
-            Err(Errno::INVAL) => Ok(false),
+    pub fn probe(&self, pages: &Range<usize>) -> Result<Probe> {
+        let mut request = uffdio_continue { range: raw(pages), mode: 0, mapped: 0 };
+        // SAFETY: `UFFDIO_CONTINUE` takes a `uffdio_continue`.
+        match unsafe { self.call::<{ UFFDIO_CONTINUE as Opcode }, _>(&mut request) } {
+            Err(Errno::AGAIN) => Ok(Probe::Changing),
+            Err(Errno::INVAL) => Ok(Probe::Watched),
+            Err(Errno::NOENT) => Ok(Probe::Otherwise),
             Err(errno) => Err(errno),
             Ok(()) => Err(Errno::NOTSUP),
         }

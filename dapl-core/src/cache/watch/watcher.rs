@@ -9,21 +9,23 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Barrier, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 use std::{io, ptr};
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use super::journal::Journal;
 use super::maps::Maps;
-use super::uffd::Uffd;
+use super::uffd::{Probe, Uffd};
 use crate::os::fork::{CloseOnFork, Generation};
 use crate::os::thread::spawn_without_signals;
 use crate::types::Error;
 
-/// `unmap_eventfd` fires each time that this many bytes have lost their pages.
-const SIGNAL_PERIOD: usize = 16 << 20;
+/// `unmap_eventfd` fires once this many bytes have lost their pages, or this long after the first of them did.
+const SIGNAL_BYTES: usize = 16 << 20;
+const SIGNAL_DELAY: Duration = Duration::from_millis(100);
 
 pub(super) struct Watcher {
     pub uffd: Uffd,
@@ -74,12 +76,17 @@ impl Watcher {
     fn run(&self) {
         self.started.wait();
         let mut unsignalled = 0;
-        while self.await_event()
-            && let Some(len) = self.record_event()
-        {
-            unsignalled += len;
-            if unsignalled >= SIGNAL_PERIOD && signal(&self.unmap_eventfd) {
+        let mut signal_at: Option<Instant> = None;
+        while let Some(has_event) = self.await_event(signal_at) {
+            if has_event {
+                let Some(len) = self.record_event() else { break };
+                unsignalled += len;
+            }
+            let now = Instant::now();
+            if unsignalled >= SIGNAL_BYTES || now >= *signal_at.get_or_insert(now + SIGNAL_DELAY) {
+                signal(&self.unmap_eventfd);
                 unsignalled = 0;
+                signal_at = None;
             }
         }
         // This thread frees memory as it ends, and would wait for itself to read the event. Closing the userfaultfd
@@ -87,17 +94,20 @@ impl Watcher {
         self.uffd.replace_with(self.stop.as_fd());
     }
 
-    /// False when it is time to stop.
-    fn await_event(&self) -> bool {
+    /// False at the deadline, and `None` when it is time to stop.
+    fn await_event(&self, deadline: Option<Instant>) -> Option<bool> {
+        let time_left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let timeout = time_left.and_then(|time| Timespec::try_from(time).ok());
         let mut files = [PollFd::new(&self.uffd, PollFlags::IN), PollFd::new(&self.stop, PollFlags::IN)];
-        let woken = rustix::io::retry_on_intr(|| poll(&mut files, None));
-        woken.is_ok() && files.map(|file| file.revents()) == [PollFlags::IN, PollFlags::empty()]
+        rustix::io::retry_on_intr(|| poll(&mut files, timeout.as_ref())).ok()?;
+        let [events, stop] = files.map(|file| file.revents());
+        (stop.is_empty() && PollFlags::IN.contains(events)).then_some(!events.is_empty())
     }
 
     /// Returns how many bytes it concerns, or `None` if changes can no longer be followed.
     fn record_event(&self) -> Option<usize> {
         // Every cache hit relies on this being true while an event is pending. No manual promises that, so check it.
-        let was_announced = self.uffd.is_changing() == Ok(true);
+        let was_announced = self.uffd.probe(&(0..0)) == Ok(Probe::Changing);
         let mut len = None;
         self.journal.record(|| {
             let gone = self.uffd.read().ok().filter(|_| was_announced);
@@ -107,20 +117,23 @@ impl Watcher {
         len
     }
 
-    /// Unmaps a page, and checks that its address is reported.
+    /// Watches and unmaps a page, and checks what the kernel says of that.
     fn self_test(&self) -> io::Result<()> {
         let len = rustix::param::page_size();
         let mut cursor = self.journal.end();
         // SAFETY: the kernel picks an unused address.
         let start = unsafe { mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), MapFlags::PRIVATE) }?;
         let page = start.addr()..start.addr() + len;
+        let before = self.uffd.probe(&page);
         let registered = self.uffd.register(&page);
+        let is_told_apart = before == Ok(Probe::Otherwise) && self.uffd.probe(&page) == Ok(Probe::Watched);
         // SAFETY: nothing else knows of the page.
         unsafe { munmap(start, len) }?;
         let mut is_reported = false;
         self.journal.await_entry();
         self.journal.replay(&mut cursor, |gone| is_reported |= gone == page);
         match registered {
+            Ok(()) if !is_told_apart => Err(io::Error::other("this kernel does not tell which memory is watched")),
             Ok(()) if is_reported => Ok(()),
             Ok(()) => Err(io::Error::other("this kernel does not report unmapping in time")),
             Err(Errno::INVAL) => Err(io::Error::other("this kernel lacks its write-protect mode")),
