@@ -59,6 +59,14 @@ static void generous_counts(void) {
     HALF_FILLED(MPI_Alltoallv(out, ones, at, MPI_INT, in, twos, twice, MPI_INT, comm), ranks, 100 * peer + rank);
 }
 
+// Between hosts, ranks forward shares of so long a broadcast, and cannot if they disagree on its length.
+static void long_generous_broadcast(void) {
+    enum { SENT = 100000, ROOM = 120000 };
+    static int data[ROOM];
+    EACH(i, SENT) data[i] = rank == 0 ? i : UNTOUCHED;
+    if (MPI_Bcast(data, rank == 0 ? SENT : ROOM, MPI_INT, 0, comm) == MPI_SUCCESS) EACH(i, SENT) REQUIRE(data[i] == i);
+}
+
 static void truncation(void) {
     int out[2] = {rank, rank}, in[MOST_RANKS + 1], ones[MOST_RANKS], at[MOST_RANKS];
     EACH(peer, ranks) ones[peer] = 1, at[peer] = peer;
@@ -570,6 +578,7 @@ static const struct {
     CASE(communicators_cost_nothing),
     CASE(datatypes_are_not_copied),
     CASE(generous_counts),
+    CASE(long_generous_broadcast),
     CASE(truncation),
     CASE(empty_calls_of_one_rank),
     CASE(root_runs_ahead),

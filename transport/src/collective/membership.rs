@@ -33,7 +33,8 @@ pub(crate) struct Membership {
     pub history: History,
 }
 
-/// How closely the members' calls must agree. The lengths of a reduction always must.
+/// How closely the members' calls must agree. The lengths of a reduction always must, and so must those of
+/// blocks that are forwarded in bundles or in shares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Agreement {
     /// A block of another length, or a call of another kind, fails the group if it is noticed.

@@ -36,6 +36,8 @@ pub(crate) struct Schedule {
     pub(super) operator: Option<Operator>,
     pub(super) scratch: Vec<Scratch>,
     pub(super) agreement: Agreement,
+    /// Whether members must agree on every length even so, as they cut up or bundle what they forward.
+    pub(super) needs_exact_lengths: bool,
     /// Whether it is of a non-blocking call or a plan.
     pub(super) is_started: bool,
     /// What it ends with if nothing fails: a block was longer than the room for it.
@@ -51,6 +53,7 @@ impl Schedule {
             operator: None,
             scratch: Vec::new(),
             agreement,
+            needs_exact_lengths: false,
             is_started: false,
             truncation: None,
         }
@@ -89,6 +92,11 @@ impl<'a> Writer<'a> {
     /// The member `distance` places back, which is at most one lap.
     pub fn behind(&self, distance: usize) -> usize {
         self.ahead(self.size - distance)
+    }
+
+    /// A piece of another length than this member expects would put bytes in the wrong places, so it fails the group.
+    pub fn require_exact_lengths(&mut self) {
+        self.schedule.needs_exact_lengths = true;
     }
 
     pub fn scratch(&mut self, len: usize) -> Span {

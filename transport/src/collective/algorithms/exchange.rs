@@ -93,6 +93,7 @@ pub(super) fn listed(
 
 /// Each member collects the blocks from its own onwards, doubling their number at each step.
 pub(super) fn bruck_allgather(writer: &mut Writer<'_>, block: impl Fn(usize) -> Span) {
+    writer.require_exact_lengths();
     let blocks: Vec<_> = (0..writer.size).map(|distance| block(writer.ahead(distance))).collect();
     let (all, places) = packed(writer, blocks.iter().map(|block| block.len));
     let offset =
@@ -108,6 +109,7 @@ pub(super) fn bruck_allgather(writer: &mut Writer<'_>, block: impl Fn(usize) -> 
 
 /// A block travels by the binary digits of the distance that it has to go.
 pub(super) fn bruck_alltoall(writer: &mut Writer<'_>, input: Memory, output: Memory, len: usize) {
+    writer.require_exact_lengths();
     let (me, size) = (writer.me, writer.size);
     let at = |base: Memory, index: usize| Blocks::Equal(len).of(base, index);
     let [by_distance, outgoing, incoming] = [size, size / 2, size / 2].map(|count| writer.scratch(count * len).memory);

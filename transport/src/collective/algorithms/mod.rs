@@ -39,6 +39,7 @@ pub(crate) fn write(schedule: &mut Schedule, team: Team<'_>, collective: &Collec
     match *collective {
         Collective::Barrier => doubling::barrier(writer),
         Collective::Broadcast { root, buffer, len } if size > 2 && suits_ring(len) => {
+            writer.require_exact_lengths();
             let share = shares(Span::new(buffer, len), size, 1);
             tree::scatter_in_place(writer, root, share);
             ring::allgather(writer, Some(root), |member| {

@@ -40,6 +40,7 @@ impl Node {
 
     /// Room for a block of `len` bytes for each place of its subtree, as a function of a first place and an end.
     fn bundle(self, writer: &mut Writer<'_>, len: usize) -> impl Fn(usize, usize) -> Span + Copy + use<> {
+        writer.require_exact_lengths();
         let all = writer.scratch((self.end - self.place) * len);
         move |first, end| all.part((first - self.place) * len, (end - first) * len)
     }

@@ -86,7 +86,8 @@ impl Collectives {
     fn deliver_piece(&mut self, channels: &mut Channels, peer: PeerIndex, body: Body<'_, '_>, receive: PieceReceive) {
         let PieceReceive { run, into } = receive;
         let schedule = &mut self.runs[run].schedule;
-        let must_match = schedule.agreement == Agreement::Strict || schedule.operator.is_some();
+        let must_match =
+            schedule.agreement == Agreement::Strict || schedule.operator.is_some() || schedule.needs_exact_lengths;
         if body.len() > into.len() && !must_match {
             schedule.truncation.get_or_insert(Error::Truncated { message_len: body.len(), buffer_len: into.len() });
         }
