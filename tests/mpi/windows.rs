@@ -139,6 +139,12 @@ fn memory_may_be_freed_before_its_window() {
 }
 
 #[test]
+fn freeing_a_posted_window_leaks_nothing() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    Report::of_job(cluster.run(Mpi::OpenMpi4, 2).arg(program(Mpi::OpenMpi4)).arg("left_posted"));
+}
+
+#[test]
 fn errors_have_the_mpis_own_classes() {
     let Some(cluster) = Cluster::one_host() else { return };
     let observed =

@@ -1,4 +1,5 @@
 #include "windows.h"
+#include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -402,8 +403,27 @@ static void errors(enum flavor flavor) {
         OBSERVE(MPI_Get(&word, 1, MPI_LONG, 1, at, 1, MPI_LONG, handle));
     }
     MPI_Win_fence(0, handle);
+    if (window.rank == 0) OBSERVE(MPI_Win_complete(handle));
     MPI_Type_free(&uncommitted);
     close_window(&window);
+}
+
+// Open MPI lets a program free a window that it has posted. Nothing of that epoch may stay behind.
+static void left_posted(enum flavor flavor) {
+    enum { WARM_UP = 50, WINDOWS = 400, LEAST_LEAK = 32 };
+    MPI_Group all;
+    long before = 0;
+    if (flavor != ALLOCATED) return;
+    MPI_Comm_group(WORLD, &all);
+    for (int i = 0; i < WARM_UP + WINDOWS; i++) {
+        if (i == WARM_UP) before = mallinfo2().uordblks;
+        struct window window = open_window(WORLD, flavor, 8, 1);
+        MPI_Win_post(all, 0, window.handle);
+        close_window(&window);
+    }
+    long growth = mallinfo2().uordblks - before;
+    printf("grew by %ld bytes\n", growth);
+    REQUIRE(growth < WINDOWS * LEAST_LEAK);
 }
 
 static void print_error(int code) {
@@ -441,7 +461,8 @@ bool run_case(const char *name) {
         void (*run)(enum flavor);
     } cases[] = {CASE(threads_on_one), CASE(computing_target),   CASE(stopped_target), CASE(waiting_target),
                  CASE(attributes),     CASE(memory_freed_first), CASE(errors),         CASE(dead_peer),
-                 CASE(bursts),     CASE(many_windows),       CASE(unmapped_address), CASE(memory_not_offered)};
+                 CASE(bursts),         CASE(many_windows),       CASE(unmapped_address), CASE(memory_not_offered),
+                 CASE(left_posted)};
     for (int i = 0; i < LENGTH(cases); i++) {
         if (strcmp(name, cases[i].name) != 0) continue;
         for (int flavor = 0; flavor < FLAVORS; flavor++) cases[i].run(flavor);

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hawser_transport::Error;
-use hawser_transport::raw::{Buffer, Collective};
+use hawser_transport::raw::{Buffer, Collective, Sink};
 
 use super::constants::{self, check_assertion, is_open_mpi};
 use super::epoch::{Exposure, State, check_sync};
@@ -14,7 +14,7 @@ use crate::mpi::abi::{Class, Handle, RawHandle, SUCCESS, UNDEFINED};
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::host;
 use crate::mpi::job::{self, Access};
-use crate::mpi::request::RequestId;
+use crate::mpi::request::{RequestId, Requests};
 
 host::functions! {
     Group_size(group: Handle, size: *mut c_int);
@@ -74,6 +74,7 @@ impl Window {
         let modes = constants::get();
         check_assertion(assertion, modes.no_store | modes.no_put | modes.no_precede | modes.no_succeed)?;
         self.check_sync_leniently(!self.epochs.has_access())?;
+        self.epochs.has_been_active.store(true, Relaxed);
         self.epochs.is_fenced.store(assertion & modes.no_succeed == 0, Relaxed);
         self.flush_together()
     }
@@ -138,13 +139,15 @@ impl Window {
         self.translate(group, &mut targets).inspect_err(|_| targets.clear())?;
         self.epochs.leave_fence();
         self.epochs.is_started.store(true, Relaxed);
+        self.epochs.has_been_active.store(true, Relaxed);
         let state = if assertion & no_check == 0 { State::PostIsDue } else { State::Started };
         targets.iter().for_each(|&rank| self.members[rank].epoch.set(state));
         Ok(())
     }
 
     fn complete(&self) -> Outcome {
-        check_sync(self.epochs.is_started.load(Relaxed) || is_open_mpi())?;
+        let is_tolerated = || is_open_mpi() && !self.epochs.has_been_active.load(Relaxed);
+        check_sync(self.epochs.is_started.load(Relaxed) || is_tolerated())?;
         self.epochs.is_started.store(false, Relaxed);
         let mut targets = locked(&self.epochs.started);
         // A target that has posted need not wait for one that has not.
@@ -193,6 +196,18 @@ impl Window {
             result = result.and(self.finish_receive(id));
         }
         Ok(result?)
+    }
+
+    /// Frees what epochs that the program has left open still hold, once every member has begun to free the window.
+    pub(super) fn abandon_epochs(&self) {
+        let job = job::get();
+        job.take_arrivals();
+        for id in locked(&self.epochs.exposure).receives.drain(..) {
+            job.domain.with(|access| access.cancel(job.endpoint, Requests::cancel_key(&id)));
+            // Nobody is left to hear how it ended.
+            let _ = messages::finish(id);
+        }
+        self.messages.discard_unmatched();
     }
 
     /// Whether the exposure epoch has now ended.

@@ -25,6 +25,8 @@ pub struct Epochs {
     /// Whether a fence has begun an epoch.
     pub is_fenced: AtomicBool,
     pub is_started: AtomicBool,
+    /// Whether there has ever been a fence or a start.
+    pub has_been_active: AtomicBool,
     pub is_all_locked: AtomicBool,
     /// How many members `MPI_Win_lock` has locked.
     pub locks: AtomicU32,

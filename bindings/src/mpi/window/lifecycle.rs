@@ -200,6 +200,9 @@ impl Window {
             check_sync(is_open_mpi() || !(self.epochs.has_access() || locked(&self.epochs.exposure).is_open))?;
             // Even if an operation has failed, the others have passed the barrier, and will not meet at a second.
             let flushed = self.flush_together();
+            if is_open_mpi() {
+                self.abandon_epochs();
+            }
             service::close_regions(self.key);
             self.is_closed.store(true, Relaxed);
             flushed?;

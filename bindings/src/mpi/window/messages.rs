@@ -56,6 +56,16 @@ impl Messages {
         finish(job::get().domain.with(|access| self.expect(access, rank, tag, into)))?;
         Ok(value)
     }
+
+    /// Drops those that have arrived, and that nothing will receive.
+    pub fn discard_unmatched(&self) {
+        let (job, any) = (job::get(), Pattern::in_space(self.space, None, 0, u64::MAX));
+        job.domain.with(|access| {
+            while let Ok(Some((_, claim))) = access.claim(job.endpoint, any)
+                && access.discard(claim).is_ok()
+            {}
+        });
+    }
 }
 
 /// Waits for a request that the program does not know of, and frees it.
