@@ -40,7 +40,7 @@ fn an_mpi_that_is_loaded_locally_is_found() {
     for mpi in Mpi::chosen() {
         let plugin = mpi.compile("tests/mpi/plugin.c", &["-shared", "-fPIC", "-DLIBRARY"]);
         let (report, _) = Report::of_job(cluster.run(mpi, 2).arg(&host).arg(plugin));
-        assert_eq!((report.rows["Bcast"][1], report.messages), (2, 1), "{mpi:?}");
+        assert_eq!((report.rows["Bcast"][1], report.messages), (2, 2), "{mpi:?}");
     }
 }
 

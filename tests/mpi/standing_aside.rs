@@ -65,6 +65,17 @@ fn a_rank_without_the_library_fails_a_job_that_demands_hawser() {
 }
 
 #[test]
+fn the_mpis_fortran_library_is_linked_statically() {
+    let Some(cluster) = Cluster::one_host() else { return };
+    let static_binding = "-Wl,-u,mpi_win_get_attr_,-Bstatic,-lmpichfort,-Bdynamic";
+    // MPICH 4.0 itself gives Fortran the wrong base of an allocated window.
+    let options = ["-DMPIF_H", "-DCREATED_ONLY", "-no-pie", static_binding];
+    let program = Mpi::Mpich4.compile("tests/mpi/window_attributes.F90", &options);
+    let outcome = succeed(cluster.run(Mpi::Mpich4, 2).arg(program));
+    assert!(outcome.stderr.contains("without Hawser") && outcome.stderr.contains("Fortran library"), "{outcome:?}");
+}
+
+#[test]
 fn one_ranks_mpi_takes_gpu_buffers() {
     let Some(cluster) = Cluster::one_host() else { return };
     let gpu = Mpi::OpenMpi4.compile("tests/mpi/profiler.c", &["-shared", "-fPIC", "-DGPU"]);

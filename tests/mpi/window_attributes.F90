@@ -26,6 +26,7 @@ program window_attributes
     call MPI_Init(error)
     call MPI_Win_create(memory, bytes, 4, MPI_INFO_NULL, MPI_COMM_WORLD, window, error)
     call check(MPI_WIN_FLAVOR_CREATE, transfer(c_loc(memory), zero), bytes, 4)
+#if !defined(CREATED_ONLY)
     call MPI_Win_allocate(bytes, 8, MPI_INFO_NULL, MPI_COMM_WORLD, base, window, error)
     call MPI_Win_fence(0, window, error)
     call MPI_Get(memory, 1, MPI_INTEGER, 0, zero, 1, MPI_INTEGER, window, error)
@@ -33,6 +34,7 @@ program window_attributes
     call check(MPI_WIN_FLAVOR_ALLOCATE, transfer(base, zero), bytes, 8)
     call MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, window, error)
     call check(MPI_WIN_FLAVOR_DYNAMIC, zero, zero, 1)
+#endif
     call MPI_Finalize(error)
 
 contains

@@ -8,10 +8,16 @@ use std::io;
 
 use crate::call::{Call, Name};
 use crate::elf::{self, Object};
-use crate::exports;
+use crate::host::{self, Host};
+use crate::{dlsym, exports};
 
 /// Extensions that would have to see Hawser's messages, requests or epochs.
 const UNSUPPORTED: [&str; 3] = ["MPIX_Comm_revoke", "MPIX_Request_is_complete", "MPIX_Win_create_notify"];
+
+/// What Fortran's `MPI_WIN_GET_ATTR` imports: in MPICH, in its older releases, and in Open MPI. A copy of it in the program
+/// is called directly, and would describe a window's placeholder.
+const FORTRAN_WINDOW_ATTRIBUTES: [&[&str]; 3] =
+    [&["MPII_Win_get_attr"], &["MPIR_WinGetAttr"], &["ompi_attr_get_aint", "PMPI_Win_f2c"]];
 
 /// This library's symbols by name. A pointer to one of its functions could be another library's definition.
 fn own_addresses(own: &Object) -> BTreeMap<&[u8], usize> {
@@ -77,14 +83,24 @@ pub fn obstacle() -> Option<String> {
     if objects.iter().any(|object| object.file_name().starts_with(b"liboshmem")) {
         return Some("Open MPI's OpenSHMEM library reads the MPI's own requests".into());
     }
+    if !dlsym::IS_WATCHED && !Host::is_linked() {
+        return Some("the program loads its MPI as it runs, and on this system may hold functions of the MPI's".into());
+    }
     // The MPI's own libraries import every name, and mpi4py imports `MPIX_Comm_revoke` whether or not it is used.
     let mut found = None;
     elf::each(|object| {
-        let is_binding = object.file_name().starts_with(b"libmpi") || object.file_name().starts_with(b"MPI.");
+        let is_binding = host::is_mpi_library(&object) || object.file_name().starts_with(b"MPI.");
         if !is_binding && found.is_none() {
-            found =
-                object.imports().find_map(|symbol| UNSUPPORTED.into_iter().find(|name| name.as_bytes() == symbol.name));
+            found = obstacle_among(&object.imports().map(|symbol| symbol.name).collect::<Vec<_>>());
         }
     });
-    found.map(|name| format!("the program uses {name}"))
+    found
+}
+
+fn obstacle_among(imports: &[&[u8]]) -> Option<String> {
+    let is_imported = |name: &&str| imports.contains(&name.as_bytes());
+    if FORTRAN_WINDOW_ATTRIBUTES.iter().any(|names| names.iter().all(is_imported)) {
+        return Some("the program links its MPI's Fortran library statically".into());
+    }
+    UNSUPPORTED.into_iter().find(is_imported).map(|name| format!("the program uses {name}"))
 }

@@ -6,12 +6,14 @@ use std::ffi::{CStr, c_int, c_void};
 use std::sync::OnceLock;
 
 use crate::call::{Definitions, Name};
-use crate::capture;
 use crate::elf::{self, Object};
 use crate::exports::{self, CALLS};
+use crate::{capture, dlsym};
 
 /// Every MPI defines it, and neither this library nor a library of stubs does.
 const LANDMARK: &CStr = c"PMPI_Comm_get_attr";
+
+static HOST: OnceLock<Host> = OnceLock::new();
 
 pub struct Host {
     /// Where the object that brought MPI in looks symbols up.
@@ -50,7 +52,7 @@ impl Scope {
 
     fn get(self, name: &CStr) -> Option<usize> {
         // SAFETY: the handle is open, or is one of the two that `dlsym` defines.
-        let address = unsafe { libc::dlsym(self.0, name.as_ptr()) }.expose_provenance();
+        let address = unsafe { dlsym::next()(self.0, name.as_ptr()) }.expose_provenance();
         // SAFETY: it only clears the failure, which the program might take for its own.
         unsafe { libc::dlerror() };
         (address != 0).then_some(address)
@@ -64,8 +66,15 @@ impl Host {
 
     /// `None` while no MPI is loaded.
     pub fn get() -> Option<&'static Self> {
-        static HOST: OnceLock<Host> = OnceLock::new();
         HOST.get().or_else(|| Scope::defining(LANDMARK).map(|scope| HOST.get_or_init(|| Self::new(scope))))
+    }
+
+    /// As [`get`](Self::get), but it spares a process without an MPI's library the search, which opens every object.
+    #[allow(dead_code, reason = "not every system has its `dlsym` watched")]
+    pub fn find_if_loaded() {
+        if HOST.get().is_none() && elf::loaded().iter().any(is_mpi_library) {
+            Self::get();
+        }
     }
 
     fn new(scope: Scope) -> Self {
@@ -88,6 +97,11 @@ impl Host {
     }
 }
 
+/// Whether it is an MPI's library, or one of its bindings.
+pub fn is_mpi_library(object: &Object) -> bool {
+    object.file_name().starts_with(b"libmpi")
+}
+
 /// The definition of `name` that the program itself would use.
 pub fn global_definition(name: &CStr) -> Option<usize> {
     Scope::GLOBAL.get(name)
@@ -106,9 +120,8 @@ pub fn next_definition(name: &CStr) -> Option<usize> {
 
 /// Whether an MPI was started in this process, although no call came through this library.
 pub fn has_run_unseen() -> bool {
-    let is_mpi = |object: &Object| object.file_name().starts_with(b"libmpi");
     let ask = |object: Object| Scope::of(&object.path)?.get(c"PMPI_Initialized");
-    let Some(initialized) = elf::loaded().into_iter().filter(is_mpi).find_map(ask) else { return false };
+    let Some(initialized) = elf::loaded().into_iter().filter(is_mpi_library).find_map(ask) else { return false };
     let mut flag = 0;
     // SAFETY: that is its signature, and it may be called at any time.
     unsafe { std::mem::transmute::<usize, unsafe extern "C" fn(*mut c_int) -> c_int>(initialized)(&raw mut flag) };

@@ -6,6 +6,7 @@
 
 mod call;
 mod capture;
+mod dlsym;
 mod elf;
 mod exports;
 mod fortran;
