@@ -71,7 +71,7 @@ fn kill_in_turn(link: LinkKind, role: Role, round: impl Fn(&Endpoint, &mut Remot
         drop(victim);
 
         check_echo(&endpoint, &bystander);
-        assert_eq!(Footprint::now(), connected);
+        connected.await_return();
     }
     endpoint.close().unwrap();
     drop(bystander);
