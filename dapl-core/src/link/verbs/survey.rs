@@ -65,7 +65,9 @@ pub(super) fn open_port(UsablePort { id, info }: &UsablePort, settings: &Setting
 }
 
 fn ranked(settings: &Settings, has_one_port: bool) -> Result<(Vec<Port>, String), Error> {
-    let (interfaces, core) = (Interfaces::new(settings), rustix::thread::sched_getcpu());
+    let interfaces = Interfaces::new(settings);
+    // A DAT program's peers are told its address beforehand, so that must not depend on where it happens to run.
+    let core = if settings.serves_dat_programs { 0 } else { rustix::thread::sched_getcpu() };
     let (mut ports, mut faults) = (Vec::new(), Vec::new());
     let mut devices = open_devices(|name| settings.verbs.allows(name, None), &mut faults)?;
     devices.sort_by(|a, b| a.name.cmp(&b.name));
