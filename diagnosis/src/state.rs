@@ -86,6 +86,8 @@ pub struct Rank {
     pub free_threads: u32,
     /// The ranks that it has seen close in good order.
     pub closed_peers: Ranks,
+    /// In an MPI job, those that it has seen fail.
+    pub lost_peers: Ranks,
     /// Its totals so far.
     pub counters: Counters,
 }

@@ -547,15 +547,29 @@ static void probed_comes_first(void) {
     }
 }
 
-// Rank 1 dies before the two have exchanged a word, so that they have no connection on tcp.
+// It needs three ranks. Rank 1 dies before it has exchanged a word, so that it has no connection on tcp. Rank 2 lives,
+// and sends nothing. It is blocked, unless POLLS is set.
 static void dead_stranger(void) {
     char text[MPI_MAX_ERROR_STRING];
     int length;
     MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
     if (rank == 1) _exit(0);
-    MPI_Error_string(MPI_Recv(NULL, 0, MPI_INT, MPI_ANY_SOURCE, 0, comm, MPI_STATUS_IGNORE), text, &length);
-    puts(text);
+    if (rank == 2 && getenv("POLLS")) {
+        MPI_Request request;
+        MPI_Irecv(NULL, 0, MPI_INT, 0, 0, comm, &request);
+        for (int is_over = 0; !is_over && MPI_Test(&request, &is_over, MPI_STATUS_IGNORE) == MPI_SUCCESS;) usleep(1000);
+        _exit(0);
+    }
+    int code = MPI_Recv(NULL, 0, MPI_INT, rank == 0 ? MPI_ANY_SOURCE : 0, 0, comm, MPI_STATUS_IGNORE);
+    MPI_Error_string(code, text, &length);
+    if (rank == 0) puts(text);
     _exit(0);
+}
+
+// It needs three ranks. Rank 1 finalizes with no connection, and rank 2 sends only after rank 0 has looked for deaths.
+static void finalized_stranger(void) {
+    if (rank == 0) MPI_Recv(NULL, 0, MPI_INT, MPI_ANY_SOURCE, 0, comm, MPI_STATUS_IGNORE);
+    if (rank == 2) sleep(5), MPI_Send(NULL, 0, MPI_INT, 0, 0, comm);
 }
 
 #define CASE(name, in_all) {#name, name, in_all}
@@ -592,6 +606,7 @@ static const struct {
     CASE(never_received, false),
     CASE(dead_peer, false),
     CASE(dead_stranger, false),
+    CASE(finalized_stranger, false),
     CASE(probed_comes_first, false),
 };
 

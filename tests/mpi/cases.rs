@@ -154,13 +154,36 @@ fn a_dead_peer_is_an_error_that_names_it() {
     }
 }
 
-#[test]
-fn a_receive_from_any_source_fails_when_its_only_sender_dies_unconnected() {
-    let Some(cluster) = Cluster::one_host() else { return };
-    let mut job = cluster.run(Mpi::OpenMpi4, 2);
-    job.env("HAWSER_LINKS", "tcp").args(["--mca", "orte_allowed_exit_without_sync", "1"]);
-    let outcome = succeed(job.arg(program(Mpi::OpenMpi4)).arg("dead_stranger"));
+/// Lets a rank leave `MPI_Finalize` before the others have called it, as MPICH may.
+pub const EARLY_LEAVING: &str = "OMPI_MCA_async_mpi_finalize";
+
+/// Runs a case with `variable` set, on three ranks that are connected only as they talk.
+fn among_strangers(case: &str, variable: &str) -> Option<Outcome> {
+    let cluster = Cluster::one_host()?;
+    let mut job = cluster.run(Mpi::OpenMpi4, 3);
+    job.env("HAWSER_LINKS", "tcp").env(variable, "1");
+    Some(succeed(job.args(["--mca", "orte_allowed_exit_without_sync", "1"]).arg(program(Mpi::OpenMpi4)).arg(case)))
+}
+
+fn assert_dead_stranger_is_found(variable: &str) {
+    let Some(outcome) = among_strangers("dead_stranger", variable) else { return };
     assert!(outcome.stdout.contains("MPI_Recv failed in Hawser: rank 1 "), "{outcome:?}");
+}
+
+#[test]
+fn a_receive_from_any_source_fails_when_a_member_dies_unconnected() {
+    assert_dead_stranger_is_found("POLLS");
+}
+
+#[test]
+fn where_a_dead_member_may_have_finalized_the_receive_fails_once_nobody_can_send() {
+    assert_dead_stranger_is_found(EARLY_LEAVING);
+}
+
+#[test]
+fn a_receive_from_any_source_outlasts_a_member_that_finalizes_unconnected() {
+    let Some(outcome) = among_strangers("finalized_stranger", EARLY_LEAVING) else { return };
+    assert!(outcome.stdout.contains("passed finalized_stranger"), "{outcome:?}");
 }
 
 #[test]

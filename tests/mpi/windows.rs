@@ -170,6 +170,15 @@ fn a_dead_peer_fails_a_get_a_lock_and_a_fence() {
 }
 
 #[test]
+fn a_dead_reader_on_another_host_fails_a_lock() {
+    let Some(cluster) = Cluster::three_hosts() else { return };
+    let mut job = cluster.run(Mpi::OpenMpi4, 4);
+    job.env(crate::cases::EARLY_LEAVING, "1").args(["--mca", "orte_allowed_exit_without_sync", "1"]);
+    let outcome = succeed(job.arg(program(Mpi::OpenMpi4)).arg("dead_reader"));
+    assert!(outcome.stdout.contains("MPI_Win_lock failed in Hawser: rank 3 "), "{outcome:?}");
+}
+
+#[test]
 fn the_coarray_example_runs() {
     let Some(cluster) = Cluster::one_host() else { return };
     let (source, program) = (Path::new(SOURCE).join("examples/coarrays.f90"), cluster.tree.scratch().join("coarrays"));

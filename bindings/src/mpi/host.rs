@@ -146,3 +146,9 @@ pub fn output<T: Default>(call: impl FnOnce(*mut T) -> c_int) -> Option<T> {
     let mut value = T::default();
     (call(&raw mut value) == SUCCESS).then_some(value)
 }
+
+/// Whether Open MPI has this variable, and has set it.
+pub fn is_open_mpi_flag_set(name: &CStr) -> bool {
+    // SAFETY: Open MPI defines its flags as `bool`s, and sets them only while it starts.
+    symbol(name).is_some_and(|address| unsafe { std::ptr::with_exposed_provenance::<u8>(address).read() != 0 })
+}

@@ -155,6 +155,11 @@ fn end(finalize: impl FnOnce() -> c_int) -> c_int {
     code
 }
 
+/// Whether the job lasts until `MPI_Finalize`. In one that sessions began, each rank may leave when it likes.
+pub fn ends_in_finalize() -> bool {
+    process().phase == Phase::Running(Model::World)
+}
+
 /// Whether the job that `model` began is now to end. A forked child has no part in it.
 fn is_ending(model: Model) -> bool {
     change_phase(Phase::Running(model), Phase::Ended(model)) && !job::get().domain.is_inherited()

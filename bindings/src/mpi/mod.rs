@@ -13,6 +13,7 @@ mod collective;
 mod communicator;
 mod constructor;
 mod datatype;
+mod deaths;
 mod diagnosis;
 mod entry;
 mod error;

@@ -454,6 +454,20 @@ static void dead_peer(enum flavor flavor) {
     _exit(0);
 }
 
+// On two hosts of two ranks. Rank 3 dies reading rank 0, whose neighbour has never talked to it and wants to write.
+static void dead_reader(enum flavor flavor) {
+    struct window window = open_window(WORLD, flavor, 64, 1);
+    MPI_Win_set_errhandler(window.handle, MPI_ERRORS_RETURN);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    if (window.rank == 3) MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window.handle);
+    MPI_Barrier(WORLD);
+    if (window.rank == 1) print_error(MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window.handle));
+    // The others stay until rank 1 has gone.
+    else if (window.rank != 3) MPI_Recv(NULL, 0, MPI_INT, 1, 0, WORLD, MPI_STATUS_IGNORE);
+    fflush(stdout);
+    _exit(0);
+}
+
 bool run_case(const char *name) {
 #define CASE(function) {#function, function}
     const struct {
@@ -462,7 +476,7 @@ bool run_case(const char *name) {
     } cases[] = {CASE(threads_on_one), CASE(computing_target),   CASE(stopped_target), CASE(waiting_target),
                  CASE(attributes),     CASE(memory_freed_first), CASE(errors),         CASE(dead_peer),
                  CASE(bursts),         CASE(many_windows),       CASE(unmapped_address), CASE(memory_not_offered),
-                 CASE(left_posted)};
+                 CASE(left_posted),    CASE(dead_reader)};
     for (int i = 0; i < LENGTH(cases); i++) {
         if (strcmp(name, cases[i].name) != 0) continue;
         for (int flavor = 0; flavor < FLAVORS; flavor++) cases[i].run(flavor);

@@ -24,6 +24,7 @@ pub use crate::collective::{
 };
 pub use crate::reduce::{CombineFn, Operator};
 pub use crate::rma::Atomic;
+pub use crate::status::Survey;
 pub use crate::types::{
     CallLog, CallWords, Claim, EndpointId, Envelope, Inquiry, Pattern, RmaAccess, Service, Sink, TagSpace,
 };

@@ -42,6 +42,7 @@ pub fn describe(requests: &Requests, rank: &mut Rank, inquiry: &Inquiry<'_>) {
     let Some(job) = job::running() else { return };
     let ranks = job.members.iter().copied().zip(0..).collect();
     let mut describer = Describer { requests, inquiry, ranks, communicators: Vec::new(), pending: requests.pending() };
+    rank.lost_peers = requests.lost_peers().filter_map(|peer| describer.ranks.get(&peer).copied()).collect();
     describer.add_groups(rank);
     describer.translate_messages(rank);
 

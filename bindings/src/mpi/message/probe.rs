@@ -113,7 +113,7 @@ impl Search {
         let result = job::get().wait(|access| {
             let found = self.look(access);
             if found.is_none() && self.from.receives == Receives::FromAny {
-                access.sink().await_any_source(self.comm);
+                access.sink().await_any_source();
             }
             if found.is_none() {
                 access.sink().probed = Some(self.from.pattern);

@@ -12,7 +12,6 @@ mod pool;
 mod single;
 mod some;
 mod transfer;
-mod wildcard;
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
@@ -20,7 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hawser_transport::raw::{Claim, EndpointId, Inquiry, Sink};
+use hawser_transport::raw::{Claim, EndpointId, Inquiry, Sink, activity};
 use hawser_transport::{Error, FailureKind, Peer, PeerFailure};
 
 pub use self::fortran::find_integer_offset;
@@ -34,7 +33,7 @@ use super::entry::Entry;
 use super::job::Job;
 use super::message::Persistent;
 use super::status::{Origin, Status};
-use super::{collective, communicator, diagnosis, error};
+use super::{collective, communicator, deaths, diagnosis, error};
 
 pub fn entries() -> Vec<Entry> {
     [single::entries(), all::entries(), some::entries(), fortran::entries(), hold::entries()].concat()
@@ -213,12 +212,11 @@ pub fn has_finalized(error: &Error) -> bool {
     matches!(error, Error::Peer(failure) if failure.kind == FailureKind::Closed)
 }
 
-/// Spares a long wait the lock while no peer has died, and no check of senders is due. It changes under the lock.
-static NEEDS_TENDING: AtomicBool = AtomicBool::new(false);
+/// Spares a long wait the lock while no peer has died.
+static HAS_LOST_PEERS: AtomicBool = AtomicBool::new(false);
 
-fn ask_for_tending() {
-    NEEDS_TENDING.store(true, Relaxed);
-}
+/// Set now and then while a call is blocked on any source.
+static AWAITS_ANY_SOURCE: AtomicBool = AtomicBool::new(false);
 
 /// Spares `MPI_Waitall` a search for failed requests while there have been none.
 static HAS_HAD_FAILURES: AtomicBool = AtomicBool::new(false);
@@ -275,7 +273,7 @@ impl Sink for Requests {
     }
 
     fn peer_failed(&mut self, _: EndpointId, failure: &Arc<PeerFailure>) {
-        if self.senders.is_death(failure) {
+        if failure.kind != FailureKind::Closed {
             self.lose(failure);
         }
     }
@@ -285,7 +283,7 @@ impl Requests {
     fn lose(&mut self, failure: &Arc<PeerFailure>) {
         if self.lost.iter().all(|lost| lost.peer != failure.peer) {
             self.lost.push(Arc::clone(failure));
-            ask_for_tending();
+            HAS_LOST_PEERS.store(true, Relaxed);
         }
     }
 
@@ -304,8 +302,17 @@ impl Requests {
                 self[id].receives = Receives::FromOne;
                 self.end_operation(id);
             }
-            Receives::FromAny => self.await_any_source(self[id].comm),
+            Receives::FromAny => self.await_any_source(),
             _ => {}
+        }
+    }
+
+    /// A blocking call has looked in vain for a message from any source. A sleeping one looks every half millisecond.
+    #[inline(always)]
+    pub fn await_any_source(&mut self) {
+        self.any_source_looks = self.any_source_looks.wrapping_add(1);
+        if self.any_source_looks == 0 {
+            AWAITS_ANY_SOURCE.store(true, Relaxed);
         }
     }
 
@@ -325,6 +332,10 @@ impl Requests {
         self.lost_among(&communicator::members_of(comm)?)
     }
 
+    pub fn lost_peers(&self) -> impl Iterator<Item = Peer> {
+        self.lost.iter().map(|lost| lost.peer)
+    }
+
     /// The failure of one of `members`, if any has died.
     pub fn lost_among(&self, members: &[Peer]) -> Option<Error> {
         self.lost.iter().find(|lost| members.contains(&lost.peer)).cloned().map(Error::Peer)
@@ -334,14 +345,15 @@ impl Requests {
 /// Fails the receives that a dead peer leaves waiting although they do not name it: those from any source, and those
 /// of an exchange whose send has failed.
 pub fn fail_hopeless_receives(job: &Job) {
-    if !NEEDS_TENDING.load(Relaxed) {
+    if AWAITS_ANY_SOURCE.load(Relaxed) {
+        AWAITS_ANY_SOURCE.store(false, Relaxed);
+        let (long_waits, _) = activity::waits();
+        deaths::search(job, long_waits.iter().map(|wait| wait.began.elapsed()).max().unwrap_or_default());
+    }
+    if !HAS_LOST_PEERS.load(Relaxed) {
         return;
     }
     job.domain.with(|access| {
-        wildcard::check_senders(job, access);
-        if !access.sink().has_lost_peers() {
-            return NEEDS_TENDING.store(false, Relaxed);
-        }
         for id in access.sink().ids() {
             let requests = &*access.sink();
             let request = &requests[id];

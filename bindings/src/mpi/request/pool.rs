@@ -17,7 +17,6 @@ use hawser_transport::{Peer, PeerFailure};
 use slab::Slab;
 
 use super::transfer::Transfer;
-use super::wildcard::Senders;
 use super::{Receives, Request, RequestId, State};
 use crate::mpi::abi::{self, Family, Handle};
 use crate::mpi::status::Origin;
@@ -45,7 +44,8 @@ pub struct Requests {
     pub received_nothing: Handle,
     /// The peers that have died.
     pub(super) lost: Vec<Arc<PeerFailure>>,
-    pub(super) senders: Senders,
+    /// Counts the vain looks of calls that are blocked on any source.
+    pub(super) any_source_looks: u8,
     /// The collectives that have only their deferred step left.
     pub(super) due: Vec<RequestId>,
     pub messages_sent: u64,
@@ -69,7 +69,7 @@ impl Requests {
             sent: Handle::default(),
             received_nothing: Handle::default(),
             lost: Vec::new(),
-            senders: Senders::default(),
+            any_source_looks: 0,
             due: Vec::new(),
             messages_sent: 0,
             awaited: None,

@@ -93,7 +93,7 @@ impl Completions {
                 Found::Pending(id) => {
                     self.has_active = true;
                     if blocks && requests[id].receives == Receives::FromAny {
-                        requests.await_any_source(requests[id].comm);
+                        requests.await_any_source();
                     }
                 }
                 Found::Hosts | Found::Idle => {}

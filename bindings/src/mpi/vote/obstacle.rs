@@ -1,7 +1,6 @@
 //! What in a rank's MPI keeps Hawser from being sure of it.
 
 use std::ffi::c_int;
-use std::ptr;
 
 use hawser_transport::Settings;
 
@@ -32,9 +31,7 @@ pub fn check(settings: &Settings) -> Result<(), String> {
 
 /// A revoked communicator would have to fail Hawser's requests too.
 fn tolerates_faults() -> bool {
-    // SAFETY: Open MPI defines it as a `bool`, and sets it only while it starts.
-    let is_on = |address| unsafe { ptr::with_exposed_provenance::<u8>(address).read() != 0 };
-    host::symbol(c"ompi_ftmpi_enabled").is_some_and(is_on)
+    host::is_open_mpi_flag_set(c"ompi_ftmpi_enabled")
 }
 
 fn takes_gpu_buffers() -> bool {

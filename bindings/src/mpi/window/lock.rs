@@ -16,6 +16,7 @@ use super::messages::{finish, until_accepted};
 use super::service::Region;
 use super::{Member, Outcome, Window, serve_peers};
 use crate::mpi::abi::Handle;
+use crate::mpi::deaths;
 use crate::mpi::job::{self, Access};
 use crate::mpi::request::{Receives, RequestId};
 
@@ -150,12 +151,14 @@ impl Lock<'_> {
             }
         }
         if waited > WRITERS_FIRST {
+            deaths::search(job::get(), waited);
             job::get().domain.with(|access| self.check_holders(access, word))?;
         }
         Ok(waited)
     }
 
-    /// Fails if a member has died. Readers have no names, so of those only the neighbours are watched.
+    /// Fails if a member has died. Readers have no names, so of those only the neighbours are watched, and
+    /// the others are left to [`deaths`].
     fn check_holders(&mut self, access: &mut Access<'_>, word: u64) -> Result<(), Error> {
         let Window { members, messages, rank, .. } = self.window;
         let writer = ((word / WRITER) as usize).checked_sub(1).and_then(|rank| members.get(rank));
