@@ -48,23 +48,33 @@ impl Adapter {
     /// A message that is refused is the next to arrive, by this call or by a pass.
     #[inline(always)]
     pub(crate) fn offer_arrival(&mut self, mut take: impl FnMut(u64, &Head, WholeBody<'_>) -> bool) -> Option<bool> {
-        for (position, ring) in self.rings.polled().iter_mut().enumerate() {
+        for ring in self.rings.polled() {
             let offered = ring.offer(
                 #[inline(always)]
                 |context, head, body| take(context, head, body),
             );
-            if offered.is_some() {
-                if ring.owes_room_report() {
-                    let ep = ring.ep;
-                    self.report_room(ep);
-                }
-                if offered == Some(false) && position > 0 {
-                    self.rings.polled().swap(0, position);
-                }
-                return offered;
+            let Some(is_taken) = offered else { continue };
+            if !is_taken || ring.owes_room_report() {
+                let ep = ring.ep;
+                self.finish_offer(ep, is_taken);
             }
+            return offered;
         }
         None
+    }
+
+    /// A ring whose arrival was not taken is polled first from now on.
+    #[inline(never)]
+    fn finish_offer(&mut self, ep: EpId, is_taken: bool) {
+        let rings = self.rings.polled();
+        let Some(position) = rings.iter().position(|ring| ring.ep == ep) else { return };
+        let owes_room_report = rings[position].owes_room_report();
+        if !is_taken {
+            rings.swap(0, position);
+        }
+        if owes_room_report {
+            self.report_room(ep);
+        }
     }
 
     /// If the connection ends, another ring may take this position, and waits for the next pass.
