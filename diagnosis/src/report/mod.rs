@@ -7,13 +7,13 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::json;
+use crate::words::printable;
+use crate::{Ranks, json};
 
 /// The most columns of the heat map. A larger job has several ranks to a column, so that a rank's part stays small.
 const MOST_COLUMNS: usize = 256;
 /// A rank is named as waited for if that took this share of the job's time.
 const NOTABLE_SHARE: f64 = 0.02;
-const MOST_WAITED_FOR: usize = 8;
 
 json!(RankReport);
 
@@ -72,6 +72,8 @@ pub struct Report {
     traffic: Traffic,
     /// The ranks that others waited for, longest first.
     waited_for: Vec<u32>,
+    /// The same in a sentence.
+    verdict: String,
     ranks_per_column: usize,
     ranks: Vec<RankTotal>,
 }
@@ -210,7 +212,8 @@ impl Report {
             collectives: collective_totals(&parts),
             message_sizes: size_totals(&parts),
             traffic,
-            waited_for: waited_for.iter().take(MOST_WAITED_FOR).map(|rank| rank.rank).collect(),
+            waited_for: waited_for.iter().map(|rank| rank.rank).collect(),
+            verdict: verdict(&waited_for),
             ranks_per_column: ranks_per_column(parts.len()),
             ranks,
         }
@@ -225,6 +228,16 @@ impl Report {
             Format::Html => include_str!("page.html").replacen("REPORT_JSON", &json.replace('<', "\\u003c"), 1),
         }
     }
+}
+
+/// `waited_for` begins with the rank that held the others up longest.
+fn verdict(waited_for: &[&RankTotal]) -> String {
+    let Some(RankTotal { rank, host, waited_for_seconds, .. }) = waited_for.first() else {
+        return "No rank kept the others waiting more than they kept it.".into();
+    };
+    let all: Ranks = waited_for.iter().map(|rank| rank.rank).collect();
+    let several = if all.len() > 1 { format!("ranks {all}, and longest for ") } else { String::new() };
+    format!("Others waited for {several}rank {rank} ({}), for about {waited_for_seconds:.3} s each.", printable(host))
 }
 
 /// A rank holds others up if it computes for longer than they do, and they spend that time in MPI. That holds for a
@@ -314,6 +327,8 @@ mod tests {
         let unbalanced = report("solver", &[6.0, 6.0, 1.0, 6.0]);
         assert_eq!((unbalanced.mpi_share, &unbalanced.waited_for[..]), (0.475, &[2][..]));
         assert!(unbalanced.to_text().contains("Others waited for rank 2 (node3), for about 5.000 s each."));
+        let several = report("solver", &[6.0, 2.0, 1.0, 6.0]).verdict;
+        assert!(several.starts_with("Others waited for ranks 1-2, and longest for rank 2 (node3)"), "{several}");
         assert_eq!(report("solver", &[6.0, 6.1, 5.9, 6.0]).waited_for, [0u32; 0]);
         assert_eq!(report("solver", &[6.0]).waited_for, [0u32; 0]);
     }

@@ -1,7 +1,7 @@
 //! The report, for a terminal.
 
 use super::{CollectiveTotal, Report, Traffic};
-use crate::words::{bytes, count, number, printable};
+use crate::words::{bytes, count, number};
 
 const SHOWN_CALLS: usize = 10;
 
@@ -16,13 +16,7 @@ impl Report {
     fn summary(&self) -> Vec<String> {
         let (ranks, percent) = (count(self.ranks.len(), "rank"), 100.0 * self.mpi_share);
         let mut lines = vec![format!("{ranks} ran for {:.3} s, and spent {percent:.0}% of that in MPI.", self.seconds)];
-        for rank in self.waited_for.iter().map(|&rank| &self.ranks[rank as usize]) {
-            let (host, seconds) = (printable(&rank.host), rank.waited_for_seconds);
-            lines.push(format!("Others waited for rank {} ({host}), for about {seconds:.3} s each.", rank.rank));
-        }
-        if self.waited_for.is_empty() && self.ranks.len() > 1 {
-            lines.push("No rank kept the others waiting more than they kept it.".into());
-        }
+        lines.extend((self.ranks.len() > 1).then(|| self.verdict.clone()));
         lines
     }
 
