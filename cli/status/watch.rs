@@ -108,7 +108,7 @@ fn state(rank: &Rank) -> String {
         (State::Waiting, Some(wait)) => {
             format!("{} {}", wait.call.as_deref().unwrap_or("waiting"), duration(wait.seconds))
         }
-        (state, _) => state.name().into(),
+        (state, _) => state.name(),
     }
 }
 

@@ -158,7 +158,7 @@ impl<'a> Writer<'a> {
         if culprits.is_empty() {
             return None;
         }
-        self.write_groups(&culprits, MOST_LINES / 2);
+        self.write_groups(self.group(&culprits), MOST_LINES / 2);
         self.culprits = culprits;
         Some(cause)
     }
@@ -175,7 +175,9 @@ impl<'a> Writer<'a> {
     }
 
     fn mismatch(&mut self) -> Option<Cause> {
-        let waits = self.snapshot.ranks.iter().flat_map(|rank| &rank.waits);
+        // MPI lets some differences pass, so they are blamed only where they may be holding a rank up.
+        let stuck = self.snapshot.ranks.iter().filter(|rank| self.graph.is_stuck(rank.rank));
+        let waits = stuck.flat_map(|rank| &rank.waits);
         let mut groups: Vec<_> = waits.filter_map(|wait| wait.group.as_ref()).collect();
         groups.sort_unstable();
         groups.dedup();
@@ -215,7 +217,11 @@ impl<'a> Writer<'a> {
             sentence += ", unless one that polls has other work";
         }
         self.add(ranks.clone(), &sentence, None);
-        self.blame(ranks, Cause::Cycle)
+        // Ranks outside the cycle often wait in the same call as one inside.
+        let mut groups = self.group(&self.those(|_| true));
+        groups.retain(|group| group.iter().any(|subject| ranks.contains(subject.rank.rank)));
+        self.write_groups(groups, MOST_LINES / 2);
+        Some(Cause::Cycle)
     }
 
     fn busy(&mut self) -> Option<Cause> {
@@ -230,7 +236,13 @@ impl<'a> Writer<'a> {
 
     fn all_waiting(&mut self) -> Option<Cause> {
         let everyone = self.those(|rank| rank.state == State::Waiting);
-        (self.is_all_stuck() && everyone.len() == self.snapshot.ranks.len()).then_some(Cause::AllWaiting)
+        if !self.is_all_stuck() || everyone.len() < self.snapshot.ranks.len() {
+            return None;
+        }
+        if self.group(&everyone).len() > 1 {
+            self.add(everyone, &format!("every {} is waiting", self.namer.noun()), None);
+        }
+        Some(Cause::AllWaiting)
     }
 
     fn is_all_stuck(&self) -> bool {
@@ -240,7 +252,7 @@ impl<'a> Writer<'a> {
 
     fn write_the_rest(&mut self) {
         let untold = |writer: &Self| writer.those(|rank| writer.is_told.get(rank.rank as usize) == Some(&false));
-        self.write_groups(&untold(self), (MOST_LINES - 1).saturating_sub(self.lines.len()));
+        self.write_groups(self.group(&untold(self)), (MOST_LINES - 1).saturating_sub(self.lines.len()));
         let rest = untold(self);
         if !rest.is_empty() {
             let sentence = format!("{} {} in other states", self.namer.short(&rest), verb(&rest, "is", "are"));
@@ -248,8 +260,8 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Writes up to `most` lines, each about those of `ranks` that are in one state, call and place.
-    fn write_groups(&mut self, ranks: &Ranks, most: usize) {
+    /// Puts together those of `ranks` that are in one state, call and place.
+    fn group(&self, ranks: &Ranks) -> Vec<Vec<Subject<'a>>> {
         let mut groups = BTreeMap::<(State, String, Option<&Frame>), Vec<Subject<'a>>>::new();
         for rank in ranks.iter().filter_map(|rank| self.snapshot.get(rank)) {
             if rank.waits.is_empty() {
@@ -261,8 +273,12 @@ impl<'a> Writer<'a> {
                 groups.entry(key).or_default().push(Subject { rank, wait: Some((wait, awaited)) });
             }
         }
+        groups.into_values().collect()
+    }
+
+    /// Writes a line for each, up to `most`.
+    fn write_groups(&mut self, mut groups: Vec<Vec<Subject<'a>>>, most: usize) {
         // The few that differ from the many say most.
-        let mut groups: Vec<_> = groups.into_values().collect();
         groups.sort_by_key(|group| (group[0].rank.state, group.len(), group[0].rank.rank));
         if groups.len() > most && most > 0 {
             let largest = (0..groups.len()).max_by_key(|&index| groups[index].len()).unwrap_or(0);
@@ -280,11 +296,7 @@ impl<'a> Writer<'a> {
         }
         let first = group[0].rank;
         let Some((wait, _)) = group[0].wait else {
-            let last = first.recent_calls.last();
-            let is_shared = group.iter().all(|subject| subject.rank.recent_calls.last() == last);
-            let is_away = matches!(first.state, State::Computing | State::Sleeping);
-            let detail = last.filter(|_| is_shared && is_away).map(|call| format!("after {call}"));
-            let detail = detail.or(first.finalized_in.as_ref().map(|frame| format!("in {frame}")));
+            let detail = self.whereabouts(group);
             let sentence = self.namer.state(&ranks, first.state);
             return self.add(ranks, &sentence, detail);
         };
@@ -300,24 +312,39 @@ impl<'a> Writer<'a> {
         self.add(ranks, &sentence, Some(details.join(", ")).filter(|detail| !detail.is_empty()));
     }
 
+    /// What is known of where ranks are that do not wait.
+    fn whereabouts(&self, group: &[Subject<'a>]) -> Option<String> {
+        let first = group[0].rank;
+        if first.state == State::Finalized {
+            return first.finalized_in.as_ref().map(|frame| format!("in {frame}"));
+        }
+        let last = first.recent_calls.last()?;
+        let is_shared = group.iter().all(|subject| subject.rank.recent_calls.last() == Some(last));
+        // It may be polling, too seldom for that to show.
+        let receives = Wait { receives: first.receives.clone(), ..Wait::default() };
+        let expected = Some(self.namer.messages(first, &receives)).filter(|text| group.len() == 1 && !text.is_empty());
+        is_shared
+            .then(|| format!("after {last}{}", expected.map(|text| format!(", looking{text}")).unwrap_or_default()))
+    }
+
     /// The sentence about waits in one call, of which `wait` is the first, and whether it says how long they have lasted.
     fn describe_waits(&self, ranks: &Ranks, group: &[Subject<'a>], wait: &Wait) -> (String, bool) {
         let first = group[0].rank;
         let (subject, call) = (self.namer.full(ranks), self.namer.call(first, wait));
         let messages = self.namer.messages(first, wait);
-        let holds = near_miss(first, wait).map(|(held, receive)| self.namer.unmatched(first, held, receive));
-        let holds = holds.map(|message| format!(", and holds {message}")).unwrap_or_default();
+        let held = near_miss(first, wait).map(|(held, receive)| self.namer.unmatched(first, held, receive));
+        let holds = |joint: &str| held.as_ref().map(|message| format!(", {joint} holds {message}")).unwrap_or_default();
         if ranks.len() == 1 && !messages.is_empty() {
-            return (format!("{subject} {}{call}{messages}{holds}", has_waited(first, wait)), true);
+            return (format!("{subject} {}{call}{messages}{}", has_waited(first, wait), holds("and")), true);
         }
         let waits =
             if first.state == State::Polling { verb(ranks, "polls", "poll") } else { verb(ranks, "waits", "wait") };
         let is_alike =
             |other: &Subject<'_>| other.wait.is_some_and(|(its, _)| self.namer.messages(other.rank, its) == messages);
         let sentence = if !group.iter().all(is_alike) {
-            format!("{subject} {waits}{call}. For one, {} does so{messages}{holds}", self.namer.one(first.rank))
+            format!("{subject} {waits}{call} ({}{messages}{})", self.namer.one(first.rank), holds("while it"))
         } else if !messages.is_empty() {
-            format!("{subject} {waits}{call}{messages}{}", holds.replace(", and holds", ", and the first holds"))
+            format!("{subject} {waits}{call}{messages}{}", holds("and the first"))
         } else {
             format!("{subject} {waits}{}{call}", self.for_whom(group))
         };

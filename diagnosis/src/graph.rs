@@ -53,7 +53,8 @@ impl<'a> Graph<'a> {
     }
 
     fn peers_of(&mut self, wait: &Wait) -> Awaited {
-        let peers: Option<Vec<_>> = wait.receives.iter().chain(&wait.sends).map(|message| message.peer).collect();
+        let of_messages = wait.receives.iter().chain(&wait.sends).map(|message| message.peer);
+        let peers: Option<Vec<_>> = of_messages.chain(wait.peer.map(Some)).collect();
         peers.filter(|peers| !peers.is_empty()).map_or(Awaited::Anyone, |peers| self.add_set(peers))
     }
 
@@ -139,7 +140,7 @@ impl<'a> Graph<'a> {
         self.sets.iter().flat_map(Ranks::iter).collect()
     }
 
-    /// Stuck ranks of which each waits for the next, and the last for the first.
+    /// Stuck ranks of which each waits for the next, and the last for the first, which is the lowest.
     pub fn cycle(&self) -> Option<Vec<u32>> {
         let waits_for_ever = |rank: &u32| self.is_stuck(*rank) && !self.awaited_by(*rank).is_empty();
         let next = |rank| {
@@ -156,7 +157,10 @@ impl<'a> Graph<'a> {
                 at = next(rank);
             }
             if let Some(first) = path.iter().position(|&rank| Some(rank) == at) {
-                return Some(path.split_off(first));
+                let mut cycle = path.split_off(first);
+                let lowest = (0..cycle.len()).min_by_key(|&index| cycle[index])?;
+                cycle.rotate_left(lowest);
+                return Some(cycle);
             }
         }
         None

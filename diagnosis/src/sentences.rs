@@ -25,6 +25,10 @@ impl Namer<'_> {
         format!("{} {pids}", verb(&pids, "process", "processes"))
     }
 
+    pub fn noun(self) -> &'static str {
+        if self.0.has_ranks { "rank" } else { "process" }
+    }
+
     pub fn one(self, rank: u32) -> String {
         self.short(&vec![rank].into())
     }

@@ -66,7 +66,7 @@ pub struct Rank {
     pub failure: Option<String>,
     /// One for each thread that has waited for a while, longest first.
     pub waits: Vec<Wait>,
-    /// Its receives that no message has matched.
+    /// Its receives that no message has matched, and what it has just probed for.
     pub receives: Vec<Message>,
     /// Its unfinished sends. Their tags and lengths are known only at their receivers.
     pub sends: Vec<Message>,
@@ -134,6 +134,8 @@ pub struct Wait {
     pub receives: Vec<Message>,
     /// The sends that it waits for.
     pub sends: Vec<Message>,
+    /// The rank that it waits for in a call on a window, such as the one that holds a lock.
+    pub peer: Option<u32>,
     /// The id of the group whose collective it waits for.
     pub group: Option<String>,
     /// That collective's number.

@@ -138,6 +138,27 @@ fn a_mismatch_names_the_odd_rank_and_both_calls() {
 }
 
 #[test]
+fn a_difference_that_holds_no_rank_up_is_not_blamed() {
+    let earlier = |name| Group {
+        calls: 1204,
+        recent: vec![call(name), call("MPI_Allreduce")],
+        ..in_allreduce().groups.remove(0)
+    };
+    let snapshot = job(3, |rank| match rank {
+        0 => having_called(1203, call("MPI_Bcast"), only(State::Computing)),
+        _ => Rank { groups: vec![earlier("MPI_Reduce")], ..in_allreduce() },
+    });
+    assert_says(&snapshot, Cause::Computing, &["Rank 0 (node3, pid 811) is computing, outside MPI."]);
+}
+
+#[test]
+fn a_rank_that_seldom_polls_is_shown_with_what_it_lacks() {
+    let seldom = Rank { recent_calls: vec!["MPI_Test".into()], receives: vec![message(0, 8)], ..only(State::Sleeping) };
+    let diagnosis = Diagnosis::of(&job(2, |rank| if rank == 1 { seldom.clone() } else { in_allreduce() }));
+    assert_eq!(diagnosis.lines[0].detail.as_deref(), Some("after MPI_Test, looking for tag 8 from rank 0"));
+}
+
+#[test]
 fn any_job_fits_a_screen_and_leaves_no_rank_out() {
     let ring = job(1538, |rank| receiving((rank + 1) % 1538, rank.into()));
     let scattered = job(1538, |rank| match rank % 3 {

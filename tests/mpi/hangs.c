@@ -125,7 +125,25 @@ static void poll_for(double seconds) {
     sum();
 }
 
-static void polling(void) { poll_for(1000); }
+static void polling(void) {
+    while (rank == 1 && !result) MPI_Iprobe(2, 9, WORLD, &result, MPI_STATUS_IGNORE);
+    poll_for(1000);
+}
+
+static void window(void) {
+    MPI_Win window;
+    MPI_Group all, origin;
+    MPI_Win_create(&value, sizeof value, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Comm_group(WORLD, &all);
+    MPI_Group_incl(all, 1, (int[]){1}, &origin);
+    if (rank == 0) MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window);
+    MPI_Barrier(WORLD);
+    if (rank == 0) compute(1000);
+    if (rank == 1) MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window);
+    if (rank == 2) MPI_Win_post(origin, 0, window);
+    if (rank == 2) MPI_Win_wait(window);
+    MPI_Win_fence(0, window);
+}
 
 static void *send_late(void *is_asleep) {
     if (is_asleep) usleep(LONG * 1e6);
@@ -174,9 +192,10 @@ int main(int argc, char **argv) {
     const struct {
         const char *name;
         void (*run)(void);
-    } cases[] = {CASE(wrong_tag),    CASE(cycle),   CASE(absent),     CASE(early_finalize), CASE(death),
-                 CASE(split),        CASE(polling), CASE(other_call), CASE(other_root),     CASE(tolerated),
-                 CASE(other_length), CASE(slow),    CASE(unbalanced), CASE(joined_threads), CASE(callback)};
+    } cases[] = {CASE(wrong_tag),    CASE(cycle),   CASE(absent),     CASE(early_finalize),
+                 CASE(death),        CASE(split),   CASE(other_call), CASE(other_root),
+                 CASE(other_length), CASE(polling), CASE(tolerated),  CASE(joined_threads),
+                 CASE(callback),     CASE(window),  CASE(slow),       CASE(unbalanced)};
     int provided, chosen = 0;
     REQUIRE(argc > 1);
     while (chosen < LENGTH(cases) && strcmp(cases[chosen].name, argv[1]) != 0) chosen++;

@@ -14,7 +14,7 @@ use test_support::{ISOLATE, Outcome, SOURCE, finish, is_own_process, rerun_this_
 use crate::job::Cluster;
 use crate::library::Mpi;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn program(mpi: Mpi) -> PathBuf {
     mpi.compile("tests/mpi/hangs.c", &[])
@@ -74,6 +74,8 @@ impl<'a> Hung<'a> {
                 return said;
             }
             assert!(began.elapsed() < PATIENCE, "expected {lines:#?}, but it says:\n{said}");
+            // Answering is work, and polls count as vain only after a tenth of a second without any.
+            std::thread::sleep(Duration::from_millis(150));
         }
     }
 
@@ -157,7 +159,7 @@ fn a_cycle_is_named() {
     on_one_host_and_two(|cluster, mpi| {
         Hung::start(cluster, mpi, 4, "cycle").assert_says(&[
             "Ranks 0-3 wait for each other in a cycle: 0 -> 1 -> 2 -> 3 -> 0.",
-            "Ranks 0-3 wait in MPI_Ssend. For one, rank 0 does so for rank 1 to receive its message*",
+            "Ranks 0-3 wait in MPI_Ssend (rank 0 for rank 1 to receive its message).",
         ]);
     });
 }
@@ -211,9 +213,29 @@ fn a_death_is_named() {
 #[test]
 fn a_rank_that_polls_is_shown_with_what_it_lacks() {
     let Some(cluster) = Cluster::one_host() else { return };
-    let job = Hung::start(&cluster, Mpi::OpenMpi4, 2, "polling");
-    let cycle = "Ranks 0-1 wait for each other in a cycle: 0 -> 1 -> 0, unless one that polls has other work.";
-    job.assert_says(&[cycle, &format!("{} polls with MPI_Test for tag 8 from rank 1.", job.name(0))]);
+    let job = Hung::start(&cluster, Mpi::OpenMpi4, 3, "polling");
+    job.assert_says(&[
+        "Ranks 0-2 wait for each other in a cycle: 0 -> 1 -> 2 -> 0, unless one that polls has other work.",
+        &format!("{} polls with MPI_Test for tag 8 from rank 1.", job.name(0)),
+        "    in poll_for (hangs.c:*)",
+        &format!("{} polls with MPI_Iprobe for tag 9 from rank 2.", job.name(1)),
+        "    in polling (hangs.c:*)",
+    ]);
+}
+
+#[test]
+fn a_wait_on_a_window_names_the_rank_that_holds_it_up() {
+    on_one_host_and_two(|cluster, mpi| {
+        Hung::start(cluster, mpi, 4, "window").assert_says(&[
+            "Rank 0 (*) is computing, outside MPI.",
+            "    after MPI_Barrier",
+            "Rank 1 (*) waits for it in MPI_Win_lock.",
+            "    for *, in window (hangs.c:*)",
+            "Rank 2 (*) waits for rank 1 in MPI_Win_wait.",
+            "*",
+            "Rank 3 (*) waits for ranks 0-2 in MPI_Win_fence number 1 on a window of 4 ranks.",
+        ]);
+    });
 }
 
 #[test]
@@ -346,6 +368,7 @@ fn a_deadlock_is_found_through_finalize_a_constructor_and_threads() {
         &["Ranks 0-1 wait for each other in a cycle: *", "Ranks 0-1 wait in MPI_Recv*"],
     );
     let lines = [
+        "Every rank is waiting.",
         "Rank 0 (*) waits for rank 1 in MPI_Wait on MPI_Ibarrier number 1 on MPI_COMM_WORLD.",
         "*",
         "Rank 1 (*) waits in MPI_Comm_split, which is left to the MPI.",

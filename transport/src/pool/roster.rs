@@ -7,12 +7,13 @@ use foldhash::HashMap;
 
 use super::Pool;
 use super::peer::PeerConnection;
-use crate::types::{EndpointId, Error, FailureKind, Identity, Peer, PeerIndex};
+use crate::types::{Address, EndpointId, Error, FailureKind, Identity, Peer, PeerIndex};
 
 impl Pool {
     /// Has errors and the log name the `members` by rank. `hosts` has their hosts' names, or is empty. Gives the
     /// endpoint's own rank.
     pub fn set_ranks(&mut self, endpoint: EndpointId, members: &[Peer], hosts: &[&str]) -> Result<u32, Error> {
+        let (own_host, own_adapter) = (identity::host_name(), self.address(endpoint)?.listener().adapter.clone());
         let mut names = HashMap::<&str, Arc<String>>::default();
         let mut own = None;
         for (rank, &member) in (0..).zip(members) {
@@ -20,9 +21,12 @@ impl Pool {
             if self.is_loopback(peer) {
                 own = Some(rank);
             }
+            let is_here = |address: &Address| address.listener().adapter.shares_host_with(&own_adapter);
+            let host = hosts.get(rank as usize).copied();
+            let host = host.or(self.address_of(peer).is_some_and(is_here).then_some(own_host.as_str()));
             let name = &mut self.peers[peer].name;
             name.rank = Some(rank);
-            if let (None, Some(&host)) = (&name.process, hosts.get(rank as usize)) {
+            if let (None, Some(host)) = (&name.process, host) {
                 name.process = Some(Arc::clone(names.entry(host).or_insert_with(|| Arc::new(host.into()))));
             }
         }

@@ -65,9 +65,20 @@ fn parse(frame: &Frame, answer: &str) -> Vec<Frame> {
     for [function, place] in lines.as_chunks().0 {
         let (file, rest) = place.rsplit_once(':').unwrap_or_default();
         let line = rest.split(' ').next().and_then(|line| line.parse().ok()).filter(|&line| line > 0);
-        frames.push(Frame { function: known(function), file: known(file), line, ..frame.clone() });
+        frames.push(Frame {
+            function: known(function).map(demangle_fortran),
+            file: known(file),
+            line,
+            ..frame.clone()
+        });
     }
     if frames.is_empty() { vec![frame.clone()] } else { frames }
+}
+
+/// gfortran names a module's procedure `__module_MOD_procedure`.
+fn demangle_fortran(name: String) -> String {
+    let parts = name.strip_prefix("__").and_then(|rest| rest.split_once("_MOD_"));
+    parts.map_or_else(|| name.clone(), |(module, procedure)| format!("{module}::{procedure}"))
 }
 
 fn is_programs(frame: &&Frame) -> bool {
@@ -83,6 +94,6 @@ fn inlined_functions_and_missing_symbols_are_read() {
     let shown = |answer| parse(&frame, answer).iter().map(Frame::to_string).collect::<Vec<_>>();
     let inlined = "0x0f\nexchange\n/a:b/halo.c:31 (discriminator 2)\nmain\n/src/solver.c:7";
     assert_eq!(shown(inlined), ["exchange (halo.c:31)", "main (solver.c:7)"]);
-    assert_eq!(shown("0x0f\nmain\n??:?"), ["main (solver)"]);
+    assert_eq!(shown("0x0f\n__halo_MOD_exchange\n??:?"), ["halo::exchange (solver)"]);
     assert_eq!([shown("0x0f\n??\n??:0"), shown("")], [["solver+0x10"]; 2]);
 }

@@ -184,9 +184,9 @@ impl Call<'_> {
         }
         let (job, communicator) = (self.job, self.communicator);
         let group = self.group()?;
-        // SAFETY: the group is this domain's, and the program leaves a call's buffers alone until it returns.
         job.with_wait_policy(
             #[inline(always)]
+            // SAFETY: the group is this domain's, and the program leaves a call's buffers alone until it returns.
             |policy| unsafe { job.domain.collective(group, collective, policy) },
         )?;
         if let Some(dissent) = group.take_dissent() {

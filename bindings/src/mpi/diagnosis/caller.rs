@@ -13,8 +13,8 @@ use super::calls;
 use crate::mpi::report::Tally;
 use crate::mpi::{host, job};
 
-/// A thread cannot walk its stack once it is blocked in the host, so it does so beforehand. That takes microseconds, so
-/// it is done once in so many nanoseconds, with a burst allowed.
+/// A thread walks its stack before it blocks in the host, and while it polls in vain. That takes microseconds, so it is
+/// done once in so many nanoseconds, with a burst allowed.
 const WALK_PERIOD: u64 = 2_000_000;
 const WALK_BURST: u64 = 32;
 
@@ -118,6 +118,15 @@ impl Caller {
         *lock(&self.stack) = (Stack::capture(), self.host_began.load(Relaxed));
     }
 
+    pub(super) fn note_stack_if_due(&self) {
+        let now = activity::coarse_nanoseconds();
+        let due = self.next_walk.load(Relaxed).max(now.saturating_sub(WALK_BURST * WALK_PERIOD));
+        if due <= now {
+            self.next_walk.store(due + WALK_PERIOD, Relaxed);
+            self.note_stack();
+        }
+    }
+
     /// The stack that it last noted.
     pub(super) fn stack(&self) -> Stack {
         lock(&self.stack).0.clone()
@@ -130,11 +139,7 @@ impl Caller {
             self.host_call.store(number, Relaxed);
             // It tells one call from the next, even within a tick.
             self.host_began.store(now.max(self.host_began.load(Relaxed) + 1), Relaxed);
-            let due = self.next_walk.load(Relaxed).max(now.saturating_sub(WALK_BURST * WALK_PERIOD));
-            if due <= now {
-                self.next_walk.store(due + WALK_PERIOD, Relaxed);
-                self.note_stack();
-            }
+            self.note_stack_if_due();
         }
         self.host_depth.store(depth + 1, Relaxed);
     }

@@ -4,27 +4,27 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hawser_diagnosis::{Message, Rank, State, Wait, WaitKind};
+use hawser_diagnosis::{Call, Group, Message, Rank, State, Wait, WaitKind, words};
 use hawser_transport::Peer;
 use hawser_transport::raw::Inquiry;
 use hawser_transport::status::frames;
 
-use super::{Caller, FINALIZED, STAGE, calls, record, threads};
+use super::{Caller, FINALIZED, POLLER, STAGE, calls, record, threads};
 use crate::mpi::abi::Handle;
 use crate::mpi::request::{Pending, Requests};
 use crate::mpi::status::Origin;
-use crate::mpi::{communicator, job};
+use crate::mpi::{communicator, job, window};
 
 /// The program's frames that a wait shows.
 const FRAMES: usize = 6;
 /// A shorter time in the host, in seconds, is no wait yet.
 const LONG: f64 = 0.02;
 
-/// What is needed of a communicator besides its place among the rank's groups.
+/// What is needed of a communicator or a window besides its place among the rank's groups.
 struct Known {
-    handle: Handle,
-    /// In hexadecimal, as the transport gives it.
-    context: String,
+    /// Only a communicator has these. The context is in hexadecimal, as the transport gives it.
+    handle: Option<Handle>,
+    context: Option<String>,
     members: Arc<[Peer]>,
     is_in_collective: bool,
 }
@@ -33,7 +33,7 @@ struct Describer<'a> {
     requests: &'a Requests,
     inquiry: &'a Inquiry<'a>,
     ranks: HashMap<Peer, u32>,
-    communicators: Vec<Known>,
+    groups: Vec<Known>,
     pending: HashMap<u64, Pending>,
 }
 
@@ -41,7 +41,7 @@ pub fn describe(requests: &Requests, rank: &mut Rank, inquiry: &Inquiry<'_>) {
     // The vote may not have ended here.
     let Some(job) = job::running() else { return };
     let ranks = job.members.iter().copied().zip(0..).collect();
-    let mut describer = Describer { requests, inquiry, ranks, communicators: Vec::new(), pending: requests.pending() };
+    let mut describer = Describer { requests, inquiry, ranks, groups: Vec::new(), pending: requests.pending() };
     rank.lost_peers = requests.lost_peers().filter_map(|peer| describer.ranks.get(&peer).copied()).collect();
     describer.add_groups(rank);
     describer.translate_messages(rank);
@@ -50,13 +50,22 @@ pub fn describe(requests: &Requests, rank: &mut Rank, inquiry: &Inquiry<'_>) {
     let first = callers.iter().min_by_key(|caller| (caller.thread() != std::process::id(), caller.thread()));
     rank.recent_calls = first.into_iter().flat_map(|caller| caller.recent_calls()).map(String::from).collect();
     rank.recent_calls.reverse();
+    if rank.waits.is_empty()
+        && rank.recent_calls.last().is_some_and(|call| call == "MPI_Iprobe" || call == "MPI_Improbe")
+    {
+        rank.receives.splice(..0, describer.probed(&rank.groups));
+    }
 
     let mut blocked = inquiry.threads.to_vec();
     for (index, mut wait) in std::mem::take(&mut rank.waits).into_iter().enumerate() {
-        // A thread that polls is not listed, and is taken to be the first.
-        let thread = inquiry.threads.get(index);
-        let caller = thread.map_or(first, |&thread| callers.iter().find(|caller| caller.thread() == thread));
-        wait.call = caller.and_then(|caller| caller.recent_calls().next()).map(String::from);
+        // A thread that polls is not listed.
+        let thread = inquiry.threads.get(index).copied().unwrap_or_else(|| POLLER.load(Relaxed));
+        if let Some(caller) = callers.iter().find(|caller| caller.thread() == thread) {
+            wait.call = caller.recent_calls().next().map(String::from);
+            if rank.state == State::Polling {
+                wait.stack = frames(&caller.stack());
+            }
+        }
         describer.find_awaited(rank, &mut wait);
         rank.waits.push(wait);
     }
@@ -110,78 +119,95 @@ fn note_finalizing(rank: &mut Rank, callers: &[&Caller]) {
 
 impl Describer<'_> {
     fn add_groups(&mut self, rank: &mut Rank) {
-        // The transport's own are those of windows.
-        rank.groups.clear();
         communicator::each(|communicator| {
             let first_member = self.ranks.get(&communicator.members[0]).copied().unwrap_or(0);
             rank.groups.push(record::group_of(communicator, first_member as usize));
-            self.communicators.push(Known {
-                handle: communicator.handle,
-                context: format!("{:x}", communicator.context),
+            self.groups.push(Known {
+                handle: Some(communicator.handle),
+                context: Some(format!("{:x}", communicator.context)),
                 members: Arc::clone(&communicator.members),
                 is_in_collective: communicator.record.calls.is_in_call(),
             });
         });
+        window::each(|key, members, fences| {
+            let (calls, recent) = fences.read();
+            rank.groups.push(Group {
+                id: format!("{key:x}.{}", self.ranks.get(&members[0]).unwrap_or(&0)),
+                name: format!("a window of {}", words::count(members.len(), "rank")),
+                calls,
+                recent: vec![Call { name: "MPI_Win_fence".into(), ..Call::default() }; recent.len()],
+                ..Group::default()
+            });
+            let (members, is_in_collective) = (Arc::clone(members), fences.is_in_call());
+            self.groups.push(Known { handle: None, context: None, members, is_in_collective });
+        });
     }
 
-    /// Gives each message MPI's tag and its communicator, and drops those that windows send for themselves.
     fn translate_messages(&self, rank: &mut Rank) {
-        let ids = self.communicators.iter().zip(&rank.groups).map(|(known, group)| (&known.context, &group.id));
-        let ids: HashMap<_, _> = ids.collect();
         for messages in [&mut rank.receives, &mut rank.unmatched] {
-            messages.retain_mut(|message| {
-                let id = message.group.as_ref().and_then(|context| ids.get(context));
-                id.map(|&id| translate(message, id)).is_some()
-            });
+            *messages = messages.drain(..).filter_map(|message| self.translate(&rank.groups, message)).collect();
         }
-        let is_known = |comm| self.communicators.iter().any(|known| known.handle == comm);
+        let is_known = |comm| self.groups.iter().any(|known| known.handle == Some(comm));
         rank.sends.retain(|send| self.pending.get(&send.key).is_some_and(|request| is_known(request.comm)));
     }
 
     /// Says what a thread's call waits for.
     fn find_awaited(&self, rank: &mut Rank, wait: &mut Wait) {
         let call = wait.call.clone().unwrap_or_default();
-        wait.group = None;
-        wait.number = None;
         let is_in_call = |&index: &usize| {
-            self.communicators[index].is_in_collective
+            self.groups[index].is_in_collective
                 && rank.groups[index].recent.last().is_some_and(|last| last.name == call)
         };
-        let collective = (0..self.communicators.len()).find(is_in_call);
-        (wait.receives, wait.sends) = (rank.receives.clone(), rank.sends.clone());
+        let collective = (0..self.groups.len()).find(is_in_call);
         // With several threads it may be another's.
         let awaited =
-            self.requests.awaited().filter(|key| self.inquiry.threads.len() == 1 && self.pending.contains_key(key));
-        match (call.strip_prefix("MPI_").unwrap_or_default(), awaited) {
-            ("Recv" | "Mrecv" | "Send" | "Ssend" | "Rsend" | "Sendrecv" | "Sendrecv_replace", Some(key))
-            | ("Wait" | "Waitall", Some(key)) => {
-                wait.receives.retain(|receive| receive.key == key);
-                wait.sends.retain(|send| send.key == key);
+            self.requests.awaited().filter(|key| self.inquiry.threads.len() <= 1 && self.pending.contains_key(key));
+        let awaited_source = wait.receives.iter().find(|receive| Some(receive.key) == awaited).and_then(|it| it.peer);
+        wait.receives.clear();
+        wait.sends.clear();
+        match call.strip_prefix("MPI_").unwrap_or_default() {
+            "Recv" | "Mrecv" | "Send" | "Ssend" | "Rsend" | "Sendrecv" | "Sendrecv_replace" | "Wait" | "Waitall"
+            | "Test"
+                if let Some(key) = awaited =>
+            {
+                wait.receives.extend(rank.receives.iter().find(|receive| receive.key == key).cloned());
+                wait.sends.extend(rank.sends.iter().find(|send| send.key == key).cloned());
                 self.add_immediate_collective(rank, wait, self.pending[&key]);
             }
-            ("Recv", None) => wait.sends.clear(),
-            ("Send" | "Ssend" | "Rsend", None) => wait.receives.clear(),
-            ("Probe" | "Mprobe", _) => (wait.receives, wait.sends) = (self.probed(rank), Vec::new()),
-            (stem, _) if ["Wait", "Test", "Request", "Sendrecv"].iter().any(|start| stem.starts_with(start)) => {}
-            _ => (wait.receives, wait.sends) = (Vec::new(), Vec::new()),
+            "Recv" => wait.receives.clone_from(&rank.receives),
+            "Send" | "Ssend" | "Rsend" => wait.sends.clone_from(&rank.sends),
+            "Probe" | "Mprobe" | "Iprobe" | "Improbe" => wait.receives.extend(self.probed(&rank.groups)),
+            stem if ["Wait", "Test", "Request", "Sendrecv"].iter().any(|start| stem.starts_with(start)) => {
+                wait.receives.clone_from(&rank.receives);
+                wait.sends.clone_from(&rank.sends);
+            }
+            "Win_lock" | "Win_lock_all" => {
+                wait.peer = self.requests.lock_holder.and_then(|holder| self.ranks.get(&holder).copied());
+            }
+            // Only the calls on windows have receives that the program does not know of.
+            _ if rank.receives.iter().all(|receive| Some(receive.key) != awaited) => wait.peer = awaited_source,
+            _ => {}
         }
         if let Some(index) = collective {
             self.add_collective(rank, wait, index, Some(rank.groups[index].calls));
         }
     }
 
-    fn probed(&self, rank: &Rank) -> Vec<Message> {
-        let message = self.requests.probed.map(self.inquiry.accepted_by).and_then(|mut message| {
-            let index = self.communicators.iter().position(|known| Some(&known.context) == message.group.as_ref())?;
-            translate(&mut message, &rank.groups[index].id);
-            Some(message)
-        });
-        message.into_iter().collect()
+    fn probed(&self, groups: &[Group]) -> Option<Message> {
+        self.translate(groups, (self.inquiry.accepted_by)(self.requests.probed?))
+    }
+
+    /// Gives a message MPI's tag and its communicator. `None` for one that a window sends for itself.
+    fn translate(&self, groups: &[Group], message: Message) -> Option<Message> {
+        let index = self.groups.iter().position(|known| known.context.is_some() && known.context == message.group)?;
+        let takes_any_tag = message.ignore & Origin::TAG_BITS != 0;
+        let tag = message.tag.filter(|_| !takes_any_tag).map(|tag| tag & Origin::TAG_BITS);
+        Some(Message { tag, ignore: 0, group: Some(groups[index].id.clone()), ..message })
     }
 
     /// A request does not say which call made it. That is known if its communicator has no other, and is not persistent.
     fn add_immediate_collective(&self, rank: &mut Rank, wait: &mut Wait, request: Pending) {
-        let index = self.communicators.iter().position(|known| known.handle == request.comm);
+        let index = self.groups.iter().position(|known| known.handle == Some(request.comm));
         let Some(index) = index.filter(|_| request.is_collective) else { return };
         let is_alone =
             self.pending.values().filter(|other| other.is_collective && other.comm == request.comm).count() == 1;
@@ -193,16 +219,9 @@ impl Describer<'_> {
 
     fn add_collective(&self, rank: &mut Rank, wait: &mut Wait, index: usize, number: Option<u64>) {
         let group = &mut rank.groups[index];
-        let members = self.communicators[index].members.iter();
+        let members = self.groups[index].members.iter();
         group.members = members.filter_map(|member| self.ranks.get(member).copied()).collect();
         wait.group = Some(group.id.clone());
         wait.number = number;
     }
-}
-
-fn translate(message: &mut Message, group: &str) {
-    let takes_any_tag = message.ignore & Origin::TAG_BITS != 0;
-    message.tag = message.tag.filter(|_| !takes_any_tag).map(|tag| tag & Origin::TAG_BITS);
-    message.ignore = 0;
-    message.group = Some(group.into());
 }

@@ -18,8 +18,8 @@ mod record;
 mod threads;
 mod watchdog;
 
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU32};
 
 pub use caller::{Caller, InHost};
 pub use describe::describe;
@@ -34,6 +34,9 @@ use super::job::Job;
 static STAGE: AtomicU8 = AtomicU8::new(0);
 const FINALIZING: u8 = 1;
 const FINALIZED: u8 = 2;
+
+/// The thread that was last seen to poll in vain.
+static POLLER: AtomicU32 = AtomicU32::new(0);
 
 /// Called once the job's calls are routed.
 pub fn start(job: &'static Job) {
@@ -50,7 +53,12 @@ pub fn start(job: &'static Job) {
 /// The hook of long waits, and of every so many short calls.
 pub fn tend(job: &Job) {
     activity::note_call();
-    Caller::current().note_recent_calls();
+    let caller = Caller::current();
+    caller.note_recent_calls();
+    if activity::is_polling() {
+        POLLER.store(caller.thread(), Relaxed);
+        caller.note_stack_if_due();
+    }
     watchdog::abort_if_due(job);
 }
 

@@ -60,6 +60,7 @@ impl Search {
     /// Looks among the messages that have arrived, and writes the call's outputs if one matches.
     #[inline(always)]
     fn look(self, access: &mut Access<'_>) -> Option<Result<(), Error>> {
+        access.sink().probed = Some(self.from.pattern);
         if access.has_nothing_for(job::get().endpoint, self.from.pattern) && !access.sink().has_lost_peers() {
             return None;
         }
@@ -114,9 +115,6 @@ impl Search {
             let found = self.look(access);
             if found.is_none() && self.from.receives == Receives::FromAny {
                 access.sink().await_any_source();
-            }
-            if found.is_none() {
-                access.sink().probed = Some(self.from.pattern);
             }
             found
         });

@@ -29,7 +29,7 @@ impl Requests {
         ids.map(describe).collect()
     }
 
-    /// The cancel key of the request that a blocking call last found unfinished.
+    /// The cancel key of the request that a call last found unfinished.
     pub fn awaited(&self) -> Option<u64> {
         self.awaited.as_ref().map(Self::cancel_key)
     }

@@ -49,9 +49,12 @@ pub struct Requests {
     /// The collectives that have only their deferred step left.
     pub(super) due: Vec<RequestId>,
     pub messages_sent: u64,
-    /// The request that a blocking call last found unfinished, and what a blocking probe last failed to find.
+    /// For `hawser status`: the request that a call last found unfinished.
     pub(super) awaited: Option<RequestId>,
+    /// What a probe last looked for.
     pub probed: Option<Pattern>,
+    /// Who held the exclusive lock that a call last found taken.
+    pub lock_holder: Option<Peer>,
     pub(super) transfers: Slab<Transfer>,
 }
 
@@ -74,6 +77,7 @@ impl Requests {
             messages_sent: 0,
             awaited: None,
             probed: None,
+            lock_holder: None,
             transfers: Slab::new(),
         };
         requests.sent = requests.share(Origin::any());

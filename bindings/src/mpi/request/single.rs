@@ -135,6 +135,8 @@ unsafe fn try_finish(access: &mut Access<'_>, request: *mut Handle, status: Stat
             Found::Pending(id) => {
                 if blocks {
                     requests.end_if_stranded(id);
+                } else {
+                    requests.awaited = Some(id);
                 }
                 None
             }

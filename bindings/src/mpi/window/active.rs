@@ -76,7 +76,10 @@ impl Window {
         self.check_sync_leniently(!self.epochs.has_access())?;
         self.epochs.has_been_active.store(true, Relaxed);
         self.epochs.is_fenced.store(assertion & modes.no_succeed == 0, Relaxed);
-        self.flush_together()
+        self.fences.begin(Default::default());
+        let outcome = self.flush_together();
+        self.fences.end();
+        outcome
     }
 
     /// Waits until the operations of all members have taken effect.

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use hawser_transport::raw::activity::Stopwatch;
 use hawser_transport::raw::{Atomic, Buffer, Sink};
 use hawser_transport::{AtomicOp, Datatype, Error, Peer, Place};
 
@@ -44,6 +45,7 @@ struct Lock<'a> {
     window: &'a Window,
     target: &'a Member,
     waiting_since: Option<Instant>,
+    stopwatch: Stopwatch,
     /// The peers whose death would leave the wait hopeless.
     watched: Vec<Peer>,
 }
@@ -64,7 +66,8 @@ impl Window {
 
     #[inline(never)]
     fn acquire_slowly(&self, target: &Member, mode: Mode) -> Outcome {
-        let mut lock = Lock { window: self, target, waiting_since: None, watched: Vec::new() };
+        let mut lock =
+            Lock { window: self, target, waiting_since: None, stopwatch: Stopwatch::default(), watched: Vec::new() };
         Ok(if mode == Mode::Shared { lock.acquire_shared() } else { lock.acquire_exclusive(self.holder(mode)) }?)
     }
 
@@ -139,6 +142,7 @@ impl Lock<'_> {
     /// Serves peers for a moment, and gives how long this rank has waited. `word` is the lock as it was last seen.
     fn pause(&mut self, word: u64) -> Result<Duration, Error> {
         let now = Instant::now();
+        self.stopwatch.tick(now);
         let waited = now - *self.waiting_since.get_or_insert(now);
         let pause = if self.target.local.is_some() { Duration::ZERO } else { MAX_PAUSE.min(waited / 8) };
         loop {
@@ -162,6 +166,7 @@ impl Lock<'_> {
     fn check_holders(&mut self, access: &mut Access<'_>, word: u64) -> Result<(), Error> {
         let Window { members, messages, rank, .. } = self.window;
         let writer = ((word / WRITER) as usize).checked_sub(1).and_then(|rank| members.get(rank));
+        access.sink().lock_holder = writer.map(|writer| messages.peers[writer.rank]);
         let all_once = if self.watched.is_empty() { &members[..] } else { &[] };
         let neighbours = all_once.iter().filter(|member| member.local.is_some());
         for member in neighbours.chain(writer).chain([self.target]).filter(|member| member.rank != *rank) {

@@ -47,10 +47,10 @@ use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, fence};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use hawser_transport::Error;
-use hawser_transport::raw::Group;
+use hawser_transport::raw::{CallLog, Group};
+use hawser_transport::{Error, Peer};
 
 use self::attributes::Attributes;
 use self::control::Control;
@@ -75,6 +75,11 @@ pub fn start(job: &job::Job) {
     placeholder::start();
 }
 
+/// Visits the key, the members and the fences of each window. `visit` may not call MPI.
+pub fn each(mut visit: impl FnMut(u64, &Arc<[Peer]>, &CallLog)) {
+    WINDOWS.read().values().for_each(|window| visit(window.key, &window.messages.peers, &window.fences));
+}
+
 static WINDOWS: HandleMap<Window> = HandleMap::new();
 
 /// A window that Hawser carries.
@@ -94,6 +99,7 @@ struct Window {
     _storage: Storage,
     host_group: HostGroup,
     group: Mutex<Group>,
+    fences: CallLog,
     messages: Messages,
     epochs: Epochs,
     ledger: Ledger,

@@ -215,6 +215,7 @@ impl Setup {
             host_group,
             ledger: Ledger::new(self.group.size()),
             group: Mutex::new(self.group),
+            fences: Default::default(),
             messages: self.messages,
             epochs: Default::default(),
             attaching: Mutex::new(()),
