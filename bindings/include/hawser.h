@@ -74,11 +74,11 @@ typedef enum {
     HAWSER_CLOSED = 8,
     // No connection to the peer could be made.
     HAWSER_PEER_UNREACHABLE = 9,
-    // The connection to the peer broke, as when it dies. If it lives, the next send makes a new one.
+    // The peer died, no path reaches it, or a side gave up on a transfer. The next send connects again.
     HAWSER_PEER_BROKEN = 10,
     // The peer closed its endpoint.
     HAWSER_PEER_CLOSED = 11,
-    // A broken connection lost a message that had been reported sent, so the peer is given up.
+    // A failure lost a message that had been reported sent, so the peer is given up.
     HAWSER_PEER_MESSAGES_LOST = 12,
     // A bug in Hawser. The endpoint is best left alone.
     HAWSER_INTERNAL_ERROR = 13,
@@ -90,7 +90,7 @@ typedef enum {
     HAWSER_NO_RIGHT = 16,
     // An open region has the key that was asked for.
     HAWSER_KEY_IN_USE = 17,
-    // A member of the group died, left or lost a connection while a collective needed it.
+    // A member of the group died, left or was out of reach while a collective needed it.
     HAWSER_MEMBER_LOST = 18,
     // Another member gave a collective up at its timeout.
     HAWSER_MEMBER_TIMED_OUT = 19,

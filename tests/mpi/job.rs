@@ -88,7 +88,8 @@ impl Cluster {
         tagged(self.run_with(&["--libfabric"], Mpi::OpenMpi4, ranks))
     }
 
-    fn add_launcher(&self, job: &mut Command, mpi: Mpi, ranks: usize) {
+    /// Adds `mpiexec -n RANKS`, with what it needs to reach the hosts.
+    pub fn add_launcher(&self, job: &mut Command, mpi: Mpi, ranks: usize) {
         let (hosts, slots) = match self.network {
             Network::TwoHosts => (2, 1),
             Network::ThreeHosts => (3, 2),

@@ -7,6 +7,7 @@
 mod cards;
 mod cases;
 mod collectives;
+mod faults;
 mod interception;
 mod job;
 mod joining;

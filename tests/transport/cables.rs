@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fs, io, ptr, thread};
 
 use hawser_transport::LinkKind::{Tcp, Verbs};
-use hawser_transport::{Completion, Endpoint, LinkKind, Selector, Settings};
+use hawser_transport::{Completion, Endpoint, LinkKind, RegionOptions, Selector, Settings};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::harness::hosts::{Host, ip};
@@ -22,6 +22,7 @@ test_on!([verbs_scm]:
     a_host_that_no_path_reaches_gets_tcp_and_one_warning,
     a_job_survives_a_20_s_flap_of_its_only_cable,
     a_path_that_works_outlives_the_management_network_and_a_dead_one_is_found,
+    traffic_leaves_one_wire_then_both_and_goes_back,
     an_address_may_return_under_another_gid_index,
     the_interface_steers_the_choice_and_a_port_with_no_address_comes_last,
 );
@@ -222,6 +223,49 @@ fn a_path_that_works_outlives_the_management_network_and_a_dead_one_is_found(_: 
     cable(&["pull", far_card.name]);
     assert!(unanswered.test_for(2 * LIMIT));
     failure_of(echo.peer, &echo.address, unanswered.wait().0);
+}
+
+fn traffic_leaves_one_wire_then_both_and_goes_back(_: LinkKind) {
+    let _near = [Card::new("near-x8", "198.18.8.1", "x8"), Card::new("near-y8", "198.18.108.1", "y8")];
+    let _far = [Card::new("far-x8", "198.18.8.2", "x8"), Card::new("far-y8", "198.18.108.2", "y8")];
+    let (near, far) = (open_on("near-x8,near-y8"), open_on("far-x8,far-y8"));
+    let (target, region) =
+        (near.insert(far.address()).unwrap(), far.register([0], RegionOptions::default().uncounted()).unwrap());
+    // The owner clears the byte, so it would see a put that landed twice.
+    let take_byte = || {
+        let mut byte = [0];
+        region.read(0, &mut byte).unwrap();
+        region.write(0, &[0]).unwrap();
+        byte == [1]
+    };
+    let put = || near.start_put(target, region.start(), vec![1], None);
+    let put_once = || assert!(put().wait().0.is_ok() && take_byte());
+    let (_, first) = exchange(&near, &far);
+    let [first, second] = if first.unwrap().contains("x8") { ["far-x8", "far-y8"] } else { ["far-y8", "far-x8"] };
+    (0..3).for_each(|_| put_once());
+
+    cable(&["pull", first]);
+    put_once();
+    let (link, path) = exchange(&near, &far);
+    assert!(link == Some(Verbs) && path.unwrap().contains(&second["far".len()..]));
+    (0..3).for_each(|_| put_once());
+    // Now only the answers are lost, so the put lands and its writer cannot know.
+    let own_address = if second == "far-x8" { "198.18.8.1" } else { "198.18.108.1" };
+    ip(&format!("neighbour replace {own_address} lladdr 02:00:00:00:00:01 dev {second}"));
+    let (mut unanswered, mut sightings) = (put(), 0);
+    while !unanswered.test_for(Duration::from_millis(20)) {
+        sightings += u32::from(take_byte());
+    }
+    assert!(unanswered.wait().0.is_ok() && sightings == 1 && !take_byte(), "{sightings}");
+    assert_eq!(exchange(&near, &far).0, Some(Tcp));
+
+    cable(&["plug", first]);
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while near.link(target) != Some(Verbs) {
+        assert!(Instant::now() < deadline, "{:?}", log::lines());
+        thread::sleep(Duration::from_millis(100));
+    }
+    assert_eq!(exchange(&near, &far).0, Some(Verbs));
 }
 
 fn an_address_may_return_under_another_gid_index(_: LinkKind) {

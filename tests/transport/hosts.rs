@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, TcpStream};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use hawser_transport::LinkKind::{Shm, Tcp};
@@ -14,6 +15,9 @@ use crate::harness::{LONG, Role, SHORT, failure_of, open, payload, settings, tag
 test_in_private_network!(
     the_interface_that_leads_there_is_found_with_no_setting,
     a_subnet_selects_the_interface,
+    a_long_message_spreads_over_equal_networks_and_outlives_one,
+    an_idle_pair_outlives_an_outage_of_over_half_the_timeout,
+    a_firewall_that_refuses_on_one_network_is_no_death,
     listeners_keep_to_the_port_range,
     containers_that_share_a_folder_use_shm,
     a_silent_host_is_given_up_in_time_and_a_stopped_rank_is_not,
@@ -64,6 +68,66 @@ fn a_subnet_selects_the_interface() {
         assert!(echo.address.to_string().contains(address), "{}", echo.address);
         check_echo(&endpoint, &echo, SHORT);
     }
+}
+
+fn a_long_message_spreads_over_equal_networks_and_outlives_one() {
+    const LEN: usize = 24 << 20;
+    let far = Host::new("far");
+    let networks = [("first", "192.0.2"), ("second", "198.51.100"), ("unnamed", "203.0.113")];
+    for (name, subnet) in networks {
+        far.cable(name, &format!("{subnet}.1/24"), &format!("{subnet}.2/24"));
+    }
+    let received = || {
+        let counters = fs::read_to_string("/proc/thread-self/net/dev").unwrap();
+        let first_number = |line: &str| line.split_whitespace().next()?.parse::<usize>().ok();
+        networks.map(|(name, _)| first_number(counters.split_once(&format!("{name}:")).unwrap().1).unwrap())
+    };
+    let endpoint = open(Tcp);
+    let echo = Remote::spawn_with(&endpoint, Tcp, Role::Echo, LEN, |command| {
+        far.enter(command.env("HAWSER_INTERFACE", " First,, 198.51.100.0/24"));
+    });
+    check_echo(&endpoint, &echo, LEN);
+    let [first, second, unnamed] = received();
+    assert!(first > LEN / 256 && second > LEN / 256 && unnamed < LEN / 1000, "{:?}", received());
+
+    far.ip("link set second down");
+    check_echo(&endpoint, &echo, LEN);
+}
+
+fn an_idle_pair_outlives_an_outage_of_over_half_the_timeout() {
+    let far = Host::new("far");
+    far.cable("only", "192.0.2.1/24", "192.0.2.2/24");
+    let mut settings = settings().with_links(&[Tcp]);
+    settings.host_timeout = Duration::from_secs(12);
+    let endpoint = Endpoint::with_settings(&settings).unwrap();
+    let echo = Remote::spawn_with(&endpoint, Tcp, Role::Echo, SHORT, |command| far.enter(command));
+    check_echo(&endpoint, &echo, SHORT);
+    // The outage begins just before the first keep-alive, whose count began with the last message.
+    assert!(endpoint.next_failure(Duration::from_millis(3700)).is_none());
+    far.ip("link set only down");
+    assert!(endpoint.next_failure(Duration::from_millis(7500)).is_none());
+    far.ip("link set only up");
+    check_echo(&endpoint, &echo, SHORT);
+}
+
+fn a_firewall_that_refuses_on_one_network_is_no_death() {
+    let far = Host::new("far");
+    far.cable("first", "192.0.2.1/24", "192.0.2.2/24");
+    far.cable("second", "198.51.100.1/24", "198.51.100.2/24");
+    let endpoint = open(Tcp);
+    let echo = Remote::spawn_with(&endpoint, Tcp, Role::Echo, SHORT, |command| far.enter(command));
+    for refusing in ["first", "second"] {
+        check_echo(&endpoint, &echo, SHORT);
+        let rules = format!(
+            "flush ruleset; add table ip wall; add chain ip wall input {{ type filter hook input priority 0; }}; \
+             add rule ip wall input iifname {refusing} ip protocol tcp reject with tcp reset"
+        );
+        let mut firewall = Command::new("nft");
+        far.enter(firewall.arg(rules));
+        assert!(firewall.status().unwrap().success());
+    }
+    check_echo(&endpoint, &echo, SHORT);
+    assert!(endpoint.peer_info(echo.peer).unwrap().failovers > 0);
 }
 
 fn listeners_keep_to_the_port_range() {
@@ -130,7 +194,7 @@ fn a_silent_host_is_given_up_in_time_and_a_stopped_rank_is_not() {
     // Older kernels probe a window that has long been full too rarely to tell in time.
     if fs::exists("/proc/sys/net/ipv4/tcp_rto_max_ms").unwrap() {
         later.ip("address flush dev third");
-        assert!(stuck.test_for(LIMIT * 3 / 2));
+        assert!(stuck.test_for(2 * LIMIT));
         assert_eq!(failure_of(stranded.peer, &stranded.address, stuck.wait().0).kind, FailureKind::Broken);
     }
 }

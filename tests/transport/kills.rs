@@ -19,6 +19,8 @@ test_on!([shm, tcp, verbs_scm]: survivors_see_no_hang_wrong_byte_or_leftover);
 const RECORD: usize = 2 << 10;
 /// For the buffers that grow with the longest burst so far.
 const SLACK: usize = 768 << 10;
+/// What the two survivors may hold for resending, on the links that can break.
+const SPARE_COPIES: usize = 2 * (2 << 20);
 const SHIFTS: usize = 251;
 const TAG: u64 = 7;
 /// The regions of each member: bytes to read and to write again, and a counter for each peer.
@@ -246,6 +248,7 @@ fn survivors_see_no_hang_wrong_byte_or_leftover(link: LinkKind) {
     let (connected, memory) = (Footprint::now(), allocator::bytes());
 
     let (first, count) = (variable("TEST_SEED", 0), variable("TEST_KILLS", scaled(link, 48)));
+    let slack = if link == LinkKind::Shm { SLACK } else { SLACK + SPARE_COPIES };
     let mut grown = 0;
     for kill in 1..=count {
         let plan = Plan::new(link, (first + kill - 1) as u64);
@@ -256,7 +259,7 @@ fn survivors_see_no_hang_wrong_byte_or_leftover(link: LinkKind) {
         converse(kill);
         log::clear();
         grown = allocator::bytes().saturating_sub(memory);
-        assert!(grown <= SLACK + 2 * RECORD * kill, "the survivors have grown by {grown} bytes in {kill} kills");
+        assert!(grown <= slack + 2 * RECORD * kill, "the survivors have grown by {grown} bytes in {kill} kills");
     }
     println!("{count} kills on {link}: the two survivors grew by {grown} bytes, and hold {connected:?}");
 }

@@ -15,6 +15,8 @@ mod completion;
 mod costs;
 mod crowds;
 mod death;
+mod exactly_once;
+mod failover;
 mod flood;
 mod forbidden;
 mod fuzzing;

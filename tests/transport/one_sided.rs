@@ -29,7 +29,7 @@ test_on!([shm, tcp, verbs_scm]:
 );
 test_on!([shm, tcp]: closing_a_region_lets_a_put_under_way_end);
 test_on!([shm]: an_endpoint_reaches_its_own_regions, a_region_may_span_the_address_space, keys_are_unique);
-test_on!([sim]: closing_a_region_under_a_stalled_put_keeps_it_out, resets_never_report_an_operation_that_did_not_happen);
+test_on!([sim]: closing_a_region_under_a_stalled_put_keeps_it_out, errors_never_report_an_operation_that_did_not_happen);
 
 const SIZES: [usize; 10] = [0, 1, 8, 32, 33, 4097, 16 << 10, (64 << 10) + 1, LONG, 3 * LONG + 5];
 const FOR_EVER: Duration = Duration::MAX;
@@ -255,7 +255,7 @@ fn closing_a_region_under_a_stalled_put_keeps_it_out(link: LinkKind) {
     assert!(memory == at_closing && memory.last() == Some(&0));
 }
 
-fn resets_never_report_an_operation_that_did_not_happen(_: LinkKind) {
+fn errors_never_report_an_operation_that_did_not_happen(_: LinkKind) {
     let mut failures = 0;
     for seed in 0..30 {
         let faults = Faults { max_delay: Duration::from_micros(50), short_writes: true, ..Faults::default() };
@@ -270,11 +270,11 @@ fn resets_never_report_an_operation_that_did_not_happen(_: LinkKind) {
             drop(initiator.start_get(to, region.start(), vec![0; len]));
             let one = 1u64.to_ne_bytes();
             let add = Atomic::new(AtomicOp::Sum, Datatype::U64, &one);
-            let addition = initiator.start_atomic(to, region.start(), add, vec![]);
             if random.u8(..4) == 0 {
                 (0..random.u8(..30)).for_each(|_| _ = world.step());
-                network.reset_random_connection();
+                initiator.provoke_dto_error(to);
             }
+            let addition = initiator.start_atomic(to, region.start(), add, vec![]);
             match world.wait(addition) {
                 Ok(()) => confirmed += 1,
                 Err(Error::Peer(_)) => failures += 1,
@@ -285,7 +285,7 @@ fn resets_never_report_an_operation_that_did_not_happen(_: LinkKind) {
         let total = u64::from_ne_bytes(region.close()[..8].try_into().unwrap());
         assert!((confirmed..=20).contains(&total), "seed {seed}: {confirmed} additions were confirmed, {total} made");
     }
-    assert!(failures > 0, "no reset hit an operation");
+    assert!(failures > 0, "no error hit an operation");
 }
 
 fn an_endpoint_reaches_its_own_regions(link: LinkKind) {

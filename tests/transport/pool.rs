@@ -16,7 +16,7 @@ test_on!([shm, tcp, verbs]:
     a_peer_with_no_common_link_is_an_error,
     a_damaged_address_reaches_nobody,
 );
-test_on!([sim]: lost_messages_fail_the_peer_for_good, losing_the_end_of_a_long_message_fails_the_peer_for_good);
+test_on!([sim]: lost_messages_fail_the_peer_for_good, a_long_send_completes_only_once_its_bytes_have_arrived);
 
 fn inserting_connects_nothing(link: LinkKind) {
     let world = World::<2>::new(link);
@@ -115,9 +115,9 @@ fn lost_messages_fail_the_peer_for_good(_: LinkKind) {
     world.round_trip(a, b);
     let mut receives =
         [(a, b), (b, a)].map(|(at, from)| at.start_recv(Selector::tagged(7).from(peer(at, from)), vec![]));
-    // Reported complete, but still on the wire.
+    // The send is reported complete, but it follows a request that makes `b` give the channel up.
+    assert!(a.provoke_dto_error(peer(a, b)));
     a.send(peer(a, b), 7, &[]).unwrap();
-    assert!(network.reset_random_connection());
     world.until(|| receives.iter_mut().all(|receive| receive.test()));
     assert!(receives.into_iter().all(|receive| receive.wait().0.is_err()));
 
@@ -128,17 +128,11 @@ fn lost_messages_fail_the_peer_for_good(_: LinkKind) {
     }
 }
 
-fn losing_the_end_of_a_long_message_fails_the_peer_for_good(_: LinkKind) {
+fn a_long_send_completes_only_once_its_bytes_have_arrived(_: LinkKind) {
     let network = Network::new(1, Faults { max_delay: Duration::from_millis(1), ..Faults::default() });
     let world = World::<2>::simulated(&network);
     let [a, b] = &world.endpoints;
     let mut receive = b.start_recv(7, vec![0; LONG]);
-    let mut send = a.start_send(peer(a, b), 7, vec![0; LONG], Completion::Buffered);
-    world.until(|| send.test());
-    assert!(send.wait().0.is_ok() && !receive.test() && network.reset_random_connection());
-    assert!(world.wait(receive).is_err());
-    while world.step() {}
-
-    let result = world.wait(a.start_send(peer(a, b), 7, vec![], Completion::Delivered));
-    assert_eq!(failure_of(peer(a, b), b.address(), result).kind, FailureKind::MessagesLost);
+    world.wait(a.start_send(peer(a, b), 7, vec![0; LONG], Completion::Buffered)).unwrap();
+    assert!(receive.test());
 }

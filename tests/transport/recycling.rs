@@ -17,7 +17,7 @@ test_on!([shm, tcp]:
     an_idle_endpoint_gives_descriptors_up_for_another,
 );
 test_on!([sim]: recycling_loses_and_reorders_nothing, a_death_is_noticed_after_a_rest, one_sided_traffic_keeps_a_connection_in_use);
-test_on!([tcp]: a_reset_fails_what_is_under_way_and_the_next_send_reconnects);
+test_on!([tcp]: a_reset_is_only_a_pause);
 
 const RANKS: usize = 8;
 
@@ -142,22 +142,20 @@ fn reset_the_connection() {
     rustix::net::connect_unspec(streams.next().unwrap()).unwrap();
 }
 
-fn a_reset_fails_what_is_under_way_and_the_next_send_reconnects(link: LinkKind) {
+fn a_reset_is_only_a_pause(link: LinkKind) {
     let world = World::<2>::new(link);
     let [a, b] = &world.endpoints;
     for round in 0..3 {
-        let offered = a.start_send(peer(a, b), 7, vec![0; LONG], Completion::Buffered);
-        let receives = [(a, b), (b, a)]
-            .map(|(at, from)| (at, from, at.start_recv(Selector::tagged(8).from(peer(at, from)), vec![])));
+        let offered = a.start_send(peer(a, b), 7, payload(round, LONG), Completion::Buffered);
+        let named = b.start_recv(Selector::tagged(8).from(peer(b, a)), vec![0]);
         world.round_trip(a, b);
         reset_the_connection();
-        assert_eq!(failure_of(peer(a, b), b.address(), world.wait(offered)).kind, FailureKind::Broken);
-        for (at, from, receive) in receives {
-            failure_of(peer(at, from), from.address(), world.wait(receive));
-        }
-        failure_of(peer(b, a), a.address(), world.wait(b.start_recv(7, vec![0; LONG])));
+        world.post(a, b, 8, &[round as u8]);
 
-        world.post(a, b, 9, &payload(round, LONG));
-        assert!(world.recv(b, 9, LONG).1 == payload(round, LONG));
+        assert_eq!(world.message(named).1, [round as u8]);
+        assert!(world.recv(b, 7, LONG).1 == payload(round, LONG));
+        world.wait(offered).unwrap();
+        assert_eq!(a.peer_info(peer(a, b)).unwrap().breaks, round as u32 + 1);
     }
+    assert_eq!(log::lines(), [""; 0]);
 }

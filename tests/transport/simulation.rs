@@ -8,7 +8,7 @@ use hawser_transport::{Completion, Endpoint, Error, FailureKind, Label, LinkKind
 
 use crate::harness::{World, payload, peer};
 
-test_on!([sim]: every_message_arrives_once_and_in_order, resets_lose_nothing_silently_and_repeat_nothing);
+test_on!([sim]: every_message_arrives_once_and_in_order, dto_errors_lose_nothing_silently_and_repeat_nothing);
 
 const RANKS: usize = 4;
 const SEEDS: u64 = 150;
@@ -79,7 +79,7 @@ fn finished_or_cancelled(mut receive: Request<'_, Status>) -> (Result<Status, Er
 }
 
 /// Returns how many operations failed, and how many streams are open at the end.
-fn exchange(seed: u64, resets: bool) -> (usize, usize) {
+fn exchange(seed: u64, has_errors: bool) -> (usize, usize) {
     eprintln!("seed {seed}");
     let mut random = Rng::with_seed(seed);
     let faults = Faults {
@@ -100,7 +100,8 @@ fn exchange(seed: u64, resets: bool) -> (usize, usize) {
             0..20 => stream.send(&mut random),
             20..35 => stream.receive(),
             35..60 => drop(stream.to.progress()),
-            60..62 if resets => drop(network.reset_random_connection()),
+            60..62 if has_errors => drop(stream.from.provoke_dto_error(peer(stream.from, stream.to))),
+            62 if has_errors => drop(network.reset_random_connection()),
             _ => drop(world.step()),
         }
     }
@@ -125,7 +126,7 @@ fn every_message_arrives_once_and_in_order(_: LinkKind) {
     }
 }
 
-fn resets_lose_nothing_silently_and_repeat_nothing(_: LinkKind) {
+fn dto_errors_lose_nothing_silently_and_repeat_nothing(_: LinkKind) {
     let failures: usize = (0..SEEDS).map(|seed| exchange(seed, true).0).sum();
     assert!(failures > 0);
 }

@@ -168,8 +168,9 @@ fn small_jobs_survive_losses_and_deaths(_: LinkKind) {
         // Some have more peers than are dialled at a time.
         let size = if seed < 3 { 48 } else { 12 };
         wire_up(size, Manager::Scm, seed);
-        // Five to connect and up to four to disconnect, and the repeats.
-        assert!(wire_up(size, Manager::Ucm, seed) < if size > 12 { 13.0 } else { 20.0 }, "seed {seed}");
+        // Five to connect and up to four to disconnect, the repeats, and a last dial to the dead.
+        let datagrams = wire_up(size, Manager::Ucm, seed);
+        assert!(datagrams < if size > 12 { 13.0 } else { 23.0 }, "seed {seed}: {datagrams}");
     }
 }
 

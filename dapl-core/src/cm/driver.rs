@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use crate::link::{End, Pipe, Resources};
 use crate::types::{
-    ConnId, ConnectionEvent, EpId, Error, IaAddress, LinkKind, PspId, QpInfo, Qualifiers, ReadLimits, Route, Secret,
-    Target,
+    ConnId, ConnectionEvent, EpId, Error, IaAddress, LinkKind, Path, PortInfo, PspId, QpInfo, Qualifiers, ReadLimits,
+    Route, Secret, Target,
 };
 
 /// Does the I/O of one connection manager. After any call, take [`next_notice`](Self::next_notice) until it is empty.
@@ -71,12 +71,12 @@ pub(super) trait Driver: Send {
 
 /// Where and for whom to listen.
 #[derive(Clone, Copy)]
-pub(crate) struct ServicePoint {
+pub(crate) struct ServicePoint<'a> {
     /// Given back with each request.
     pub context: u64,
     pub secret: Option<Secret>,
-    /// The one IP address to listen at, if not all.
-    pub ip: Option<IpAddr>,
+    /// The IP addresses to listen at, or none for all.
+    pub ips: &'a [IpAddr],
     /// Whether to keep all other exclusive service points of the host from the qualifier, whatever their links.
     pub exclusive: bool,
 }
@@ -93,12 +93,14 @@ pub(crate) struct LocalEp {
     pub datagram_qp: Option<QpInfo>,
 }
 
-pub(super) struct ConnectRequest {
+pub(crate) struct ConnectRequest {
     pub ep: LocalEp,
     pub target: Target,
     pub private_data: Vec<u8>,
     /// When the consumer's timeout passes.
     pub expiry: Option<Duration>,
+    /// The one path to try, once and briefly, if not all in turn.
+    pub along: Option<Path>,
 }
 
 /// A connection request that awaits its answer.
@@ -154,6 +156,8 @@ pub(crate) struct Connected {
     pub qualifiers: Qualifiers,
     /// On the requesting side, the accept's.
     pub private_data: Vec<u8>,
+    /// The RDMA ports that the peer has named.
+    pub peer_ports: Vec<PortInfo>,
 }
 
 impl Notice {

@@ -1,5 +1,6 @@
 //! Picks the manager for each connection, and falls back on a slower link when verbs reaches no listener.
 
+use std::cell::OnceCell;
 use std::io;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -8,19 +9,23 @@ use std::time::Duration;
 use slotmap::{SecondaryMap, SlotMap};
 
 use super::driver::{ConnectRequest, Driver, Notice, RequestInfo, stale_request};
+use super::networks::{grade_routes, take_turn};
 use super::shortage::QpShortage;
 use super::slower_link::SlowerLinkWarnings;
 use super::{LocalEp, Rejection, Report, ServicePoint, scm, ucm};
 use crate::link::Resources;
 use crate::link::verbs::CmQp;
+use crate::os::interfaces::{Network, local_networks};
 use crate::settings::Settings;
 use crate::types::{
-    ConnId, ConnectionEvent, CrId, EpId, Error, Event, HandshakeId, IaAddress, LinkKind, MAX_PRIVATE_DATA, Manager,
-    PspId, Purpose, Route, Target,
+    ConnId, ConnectionEvent, CrId, EpId, Error, Event, GradedPath, HandshakeId, IaAddress, LinkKind, MAX_PRIVATE_DATA,
+    Manager, Path, PortInfo, PspId, Purpose, Route, Target,
 };
 
 /// How often to ask the kernel for a port, in search of one that is free on every link.
 const PORT_TRIES: usize = 64;
+/// How long `cma` and `ucm` try one path. No kernel tells them whether it is silent or the listener is stopped.
+const DATAGRAM_PATIENCE: Duration = Duration::from_secs(2);
 
 /// All the connection managers of one adapter.
 ///
@@ -43,6 +48,12 @@ pub(crate) struct Managers {
     /// Why this host's RDMA card cannot be used, until the first connection over tcp has said so.
     pub verbs_fault: Option<String>,
     warnings: SlowerLinkWarnings,
+    /// `HAWSER_INTERFACE`.
+    interfaces: Option<String>,
+    /// Found when a peer first has several addresses.
+    networks: OnceCell<Vec<Network>>,
+    /// Counts the choices among equal networks. It starts from the core, on which a host's ranks differ.
+    turn: usize,
     /// Cached, since every pass of the engine asks.
     is_handshaking: bool,
 }
@@ -106,6 +117,9 @@ impl Managers {
             qp_shortage: QpShortage::default(),
             verbs_fault: None,
             warnings: SlowerLinkWarnings::default(),
+            interfaces: settings.interface.clone(),
+            networks: OnceCell::new(),
+            turn: rustix::thread::sched_getcpu(),
             is_handshaking: false,
         }
     }
@@ -249,28 +263,24 @@ impl Managers {
     }
 
     /// Starts to connect over the best link. The inner error says why no link reaches `target`.
-    pub fn connect(
-        &mut self,
-        resources: &mut Resources,
-        ep: LocalEp,
-        target: Target,
-        private_data: &[u8],
-        timeout: Option<Duration>,
-    ) -> Result<Result<(), String>, Error> {
-        check_private_data(private_data)?;
+    pub fn connect(&mut self, resources: &mut Resources, request: ConnectRequest) -> Result<Result<(), String>, Error> {
+        check_private_data(&request.private_data)?;
+        if let Some(path) = request.along {
+            return self.connect_along(resources, request, path);
+        }
+        let ep = request.ep;
         let usable = |link: &LinkKind| *link == LinkKind::Verbs || ep.datagram_qp.is_none();
         let links: Vec<_> = self.links.iter().copied().filter(usable).collect();
-        let expiry = timeout.and_then(|timeout| resources.net.now().checked_add(timeout));
-        let request = ConnectRequest { ep, target, private_data: private_data.to_vec(), expiry };
         let peer = request.target.address.clone();
         if let Some(ip) = peer.ips().next().filter(|_| self.scm_as_backup && peer.ud_address().is_none()) {
             let routes = links.into_iter().map(|link| Route { link, ip, folder: None }).collect();
             return self.start(resources, Manager::Scm, request, routes, Vec::new()).map(Ok);
         }
-        let routes = match self.address.routes_to(&peer, &links) {
+        let mut routes = match self.address.routes_to(&peer, &links) {
             Ok(routes) => routes,
             Err(why) => return Ok(Err(why)),
         };
+        self.spread(&mut routes);
         let manager = self.address.manager_of(routes[0].link);
         let host = routes[0].ip;
         let is_mismatched = routes[0].link == LinkKind::Tcp
@@ -287,6 +297,24 @@ impl Managers {
             self.connections[ep.id].lost_verbs = Some(Box::new((host, cause)));
         }
         Ok(Ok(()))
+    }
+
+    fn connect_along(
+        &mut self,
+        resources: &mut Resources,
+        mut request: ConnectRequest,
+        path: Path,
+    ) -> Result<Result<(), String>, Error> {
+        let mut routes = self.routes_over(path.link, &request.target.address);
+        routes.retain(|route| path.link == LinkKind::Verbs || route.ip == path.peer);
+        if routes.is_empty() {
+            return Ok(Err("its address does not name that path".into()));
+        }
+        let manager = self.address.manager_of(path.link);
+        if manager != Manager::Scm {
+            request.expiry = request.expiry.into_iter().chain([resources.net.now() + DATAGRAM_PATIENCE]).min();
+        }
+        self.start(resources, manager, request, routes, Vec::new()).map(Ok)
     }
 
     fn start(
@@ -337,6 +365,63 @@ impl Managers {
 
     pub fn close(&mut self, resources: &mut Resources) {
         self.drivers().for_each(|driver| driver.close(resources));
+    }
+}
+
+/// Paths.
+impl Managers {
+    /// The paths to `peer`, best first. It has named `peer_ports`, and a connection to it has `taken` one path.
+    pub fn paths_to(
+        &self,
+        resources: &Resources,
+        peer: &IaAddress,
+        peer_ports: &[PortInfo],
+        taken: Option<Path>,
+    ) -> Vec<GradedPath> {
+        let mut paths = Vec::new();
+        for (place, &link) in self.links.iter().enumerate().filter(|(_, link)| **link != LinkKind::Shm) {
+            let routes = self.routes_over(link, peer);
+            match link {
+                LinkKind::Verbs => {
+                    let taken = taken.filter(|path| path.link == link);
+                    paths.extend(scm::grade_port_pairs(&resources.devices.ports(), peer_ports, taken, place));
+                }
+                _ if routes.len() < 2 => paths.extend(grade_routes(&routes, &[], place)),
+                _ => paths.extend(grade_routes(&routes, self.networks(), place)),
+            }
+        }
+        paths.sort_by_key(|path| path.grade);
+        paths
+    }
+
+    /// It leaves out an address of both hosts, which would lead back here, if there is another.
+    fn routes_over(&self, link: LinkKind, peer: &IaAddress) -> Vec<Route> {
+        let mut routes = self.address.routes_to(peer, &[link]).unwrap_or_default();
+        let leads_away = |route: &Route| self.address.ips().all(|own| own != route.ip);
+        if routes.iter().any(leads_away) {
+            routes.retain(leads_away);
+        }
+        routes
+    }
+
+    /// On verbs the ranking of the ports spreads a host's ranks, and the route only carries the handshake.
+    fn spread(&mut self, routes: &mut [Route]) {
+        for same_link in routes.chunk_by_mut(|a, b| a.link == b.link) {
+            if same_link.len() > 1 && same_link[0].link != LinkKind::Verbs {
+                take_turn(same_link, self.networks(), self.turn);
+                self.turn += 1;
+            }
+        }
+    }
+
+    fn networks(&self) -> &[Network] {
+        self.networks.get_or_init(|| local_networks(self.interfaces.as_deref()))
+    }
+
+    #[cfg(feature = "sim")]
+    pub fn simulate_networks(&mut self, node: &crate::sim::Node) {
+        self.networks = node.networks().into();
+        self.turn = node.number();
     }
 }
 

@@ -12,6 +12,7 @@ mod driver;
 #[cfg(feature = "sim")]
 pub(crate) mod forger;
 mod managers;
+mod networks;
 mod pending_qp;
 mod proof;
 #[cfg(feature = "verbs")]
@@ -21,6 +22,6 @@ mod shortage;
 mod slower_link;
 mod ucm;
 
-pub(crate) use driver::{Connected, LocalEp, Rejection, Report, ServicePoint};
+pub(crate) use driver::{ConnectRequest, Connected, LocalEp, Rejection, Report, ServicePoint};
 pub(crate) use managers::{Managers, VerbsManager};
 pub use scm::MAX_UNPROVEN;

@@ -71,6 +71,6 @@ impl PendingQp {
                 (LinkKind::Sim, Pipe::Stream(crate::link::tcp::StreamPipe::new(socket.into(), token, &[])))
             }
         };
-        Report::Connected(Box::new(Connected { link, pipe, qualifiers, private_data }))
+        Report::Connected(Box::new(Connected { link, pipe, qualifiers, private_data, peer_ports: Vec::new() }))
     }
 }

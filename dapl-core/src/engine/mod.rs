@@ -118,7 +118,6 @@ pub use crate::cm::rdmacm::fuzzing::fuzz_rdmacm_handshake;
 pub use crate::link::qp::{Loan, Taken, WholeBody};
 pub use crate::link::shm::{Futex, SegmentFile, SharedSegment};
 pub use crate::link::{Grant, Head, WHOLE_BODY};
-pub use crate::os::WakeAddress;
 pub use crate::os::cross_memory;
 pub use crate::os::crowding::is_crowded;
 use crate::os::fork::Generation;
@@ -127,9 +126,12 @@ use crate::os::quota;
 pub use crate::os::thread::spawn_without_signals;
 use crate::os::thread::this_thread;
 pub use crate::os::user_socket::UserListener;
+pub use crate::os::{HostLock, WakeAddress};
 use crate::settings::Settings;
 use crate::types::Error;
-pub use crate::types::{Buffer, CrId, EpId, Event, Layout, PeerId, PspId, Target};
+pub use crate::types::{
+    Buffer, CrId, EpId, Event, Grade, GradedPath, Layout, Path, PeerId, Position, PspId, Retired, Target, WriteFate,
+};
 
 /// Counting empty polls reaches the thread's own data, which takes a call. So an engine counts up to this many at once.
 const MAX_POLLS_PER_COUNT: u32 = 32;

@@ -98,6 +98,11 @@ impl Devices {
         &mut self.open[pipe.device()]
     }
 
+    /// The place in [`ports`](Self::ports) of the one that carries a connection.
+    pub fn port_of(&self, pipe: &VerbsPipe) -> Option<usize> {
+        self.ports.iter().position(|(_, place)| *place == Some(pipe.device()))
+    }
+
     /// How many are open.
     #[inline]
     pub fn len(&self) -> usize {

@@ -148,13 +148,20 @@ pub(crate) struct Failure {
     pub cause: String,
     /// The status to tell the peer, if this side found the error. Otherwise the oldest request here bears it.
     pub fault: Option<DtoError>,
+    /// Whether the peer's host has been silent for the whole timeout.
+    pub has_timed_out: bool,
 }
 
 impl End {
     /// The peer or the path failed.
     #[cold]
     pub fn remote(status: DtoError, cause: impl Into<String>) -> Self {
-        Self::Broken(Box::new(Failure { status, cause: cause.into(), fault: None }))
+        Self::Broken(Box::new(Failure { status, cause: cause.into(), fault: None, has_timed_out: false }))
+    }
+
+    #[cold]
+    pub fn timed_out(cause: String) -> Self {
+        Self::Broken(Box::new(Failure { status: DtoError::Transport, cause, fault: None, has_timed_out: true }))
     }
 
     /// This side refuses what the peer sent.
@@ -164,7 +171,7 @@ impl End {
             DtoError::RemoteAccess | DtoError::ReceiverNotReady => status,
             _ => DtoError::RemoteResponder,
         };
-        Self::Broken(Box::new(Failure { status, cause: cause.into(), fault: Some(fault) }))
+        Self::Broken(Box::new(Failure { status, cause: cause.into(), fault: Some(fault), has_timed_out: false }))
     }
 
     #[cold]
@@ -179,6 +186,12 @@ impl End {
 
     #[cold]
     pub fn socket_failed(error: &std::io::Error) -> Self {
-        Self::remote(DtoError::Transport, format!("{error}; its process or host has died, or the network failed"))
+        use std::io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        let cause = format!("{error}; its process or host has died, or the network failed");
+        match error.kind() {
+            // An open stream reports these only when its kernel gives up.
+            TimedOut | HostUnreachable | NetworkUnreachable => Self::timed_out(cause),
+            _ => Self::remote(DtoError::Transport, cause),
+        }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! The types have no values. Opening a device fails, and the compiler knows that nothing else here can be called.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::qp::Request;
@@ -9,7 +10,10 @@ use super::{DatagramQp, End, Frame, FrameSink, Grant, Progress, RdmaDevice, Reso
 use crate::os::Net;
 use crate::settings::Settings;
 use crate::types::buffer::Span;
-use crate::types::{Buffer, DeviceEvent, DtoError, EpId, Error, PortInfo, Privileges, QpInfo, ReadLimits, UdAddress};
+use crate::types::{
+    Buffer, DeviceEvent, DtoError, EpId, Error, PortInfo, Position, Privileges, QpInfo, ReadLimits, UdAddress,
+    WriteFate,
+};
 
 /// Declares methods that take a value of a type that has none.
 macro_rules! unreachable_methods {
@@ -119,6 +123,11 @@ impl VerbsPipe {
     unreachable_methods! {
         pub fn device() -> usize;
         pub fn describe_path(&Device) -> String;
+        pub fn peer_gid() -> IpAddr;
+        pub fn check_silence(&mut Device) -> bool;
+        pub fn reports_position(&mut Device) -> bool;
+        pub fn stop_receiving() -> Option<Position>;
+        pub fn fates(&Device) -> Vec<WriteFate>;
         pub fn qp_number() -> u32;
         pub fn read_limits() -> ReadLimits;
         pub fn is_unsettled() -> bool;

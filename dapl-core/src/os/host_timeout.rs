@@ -26,7 +26,7 @@ impl HostTimeout {
 
     /// Schedules a check, unless one is. Call it when a stream opens, and after each check that leaves some open.
     pub fn schedule(&mut self, net: &Net) {
-        if net.is_real() && self.next_check.is_none() {
+        if self.next_check.is_none() {
             self.next_check = Some(net.now().saturating_add(self.limit / CHECKS_PER_TIMEOUT));
         }
     }

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 
-use if_addrs::Interface;
+use if_addrs::{IfAddr, Interface};
 
-use crate::types::{Error, InterfaceFilter};
+use crate::types::{Error, InterfaceFilter, common_prefix};
 
 /// Bridges, overlays and tunnels of containers and VPNs. Many hosts of a cluster have them, often with one address.
 const VIRTUAL: [&str; 17] = [
@@ -33,26 +33,70 @@ const UNKNOWN_MEGABITS: u32 = 5000;
 /// An address has room for only so many IPv4 addresses beside one of IPv6.
 const IPV4_BEFORE_IPV6: usize = 2;
 
-/// The addresses by which other hosts may reach this one, best first.
+/// A subnet in which this host has an address.
+#[derive(Clone)]
+pub(crate) struct Network {
+    pub interface: String,
+    pub ip: IpAddr,
+    pub prefix_len: u32,
+    /// The interface's speed, if it names one.
+    pub megabits: Option<u32>,
+}
+
+impl Network {
+    pub fn holds(&self, ip: IpAddr) -> bool {
+        common_prefix(self.ip, ip) >= Some(self.prefix_len)
+    }
+}
+
+/// The addresses by which other hosts may reach this one, best first. `only` gives one for each of its items.
 pub(crate) fn local_ips(only: Option<&str>) -> Result<Vec<IpAddr>, Error> {
+    Ok(usable_interfaces(only)?.iter().map(Interface::ip).collect())
+}
+
+/// The networks of those addresses, but for virtual ones.
+pub(crate) fn local_networks(only: Option<&str>) -> Vec<Network> {
+    let network = |one: Interface| Network {
+        ip: one.ip(),
+        prefix_len: match &one.addr {
+            IfAddr::V4(address) => address.prefixlen.into(),
+            IfAddr::V6(address) => address.prefixlen.into(),
+        },
+        megabits: megabits(&one.name),
+        interface: one.name,
+    };
+    let all = usable_interfaces(only).unwrap_or_default().into_iter();
+    all.filter(|one| only.is_some() || !is_virtual(one)).map(network).collect()
+}
+
+fn usable_interfaces(only: Option<&str>) -> Result<Vec<Interface>, Error> {
     let invalid = |why| Error::InvalidParameter(format!("HAWSER_INTERFACE: {why}"));
-    let choice = only.map(InterfaceFilter::parse).transpose().map_err(invalid)?;
+    let filters = InterfaceFilter::parse_list(only.unwrap_or_default()).map_err(invalid)?;
     let mut interfaces = if_addrs::get_if_addrs().map_err(Error::system("list the network interfaces"))?;
     // A link-local IPv6 address is no use without the peer's interface index.
     let needs_scope = |ip| matches!(ip, IpAddr::V6(ip) if Ipv6Addr::is_unicast_link_local(&ip));
-    let wanted = |one: &Interface| choice.as_ref().map_or(!one.is_loopback(), |choice| choice.selects(one));
-    interfaces.retain(|interface| wanted(interface) && !needs_scope(interface.ip()));
-    if let Some(name) = only.filter(|_| interfaces.is_empty()) {
-        return Err(invalid(format!("{name} is missing or has no address here; see `ip address`")));
-    }
+    interfaces.retain(|one| !needs_scope(one.ip()) && (!one.is_loopback() || !filters.is_empty()));
     rank(&mut interfaces, megabits);
-    Ok(interfaces.iter().map(Interface::ip).take(if only.is_some() { 1 } else { usize::MAX }).collect())
+    if filters.is_empty() {
+        return Ok(interfaces);
+    }
+    let mut chosen = Vec::new();
+    for filter in filters {
+        let missing = || invalid(format!("{filter} is missing or has no address here; see `ip address`"));
+        let best = interfaces.iter().find(|one| filter.selects(one)).ok_or_else(missing)?;
+        if !chosen.contains(best) {
+            chosen.push(best.clone());
+        }
+    }
+    Ok(chosen)
+}
+
+fn is_virtual(interface: &Interface) -> bool {
+    VIRTUAL.iter().any(|prefix| interface.name.starts_with(prefix))
 }
 
 fn rank(interfaces: &mut [Interface], megabits: impl Fn(&str) -> Option<u32>) {
-    let flaws = |one: &Interface| {
-        (VIRTUAL.iter().any(|prefix| one.name.starts_with(prefix)), one.is_link_local(), !one.is_oper_up())
-    };
+    let flaws = |one: &Interface| (is_virtual(one), one.is_link_local(), !one.is_oper_up());
     interfaces.sort_by_cached_key(|one| {
         (flaws(one), one.ip().is_ipv6(), Reverse(megabits(&one.name).unwrap_or(UNKNOWN_MEGABITS)))
     });
@@ -69,7 +113,7 @@ fn megabits(name: &str) -> Option<u32> {
 
 #[cfg(test)]
 fn ranked(interfaces: &[(&str, &str, Option<u32>)]) -> Vec<String> {
-    use if_addrs::{IfAddr, IfOperStatus, Ifv4Addr, Ifv6Addr};
+    use if_addrs::{IfOperStatus, Ifv4Addr, Ifv6Addr};
     let make = |&(name, ip, _): &(&str, &str, _)| {
         let addr = match ip.parse().unwrap() {
             IpAddr::V4(ip) => IfAddr::V4(Ifv4Addr { ip, netmask: ip, prefixlen: 32, broadcast: None }),
@@ -108,4 +152,10 @@ fn a_subnet_selects_the_interface_with_an_address_in_it() {
         assert_eq!(local_ips(Some(subnet)).unwrap(), [IpAddr::from([127, 0, 0, 1])]);
     }
     assert!(local_ips(Some("127.1.0.0/16")).unwrap_err().to_string().contains("HAWSER_INTERFACE"));
+}
+
+#[test]
+fn every_item_of_a_list_must_be_there_and_counts_once() {
+    assert_eq!(local_ips(Some(" LO,,127.0.0.0/8 ")).unwrap(), [IpAddr::from([127, 0, 0, 1])]);
+    assert!(local_ips(Some("lo,no-such-if0")).unwrap_err().to_string().contains("no-such-if0 is missing"));
 }

@@ -16,7 +16,7 @@ use rustix::net::{
 use socket2::{Domain, SockAddr, TcpKeepalive, Type};
 
 use super::fork::CloseOnFork;
-use super::{SocketFile, descriptors, folder};
+use super::{Flow, SocketFile, descriptors, folder};
 use crate::settings::Settings;
 use crate::types::{Error, Interest, LinkKind, Purpose, Ready, Route, Secret, Token};
 
@@ -273,13 +273,29 @@ impl Socket {
         port(self.file.local_addr()).zip(port(self.file.peer_addr()))
     }
 
-    pub fn silence(&self) -> Option<Duration> {
+    fn tcp_info(&self) -> libc::tcp_info {
         let (mut info, mut len) = (MaybeUninit::<libc::tcp_info>::zeroed(), size_of::<libc::tcp_info>() as _);
         // SAFETY: the kernel writes at most `len` bytes, and zeroes are a valid value, which reports no silence.
-        let info = unsafe {
+        unsafe {
             libc::getsockopt(self.file.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut len);
             info.assume_init()
-        };
+        }
+    }
+
+    pub fn flow(&self) -> Flow {
+        let mut unacknowledged: libc::c_int = 0;
+        // SAFETY: the kernel writes one integer. If it fails, the stream counts as idle.
+        unsafe { libc::ioctl(self.file.as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged) };
+        if unacknowledged == 0 {
+            return Flow::Idle;
+        }
+        let info = self.tcp_info();
+        // Bytes that cannot even leave, for want of a route, are counted as probes.
+        if info.tcpi_probes >= 2 || info.tcpi_retransmits >= 2 { Flow::Silent } else { Flow::Moving }
+    }
+
+    pub fn silence(&self) -> Option<Duration> {
+        let info = self.tcp_info();
         // The kernel of a stopped process answers each probe of its full window, however far apart those are.
         let quiet = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
         let owes = info.tcpi_probes >= 2 || (info.tcpi_retransmits >= 2 && info.tcpi_last_data_sent < quiet);

@@ -2,6 +2,7 @@
 
 #[allow(unsafe_code)]
 pub(crate) mod byte_lock;
+
 #[allow(unsafe_code)]
 pub(crate) mod clock;
 #[allow(unsafe_code)]
@@ -12,6 +13,7 @@ mod folder;
 #[allow(unsafe_code)]
 pub(crate) mod fork;
 mod host;
+mod host_lock;
 mod host_timeout;
 pub(crate) mod interfaces;
 #[allow(unsafe_code)]
@@ -37,6 +39,7 @@ use std::time::Duration;
 pub(crate) use folder::SocketFile;
 use fork::CloseOnFork;
 pub(crate) use host::{is_own_user, local_address};
+pub use host_lock::HostLock;
 pub(crate) use host_timeout::HostTimeout;
 pub(crate) use kernel::Os;
 use rustix::event::epoll::EventFlags;
@@ -59,6 +62,17 @@ pub(crate) enum Socket {
     Os(kernel::Socket),
     #[cfg(feature = "sim")]
     Sim(sim::Socket),
+}
+
+/// What becomes of the bytes that have been written to a stream.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flow {
+    /// The peer's kernel has them all.
+    Idle,
+    /// It is taking them, or says that it has no room.
+    Moving,
+    /// It has let two attempts in a row go unanswered.
+    Silent,
 }
 
 /// Makes the same call on whichever variant `$value` is.
@@ -201,11 +215,7 @@ impl Socket {
 
     /// The peer's address, if it is a TCP stream.
     pub fn peer(&self) -> Option<std::net::SocketAddr> {
-        match self {
-            Self::Os(socket) => socket.peer(),
-            #[cfg(feature = "sim")]
-            Self::Sim(_) => None,
-        }
+        either!(self, socket => socket.peer())
     }
 
     /// The peer's process, if it is a Unix socket's, and has an id in this process's namespace.
@@ -237,11 +247,11 @@ impl Socket {
 
     /// How long the host at the other end of a TCP stream has not been heard from, if it owes an answer.
     pub fn silence(&self) -> Option<Duration> {
-        match self {
-            Self::Os(socket) => socket.silence(),
-            #[cfg(feature = "sim")]
-            Self::Sim(_) => None,
-        }
+        either!(self, socket => socket.silence())
+    }
+
+    pub fn flow(&self) -> Flow {
+        either!(self, socket => socket.flow())
     }
 
     /// Lets the peer read the end of the stream, while this side can still read.

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use super::variable::{Variable, or_auto};
+use super::variable::{AUTO, Variable, or_auto};
 use super::{HOST_TIMEOUT, Settings};
 use crate::types::{InterfaceFilter, LinkKind};
 
@@ -22,12 +22,11 @@ pub(super) const VARIABLES: &[Variable<Settings>] = &[
     },
     Variable {
         name: "HAWSER_INTERFACE",
-        about: "The one network interface to listen on, by name or by subnet",
+        about: "The network interfaces to use, by name or by subnet",
         set: |settings, value| {
-            settings.interface = value.word()?;
-            if let Some(text) = &settings.interface {
-                InterfaceFilter::parse(text)?;
-            }
+            let list = value.items().join(",");
+            InterfaceFilter::parse_list(&list)?;
+            settings.interface = Some(list).filter(|list| !list.is_empty() && list != AUTO);
             Ok(())
         },
         show: |settings| or_auto(settings.interface.as_ref()),
@@ -56,7 +55,7 @@ pub(super) const VARIABLES: &[Variable<Settings>] = &[
     },
     Variable {
         name: "HAWSER_HOST_TIMEOUT",
-        about: "The seconds within which a silent host is declared dead",
+        about: "The seconds after which a host that no path reaches is declared dead",
         set: |settings, value| {
             settings.host_timeout = value.seconds(6..=36_000)?.unwrap_or(HOST_TIMEOUT);
             Ok(())

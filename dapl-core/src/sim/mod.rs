@@ -3,6 +3,7 @@
 //! One thread drives every node, so a seed replays a run exactly: make passes over the engines until none has
 //! anything to do, call [`Network::advance`], and repeat.
 
+mod hosts;
 mod socket;
 mod ud;
 mod world;
@@ -11,6 +12,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use hosts::node_ip;
 pub(crate) use socket::{Node, Socket};
 pub(crate) use ud::CmQp;
 pub use ud::{Datagrams, Fate};
@@ -47,6 +49,25 @@ impl Network {
         self
     }
 
+    /// Puts the nodes that join from now on `per_host` on each host, and gives each host a port on so many networks.
+    /// Otherwise each node is a host, with one port.
+    #[must_use]
+    pub fn with_hosts(self, per_host: usize, networks: u8) -> Self {
+        self.world().hosts.arrange(per_host, networks);
+        self
+    }
+
+    /// For `time`, the host of the node that was `node`th to join gets nothing through on one network, numbered from 0.
+    /// Streams lose no bytes by that.
+    pub fn cut(&self, node: usize, network: u8, time: Duration) {
+        self.world().cut(node, network, time);
+    }
+
+    /// As [`kill`](Self::kill), for the node that was `node`th to join.
+    pub fn kill_node(&self, node: usize) {
+        self.world().kill(node_ip(node));
+    }
+
     /// Gives each node descriptors for only so many streams.
     #[must_use]
     pub fn with_descriptors(self, count: usize) -> Self {
@@ -67,6 +88,11 @@ impl Network {
     /// The virtual time.
     pub fn now(&self) -> Duration {
         self.world().now
+    }
+
+    /// Has [`advance`](Self::advance) stop at `time`, though nothing happens then.
+    pub fn stop_clock_at(&self, time: Duration) {
+        self.world().stop_clock_at(time);
     }
 
     /// Jumps to the next delivery or timer. False if there is none.

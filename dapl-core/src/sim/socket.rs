@@ -1,17 +1,20 @@
 //! A simulated host and its sockets, shaped like the kernel's.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use super::world::SocketId;
 use super::{CmQp, Network};
+use crate::os::Flow;
+use crate::os::interfaces::Network as Subnet;
 use crate::types::{Error, IaAddress, Interest, LinkKind, Purpose, QpInfo, Ready, Route, Secret, Token};
 
 pub(crate) struct Node {
     network: Network,
     ip: IpAddr,
+    number: usize,
 }
 
 pub(crate) struct Socket {
@@ -21,8 +24,21 @@ pub(crate) struct Socket {
 
 impl Node {
     pub fn join(network: &Network) -> (Self, IaAddress) {
-        let (host, ip) = network.world().add_host();
-        (Self { network: network.clone(), ip }, IaAddress::new(&[LinkKind::Sim], host, [ip]))
+        let mut world = network.world();
+        let (number, ip) = world.add_node();
+        let address = IaAddress::new(&[LinkKind::Sim], world.hosts.of(ip) as u64 + 1, world.hosts.ips(ip));
+        (Self { network: network.clone(), ip, number }, address)
+    }
+
+    /// How many joined before it.
+    pub fn number(&self) -> usize {
+        self.number
+    }
+
+    /// Those of its host, which all have one speed.
+    pub fn networks(&self) -> Vec<Subnet> {
+        let subnet = |ip: IpAddr| Subnet { interface: ip.to_string(), ip, prefix_len: 16, megabits: Some(1) };
+        self.network.world().hosts.ips(self.ip).into_iter().map(subnet).collect()
     }
 
     /// If the network uses `ucm`: this node's UD queue pair, its manager's seed, and the retry limit.
@@ -49,8 +65,7 @@ impl Node {
     }
 
     pub fn dial(&self, route: Route, qualifier: u16) -> io::Result<Socket> {
-        let to = if route.ip.is_loopback() { self.ip } else { route.ip };
-        let id = self.network.world().dial(self.ip, to, qualifier);
+        let id = self.network.world().dial(self.ip, route.ip, qualifier);
         Ok(Socket { network: self.network.clone(), id })
     }
 
@@ -102,6 +117,18 @@ impl Socket {
 
     pub fn write_with(&self, bytes: &[IoSlice<'_>], _: &[BorrowedFd<'_>]) -> io::Result<usize> {
         self.network.world().write(self.id, bytes)
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.network.world().peer_ip(self.id).map(|ip| SocketAddr::new(ip, 0))
+    }
+
+    pub fn silence(&self) -> Option<Duration> {
+        self.network.world().silence_of(self.id)
+    }
+
+    pub fn flow(&self) -> Flow {
+        self.network.world().flow(self.id)
     }
 
     pub fn finish(&self) {

@@ -1,12 +1,14 @@
-//! The state of a simulated network: hosts, sockets, and the packets on their way.
+//! The state of a simulated network: nodes, sockets, and the packets on their way.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
+use super::hosts::{Hosts, Route, node_ip};
 use super::ud::Queues;
 use super::{Datagrams, Fate, Faults};
+use crate::os::Flow;
 use crate::types::{Interest, Purpose, Ready, Token};
 
 pub type SocketId = u64;
@@ -15,8 +17,10 @@ pub type SocketId = u64;
 const WINDOW: usize = 128 << 10;
 /// How long a queue pair takes to find that its peer is gone, as a device's probe and retries do.
 const PROBE_TIME: Duration = Duration::from_secs(6);
-/// Hosts are numbered within the prefix reserved for documentation.
-const PREFIX: u128 = 0x2001_0db8 << 96;
+/// How long a kernel's retransmissions go unanswered before a stream counts as silent.
+const SILENT_AFTER: Duration = Duration::from_millis(600);
+/// The clock stops this often during a cut, since nodes look for silence without asking it to.
+const CUT_STEP: Duration = Duration::from_millis(250);
 
 pub struct World {
     pub now: Duration,
@@ -26,9 +30,10 @@ pub struct World {
     pub datagrams: Option<Datagrams>,
     pub datagrams_sent: u64,
     pub descriptors: usize,
+    pub hosts: Hosts,
     faults: Faults,
     serial: u64,
-    hosts: BTreeMap<IpAddr, Host>,
+    nodes: BTreeMap<IpAddr, Node>,
     sockets: BTreeMap<SocketId, Socket>,
     /// By arrival time, then by the order of sending. `None` only stops the clock.
     agenda: BTreeMap<(Duration, u64), Option<Delivery>>,
@@ -42,7 +47,7 @@ enum Delivery {
 }
 
 #[derive(Default)]
-struct Host {
+struct Node {
     listeners: BTreeMap<u16, SocketId>,
     /// Sockets that may be ready.
     maybe_ready: BTreeSet<SocketId>,
@@ -57,6 +62,8 @@ struct Socket {
     /// Whether it stands for a queue pair.
     pair: bool,
     watch: Option<(Token, Interest)>,
+    /// The addresses of a stream's two ends.
+    route: Option<Route>,
     backlog: VecDeque<SocketId>,
     peer: Option<SocketId>,
     inbox: VecDeque<u8>,
@@ -68,7 +75,7 @@ struct Socket {
 }
 
 enum Packet {
-    Connect(IpAddr, u16),
+    Connect(u16),
     Bytes(Vec<u8>),
     End(Result<(), ErrorKind>),
 }
@@ -84,17 +91,46 @@ impl World {
             descriptors: usize::MAX,
             faults,
             serial: 0,
-            hosts: BTreeMap::new(),
+            nodes: BTreeMap::new(),
+            hosts: Hosts::default(),
             sockets: BTreeMap::new(),
             agenda: BTreeMap::new(),
         }
     }
 
-    pub fn add_host(&mut self) -> (u64, IpAddr) {
-        let number = self.hosts.len() as u64 + 1;
-        let ip = Ipv6Addr::from(PREFIX | u128::from(number)).into();
-        self.hosts.insert(ip, Host::default());
-        (number, ip)
+    pub fn add_node(&mut self) -> (usize, IpAddr) {
+        let number = self.hosts.add_node();
+        self.nodes.insert(node_ip(number), Node::default());
+        (number, node_ip(number))
+    }
+
+    pub fn cut(&mut self, node: usize, network: u8, time: Duration) {
+        self.hosts.cut(node_ip(node), network, self.now..self.now + time);
+        for step in 1..=time.div_duration_f64(CUT_STEP) as u32 {
+            self.stop_clock_at(self.now + CUT_STEP * step);
+        }
+    }
+
+    pub fn peer_ip(&self, id: SocketId) -> Option<IpAddr> {
+        let socket = self.sockets.get(&id)?;
+        match socket.route {
+            Some(Route { near, far }) if near == far => Some(Ipv4Addr::LOCALHOST.into()),
+            Some(route) => Some(route.far),
+            None => Some(self.sockets.get(&socket.peer?)?.ip),
+        }
+    }
+
+    /// How long the stream's path has been cut.
+    pub fn silence_of(&self, id: SocketId) -> Option<Duration> {
+        Some(self.now - self.hosts.cut_on(self.sockets.get(&id)?.route?, self.now)?.start)
+    }
+
+    pub fn flow(&self, id: SocketId) -> Flow {
+        match self.sockets.get(&id) {
+            Some(socket) if socket.unread == 0 => Flow::Idle,
+            _ if self.silence_of(id) >= Some(SILENT_AFTER) => Flow::Silent,
+            _ => Flow::Moving,
+        }
     }
 
     pub fn stop_clock_at(&mut self, time: Duration) {
@@ -105,12 +141,12 @@ impl World {
         let Some(((time, _), delivery)) = self.agenda.pop_first() else { return false };
         self.now = time;
         match delivery {
-            Some(Delivery::Packet(id, packet)) => self.deliver(id, packet),
+            Some(Delivery::Packet(id, packet)) => self.arrive(id, packet),
             Some(Delivery::Orphaned(id)) => {
                 self.sockets.entry(id).and_modify(|socket| _ = socket.end.get_or_insert(Err(ErrorKind::TimedOut)));
                 self.mark_maybe_ready(id);
             }
-            Some(Delivery::Datagram(ip, datagram)) if !self.host(ip).silent => self.datagrams_of(ip).deliver(datagram),
+            Some(Delivery::Datagram(ip, datagram)) if !self.node(ip).silent => self.datagrams_of(ip).deliver(datagram),
             _ => {}
         }
         true
@@ -141,7 +177,7 @@ impl World {
     }
 
     pub fn silence(&mut self, ip: IpAddr) {
-        self.host(ip).silent = true;
+        self.node(ip).silent = true;
         let pairs = self.sockets.iter().filter(|(_, socket)| socket.pair && socket.ip == ip);
         let ends: Vec<_> = pairs.filter_map(|(id, socket)| Some([*id, socket.peer?])).flatten().collect();
         ends.into_iter().for_each(|id| self.fail_after_probe(id));
@@ -164,34 +200,36 @@ impl World {
     }
 
     pub fn open_streams(&self) -> usize {
-        self.sockets.len() - self.hosts.values().map(|host| host.listeners.len()).sum::<usize>()
+        self.sockets.len() - self.nodes.values().map(|node| node.listeners.len()).sum::<usize>()
     }
 
     pub fn listen(&mut self, ip: IpAddr, wanted: u16) -> io::Result<(SocketId, u16)> {
-        let listeners = &self.host(ip).listeners;
         let mut candidates = if wanted == 0 { 0x8000..=u16::MAX } else { wanted..=wanted };
-        let port = candidates.find(|port| !listeners.contains_key(port)).ok_or(ErrorKind::AddrInUse)?;
+        let port = candidates.find(|port| self.listener_at(ip, *port).is_none()).ok_or(ErrorKind::AddrInUse)?;
         let id = self.open(ip, None);
-        self.host(ip).listeners.insert(port, id);
+        self.node(ip).listeners.insert(port, id);
         Ok((id, port))
     }
 
+    /// The listener on the host that has `ip`.
+    fn listener_at(&self, ip: IpAddr, port: u16) -> Option<SocketId> {
+        self.hosts.nodes_at(ip).find_map(|node| self.nodes.get(&node)?.listeners.get(&port).copied())
+    }
+
     pub fn check_room(&self, ip: IpAddr, purpose: Purpose) -> io::Result<()> {
-        let host = &self.hosts[&ip];
-        let waiting: usize = host.listeners.values().map(|id| 1 + self.sockets[id].backlog.len()).sum();
-        let has_room = host.sockets - waiting + purpose as usize <= self.descriptors;
+        let node = &self.nodes[&ip];
+        let waiting: usize = node.listeners.values().map(|id| 1 + self.sockets[id].backlog.len()).sum();
+        let has_room = node.sockets - waiting + purpose as usize <= self.descriptors;
         if has_room { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EMFILE)) }
     }
 
     pub fn dial(&mut self, from: IpAddr, to: IpAddr, port: u16) -> SocketId {
         let id = self.open(from, None);
+        let route = self.hosts.route(from, to);
+        self.sockets.entry(id).and_modify(|socket| socket.route = Some(route));
         let doomed = self.connects_to_reset > 0 || self.random.f64() < self.faults.connect_failure_rate;
         self.connects_to_reset = self.connects_to_reset.saturating_sub(1);
-        self.post(
-            from,
-            id,
-            if doomed { Packet::End(Err(ErrorKind::ConnectionReset)) } else { Packet::Connect(to, port) },
-        );
+        self.post(from, id, if doomed { Packet::End(Err(ErrorKind::ConnectionReset)) } else { Packet::Connect(port) });
         id
     }
 
@@ -203,20 +241,20 @@ impl World {
 
     pub fn join(&mut self, id: SocketId, peer: SocketId) -> io::Result<()> {
         self.socket(id)?.peer = Some(peer);
-        if self.sockets.get(&peer).is_none_or(|peer| self.hosts[&peer.ip].silent) {
+        if self.sockets.get(&peer).is_none_or(|peer| self.nodes[&peer.ip].silent) {
             self.fail_after_probe(id);
         }
         Ok(())
     }
 
     pub fn datagrams_of(&mut self, ip: IpAddr) -> &mut Queues {
-        &mut self.host(ip).datagrams
+        &mut self.node(ip).datagrams
     }
 
     pub fn send_datagram(&mut self, from: IpAddr, to: IpAddr, datagram: Vec<u8>) -> io::Result<()> {
         let Datagrams { loss_rate, duplication_rate, max_delay, .. } = self.datagrams.unwrap_or_default();
         self.datagrams_sent += 1;
-        let Host { datagrams: queues, silent, .. } = self.host(from);
+        let Node { datagrams: queues, silent, .. } = self.node(from);
         let copies = match queues.fates.pop_front() {
             Some(Fate::Refused) => return Err(ErrorKind::NetworkDown.into()),
             Some(Fate::Lost) => 0,
@@ -243,10 +281,10 @@ impl World {
     }
 
     pub fn ready(&mut self, ip: IpAddr, ready: &mut Vec<Ready>) {
-        let Some(host) = self.hosts.get_mut(&ip) else { return };
+        let Some(node) = self.nodes.get_mut(&ip) else { return };
         let datagrams = Ready { token: Token::VerbsManager, readable: true, writable: false };
-        ready.extend((!host.datagrams.arrived.is_empty()).then_some(datagrams));
-        host.maybe_ready.retain(|id| {
+        ready.extend((!node.datagrams.arrived.is_empty()).then_some(datagrams));
+        node.maybe_ready.retain(|id| {
             let Some(socket @ &Socket { watch: Some((token, interest)), .. }) = self.sockets.get(id) else {
                 return false;
             };
@@ -290,7 +328,7 @@ impl World {
         self.socket(id)?.unread += len;
         // A device's send is done only once the peer's has the bytes, so no datagram sent afterwards overtakes them.
         // Only the news of them is delayed.
-        let heard = |ip| !self.hosts[&ip].silent;
+        let heard = |ip| !self.nodes[&ip].silent;
         if let Some(reader) = self.sockets.get_mut(&peer)
             && (reader.pair && reader.end.is_none() && heard(ip) && heard(reader.ip))
         {
@@ -311,25 +349,35 @@ impl World {
     pub fn close(&mut self, id: SocketId) {
         self.finish(id);
         if let Some(socket) = self.sockets.remove(&id) {
-            self.host(socket.ip).sockets -= 1;
-            self.host(socket.ip).listeners.retain(|_, listener| *listener != id);
+            self.node(socket.ip).sockets -= 1;
+            self.node(socket.ip).listeners.retain(|_, listener| *listener != id);
             socket.backlog.into_iter().for_each(|waiting| self.close(waiting));
         }
     }
 
     fn open(&mut self, ip: IpAddr, peer: Option<SocketId>) -> SocketId {
         self.serial += 1;
-        self.host(ip).sockets += 1;
+        self.node(ip).sockets += 1;
         let (backlog, inbox) = Default::default();
-        let socket =
-            Socket { ip, pair: false, watch: None, backlog, peer, inbox, unread: 0, last_arrival: self.now, end: None };
+        let socket = Socket {
+            ip,
+            pair: false,
+            watch: None,
+            route: None,
+            backlog,
+            peer,
+            inbox,
+            unread: 0,
+            last_arrival: self.now,
+            end: None,
+        };
         self.sockets.insert(self.serial, socket);
         self.serial
     }
 
     fn post(&mut self, from: IpAddr, to: SocketId, packet: Packet) {
         let arrival = self.now + self.faults.max_delay.mul_f64(self.random.f64());
-        if !self.host(from).silent
+        if !self.node(from).silent
             && let Some(socket) = self.sockets.get_mut(&to)
         {
             socket.last_arrival = socket.last_arrival.max(arrival);
@@ -350,36 +398,51 @@ impl World {
         self.agenda.insert((arrival, self.serial), Some(delivery));
     }
 
+    /// Delivers a packet, or if its path is cut, has it arrive when that is whole again.
+    fn arrive(&mut self, id: SocketId, packet: Packet) {
+        match self.sockets.get(&id).and_then(|socket| self.hosts.cut_on(socket.route?, self.now)) {
+            Some(cut) => self.schedule(cut.end, Delivery::Packet(id, packet)),
+            None => self.deliver(id, packet),
+        }
+    }
+
     fn deliver(&mut self, id: SocketId, packet: Packet) {
-        let deaf = |ip| self.hosts.get(&ip).is_none_or(|host| host.silent);
-        let Some(socket) = self.sockets.get_mut(&id).filter(|socket| socket.end.is_none() && !deaf(socket.ip)) else {
+        let is_deaf = |node| self.nodes.get(&node).is_none_or(|node| node.silent);
+        let Some(socket) = self.sockets.get_mut(&id).filter(|socket| socket.end.is_none() && !is_deaf(socket.ip))
+        else {
             return;
         };
-        match packet {
-            Packet::Bytes(bytes) => socket.inbox.extend(bytes),
-            Packet::End(end) => socket.end = Some(end),
-            Packet::Connect(ip, _) if deaf(ip) => {}
-            Packet::Connect(ip, port) => match self.hosts[&ip].listeners.get(&port) {
-                None => socket.end = Some(Err(ErrorKind::ConnectionRefused)),
-                Some(&listener) => {
-                    let accepted = self.open(ip, Some(id));
-                    self.sockets.entry(id).and_modify(|socket| socket.peer = Some(accepted));
-                    self.sockets.entry(listener).and_modify(|socket| socket.backlog.push_back(accepted));
-                    self.mark_maybe_ready(listener);
-                }
-            },
+        match (packet, socket.route) {
+            (Packet::Bytes(bytes), _) => socket.inbox.extend(bytes),
+            (Packet::End(end), _) => socket.end = Some(end),
+            (Packet::Connect(port), Some(route)) if !self.hosts.nodes_at(route.far).all(is_deaf) => {
+                self.connect(id, route, port);
+            }
+            (Packet::Connect(_), _) => {}
         }
         self.mark_maybe_ready(id);
     }
 
+    fn connect(&mut self, id: SocketId, route: Route, port: u16) {
+        let Some(listener) = self.listener_at(route.far, port) else {
+            self.sockets.entry(id).and_modify(|socket| socket.end = Some(Err(ErrorKind::ConnectionRefused)));
+            return;
+        };
+        let accepted = self.open(self.sockets[&listener].ip, Some(id));
+        self.sockets.entry(accepted).and_modify(|socket| socket.route = Some(route.reversed()));
+        self.sockets.entry(id).and_modify(|socket| socket.peer = Some(accepted));
+        self.sockets.entry(listener).and_modify(|socket| socket.backlog.push_back(accepted));
+        self.mark_maybe_ready(listener);
+    }
+
     fn mark_maybe_ready(&mut self, id: SocketId) {
         if let Some(&Socket { ip, .. }) = self.sockets.get(&id) {
-            self.host(ip).maybe_ready.insert(id);
+            self.node(ip).maybe_ready.insert(id);
         }
     }
 
-    fn host(&mut self, ip: IpAddr) -> &mut Host {
-        self.hosts.entry(ip).or_default()
+    fn node(&mut self, ip: IpAddr) -> &mut Node {
+        self.nodes.entry(ip).or_default()
     }
 
     fn socket(&mut self, id: SocketId) -> io::Result<&mut Socket> {
@@ -390,7 +453,7 @@ impl World {
 #[test]
 fn short_writes_do_not_grind_a_long_transfer_into_tiny_packets() {
     let mut world = World::new(0, Faults { short_writes: true, ..Faults::default() });
-    let (_, ip) = world.add_host();
+    let (_, ip) = world.add_node();
     let (listener, port) = world.listen(ip, 0).unwrap();
     let writer = world.dial(ip, ip, port);
     world.advance();

@@ -12,7 +12,7 @@ const LOCATOR_BYTES: usize = 28;
 /// Besides a bit for each link, the first byte has these: the verbs manager, whether loopback is not listened on, and
 /// whether it listens in a shared folder.
 const MANAGER_BITS: u8 = 0b1_1000;
-const ONE_INTERFACE: u8 = 0b10_0000;
+const OWN_IPS_ONLY: u8 = 0b10_0000;
 const IN_FOLDER: u8 = 0b100_0000;
 const END: u8 = 0;
 const UD: u8 = 1;
@@ -66,11 +66,11 @@ impl IaAddress {
         locators
     }
 
-    /// Records the manager of its verbs connections, whether it listens on its first IP address alone, and whether it
+    /// Records the manager of its verbs connections, whether it listens on its own IP addresses alone, and whether it
     /// listens in the shared folder.
-    pub(crate) fn with_options(mut self, manager: Manager, one_interface: bool, in_folder: bool) -> Self {
+    pub(crate) fn with_options(mut self, manager: Manager, own_ips_only: bool, in_folder: bool) -> Self {
         self.links |= (manager as u8) << MANAGER_BITS.trailing_zeros();
-        self.links |= u8::from(one_interface) * ONE_INTERFACE;
+        self.links |= u8::from(own_ips_only) * OWN_IPS_ONLY;
         self.links |= u8::from(in_folder && self.offers(LinkKind::Shm)) * IN_FOLDER;
         self
     }
@@ -86,9 +86,9 @@ impl IaAddress {
         self.locators = Self::new(&[], self.host, ips).locators;
     }
 
-    /// The one address to listen on, if not all.
-    pub(crate) fn sole_ip(&self) -> Option<IpAddr> {
-        self.ips().next().filter(|_| self.links & ONE_INTERFACE != 0)
+    /// The addresses to listen on. There are none if it listens on all.
+    pub(crate) fn listening_ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.ips().filter(|_| self.links & OWN_IPS_ONLY != 0)
     }
 
     /// The manager of its verbs connections.
@@ -125,7 +125,7 @@ impl IaAddress {
     #[must_use]
     pub fn narrowed_to(&self, ip: IpAddr) -> Self {
         let ud = self.ud_address().filter(|_| ip.is_ipv4());
-        Self { links: self.links | ONE_INTERFACE, host: self.host, locators: Self::pack(ud, [ip]) }
+        Self { links: self.links | OWN_IPS_ONLY, host: self.host, locators: Self::pack(ud, [ip]) }
     }
 
     /// The same adapter, to be reached over any link but verbs.
@@ -143,7 +143,7 @@ impl IaAddress {
         };
         match peer.ips().next().filter(|_| peer.host == UNKNOWN_HOST).filter(is_here) {
             Some(ip) => {
-                let links = peer.links | self.links & MANAGER_BITS | (u8::from(!ip.is_unspecified()) * ONE_INTERFACE);
+                let links = peer.links | self.links & MANAGER_BITS | (u8::from(!ip.is_unspecified()) * OWN_IPS_ONLY);
                 Self { links, host: self.host, locators: peer.locators }
             }
             None => peer.clone(),
@@ -175,6 +175,11 @@ impl IaAddress {
             Some(Self { links, host: u64::from_le_bytes(*host), locators: locators.try_into().ok()? })
         };
         parse().ok_or_else(|| Error::InvalidParameter(format!("these {} bytes are no adapter's address", bytes.len())))
+    }
+
+    /// A number that is the same for all adapters of its host.
+    pub fn host_id(&self) -> u64 {
+        self.host
     }
 
     /// Its host, if it offers shm. Adapters with the same one can share a segment.
@@ -218,7 +223,7 @@ impl IaAddress {
                 _ if self.manager_of(link) == Manager::Ucm => peer.ud_address().iter().map(UdAddress::ip).collect(),
                 (true, false) if folder.is_none() => continue,
                 (true, _) => vec![Ipv4Addr::LOCALHOST.into()],
-                (false, true) => vec![peer.sole_ip().unwrap_or(Ipv4Addr::LOCALHOST.into())],
+                (false, true) => vec![peer.listening_ips().next().unwrap_or(Ipv4Addr::LOCALHOST.into())],
                 (false, false) => peer.ips().collect(),
             };
             // An address that both hosts have leads back here.

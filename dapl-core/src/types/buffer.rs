@@ -27,6 +27,25 @@ pub unsafe trait Layout: Send + Sync {
     unsafe fn unpack(&self, base: *mut u8, offset: usize, from: *const u8, len: usize);
 }
 
+/// A layout, less the start of its stream.
+struct Skipping {
+    layout: Arc<dyn Layout>,
+    skipped: usize,
+}
+
+// SAFETY: each method passes its bytes on to a layout, as a part of the stream that lies within that one's length.
+unsafe impl Layout for Skipping {
+    unsafe fn pack(&self, base: *const u8, offset: usize, to: *mut u8, len: usize) {
+        // SAFETY: `base` came with the inner layout, and the caller vouches for `to`.
+        unsafe { self.layout.pack(base, self.skipped + offset, to, len) }
+    }
+
+    unsafe fn unpack(&self, base: *mut u8, offset: usize, from: *const u8, len: usize) {
+        // SAFETY: `base` came with the inner layout, and the caller vouches for `from`.
+        unsafe { self.layout.unpack(base, self.skipped + offset, from, len) }
+    }
+}
+
 /// Memory given to an operation: one run of bytes, several, a [`Layout`], or a box of its own.
 ///
 /// It is two words, so that it travels in registers.
@@ -222,6 +241,23 @@ impl Buffer {
         match self.scattered() {
             Some(scattered) => Self::from_scattered(scattered.clone(), self.len()),
             None => Self { start: self.start, word: self.len() },
+        }
+    }
+
+    /// Another buffer of up to `len` of its bytes, from `offset` on.
+    ///
+    /// # Safety
+    /// As for [`alias`](Self::alias).
+    #[must_use]
+    pub unsafe fn alias_part(&self, offset: usize, len: usize) -> Self {
+        let len = len.min(self.len().saturating_sub(offset));
+        match self.scattered() {
+            Some(Scattered::Layout { base, layout }) => {
+                let layout = Arc::new(Skipping { layout: Arc::clone(layout), skipped: offset });
+                Self::from_scattered(Scattered::Layout { base: *base, layout }, len)
+            }
+            // SAFETY: the runs are parts of this buffer, for which the caller vouches.
+            _ => unsafe { Self::vector(self.runs(offset, len)) },
         }
     }
 
@@ -594,6 +630,8 @@ mod tests {
         let mut start = [0; 5];
         a.copy_to_slice(&mut start);
         assert_eq!(start, stream[..5]);
+        // SAFETY: the part is dropped within the statement.
+        assert_eq!(bytes(&unsafe { b.alias_part(LEN - 20, 30) }), stream[LEN - 20..]);
         assert_eq!(bytes(&b.truncated(9)), stream[..9]);
 
         drop(a);

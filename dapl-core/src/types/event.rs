@@ -49,6 +49,11 @@ pub enum Event {
         /// The endpoint.
         ep: EpId,
     },
+    /// A [watched](crate::engine::Adapter::watch_path) connection's path does not answer.
+    Silent {
+        /// The endpoint's.
+        context: u64,
+    },
     /// An operation has ended, and its buffer is free.
     Completion {
         /// The endpoint's.

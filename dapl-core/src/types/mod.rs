@@ -9,9 +9,11 @@ mod ids;
 mod link_kind;
 mod manager;
 mod model;
+mod path;
 mod port_info;
 mod qp_info;
 mod readiness;
+mod retired;
 mod secret;
 mod subnet;
 mod target;
@@ -30,9 +32,11 @@ pub use model::{
     Atomic, Close, ConnectionEvent, DeviceEvent, DtoError, EpState, MAX_PRIVATE_DATA, Privileges, Qualifiers,
     ReadLimits, RemoteBuffer, Rights,
 };
+pub use path::{Grade, GradedPath, Path};
 pub(crate) use port_info::PortInfo;
 pub(crate) use qp_info::QpInfo;
 pub(crate) use readiness::{Interest, Purpose, Ready, Token};
+pub use retired::{Position, Retired, WriteFate};
 pub use secret::Secret;
 pub(crate) use subnet::{InterfaceFilter, common_prefix};
 pub use target::Target;

@@ -1,18 +1,24 @@
 //! The choice of a network interface, by name or by subnet.
 
+use std::fmt;
 use std::net::IpAddr;
 
 use if_addrs::Interface;
 
-/// What `HAWSER_INTERFACE` selects.
+/// What one item of `HAWSER_INTERFACE` selects.
 pub(crate) enum InterfaceFilter<'a> {
     Name(&'a str),
     Subnet(IpAddr, u32),
 }
 
 impl<'a> InterfaceFilter<'a> {
+    /// The items of a list with commas.
+    pub fn parse_list(text: &'a str) -> Result<Vec<Self>, String> {
+        text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(Self::parse).collect()
+    }
+
     /// An address alone is a subnet of one.
-    pub fn parse(text: &'a str) -> Result<Self, String> {
+    fn parse(text: &'a str) -> Result<Self, String> {
         let (address, prefix) = text.split_once('/').map_or((text, None), |(ip, bits)| (ip, Some(bits.trim())));
         let problem = || format!("{text:?} is not a subnet, such as 192.0.2.0/24");
         let Ok(ip) = address.trim().parse() else { return prefix.map_or(Ok(Self::Name(text)), |_| Err(problem())) };
@@ -25,6 +31,15 @@ impl<'a> InterfaceFilter<'a> {
         match *self {
             Self::Name(name) => name.eq_ignore_ascii_case(&interface.name),
             Self::Subnet(ip, bits) => common_prefix(ip, interface.ip()) >= Some(bits),
+        }
+    }
+}
+
+impl fmt::Display for InterfaceFilter<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => name.fmt(f),
+            Self::Subnet(ip, bits) => write!(f, "{ip}/{bits}"),
         }
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use dapl_core::engine::{Adapter, Buffer, is_crowded};
 use slab::Slab;
 
-use super::receive::Rendezvous;
+use super::pull::Rendezvous;
 use super::{Channels, Deferred, Progress, Token, TransferError};
 use crate::types::PeerIndex;
 use crate::types::limits::EARLY_BUDGET;

@@ -64,7 +64,7 @@ impl SubAssign for Cost {
     }
 }
 
-/// The credits of one connection, in both directions.
+/// The credits of one channel, in both directions.
 #[derive(Debug)]
 pub(super) struct Credits {
     /// This side may send while it is positive.
@@ -151,17 +151,18 @@ impl Channel {
             self.credits.balance += OVERDRAFT as i64;
         }
     }
-
-    pub(super) fn return_credits(&mut self, adapter: &mut Adapter) {
-        let credits = u32::try_from(self.credits.owed).unwrap_or(u32::MAX);
-        if credits > 0 {
-            self.credits.owed -= u64::from(credits);
-            self.send_control(adapter, Control::Credits(credits));
-        }
-    }
 }
 
 impl Channels {
+    pub(super) fn return_credits(&mut self, adapter: &mut Adapter, peer: PeerIndex) {
+        let owed = &mut self[peer].credits.owed;
+        let credits = u32::try_from(*owed).unwrap_or(u32::MAX);
+        if credits > 0 {
+            *owed -= u64::from(credits);
+            self.send_control(adapter, peer, Control::Credits(credits));
+        }
+    }
+
     /// The peer has returned credits.
     #[inline(always)]
     pub fn credits_returned(&mut self, peer: PeerIndex, credits: u32) {
@@ -232,7 +233,7 @@ impl Channels {
             } else if is_stalled && (empty_polls >= POLLS_BEFORE_RELIEF || has_waiters) {
                 credits.empty_polls = 0;
                 credits.owed += mem::take(&mut credits.withheld);
-                channel.return_credits(adapter);
+                self.deferred.push_back((channel.peer().index, Deferred::ReturnCredits));
             } else {
                 credits.empty_polls = empty_polls as u32;
                 self.stalls.start(adapter, self.empty_polls);

@@ -11,10 +11,14 @@
 //! | `state` | What one channel knows, and the short path |
 //! | `send` | The backlog, the choice of policy, and the end of a send |
 //! | `receive` | Putting a body in a buffer, or storing it until there is one |
+//! | `pull` | Fetching the body of a rendezvous frame |
+//! | `stripe`, `pacing`, `serve` | Fetching a long one over several paths, and answering that |
 //! | `buffering` | Pulling an unmatched rendezvous message, so that its send can complete |
 //! | `rdma` | Reads and writes of a peer's memory that take no frame |
+//! | `rewrite` | Finishing those after a break |
 //! | `credits` | Flow control |
-//! | `sequence` | Counting frames, to tell whether a broken connection lost any |
+//! | `sequence` | Counting frames across connections |
+//! | `resend`, `kept`, `copies` | Keeping frames until their receipt, and sending them again |
 //! | `connection` | What happens to all that when a connection begins or ends |
 //!
 //! No frame can be sent while the link lends an arrival. So what an arrival makes due is *deferred*, and
@@ -22,30 +26,44 @@
 
 mod buffering;
 mod connection;
+mod copies;
 mod credits;
+mod kept;
+mod pacing;
+mod pull;
 mod rdma;
 mod receive;
+mod resend;
+mod rewrite;
 mod send;
 mod sequence;
+mod serve;
 mod state;
+mod stripe;
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 use buffering::Buffering;
-pub(crate) use connection::Connection;
+pub(crate) use connection::{Connection, Mismatch};
 pub(crate) use credits::Cost;
 use credits::StallWatch;
 use dapl_core::engine::{Adapter, Buffer, Grant};
+use foldhash::HashMap;
+use pull::Pulling;
 pub(crate) use rdma::Rdma;
 pub(crate) use receive::{Body, Landed, StoredBody};
+use resend::Resending;
+use rewrite::Rewrites;
 use send::Sending;
 pub(crate) use send::{Outgoing, SendPolicy};
+use serve::ServedRail;
 use slab::Slab;
 pub(crate) use state::Channel;
+use stripe::Stripes;
 
-use crate::types::{EndpointId, Error, Peer, PeerIndex};
-use crate::wire::{Control, DeclineReason};
+use crate::types::{EndpointId, Error, Peer, PeerIndex, Place, SideId};
+use crate::wire::{Control, DeclineReason, Part};
 
 /// The channels of one domain.
 #[derive(Default)]
@@ -60,6 +78,12 @@ pub(crate) struct Channels {
     events: VecDeque<(PeerIndex, ChannelEvent)>,
     stalls: StallWatch,
     buffering: Buffering,
+    /// The keys of the pulls that each peer owes a `Data` frame, oldest first.
+    awaiting_data: HashMap<PeerIndex, VecDeque<usize>>,
+    stripes: Stripes,
+    served_rails: HashMap<SideId, ServedRail>,
+    rewrites: Rewrites,
+    resending: Resending,
     /// How often a caller has waited, or tried again, and got nothing.
     empty_polls: u64,
 }
@@ -91,13 +115,17 @@ pub(crate) enum ChannelEvent {
     Completed(Token, Result<(), TransferError>),
     /// The channel has begun to take new frames.
     Opened,
-    /// Its connection is gone. The tokens of its transfers have come back before this.
+    /// A long body is to come. Pass that to [`Pool::want_rails`](crate::pool::Pool::want_rails).
+    WantsRails,
+    /// A break has cut an RDMA read short. Its token and its buffer come back, so that it can be asked for again.
+    ReadInterrupted(Token, Buffer),
+    /// It has been reset. The tokens of its transfers have come back before this.
     Reset(Error),
 }
 
 pub(crate) enum TransferError {
     Declined(DeclineReason),
-    /// The frame's sender waited for a receive, and its send failed with its connection before there was one.
+    /// The frame's sender waited for a receive, and a reset failed its send before there was one.
     SendFailed,
     Reset(Error),
 }
@@ -107,12 +135,19 @@ struct Transfer {
     peer: PeerIndex,
     token: Option<Token>,
     direction: Direction,
+    /// The link gets only an alias, so that the next connection can have it too.
+    buffer: Buffer,
 }
 
 enum Direction {
     Sending(Sending),
-    Pulling { ack: Option<u32> },
-    Rdma,
+    /// With the number of frames that were sent before it.
+    RdmaWrite {
+        at: Place,
+        follows: u64,
+    },
+    RdmaRead,
+    Pulling(Pulling),
 }
 
 impl Direction {
@@ -128,7 +163,19 @@ enum Deferred {
     FlushUncredited,
     WatchForStalls,
     WatchUnmatched(usize),
-    Pull { into: Buffer, grant: Grant, cookie: u64 },
+    /// With a transfer's key.
+    Pull(usize),
+    /// With a transfer's key, and how many of its bytes are wanted.
+    SendData(usize, usize),
+    AskForParts,
+    PullPart(SideId, Grant),
+    SendPart(SideId, Part),
+}
+
+impl Deferred {
+    fn belongs_to_a_transfer(&self) -> bool {
+        matches!(self, Self::Pull(_) | Self::SendData(..) | Self::Control(_))
+    }
 }
 
 impl Channels {
@@ -173,19 +220,18 @@ impl Channels {
     #[inline]
     pub fn run_deferred(&mut self, adapter: &mut Adapter) {
         while let Some((peer, deferred)) = self.deferred.pop_front() {
-            // If the connection is ending, nothing is sent, and the reset that follows fails what needed it.
             match deferred {
-                Deferred::Control(control) => self[peer].send_control(adapter, control),
-                Deferred::ReturnCredits => self[peer].return_credits(adapter),
+                Deferred::Control(control) => self.send_control(adapter, peer, control),
+                Deferred::ReturnCredits => self.return_credits(adapter, peer),
                 Deferred::Flush => self.flush(adapter, peer),
                 Deferred::FlushUncredited => self.flush_uncredited(adapter, peer),
                 Deferred::WatchForStalls => self.stalls.start(adapter, self.empty_polls),
                 Deferred::WatchUnmatched(number) => self.watch_unmatched(adapter, number),
-                Deferred::Pull { into, grant, cookie } => {
-                    if let Some(ep) = self[peer].connection.for_replies() {
-                        adapter.pull(ep, into, grant, cookie);
-                    }
-                }
+                Deferred::Pull(key) => self.start_pull(adapter, peer, key),
+                Deferred::SendData(key, len) => self.send_data(adapter, peer, key, len),
+                Deferred::AskForParts => self.ask_for_parts(adapter, peer),
+                Deferred::PullPart(rail, grant) => self.pull_part(adapter, rail, grant),
+                Deferred::SendPart(rail, part) => self.send_part(adapter, rail, part),
             }
         }
     }
@@ -195,8 +241,8 @@ impl Channels {
         let key = cookie as usize;
         match self.transfers.get(key).map(|transfer| &transfer.direction) {
             Some(Direction::Sending(_)) => self.body_sent(key),
-            Some(&Direction::Pulling { ack }) => self.body_pulled(key, ack),
-            Some(Direction::Rdma) => self.end_transfer(key, Ok(())),
+            Some(Direction::RdmaWrite { .. } | Direction::RdmaRead) => self.end_transfer(key, Ok(())),
+            Some(Direction::Pulling(_)) => self.body_pulled(key),
             None => {}
         }
     }
@@ -218,7 +264,7 @@ impl Channels {
         peers
     }
 
-    fn begin_transfer(&mut self, peer: PeerIndex, token: Option<Token>, direction: Direction) -> usize {
+    fn begin_transfer(&mut self, peer: PeerIndex, token: Option<Token>, direction: Direction, buffer: Buffer) -> usize {
         let channel = &mut self[peer];
         channel.transfers += 1;
         channel.unfinished_messages += u32::from(direction.sends_message());
@@ -226,15 +272,21 @@ impl Channels {
             self.transfer_of_send.resize(self.transfer_of_send.len().max(number as usize + 1), 0);
             self.transfer_of_send[number as usize] = self.transfers.vacant_key() as u32;
         }
-        self.transfers.insert(Transfer { peer, token, direction })
+        self.transfers.insert(Transfer { peer, token, direction, buffer })
     }
 
     fn end_transfer(&mut self, key: usize, result: Result<(), TransferError>) {
-        let Transfer { peer, token, direction } = self.transfers.remove(key);
-        let channel = &mut self[peer];
-        channel.transfers -= 1;
-        channel.unfinished_messages -= u32::from(direction.sends_message());
+        let Transfer { peer, token, .. } = self.remove_transfer(key);
         self.complete(peer, token, result);
+    }
+
+    #[inline]
+    fn remove_transfer(&mut self, key: usize) -> Transfer {
+        let transfer = self.transfers.remove(key);
+        let channel = &mut self[transfer.peer];
+        channel.transfers -= 1;
+        channel.unfinished_messages -= u32::from(transfer.direction.sends_message());
+        transfer
     }
 
     fn complete(&mut self, peer: PeerIndex, token: Option<Token>, result: Result<(), TransferError>) {

@@ -2,12 +2,13 @@
 //!
 //! The link keeps them in order with the frames that follow. They are not counted among the frames, since the peer
 //! never learns of them.
+#![expect(unsafe_code, reason = "it lends a transfer's buffer to the link, and keeps it too")]
 
 use dapl_core::RemoteBuffer;
 use dapl_core::engine::{Adapter, Buffer, EpId};
 
 use super::{Channel, Channels, Deferred, Direction, Token};
-use crate::types::PeerIndex;
+use crate::types::{PeerIndex, Place};
 use crate::wire::Control;
 
 /// What to do with the bytes at a place in the peer's memory.
@@ -38,15 +39,28 @@ impl Channels {
         adapter: &mut Adapter,
         (peer, ep): (PeerIndex, EpId),
         rdma: Rdma,
-        remote: RemoteBuffer,
+        (at, remote): (Place, RemoteBuffer),
         token: Token,
     ) {
-        let cookie = self.begin_transfer(peer, Some(token), Direction::Rdma) as u64;
-        match rdma {
-            Rdma::Write(source) => adapter.write(ep, source, remote, cookie),
-            Rdma::WriteCopy(source) => adapter.write_copy(ep, &source, remote, cookie),
-            Rdma::Read(destination) => adapter.read(ep, destination, remote, cookie),
-        }
+        let write = Direction::RdmaWrite { at, follows: self[peer].frames.sent() };
+        let cookie = self.transfers.vacant_key() as u64;
+        // SAFETY: the buffer becomes that of a transfer, which ends only after the link's completion or its connection.
+        let lend = |buffer: &Buffer| unsafe { buffer.alias() };
+        let (direction, buffer) = match rdma {
+            Rdma::Write(source) => {
+                adapter.write(ep, lend(&source), remote, cookie);
+                (write, source)
+            }
+            Rdma::WriteCopy(source) => {
+                adapter.write_copy(ep, &source, remote, cookie);
+                (write, source.to_owned())
+            }
+            Rdma::Read(destination) => {
+                adapter.read(ep, lend(&destination), remote, cookie);
+                (Direction::RdmaRead, destination)
+            }
+        };
+        self.begin_transfer(peer, Some(token), direction, buffer);
     }
 
     /// Tells the peer, at the end of the pass, that this side no longer uses its grant of the region `key`.

@@ -2,13 +2,16 @@
 //!
 //! [`Channels::arrived`] gives the layer above a [`Body`]. That layer passes it to [`Channels::receive`] or to
 //! [`Channels::store`], and need not know whether the bytes are here, still coming, or waiting at the sender.
+#![expect(unsafe_code, reason = "it lends a buffer to the link, and keeps it too")]
 
 use dapl_core::DtoError;
-use dapl_core::engine::{Buffer, Grant, Loan, WHOLE_BODY, WholeBody};
+use dapl_core::engine::{Buffer, Loan, WHOLE_BODY, WholeBody};
 use zerocopy::IntoBytes;
 
+use super::connection::Connection;
 use super::credits::Cost;
-use super::{Channel, Channels, Deferred, Direction, Progress, Token, TransferError};
+use super::pull::Rendezvous;
+use super::{Channel, Channels, Deferred, Progress, Token, TransferError};
 use crate::types::PeerIndex;
 use crate::types::limits::PEER_WINDOW;
 use crate::wire::{AckRequest, AckWhen, Control, DeclineReason, DecodedHead, Header, Rts};
@@ -36,38 +39,33 @@ enum Stored {
     },
 }
 
-/// A body that waits at its sender.
-#[derive(Clone, Copy)]
-pub(super) struct Rendezvous {
-    pub len: usize,
-    grant: Grant,
-    ticket: Ticket,
-    wants_ack: bool,
-}
-
 enum Bytes {
     /// In words, so that it is moved as such.
     Short([u64; WHOLE_BODY / 8], u8),
     Long(Box<[u8]>),
 }
 
-/// The sender's number for a frame, and the connection on which that holds.
+/// The sender's number for a frame, and the channel's generation in which that holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Ticket {
-    number: u32,
-    generation: u32,
+pub(super) struct Ticket {
+    pub number: u32,
+    pub generation: u32,
 }
 
-/// An eager body that is still coming. The link finishes it before the peer's next frame.
+/// An eager body that is still coming. The link finishes it before the peer's next frame, and if the connection breaks
+/// first, the next one begins with the same frame.
 pub(super) struct Landing {
     frame: DecodedHead,
     len: usize,
+    into: Buffer,
     destination: Destination,
 }
 
-enum Destination {
+pub(super) enum Destination {
     Receiver(Option<Token>),
     Storage,
+    /// The oldest pull that awaits a `Data` frame.
+    Pull,
 }
 
 /// What has become of a body that was still coming.
@@ -183,8 +181,14 @@ impl Channel {
     pub(super) fn landing_token(&self) -> Option<Token> {
         match self.landing.as_ref()?.destination {
             Destination::Receiver(token) => token,
-            Destination::Storage => None,
+            Destination::Storage | Destination::Pull => None,
         }
+    }
+
+    /// Drops a body that was cut short, if it is a rewrite's. The next connection need not begin with that.
+    pub(super) fn abandon_rewrite(&mut self) -> Option<Token> {
+        let token = self.landing_token();
+        self.landing.take_if(|landing| matches!(landing.frame.header, Header::Rewrite(_))).and(token)
     }
 
     fn ticket(&self, number: u32) -> Ticket {
@@ -196,14 +200,6 @@ impl Channel {
     fn ack_on_match(&self, frame: &DecodedHead) -> Option<Ticket> {
         frame.fields.ack.filter(|ack| ack.when == AckWhen::Matched).map(|ack| self.ticket(ack.ticket))
     }
-
-    #[inline(always)]
-    fn count_frame(&mut self, frame: &DecodedHead, len: usize) {
-        self.frames.count_received();
-        if may_be_early(frame) {
-            self.received.add(len);
-        }
-    }
 }
 
 /// Whether its sender could not know that a buffer awaits it.
@@ -213,26 +209,33 @@ fn may_be_early(frame: &DecodedHead) -> bool {
 }
 
 impl Channels {
-    /// Takes the channel's part of a frame, and gives its body.
+    /// Takes the channel's part of a frame, and gives its body. `None` if the frame was handled before a break.
     #[inline(always)]
     pub fn arrived<'a, 'link>(
         &mut self,
         peer: PeerIndex,
         frame: &'a DecodedHead,
         loan: &'a mut Loan<'link>,
-    ) -> Result<Body<'a, 'link>, DtoError> {
-        self.credits_returned(peer, frame.fields.credits.into());
+    ) -> Result<Option<Body<'a, 'link>>, DtoError> {
+        if let Header::Rewrite(rewrite) = frame.header
+            && self[peer].has_had(rewrite)?
+        {
+            return Ok(None);
+        }
+        if self[peer].landing.is_some() {
+            return self[peer].land_again(frame, loan).map(|()| None);
+        }
         if frame.fields.rendezvous {
-            return self.rts_arrived(peer, frame, loan).map(Body::Stored);
+            return self.rts_arrived(peer, frame, loan).map(|body| Some(Body::Stored(body)));
         }
         // An early body takes memory here, so its length is not the peer's to choose.
         if may_be_early(frame) && loan.len() > PEER_WINDOW {
             return Err(DtoError::BadResponse);
         }
-        if loan.is_whole() && !matches!(frame.header, Header::Control(_)) {
+        if loan.is_whole() {
             self.eager_body_complete(peer, frame, loan.len());
         }
-        Ok(Body::Lent(frame, loan))
+        Ok(Some(Body::Lent(frame, loan)))
     }
 
     #[inline(never)]
@@ -243,19 +246,39 @@ impl Channels {
         let mut rts = Rts::default();
         loan.copy_to_slice(rts.as_mut_bytes());
         let len = rts.len.get() as usize;
-        let channel = &mut self[peer];
-        channel.count_frame(frame, len);
+        self.count_frame(peer, frame, len);
+        let channel = &self[peer];
         Ok(StoredBody(Stored::Rendezvous(Rendezvous {
             len,
-            grant: rts.grant.map(|word| word.get()),
+            grant: (!frame.fields.is_resent).then(|| rts.grant.map(|word| word.get())),
+            breaks: channel.breaks,
+            is_kept: rts.is_kept != 0,
             ticket: channel.ticket(rts.ticket.get()),
             wants_ack: frame.fields.ack.is_some(),
         })))
     }
 
+    /// All of a frame is here, so it will never come again.
+    #[inline(always)]
+    fn count_frame(&mut self, peer: PeerIndex, frame: &DecodedHead, len: usize) {
+        let channel = &mut self[peer];
+        channel.frames.count_received();
+        if may_be_early(frame) {
+            channel.received.add(len);
+        }
+        self.credits_returned(peer, frame.fields.credits.into());
+        if frame.fields.wants_receipt {
+            self.send_receipt_later(peer);
+        }
+    }
+
     #[inline(always)]
     fn eager_body_complete(&mut self, peer: PeerIndex, frame: &DecodedHead, len: usize) {
-        self[peer].count_frame(frame, len);
+        match frame.header {
+            Header::Rewrite(rewrite) => self[peer].count_rewrite(rewrite),
+            header if header.is_numbered() => self.count_frame(peer, frame, len),
+            _ => {}
+        }
         if let Some(AckRequest { ticket, when: AckWhen::Arrived }) = frame.fields.ack {
             self.defer(peer, Deferred::Control(Control::Ack { ticket }));
         }
@@ -335,7 +358,7 @@ impl Channels {
 
     /// Drops a message. If its sender waits for it to be received, that send fails with `reason`.
     pub fn decline(&mut self, peer: PeerIndex, body: StoredBody, reason: DeclineReason) {
-        let ticket = self.ticket_of(peer, &body).filter(|_| self[peer].connection.for_replies().is_some());
+        let ticket = self.ticket_of(peer, &body).filter(|_| self[peer].connection != Connection::None);
         let rendezvous = match body.0 {
             Stored::Eager { .. } => None,
             Stored::Rendezvous(rendezvous) => Some(rendezvous),
@@ -344,13 +367,13 @@ impl Channels {
         let Some(ticket) = ticket else { return };
         self.defer(peer, Deferred::Control(Control::Decline { ticket, reason }));
         if let Some(rendezvous) = rendezvous {
-            self.pull(peer, Rendezvous { wants_ack: false, ..rendezvous }, Buffer::empty(), None);
+            self.end_grant(peer, rendezvous);
         }
     }
 
-    /// The link has put the rest of a body in `buffer`. `None` if nobody wants to know.
-    pub fn landed(&mut self, peer: PeerIndex, buffer: Buffer) -> Option<Landed> {
-        let Landing { frame, len, destination } = self[peer].landing.take()?;
+    /// The link has put the rest of a body in its buffer. `None` if nobody wants to know.
+    pub fn landed(&mut self, peer: PeerIndex) -> Option<Landed> {
+        let Landing { frame, len, into, destination } = self[peer].landing.take()?;
         self.eager_body_complete(peer, &frame, len);
         let ack = self[peer].ack_on_match(&frame);
         match destination {
@@ -359,29 +382,14 @@ impl Channels {
                 token.map(Landed::Received)
             }
             Destination::Storage => {
-                let bytes = Bytes::Long(buffer.into_owned()?);
+                let bytes = Bytes::Long(into.into_owned()?);
                 Some(Landed::Stored(frame.header, StoredBody(Stored::Eager { bytes, ack })))
             }
+            Destination::Pull => {
+                self.data_landed(peer);
+                None
+            }
         }
-    }
-
-    #[inline(never)]
-    pub(super) fn pull(&mut self, peer: PeerIndex, rendezvous: Rendezvous, into: Buffer, token: Option<Token>) {
-        let Rendezvous { len, grant, ticket, wants_ack } = rendezvous;
-        if ticket.generation != self[peer].generation {
-            return self.complete(peer, token, Err(TransferError::SendFailed));
-        }
-        let key = self.begin_transfer(peer, token, Direction::Pulling { ack: wants_ack.then_some(ticket.number) });
-        self.defer(peer, Deferred::Pull { into: into.truncated(len), grant, cookie: key as u64 });
-    }
-
-    pub(super) fn body_pulled(&mut self, key: usize, ack: Option<u32>) {
-        let peer = self.transfers[key].peer;
-        self[peer].pulls.count_received();
-        if let Some(ticket) = ack {
-            self.defer(peer, Deferred::Control(Control::Ack { ticket }));
-        }
-        self.end_transfer(key, Ok(()));
     }
 
     #[inline(always)]
@@ -394,8 +402,23 @@ impl Channels {
 
 impl Channel {
     #[inline(never)]
-    fn land(&mut self, frame: &DecodedHead, loan: &mut Loan<'_>, into: Buffer, destination: Destination) {
-        self.landing = Some(Landing { frame: *frame, len: loan.len(), destination });
-        loan.land_in(into);
+    pub(super) fn land(&mut self, frame: &DecodedHead, loan: &mut Loan<'_>, into: Buffer, destination: Destination) {
+        self.landing.insert(Landing { frame: *frame, len: loan.len(), into, destination }).begin(loan);
+    }
+
+    #[cold]
+    fn land_again(&mut self, frame: &DecodedHead, loan: &mut Loan<'_>) -> Result<(), DtoError> {
+        let is_same = |landing: &&mut Landing| landing.frame.header == frame.header && landing.len == loan.len();
+        let landing = self.landing.as_mut().filter(is_same).ok_or(DtoError::BadResponse)?;
+        landing.frame = *frame;
+        landing.begin(loan);
+        Ok(())
+    }
+}
+
+impl Landing {
+    fn begin(&self, loan: &mut Loan<'_>) {
+        // SAFETY: a landing is dropped only after the link has finished with it, or its connection has been freed.
+        loan.land_in(unsafe { self.into.alias() });
     }
 }

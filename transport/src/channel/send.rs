@@ -1,14 +1,19 @@
 //! Sending: the backlog, the choice between eager and rendezvous, and the end of a send.
+#![expect(unsafe_code, reason = "it lends a transfer's buffer to the link, and keeps it too")]
 
-use dapl_core::engine::{Adapter, Buffer, EpId, Head, Sent};
+use std::mem;
+
+use dapl_core::engine::{Adapter, Buffer, Head};
 use dapl_core::{DtoError, EpState, LinkKind};
 use zerocopy::IntoBytes;
 
 use super::connection::Connection;
 use super::credits::Cost;
-use super::{Channel, Channels, Direction, Progress, Token, Transfer, TransferError};
+use super::resend::Holders;
+use super::stripe::STRIPED_FROM;
+use super::{Channel, Channels, Deferred, Direction, Progress, Token, Transfer, TransferError};
 use crate::types::{Completion, PeerIndex};
-use crate::wire::{AckRequest, AckWhen, ChannelFields, Control, DeclineReason, Header, Opcode, Rts};
+use crate::wire::{self, AckRequest, AckWhen, ChannelFields, Control, DeclineReason, Header, Opcode, Rts};
 
 /// A frame on its way to the link.
 pub(crate) struct Outgoing {
@@ -26,8 +31,8 @@ pub(crate) enum SendPolicy {
     Inject,
     /// The receiver may have no buffer for it yet. Eagerly up to the link's limit, else by rendezvous.
     MaybeEarly,
-    /// The receiver has a buffer for it. By rendezvous only if it is long and an RDMA device can move it: on shm and
-    /// tcp a pull brings the same stream of bytes, a round trip later.
+    /// The receiver has a buffer for it. By rendezvous only if it is long and an RDMA device or several paths can move it:
+    /// otherwise a pull brings the same stream of bytes, a round trip later.
     Expected,
     /// A collective's piece, which may be early and takes no credits. A short one is injected. Once a window of those
     /// has left, the next goes by rendezvous, so that a root cannot run ahead of its receivers without bound.
@@ -57,15 +62,33 @@ impl EagerLimit {
 /// A frame that has been handed to the link and is not complete.
 #[derive(Clone, Copy)]
 pub(super) struct Sending {
-    /// Its number among the frames, or once a rendezvous body has left, among the pulls.
+    /// Its number among the frames.
     number: u64,
     is_rendezvous: bool,
+    /// Whether it is a rendezvous whose body may yet be asked for, by a CTS or on rails.
+    awaits_cts: bool,
     pub is_message: bool,
     /// Whether its completion promises that it will arrive. One-sided frames promise nothing: their replies do.
     promises: bool,
-    link_has_buffer: bool,
+    holders: Holders,
     awaits_ack: bool,
     declined: Option<DeclineReason>,
+}
+
+impl Sending {
+    /// That of a rewrite, which ends with a receipt.
+    pub fn awaiting_receipt() -> Self {
+        Self {
+            number: 0,
+            is_rendezvous: false,
+            awaits_cts: false,
+            is_message: false,
+            promises: false,
+            holders: Holders { kept_frame: true, ..Holders::NONE },
+            awaits_ack: false,
+            declined: None,
+        }
+    }
 }
 
 impl Outgoing {
@@ -106,7 +129,9 @@ impl Channel {
         match policy {
             SendPolicy::Inject => false,
             SendPolicy::MaybeEarly => is_long,
-            SendPolicy::Expected => is_long && !self.eager_limit.pulls_are_streamed,
+            SendPolicy::Expected => {
+                is_long && (!self.eager_limit.pulls_are_streamed || (self.can_stripe && len >= STRIPED_FROM))
+            }
             SendPolicy::Paced => is_long || self.unpaced_cost >= Cost::WINDOW,
         }
     }
@@ -128,7 +153,7 @@ impl Channel {
     /// Removes the queued frames that are `wanted`, and keeps the order of both parts.
     pub(super) fn take_from_backlog(&mut self, wanted: impl Fn(&Outgoing) -> bool) -> Vec<Outgoing> {
         let mut taken = Vec::new();
-        for outgoing in std::mem::take(&mut self.backlog) {
+        for outgoing in mem::take(&mut self.backlog) {
             if wanted(&outgoing) {
                 self.backlog_cost -= outgoing.backlog_cost();
                 taken.push(outgoing);
@@ -139,10 +164,9 @@ impl Channel {
         taken
     }
 
-    /// The open connection, unless the adapter knows that it is ending and has yet to say so.
-    fn healthy_ep(&self, adapter: &Adapter) -> Option<EpId> {
-        let Connection::Open(ep) = self.connection else { return None };
-        (adapter.ep_state(ep) == Some(EpState::Connected)).then_some(ep)
+    /// Whether it is open, and has not broken in this pass, before the pool could hear of that.
+    pub fn is_healthy(&self, adapter: &Adapter) -> bool {
+        matches!(self.connection, Connection::Open(ep) if adapter.ep_state(ep) == Some(EpState::Connected))
     }
 }
 
@@ -151,61 +175,63 @@ impl Channels {
     #[inline(always)]
     pub fn send_now(&mut self, adapter: &mut Adapter, peer: PeerIndex, frame: Outgoing) -> Result<Progress, Outgoing> {
         let channel = &self[peer];
-        let ep = match channel.connection {
-            Connection::Open(ep) if frame.is_message() => channel.can_send_message().then_some(ep),
-            _ => channel.healthy_ep(adapter),
+        let may_leave = match channel.connection {
+            Connection::Open(_) if frame.is_message() => channel.can_send_message(),
+            // If the connection has just broken, the frame is kept, and so keeps its place.
+            Connection::Open(_) if channel.can_resume() => true,
+            _ => channel.is_healthy(adapter),
         };
-        match ep {
-            Some(ep) => Ok(self.transmit(adapter, peer, ep, frame)),
-            None => Err(frame),
-        }
+        if may_leave { Ok(self.transmit(adapter, peer, frame)) } else { Err(frame) }
     }
 
-    /// Answers the peer on the connection that it asked on. `None` if that has ended, and the reply is dropped.
+    /// Answers the peer. `None` if the channel has been reset since it asked, and the reply is dropped.
     #[inline(always)]
-    pub fn reply(&mut self, adapter: &mut Adapter, peer: PeerIndex, reply: Outgoing) -> Option<Progress> {
-        let ep = self[peer].connection.for_replies()?;
-        Some(self.transmit(adapter, peer, ep, reply))
+    pub fn reply(&mut self, adapter: &mut Adapter, peer: PeerIndex, mut reply: Outgoing) -> Option<Progress> {
+        let channel = &self[peer];
+        reply.head = wire::with_receipt(reply.head, channel.frames.received());
+        (channel.connection != Connection::None).then(|| self.transmit(adapter, peer, reply))
     }
 
     /// Sends from the backlog while the credits last.
     pub fn flush(&mut self, adapter: &mut Adapter, peer: PeerIndex) {
         while let channel = &mut self[peer]
             && channel.credits.can_spend()
-            && let Some(ep) = channel.healthy_ep(adapter)
+            && channel.is_healthy(adapter)
             && let Some(outgoing) = channel.backlog.pop_front()
         {
             channel.backlog_cost -= outgoing.backlog_cost();
-            self.transmit_queued(adapter, peer, ep, outgoing);
+            self.transmit_queued(adapter, peer, outgoing);
         }
     }
 
     /// Sends the queued frames that need no credits. Messages that lack credits must not hold them up.
     pub(super) fn flush_uncredited(&mut self, adapter: &mut Adapter, peer: PeerIndex) {
-        let Some(ep) = self[peer].healthy_ep(adapter) else { return };
+        if !self[peer].is_healthy(adapter) {
+            return;
+        }
         for outgoing in self[peer].take_from_backlog(|outgoing| !outgoing.is_message()) {
-            self.transmit_queued(adapter, peer, ep, outgoing);
+            self.transmit_queued(adapter, peer, outgoing);
         }
     }
 
-    fn transmit_queued(&mut self, adapter: &mut Adapter, peer: PeerIndex, ep: EpId, outgoing: Outgoing) {
+    fn transmit_queued(&mut self, adapter: &mut Adapter, peer: PeerIndex, outgoing: Outgoing) {
         let token = outgoing.token;
-        if self.transmit(adapter, peer, ep, outgoing) == Progress::Done {
+        if self.transmit(adapter, peer, outgoing) == Progress::Done {
             self.complete(peer, token, Ok(()));
         }
     }
 
-    /// Numbers a frame, pays for it, and gives it to the link. Every frame passes here or through the short path.
-    fn transmit(&mut self, adapter: &mut Adapter, peer: PeerIndex, ep: EpId, outgoing: Outgoing) -> Progress {
+    /// Pays for a frame, and sends it by the protocol that suits it.
+    fn transmit(&mut self, adapter: &mut Adapter, peer: PeerIndex, outgoing: Outgoing) -> Progress {
         let is_message = outgoing.is_message();
         let Outgoing { head, body, policy, completion, token } = outgoing;
-        let ticket = self.transfers.vacant_key() as u32;
+        let key = self.transfers.vacant_key();
+        let ticket = key as u32;
         let channel = &mut self[peer];
-        let number = channel.frames.count_sent();
         let is_rendezvous = channel.uses_rendezvous(policy, body.len());
         let cost = Cost::of(if is_rendezvous { 0 } else { body.len() });
 
-        let mut fields = ChannelFields { rendezvous: is_rendezvous, credits: 0, ack: None };
+        let mut fields = ChannelFields { rendezvous: is_rendezvous, ..ChannelFields::default() };
         if is_message {
             channel.credits.spend(cost);
             fields.credits = channel.credits.take_piggyback();
@@ -225,37 +251,104 @@ impl Channels {
         }
 
         let head = fields.add_to(head);
-        let link_has_buffer = if is_rendezvous {
-            send_rts(adapter, ep, head, body, ticket);
-            true
+        let awaits_cts = is_rendezvous && channel.lossless_ep().is_none();
+        let holders = if is_rendezvous {
+            // SAFETY: the transfer below takes `body`.
+            unsafe { self.send_rts(adapter, peer, head, &body, key) }
         } else if matches!(policy, SendPolicy::Inject | SendPolicy::Paced) {
-            adapter.inject(ep, head, &body);
-            false
+            self.inject(adapter, peer, head, &body);
+            Holders::NONE
         } else {
-            adapter.send(ep, head, body, ticket.into()) == Sent::Later
+            // SAFETY: if anyone holds `body`, the transfer below takes it.
+            unsafe { self.lend(adapter, peer, head, &body, key) }
         };
 
-        let awaits_ack = fields.ack.is_some();
-        if !link_has_buffer && !awaits_ack {
+        let channel = &mut self[peer];
+        let awaits_ack = fields.ack.is_some() || awaits_cts;
+        if holders == Holders::NONE && !awaits_ack {
             if promises {
                 channel.frames.promise_all();
             }
             return Progress::Done;
         }
+        let number = channel.frames.sent();
         let sending =
-            Sending { number, is_rendezvous, is_message, promises, link_has_buffer, awaits_ack, declined: None };
-        self.begin_transfer(peer, token, Direction::Sending(sending));
+            Sending { number, is_rendezvous, awaits_cts, is_message, promises, holders, awaits_ack, declined: None };
+        self.begin_transfer(peer, token, Direction::Sending(sending), body);
         Progress::Pending
     }
 
-    /// The link has finished with a send's buffer.
+    /// Grants `body` to the peer if there is a connection, and sends the RTS in its place.
+    ///
+    /// # Safety
+    /// The caller makes `body` the buffer of the transfer with this key.
+    #[inline(never)]
+    unsafe fn send_rts(
+        &mut self,
+        adapter: &mut Adapter,
+        peer: PeerIndex,
+        head: Head,
+        body: &Buffer,
+        key: usize,
+    ) -> Holders {
+        let channel = &self[peer];
+        // SAFETY: the transfer does not end while the link holds the grant.
+        let grant = channel.connection.for_replies().map(|ep| adapter.grant(ep, unsafe { body.alias() }, key as u64));
+        let rts = Rts::new(body.len(), grant.unwrap_or_default(), key as u32, channel.lossless_ep().is_none());
+        Buffer::with_slice(rts.as_bytes(), |rts| self.inject(adapter, peer, head, rts));
+        Holders { links: grant.is_some().into(), kept_frame: false }
+    }
+
+    /// The peer asks for the first `len` bytes of the rendezvous with this ticket, whose grant has ended.
+    #[cold]
+    pub fn cts_arrived(&mut self, peer: PeerIndex, ticket: u32, len: u64) -> Result<(), DtoError> {
+        let is_waiting = |sending: &&mut Sending| sending.awaits_cts && sending.awaits_ack;
+        let sending = self.sending(peer, ticket).filter(is_waiting).ok_or(DtoError::BadResponse)?;
+        sending.awaits_cts = false;
+        // So that nothing ends the transfer before its data has left.
+        sending.holders.kept_frame = true;
+        self.defer(peer, Deferred::SendData(ticket as usize, len as usize));
+        Ok(())
+    }
+
+    pub(super) fn send_data(&mut self, adapter: &mut Adapter, peer: PeerIndex, key: usize, len: usize) {
+        // SAFETY: these are bytes of the transfer's own buffer, and it is told who holds them.
+        let holders = unsafe {
+            let body = self.transfers[key].buffer.alias().truncated(len);
+            self.lend(adapter, peer, Header::Data.encode(), &body, key)
+        };
+        self.change_holders(key, |before| *before = Holders { links: before.links + holders.links, ..holders });
+    }
+
+    /// The body of the rendezvous that a peer names by `ticket`, if that peer may still ask for it.
+    pub(super) fn body_awaiting_pull(&mut self, peer: PeerIndex, ticket: u32) -> Option<&Buffer> {
+        self.sending(peer, ticket).filter(|sending| sending.awaits_cts && sending.awaits_ack)?;
+        Some(&self.transfers[ticket as usize].buffer)
+    }
+
+    /// A link has finished with a send's buffer, or a part of it.
     pub(super) fn body_sent(&mut self, key: usize) {
-        let Transfer { peer, direction: Direction::Sending(sending), .. } = &mut self.transfers[key] else { return };
-        sending.link_has_buffer = false;
-        if sending.is_rendezvous {
-            sending.number = self.channels[peer.as_usize()].pulls.count_sent();
+        self.change_holders(key, |holders| holders.links -= 1);
+    }
+
+    /// The connection and the rails have been freed.
+    pub(super) fn links_let_go(&mut self, key: usize) {
+        self.change_holders(key, |holders| holders.links = 0);
+    }
+
+    pub(super) fn link_took_buffer(&mut self, key: usize) {
+        self.change_holders(key, |holders| holders.links += 1);
+    }
+
+    pub(super) fn kept_frame_released(&mut self, key: usize) {
+        self.change_holders(key, |holders| holders.kept_frame = false);
+    }
+
+    fn change_holders(&mut self, key: usize, change: impl FnOnce(&mut Holders)) {
+        if let Direction::Sending(sending) = &mut self.transfers[key].direction {
+            change(&mut sending.holders);
+            self.end_send_if_done(key);
         }
-        self.end_send_if_done(key);
     }
 
     /// The peer has the message with this ticket.
@@ -289,7 +382,7 @@ impl Channels {
         let token = Some(Token::Send(send));
         let is_its = |key: &&u32| self.transfers.get(**key as usize).is_some_and(|transfer| transfer.token == token);
         if let Some(&ticket) = self.transfer_of_send.get(send as usize).filter(is_its) {
-            return self[peer].send_control(adapter, Control::Cancel { ticket });
+            return self.send_control(adapter, peer, Control::Cancel { ticket });
         }
         // Sends are mostly canceled oldest first or newest first, so the search works inwards from both ends.
         let channel = &mut self[peer];
@@ -312,25 +405,15 @@ impl Channels {
 
     fn end_send_if_done(&mut self, key: usize) {
         let Transfer { peer, direction: Direction::Sending(sending), .. } = self.transfers[key] else { return };
-        if sending.link_has_buffer || sending.awaits_ack {
+        if sending.holders != Holders::NONE || sending.awaits_ack {
             return;
         }
         if let Some(reason) = sending.declined {
             return self.end_transfer(key, Err(TransferError::Declined(reason)));
         }
         if sending.promises {
-            let channel = &mut self[peer];
-            let sequence = if sending.is_rendezvous { &mut channel.pulls } else { &mut channel.frames };
-            sequence.promise(sending.number);
+            self[peer].frames.promise(sending.number);
         }
         self.end_transfer(key, Ok(()));
     }
-}
-
-/// Grants `body` to the peer, and sends the RTS in its place.
-#[inline(never)]
-fn send_rts(adapter: &mut Adapter, ep: EpId, head: Head, body: Buffer, ticket: u32) {
-    let len = body.len();
-    let rts = Rts::new(len, adapter.grant(ep, body, ticket.into()), ticket);
-    Buffer::with_slice(rts.as_bytes(), |rts| adapter.inject(ep, head, rts));
 }

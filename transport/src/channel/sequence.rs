@@ -1,10 +1,9 @@
 //! Counting frames across connections.
 //!
-//! A send is reported complete when its buffer is free, which may be before the peer has it. That is a *promise*. When
-//! a pair connects again, each side says how much it has promised and received, and so both learn whether the last
-//! connection lost something that a caller believes to be sent.
-
-use crate::wire::Counts;
+//! When a pair connects again, each side says how many frames it has received, and the other goes on from there.
+//!
+//! A send is reported complete when its buffer is free, which may be before the peer has it. That is a *promise*. A
+//! reset drops the frames that were kept, so the counts also show whether it lost one that had been promised.
 
 /// Frames are numbered from 1 in each direction. The numbers are not sent: a connection keeps order, so both sides count.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,23 +36,34 @@ impl Sequence {
         self.promised = self.promised.max(number);
     }
 
-    /// Makes every later comparison show a gap.
+    /// Counts a promised frame that was never sent, so that every later comparison shows a gap.
     pub fn mark_lost(&mut self) {
-        self.promised = u64::MAX;
+        self.count_sent();
+        self.promise_all();
     }
 
-    pub fn counts(&self) -> Counts {
-        Counts { promised: self.promised, received: self.received }
+    #[inline(always)]
+    pub fn sent(&self) -> u64 {
+        self.sent
     }
 
-    /// Whether either side lacks something that the other has promised.
-    pub fn has_gap(&self, theirs: Counts) -> bool {
-        theirs.promised > self.received || self.promised > theirs.received
+    #[inline(always)]
+    pub fn received(&self) -> u64 {
+        self.received
     }
 
-    /// Numbers the frames of a new connection from what the peer has received. The rest were reported as failed.
-    pub fn resume(&mut self, theirs: Counts) {
-        self.sent = theirs.received;
+    pub fn promised(&self) -> u64 {
+        self.promised
+    }
+
+    /// The count of sent frames that has these low bits. Far fewer than 2³² are ever on their way.
+    pub fn widen(&self, low_bits: u32) -> Option<u64> {
+        self.sent.checked_sub((self.sent as u32).wrapping_sub(low_bits).into())
+    }
+
+    /// Takes back the numbers of `count` frames that the peer will never get. Their sends were reported as failed.
+    pub fn forget_sent(&mut self, count: u64) {
+        self.sent -= count;
     }
 
     /// Changes whenever a frame passes in either direction.

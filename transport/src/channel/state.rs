@@ -6,11 +6,13 @@ use dapl_core::engine::{Adapter, Buffer, Head};
 
 use super::connection::Connection;
 use super::credits::{Cost, Credits};
+use super::kept::KeptFrames;
 use super::receive::Landing;
+use super::rewrite::Written;
 use super::send::{EagerLimit, Outgoing};
 use super::sequence::Sequence;
 use crate::types::{EndpointId, Envelope, Peer, PeerIndex, Traffic};
-use crate::wire::{Control, Header, Opcode};
+use crate::wire::{Header, Opcode};
 
 /// The ordered stream of frames to and from one peer.
 pub(crate) struct Channel {
@@ -18,14 +20,20 @@ pub(crate) struct Channel {
     /// The index of the local endpoint.
     endpoint: u32,
     pub(super) connection: Connection,
-    /// Counts the connections that have ended, since a ticket or a grant holds only on the one that brought it.
+    /// Whether the latest connection is one that loses nothing while both processes live.
+    pub(super) is_lossless: bool,
+    /// Counts the resets, since a ticket holds only until the next.
     pub(super) generation: u32,
+    /// Whether there has been one since the last connection opened.
+    pub(super) was_reset: bool,
+    /// Counts the connections that have broken, since a grant holds only on the one that brought it.
+    pub(super) breaks: u32,
+    pub(super) resent_frames: u64,
     pub(super) credits: Credits,
     pub(super) eager_limit: EagerLimit,
-    /// Every frame but the control frames.
     pub(super) frames: Sequence,
-    /// The bodies of rendezvous frames.
-    pub(super) pulls: Sequence,
+    /// Made on first use.
+    pub(super) kept: Option<Box<KeptFrames>>,
     /// Messages and collective pieces, for users to read.
     pub(super) sent: Traffic,
     pub(super) received: Traffic,
@@ -40,6 +48,9 @@ pub(crate) struct Channel {
     pub(super) unfinished_messages: u32,
     pub(super) landing: Option<Landing>,
     pub(super) has_rdma: bool,
+    pub(super) written: Option<Written>,
+    /// Whether the peer's host has several paths as good as its connection's.
+    pub(super) can_stripe: bool,
     has_requests: bool,
     has_had_requests: bool,
 }
@@ -50,11 +61,15 @@ impl Channel {
             peer,
             endpoint,
             connection: Connection::None,
+            is_lossless: false,
             generation: 0,
+            was_reset: false,
+            breaks: 0,
+            resent_frames: 0,
             credits: Credits::FULL,
             eager_limit: EagerLimit::of(None),
             frames: Sequence::default(),
-            pulls: Sequence::default(),
+            kept: None,
             sent: Traffic::default(),
             received: Traffic::default(),
             backlog: VecDeque::new(),
@@ -64,6 +79,8 @@ impl Channel {
             unfinished_messages: 0,
             landing: None,
             has_rdma: false,
+            written: None,
+            can_stripe: false,
             has_requests: false,
             has_had_requests: false,
         }
@@ -141,27 +158,15 @@ impl Channel {
         self.backlog.is_empty() && self.credits.can_spend()
     }
 
-    /// Answers the peer with a copy of `body`. Without a connection the reply is dropped.
-    #[inline(always)]
-    pub fn inject_reply(&mut self, adapter: &mut Adapter, head: Head, body: &Buffer) {
-        if let Some(ep) = self.connection.for_replies() {
-            self.frames.count_sent();
-            adapter.inject(ep, head, body);
-        }
-    }
-
-    /// Does nothing without a connection.
-    pub fn send_control(&mut self, adapter: &mut Adapter, control: Control) {
-        if let Some(ep) = self.connection.for_replies() {
-            adapter.inject(ep, Header::Control(control).encode(), &Buffer::empty());
-        }
-    }
-
     /// Says whether one-sided requests are unfinished. They need the connection, though the channel holds none of them.
     #[inline(always)]
     pub fn set_has_requests(&mut self, has_requests: bool) {
         self.has_requests = has_requests;
         self.has_had_requests = true;
+    }
+
+    pub fn allow_striping(&mut self, can_stripe: bool) {
+        self.can_stripe = can_stripe;
     }
 
     pub fn has_requests(&self) -> bool {

@@ -34,7 +34,9 @@ impl Pool {
     /// In an all-to-all both sides of each pair would dial, and half of the handshakes would be wasted. So during a
     /// burst an endpoint lets the peers behind it in the circle of identities dial first.
     pub fn connect_on_use(&mut self, adapter: &mut Adapter, peer: PeerIndex) {
-        if !self.peers[peer].connection.is_idle() || self.connect_in_host_segment(adapter, peer) {
+        // An outage keeps its own times.
+        let record = &self.peers[peer];
+        if !record.connection.is_idle() || record.outage.is_some() || self.connect_in_host_segment(adapter, peer) {
             return;
         }
         let record = &self.peers[peer];
@@ -80,13 +82,19 @@ impl Pool {
         if self.connect_in_host_segment(adapter, peer) {
             return;
         }
+        if !self.peers[peer].can_be_dialled() && self.await_redial(adapter, peer) {
+            return;
+        }
         let record = &self.peers[peer];
         let Some(address) = &record.name.address else {
             let not_inserted = || record.failure(FailureKind::Broken, "its address is not inserted here");
             return self.tear_down(adapter, peer, record.last_failure.clone().unwrap_or_else(not_inserted));
         };
-        let introduction = self.introduction(peer);
         let mut target = address.target();
+        let introduction = match self.introduction(adapter, peer) {
+            Ok(introduction) => introduction,
+            Err(error) => return self.fail(adapter, peer, FailureKind::Unreachable, error.to_string()),
+        };
         if introduction.well_known.is_some() && adapter.request_room(&target) < Introduction::WELL_KNOWN_LEN {
             target.address = target.address.without_verbs();
         }
@@ -99,8 +107,12 @@ impl Pool {
         let ep = self.create_ep(adapter, peer);
         self.set_connection(peer, PeerConnection::Dialing(ep));
         self.peers[peer].dial_at = None;
-        if let Err(error) = adapter.connect(ep, target, &private_data, None) {
-            self.fail(adapter, peer, FailureKind::Unreachable, error.to_string());
+        let begun = match self.peers[peer].outage.as_ref().and_then(|outage| outage.path()) {
+            Some(path) => adapter.connect_along(ep, target, path, &private_data, None),
+            None => adapter.connect(ep, target, &private_data, None),
+        };
+        if let Err(error) = begun {
+            self.dial_failed(adapter, peer, false, error.to_string());
         }
     }
 
@@ -121,7 +133,7 @@ impl Pool {
     }
 
     /// Makes the dials whose time has come.
-    pub fn dial_due_peers(&mut self, adapter: &mut Adapter) {
+    pub(super) fn dial_due_peers(&mut self, adapter: &mut Adapter) {
         let now = adapter.now();
         while let Some(&Reverse((time, peer))) = self.dials.by_time.peek()
             && time <= now

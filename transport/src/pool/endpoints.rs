@@ -18,6 +18,8 @@ pub(super) struct LocalEndpoint {
     pub serial: u32,
     pub address: Address,
     pub identity: Identity,
+    /// That of rank 0 of its job, or else unknown.
+    pub job: Identity,
     /// How this process is described to peers.
     pub process: String,
     host_name: String,
@@ -65,6 +67,7 @@ impl Pool {
             serial,
             address,
             identity,
+            job: Identity::UNKNOWN,
             process,
             host_name,
             psp,
@@ -175,7 +178,11 @@ impl Pool {
     pub fn peer_info(&self, adapter: &Adapter, peer: Peer) -> Result<PeerInfo, Error> {
         let record = &self.peers[self.check(peer)?];
         let (sent, received) = self.channels[peer.index].traffic();
+        let (breaks, resent_frames) = self.channels[peer.index].recoveries();
         Ok(PeerInfo {
+            breaks,
+            failovers: record.failovers.into(),
+            resent_frames,
             state: record.connection.for_users(),
             link: record.link,
             link_reason: record.link.map(|link| record.explain_link(adapter, link)),

@@ -1,4 +1,4 @@
-//! The connection pool: which peers each endpoint has, and at most one connection for each pair that talks.
+//! The connection pool: which peers each endpoint has, and a connection for each pair that talks.
 //!
 //! A connection is made when a frame first needs it. The pool gives it to the peer's channel, and takes it away when
 //! it breaks, when descriptors run short, or when the endpoint closes. `docs/internals/pool.md` has the rules.
@@ -10,6 +10,10 @@
 //! | `dial` | When to ask for a connection |
 //! | `handshake` | Answering requests, and what each answer means |
 //! | `host` | Peers in the host's segment, which need no handshake |
+//! | `continuity` | Whether a new connection carries on from the last |
+//! | `outage` | Connecting again after a break |
+//! | `health`, `failover` | Which paths to a host work, and moving connections among them |
+//! | `side`, `rails` | Further connections, which probe a path or carry parts of long bodies |
 //! | `connect_all` | Connecting to many peers at once |
 //! | `recycle` | Closing idle connections when descriptors run short |
 //! | `roster` | The ranks of a job's members |
@@ -17,13 +21,19 @@
 //! | `well_known` | Peers that are named by an IP address and port |
 
 mod connect_all;
+mod continuity;
 mod dial;
 mod endpoints;
+mod failover;
 mod handshake;
+mod health;
 mod host;
+mod outage;
 mod peer;
+mod rails;
 mod recycle;
 mod roster;
+mod side;
 mod teardown;
 mod well_known;
 
@@ -36,8 +46,11 @@ use dapl_core::engine::{Adapter, EpId};
 use dial::DialQueue;
 use endpoints::LocalEndpoint;
 use foldhash::HashSet;
+use health::Hosts;
 use host::HostPeers;
 use peer::{PeerConnection, Peers};
+use rails::Rails;
+use side::Sides;
 use slab::Slab;
 
 use crate::channel::{Channels, Outgoing, Progress, TransferError};
@@ -56,6 +69,11 @@ pub(crate) struct Pool {
     /// Peers for which a frame was queued while they had no connection. Some may have one by now.
     awaiting_connection: HashSet<PeerIndex>,
     connect_alls: Vec<ConnectAll>,
+    hosts: Hosts,
+    /// When a path is next to be probed, or returned to.
+    next_path_work: Option<Duration>,
+    sides: Sides,
+    rails: Rails,
     /// No connection is recycled before this time.
     next_recycling: Duration,
     events: VecDeque<PoolEvent>,
@@ -132,6 +150,13 @@ impl Pool {
         self.advance_connect_alls(adapter);
     }
 
+    /// Does what is due of the work that waits for a time.
+    pub fn expire(&mut self, adapter: &mut Adapter) {
+        self.dial_due_peers(adapter);
+        self.do_path_work(adapter);
+        self.check_rails(adapter);
+    }
+
     /// The error to give a caller whose transfer has failed.
     #[cold]
     pub fn to_error(&self, peer: PeerIndex, error: TransferError) -> Error {
@@ -148,7 +173,10 @@ impl Pool {
 
     /// Changes the state of a peer's connection, and with it what its channel may send.
     fn set_connection(&mut self, peer: PeerIndex, connection: PeerConnection) {
-        self.channels[peer].set_connection(connection.for_channel());
+        match connection.for_channel() {
+            Some(usable) => self.channels[peer].set_connection(usable),
+            None => self.channels[peer].lose_connection(),
+        }
         self.peers[peer].connection = connection;
     }
 
@@ -166,6 +194,7 @@ impl Pool {
         if let Some(ep) = self.peers[peer].connection.ep() {
             adapter.free_ep(ep);
         }
+        self.free_sides(adapter, peer);
         self.set_connection(peer, PeerConnection::Idle);
     }
 

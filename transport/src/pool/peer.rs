@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dapl_core::LinkKind;
-use dapl_core::engine::{Adapter, EpId};
+use dapl_core::engine::{Adapter, EpId, Path};
 use slab::Slab;
 
+use super::continuity::PairKeys;
+use super::outage::Outage;
 use super::recycle::Idleness;
 use super::well_known::WellKnownPeer;
 use crate::channel::Connection;
@@ -33,6 +35,17 @@ pub(super) struct PeerRecord {
     /// Whether it is idle because its last connection was recycled.
     pub was_recycled: bool,
     pub idleness: Idleness,
+    pub keys: PairKeys,
+    pub outage: Option<Box<Outage>>,
+    /// Its host's index, once it has connected, if several paths lead there.
+    pub host: Option<u32>,
+    /// The path that it has had to leave, and is to return to.
+    pub home: Option<Box<Path>>,
+    pub failovers: u16,
+    /// Whether it has said that it is closing its endpoint.
+    pub is_closing: bool,
+    /// The number of the frame in which this side has said so.
+    pub closing_frame: Option<u64>,
     pub last_failure: Option<Arc<PeerFailure>>,
     pub name: PeerName,
 }
@@ -103,12 +116,14 @@ impl PeerConnection {
         matches!(self, Self::Idle)
     }
 
-    pub fn for_channel(&self) -> Connection {
+    /// `None` if it depends on whether the channel has been reset.
+    pub fn for_channel(&self) -> Option<Connection> {
         match *self {
-            Self::Open(ep) => Connection::Open(ep),
-            // A frame can arrive in the same pass as the end of the handshake, and before its event.
-            Self::Dialing(ep) | Self::Accepting(ep) | Self::RecycleProposed(ep) => Connection::RepliesOnly(ep),
-            _ => Connection::None,
+            Self::Open(ep) => Some(Connection::Open(ep)),
+            Self::Dialing(ep) | Self::Accepting(ep) => Some(Connection::Opening(ep)),
+            Self::RecycleProposed(ep) => Some(Connection::RepliesOnly(ep)),
+            Self::Idle | Self::Recycling(_) => None,
+            Self::Draining(_) | Self::Failed(_) | Self::Loopback => Some(Connection::None),
         }
     }
 
@@ -147,7 +162,7 @@ impl PeerRecord {
         };
         let failure = match &self.connection {
             PeerConnection::Failed(failure) => Some(Arc::clone(failure)),
-            _ if self.can_be_dialled() => None,
+            _ if self.can_be_dialled() || self.outage.is_some() => None,
             PeerConnection::RecycleProposed(_) | PeerConnection::Recycling(_) => Some(recycled()),
             PeerConnection::Idle if self.was_recycled => Some(recycled()),
             PeerConnection::Idle => self.last_failure.clone(),
@@ -178,6 +193,13 @@ impl Peers {
             watchers: 0,
             was_recycled: false,
             idleness: Idleness::default(),
+            keys: PairKeys::default(),
+            outage: None,
+            host: None,
+            home: None,
+            failovers: 0,
+            is_closing: false,
+            closing_frame: None,
             last_failure: None,
             name: PeerName { identity, address: None, well_known: None, rank: None, process: None },
         });
@@ -222,5 +244,5 @@ impl IndexMut<PeerIndex> for Peers {
 #[test]
 fn a_peer_stays_small() {
     let size = size_of::<PeerRecord>() + size_of::<crate::channel::Channel>();
-    assert!(size <= 416, "{size} bytes");
+    assert!(size <= 480, "{size} bytes");
 }

@@ -38,6 +38,7 @@ impl Pool {
             return;
         }
         self.next_recycling = now + PERIOD;
+        self.close_idle_rails(adapter);
         let mut candidates = Vec::new();
         for record in self.peers.iter_mut() {
             let Some(ep) = record.connection.open_ep().filter(|&ep| !adapter.is_in_host_segment(ep)) else { continue };
@@ -50,7 +51,7 @@ impl Pool {
         candidates.sort_unstable_by_key(|&(is_watched, idleness, peer, _)| (is_watched, idleness, peer));
         let recyclable = candidates.into_iter().filter(|&(_, _, peer, _)| self.can_recycle(peer, is_awaited));
         for (_, _, peer, ep) in recyclable.take(BATCH).collect::<Vec<_>>() {
-            self.channels[peer].send_control(adapter, Control::Recycle);
+            self.channels.send_control(adapter, peer, Control::Recycle);
             self.set_connection(peer, PeerConnection::RecycleProposed(ep));
         }
     }
@@ -68,10 +69,10 @@ impl Pool {
         let ep = match self.peers[peer].connection {
             PeerConnection::RecycleProposed(ep) => ep,
             PeerConnection::Open(ep) if self.can_recycle(peer, is_awaited) => {
-                self.channels[peer].send_control(adapter, Control::Recycle);
+                self.channels.send_control(adapter, peer, Control::Recycle);
                 ep
             }
-            _ => return self.channels[peer].send_control(adapter, Control::KeepOpen),
+            _ => return self.channels.send_control(adapter, peer, Control::KeepOpen),
         };
         self.set_connection(peer, PeerConnection::Recycling(ep));
         // It fails only for an endpoint that was never connected.
@@ -95,7 +96,7 @@ impl Pool {
             return self.fail(adapter, peer, FailureKind::Broken, "it disconnected in mid-transfer");
         }
         self.free_connection(adapter, peer);
-        self.channels[peer].reset_credits();
+        self.channels[peer].recycled();
         self.peers[peer].was_recycled = true;
         if self.channels[peer].is_idle() {
             self.events.push_back(PoolEvent::Recycled(peer));

@@ -32,6 +32,7 @@ impl Pool {
         }
         let own = own.ok_or(Error::InvalidArgument("a job's members must include the endpoint itself"))?;
         identity::set_rank(own);
+        self.endpoints[endpoint.index as usize].job = self.identity_of(members[0].index);
         Ok(own)
     }
 

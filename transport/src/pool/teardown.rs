@@ -9,6 +9,7 @@ use dapl_core::engine::Adapter;
 use super::peer::PeerConnection;
 use super::{Pool, PoolEvent};
 use crate::types::{EndpointId, Error, FailureKind, PeerFailure, PeerIndex};
+use crate::wire::Control;
 
 impl Pool {
     /// Logs what happened to a peer, ends its connection, and fails everything that waits on it.
@@ -54,7 +55,17 @@ impl Pool {
         let record = &mut self.peers[peer];
         record.dial_at = None;
         record.was_recycled = false;
+        record.outage = None;
+        record.home = None;
+        record.is_closing = false;
+        record.closing_frame = None;
+        record.keys.count_reset();
         self.channels.reset(peer, error);
+    }
+
+    /// The peer has sent `Closing`.
+    pub fn peer_is_closing(&mut self, peer: PeerIndex) {
+        self.peers[peer].is_closing = true;
     }
 
     /// One side has begun to disconnect gracefully.
@@ -76,9 +87,19 @@ impl Pool {
 
     fn drain_peer(&mut self, adapter: &mut Adapter, peer: PeerIndex) -> bool {
         let (record, channel) = (&self.peers[peer], &mut self.channels[peer]);
+        if let Some(ep) = record.connection.ep() {
+            // So that `is_cut_off` can tell.
+            adapter.watch_path(ep);
+        }
         // Only a new connection can tell whether a broken one lost what was reported sent.
         let is_in_doubt = record.has_broken() && channel.has_promised() && record.can_be_dialled();
         match record.connection {
+            // Once either side has disconnected nothing can be sent again, so the peer must have everything first.
+            PeerConnection::Open(_) if channel.is_idle() && record.closing_frame.is_none() && channel.can_resume() => {
+                let frame = self.channels.send_control_for_receipt(adapter, peer, Control::Closing);
+                self.peers[peer].closing_frame = Some(frame);
+            }
+            PeerConnection::Open(_) if record.closing_frame.is_some_and(|frame| !channel.has_receipt_for(frame)) => {}
             PeerConnection::Open(ep) if channel.is_idle() => {
                 // It fails only for an endpoint that was never connected.
                 let _ = adapter.disconnect(ep, Close::Graceful);
@@ -88,6 +109,7 @@ impl Pool {
                 channel.overdraw_credits();
                 self.channels.flush(adapter, peer);
             }
+            PeerConnection::Idle | PeerConnection::Dialing(_) if record.outage.is_some() => {}
             PeerConnection::Idle if is_in_doubt && record.dial_at.is_none() => self.dial(adapter, peer),
             PeerConnection::Idle | PeerConnection::Dialing(_) => return channel.is_idle() && !is_in_doubt,
             PeerConnection::Failed(_) | PeerConnection::Loopback => return true,
@@ -106,7 +128,8 @@ impl Pool {
         self.cancel_connect_alls(endpoint);
         for peer in self.peers_of(endpoint) {
             let (record, channel) = (&self.peers[peer], &self.channels[peer]);
-            let is_unfinished = channel.has_unfinished_messages() || channel.has_requests();
+            let lacks_receipt = record.closing_frame.is_some() || record.outage.is_some();
+            let is_unfinished = channel.has_unfinished_messages() || channel.has_requests() || lacks_receipt;
             if is_unfinished || matches!(record.connection, PeerConnection::Draining(_)) {
                 tracing::warn!("closed before {} had taken all that was sent to it", record.name);
             }
@@ -121,6 +144,9 @@ impl Pool {
 
     pub fn remove_endpoint(&mut self, endpoint: EndpointId) {
         for peer in self.peers_of(endpoint) {
+            if let Some(host) = self.host_index(peer) {
+                self.hosts[host].peers.retain(|its| *its != peer);
+            }
             self.peers.remove(peer);
             self.channels.remove(peer);
         }

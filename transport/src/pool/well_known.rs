@@ -68,7 +68,7 @@ impl Pool {
             known.listener = listener.clone();
         }
         if record.name.identity != identity {
-            self.channels[peer].restart(stale_messages);
+            self.channels.restart(peer, stale_messages);
             let by_identity = &mut self.endpoints[record.endpoint].peers;
             by_identity.remove(&mem::replace(&mut record.name.identity, identity));
             by_identity.insert(identity, peer);

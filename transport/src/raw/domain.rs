@@ -123,10 +123,18 @@ impl<S: Sink> Domain<S> {
     }
 
     /// Cancels an endpoint's receives, waits up to [`CLOSE_TIMEOUT`] for its peers to take what it has sent, and
-    /// frees it. Every operation has then completed, even if this fails with [`Error::TimedOut`].
+    /// frees it. A fault of the network prolongs that by up to the host timeout. Every operation has then completed, even if this fails with [`Error::TimedOut`].
     pub fn close_endpoint(&self, endpoint: EndpointId) -> Result<(), Error> {
-        let deadline = Instant::now() + self.close_timeout;
-        let drained = self.wait(Some(deadline), |access| access.drain(endpoint).then_some(()));
+        let drain =
+            || self.wait(Some(Instant::now() + self.close_timeout), |access| access.drain(endpoint).then_some(()));
+        let is_cut_off = |access: &mut Access<'_, S>| access.0.handler.pool.is_cut_off(&access.0.adapter, endpoint);
+        let host_timeout = self.with(|access| access.0.adapter.host_timeout());
+        let mut drained = drain();
+        for _ in 0..host_timeout.as_secs().div_ceil(CLOSE_TIMEOUT.as_secs()) {
+            if drained.is_none() && self.with(is_cut_off) {
+                drained = drain();
+            }
+        }
         self.with(|access| access.free(endpoint))?;
         drained.ok_or(Error::TimedOut)
     }

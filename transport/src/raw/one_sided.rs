@@ -177,7 +177,7 @@ impl<S: Sink> Domain<S> {
             if let Err(error) = handler.target.regions.revoke_grants(adapter, &mut handler.pool.channels, key) {
                 return Some(Err(error));
             }
-            if may_wait && handler.target.regions.is_granted(adapter, key) {
+            if may_wait && handler.target.regions.is_granted(adapter, &handler.pool.channels, key) {
                 return None;
             }
             let then = then.take()?;

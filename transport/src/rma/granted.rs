@@ -14,7 +14,7 @@ pub(super) struct Granted {
     state: State,
     /// The adapter's key for the region, from its first grant on.
     registered: Option<u32>,
-    /// A grant ends with the connection that it was given on.
+    /// A grant ends with the connection that it was given on, but for the writes that a break leaves in doubt.
     holders: HashMap<PeerIndex, EpId>,
 }
 
@@ -51,8 +51,8 @@ impl Granted {
         }
     }
 
-    /// Where a new holder's device finds the region, unless it cannot be pinned.
-    pub fn pin(&mut self, adapter: &mut Adapter, peer: PeerIndex, memory: Buffer) -> Option<RemoteBuffer> {
+    /// Where a new holder's device finds the region, unless it cannot be pinned, and what that device may do.
+    pub fn pin(&mut self, adapter: &mut Adapter, peer: PeerIndex, memory: Buffer) -> Option<(RemoteBuffer, Rights)> {
         let ep = self.holders.get(&peer).copied().filter(|&ep| adapter.ep_link(ep).is_some())?;
         self.registered = self.registered.or_else(|| adapter.register_unpinned(memory, self.rights).ok());
         let remote = self.registered.and_then(|key| adapter.grant_region(ep, key));
@@ -60,7 +60,8 @@ impl Granted {
             self.holders.remove(&peer);
             self.state = State::Unpinnable;
         }
-        remote
+        // If a break could leave a write in doubt for good, puts stay requests.
+        Some((remote?, Rights { write: self.rights.write && adapter.can_place_writes(ep), ..self.rights }))
     }
 
     /// Asks the holders to give their grants back, unless they have been asked.
@@ -69,8 +70,8 @@ impl Granted {
             return;
         }
         for (&peer, &ep) in &self.holders {
-            if channels[peer].ep() == Some(ep) {
-                channels[peer].send_control(adapter, Control::Revoke { key });
+            if channels[peer].ep() == Some(ep) || channels[peer].may_rewrite() {
+                channels.send_control(adapter, peer, Control::Revoke { key });
             }
         }
     }
@@ -87,8 +88,12 @@ impl Granted {
     }
 
     /// Whether a peer may still use its grant.
-    pub fn is_held(&self, adapter: &Adapter) -> bool {
-        self.holders.values().any(|&ep| adapter.ep_link(ep).is_some())
+    pub fn is_held(&self, adapter: &Adapter, channels: &Channels) -> bool {
+        self.holders.iter().any(|(&peer, &ep)| adapter.ep_state(ep).is_some() || channels[peer].may_rewrite())
+    }
+
+    pub fn has_holder(&self, peer: PeerIndex) -> bool {
+        self.holders.contains_key(&peer)
     }
 
     /// Ends a revocation. A holder that has not answered loses its connection if it uses its grant again.

@@ -87,9 +87,9 @@ impl<C> PeerRequests<C> {
 
     /// `None` if the operation must wait.
     #[inline(always)]
-    fn route(&self, channel: &Channel, operation: &Operation<C>) -> Option<Route> {
+    fn route(&self, adapter: &Adapter, channel: &Channel, operation: &Operation<C>) -> Option<Route> {
         if self.grants.is_some()
-            && let Some(rdma) = self.rdma_route(channel, operation)
+            && let Some(rdma) = self.rdma_route(adapter, channel, operation)
         {
             return (self.with_device < MOST_UNANSWERED).then_some(rdma);
         }
@@ -99,9 +99,13 @@ impl<C> PeerRequests<C> {
 
     /// The device would overtake what still waits for the peer's processor: a request, or a message before a fence.
     #[inline(never)]
-    fn rdma_route(&self, channel: &Channel, operation: &Operation<C>) -> Option<Route> {
+    fn rdma_route(&self, adapter: &Adapter, channel: &Channel, operation: &Operation<C>) -> Option<Route> {
         let would_overtake = !self.unanswered.is_empty() || self.fenced_messages != self.followed_messages;
         let grants = self.grants.as_ref().filter(|grants| !would_overtake && channel.ep() == Some(grants.ep))?;
+        // A write that is posted after a break would be missing from what the adapter tells of the old connection.
+        if !channel.is_healthy(adapter) {
+            return None;
+        }
         let remote = grants.locate(operation.at, operation.len(), operation.request.rdma_needs()?)?;
         Some(Route::Rdma(grants.ep, remote))
     }
@@ -136,7 +140,7 @@ impl<C: Copy> Initiator<C> {
         let requests = self.requests(peer);
         if channel.is_open()
             && requests.queued.is_empty()
-            && let Some(route) = requests.route(channel, &operation)
+            && let Some(route) = requests.route(adapter, channel, &operation)
         {
             self.count_posted(pool, peer);
             self.start(adapter, pool, peer, operation, route);
@@ -210,7 +214,7 @@ impl<C: Copy> Initiator<C> {
         let (into, reply) = (Buffer::empty(), Some(Ok(())));
         let number =
             self.sent.insert(SentRequest { peer, context, into, at, len, kind, channel_has_buffer: true, reply });
-        channels.start_rdma(adapter, (peer, ep), rdma, remote, Token::RmaRequest(number as u32));
+        channels.start_rdma(adapter, (peer, ep), rdma, (at, remote), Token::RmaRequest(number as u32));
 
         let requests = self.requests(peer);
         requests.with_device += 1;
@@ -266,7 +270,7 @@ impl<C: Copy> Initiator<C> {
             while pool.channels[peer].is_open()
                 && let requests = self.requests(peer)
                 && let Some(next) = requests.queued.front()
-                && let Some(route) = requests.route(&pool.channels[peer], next)
+                && let Some(route) = requests.route(adapter, &pool.channels[peer], next)
                 && let Some(operation) = requests.queued.pop_front()
             {
                 self.start(adapter, pool, peer, operation, route);
@@ -334,6 +338,16 @@ impl<C: Copy> Initiator<C> {
         }
         self.complete_if_done(sink, pool, number);
         self.unblock(peer);
+    }
+
+    /// A break has cut an RDMA read short. It goes again, as a request.
+    #[cold]
+    pub fn repeat_read(&mut self, channels: &mut Channels, number: u32, into: Buffer) {
+        let SentRequest { peer, context, at, len, kind, .. } = self.sent.remove(number as usize);
+        self.rdma_ended(channels, peer, kind);
+        let get =
+            Operation { at, request: Request::Get { len }, body: Buffer::empty(), is_copied: false, into, context };
+        self.requests(peer).queued.push_front(get);
     }
 
     fn rdma_ended(&mut self, channels: &mut Channels, peer: PeerIndex, kind: Kind) {

@@ -8,6 +8,7 @@ use dapl_core::engine::{Adapter, Buffer, is_accessible};
 use foldhash::HashMap;
 
 use super::granted::Granted;
+use super::operation::WRITE;
 use crate::channel::{Channel, Channels};
 use crate::types::{Addressing, Counted, Error, PeerIndex, Place, RefusalKind, RegionOptions, Service};
 use crate::wire::RegionGrant;
@@ -38,6 +39,29 @@ struct Region {
     /// Whether peers need prompt answers while the caller computes.
     is_urgent: bool,
     granted: Granted,
+}
+
+impl Region {
+    #[inline(always)]
+    fn locate(&self, at: Place, len: usize, rights: Rights, needs: Rights) -> Result<Buffer, RefusalKind> {
+        if !rights.include(needs) {
+            return Err(RefusalKind::NoRight);
+        }
+        let fits = |offset: &u64| *offset <= self.len && len as u64 <= self.len - offset;
+        let offset = at.address.checked_sub(self.origin).filter(fits).ok_or(RefusalKind::OutOfBounds)?;
+        let address = self.start + offset as usize;
+        let is_admitted = match &self.service {
+            Some(service) => service.admits(at.address, len),
+            None => !self.is_sparse || is_accessible(address, len, needs.write),
+        };
+        if !is_admitted {
+            return Err(RefusalKind::OutOfBounds);
+        }
+        let start = std::ptr::with_exposed_provenance_mut(address);
+        // SAFETY: the bytes lie within the region. `access` is done with them before it returns, and `acquire` counts
+        // a user, which keeps the region from being removed.
+        Ok(unsafe { Buffer::new(start, len) })
+    }
 }
 
 impl Regions {
@@ -130,27 +154,19 @@ impl Regions {
         Ok(memory)
     }
 
+    /// As [`acquire`](Self::acquire), for a write under a grant, which a region that is closing still takes.
+    pub(super) fn acquire_granted(&mut self, peer: PeerIndex, at: Place, len: usize) -> Option<Buffer> {
+        let region = self.by_key.get_mut(&at.key).filter(|region| region.granted.has_holder(peer))?;
+        let memory = region.locate(at, len, region.granted.rights(), WRITE).ok()?;
+        region.users += 1;
+        Some(memory)
+    }
+
     #[inline(always)]
     fn resolve(&mut self, at: Place, len: usize, needs: Rights) -> Result<(&mut Region, Buffer), RefusalKind> {
         let region = self.by_key.get_mut(&at.key).ok_or(RefusalKind::UnknownKey)?;
-        let rights = region.rights.ok_or(RefusalKind::UnknownKey)?;
-        if !rights.include(needs) {
-            return Err(RefusalKind::NoRight);
-        }
-        let fits = |offset: &u64| *offset <= region.len && len as u64 <= region.len - offset;
-        let offset = at.address.checked_sub(region.origin).filter(fits).ok_or(RefusalKind::OutOfBounds)?;
-        let address = region.start + offset as usize;
-        let is_admitted = match &region.service {
-            Some(service) => service.admits(at.address, len),
-            None => !region.is_sparse || is_accessible(address, len, needs.write),
-        };
-        if !is_admitted {
-            return Err(RefusalKind::OutOfBounds);
-        }
-        let start = std::ptr::with_exposed_provenance_mut(address);
-        // SAFETY: the bytes lie within the region. `access` is done with them before it returns, and `acquire` counts
-        // a user, which keeps the region from being removed.
-        Ok((region, unsafe { Buffer::new(start, len) }))
+        let memory = region.locate(at, len, region.rights.ok_or(RefusalKind::UnknownKey)?, needs)?;
+        Ok((region, memory))
     }
 
     /// Ends a transfer's use of a region, and gives the region's context.
@@ -198,8 +214,8 @@ impl Regions {
         let Region { start, origin, len, granted, .. } = self.by_key.get_mut(&key)?;
         // SAFETY: these are the region's bytes, and `end_grants` takes them from the adapter before it is removed.
         let memory = unsafe { Buffer::new(std::ptr::with_exposed_provenance_mut(*start), *len as usize) };
-        let remote = granted.pin(adapter, peer, memory)?;
-        Some(RegionGrant::new(*origin, *len, remote, granted.rights()))
+        let (remote, rights) = granted.pin(adapter, peer, memory)?;
+        Some(RegionGrant::new(*origin, *len, remote, rights))
     }
 
     /// Asks for a region's grants back, and gives no more until they have been [ended](Self::end_grants).
@@ -215,8 +231,8 @@ impl Regions {
     }
 
     /// Whether a peer may still use a grant of the region.
-    pub fn is_granted(&self, adapter: &Adapter, key: u64) -> bool {
-        self.by_key.get(&key).is_some_and(|region| region.granted.is_held(adapter))
+    pub fn is_granted(&self, adapter: &Adapter, channels: &Channels, key: u64) -> bool {
+        self.by_key.get(&key).is_some_and(|region| region.granted.is_held(adapter, channels))
     }
 
     /// Afterwards no device reaches the region, until it is granted again.

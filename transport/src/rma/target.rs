@@ -25,6 +25,8 @@ pub(crate) struct Target {
     pub regions: Regions,
     /// By the number in their tokens.
     transfers: Slab<RegionTransfer>,
+    /// The numbers of each peer's unanswered puts, oldest first.
+    puts: HashMap<PeerIndex, VecDeque<u32>>,
     /// They wait for the end of the pass, in the order of their requests.
     replies: VecDeque<(PeerIndex, QueuedReply)>,
     /// The high bits of the immediate data of these peers' next puts.
@@ -45,7 +47,18 @@ struct RegionTransfer {
     peer: PeerIndex,
     /// The bytes of a refused put go nowhere. Its reply still waits for them, as the initiator's buffer is in use.
     outcome: Result<RegionUse, RefusalKind>,
-    is_put: bool,
+    kind: TransferKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum TransferKind {
+    Get,
+    /// A put is answered only after those before it, though its bytes may land sooner.
+    Put {
+        has_landed: bool,
+    },
+    /// It stands for an RDMA write, and like one is neither answered nor reported.
+    Rewrite,
 }
 
 enum QueuedReply {
@@ -136,10 +149,33 @@ impl Target {
             Ok(memory) => (memory, Ok(put)),
             Err(kind) => (Buffer::empty(), Err(kind)),
         };
-        let number = self.transfers.insert(RegionTransfer { peer, outcome, is_put: true }) as u32;
+        let number =
+            self.transfers.insert(RegionTransfer { peer, outcome, kind: TransferKind::Put { has_landed: false } })
+                as u32;
+        self.puts.entry(peer).or_default().push_back(number);
         if channels.receive(peer, body, into, Some(Token::RmaAccess(number))) == Progress::Done {
             self.transfer_ended(sink, channels, number, true);
         }
+    }
+
+    /// The peer repeats an RDMA write that had not landed when its connection broke.
+    #[cold]
+    pub fn rewrite_arrived(
+        &mut self,
+        sink: &mut impl Sink,
+        channels: &mut Channels,
+        peer: PeerIndex,
+        at: Place,
+        body: Body<'_, '_>,
+    ) -> Result<(), DtoError> {
+        let into = self.regions.acquire_granted(peer, at, body.len()).ok_or(DtoError::RemoteAccess)?;
+        let outcome = Ok(RegionUse { at, len: body.len(), needs: WRITE, data: None });
+        let number = self.transfers.insert(RegionTransfer { peer, outcome, kind: TransferKind::Rewrite }) as u32;
+        fence(Release);
+        if channels.receive(peer, body, into, Some(Token::RmaAccess(number))) == Progress::Done {
+            self.transfer_ended(sink, channels, number, true);
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -253,16 +289,53 @@ impl Target {
 
     /// The channel has returned the token of a put or a get.
     pub fn transfer_ended(&mut self, sink: &mut impl Sink, channels: &Channels, number: u32, has_succeeded: bool) {
-        let RegionTransfer { peer, outcome, is_put } = self.transfers.remove(number as usize);
-        if let Ok(used) = outcome {
-            let context = self.regions.release(used.at.key);
-            if has_succeeded {
-                sink.accessed(&used.report(context, &channels[peer]));
+        let RegionTransfer { peer, kind, .. } = &mut self.transfers[number as usize];
+        let peer = *peer;
+        let TransferKind::Put { has_landed } = kind else {
+            let is_reported = has_succeeded && *kind == TransferKind::Get;
+            return self.end_transfer(sink, channels, number, is_reported).unwrap_or(());
+        };
+        *has_landed = true;
+        if !has_succeeded {
+            // The channel has been reset, so no put that waits behind this one is answered either.
+            return self.drop_landed_puts(peer);
+        }
+        let has_landed = |transfers: &Slab<RegionTransfer>, number: u32| {
+            transfers[number as usize].kind == TransferKind::Put { has_landed: true }
+        };
+        while let Some(puts) = self.puts.get_mut(&peer)
+            && let Some(oldest) = puts.pop_front_if(|oldest| has_landed(&self.transfers, *oldest))
+        {
+            let outcome = self.end_transfer(sink, channels, oldest, true);
+            self.queue_done(peer, outcome);
+        }
+    }
+
+    fn end_transfer(
+        &mut self,
+        sink: &mut impl Sink,
+        channels: &Channels,
+        number: u32,
+        is_reported: bool,
+    ) -> Result<(), RefusalKind> {
+        let RegionTransfer { peer, outcome, .. } = self.transfers.remove(number as usize);
+        let used = outcome?;
+        let context = self.regions.release(used.at.key);
+        if is_reported {
+            sink.accessed(&used.report(context, &channels[peer]));
+        }
+        Ok(())
+    }
+
+    fn drop_landed_puts(&mut self, peer: PeerIndex) {
+        let Some(puts) = self.puts.get_mut(&peer) else { return };
+        puts.retain(|&number| {
+            let has_landed = self.transfers[number as usize].kind == TransferKind::Put { has_landed: true };
+            if has_landed && let Ok(used) = self.transfers.remove(number as usize).outcome {
+                self.regions.release(used.at.key);
             }
-        }
-        if is_put && has_succeeded {
-            self.queue_done(peer, outcome.map(drop));
-        }
+            !has_landed
+        });
     }
 
     /// Answers a request that fetches nothing. A run of them shares one reply.
@@ -289,11 +362,13 @@ impl Target {
                 QueuedReply::Short(ref bytes, len) => (Reply::Fetched, &bytes[..len.into()]),
                 QueuedReply::Copied(ref bytes) => (Reply::Fetched, bytes),
                 QueuedReply::Grant(key) => {
-                    self.send_grant(adapter, &mut channels[peer], key);
+                    self.send_grant(adapter, channels, peer, key);
                     continue;
                 }
                 QueuedReply::Lent(memory, get) => {
-                    let number = self.transfers.insert(RegionTransfer { peer, outcome: Ok(get), is_put: false }) as u32;
+                    let number =
+                        self.transfers.insert(RegionTransfer { peer, outcome: Ok(get), kind: TransferKind::Get })
+                            as u32;
                     let token = Some(Token::RmaAccess(number));
                     let frame = Outgoing::new(Header::Reply(Reply::Fetched), memory, SendPolicy::Expected, token);
                     let progress = channels.reply(adapter, peer, frame);
@@ -303,15 +378,15 @@ impl Target {
                     continue;
                 }
             };
-            Buffer::with_slice(bytes, |body| channels[peer].inject_reply(adapter, Header::Reply(reply).encode(), body));
+            Buffer::with_slice(bytes, |body| channels.inject_reply(adapter, peer, Header::Reply(reply).encode(), body));
         }
     }
 
     #[cold]
-    fn send_grant(&mut self, adapter: &mut Adapter, channel: &mut Channel, key: u64) {
-        if let Some(grant) = self.regions.grant(adapter, channel.peer().index, key) {
+    fn send_grant(&mut self, adapter: &mut Adapter, channels: &mut Channels, peer: PeerIndex, key: u64) {
+        if let Some(grant) = self.regions.grant(adapter, peer, key) {
             let head = Header::Grant { key }.encode();
-            Buffer::with_slice(grant.as_bytes(), |body| channel.inject_reply(adapter, head, body));
+            Buffer::with_slice(grant.as_bytes(), |body| channels.inject_reply(adapter, peer, head, body));
         }
     }
 

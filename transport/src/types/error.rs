@@ -124,11 +124,11 @@ impl PeerFailure {
 pub enum FailureKind {
     /// No connection to it could be made.
     Unreachable,
-    /// Its connection broke. The next send makes a new one, if the peer is alive and nothing was lost.
+    /// It died, no path reaches it, or a side gave up on a transfer. The next send connects again, if the peer is alive and nothing was lost.
     Broken,
     /// It closed its endpoint.
     Closed,
-    /// A broken connection lost a message that had been reported sent.
+    /// A failure lost a message that had been reported sent.
     MessagesLost,
     /// It sent more than flow control allowed.
     Faulty,
@@ -164,7 +164,7 @@ pub struct MemberFailure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum MemberFailureKind {
-    /// It died, closed its endpoint or lost a connection while a call needed it.
+    /// It died, closed its endpoint or was out of reach while a call needed it.
     Lost,
     /// It gave a call up at its deadline.
     TimedOut,

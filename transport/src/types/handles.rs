@@ -73,3 +73,26 @@ impl Claim {
         Self { serial: (bits >> 32) as u32, number: bits as u32 }
     }
 }
+
+/// Names a connection that a pair has besides its channel's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SideId {
+    pub peer: PeerIndex,
+    /// From 1 to [`LAST`](Self::LAST).
+    pub number: u32,
+}
+
+impl SideId {
+    pub const LAST: u32 = u32::MAX >> 2;
+
+    /// `None` for the context of a channel's own connection.
+    #[inline]
+    pub fn from_context(context: u64) -> Option<Self> {
+        let number = (context >> u32::BITS) as u32;
+        (1..=Self::LAST).contains(&number).then(|| Self { peer: PeerIndex::from_context(context), number })
+    }
+
+    pub fn to_context(self) -> u64 {
+        u64::from(self.number) << u32::BITS | self.peer.to_context()
+    }
+}

@@ -19,6 +19,7 @@ pub use datatype::Datatype;
 pub use envelope::{Envelope, Pattern, TagSpace};
 pub use error::{Error, FailureKind, MemberFailure, MemberFailureKind, PeerFailure};
 pub(crate) use handles::PeerIndex;
+pub(crate) use handles::SideId;
 pub use handles::{Claim, EndpointId, Peer};
 pub use message::{Completion, Label, Selector, Status};
 pub use peer_info::{PeerInfo, PeerState, Traffic};

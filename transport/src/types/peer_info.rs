@@ -22,6 +22,12 @@ pub struct PeerInfo {
     pub sent: Traffic,
     /// The messages that have arrived or been announced, whether or not a receive has taken them.
     pub received: Traffic,
+    /// How often its connection has broken without a failure.
+    pub breaks: u32,
+    /// How often it has had to leave its path for another.
+    pub failovers: u32,
+    /// How many frames were sent again, or late, because of a break.
+    pub resent_frames: u64,
     /// Its latest failure, even if it has connected again since.
     pub failure: Option<Arc<PeerFailure>>,
 }

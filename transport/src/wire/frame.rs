@@ -4,10 +4,14 @@
 //! | --- | --- |
 //! | 0 to 6 | The [`Opcode`] |
 //! | 7 | Rendezvous: the body is an [`Rts`], and the real body waits at the sender |
-//! | 8 to 15 | Flags, which depend on the opcode |
+//! | 8 to 13 | Flags, which depend on the opcode |
+//! | 14 | The sender asks for a receipt |
+//! | 15 | The frame was meant for an earlier connection |
 //! | 16 to 63 | An argument. In a message: 16 bits of returned credits, then a 32-bit ticket |
+//!
+//! Word 2 of a reply or a control frame is a *receipt*: how many frames its sender has received.
 
-use dapl_core::engine::{Grant, Head};
+use dapl_core::engine::{Grant, Head, Position};
 use dapl_core::{RemoteBuffer, Rights};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
@@ -17,6 +21,8 @@ use crate::types::{Datatype, Envelope, Place, RefusalKind, TagSpace};
 
 const OPCODE_MASK: u8 = 0x7f;
 const RENDEZVOUS: u64 = 1 << 7;
+const WANTS_RECEIPT: u64 = 1 << 14;
+const RESENT: u64 = 1 << 15;
 const FLAGS_SHIFT: u32 = 8;
 const ARGUMENT_SHIFT: u32 = 16;
 const TICKET_SHIFT: u32 = 32;
@@ -31,6 +37,8 @@ const ACK_ON_MATCH: u8 = 8;
 const FETCHES: u8 = 1;
 /// A decline answers a cancel.
 const CANCELED: u8 = 1;
+/// The argument of a rewrite holds its end, after its number.
+const HAS_END: u8 = 1;
 
 /// The bits of a put's immediate data that fit its own head.
 pub(crate) const LOW_DATA: u64 = u64::MAX >> ARGUMENT_SHIFT;
@@ -60,6 +68,11 @@ pub(crate) enum Opcode {
     Grant = 17,
     Revoke = 18,
     Release = 19,
+    Receipt = 20,
+    Cts = 21,
+    Data = 22,
+    Closing = 23,
+    Rewrite = 24,
 }
 
 impl Opcode {
@@ -94,7 +107,11 @@ pub(crate) enum Header {
     Reply(Reply),
     /// The receiver may reach the region with this key by RDMA. The body is a [`RegionGrant`].
     Grant { key: u64 },
-    /// About the connection or a frame on it. It has no body and no sequence number.
+    /// Answers the oldest CTS.
+    Data,
+    /// The body is the bytes of an RDMA write that a break left in doubt.
+    Rewrite(Rewrite),
+    /// About the channel or a frame on it. It has no body.
     Control(Control),
 }
 
@@ -134,6 +151,15 @@ pub(crate) enum Reply {
     Fetched,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Rewrite {
+    pub at: Place,
+    /// Its place among the rewrites from one connection.
+    pub number: u16,
+    /// Where the write ended on that connection, if all of it was posted.
+    pub end: Option<Position>,
+}
+
 /// A *ticket* is the sender's number for one of its unfinished frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Control {
@@ -145,6 +171,12 @@ pub(crate) enum Control {
     Decline { ticket: u32, reason: DeclineReason },
     /// Asks for a `Decline`, unless a receive has matched the message already.
     Cancel { ticket: u32 },
+    /// Asks for the first `len` bytes of a rendezvous whose grant has ended with its connection.
+    Cts { ticket: u32, len: u64 },
+    /// It has nothing to say but its receipt.
+    Receipt,
+    /// The sender is closing its endpoint, and has sent all that it owes.
+    Closing,
     /// Proposes, or agrees, to close the connection until it is needed again.
     Recycle,
     /// Refuses that.
@@ -166,6 +198,8 @@ pub(crate) enum DeclineReason {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct ChannelFields {
     pub rendezvous: bool,
+    pub wants_receipt: bool,
+    pub is_resent: bool,
     /// Returned to the receiver of this frame. Only a message has room for them.
     pub credits: u16,
     /// Only in a message.
@@ -192,11 +226,13 @@ pub(crate) struct Rts {
     pub len: U64,
     pub grant: [U64; 2],
     pub ticket: U32,
+    /// Whether the sender keeps the body until an `Ack`, in case the connection breaks.
+    pub is_kept: u8,
 }
 
 impl Rts {
-    pub fn new(len: usize, grant: Grant, ticket: u32) -> Self {
-        Self { len: U64::new(len as u64), grant: grant.map(U64::new), ticket: ticket.into() }
+    pub fn new(len: usize, grant: Grant, ticket: u32, is_kept: bool) -> Self {
+        Self { len: U64::new(len as u64), grant: grant.map(U64::new), ticket: ticket.into(), is_kept: is_kept.into() }
     }
 }
 
@@ -238,6 +274,27 @@ pub(crate) fn plain_message(&[first, tag, space]: &Head) -> Option<Envelope> {
     (first == Opcode::Message as u64).then_some(Envelope::in_space(TagSpace(space), tag))
 }
 
+/// Puts a receipt in the head of a reply or a control frame.
+#[inline(always)]
+pub(crate) fn with_receipt([first, second, _]: Head, received: u64) -> Head {
+    [first, second, received]
+}
+
+#[inline(always)]
+pub(crate) fn asking_for_receipt([first, second, third]: Head) -> Head {
+    [first | WANTS_RECEIPT, second, third]
+}
+
+pub(crate) fn resent([first, second, third]: Head) -> Head {
+    [first | RESENT, second, third]
+}
+
+/// Whether both sides count the frame. Those about recycling mean nothing on a later connection, and a rewrite
+/// stands for a write that had no number.
+pub(crate) fn is_numbered(head: &Head) -> bool {
+    !Opcode::Recycle.is_in(head) && !Opcode::KeepOpen.is_in(head) && !Opcode::Rewrite.is_in(head)
+}
+
 #[inline(always)]
 fn head(opcode: Opcode, flags: u8, argument: u64, [second, third]: [u64; 2]) -> Head {
     [opcode as u64 | u64::from(flags) << FLAGS_SHIFT | argument << ARGUMENT_SHIFT, second, third]
@@ -249,6 +306,18 @@ fn flag_if(condition: bool, flag: u8) -> u8 {
 }
 
 impl Header {
+    /// As [`is_numbered`].
+    #[inline(always)]
+    pub fn is_numbered(self) -> bool {
+        !matches!(self, Self::Control(Control::Recycle | Control::KeepOpen) | Self::Rewrite(_))
+    }
+
+    /// The receipt in `head`, from which this was decoded.
+    #[inline(always)]
+    pub fn receipt(self, head: &Head) -> Option<u64> {
+        matches!(self, Self::Reply(_) | Self::Control(_)).then_some(head[2])
+    }
+
     /// The head, with empty [`ChannelFields`].
     #[inline(always)]
     pub fn encode(self) -> Head {
@@ -265,6 +334,11 @@ impl Header {
             Self::Reply(Reply::Refused(kind)) => head(Opcode::Refused, 0, kind as u64, [0; 2]),
             Self::Reply(Reply::Fetched) => head(Opcode::Fetched, 0, 0, [0; 2]),
             Self::Grant { key } => head(Opcode::Grant, 0, 0, [key, 0]),
+            Self::Data => head(Opcode::Data, 0, 0, [0; 2]),
+            Self::Rewrite(Rewrite { at, number, end }) => {
+                let argument = u64::from(number) | u64::from(end.unwrap_or_default().get()) << u16::BITS;
+                head(Opcode::Rewrite, flag_if(end.is_some(), HAS_END), argument, [at.key, at.address])
+            }
             Self::Control(control) => control.encode(),
         }
     }
@@ -296,6 +370,9 @@ impl Control {
                 (Opcode::Decline, flag_if(reason == DeclineReason::Canceled, CANCELED), ticket)
             }
             Self::Cancel { ticket } => (Opcode::Cancel, 0, ticket),
+            Self::Cts { ticket, len } => return head(Opcode::Cts, 0, ticket.into(), [len, 0]),
+            Self::Receipt => (Opcode::Receipt, 0, 0),
+            Self::Closing => (Opcode::Closing, 0, 0),
             Self::Recycle => (Opcode::Recycle, 0, 0),
             Self::KeepOpen => (Opcode::KeepOpen, 0, 0),
             Self::Revoke { key } => return head(Opcode::Revoke, 0, 0, [key, 0]),
@@ -322,7 +399,7 @@ impl AtomicRequest {
 }
 
 impl ChannelFields {
-    /// Adds the fields to a head that [`Header::encode`] gave.
+    /// Adds the fields that are known before the frame is numbered to a head that [`Header::encode`] gave.
     #[inline(always)]
     pub fn add_to(self, mut head: Head) -> Head {
         head[0] |= u64::from(self.credits) << ARGUMENT_SHIFT;
@@ -347,7 +424,13 @@ impl DecodedHead {
         let place = Place { key: second, address: third };
         let ticket = argument as u32;
 
-        let mut fields = ChannelFields { rendezvous: first & RENDEZVOUS != 0, credits: 0, ack: None };
+        let mut fields = ChannelFields {
+            rendezvous: first & RENDEZVOUS != 0,
+            wants_receipt: first & WANTS_RECEIPT != 0,
+            is_resent: first & RESENT != 0,
+            credits: 0,
+            ack: None,
+        };
         let may_be_long = matches!(opcode, Opcode::Message | Opcode::Piece | Opcode::Put | Opcode::Fetched);
         if fields.rendezvous && !may_be_long {
             return None;
@@ -386,6 +469,14 @@ impl DecodedHead {
                 Header::Control(Control::Decline { ticket, reason })
             }
             Opcode::Cancel => Header::Control(Control::Cancel { ticket }),
+            Opcode::Cts => Header::Control(Control::Cts { ticket, len: second }),
+            Opcode::Data => Header::Data,
+            Opcode::Rewrite => {
+                let end = has(HAS_END).then(|| Position::new((argument >> u16::BITS) as u32));
+                Header::Rewrite(Rewrite { at: place, number: argument as u16, end })
+            }
+            Opcode::Receipt => Header::Control(Control::Receipt),
+            Opcode::Closing => Header::Control(Control::Closing),
             Opcode::Recycle => Header::Control(Control::Recycle),
             Opcode::KeepOpen => Header::Control(Control::KeepOpen),
             Opcode::Grant => Header::Grant { key: second },

@@ -3,20 +3,19 @@
 use std::mem::offset_of;
 
 use dapl_core::IaAddress;
-use zerocopy::little_endian::{U16, U64, U128};
+use zerocopy::little_endian::{U16, U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::types::{Identity, ListenAddress};
 
 /// What every manager can carry in an accept.
 const ROOM: usize = 128;
-/// A century of frames, at one each nanosecond.
-const MOST_RECEIVED: u64 = 1 << 62;
 
 /// The private data of a request and of an accept.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Introduction {
     pub identity: Identity,
+    pub continuity: Continuity,
     pub history: History,
     /// Present if either side has a well-known address.
     pub well_known: Option<WellKnown>,
@@ -24,19 +23,24 @@ pub(crate) struct Introduction {
     pub process: Box<str>,
 }
 
-/// One side's account of the pair's earlier connections, by which the other can tell whether they lost anything.
+/// What ties a connection to the pair's earlier ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct History {
-    pub frames: Counts,
-    /// The bodies of rendezvous frames, which travel later and in the order in which they are pulled.
-    pub pulls: Counts,
+pub(crate) struct Continuity {
+    /// A random number that the sender tells this peer alone. Only one who knows it can take a channel over.
+    pub key: u64,
+    /// Counts the sender's introductions to this peer, so that a late one can be told from a new one.
+    pub serial: u16,
+    /// Counts the resets of the pair's channels. A side that is behind has yet to learn of the last.
+    pub resets: u16,
 }
 
+/// One side's account of the pair's earlier connections.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Counts {
-    /// How many of this side's must have arrived, because the last of them was reported to its caller as sent.
+pub(crate) struct History {
+    /// The low bits of how many frames it has received.
+    pub received: u32,
+    /// How many of its own must have arrived: the last of them was reported sent, and cannot be sent again.
     pub promised: u64,
-    pub received: u64,
 }
 
 /// Tells apart the endpoints that listen at one well-known address, one after another.
@@ -54,9 +58,11 @@ pub(crate) struct WellKnown {
 #[repr(C)]
 struct Fixed {
     identity: U128,
-    /// Of frames, then of pulls.
-    received: [U64; 2],
-    promised: [U64; 2],
+    key: U64,
+    serial: U16,
+    resets: U16,
+    received: U32,
+    promised: U64,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -75,10 +81,15 @@ impl Introduction {
     pub const WELL_KNOWN_LEN: usize = size_of::<Fixed>() + size_of::<WellKnownLayout>();
 
     pub fn encode(&self) -> Vec<u8> {
-        let History { frames, pulls } = self.history;
-        let received = [frames.received.into(), pulls.received.into()];
-        let promised = [frames.promised.into(), pulls.promised.into()];
-        let mut bytes = Fixed { identity: self.identity.0.into(), received, promised }.as_bytes().to_vec();
+        let fixed = Fixed {
+            identity: self.identity.0.into(),
+            key: self.continuity.key.into(),
+            serial: self.continuity.serial.into(),
+            resets: self.continuity.resets.into(),
+            received: self.history.received.into(),
+            promised: self.history.promised.into(),
+        };
+        let mut bytes = fixed.as_bytes().to_vec();
         if let Some(WellKnown { about, listener }) = &self.well_known {
             let (port, adapter) = listener
                 .as_ref()
@@ -94,7 +105,7 @@ impl Introduction {
         if bytes.len() == offset_of!(Fixed, promised) {
             whole.resize(size_of::<Fixed>(), 0);
         }
-        let (Fixed { identity, received, promised }, rest) = Fixed::read_from_prefix(&whole).ok()?;
+        let (fixed, rest) = Fixed::read_from_prefix(&whole).ok()?;
         let (well_known, process) = match WellKnownLayout::read_from_prefix(rest) {
             Ok((WellKnownLayout { mark: 0, about, port, adapter }, process)) => {
                 let listener =
@@ -103,13 +114,14 @@ impl Introduction {
             }
             _ => (None, rest),
         };
-        let [frames, pulls] = [0, 1].map(|n| Counts { promised: promised[n].get(), received: received[n].get() });
-        // Counting goes on from these, and must not overflow.
-        if frames.received.max(pulls.received) > MOST_RECEIVED {
-            return None;
-        }
         let process = String::from_utf8_lossy(process).replace(char::is_control, "?").into();
-        Some(Self { identity: Identity(identity.get()), history: History { frames, pulls }, well_known, process })
+        Some(Self {
+            identity: Identity(fixed.identity.get()),
+            continuity: Continuity { key: fixed.key.get(), serial: fixed.serial.get(), resets: fixed.resets.get() },
+            history: History { received: fixed.received.get(), promised: fixed.promised.get() },
+            well_known,
+            process,
+        })
     }
 
     /// The sender's well-known address.
@@ -126,6 +138,25 @@ impl Introduction {
     }
 }
 
+/// The private data of a request for a side connection, and of its accept. It is shorter than any introduction.
+#[derive(Clone, Copy)]
+pub(crate) struct Credentials {
+    pub identity: Identity,
+    /// That of the sender's introductions.
+    pub key: u64,
+}
+
+impl Credentials {
+    pub fn encode(self) -> Vec<u8> {
+        [&self.identity.0.to_le_bytes()[..], &self.key.to_le_bytes()].concat()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (identity, key) = bytes.split_first_chunk()?;
+        Some(Self { identity: Identity(u128::from_le_bytes(*identity)), key: u64::from_le_bytes(key.try_into().ok()?) })
+    }
+}
+
 /// The private data of a reject.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Rejection {
@@ -134,6 +165,8 @@ pub(crate) enum Rejection {
     MessagesLost,
     /// The listener has given the requester up.
     GivenUp,
+    /// The listener has reset its channel, and counts so many resets. The requester must reset its own.
+    Reset(u16),
 }
 
 impl Rejection {
@@ -142,6 +175,7 @@ impl Rejection {
             Self::NotNow(Identity(listener)) => [&[0][..], &listener.to_le_bytes()].concat(),
             Self::MessagesLost => vec![1],
             Self::GivenUp => vec![2],
+            Self::Reset(resets) => [&[3][..], &resets.to_le_bytes()].concat(),
         }
     }
 
@@ -151,6 +185,7 @@ impl Rejection {
                 U128::read_from_bytes(listener).map_or(Self::GivenUp, |id| Self::NotNow(Identity(id.get())))
             }
             [1] => Self::MessagesLost,
+            [3, low, high] => Self::Reset(u16::from_le_bytes([*low, *high])),
             _ => Self::GivenUp,
         }
     }
@@ -162,29 +197,15 @@ fn an_introduction_survives_the_wire_within_its_room() {
     for well_known in
         [None, Some(WellKnown { about: 5, listener: None }), Some(WellKnown { about: 6, listener: Some(listener) })]
     {
-        let (frames, pulls) = (Counts { promised: 1, received: 2 }, Counts { promised: 3, received: 4 });
         let mut sent = Introduction {
             identity: Identity(9),
-            history: History { frames, pulls },
+            continuity: Continuity { key: u64::MAX, serial: 1, resets: 2 },
+            history: History { received: 3, promised: 4 },
             well_known,
             process: "process 1".into(),
         };
         assert_eq!(Introduction::decode(&sent.encode()).as_ref(), Some(&sent));
         sent.process = "x".repeat(200).into();
         assert_eq!(sent.encode().len(), ROOM);
-    }
-}
-
-#[test]
-fn a_count_that_could_overflow_is_refused() {
-    let (frames, pulls) = (Counts { promised: 0, received: u64::MAX }, Counts::default());
-    for (frames, pulls) in [(frames, pulls), (pulls, frames)] {
-        let sent = Introduction {
-            identity: Identity(9),
-            history: History { frames, pulls },
-            well_known: None,
-            process: "".into(),
-        };
-        assert_eq!(Introduction::decode(&sent.encode()), None);
     }
 }

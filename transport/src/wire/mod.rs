@@ -5,11 +5,13 @@
 
 mod frame;
 mod introduction;
+mod rail;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use frame::{
     AckRequest, AckWhen, AtomicRequest, ChannelFields, Control, DeclineReason, DecodedHead, Header, LOW_DATA, Opcode,
-    RegionGrant, Reply, Request, Rts, plain_message,
+    RegionGrant, Reply, Request, Rewrite, Rts, asking_for_receipt, is_numbered, plain_message, resent, with_receipt,
 };
-pub(crate) use introduction::{Counts, History, Introduction, Rejection, WellKnown};
+pub(crate) use introduction::{Continuity, Credentials, History, Introduction, Rejection, WellKnown};
+pub(crate) use rail::{Part, RailFrame};

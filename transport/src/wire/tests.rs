@@ -21,7 +21,7 @@ fn a_message_survives_the_wire_with_any_channel_fields() {
     for envelope in envelopes {
         for ack in [None, ack(0, AckWhen::Arrived), ack(u32::MAX, AckWhen::Matched)] {
             for (rendezvous, credits) in [(false, 0), (false, u16::MAX), (true, 0)] {
-                let fields = ChannelFields { rendezvous, credits, ack };
+                let fields = ChannelFields { rendezvous, credits, ack, ..ChannelFields::default() };
                 assert_survives(Header::Message(envelope), fields);
                 let is_plain = fields == ChannelFields::default() && envelope.data.is_none();
                 let head = fields.add_to(Header::Message(envelope).encode());
@@ -45,6 +45,10 @@ fn every_other_frame_survives_the_wire() {
         Header::Control(Control::Decline { ticket: 1, reason: DeclineReason::Closing }),
         Header::Control(Control::Decline { ticket: 2, reason: DeclineReason::Canceled }),
         Header::Control(Control::Cancel { ticket: 3 }),
+        Header::Control(Control::Cts { ticket: u32::MAX, len: u64::MAX }),
+        Header::Control(Control::Receipt),
+        Header::Control(Control::Closing),
+        Header::Data,
         Header::Control(Control::Recycle),
         Header::Control(Control::KeepOpen),
         Header::Grant { key: u64::MAX },
@@ -71,7 +75,7 @@ fn a_head_that_makes_no_sense_is_refused() {
         atomic(AtomicOp::Sum, Datatype::U64, 12).encode(),
         atomic(AtomicOp::Sum, Datatype::U8, u16::MAX).encode(),
         rendezvous.add_to(atomic(AtomicOp::Sum, Datatype::U8, 1).encode()),
-        [Opcode::Release as u64 + 1, 0, 0],
+        [127, 0, 0],
     ] {
         assert_eq!(DecodedHead::decode(&head), None);
     }

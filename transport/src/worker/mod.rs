@@ -25,7 +25,7 @@ use crate::pool::{Pool, PoolEvent};
 use crate::rma::{Initiator, Target};
 use crate::status::Surveys;
 use crate::tagged::Tagged;
-use crate::types::{Error, FailureKind, PeerIndex, Sink};
+use crate::types::{Error, FailureKind, PeerIndex, SideId, Sink};
 use crate::wire::{Control, DecodedHead, Header};
 
 /// Everything that a domain's endpoints know and have under way.
@@ -95,7 +95,7 @@ impl<S: Sink> Worker<S> {
         loop {
             // A channel's events come before the pool's, so that a failure is announced after its operations have ended.
             if let Some((peer, event)) = self.pool.channels.next_event() {
-                self.on_channel_event(peer, event);
+                self.on_channel_event(adapter, peer, event);
             } else if !self.target.is_settled() {
                 self.target.send_replies(&mut self.tagged.sink, adapter, &mut self.pool.channels);
             } else if !self.initiator.is_settled() {
@@ -125,11 +125,15 @@ impl<S: Sink> Worker<S> {
             Header::Request(at, request) => self.target.request_arrived(sink, channels, peer, (at, request), body)?,
             Header::HighData(data) => self.target.high_data_arrived(peer, data),
             Header::Reply(reply) => self.initiator.reply_arrived(sink, &mut self.pool, peer, reply, body)?,
+            // It was for an earlier connection, which may have used another card.
+            Header::Grant { .. } if matches!(body, Body::Lent(frame, _) if frame.fields.is_resent) => {}
             Header::Grant { key } => self.initiator.grant_arrived(&channels[peer], key, body)?,
             Header::Piece { group, call } => self.collectives.piece_arrived(channels, peer, group, call, body),
             Header::GroupFailed { group, fault } => {
                 self.collectives.fault_arrived(channels[peer].peer(), group, fault)?
             }
+            Header::Rewrite(rewrite) => self.target.rewrite_arrived(sink, channels, peer, rewrite.at, body)?,
+            Header::Data => channels.data_arrived(peer, body)?,
             Header::Control(control) => self.on_control(peer, control)?,
         }
         Ok(())
@@ -141,10 +145,18 @@ impl<S: Sink> Worker<S> {
         if Surveys::owns(context) {
             return self.surveys.arrived(context, head, loan);
         }
+        if let Some(rail) = SideId::from_context(context) {
+            return self.pool.channels.rail_frame_arrived(rail, head, loan);
+        }
         let peer = PeerIndex::from_context(context);
         let frame = DecodedHead::decode(head).ok_or(DtoError::BadResponse)?;
-        let body = self.pool.channels.arrived(peer, &frame, loan)?;
-        self.route(peer, frame.header, body)
+        if let Some(count) = frame.header.receipt(head) {
+            self.pool.channels.receipt_arrived(peer, count)?;
+        }
+        match self.pool.channels.arrived(peer, &frame, loan)? {
+            Some(body) => self.route(peer, frame.header, body),
+            None => Ok(()),
+        }
     }
 
     #[inline(never)]
@@ -155,6 +167,9 @@ impl<S: Sink> Worker<S> {
             Control::Ack { ticket } => channels.acknowledged(peer, ticket)?,
             Control::Decline { ticket, reason } => channels.declined(peer, ticket, reason)?,
             Control::Cancel { ticket } => self.tagged.cancel_arrived(channels, peer, ticket),
+            Control::Cts { ticket, len } => channels.cts_arrived(peer, ticket, len)?,
+            Control::Receipt => {}
+            Control::Closing => self.pool.peer_is_closing(peer),
             Control::Recycle => self.pool.push_event(PoolEvent::RecycleProposed(peer)),
             Control::KeepOpen => self.pool.push_event(PoolEvent::RecycleRefused(peer)),
             Control::Revoke { key } => self.initiator.revoke_arrived(channels, peer, key),
@@ -163,10 +178,15 @@ impl<S: Sink> Worker<S> {
         Ok(())
     }
 
-    fn on_channel_event(&mut self, peer: PeerIndex, event: ChannelEvent) {
+    fn on_channel_event(&mut self, adapter: &mut Adapter, peer: PeerIndex, event: ChannelEvent) {
         match event {
             ChannelEvent::Completed(token, result) => self.on_completion(peer, token, result),
             ChannelEvent::Opened => self.initiator.unblock(peer),
+            ChannelEvent::WantsRails => self.pool.want_rails(adapter, peer),
+            ChannelEvent::ReadInterrupted(Token::RmaRequest(number), into) => {
+                self.initiator.repeat_read(&mut self.pool.channels, number, into);
+            }
+            ChannelEvent::ReadInterrupted(..) => {}
             ChannelEvent::Reset(error) => {
                 self.initiator.fail_all(&mut self.tagged.sink, &mut self.pool, peer, &error);
                 self.target.forget(peer);
@@ -211,8 +231,9 @@ impl<S: Sink> Worker<S> {
     }
 
     fn on_timer(&mut self, adapter: &mut Adapter) {
-        self.pool.dial_due_peers(adapter);
+        self.pool.expire(adapter);
         self.pool.channels.buffer_unmatched(adapter);
+        self.pool.channels.trim_kept_frames(adapter);
         for peer in self.pool.channels.relieve_stalls(adapter, self.tagged.sink.has_waiters()) {
             self.pool.fail(adapter, peer, FailureKind::Faulty, "it sent far more than its credits allowed");
         }
@@ -261,8 +282,11 @@ impl<S: Sink> Handler for Worker<S> {
         if Surveys::owns(context) {
             return self.surveys.landed(context, buffer);
         }
+        if let Some(rail) = SideId::from_context(context) {
+            return self.pool.channels.part_landed(rail);
+        }
         let peer = PeerIndex::from_context(context);
-        match self.pool.channels.landed(peer, buffer) {
+        match self.pool.channels.landed(peer) {
             Some(Landed::Received(token)) => self.on_completion(peer, token, Ok(())),
             // The frame was checked when it began to arrive.
             Some(Landed::Stored(header, body)) => _ = self.route(peer, header, Body::Stored(body)),
@@ -275,20 +299,31 @@ impl<S: Sink> Handler for Worker<S> {
         Worker::settle(self, adapter);
         match event {
             _ if Surveys::takes(&event) => self.on_survey_event(adapter, event),
-            Event::Completion { cookie, status: Ok(()), .. } => self.pool.channels.link_completed(cookie),
+            Event::Completion { context, cookie, status: Ok(()) } => match SideId::from_context(context) {
+                Some(rail) => self.pool.channels.part_completed(rail, cookie),
+                None => self.pool.channels.link_completed(cookie),
+            },
             Event::Request { context, cr, private_data } => {
                 self.pool.answer_request(adapter, context as usize, cr, &private_data);
             }
             Event::MemberRequest { place } => self.pool.answer_member(adapter, place),
-            Event::Connection { context, event, .. } => {
-                self.pool.connection_changed(adapter, PeerIndex::from_context(context), event);
-            }
-            Event::Draining { context, .. } => self.pool.begin_draining(PeerIndex::from_context(context)),
+            Event::Connection { context, event, .. } => match SideId::from_context(context) {
+                Some(side) => self.pool.side_changed(adapter, side, event),
+                None => self.pool.connection_changed(adapter, PeerIndex::from_context(context), event),
+            },
+            Event::Silent { context } => match SideId::from_context(context) {
+                Some(side) => self.pool.close_side(adapter, side),
+                None => self.pool.connection_is_silent(adapter, PeerIndex::from_context(context)),
+            },
+            Event::Draining { context, .. } => match SideId::from_context(context) {
+                Some(side) => self.pool.close_side(adapter, side),
+                None => self.pool.begin_draining(PeerIndex::from_context(context)),
+            },
             Event::Shortage => {
                 self.pool.recycle_idle(adapter, &|peer| is_awaited(&self.tagged, &self.collectives, peer))
             }
             Event::Timer => self.on_timer(adapter),
-            // A transfer that fails ends its connection, and is failed with the cause that that event gives.
+            // A transfer that fails ends its connection, and that event decides what becomes of it.
             _ => {}
         }
         self.pool.advance(adapter);

@@ -70,6 +70,8 @@ impl Report {
             part.traffic.messages = access.sink().messages_sent;
             for (rank, info) in job.members.iter().map(|&peer| access.peer_info(peer)).enumerate() {
                 let Ok(info) = info else { continue };
+                part.traffic.resends += info.resent_frames;
+                part.traffic.failovers += u64::from(info.failovers);
                 part.add_bytes_to(rank, job.members.len(), info.sent.bytes);
                 part.traffic.add_bytes(&info.link.map(|link| link.to_string()).unwrap_or_default(), info.sent.bytes);
             }

@@ -87,7 +87,7 @@ impl Driver for RdmacmDriver {
     }
 
     fn connect(&mut self, resources: &mut Resources, request: &ConnectRequest, _: Vec<Route>) -> Result<ConnId, Error> {
-        let ConnectRequest { ep, target, private_data, expiry } = request;
+        let ConnectRequest { ep, target, private_data, expiry, .. } = request;
         // The first IP of an address is its RDMA port's. Loopback belongs to no port, so it stands for this one.
         let ip = target.address.ips().next().filter(|ip| !ip.is_loopback()).unwrap_or(self.channel.ip());
         let (peer, entropy) = (SocketAddr::new(ip, target.qualifier), resources.net.secret()?.to_bytes());

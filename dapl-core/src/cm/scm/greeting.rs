@@ -93,9 +93,9 @@ impl Signer {
         greeting
     }
 
-    /// Whether a holder of the secret made this hello, though perhaps long ago.
-    pub fn verify_hello(&self, hello: &Greeting) -> bool {
-        self.key.verify(&[&Nonce::default(), hello.covered()], &hello.proof)
+    /// The private data of `hello`, if a holder of the secret made it, though perhaps long ago.
+    pub fn verify_hello<'a>(&self, hello: &'a Greeting) -> Option<&'a [u8]> {
+        hello.private_data().filter(|_| self.key.verify(&[&Nonce::default(), hello.covered()], &hello.proof))
     }
 
     /// The private data of `greeting`, if it is a `kind` that a holder of the secret made for this stream.

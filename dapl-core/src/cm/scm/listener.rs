@@ -31,8 +31,10 @@ impl Listener {
         let local = (links.contains(&LinkKind::Shm) || (point.exclusive && net.is_real())).then_some(LinkKind::Shm);
         let mut sockets = Vec::new();
         // TCP goes first, so that the kernel picks a free port and the Unix socket can follow it.
-        for link in network.into_iter().chain(local) {
-            let (socket, bound) = net.listen(link, point.ip, qualifier)?;
+        let ips = point.ips.iter().copied().map(Some).chain(point.ips.is_empty().then_some(None));
+        let on_networks = ips.filter_map(|ip| Some((network?, ip)));
+        for (link, ip) in on_networks.chain(local.map(|link| (link, None))) {
+            let (socket, bound) = net.listen(link, ip, qualifier)?;
             qualifier = bound;
             sockets.push((link, socket));
         }

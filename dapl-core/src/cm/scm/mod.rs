@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! Requester                                   Responder
-//!   Hello (nonce)                      ->
+//!   Hello (nonce, RDMA ports)          ->
 //!                                      <-     Challenge (nonce, proof, RDMA ports)
 //!   Request (proof, private data)      ->
 //!                                      <-     Accept | Reject (proof, private data) | Refuse (proof)
@@ -27,6 +27,7 @@ pub use driver::MAX_UNPROVEN;
 pub(super) use driver::SocketDriver;
 pub(super) use greeting::Greeting;
 use greeting::Kind;
+pub(super) use paths::grade_port_pairs;
 use requester::Requester;
 use responder::Responder;
 

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::types::PortInfo;
+use crate::types::{Grade, GradedPath, Path, PortInfo};
 
 /// How long a proof stands for further connections along its path.
 const PROOF_LIFETIME: Duration = Duration::from_secs(2);
@@ -16,9 +16,12 @@ const PROOF_LIFETIME: Duration = Duration::from_secs(2);
 const FAILURE_LIFETIME: Duration = Duration::from_secs(30);
 /// After so many failed paths, a host is taken to have none. Each failure can take seconds.
 const MAX_FAILURES: usize = 4;
+/// The most paths that are listed for one host: rails, and others. Using one opens its port, which pins memory.
+const MAX_RAILS: usize = 4;
+const MAX_OTHER_PATHS: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Path {
+pub(super) struct PortPair {
     /// Places in the two lists of ports, which are best first.
     pub own: usize,
     pub peer: usize,
@@ -38,9 +41,13 @@ struct Outcome {
     time: Duration,
 }
 
-impl Path {
+impl PortPair {
     fn key(&self) -> (usize, [u8; 16]) {
         (self.own, self.peer_port.gid)
+    }
+
+    pub fn path(&self) -> Path {
+        Path::between_ports(self.own, self.peer_port.ip())
     }
 
     /// Higher is better.
@@ -51,14 +58,47 @@ impl Path {
 }
 
 /// Every pair of ports that speak one protocol.
-pub(super) fn possible_paths<'a>(own: &'a [PortInfo], peer: &'a [PortInfo]) -> impl Iterator<Item = Path> + 'a {
-    let from = |own| peer.iter().enumerate().map(move |(peer, &peer_port)| Path { own, peer, peer_port });
+pub(super) fn possible_paths<'a>(own: &'a [PortInfo], peer: &'a [PortInfo]) -> impl Iterator<Item = PortPair> + 'a {
+    let from = |own| peer.iter().enumerate().map(move |(peer, &peer_port)| PortPair { own, peer, peer_port });
     (0..own.len()).flat_map(from).filter(|path| own[path.own].may_reach(&path.peer_port))
+}
+
+/// The likeliest paths between two hosts' ports, best first, and the one that a connection has `taken`.
+pub(in crate::cm) fn grade_port_pairs(
+    own: &[PortInfo],
+    peer: &[PortInfo],
+    taken: Option<Path>,
+    link: usize,
+) -> Vec<GradedPath> {
+    let mut pairs: Vec<_> = possible_paths(own, peer).collect();
+    pairs.sort_by_key(|pair| {
+        let own_port = &own[pair.own];
+        (Reverse(pair.grade(own)), !own_port.shares_subnet(&pair.peer_port), own_port.ordinal != pair.peer_port.ordinal)
+    });
+    let (mut rails, mut paths) = (Vec::<PortPair>::new(), Vec::new());
+    for pair in pairs {
+        let is_rail =
+            rails.len() < MAX_RAILS && rails.iter().all(|rail| rail.own != pair.own && rail.peer != pair.peer);
+        if is_rail || paths.len() - rails.len() < MAX_OTHER_PATHS || Some(pair.path()) == taken {
+            let (is_infiniband, has_address, gigabits) = pair.grade(own);
+            let merit = u32::from(is_infiniband) << 17 | u32::from(has_address) << 16 | u32::from(gigabits);
+            paths.push(GradedPath { path: pair.path(), grade: Grade { link, within_link: !merit }, is_rail });
+            rails.extend(is_rail.then_some(pair));
+        }
+    }
+    // Under `cma` and `ucm` the peer names no ports.
+    let unlisted = taken.filter(|taken| paths.iter().all(|listed| listed.path != *taken));
+    paths.extend(unlisted.map(|path| GradedPath {
+        path,
+        grade: Grade { link, within_link: u32::MAX },
+        is_rail: false,
+    }));
+    paths
 }
 
 impl PathHistory {
     /// The best path that has not lately failed.
-    pub fn choose(&self, own: &[PortInfo], peer: &[PortInfo], now: Duration) -> Option<Path> {
+    pub fn choose(&self, own: &[PortInfo], peer: &[PortInfo], now: Duration) -> Option<PortPair> {
         if self.failures(own, peer, now).count() >= MAX_FAILURES {
             return None;
         }
@@ -77,11 +117,11 @@ impl PathHistory {
         })
     }
 
-    pub fn is_proved(&self, path: &Path, now: Duration) -> bool {
+    pub fn is_proved(&self, path: &PortPair, now: Duration) -> bool {
         matches!(self.outcomes.get(&path.key()), Some(Outcome { result: Ok(()), time }) if now - *time < PROOF_LIFETIME)
     }
 
-    pub fn record(&mut self, path: &Path, result: Result<(), String>, now: Duration) {
+    pub fn record(&mut self, path: &PortPair, result: Result<(), String>, now: Duration) {
         if result.is_err() {
             self.failed_pairings.insert((path.own, path.peer_port.ordinal), now);
         }
@@ -94,7 +134,7 @@ impl PathHistory {
         own: &'a [PortInfo],
         peer: &'a [PortInfo],
         now: Duration,
-    ) -> impl Iterator<Item = (Path, &'a str)> {
+    ) -> impl Iterator<Item = (PortPair, &'a str)> {
         possible_paths(own, peer).filter_map(move |path| Some((path, self.failure(&path, now)?)))
     }
 
@@ -105,7 +145,7 @@ impl PathHistory {
         }
     }
 
-    fn failure(&self, path: &Path, now: Duration) -> Option<&str> {
+    fn failure(&self, path: &PortPair, now: Duration) -> Option<&str> {
         match self.outcomes.get(&path.key())? {
             Outcome { result: Err(why), time } if now - *time < FAILURE_LIFETIME => Some(why),
             _ => None,
@@ -152,6 +192,16 @@ mod tests {
         assert_eq!(choice(own, [("198.51.100.2", 100), ("192.0.2.2", 100)]), Some((0, 1)));
         assert_eq!(choice(own, [("192.0.2.2", 25), ("203.0.113.2", 100)]), Some((0, 1)));
         assert_eq!(choice(own, [("2001:db8::2", 100), ("fe80::2", 100)]), None);
+    }
+
+    #[test]
+    fn rails_share_no_port_and_the_path_that_was_taken_is_listed() {
+        let (own, peer) = (rails(1, 8, 2), rails(2, 8, 5));
+        let taken = Path::between_ports(7, peer[0].ip());
+        let paths = grade_port_pairs(&own, &peer, Some(taken), 0);
+        let rails: Vec<_> = paths.iter().filter(|path| path.is_rail).map(|rail| rail.path.peer.to_string()).collect();
+        assert_eq!(rails, ["192.0.2.22", "192.0.2.23", "192.0.2.24", "192.0.2.25"]);
+        assert_eq!((paths.len(), paths[6].path), (7, taken));
     }
 
     #[test]

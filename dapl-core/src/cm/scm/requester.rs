@@ -1,11 +1,12 @@
-//! The requesting side: tries each route in turn, round after round.
+//! The requesting side: tries each route in turn, round after round, or else one path once.
 
 use std::mem;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::greeting::{Nonce, Signer};
 use super::{Action, Failure, Greeting, Input, Kind};
-use crate::types::{ConnectionEvent, LinkKind, QpInfo, Route, Secret};
+use crate::types::{ConnectionEvent, LinkKind, Path, QpInfo, Route, Secret};
 
 /// Rounds before giving up. They span a quarter of a second, in which a listener that is late may appear.
 const ROUNDS: u32 = 9;
@@ -20,6 +21,9 @@ const FIRST_TIMEOUT: Duration = Duration::from_millis(1500);
 /// several probes, so far apart.
 const PROBES: u32 = 8;
 const PROBE_GAP: Duration = Duration::from_millis(250);
+/// The same limits for one path, where the consumer will try again or has others to try.
+const BRIEF_TIMEOUT: Duration = Duration::from_millis(500);
+const BRIEF_PROBES: u32 = 4;
 
 pub(crate) struct Requester {
     routes: Vec<Route>,
@@ -40,7 +44,18 @@ pub(crate) struct Requester {
     has_heard_listener: bool,
     /// The bits of the links that the listener offers on this stream.
     listener_links: u8,
+    /// This side's RDMA ports, for a hello on verbs.
+    ports: Vec<u8>,
+    along: Option<Along>,
     stage: Stage,
+}
+
+/// The one path to try.
+#[derive(Clone, Copy)]
+struct Along {
+    path: Path,
+    /// So many of the routes, from the first on, are known to lead to the peer's host.
+    sure_routes: usize,
 }
 
 enum Stage {
@@ -92,8 +107,31 @@ impl Requester {
             has_met_silence: false,
             has_heard_listener: false,
             listener_links: 0,
+            ports: Vec::new(),
+            along: None,
             stage: Stage::Pausing { until: now },
         }
+    }
+
+    #[must_use]
+    pub fn with_ports(self, ports: Vec<u8>) -> Self {
+        Self { ports, ..self }
+    }
+
+    /// Has it try only `path`, and each route once. The first `sure_routes` are known to lead to the peer's host.
+    #[must_use]
+    pub fn along(self, path: Path, sure_routes: usize) -> Self {
+        Self { along: Some(Along { path, sure_routes }), retry_for: Duration::ZERO, ..self }
+    }
+
+    /// The one path that it tries, if not all.
+    pub fn sole_path(&self) -> Option<Path> {
+        self.along.map(|along| along.path)
+    }
+
+    /// The address of its best route.
+    pub fn first_ip(&self) -> IpAddr {
+        self.routes[0].ip
     }
 
     /// The request for a connection over `link`, which on verbs names a queue pair.
@@ -142,12 +180,13 @@ impl Requester {
     pub fn handle(&mut self, input: Input<'_>, now: Duration) -> Option<Action> {
         let passed = |deadline: Option<Duration>| deadline.is_some_and(|deadline| deadline <= now);
         let is_due = passed(self.stage_deadline());
+        let most_probes = if self.along.is_some() { BRIEF_PROBES } else { PROBES };
         Some(match (input, &mut self.stage) {
             (Input::Timer, _) if passed(self.expiry) => Action::Fail(ConnectionEvent::TimedOut),
             (Input::Timer, _) if !is_due => return None,
             (Input::Timer, Stage::Pausing { .. }) => self.dial(now),
             (Input::Timer, Stage::AwaitingPath { .. }) => Action::RetryPaths,
-            (Input::Timer, Stage::Proving { probes: PROBES, .. }) => {
+            (Input::Timer, Stage::Proving { probes, .. }) if *probes == most_probes => {
                 Action::FailPath("its card does not answer".into())
             }
             (Input::Timer, Stage::Proving { probes, until, .. }) => {
@@ -174,7 +213,8 @@ impl Requester {
             }
             (Input::Connected, &mut Stage::Connecting { until }) => {
                 let ip = self.route().ip;
-                let may_be_another_host = !ip.is_loopback() && self.routes.iter().any(|other| other.ip != ip);
+                let may_be_another_host =
+                    self.along.is_none() && !ip.is_loopback() && self.routes.iter().any(|other| other.ip != ip);
                 self.stage = Stage::AwaitingChallenge { until: may_be_another_host.then_some(until) };
                 return None;
             }
@@ -232,8 +272,23 @@ impl Requester {
         self.signer.renew();
         self.signer.qp = QpInfo::default();
         self.signer.link = self.route().link.bit();
-        self.stage = Stage::Connecting { until: now + FIRST_TIMEOUT * (1 << self.round.min(2)) };
-        Action::Dial(self.route(), self.signer.sign(Kind::Hello, &[]))
+        let timeout = if self.along.is_some() { BRIEF_TIMEOUT } else { FIRST_TIMEOUT * (1 << self.round.min(2)) };
+        self.stage = Stage::Connecting { until: now + timeout };
+        let ports = if self.route().link == LinkKind::Verbs { &self.ports[..] } else { &[] };
+        Action::Dial(self.route(), self.signer.sign(Kind::Hello, ports))
+    }
+
+    fn fail_along(&mut self, failure: Failure, sure_routes: usize, now: Duration) -> Action {
+        // On any other route a firewall, or another host, may have answered.
+        let is_gone = matches!(failure, Failure::Absent(_)) && self.failures.len() < sure_routes;
+        self.failures.push(failure);
+        if is_gone {
+            Action::Fail(ConnectionEvent::NonPeerRejected(self.describe_failures()))
+        } else if self.failures.len() < self.routes.len() {
+            self.dial(now)
+        } else {
+            Action::Fail(ConnectionEvent::Unreachable(self.describe_failures()))
+        }
     }
 
     fn await_descriptor(&mut self, why: String, now: Duration) -> Action {
@@ -247,6 +302,9 @@ impl Requester {
     }
 
     fn fail(&mut self, failure: Failure, now: Duration) -> Action {
+        if let Some(Along { sure_routes, .. }) = self.along {
+            return self.fail_along(failure, sure_routes, now);
+        }
         // A crowded listener on this host is no reason to take a slower link to it.
         let crowded = matches!(failure, Failure::Transient(_)) && self.route().ip.is_loopback();
         self.failures.push(failure);

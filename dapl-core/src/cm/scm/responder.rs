@@ -15,6 +15,8 @@ pub(crate) struct Responder {
     links: u8,
     /// This side's RDMA ports, for the challenge.
     ports: Vec<u8>,
+    /// The requester's, from its hello.
+    pub peer_ports: Vec<u8>,
     /// The private data of the consumer's accept, for a requester that asks again.
     accepted_with: Vec<u8>,
     stage: Stage,
@@ -41,6 +43,7 @@ impl Responder {
             signer: Signer::new(secret, nonce),
             links,
             ports: Vec::new(),
+            peer_ports: Vec::new(),
             accepted_with: Vec::new(),
             stage: Stage::AwaitingHello { until: now + UNPROVEN_TIMEOUT },
         }
@@ -114,9 +117,11 @@ impl Responder {
                 self.signer.peer_nonce = greeting.nonce;
                 self.stage = Stage::AwaitingRequest { until };
                 let kind = if self.serves(greeting) { Kind::Challenge } else { Kind::Refuse };
-                let tells_ports = greeting.link == LinkKind::Verbs.bit() && self.signer.verify_hello(greeting);
+                let is_for_verbs = greeting.link == LinkKind::Verbs.bit();
+                let peer_ports = is_for_verbs.then(|| self.signer.verify_hello(greeting)).flatten();
+                self.peer_ports = peer_ports.unwrap_or_default().to_vec();
                 self.signer.link = self.links;
-                Some(Action::Send(self.signer.sign(kind, if tells_ports { &self.ports } else { &[] })))
+                Some(Action::Send(self.signer.sign(kind, if peer_ports.is_some() { &self.ports } else { &[] })))
             }
             Stage::AwaitingRequest { .. } => {
                 let private_data = self.signer.verify(greeting, Kind::Request).filter(|_| self.serves(greeting))?;

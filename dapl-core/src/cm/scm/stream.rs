@@ -3,10 +3,10 @@
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::{AsFd, OwnedFd};
 
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::greeting::GREETING_LEN;
-use super::paths::Path;
+use super::paths::PortPair;
 use super::{Failure, Greeting, Kind};
 use crate::cm::pending_qp::PendingQp;
 use crate::cm::proof::check_preamble;
@@ -23,9 +23,10 @@ pub(super) struct Stream {
     pub link: LinkKind,
     /// On verbs, from the dial or the accept on.
     pub qp: Option<PendingQp>,
-    /// On verbs, at the requester: the ports in the challenge, and the path that is being tried.
+    /// On verbs, the ports in the challenge or the hello.
     pub peer_ports: Vec<PortInfo>,
-    pub path: Option<Path>,
+    /// On verbs, at the requester: the path that is being tried.
+    pub path: Option<PortPair>,
     /// The greeting that is being read, or was last read.
     pub received: Greeting,
     received_len: usize,
@@ -110,6 +111,10 @@ impl Stream {
         self.link = links.iter().copied().find(|link| link.bit() == self.received.link).unwrap_or(self.link);
     }
 
+    pub fn set_peer_ports(&mut self, ports: &[u8]) {
+        self.peer_ports = <[PortInfo]>::ref_from_bytes(ports).unwrap_or_default().to_vec();
+    }
+
     /// Maps the memory that came with the last greeting. Call it only once that greeting's proof is checked.
     pub fn attach_memory(&mut self) -> io::Result<()> {
         match (&std::mem::take(&mut self.files)[..], self.memory.has_rings()) {
@@ -144,8 +149,13 @@ impl Stream {
         qualifiers: Qualifiers,
         private_data: Vec<u8>,
     ) -> (Report, Option<Socket>) {
+        let peer_ports = self.peer_ports;
         if let Some(qp) = self.qp {
-            return (qp.finish(qualifiers, private_data), Some(self.socket));
+            let mut report = qp.finish(qualifiers, private_data);
+            if let Report::Connected(connected) = &mut report {
+                connected.peer_ports = peer_ports;
+            }
+            return (report, Some(self.socket));
         }
         let pipe = match &mut resources.bounce {
             Some(pools) if self.link == LinkKind::Shm => {
@@ -154,7 +164,9 @@ impl Stream {
             _ => Some(Pipe::Stream(StreamPipe::new(self.socket, self.token, &self.unsent))),
         };
         let report = match pipe {
-            Some(pipe) => Report::Connected(Box::new(Connected { link: self.link, pipe, qualifiers, private_data })),
+            Some(pipe) => {
+                Report::Connected(Box::new(Connected { link: self.link, pipe, qualifiers, private_data, peer_ports }))
+            }
             None => Report::Failed(ConnectionEvent::AcceptCompletionError),
         };
         (report, None)

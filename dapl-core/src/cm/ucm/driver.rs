@@ -73,7 +73,7 @@ impl<Qp: DatagramQp> Driver for DatagramDriver<Qp> {
     }
 
     fn connect(&mut self, resources: &mut Resources, request: &ConnectRequest, _: Vec<Route>) -> Result<Id, Error> {
-        let ConnectRequest { ep, target, private_data, expiry } = request;
+        let ConnectRequest { ep, target, private_data, expiry, .. } = request;
         self.check_room(private_data)?;
         let address = target.address.ud_address().ok_or(Error::InvalidState("the peer does not use ucm"))?;
         let qp = match PendingQp::new(resources, *ep, 0) {

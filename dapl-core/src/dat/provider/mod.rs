@@ -145,6 +145,7 @@ impl Handler for Provider {
             }
             engine::Event::Device(event) => self.dispatchers.broadcast(&event),
             engine::Event::Draining { .. }
+            | engine::Event::Silent { .. }
             | engine::Event::Timer
             | engine::Event::Shortage
             | engine::Event::MemberRequest { .. } => {}

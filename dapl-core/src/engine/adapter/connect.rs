@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::Adapter;
 use super::endpoint::{ConnState, Endpoint};
-use crate::cm::{LocalEp, Managers, Rejection, Report, ServicePoint};
+use crate::cm::{ConnectRequest, LocalEp, Managers, Rejection, Report, ServicePoint};
 use crate::link::Resources;
-use crate::types::{ConnectionEvent, CrId, EpId, Error, IaAddress, LinkKind, PspId, Secret, Target};
+use crate::types::{ConnectionEvent, CrId, EpId, Error, IaAddress, LinkKind, Path, PspId, Secret, Target};
 
 /// The longest reason that every manager can carry.
 const MAX_REASON: usize = 128;
@@ -23,7 +23,8 @@ impl Adapter {
         secret: Option<Secret>,
         context: u64,
     ) -> Result<(PspId, u16), Error> {
-        let point = ServicePoint { context, secret, ip: self.address().sole_ip(), exclusive: false };
+        let ips: Vec<_> = self.address().listening_ips().collect();
+        let point = ServicePoint { context, secret, ips: &ips, exclusive: false };
         self.with_managers(|managers, resources| managers.listen(resources, point, qualifier))
     }
 
@@ -36,7 +37,8 @@ impl Adapter {
         secret: Option<Secret>,
         context: u64,
     ) -> Result<(PspId, u16), Error> {
-        let point = ServicePoint { context, secret, ip: ip.or(self.address().sole_ip()), exclusive: true };
+        let ips = ip.map_or_else(|| self.address().listening_ips().collect(), |ip| vec![ip]);
+        let point = ServicePoint { context, secret, ips: &ips, exclusive: true };
         self.with_managers(|managers, resources| managers.listen(resources, point, qualifier))
     }
 
@@ -55,8 +57,36 @@ impl Adapter {
         private_data: &[u8],
         timeout: Option<Duration>,
     ) -> Result<(), Error> {
-        let local = self.local_ep(ep)?;
-        match self.managers.connect(&mut self.resources, local, target, private_data, timeout)? {
+        self.start_connecting(ep, target, None, private_data, timeout)
+    }
+
+    /// As [`connect`](Self::connect), but it tries one path, once, and gives up within about a second if that is silent
+    /// from the start.
+    ///
+    /// It ends with `NonPeerRejected` only if the answer surely came from the peer's host.
+    pub fn connect_along(
+        &mut self,
+        ep: EpId,
+        target: Target,
+        path: Path,
+        private_data: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<(), Error> {
+        self.start_connecting(ep, target, Some(path), private_data, timeout)
+    }
+
+    fn start_connecting(
+        &mut self,
+        ep: EpId,
+        target: Target,
+        along: Option<Path>,
+        private_data: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<(), Error> {
+        let expiry = timeout.and_then(|timeout| self.now().checked_add(timeout));
+        let request =
+            ConnectRequest { ep: self.local_ep(ep)?, target, private_data: private_data.into(), expiry, along };
+        match self.managers.connect(&mut self.resources, request)? {
             Ok(()) => self.endpoints[ep].state = ConnState::Requesting,
             Err(why) => self.fail_to_connect(ep, ConnectionEvent::Unreachable(why)),
         }

@@ -3,6 +3,7 @@
 use std::mem;
 
 use super::Adapter;
+use super::paths::PathState;
 use crate::cm::Connected;
 use crate::engine::Handler;
 use crate::link::qp::QueuePair;
@@ -18,6 +19,8 @@ pub(super) struct Endpoint {
     /// Those of its latest connection.
     pub qualifiers: Qualifiers,
     pub state: ConnState,
+    /// Absent on shm.
+    pub path_state: Option<Box<PathState>>,
 }
 
 #[expect(clippy::large_enum_variant, reason = "the data path reaches an open connection without a further pointer")]
@@ -41,6 +44,11 @@ impl Endpoint {
     #[inline(always)]
     pub fn connection(&mut self) -> Option<&mut Connection> {
         if let ConnState::Open(connection) = &mut self.state { Some(connection) } else { None }
+    }
+
+    pub fn connection_and_path(&mut self) -> Option<(&mut Connection, &mut PathState)> {
+        let ConnState::Open(connection) = &mut self.state else { return None };
+        Some((connection, self.path_state.as_mut()?))
     }
 
     pub fn verbs_pipe(&self) -> Option<&VerbsPipe> {
@@ -71,6 +79,7 @@ impl Adapter {
             trusts_peer: false,
             qualifiers,
             state: ConnState::Unconnected,
+            path_state: None,
         })
     }
 
@@ -190,10 +199,12 @@ impl Adapter {
     }
 
     pub(super) fn open_connection(&mut self, ep: EpId, connected: Connected) {
-        let Connected { link, pipe, qualifiers, private_data } = connected;
+        let Connected { link, pipe, qualifiers, private_data, peer_ports } = connected;
+        let path_state = (link != LinkKind::Shm).then(|| PathState::new(self.path_of(link, &pipe), peer_ports));
         self.install_pipe(ep, link, pipe);
         let endpoint = &mut self.endpoints[ep];
         endpoint.qualifiers = qualifiers;
+        endpoint.path_state = path_state;
         let event = ConnectionEvent::Established(private_data);
         self.resources.events.push_back(Event::Connection { context: endpoint.context, ep, event });
     }
@@ -253,7 +264,8 @@ impl Adapter {
         };
         self.backlogged.retain(|listed| *listed != ep);
         self.severed.retain(|(listed, _)| *listed != ep);
-        connection.pair.close(&mut self.resources, end, |pipe, resources| match pipe {
+        let has_granted = endpoint.path_state.as_ref().is_some_and(|state| state.has_granted);
+        let retired = connection.pair.close(&mut self.resources, end, has_granted, |pipe, resources| match pipe {
             Pipe::Shm(pipe) => self.rings.remove(ep, pipe, resources),
             Pipe::Stream(_) => self.streams.remove(ep),
             Pipe::Verbs(pipe) => {
@@ -261,6 +273,9 @@ impl Adapter {
                 pipe.close(device);
             }
         });
+        if let Some(state) = &mut endpoint.path_state {
+            state.retired = retired;
+        }
         self.with_managers(|managers, resources| managers.release(resources, ep))
     }
 }

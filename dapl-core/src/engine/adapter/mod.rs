@@ -7,6 +7,7 @@ mod endpoint;
 mod host;
 mod open;
 mod pass;
+mod paths;
 mod rings;
 mod sharing;
 mod sockets;

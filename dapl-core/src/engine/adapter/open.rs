@@ -53,7 +53,8 @@ impl Adapter {
     pub(crate) fn simulated(network: &crate::sim::Network) -> Self {
         let (node, address) = crate::sim::Node::join(network);
         let settings = Settings::default();
-        let managers = Managers::new(address, vec![LinkKind::Sim], VerbsManager::simulated(&node), &settings);
+        let mut managers = Managers::new(address, vec![LinkKind::Sim], VerbsManager::simulated(&node), &settings);
+        managers.simulate_networks(&node);
         Self::new(managers, Resources::new(Net::Sim(node)), &settings)
     }
 }
@@ -66,7 +67,8 @@ fn open_verbs(resources: &mut Resources, settings: &Settings) -> Result<Option<V
 /// Under `ucm` an address has no room for IPv6. Listening on all interfaces instead would go against the setting.
 fn check_interface(managers: &Managers, settings: &Settings) -> Result<(), Error> {
     let address = managers.address();
-    let lost_its_ip = settings.interface.is_some() && address.ud_address().is_some() && address.sole_ip().is_none();
+    let lost_its_ip =
+        settings.interface.is_some() && address.ud_address().is_some() && address.listening_ips().next().is_none();
     if lost_its_ip && managers.links().contains(&LinkKind::Tcp) {
         return Err(Error::InvalidParameter(
             "HAWSER_INTERFACE: with HAWSER_CM=ucm the interface needs an IPv4 address, or HAWSER_LINKS no tcp".into(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Adapter;
 use crate::link::{End, Pipe};
 use crate::os::{HostTimeout, Timers};
-use crate::types::{DtoError, Event};
+use crate::types::Event;
 
 /// How often a verbs connection asks the peer's card for a sign of life.
 const PROBE_PERIOD: Duration = Duration::from_secs(2);
@@ -14,13 +14,19 @@ pub(super) struct Deadlines {
     /// The times given to [`Adapter::wake_at`].
     handler: Timers<()>,
     next_probe: Option<Duration>,
+    pub next_path_check: Option<Duration>,
     /// For open tcp connections.
     pub host_timeout: HostTimeout,
 }
 
 impl Deadlines {
     pub fn new(host_timeout: Duration) -> Self {
-        Self { handler: Timers::new(), next_probe: None, host_timeout: HostTimeout::new(host_timeout) }
+        Self {
+            handler: Timers::new(),
+            next_probe: None,
+            next_path_check: None,
+            host_timeout: HostTimeout::new(host_timeout),
+        }
     }
 
     pub fn schedule_probe(&mut self, now: Duration) {
@@ -34,10 +40,18 @@ impl Adapter {
         self.deadlines.handler.set(&self.resources.net, time, ());
     }
 
+    /// How long a host may be silent before it counts as gone.
+    pub fn host_timeout(&self) -> Duration {
+        self.deadlines.host_timeout.limit()
+    }
+
     /// When [`expire_timers`](Self::expire_timers) next has something to do.
     pub(crate) fn next_alarm(&self) -> Option<Duration> {
-        let Deadlines { handler, next_probe, host_timeout } = &self.deadlines;
-        [handler.deadline(), *next_probe, host_timeout.deadline(), self.managers.deadline()].into_iter().flatten().min()
+        let Deadlines { handler, next_probe, next_path_check, host_timeout } = &self.deadlines;
+        [handler.deadline(), *next_probe, *next_path_check, host_timeout.deadline(), self.managers.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub(super) fn expire_timers(&mut self, now: Duration) {
@@ -47,6 +61,9 @@ impl Adapter {
         }
         if self.deadlines.next_probe.take_if(|time| *time <= now).is_some() {
             self.probe_peers(now);
+        }
+        if self.deadlines.next_path_check.take_if(|time| *time <= now).is_some() {
+            self.check_paths(now);
         }
         while self.deadlines.handler.pop_due(now).is_some() {
             self.resources.events.push_back(Event::Timer);
@@ -62,7 +79,7 @@ impl Adapter {
             }
         }
         for ep in silent {
-            self.end_connection(ep, End::remote(DtoError::Transport, self.deadlines.host_timeout.cause()));
+            self.end_connection(ep, End::timed_out(self.deadlines.host_timeout.cause()));
         }
     }
 

@@ -159,6 +159,9 @@ impl Adapter {
             Pipe::Verbs(pipe) => unsafe { self.resources.devices.of(pipe).grant_region(key, memory, privileges) }?,
             Pipe::Shm(_) | Pipe::Stream(_) => key,
         };
+        if let Some(state) = &mut self.endpoints[ep].path_state {
+            state.has_granted = true;
+        }
         Some(RemoteBuffer { key, address: start.addr() as u64 })
     }
 

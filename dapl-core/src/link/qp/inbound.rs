@@ -99,8 +99,9 @@ impl<H: MessageSink> FrameSink for Receiver<'_, H> {
         if let Purpose::Message { is_landed: true, .. } = purpose {
             self.handler.landed(context, destination);
         }
-        if let Purpose::Write { immediate: Some(immediate), .. } = purpose {
-            self.written(immediate, len)?;
+        if let Purpose::Write { immediate, .. } = purpose {
+            self.queues.writes_landed = self.queues.writes_landed.wrapping_add(1);
+            immediate.map_or(Ok(()), |immediate| self.written(immediate, len))?;
         }
         match purpose {
             Purpose::Message { confirm: false, .. } => {}

@@ -21,7 +21,7 @@ use slab::Slab;
 
 use super::shm::ShmPipe;
 use super::{End, Frame, FrameKind, FrameSink, Head, Pipe, Resources};
-use crate::types::{Buffer, ConnectionEvent, DtoError, EpId, Event};
+use crate::types::{Buffer, ConnectionEvent, DtoError, EpId, Event, Position, Retired, WriteFate};
 
 /// Takes what arrives on a queue pair. Every [`Handler`](crate::engine::Handler) is one, and documents these calls.
 pub(crate) trait MessageSink {
@@ -57,6 +57,9 @@ struct Queues {
     invitation: Option<Head>,
     /// The body that is still coming.
     inbound: Option<Inbound>,
+    /// How many writes have been posted as frames, and how many of the peer's have landed. They wrap.
+    writes_posted: u32,
+    writes_landed: u32,
     shutdown: Shutdown,
     peer_said_goodbye: bool,
 }
@@ -81,6 +84,8 @@ impl QueuePair {
             grants: Slab::new(),
             invitation: None,
             inbound: None,
+            writes_posted: 0,
+            writes_landed: 0,
             shutdown: Shutdown::Open,
             peer_said_goodbye: false,
         };
@@ -128,7 +133,14 @@ impl QueuePair {
     /// Tells the peer if it can, fails all unfinished work, and raises the connection's last event.
     ///
     /// `retire` must stop the pipe. It comes first, since a card may be using the buffers that are then dropped.
-    pub fn close(mut self, resources: &mut Resources, end: End, retire: impl FnOnce(Pipe, &mut Resources)) {
+    /// `has_granted` says that the peer may have been writing, so that it matters how far that had come.
+    pub fn close(
+        mut self,
+        resources: &mut Resources,
+        end: End,
+        has_granted: bool,
+        retire: impl FnOnce(Pipe, &mut Resources),
+    ) -> Retired {
         if let Pipe::Shm(pipe) = &mut self.pipe {
             pipe.withdraw_exposed();
         }
@@ -144,6 +156,16 @@ impl QueuePair {
             self.transmit(resources);
         }
 
+        let retired = Retired {
+            has_timed_out: matches!(&end, End::Broken(failure) if failure.has_timed_out),
+            has_granted,
+            writes: self.unfinished_writes(resources),
+            received: match &self.pipe {
+                _ if !has_granted => None,
+                Pipe::Verbs(pipe) => pipe.stop_receiving(),
+                _ => Some(Position::new(self.queues.writes_landed)),
+            },
+        };
         retire(self.pipe, resources);
 
         let Queues { ep, context, backlog, mut pending, mut grants, peer_said_goodbye, .. } = self.queues;
@@ -167,6 +189,31 @@ impl QueuePair {
             requests.chain(backlog.iter().filter_map(Outgoing::cookie)).chain(grants.drain().map(|grant| grant.1));
         cookies.for_each(|cookie| complete(cookie, DtoError::Flushed));
         resources.events.push_back(Event::Connection { context, ep, event });
+        retired
+    }
+
+    fn unfinished_writes(&self, resources: &mut Resources) -> Vec<(u64, WriteFate)> {
+        let is_write = |request: &PendingRequest| request.frame.kind == FrameKind::Write;
+        let pending = &self.queues.pending;
+        let mut on_card = match &self.pipe {
+            Pipe::Verbs(pipe) => Some(pipe.fates(resources.devices.of(pipe)).into_iter()),
+            _ => None,
+        };
+        let mut position =
+            self.queues.writes_posted.wrapping_sub(pending.iter().filter(|one| is_write(one)).count() as u32);
+        let mut writes = Vec::new();
+        for request in pending {
+            position = position.wrapping_add(is_write(request).into());
+            let fate = match &mut on_card {
+                _ if request.is_done => WriteFate::Landed,
+                Some(fates) if request.is_offloaded => fates.next().unwrap_or(WriteFate::Unsent),
+                // A card's position says nothing of what the peer's processor has done.
+                Some(_) => WriteFate::Unknown,
+                None => WriteFate::EndsAt(Position::new(position)),
+            };
+            writes.extend(is_write(request).then_some((request.cookie, fate)));
+        }
+        writes
     }
 }
 

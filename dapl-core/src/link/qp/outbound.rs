@@ -163,6 +163,7 @@ impl QueuePair {
         let is_copied = matches!(request, Request::WriteCopy { .. });
         let (asked, body, destination) = request.into_frame(local);
         let frame = Frame { kind: offloaded.unwrap_or(asked.kind), ..asked };
+        self.queues.writes_posted = self.queues.writes_posted.wrapping_add((frame.kind == FrameKind::Write).into());
         let written = self.write_now(resources, &frame, &body);
         let (is_sent, is_offloaded) = (written.is_ok(), offloaded.is_some());
         self.queues.pending.push_back(PendingRequest {

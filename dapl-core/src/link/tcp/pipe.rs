@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::batching::Batching;
 use crate::link::{End, Frame, FrameSink, HEADER_LEN, Header, Progress, Resources, WHOLE_BODY};
-use crate::os::{Net, Socket, is_transient};
+use crate::os::{Flow, Net, Socket, is_transient};
 use crate::types::{Buffer, Interest, Token};
 
 /// Bodies up to this long are copied, which costs less than a system call of their own.
@@ -39,6 +39,8 @@ pub(crate) struct StreamPipe {
     sent: usize,
     /// Whether the socket is full, and watched for writing.
     blocked: bool,
+    /// Whether the peer's kernel may lack some of what the socket has taken.
+    is_owed_answer: bool,
     batching: Batching,
     /// That of the latest frame to arrive.
     latest_body_len: usize,
@@ -55,6 +57,7 @@ impl StreamPipe {
             blocked: false,
             batch: unsent.into(),
             sent: 0,
+            is_owed_answer: false,
             batching: Batching::default(),
             latest_body_len: 0,
             carry: ArrayVec::new(),
@@ -73,6 +76,13 @@ impl StreamPipe {
     #[inline]
     pub fn is_blocked(&self) -> bool {
         self.blocked
+    }
+
+    /// Whether its path has gone silent. That costs nothing while the stream is idle.
+    pub fn check_silence(&mut self) -> bool {
+        let flow = if self.is_owed_answer { self.socket.flow() } else { Flow::Idle };
+        self.is_owed_answer = flow != Flow::Idle;
+        flow == Flow::Silent
     }
 
     /// Takes as much of the frame as it can. True once it needs no more of it.
@@ -130,6 +140,7 @@ impl StreamPipe {
     /// Sends the batch, then `body` from `offset` on. True once the socket has taken both.
     fn transmit(&mut self, resources: &mut Resources, body: &Buffer, offset: &mut usize) -> bool {
         self.batching.note_flush(|| resources.net.now());
+        self.is_owed_answer = true;
         while self.holds_bytes() || *offset < body.len() {
             if self.blocked {
                 return false;

@@ -32,6 +32,8 @@ pub(crate) struct Device {
     pub(super) budget: Budget,
     /// The inline size that the card has agreed to be asked for.
     pub(super) inline_size: Option<u32>,
+    /// Whether it tells how far a queue pair has received, once that has been tried.
+    pub(super) reports_positions: Option<bool>,
     pub(super) completions: CompletionQueue,
     pub(super) events: DeviceEvents,
     /// Why it can be used no more, if so.
@@ -69,6 +71,7 @@ impl Device {
             settings: settings.clone(),
             budget,
             inline_size: None,
+            reports_positions: None,
             completions: CompletionQueue::new(&port, budget.completions)?,
             events: DeviceEvents::new(&port)?,
             failure: None,

@@ -17,6 +17,7 @@ mod offload;
 mod pairs;
 mod pipe;
 mod port;
+mod psn;
 mod ranking;
 mod rc_qp;
 pub(crate) mod rdmacm;

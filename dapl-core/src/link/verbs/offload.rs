@@ -40,7 +40,7 @@ struct Remote {
 /// Work that is yet to be posted.
 enum Step {
     /// One work request on the local buffer itself.
-    InPlace { remote: Remote, local: ibv_sge, held: Option<Held> },
+    InPlace { remote: Remote, local: ibv_sge, held: Held },
     /// A whole request, of so many bytes, in as many work requests as it needs slots.
     Copied { remote: Remote, len: usize },
 }
@@ -114,12 +114,12 @@ impl VerbsPipe {
             };
             for offset in (0..len).step_by(max_len) {
                 let local = lease.registration().sge(start.wrapping_add(offset), max_len.min(len - offset));
-                prepared.push_back(Step::InPlace { remote, local, held: None });
+                prepared.push_back(Step::InPlace { remote, local, held: Held::default() });
                 remote = remote.after(local.length as usize);
             }
             left -= len;
             if let Some(Step::InPlace { held, .. }) = prepared.back_mut() {
-                *held = Some(Held { lease: Some(lease), fetched: None, ends_request: left == 0 });
+                *held = Held { lease: Some(lease), fetched: None, ends_request: left == 0 };
             }
         }
         true
@@ -136,10 +136,10 @@ impl VerbsPipe {
         while self.qp.has_room(device)
             && let Some(Step::InPlace { remote, local, held }) = self.offloads.prepared.pop_front()
         {
-            let is_last = held.as_ref().is_some_and(|held| held.ends_request);
+            let is_last = held.ends_request;
             // SAFETY: there is room. The queue pair above keeps the request's buffer until its last step completes, and
             // that of each run holds its lease.
-            unsafe { self.stage(device, remote.work_request(), local, None, held) };
+            unsafe { self.stage(device, remote.work_request(), local, None, Some(held)) };
             progress.offset += 1;
             if is_last {
                 return true;
@@ -259,7 +259,7 @@ impl Remote {
 
 impl Step {
     fn release(self, device: &mut Device) {
-        if let Self::InPlace { held: Some(held), .. } = self {
+        if let Self::InPlace { held, .. } = self {
             held.release(device);
         }
     }
@@ -268,6 +268,10 @@ impl Step {
 impl Held {
     pub fn end_of_request() -> Self {
         Self { ends_request: true, ..Self::default() }
+    }
+
+    pub fn ends_request(&self) -> bool {
+        self.ends_request
     }
 
     /// The work request has succeeded.

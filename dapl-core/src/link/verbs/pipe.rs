@@ -3,7 +3,7 @@
 //! A frame's first send holds its header and the start of its body; further sends hold the rest.
 
 use std::collections::VecDeque;
-use std::net::Ipv6Addr;
+use std::net::IpAddr;
 use std::{io, ptr};
 
 use rdma_mummy_sys::*;
@@ -21,10 +21,13 @@ use crate::types::{Buffer, DtoError, ReadLimits};
 
 const _: () = assert!(header::MAX_LEN <= MAX_INLINE);
 
+/// The checks without a completion after which a path is silent.
+const SILENT_AFTER: u8 = 3;
+
 pub(crate) struct VerbsPipe {
     pub(super) qp: RcQp,
     /// What work in flight holds, oldest first.
-    held: VecDeque<(Sequence, Held)>,
+    pub(super) held: VecDeque<Posted>,
     pub(super) offloads: Offloads,
     /// Whether the doorbell waits for [`end_batch`](Self::end_batch).
     is_batching: bool,
@@ -32,6 +35,16 @@ pub(crate) struct VerbsPipe {
     closing: bool,
     /// Why the device would not take a work request.
     refused: Option<io::Error>,
+    /// The latest work that had completed at the last check for silence, and the checks since that changed.
+    stall: (Option<Sequence>, u8),
+}
+
+/// A work request whose completion the pipe awaits.
+pub(super) struct Posted {
+    number: Sequence,
+    /// The sequence number of the packet that follows it.
+    pub end: u32,
+    pub held: Held,
 }
 
 impl VerbsPipe {
@@ -43,6 +56,7 @@ impl VerbsPipe {
             is_batching: false,
             closing: false,
             refused: None,
+            stall: (None, 0),
         }
     }
 
@@ -63,7 +77,11 @@ impl VerbsPipe {
 
     /// Its own port, and the peer's GID.
     pub fn describe_path(&self, device: &Device) -> String {
-        format!("{} to {}", device.port.id, Ipv6Addr::from(self.qp.peer_gid).to_canonical())
+        format!("{} to {}", device.port.id, self.peer_gid())
+    }
+
+    pub fn peer_gid(&self) -> IpAddr {
+        IpAddr::from(self.qp.peer_gid).to_canonical()
     }
 
     /// Whether it needs flushes: to see the last of its work out, or to report a refusal.
@@ -171,7 +189,7 @@ impl VerbsPipe {
         // SAFETY: the chain is rung when it is full, and before `write` or `end_batch` lets another pipe at it.
         let number = unsafe { device.stage(self.qp.index(), request, local, slot, held.is_some()) };
         if let Some(held) = held {
-            self.held.push_back((number, held));
+            self.held.push_back(Posted { number, end: device.pairs[self.qp.index()].sends.next_packet, held });
         }
         if device.chain.is_full() {
             self.ring(device);
@@ -194,6 +212,22 @@ impl VerbsPipe {
         }
     }
 
+    /// Whether no work has completed over the last few calls, though some was due to.
+    pub fn check_silence(&mut self, device: &mut Device) -> bool {
+        let waits_after = device.pairs[self.qp.index()].sends.waits_after();
+        let checks =
+            if waits_after.is_some() && self.stall.0 == waits_after { self.stall.1.saturating_add(1) } else { 0 };
+        self.stall = (waits_after, checks);
+        // Unsignalled work completes only with a later request. That also makes a card repeat a lost packet at once.
+        if waits_after.is_some()
+            && checks < SILENT_AFTER
+            && let Err(error) = device.post_probe(self.qp.index())
+        {
+            self.refused.get_or_insert(error);
+        }
+        checks >= SILENT_AFTER
+    }
+
     /// The end of a connection whose device would not take its work.
     #[inline]
     pub fn check(&self) -> Result<(), End> {
@@ -210,7 +244,7 @@ impl VerbsPipe {
             // A failure still shows that the work before it succeeded.
             let last = Sequence::of(completion);
             let is_done = |number: Sequence| last.is_after(number) || (has_succeeded && number == last);
-            while let Some((_, held)) = self.held.pop_front_if(|(number, _)| is_done(*number)) {
+            while let Some(Posted { held, .. }) = self.held.pop_front_if(|posted| is_done(posted.number)) {
                 held.finish(device, sink);
             }
         }
@@ -244,6 +278,6 @@ impl VerbsPipe {
     pub fn close(self, device: &mut Device) {
         drop(self.qp);
         self.offloads.close(device);
-        self.held.into_iter().for_each(|(_, held)| held.release(device));
+        self.held.into_iter().for_each(|posted| posted.held.release(device));
     }
 }

@@ -54,7 +54,7 @@ pub(super) struct Retries {
 pub(super) struct Interfaces<'a> {
     all: Vec<Interface>,
     /// `HAWSER_INTERFACE`.
-    filter: Option<InterfaceFilter<'a>>,
+    filters: Vec<InterfaceFilter<'a>>,
 }
 
 impl Port {
@@ -182,13 +182,14 @@ impl Retries {
 impl<'a> Interfaces<'a> {
     /// Opening the other links reports a bad filter, or a failure to list the interfaces.
     pub fn new(settings: &'a Settings) -> Self {
-        let filter = settings.interface.as_deref().and_then(|text| InterfaceFilter::parse(text).ok());
-        Self { all: if_addrs::get_if_addrs().unwrap_or_default(), filter }
+        let filters =
+            InterfaceFilter::parse_list(settings.interface.as_deref().unwrap_or_default()).unwrap_or_default();
+        Self { all: if_addrs::get_if_addrs().unwrap_or_default(), filters }
     }
 
     /// Those that `HAWSER_INTERFACE` names.
     pub fn selected(&self) -> impl Iterator<Item = &Interface> {
-        self.all.iter().filter(|interface| self.filter.as_ref().is_some_and(|filter| filter.selects(interface)))
+        self.all.iter().filter(|interface| self.filters.iter().any(|filter| filter.selects(interface)))
     }
 
     pub fn selects(&self, gid: Ipv6Addr) -> bool {
@@ -250,7 +251,7 @@ fn choose_gid(
             gid.kind != IBV_GID_TYPE_ROCE_V2,
             gid.address.is_unicast_link_local(),
             first_gid.is_some_and(|first| first != gid.address),
-            first_gid.is_none() && interfaces.filter.is_some() && !interfaces.selects(gid.address),
+            first_gid.is_none() && !interfaces.filters.is_empty() && !interfaces.selects(gid.address),
             gid.address.to_ipv4_mapped().is_none(),
         ]
     };

@@ -10,7 +10,7 @@ use super::memory::Zone;
 use super::object::Object;
 use super::pairs::{PairHandle, Place, modify, state};
 use super::send_queue::SendQueue;
-use crate::types::{EpId, Error, QpInfo, ReadLimits};
+use crate::types::{EpId, Error, Position, QpInfo, ReadLimits};
 
 /// Cards do not report how much they take inline, so these are tried in turn. They suit mlx5; irdma and bnxt_re; hns.
 const INLINE_SIZES: [u32; 4] = [MAX_INLINE as u32, 96, 32, 0];
@@ -27,6 +27,8 @@ pub(crate) struct RcQp {
     psn: u32,
     /// Once it is connected.
     pub(super) peer_gid: [u8; 16],
+    /// The number of the peer's first packet.
+    pub(super) first_receive: Position,
 }
 
 /// How a queue pair reaches its peer.
@@ -69,6 +71,7 @@ impl RcQp {
             inline: MAX_INLINE.min(granted.max_inline_data as usize),
             reads,
             peer_gid: [0; 16],
+            first_receive: Position::default(),
         })
     }
 
@@ -98,6 +101,10 @@ impl RcQp {
     #[inline]
     pub fn device(&self) -> usize {
         self.device
+    }
+
+    pub(super) fn raw(&self) -> &Object<ibv_qp> {
+        &self.handle.qp
     }
 
     /// Its place among its device's queue pairs.
@@ -132,6 +139,11 @@ impl RcQp {
         self.reads = reads;
         // SAFETY: any 16 bytes are a GID.
         self.peer_gid = unsafe { path.address.grh.dgid.raw };
+        self.first_receive = Position::new(path.receive_psn);
+        let sends = &mut device.pairs[self.handle.index].sends;
+        sends.next_packet = path.send_psn;
+        // The least MTU, of 256 bytes, has the code 1.
+        sends.mtu_shift = path.mtu as u8 + 7;
         let (qp, tuning, retries) = (&self.handle.qp, device.port.tuning, device.port.retries);
         let receiving = ibv_qp_attr {
             path_mtu: path.mtu,

@@ -11,6 +11,7 @@ use rdma_mummy_sys::*;
 use super::Device;
 use super::budget::MAX_INLINE;
 use super::object::{check, zeroed};
+use super::psn::packets;
 use super::status::describe;
 
 /// Marks the id of a reliable queue pair's work request. Its low half is the request's number, and the queue pair's
@@ -51,6 +52,10 @@ pub(super) struct SendQueue {
     /// The latest that was signalled.
     signalled: Sequence,
     completed: Sequence,
+    /// The sequence number that the next request's first packet takes, before it is cut to 24 bits.
+    pub next_packet: u32,
+    /// A packet holds `1 << mtu_shift` bytes.
+    pub mtu_shift: u8,
     /// The send slots in flight, oldest first.
     slots: VecDeque<(Sequence, u16)>,
 }
@@ -75,6 +80,11 @@ impl SendQueue {
     #[inline]
     fn in_flight(&self) -> u32 {
         self.posted.since(self.completed)
+    }
+
+    /// The latest request that has completed, unless that is the latest of all.
+    pub fn waits_after(&self) -> Option<Sequence> {
+        (self.in_flight() > 0).then_some(self.completed)
     }
 
     /// Whether a completion is on its way.
@@ -149,6 +159,7 @@ impl Device {
     ) -> Sequence {
         let sends = &mut self.pairs[pair].sends;
         sends.posted.0 = sends.posted.0.wrapping_add(1);
+        sends.next_packet = sends.next_packet.wrapping_add(packets(&request, source.length, sends.mtu_shift));
         self.sends_in_flight += 1;
         // An idle connection keeps its unsignalled work, which must not use up what all share.
         let is_crowded = self.sends_in_flight > self.budget.shared_sends / 2;

@@ -30,6 +30,9 @@ pub(crate) fn dto_error(status: Type) -> DtoError {
 /// The end that a failed completion brings. A flush that comes first means that the queue pair failed by itself.
 #[cold]
 pub(super) fn failure(completion: &ibv_wc) -> End {
+    if completion.status == IBV_WC_RETRY_EXC_ERR {
+        return End::timed_out(describe(completion));
+    }
     let status = Some(dto_error(completion.status)).filter(|status| *status != DtoError::Flushed);
     End::remote(status.unwrap_or(DtoError::Transport), describe(completion))
 }

@@ -3,7 +3,7 @@
 mod verbs;
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::{self, ErrorKind};
 use std::mem;
 use std::net::IpAddr;
@@ -21,9 +21,10 @@ use crate::cm::shortage::DescriptorShortage;
 use crate::cm::slower_link::SlowerLinkWarnings;
 use crate::cm::{LocalEp, Rejection, Report, ServicePoint};
 use crate::link::{End, Resources};
-use crate::os::{HostTimeout, Socket, Timers, is_shortage, is_transient};
+use crate::os::{Flow, HostTimeout, Socket, Timers, is_shortage, is_transient};
 use crate::types::{
-    ConnId, EpId, Error, HandshakeId, LinkKind, MAX_PRIVATE_DATA, PspId, Purpose, Qualifiers, Route, common_prefix,
+    ConnId, EpId, Error, HandshakeId, IaAddress, LinkKind, MAX_PRIVATE_DATA, Path, PspId, Purpose, Qualifiers, Route,
+    common_prefix,
 };
 
 /// The most accepted sockets whose peers have yet to prove the secret. Others stay in the kernel's backlog.
@@ -47,14 +48,22 @@ pub(in crate::cm) struct SocketDriver {
     unproven: VecDeque<(HandshakeId, Duration)>,
     /// The sockets of open verbs connections. A byte on one is a disconnect, and its end without one is a death.
     control_sockets: HashMap<HandshakeId, (EpId, Socket)>,
-    /// The address that last worked after a peer's better ones had failed.
-    last_fallback_ip: Option<IpAddr>,
+    last_fallback: Option<Fallback>,
+    /// The addresses of peers with which a connection has been made.
+    reached: HashSet<IpAddr>,
     paths: PathHistory,
     warnings: SlowerLinkWarnings,
     shortage: DescriptorShortage,
     host_timeout: HostTimeout,
     timers: Timers<Timer>,
     notices: VecDeque<Notice>,
+}
+
+/// A peer's best address that failed, and the one that worked in its place.
+#[derive(Clone, Copy)]
+struct Fallback {
+    failed: IpAddr,
+    served: IpAddr,
 }
 
 struct Handshake {
@@ -82,6 +91,10 @@ enum Timer {
 }
 
 impl Handshake {
+    fn tries_one_path(&self) -> bool {
+        matches!(&self.role, Role::Requester(requester) if requester.sole_path().is_some())
+    }
+
     fn is_unproven(&self) -> bool {
         matches!(&self.role, Role::Responder(responder, _) if responder.is_unproven())
     }
@@ -119,16 +132,21 @@ impl Driver for SocketDriver {
         mut routes: Vec<Route>,
     ) -> Result<ConnId, Error> {
         // The network that led to one host is likely to lead to the next, which saves waiting for the others again.
-        if let Some(ip) = self.last_fallback_ip {
+        if let Some(Fallback { served, .. }) = self.last_fallback {
             for same_link in routes.chunk_by_mut(|a, b| a.link == b.link) {
-                same_link.sort_by_key(|route| Reverse(common_prefix(route.ip, ip)));
+                same_link.sort_by_key(|route| Reverse(common_prefix(route.ip, served)));
             }
         }
-        let ConnectRequest { ep, target, private_data, expiry } = request;
+        let ConnectRequest { ep, target, private_data, expiry, along } = request;
         let (nonce, now) = (resources.net.secret()?.to_bytes(), resources.net.now());
         let timeout = expiry.map(|expiry| expiry.saturating_sub(now));
-        let requester =
-            Requester::new(routes, target.secret, nonce, private_data, now, timeout, self.host_timeout.limit());
+        let along = along.map(|path| (path, self.narrow_routes(&mut routes, path, &target.address)));
+        let mut requester =
+            Requester::new(routes, target.secret, nonce, private_data, now, timeout, self.host_timeout.limit())
+                .with_ports(verbs::advertised_ports(resources));
+        if let Some((path, sure_routes)) = along {
+            requester = requester.along(path, sure_routes);
+        }
         let role = Role::Requester(requester);
         let handshake = Handshake { role, qualifier: target.qualifier, ep: Some(*ep), stream: None, deadline: None };
         let id = self.handshakes.insert(handshake);
@@ -222,7 +240,8 @@ impl SocketDriver {
             handshakes: SlotMap::default(),
             unproven: VecDeque::new(),
             control_sockets: HashMap::new(),
-            last_fallback_ip: None,
+            last_fallback: None,
+            reached: HashSet::new(),
             paths: PathHistory::default(),
             warnings: SlowerLinkWarnings::default(),
             shortage: DescriptorShortage::new(),
@@ -241,6 +260,19 @@ impl SocketDriver {
 
     pub fn handshakes(&self) -> usize {
         self.handshakes.len()
+    }
+
+    /// Orders the routes for a handshake along `path`, and gives how many are known to lead to the peer's host.
+    fn narrow_routes(&self, routes: &mut Vec<Route>, path: Path, peer: &IaAddress) -> usize {
+        // On RoCE the handshake can take the path itself, which spares the card a slow search for a dead neighbour.
+        let is_on_path = |route: &Route| route.ip == path.peer;
+        if self.reached.contains(&path.peer) && routes.iter().any(is_on_path) {
+            routes.retain(is_on_path);
+        }
+        let has_one_ip = peer.ips().count() == 1;
+        let is_sure = |route: &Route| has_one_ip || route.ip.is_loopback() || self.reached.contains(&route.ip);
+        routes.sort_by_key(|route| (!is_on_path(route), !is_sure(route)));
+        routes.iter().take_while(|route| is_sure(route)).count()
     }
 
     /// The socket of a handshake is ready, or the control socket that it left.
@@ -322,7 +354,7 @@ impl SocketDriver {
         resources.net.check_room(Purpose::Dial)?;
         let mut stream = Stream::new(resources.net.dial(route, handshake.qualifier)?, route.link, id);
         // It is taken now, so that the next dial sees a shortage. The choice of a path reports a failure.
-        if let (LinkKind::Verbs, Some(ep)) = (route.link, handshake.ep) {
+        if let (LinkKind::Verbs, Some(ep)) = (route.link, handshake.ep.filter(|_| !handshake.tries_one_path())) {
             stream.qp = PendingQp::new(resources, ep, 0).ok();
         }
         handshake.stream = Some(stream);
@@ -334,9 +366,11 @@ impl SocketDriver {
 
     /// Reports a request whose proof is good.
     fn deliver(&mut self, resources: &mut Resources, id: HandshakeId, private_data: Vec<u8>) {
-        let Handshake { role: Role::Responder(_, psp), stream: Some(stream), .. } = &mut self.handshakes[id] else {
+        let Handshake { role: Role::Responder(responder, psp), stream: Some(stream), .. } = &mut self.handshakes[id]
+        else {
             return;
         };
+        stream.set_peer_ports(&responder.peer_ports);
         stream.adopt_requested_link(&self.links);
         let Err(error) = stream.attach_memory() else {
             return self.notices.push_back(Notice::Request { id: ConnId::of(id), psp: *psp, private_data });
@@ -366,6 +400,7 @@ impl SocketDriver {
         self.report_detour(resources, id);
         let Some(Handshake { role, qualifier, stream: Some(stream), .. }) = self.handshakes.remove(id) else { return };
         let (local, remote) = (stream.link != LinkKind::Shm).then(|| stream.socket.ports()).flatten().unwrap_or((0, 0));
+        self.reached.extend(stream.socket.peer().map(|peer| peer.ip().to_canonical()));
         let qualifiers = match role {
             Role::Requester(requester) => {
                 self.remember_fallback(&requester);
@@ -382,21 +417,24 @@ impl SocketDriver {
 
     fn remember_fallback(&mut self, requester: &Requester) {
         let (failures, Route { link, ip, .. }) = (requester.describe_failures(), requester.route());
-        if !failures.is_empty() {
+        self.last_fallback.take_if(|fallback| fallback.failed == ip);
+        if !failures.is_empty() && requester.sole_path().is_none() {
             match requester.lost_link() {
                 Some(lost) => self.warnings.warn(ip, link, &format!("{lost} failed: {failures}")),
                 None => tracing::info!("connected over {link} after better routes failed: {failures}"),
             }
             if !ip.is_loopback() {
-                self.last_fallback_ip = Some(ip);
+                self.last_fallback = Some(Fallback { failed: requester.first_ip(), served: ip });
             }
         }
     }
 
     fn fail_silent_streams(&mut self, resources: &mut Resources) {
         for id in self.handshakes.keys().collect::<Vec<_>>() {
-            let stream = self.handshakes.get(id).and_then(|handshake| handshake.stream.as_ref());
-            if stream.is_some_and(|stream| self.host_timeout.has_expired(&stream.socket)) {
+            let Some(handshake @ Handshake { stream: Some(stream), .. }) = self.handshakes.get(id) else { continue };
+            if handshake.tries_one_path() && stream.socket.flow() == Flow::Silent {
+                self.step(resources, id, Input::Failed(Failure::Transient("its path has gone silent".into())));
+            } else if self.host_timeout.has_expired(&stream.socket) {
                 self.step(resources, id, Input::Failed(Failure::Transient(self.host_timeout.cause())));
             }
         }

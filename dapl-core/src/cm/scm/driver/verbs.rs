@@ -3,17 +3,17 @@
 //! A path that fails is replaced on the same stream, by the next or in the end by tcp. So each consumer sees one
 //! request and one answer, however many were tried.
 
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use super::{Handshake, Role, SocketDriver};
 use crate::cm::LocalEp;
 use crate::cm::pending_qp::PendingQp;
-use crate::cm::scm::paths::{Path, possible_paths};
+use crate::cm::scm::paths::{PortPair, possible_paths};
 use crate::cm::scm::{Failure, Greeting, Input};
 use crate::link::Resources;
 use crate::types::{Error, HandshakeId, LinkKind, MAX_PRIVATE_DATA, PortInfo, QpInfo};
 
-/// What a challenge tells of this adapter's ports: the best that fit.
+/// What a hello or a challenge tells of this adapter's ports: the best that fit.
 pub(super) fn advertised_ports(resources: &Resources) -> Vec<u8> {
     let mut ports = resources.devices.ports();
     ports.truncate(MAX_PRIVATE_DATA / size_of::<PortInfo>());
@@ -25,7 +25,7 @@ impl SocketDriver {
     /// The challenge has come, with the responder's ports.
     pub(super) fn begin_path_search(&mut self, resources: &mut Resources, id: HandshakeId, ports: &[u8]) {
         if let Some(stream) = self.stream(id) {
-            stream.peer_ports = <[PortInfo]>::ref_from_bytes(ports).unwrap_or_default().to_vec();
+            stream.set_peer_ports(ports);
             self.request_next_path(resources, id);
         }
     }
@@ -46,7 +46,11 @@ impl SocketDriver {
         };
         let mut on_first_port = stream.qp.take();
         let (own, now) = (resources.devices.ports(), resources.net.now());
-        while let Some(path) = self.paths.choose(&own, &stream.peer_ports, now) {
+        let sole_path = requester.sole_path();
+        let mut sole_pair = possible_paths(&own, &stream.peer_ports).find(|pair| Some(pair.path()) == sole_path);
+        while let Some(path) =
+            if sole_path.is_some() { sole_pair.take() } else { self.paths.choose(&own, &stream.peer_ports, now) }
+        {
             let made = on_first_port.take_if(|_| path.own == 0);
             match made.map_or_else(|| PendingQp::new(resources, *ep, path.own), Ok) {
                 Ok(qp) => {
@@ -73,12 +77,15 @@ impl SocketDriver {
 
     /// The accept has come, with the responder's queue pair.
     pub(super) fn prove_path(&mut self, resources: &mut Resources, id: HandshakeId) {
+        let may_recall_proof = !self.handshakes[id].tries_one_path();
         let Some(stream) = self.handshakes[id].stream.as_deref_mut() else { return };
         let (Some(qp), Some(path)) = (&mut stream.qp, &stream.path) else { return };
         match qp.connect(resources, &stream.received.qp) {
             Err(error) => self.fail_path(resources, id, error.to_string()),
             // No card answers a datagram.
-            Ok(()) if qp.reliable().is_none() || self.paths.is_proved(path, resources.net.now()) => {
+            Ok(())
+                if qp.reliable().is_none() || (may_recall_proof && self.paths.is_proved(path, resources.net.now())) =>
+            {
                 self.step(resources, id, Input::Proved);
             }
             Ok(()) => self.probe_path(resources, id),
@@ -118,8 +125,12 @@ impl SocketDriver {
         let Some(stream) = self.stream(id) else { return };
         if let Some(path) = stream.path.take() {
             stream.qp = None;
-            self.paths.record(&path, Err(why), resources.net.now());
-            self.request_next_path(resources, id);
+            self.paths.record(&path, Err(why.clone()), resources.net.now());
+            if self.handshakes[id].tries_one_path() {
+                self.step(resources, id, Input::NoPath(format!("{}: {why}", describe(resources, &path))));
+            } else {
+                self.request_next_path(resources, id);
+            }
         }
     }
 
@@ -128,7 +139,7 @@ impl SocketDriver {
         let Handshake { role: Role::Requester(requester), stream: Some(stream), .. } = &self.handshakes[id] else {
             return;
         };
-        if requester.route().link != LinkKind::Verbs {
+        if requester.route().link != LinkKind::Verbs || requester.sole_path().is_some() {
             return;
         }
         let (own, host) = (resources.devices.ports(), requester.route().ip);
@@ -162,7 +173,7 @@ impl SocketDriver {
     }
 }
 
-fn describe(resources: &Resources, path: &Path) -> String {
+fn describe(resources: &Resources, path: &PortPair) -> String {
     format!("{} to {}", resources.devices.port_id(path.own), path.peer_port.ip())
 }
 
