@@ -179,6 +179,8 @@ static void joined_threads(void) {
 }
 
 static void unbalanced(void) {
+    // So many are sampled, and must still be counted exactly.
+    for (int probe = 0; probe < 5000; probe++) MPI_Iprobe(0, 1, WORLD, &result, MPI_STATUS_IGNORE);
     for (int step = 0; step < 10; step++) {
         if (rank == 2) usleep(100000);
         MPI_Sendrecv_replace(long_message, 3000, MPI_BYTE, (rank + 1) % size, 0, (rank + size - 1) % size, 0, WORLD,

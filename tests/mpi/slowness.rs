@@ -24,7 +24,7 @@ fn the_report_names_the_slow_rank_the_calls_and_the_traffic() {
     let mut calls: Vec<_> =
         report["calls"].as_array().unwrap().iter().map(|call| format!("{} {}", call["name"], call["calls"])).collect();
     calls.sort();
-    assert_eq!(calls, [r#""MPI_Allreduce" 40"#, r#""MPI_Sendrecv_replace" 40"#]);
+    assert_eq!(calls, [r#""MPI_Allreduce" 40"#, r#""MPI_Iprobe" 20000"#, r#""MPI_Sendrecv_replace" 40"#]);
     assert_eq!(report["message_sizes"], json!([{ "least_bytes": 2048, "most_bytes": 4095, "messages": 40 }]));
     for link in ["shm", "tcp"] {
         assert!(report["traffic"]["bytes_by_link"][link].as_u64().unwrap() >= 60_000, "{report}");

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Acquire;
 
 use crate::call::{Call, Name};
 use crate::interface::CALL_BITS;
-use crate::observer::Visit;
-use crate::recent;
+use crate::observer::{self, Visit};
+use crate::thread;
 
 /// What a call gives if no library defines it. Any code but success serves.
 const ABSENT: usize = usize::MAX;
@@ -25,7 +25,7 @@ macro_rules! jump {
         const _: () = {
             #[unsafe(export_name = $symbol)]
             unsafe extern "C-unwind" fn export($($argument: usize),*) -> usize {
-                recent::record::<NUMBER>();
+                thread::note_call::<NUMBER>();
                 // SAFETY: the table holds only functions with this call's arguments.
                 unsafe { as_function(CALL.targets[$name as usize].load(Acquire))($($argument),*) }
             }
@@ -47,11 +47,21 @@ macro_rules! call {
 
         #[allow(clippy::too_many_arguments)]
         unsafe extern "C-unwind" fn observed($($argument: usize),*) -> usize {
-            let arguments = [$($argument),*];
-            let mut visit = Visit::begin(NUMBER, &arguments);
-            // SAFETY: it is Hawser's function for this call, or the MPI's.
-            visit.result = unsafe { as_function(CALL.below_observer.load(Acquire))($($argument),*) };
-            visit.result
+            if observer::is_skipped(NUMBER) {
+                // SAFETY: it is Hawser's function for this call, or the MPI's.
+                return unsafe { as_function(CALL.below_observer.load(Acquire))($($argument),*) };
+            }
+            // SAFETY: these are the call's own arguments.
+            unsafe { visited($($argument),*) }
+        }
+
+        // It is a function of its own, so that a call that is skipped saves no register.
+        #[allow(clippy::too_many_arguments)]
+        #[inline(never)]
+        unsafe extern "C-unwind" fn visited($($argument: usize),*) -> usize {
+            let _visit = Visit::begin(NUMBER);
+            // SAFETY: the observer leads to a function with this call's arguments.
+            unsafe { as_function(CALL.below_observer.load(Acquire))($($argument),*) }
         }
 
         jump!(concat!("MPI_", stringify!($name)), Name::Mpi, first_mpi, ($($argument)*));

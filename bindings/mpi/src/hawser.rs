@@ -8,12 +8,12 @@ use crate::call::{Call, Name};
 use crate::elf::Object;
 use crate::host::Host;
 use crate::interface::{self, Observer, Preload};
-use crate::{capture, exports, fortran, observer, recent};
+use crate::{capture, exports, fortran, observer, thread};
 
 type Attach = unsafe extern "C" fn(&Preload, *const c_char);
 
 const PRELOAD: Preload =
-    Preload { version: interface::VERSION, lookup, route, watch, name_of, recent_calls: recent::address, observe };
+    Preload { version: interface::VERSION, lookup, route, watch, name_of, thread_record: thread::record, observe };
 
 static ATTACHED: Once = Once::new();
 

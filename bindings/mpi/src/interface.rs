@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::io::Write;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64};
 
 /// The function of `libhawser.so` that takes a [`Preload`], and null or why some calls may bypass that library.
 #[allow(dead_code, reason = "libhawser.so defines it by an attribute")]
@@ -73,8 +73,8 @@ pub struct Preload {
     pub watch: unsafe extern "C" fn(name: *const c_char, callback: extern "C" fn()),
     /// The `MPI_` name of the call with this number, or null.
     pub name_of: extern "C" fn(number: usize) -> *const c_char,
-    /// The calling thread's word of recent calls, which holds their numbers with the newest lowest.
-    pub recent_calls: extern "C" fn() -> *const AtomicU64,
+    /// That of the calling thread.
+    pub thread_record: extern "C" fn() -> *const ThreadRecord,
     /// Has the call with this number, if there is one, reported to `observer`. That is the same for all calls.
     pub observe: extern "C" fn(number: usize, observer: Observer),
 }
@@ -84,5 +84,18 @@ pub struct Preload {
 #[repr(C)]
 pub struct Observer {
     pub enter: extern "C" fn(number: usize),
-    pub leave: unsafe extern "C" fn(number: usize, arguments: *const usize, result: usize),
+    pub leave: extern "C" fn(number: usize),
 }
+
+/// What the preloaded library keeps for each thread.
+#[derive(Default)]
+#[repr(C)]
+pub struct ThreadRecord {
+    /// The numbers of its recent calls, with the newest lowest.
+    pub recent: AtomicU64,
+    /// Null, or a table that lasts for ever.
+    pub skips: AtomicPtr<Skips>,
+}
+
+/// For each number, how many of a thread's next calls the [`Observer`] need not hear of.
+pub type Skips = [AtomicU8; 1 << CALL_BITS];

@@ -15,7 +15,7 @@ mod host;
 mod interface;
 mod libfabric;
 mod observer;
-mod recent;
+mod thread;
 
 use host::Host;
 

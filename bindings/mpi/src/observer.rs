@@ -1,8 +1,10 @@
 //! Tells `libhawser.so` when the calls that it has asked about begin and end.
 
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::interface::Observer;
+use crate::thread;
 
 static OBSERVER: OnceLock<Observer> = OnceLock::new();
 
@@ -11,29 +13,34 @@ pub fn set(observer: Observer) {
     OBSERVER.get_or_init(|| observer);
 }
 
-/// A call under way. It ends when this is dropped, even by an exception from an error handler.
-pub struct Visit<'a> {
-    number: usize,
-    arguments: &'a [usize],
-    pub result: usize,
+/// Whether this is one of the calls that the observer has asked to miss. It is then counted off.
+#[inline(always)]
+pub fn is_skipped(number: usize) -> bool {
+    // SAFETY: the record is the calling thread's own, and its table is null or lasts for ever.
+    let Some(skips) = (unsafe { (*thread::record()).skips.load(Relaxed).as_ref() }) else { return false };
+    let Some(left) = skips[number].load(Relaxed).checked_sub(1) else { return false };
+    skips[number].store(left, Relaxed);
+    true
 }
 
-impl<'a> Visit<'a> {
+/// A call under way, by its number. It ends when this is dropped, even by an exception from an error handler.
+pub struct Visit(usize);
+
+impl Visit {
     #[inline(always)]
-    pub fn begin(number: usize, arguments: &'a [usize]) -> Self {
+    pub fn begin(number: usize) -> Self {
         if let Some(observer) = OBSERVER.get() {
             (observer.enter)(number);
         }
-        Self { number, arguments, result: usize::MAX }
+        Self(number)
     }
 }
 
-impl Drop for Visit<'_> {
+impl Drop for Visit {
     #[inline(always)]
     fn drop(&mut self) {
         if let Some(observer) = OBSERVER.get() {
-            // SAFETY: these are the arguments of the call with that number.
-            unsafe { (observer.leave)(self.number, self.arguments.as_ptr(), self.result) };
+            (observer.leave)(self.0);
         }
     }
 }

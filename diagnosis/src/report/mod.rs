@@ -47,7 +47,7 @@ pub struct RankReport {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Traffic {
     /// Point-to-point sends.
-    pub messages: u64,
+    messages: u64,
     /// Puts, gets and accumulates.
     pub one_sided: u64,
     /// Frames that were sent again, after a connection broke.
@@ -162,6 +162,7 @@ impl RankReport {
     /// Counts messages whose lengths have so many `bits`.
     pub fn add_messages(&mut self, bits: u32, messages: u64) {
         add_nonzero(&mut self.sizes, bits, messages);
+        self.traffic.messages += messages;
     }
 
     /// Counts bytes that went to `rank`, in a job of `size`.

@@ -10,6 +10,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use hawser_transport::raw::activity::{self, Stack};
 
 use super::calls;
+use crate::mpi::interface::ThreadRecord;
 use crate::mpi::report::Tally;
 use crate::mpi::{host, job};
 
@@ -18,9 +19,9 @@ use crate::mpi::{host, job};
 const WALK_PERIOD: u64 = 2_000_000;
 const WALK_BURST: u64 = 32;
 
-/// By the address of the thread's word of recent calls. A new thread that gets an old one's stack gets its record too.
+/// By the address of the thread's [`ThreadRecord`]. A new thread that gets an old one's stack gets its record too.
 static CALLERS: Mutex<BTreeMap<usize, &'static Caller>> = Mutex::new(BTreeMap::new());
-/// The first thread's word, which unlike the others' lasts as long as the process.
+/// The first thread's word of recent calls, which unlike the others' lasts as long as the process.
 static FIRST_THREADS_CALLS: OnceLock<&'static AtomicU64> = OnceLock::new();
 
 thread_local! {
@@ -59,14 +60,14 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The calling thread's word of recent calls.
-fn own_word() -> *const AtomicU64 {
-    host::PRELOAD.get().map_or(ptr::null(), |preload| (preload.recent_calls)())
+/// It lasts only as long as the calling thread.
+fn own_record() -> *const ThreadRecord {
+    host::PRELOAD.get().map_or(ptr::null(), |preload| (preload.thread_record)())
 }
 
 fn own_recent_calls() -> u64 {
-    // SAFETY: the word lasts as long as its thread, which is this one.
-    unsafe { own_word().as_ref() }.map_or(0, |word| word.load(Relaxed))
+    // SAFETY: the record lasts as long as its thread, which is this one.
+    unsafe { own_record().as_ref() }.map_or(0, |record| record.recent.load(Relaxed))
 }
 
 impl Caller {
@@ -80,8 +81,12 @@ impl Caller {
     fn register() -> &'static Self {
         let tally = || job::running()?.report.as_ref().map(|_| Box::default());
         let new = || &*Box::leak(Box::new(Self { tally: tally(), ..Self::default() }));
-        let caller = *lock(&CALLERS).entry(own_word().addr()).or_insert_with(new);
+        let caller = *lock(&CALLERS).entry(own_record().addr()).or_insert_with(new);
         caller.thread.store(activity::this_thread(), Relaxed);
+        // SAFETY: the thread is alive, and so has its record.
+        if let (Some(tally), Some(record)) = (&caller.tally, unsafe { own_record().as_ref() }) {
+            record.skips.store(ptr::from_ref(&tally.skips).cast_mut(), Relaxed);
+        }
         CURRENT.set(Some(caller));
         caller
     }
@@ -94,8 +99,9 @@ impl Caller {
     /// If the calling thread is the process's first, its recent calls can be read at any time from now on.
     pub(super) fn note_first_thread() {
         // SAFETY: the first thread's own variables are never freed, even if it exits.
-        if let (true, Some(word)) = (activity::this_thread() == std::process::id(), unsafe { own_word().as_ref() }) {
-            FIRST_THREADS_CALLS.get_or_init(|| word);
+        if let (true, Some(record)) = (activity::this_thread() == std::process::id(), unsafe { own_record().as_ref() })
+        {
+            FIRST_THREADS_CALLS.get_or_init(|| &record.recent);
         }
         Self::current().note_recent_calls();
     }

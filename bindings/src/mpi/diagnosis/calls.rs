@@ -3,13 +3,12 @@
 //! That takes some nanoseconds. So it is done only for calls that may block in the host, or if there is to be a report.
 
 use std::collections::BTreeSet;
-use std::ffi::{CStr, c_int};
+use std::ffi::CStr;
 use std::sync::OnceLock;
 
 use hawser_diagnosis::WaitKind;
 
 use super::Caller;
-use crate::mpi::abi::SUCCESS;
 use crate::mpi::interface::{CALL_BITS, Observer};
 use crate::mpi::job::Job;
 use crate::mpi::{collective, constructor, host, progress};
@@ -19,29 +18,24 @@ pub const COUNT: usize = 1 << CALL_BITS;
 
 /// Collective calls on windows that are made at the host too.
 const WINDOW_CONSTRUCTORS: &str = "Win_create Win_create_dynamic Win_allocate Win_allocate_shared Win_free";
-/// The calls that begin with a message to send: its buffer, count, datatype and destination.
-const SENDS: &str = "Send Bsend Rsend Ssend Isend Ibsend Irsend Issend \
-    Sendrecv Sendrecv_replace Isendrecv Isendrecv_replace";
+/// How the names of the frequent calls that never block begin.
+const IMMEDIATE: [&str; 7] = ["I", "Test", "Start", "Put", "Get", "Accumulate", "Request"];
 
 #[derive(Clone, Copy, Default)]
 pub struct Traits {
     /// How it blocks in the host, if it always does.
     pub in_host: Option<WaitKind>,
-    pub sends: bool,
-    pub has_wide_counts: bool,
+    pub is_immediate: bool,
 }
 
 static TRAITS: OnceLock<Box<[Traits; COUNT]>> = OnceLock::new();
 
-fn symbol(number: usize) -> Option<&'static str> {
-    let name = (host::PRELOAD.get()?.name_of)(number);
-    // SAFETY: it is a C string of the preloaded library's, which is never unloaded.
-    (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) })?.to_str().ok()
-}
-
 /// Such as `MPI_Send`, also for its form with large counts.
 pub fn name(number: usize) -> Option<&'static str> {
-    symbol(number).map(|symbol| symbol.strip_suffix("_c").unwrap_or(symbol))
+    let symbol = (host::PRELOAD.get()?.name_of)(number);
+    // SAFETY: it is a C string of the preloaded library's, which is never unloaded.
+    let symbol = (!symbol.is_null()).then(|| unsafe { CStr::from_ptr(symbol) })?.to_str().ok()?;
+    Some(symbol.strip_suffix("_c").unwrap_or(symbol))
 }
 
 /// The numbers in a word of recent calls, newest first.
@@ -62,16 +56,12 @@ pub(super) fn observe(job: &Job) {
     if !job.carries_collectives {
         others.extend(collective::NAMES.iter().step_by(3));
     }
-    let sends: BTreeSet<_> = SENDS.split_whitespace().collect();
     let traits = TRAITS.get_or_init(|| {
         Box::new(std::array::from_fn(|number| {
             let stem = name(number).and_then(|name| name.strip_prefix("MPI_")).unwrap_or_default();
             let in_host = constructors.contains(stem).then_some(WaitKind::MpiConstructor);
-            Traits {
-                in_host: in_host.or(others.contains(stem).then_some(WaitKind::Mpi)),
-                sends: sends.contains(stem),
-                has_wide_counts: symbol(number) != name(number),
-            }
+            let in_host = in_host.or(others.contains(stem).then_some(WaitKind::Mpi));
+            Traits { in_host, is_immediate: in_host.is_none() && IMMEDIATE.iter().any(|start| stem.starts_with(start)) }
         }))
     });
     let Some(preload) = host::PRELOAD.get() else { return };
@@ -90,19 +80,12 @@ extern "C" fn enter(number: usize) {
     }
 }
 
-/// # Safety
-///
-/// `arguments` are those of the call with this number.
-unsafe extern "C" fn leave(number: usize, arguments: *const usize, result: usize) {
-    let (caller, traits) = (Caller::current(), traits(number));
+extern "C" fn leave(number: usize) {
+    let caller = Caller::current();
     if let Some(tally) = &caller.tally {
         tally.leave(number);
-        if traits.sends && result as c_int == SUCCESS {
-            // SAFETY: each of these calls has more than four arguments.
-            tally.count_send(unsafe { arguments.cast::<[usize; 4]>().read() }, traits.has_wide_counts);
-        }
     }
-    if traits.in_host.is_some() {
+    if traits(number).in_host.is_some() {
         caller.leave_host();
     }
 }

@@ -105,9 +105,6 @@ fn start_ours(access: &mut Access<'_>, id: RequestId) -> Result<(), Class> {
         Operation::Send(to, mode) => {
             request.activate(comm, 0, Receives::Nothing);
             if let Some(to) = to {
-                if let Some(report) = &job::get().report {
-                    report.count_message(buffer.len());
-                }
                 send::start(access, comm, to, buffer, mode, |_| id);
             }
         }

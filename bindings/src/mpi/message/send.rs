@@ -13,7 +13,7 @@ use crate::mpi::entry::{Entry, entries};
 use crate::mpi::error;
 use crate::mpi::host::counted;
 use crate::mpi::job::{self, Access};
-use crate::mpi::request::{self, Receives, RequestId};
+use crate::mpi::request::{self, Receives, RequestId, Requests};
 use crate::mpi::status::Status;
 
 /// A send's mode. It is a number so that an entry can be generic over it.
@@ -45,6 +45,12 @@ pub fn entries() -> Vec<Entry> {
     ]
 }
 
+/// Counts a message for the report. Asking whether there is to be one would cost as much.
+#[inline(always)]
+fn count_message(requests: &mut Requests, body: &Buffer) {
+    requests.messages_sent[(body.len() << 1 | 1).ilog2() as usize] += 1;
+}
+
 /// The short path: sends the message and gives the handle of finished sends to `sent`, or returns false.
 #[inline(always)]
 pub fn try_short(to: Destination, body: &Buffer, sent: impl FnOnce(Handle)) -> bool {
@@ -53,7 +59,7 @@ pub fn try_short(to: Destination, body: &Buffer, sent: impl FnOnce(Handle)) -> b
         |short| {
             let is_sent = short.try_send(to.peer, to.envelope, body);
             if is_sent {
-                short.sink().messages_sent += 1;
+                count_message(short.sink(), body);
                 sent(short.sink().sent);
             }
             is_sent
@@ -70,7 +76,9 @@ pub fn try_inject(access: &mut Access<'_>, to: Destination, body: &Buffer) -> bo
     };
     let is_sent = (body.contiguous().is_none() && with_staging(body.len(), send_staged))
         || (body.len() <= MAX_INJECT && access.inject(to.peer, to.envelope, body).is_ok());
-    access.sink().messages_sent += u64::from(is_sent);
+    if is_sent {
+        count_message(access.sink(), body);
+    }
     is_sent
 }
 
@@ -78,7 +86,7 @@ pub fn try_inject(access: &mut Access<'_>, to: Destination, body: &Buffer) -> bo
 #[inline(never)]
 pub fn post(access: &mut Access<'_>, id: RequestId, to: Destination, body: Buffer, completion: Completion) {
     let requests = access.sink();
-    requests.messages_sent += 1;
+    count_message(requests, &body);
     requests[id].pending += 1;
     requests[id].destination = to.peer;
     if let Err(error) = access.send(to.peer, to.envelope, body, completion, id) {

@@ -43,14 +43,6 @@ impl Report {
         }
     }
 
-    /// Counts the size of a message that no call's arguments describe.
-    #[cold]
-    pub fn count_message(&self, len: usize) {
-        if let Some(tally) = &Caller::current().tally {
-            tally.count_message(len);
-        }
-    }
-
     /// This rank's part, as `MPI_Finalize` begins.
     pub fn own_part(&self, job: &Job) -> RankReport {
         let mut part = RankReport::new(identity::host_name(), self.began.elapsed().as_secs_f64());
@@ -59,7 +51,6 @@ impl Report {
                 let [calls, nanoseconds] = tally.calls(number);
                 part.add_calls(name, calls, nanoseconds as f64 / 1e9);
             }
-            tally.sizes().enumerate().for_each(|(bits, messages)| part.add_messages(bits as u32, messages));
         }
         for (name, row) in NAMES.iter().zip(&self.collectives) {
             part.add_collective(&format!("MPI_{name}"), row.each_ref().map(|sum| sum.load(Relaxed)));
@@ -67,7 +58,9 @@ impl Report {
         part.traffic.one_sided = self.one_sided.load(Relaxed);
         part.traffic.add_bytes("shm", collective::shared_bytes());
         job.domain.with(|access| {
-            part.traffic.messages = access.sink().messages_sent;
+            for (bits, &messages) in (0..).zip(&access.sink().messages_sent) {
+                part.add_messages(bits, messages);
+            }
             for (rank, info) in job.members.iter().map(|&peer| access.peer_info(peer)).enumerate() {
                 let Ok(info) = info else { continue };
                 part.traffic.resends += info.resent_frames;

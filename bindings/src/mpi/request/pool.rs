@@ -48,7 +48,8 @@ pub struct Requests {
     pub(super) any_source_looks: u8,
     /// The collectives that have only their deferred step left.
     pub(super) due: Vec<RequestId>,
-    pub messages_sent: u64,
+    /// By the number of bits in their length.
+    pub messages_sent: [u64; 64],
     /// For `hawser status`: the request that a call last found unfinished.
     pub(super) awaited: Option<RequestId>,
     /// What a probe last looked for.
@@ -74,7 +75,7 @@ impl Requests {
             lost: Vec::new(),
             any_source_looks: 0,
             due: Vec::new(),
-            messages_sent: 0,
+            messages_sent: [0; 64],
             awaited: None,
             probed: None,
             lock_holder: None,

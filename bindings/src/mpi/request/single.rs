@@ -155,7 +155,11 @@ unsafe extern "C-unwind" fn wait(request: *mut Handle, status: Status) -> c_int 
         if request.is_null() {
             return Wait(request, status);
         }
-        match deferred::wait(|access| try_finish(access, request, status, true)) {
+        let ended = deferred::wait(
+            #[inline(always)]
+            |access| try_finish(access, request, status, true),
+        );
+        match ended {
             Ended::Ours(Ok(())) => SUCCESS,
             Ended::Ours(Err(failure)) => failure.raise("MPI_Wait"),
             Ended::NotOurs => until_host_is_done(|flag| Test(request, flag, status), || Wait(request, status)),
