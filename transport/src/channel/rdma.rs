@@ -64,7 +64,7 @@ impl Channels {
     }
 
     /// Tells the peer, at the end of the pass, that this side no longer uses its grant of the region `key`.
-    pub fn release_grant(&mut self, peer: PeerIndex, key: u64) {
-        self.defer(peer, Deferred::Control(Control::Release { key }));
+    pub fn release_grant(&mut self, peer: PeerIndex, key: u64, serial: u32) {
+        self.defer(peer, Deferred::Control(Control::Release { key, serial }));
     }
 }

@@ -25,7 +25,9 @@ enum State {
     Granting,
     Unpinnable,
     /// No peer gets a new grant.
-    Revoking,
+    Revoking {
+        serial: u32,
+    },
 }
 
 impl Granted {
@@ -47,7 +49,7 @@ impl Granted {
                 false
             }
             State::Granting => self.holders.insert(channel.peer().index, ep) != Some(ep),
-            State::Unpinnable | State::Revoking => false,
+            State::Unpinnable | State::Revoking { .. } => false,
         }
     }
 
@@ -65,20 +67,21 @@ impl Granted {
     }
 
     /// Asks the holders to give their grants back, unless they have been asked.
-    pub fn revoke(&mut self, adapter: &mut Adapter, channels: &mut Channels, key: u64) {
-        if std::mem::replace(&mut self.state, State::Revoking) == State::Revoking {
+    pub fn revoke(&mut self, adapter: &mut Adapter, channels: &mut Channels, key: u64, serial: u32) {
+        if matches!(self.state, State::Revoking { .. }) {
             return;
         }
+        self.state = State::Revoking { serial };
         for (&peer, &ep) in &self.holders {
             if channels[peer].ep() == Some(ep) || channels[peer].may_rewrite() {
-                channels.send_control(adapter, peer, Control::Revoke { key });
+                channels.send_control(adapter, peer, Control::Revoke { key, serial });
             }
         }
     }
 
-    pub fn released(&mut self, peer: PeerIndex) {
-        // Otherwise it is a late answer about an earlier region with this key.
-        if self.state == State::Revoking {
+    pub fn released(&mut self, peer: PeerIndex, serial: u32) {
+        // Otherwise it answers an earlier revocation, which gave up waiting, and the peer may hold a newer grant.
+        if self.state == (State::Revoking { serial }) {
             self.holders.remove(&peer);
         }
     }
@@ -104,4 +107,15 @@ impl Granted {
             adapter.deregister(key);
         }
     }
+}
+
+#[test]
+fn a_release_counts_only_for_the_revocation_that_it_answers() {
+    let (peer, rights) = (PeerIndex(3), Rights { read: true, write: true });
+    let holders = [(peer, EpId::default())].into_iter().collect();
+    let mut granted = Granted { rights, state: State::Revoking { serial: 2 }, registered: None, holders };
+    granted.released(peer, 1);
+    assert!(granted.holders.contains_key(&peer));
+    granted.released(peer, 2);
+    assert!(granted.holders.is_empty());
 }

@@ -18,8 +18,14 @@ pub(super) struct HeldGrants {
     /// RDMA reads, which end in the order of posting.
     reads_posted: u64,
     reads_ended: u64,
-    /// Keys to release, each once so many reads have ended. A later frame can overtake a read, but not a write.
-    revoked: VecDeque<(u64, u64)>,
+    revoked: VecDeque<Revoked>,
+}
+
+/// A revocation to answer once so many reads have ended. A later frame can overtake a read, but not a write.
+struct Revoked {
+    key: u64,
+    serial: u32,
+    reads: u64,
 }
 
 impl HeldGrants {
@@ -53,15 +59,17 @@ impl HeldGrants {
 
     /// Stops using a grant. True if its key can be released at once, and otherwise it comes out of
     /// [`next_release`](Self::next_release).
-    pub fn revoke(&mut self, key: u64) -> bool {
+    pub fn revoke(&mut self, key: u64, serial: u32) -> bool {
         let must_wait = self.by_key.remove(&key).is_some() && self.reads_ended < self.reads_posted;
         if must_wait {
-            self.revoked.push_back((key, self.reads_posted));
+            self.revoked.push_back(Revoked { key, serial, reads: self.reads_posted });
         }
         !must_wait
     }
 
-    pub fn next_release(&mut self) -> Option<u64> {
-        self.revoked.pop_front_if(|&mut (_, reads)| reads <= self.reads_ended).map(|(key, _)| key)
+    /// The key and the serial of a revocation that can now be answered.
+    pub fn next_release(&mut self) -> Option<(u64, u32)> {
+        let revoked = self.revoked.pop_front_if(|revoked| revoked.reads <= self.reads_ended)?;
+        Some((revoked.key, revoked.serial))
     }
 }

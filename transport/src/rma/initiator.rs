@@ -356,8 +356,8 @@ impl<C: Copy> Initiator<C> {
         if let (Kind::RdmaRead, Some(grants)) = (kind, &mut requests.grants) {
             requests.gets -= 1;
             grants.read_ended();
-            while let Some(key) = grants.next_release() {
-                channels.release_grant(peer, key);
+            while let Some((key, serial)) = grants.next_release() {
+                channels.release_grant(peer, key, serial);
             }
         }
     }
@@ -378,9 +378,9 @@ impl<C: Copy> Initiator<C> {
     }
 
     #[cold]
-    pub fn revoke_arrived(&mut self, channels: &mut Channels, peer: PeerIndex, key: u64) {
-        if self.requests(peer).grants.as_mut().is_none_or(|grants| grants.revoke(key)) {
-            channels.release_grant(peer, key);
+    pub fn revoke_arrived(&mut self, channels: &mut Channels, peer: PeerIndex, key: u64, serial: u32) {
+        if self.requests(peer).grants.as_mut().is_none_or(|grants| grants.revoke(key, serial)) {
+            channels.release_grant(peer, key, serial);
         }
     }
 

@@ -21,6 +21,8 @@ const NO_SUCH_REGION: Error = Error::InvalidArgument("no open region has this ke
 pub(crate) struct Regions {
     by_key: HashMap<u64, Region>,
     generated: u64,
+    /// The serial of the latest call for grants back.
+    revocations: u32,
 }
 
 struct Region {
@@ -220,13 +222,14 @@ impl Regions {
 
     /// Asks for a region's grants back, and gives no more until they have been [ended](Self::end_grants).
     pub fn revoke_grants(&mut self, adapter: &mut Adapter, channels: &mut Channels, key: u64) -> Result<(), Error> {
-        self.by_key.get_mut(&key).ok_or(NO_SUCH_REGION)?.granted.revoke(adapter, channels, key);
+        self.revocations = self.revocations.wrapping_add(1);
+        self.by_key.get_mut(&key).ok_or(NO_SUCH_REGION)?.granted.revoke(adapter, channels, key, self.revocations);
         Ok(())
     }
 
-    pub fn grant_released(&mut self, peer: PeerIndex, key: u64) {
+    pub fn grant_released(&mut self, peer: PeerIndex, key: u64, serial: u32) {
         if let Some(region) = self.by_key.get_mut(&key) {
-            region.granted.released(peer);
+            region.granted.released(peer, serial);
         }
     }
 

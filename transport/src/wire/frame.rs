@@ -181,10 +181,10 @@ pub(crate) enum Control {
     Recycle,
     /// Refuses that.
     KeepOpen,
-    /// Asks for a `Release` of the region with this key.
-    Revoke { key: u64 },
+    /// Asks for a `Release` of the region with this key. `serial` tells the owner's revocations apart.
+    Revoke { key: u64, serial: u32 },
     /// The sender no longer uses its grant of that region.
-    Release { key: u64 },
+    Release { key: u64, serial: u32 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -375,8 +375,8 @@ impl Control {
             Self::Closing => (Opcode::Closing, 0, 0),
             Self::Recycle => (Opcode::Recycle, 0, 0),
             Self::KeepOpen => (Opcode::KeepOpen, 0, 0),
-            Self::Revoke { key } => return head(Opcode::Revoke, 0, 0, [key, 0]),
-            Self::Release { key } => return head(Opcode::Release, 0, 0, [key, 0]),
+            Self::Revoke { key, serial } => return head(Opcode::Revoke, 0, serial.into(), [key, 0]),
+            Self::Release { key, serial } => return head(Opcode::Release, 0, serial.into(), [key, 0]),
         };
         head(opcode, flags, argument.into(), [0; 2])
     }
@@ -480,8 +480,8 @@ impl DecodedHead {
             Opcode::Recycle => Header::Control(Control::Recycle),
             Opcode::KeepOpen => Header::Control(Control::KeepOpen),
             Opcode::Grant => Header::Grant { key: second },
-            Opcode::Revoke => Header::Control(Control::Revoke { key: second }),
-            Opcode::Release => Header::Control(Control::Release { key: second }),
+            Opcode::Revoke => Header::Control(Control::Revoke { key: second, serial: argument as u32 }),
+            Opcode::Release => Header::Control(Control::Release { key: second, serial: argument as u32 }),
         };
         Some(Self { header, fields })
     }

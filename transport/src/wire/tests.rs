@@ -52,8 +52,8 @@ fn every_other_frame_survives_the_wire() {
         Header::Control(Control::Recycle),
         Header::Control(Control::KeepOpen),
         Header::Grant { key: u64::MAX },
-        Header::Control(Control::Revoke { key: u64::MAX }),
-        Header::Control(Control::Release { key: u64::MAX }),
+        Header::Control(Control::Revoke { key: u64::MAX, serial: 1 }),
+        Header::Control(Control::Release { key: 1, serial: u32::MAX }),
     ];
     headers.extend([None, Some(0), Some(LOW_DATA)].map(|data| Header::Request(AT, Request::Put { data })));
     headers.push(Header::Request(AT, Request::Call { selector: u32::MAX - 1, output_len: u16::MAX }));

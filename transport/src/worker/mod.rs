@@ -172,8 +172,8 @@ impl<S: Sink> Worker<S> {
             Control::Closing => self.pool.peer_is_closing(peer),
             Control::Recycle => self.pool.push_event(PoolEvent::RecycleProposed(peer)),
             Control::KeepOpen => self.pool.push_event(PoolEvent::RecycleRefused(peer)),
-            Control::Revoke { key } => self.initiator.revoke_arrived(channels, peer, key),
-            Control::Release { key } => self.target.regions.grant_released(peer, key),
+            Control::Revoke { key, serial } => self.initiator.revoke_arrived(channels, peer, key, serial),
+            Control::Release { key, serial } => self.target.regions.grant_released(peer, key, serial),
         }
         Ok(())
     }
