@@ -34,6 +34,7 @@ test_on_cards!(
     new_connections_follow_a_new_lid: ["hfi1"],
     a_failed_device_gives_way_to_tcp: ["mlx5"],
     verbs_is_told_of_forks_only_where_the_kernel_needs_it: ["rxe,copy_on_fork=0", "rxe,copy_on_fork=1"],
+    a_peer_that_only_reports_windows_is_not_made_to_invalidate_one: ["mlx5"],
     a_short_message_fits_a_completion: ["mlx5"],
     a_backlog_shares_doorbells: ["mlx5"],
     a_stopped_peer_that_holds_every_send_slot_only_delays_the_others: ["hfi1"],
@@ -145,6 +146,18 @@ fn verbs_is_told_of_forks_only_where_the_kernel_needs_it() {
     let [a, b] = [(); 2].map(|()| open(Verbs));
     check_delivery(&a, &b, 8);
     assert_eq!(count("fork_inits"), usize::from(card().ends_with("copy_on_fork=0")));
+}
+
+fn a_peer_that_only_reports_windows_is_not_made_to_invalidate_one() {
+    let endpoint = open(Verbs);
+    let echo = Remote::spawn_with(&endpoint, Verbs, Role::Echo, 3 * SLOT, |command| {
+        command.env("TEST_CARD", "bnxt_re");
+    });
+    let (sent, mut received) = (payload(1, 3 * SLOT), vec![0; 3 * SLOT]);
+    endpoint.send(echo.peer, tags::DATA, &sent).unwrap();
+    endpoint.recv(tags::DATA, &mut received).unwrap();
+    assert!(received == sent);
+    assert_eq!((count("binds"), count("exposed_bytes"), count("queue_pairs")), (1, 0, 1));
 }
 
 fn a_short_message_fits_a_completion() {

@@ -33,6 +33,7 @@
     X(atomics)           /* has remote atomics */                                                                      \
     X(resize_cq)         /* has ibv_resize_cq */                                                                       \
     X(windows)           /* the highest type of memory window that it reports, or 0 */                                 \
+    X(refuses_windows)   /* whatever it reports, its library has none, and no sends with invalidate */                 \
     X(max_window)        /* the most bytes that a window is bound to */                                                \
     X(with_inv_flag)     /* reports an invalidate by IBV_WC_WITH_INV */                                                \
     X(max_registration)  /* refuses to pin more bytes at once, as ulimit -l does */                                    \

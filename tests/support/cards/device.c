@@ -47,8 +47,8 @@ static void describe(struct ibv_device_attr *device) {
     LOWER(device->max_qp_rd_atom, card.max_qp_rd_atom);
     LOWER(device->max_qp_init_rd_atom, card.max_qp_rd_atom);
     LOWER(device->max_srq_wr, card.max_srq_wr);
-    // Soft-RoCE's own would tell Hawser not to wait for the event.
-    if (card.last_wqe) device->vendor_id = 0;
+    // Soft-RoCE's own would tell Hawser not to wait for the event, and not to try windows.
+    if (card.last_wqe || card.refuses_windows) device->vendor_id = 0;
     if (!card.max_srq_wr) device->max_srq = device->max_srq_sge = 0;
     if (!card.atomics) device->atomic_cap = IBV_ATOMIC_NONE;
     if (card.windows < 2) device->device_cap_flags &= ~(IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B);

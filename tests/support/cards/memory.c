@@ -68,7 +68,7 @@ EXPORT int ibv_dereg_mr(struct ibv_mr *mr) {
 }
 
 static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type) {
-    if (type > card.windows) return refuse_object(EOPNOTSUPP);
+    if (type > card.windows || card.refuses_windows) return refuse_object(EOPNOTSUPP);
     counts.windows++;
     return rxe.alloc_mw(pd, type);
 }

@@ -226,19 +226,21 @@ static bool is_probe(const struct ibv_send_wr *request) {
     return request->opcode == IBV_WR_RDMA_WRITE && length(request) == 0;
 }
 
+static bool invalidates(void) { return card.windows == 2 && !card.refuses_windows; }
+
 // The count that a request belongs to, or null if the card has no such request.
 static _Atomic long *kind_of(const struct ibv_send_wr *request) {
     switch (request->opcode) {
     case IBV_WR_SEND:
     case IBV_WR_SEND_WITH_IMM: return &counts.sends;
-    case IBV_WR_SEND_WITH_INV: return card.windows == 2 ? &counts.sends : NULL;
+    case IBV_WR_SEND_WITH_INV: return invalidates() ? &counts.sends : NULL;
     case IBV_WR_RDMA_WRITE:
     case IBV_WR_RDMA_WRITE_WITH_IMM: return is_probe(request) ? &counts.probes : &counts.writes;
     case IBV_WR_RDMA_READ: return &counts.reads;
     case IBV_WR_ATOMIC_CMP_AND_SWP:
     case IBV_WR_ATOMIC_FETCH_AND_ADD: return card.atomics ? &counts.atomics : NULL;
     case IBV_WR_BIND_MW: return request->bind_mw.bind_info.length <= (size_t)card.max_window ? &counts.binds : NULL;
-    case IBV_WR_LOCAL_INV: return card.windows == 2 ? &counts.invalidates : NULL;
+    case IBV_WR_LOCAL_INV: return invalidates() ? &counts.invalidates : NULL;
     default: return NULL;
     }
 }
