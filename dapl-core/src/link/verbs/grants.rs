@@ -51,7 +51,7 @@ impl Windows {
         let type_2 =
             ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         let is_reported = device.device_cap_flags & type_2.0 != 0 && device.max_mw > 0;
-        // Soft-RoCE can stall for ever when it retransmits on a queue pair that binds windows.
+        // When Soft-RoCE retransmits it repeats binds too, and the queue pair then stalls for ever.
         let is_reliable = device.vendor_id != SOFT_ROCE_VENDOR;
         Self { idle: Vec::new(), is_supported: is_reported && is_reliable && Window::new(zone).is_some() }
     }
