@@ -17,7 +17,7 @@ type Extension = DAT_IB_EXTENSION_EVENT_DATA;
 
 const _: () = assert!(size_of::<Extension>() <= size_of::<[DAT_UINT64; 8]>());
 
-#[inline]
+#[inline(always)]
 pub fn translate(evd: &Object<DatEvd>, event: Event) -> Result<DAT_EVENT> {
     let translated = match event {
         Event::Completion(completion) => completed(&completion),
@@ -36,7 +36,7 @@ fn new(event_number: u32, event_data: DAT_EVENT_DATA, extension: Option<Extensio
     event
 }
 
-#[inline]
+#[inline(always)]
 fn completed(&Completion { context, operation, cookie, result, immediate, .. }: &Completion) -> DAT_EVENT {
     let EpContext { handle, is_datagram } = context.into();
     let (operation, kind) = match operation {

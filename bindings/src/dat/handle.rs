@@ -115,7 +115,7 @@ impl Handle {
     }
 
     /// Its object, unless that is freed or of another type.
-    #[inline]
+    #[inline(always)]
     pub fn object<T: ObjectType>(self) -> Option<Arc<Object<T>>> {
         SLOTS.get(self.index())?.object().filter(|object| object.handle == self)
     }
@@ -131,7 +131,7 @@ impl Handle {
 }
 
 impl Slot {
-    #[inline]
+    #[inline(always)]
     fn object<T: ObjectType>(&self) -> Option<Arc<Object<T>>> {
         let object = Arc::clone(&lock(&self.entry).as_ref()?.object);
         object.downcast().ok()
@@ -153,7 +153,7 @@ pub fn create<T: ObjectType>(ia: &Arc<DatIa>, make: impl FnOnce(Handle) -> Resul
 }
 
 /// The object that a consumer's handle names.
-#[inline]
+#[inline(always)]
 pub fn get<T: ObjectType>(raw: DAT_HANDLE) -> Result<Arc<Object<T>>> {
     SLOTS.at(raw).and_then(Slot::object).ok_or(Failure(DAT_INVALID_HANDLE, T::INVALID))
 }

@@ -309,10 +309,16 @@ impl Ep {
         self.post(RequestKind::Read(from), segments, work.into())
     }
 
+    /// Each kind of request gets its own copy, with the tests of the kind folded away.
+    #[inline(always)]
     fn post(&self, kind: RequestKind, segments: &[Segment<'_>], work: Work) -> Result<(), Error> {
-        let lend = if kind.operation().fetches() { Segment::lend_to_fill } else { Segment::lend };
-        let lent = lend(segments, &self.engine, self.zone())?;
-        self.engine.with(|state| state.handler.post_request(&mut state.adapter, self.key, kind, lent, work))
+        let lent = if kind.operation().fetches() {
+            Segment::lend_to_fill(segments, &self.engine, self.zone())?
+        } else {
+            Segment::lend(segments, &self.engine, self.zone())?
+        };
+        let state = &mut *self.engine.get()?.lock();
+        state.handler.post_request(&mut state.adapter, self.key, kind, lent, work)
     }
 
     fn ask<T>(&self, question: impl FnOnce(&Adapter) -> Option<T>) -> Option<T> {

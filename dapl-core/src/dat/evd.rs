@@ -104,7 +104,10 @@ impl Evd {
             return Err(HAS_WAITER);
         }
         let entry = queue.entries.pop().map(Ok).or_else(|| {
-            engine.poll(|state| queue.entries.pop().map(Ok).or_else(|| state.handler.dispatchers.fault(queue.id)))
+            engine.poll(
+                #[inline(always)]
+                |state| queue.entries.pop().map(Ok).or_else(|| state.handler.dispatchers.fault(queue.id)),
+            )
         });
         if entry.is_some() { &queue.counts.found } else { &queue.counts.not_found }.add_one();
         Ok(entry.transpose()?.map(|entry| queue.event(entry)))

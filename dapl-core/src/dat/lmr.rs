@@ -1,6 +1,6 @@
 //! The local memory region.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, compiler_fence};
 
@@ -185,10 +185,11 @@ impl Segment<'_> {
         self.locate().map(drop)
     }
 
+    #[inline(always)]
     fn locate(self) -> Result<(*mut u8, usize), Error> {
         let (range, len) = (self.start..self.end, self.lmr.len());
         if range.start > range.end || range.end > len {
-            return Err(Error::InvalidParameter(format!("bytes {range:?} are not within a region of {len} bytes")));
+            return Err(out_of_bounds(range, len));
         }
         Ok(self.raw_parts())
     }
@@ -209,7 +210,17 @@ impl Segment<'_> {
     }
 
     /// Checks `segments` and lends them to an operation in `zone`.
+    #[inline(always)]
     pub(super) fn lend(segments: &[Self], engine: &Arc<SharedEngine>, zone: u32) -> Result<LentBuffer, Error> {
+        let [segment] = segments else { return Self::lend_several(segments, engine, zone) };
+        segment.lmr.pz.check(engine, zone, "memory region")?;
+        let run = segment.locate()?;
+        // SAFETY: `locate` has found the range to be within this region.
+        Ok(unsafe { LentBuffer::of_one(run, Arc::clone(&segment.lmr.memory)) })
+    }
+
+    #[inline(never)]
+    fn lend_several(segments: &[Self], engine: &Arc<SharedEngine>, zone: u32) -> Result<LentBuffer, Error> {
         for segment in segments {
             segment.lmr.pz.check(engine, zone, "memory region")?;
             segment.locate()?;
@@ -220,17 +231,24 @@ impl Segment<'_> {
     }
 
     /// As [`Segment::lend`], for an operation that fills the segments, which therefore may not overlap.
+    #[inline(always)]
     pub(super) fn lend_to_fill(segments: &[Self], engine: &Arc<SharedEngine>, zone: u32) -> Result<LentBuffer, Error> {
         let lent = Self::lend(segments, engine, zone)?;
         segments.iter().try_for_each(|segment| segment.lmr.check_writable())?;
-        if segments.len() > 1 {
-            let mut runs: Vec<_> =
-                segments.iter().map(|segment| segment.raw_parts()).filter(|&(_, len)| len > 0).collect();
-            runs.sort_unstable();
-            if runs.array_windows().any(|&[(start, len), (next, _)]| start.wrapping_add(len) > next) {
-                return Err(Error::InvalidParameter("the segments of a receive or a read overlap".into()));
-            }
+        if segments.len() > 1 && Self::overlap(segments) {
+            return Err(Error::InvalidParameter("the segments of a receive or a read overlap".into()));
         }
         Ok(lent)
     }
+
+    fn overlap(segments: &[Self]) -> bool {
+        let mut runs: Vec<_> = segments.iter().map(|segment| segment.raw_parts()).filter(|&(_, len)| len > 0).collect();
+        runs.sort_unstable();
+        runs.array_windows().any(|&[(start, len), (next, _)]| start.wrapping_add(len) > next)
+    }
+}
+
+#[cold]
+fn out_of_bounds(range: Range<usize>, len: usize) -> Error {
+    Error::InvalidParameter(format!("bytes {range:?} are not within a region of {len} bytes"))
 }

@@ -132,6 +132,7 @@ impl VerbsPipe {
         pub fn read_limits() -> ReadLimits;
         pub fn is_unsettled() -> bool;
         pub fn grant(&mut Device, u32, &Buffer) -> Option<Grant>;
+        pub fn try_post_short(&mut Device, &Request, &Buffer) -> bool;
         pub fn offload(&mut Device, &Request, &Buffer) -> bool;
         pub fn write(&mut Device, &Frame, &Buffer, &mut Progress) -> bool;
         pub fn begin_batch();

@@ -130,7 +130,7 @@ impl Dispatchers {
     }
 
     /// Queues `entry`, and tells whether there was room. If not, that is an overflow.
-    #[inline]
+    #[inline(always)]
     pub fn offer(&mut self, evd: EvdId, entry: Entry, is_signalled: bool) -> bool {
         let queued = self.try_offer(evd, entry, is_signalled);
         if !queued {
@@ -140,7 +140,7 @@ impl Dispatchers {
     }
 
     /// As [`offer`](Self::offer), but a full EVD is no overflow, since the caller reports it.
-    #[inline]
+    #[inline(always)]
     pub fn try_offer(&mut self, evd: EvdId, entry: Entry, is_signalled: bool) -> bool {
         // An endpoint may have no EVD. The async EVD goes with the last `Ia` handle, which other objects may outlive.
         let Some(ring) = self.rings.get_mut(evd) else { return false };

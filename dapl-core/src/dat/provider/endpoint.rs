@@ -39,6 +39,7 @@ pub(in crate::dat) struct Transfer {
 }
 
 impl EpRecord {
+    #[inline(always)]
     pub(super) fn complete(&mut self, dispatchers: &mut Dispatchers, transfer: Transfer, status: Result<(), DtoError>) {
         let Transfer { operation, work, len, immediate, .. } = transfer;
         let is_receive = operation == Operation::Receive;
@@ -53,7 +54,7 @@ impl EpRecord {
     }
 
     /// The adapter's state, and what only the provider knows.
-    #[inline]
+    #[inline(always)]
     pub fn state(&self, adapter: &Adapter) -> EpState {
         match adapter.ep_state(self.id).unwrap_or(EpState::Disconnected) {
             EpState::Unconnected => self.reservation.map_or(EpState::Unconnected, Reservation::state),

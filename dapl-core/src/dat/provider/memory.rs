@@ -57,6 +57,15 @@ impl LentBuffer {
         let buffer = unsafe { Buffer::vector(runs) };
         Self { buffer, memory_refs: MemoryRefs { first: regions.next(), rest: regions.collect() } }
     }
+
+    /// # Safety
+    /// The run lies within `region`.
+    #[inline(always)]
+    pub unsafe fn of_one((start, len): (*mut u8, usize), region: Arc<Memory>) -> Self {
+        // SAFETY: the reference keeps the region mapped, or has its `Lmr` fail the operation when that is dropped.
+        let buffer = unsafe { Buffer::new(start, len) };
+        Self { buffer, memory_refs: MemoryRefs { first: Some(region), rest: Vec::new() } }
+    }
 }
 
 impl MemoryRefs {

@@ -90,39 +90,8 @@ impl Provider {
         }
     }
 
-    fn connection_changed(&mut self, key: EndpointKey, event: ConnectionEvent) {
-        let Some(&EpRecord { id: ep, reporting, .. }) = self.endpoints.get(key) else { return };
-        let (context, has_ended) = (reporting.context, !matches!(event, ConnectionEvent::Established(_)));
-        if has_ended {
-            self.flush_receives(key);
-        }
-        if let Some(evd) = reporting.connection {
-            self.dispatchers.post(evd, Event::Connection { ep, context, event });
-        }
-        if let Some(evd) = reporting.release.filter(|_| has_ended) {
-            self.dispatchers.post(evd, Event::Released { ep, context });
-        }
-    }
-}
-
-impl Handler for Provider {
-    fn arrived(&mut self, context: u64, &[solicited, ..]: &Head, body: &mut Loan<'_>) -> Result<(), DtoError> {
-        self.begin_message(key(context), solicited != 0, body)
-    }
-
-    fn landed(&mut self, context: u64, buffer: Buffer) {
-        self.end_message(key(context), buffer);
-    }
-
-    fn written(&mut self, context: u64, immediate: u32, len: usize) -> Result<(), DtoError> {
-        self.note_write(key(context), immediate, len)
-    }
-
-    fn datagram(&mut self, context: u64, bytes: &Loan<'_>) {
-        self.take_datagram(key(context), bytes);
-    }
-
-    fn event(&mut self, adapter: &mut Adapter, event: engine::Event) {
+    #[inline(never)]
+    fn rare_event(&mut self, adapter: &mut Adapter, event: engine::Event) {
         match event {
             engine::Event::Request { context, cr, private_data } => {
                 if !self.request(adapter, key(context), cr, private_data) {
@@ -140,11 +109,9 @@ impl Handler for Provider {
                     self.dispatchers.post(evd, Event::Peer { ep, context, peer, event });
                 }
             }
-            engine::Event::Completion { context, cookie, status } => {
-                self.end_transfer(adapter, key(context), cookie, status)
-            }
             engine::Event::Device(event) => self.dispatchers.broadcast(&event),
-            engine::Event::Draining { .. }
+            engine::Event::Completion { .. }
+            | engine::Event::Draining { .. }
             | engine::Event::Silent { .. }
             | engine::Event::Timer
             | engine::Event::Shortage
@@ -152,12 +119,63 @@ impl Handler for Provider {
         }
     }
 
-    fn settle(&mut self, adapter: &mut Adapter) {
+    #[cold]
+    fn end_connections(&mut self, adapter: &mut Adapter) {
         self.overrun.drain(..).for_each(|(ep, status)| adapter.fail(ep, status));
         if !self.disconnected.is_empty() && !adapter.catch_up_on_handshakes() {
             std::mem::take(&mut self.disconnected)
                 .into_iter()
                 .for_each(|key| self.connection_changed(key, ConnectionEvent::Disconnected));
+        }
+    }
+
+    fn connection_changed(&mut self, key: EndpointKey, event: ConnectionEvent) {
+        let Some(&EpRecord { id: ep, reporting, .. }) = self.endpoints.get(key) else { return };
+        let (context, has_ended) = (reporting.context, !matches!(event, ConnectionEvent::Established(_)));
+        if has_ended {
+            self.flush_receives(key);
+        }
+        if let Some(evd) = reporting.connection {
+            self.dispatchers.post(evd, Event::Connection { ep, context, event });
+        }
+        if let Some(evd) = reporting.release.filter(|_| has_ended) {
+            self.dispatchers.post(evd, Event::Released { ep, context });
+        }
+    }
+}
+
+impl Handler for Provider {
+    #[inline(always)]
+    fn arrived(&mut self, context: u64, &[solicited, ..]: &Head, body: &mut Loan<'_>) -> Result<(), DtoError> {
+        self.begin_message(key(context), solicited != 0, body)
+    }
+
+    fn landed(&mut self, context: u64, buffer: Buffer) {
+        self.end_message(key(context), buffer);
+    }
+
+    fn written(&mut self, context: u64, immediate: u32, len: usize) -> Result<(), DtoError> {
+        self.note_write(key(context), immediate, len)
+    }
+
+    fn datagram(&mut self, context: u64, bytes: &Loan<'_>) {
+        self.take_datagram(key(context), bytes);
+    }
+
+    #[inline(always)]
+    fn event(&mut self, adapter: &mut Adapter, event: engine::Event) {
+        match event {
+            engine::Event::Completion { context, cookie, status } => {
+                self.end_transfer(adapter, key(context), cookie, status)
+            }
+            rare => self.rare_event(adapter, rare),
+        }
+    }
+
+    #[inline(always)]
+    fn settle(&mut self, adapter: &mut Adapter) {
+        if !self.overrun.is_empty() || !self.disconnected.is_empty() {
+            self.end_connections(adapter);
         }
     }
 

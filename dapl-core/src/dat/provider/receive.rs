@@ -193,6 +193,7 @@ impl Provider {
         }
     }
 
+    #[inline(always)]
     pub(super) fn begin_message(
         &mut self,
         key: EndpointKey,

@@ -67,7 +67,7 @@ impl SendSide {
         self.fetching > 0 && self.transfers[index].work.is_fenced
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(&mut self, adapter: &mut Adapter, ep: EpId, Posted { kind, buffer, index }: Posted) {
         self.fetching += usize::from(kind.operation().fetches());
         let (head, index) = ([self.transfers[index].work.is_solicited.into(), 0, 0], index as u64);
@@ -84,7 +84,7 @@ impl SendSide {
 }
 
 impl Provider {
-    #[inline]
+    #[inline(always)]
     pub fn post_request(
         &mut self,
         adapter: &mut Adapter,
@@ -139,7 +139,7 @@ impl Provider {
     }
 
     /// Records a request, and returns its index, which is its cookie for the engine.
-    #[inline]
+    #[inline(always)]
     fn begin_transfer(
         &mut self,
         key: EndpointKey,
@@ -155,6 +155,7 @@ impl Provider {
         Ok(endpoint.send_side.transfers.insert(Transfer { operation, work, len, immediate: None, memory_refs }))
     }
 
+    #[inline(always)]
     pub(super) fn end_transfer(
         &mut self,
         adapter: &mut Adapter,

@@ -17,6 +17,7 @@ impl SharedEngine {
         Arc::new(Self { engine })
     }
 
+    #[inline(always)]
     pub fn get(&self) -> Result<&Engine<Provider>, Error> {
         if self.engine.is_inherited() {
             return Err(Error::InvalidState("this IA belongs to the parent process; open another after a fork"));

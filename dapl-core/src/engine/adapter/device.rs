@@ -61,13 +61,17 @@ impl Adapter {
         worked
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, index: usize, completion: Completion, handler: &mut impl Handler) {
         let (device, number) = (&mut self.resources.devices[index], completion.qp_num);
         let Some(ep) = device.owner(number) else { return device.recycle(&completion) };
         let pipe = self.endpoints.get_mut(ep).and_then(|endpoint| endpoint.connection()).map(|open| &open.pair.pipe);
         if matches!(pipe, Some(Pipe::Verbs(pipe)) if pipe.qp_number() == number && pipe.device() == index) {
-            self.serve(ep, |pair, resources| pair.complete(resources, &completion, handler).map(|()| true));
+            self.serve(
+                ep,
+                #[inline(always)]
+                |pair, resources| pair.complete(resources, &completion, handler).map(|()| true),
+            );
         } else if let Some(outcome) = probe_outcome(&completion) {
             self.with_managers(|managers, resources| managers.probed(resources, ep, (index, number), outcome));
         } else if !self.complete_datagram(ep, &completion, handler) {

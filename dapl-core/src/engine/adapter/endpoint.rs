@@ -107,6 +107,7 @@ impl Adapter {
     }
 
     /// The state of an endpoint, unless it is freed.
+    #[inline(always)]
     pub fn ep_state(&self, ep: EpId) -> Option<EpState> {
         Some(match &self.endpoints.get(ep)?.state {
             ConnState::Unconnected => EpState::Unconnected,

@@ -57,16 +57,19 @@ impl Adapter {
     ///
     /// This, [`write`](Self::write), [`read`](Self::read) and [`pull`](Self::pull) complete in the order of posting.
     /// On an endpoint that is not connected they are flushed.
+    #[inline(always)]
     pub fn send_confirmed(&mut self, ep: EpId, head: Head, body: Buffer, cookie: u64) {
         self.request(ep, Request::Send(head), body, cookie);
     }
 
     /// Writes `source` to the peer's registered memory.
+    #[inline(always)]
     pub fn write(&mut self, ep: EpId, source: Buffer, RemoteBuffer { key, address }: RemoteBuffer, cookie: u64) {
         self.request(ep, Request::Write { key, address, immediate: None }, source, cookie);
     }
 
     /// As [`write`](Self::write), but `source` is free when this returns.
+    #[inline(always)]
     pub fn write_copy(&mut self, ep: EpId, source: &Buffer, RemoteBuffer { key, address }: RemoteBuffer, cookie: u64) {
         // SAFETY: the queue pair sends or copies the bytes of this kind of request before it returns.
         self.request(ep, Request::WriteCopy { key, address }, unsafe { source.alias() }, cookie);
@@ -95,6 +98,7 @@ impl Adapter {
     }
 
     /// Fills `destination` from the peer's registered memory.
+    #[inline(always)]
     pub fn read(&mut self, ep: EpId, destination: Buffer, RemoteBuffer { key, address }: RemoteBuffer, cookie: u64) {
         self.request(ep, Request::Read { key, address }, destination, cookie);
     }
@@ -183,8 +187,18 @@ impl Adapter {
         }
     }
 
+    #[inline(always)]
     fn request(&mut self, ep: EpId, request: Request, local: Buffer, cookie: u64) {
-        self.post(ep, Some(cookie), |pair, resources| pair.request(resources, request, local, cookie));
+        self.post(
+            ep,
+            Some(cookie),
+            #[inline(always)]
+            |pair, resources| {
+                if let Err(local) = pair.try_request_at_once(resources, &request, local, cookie) {
+                    pair.request(resources, request, local, cookie);
+                }
+            },
+        );
     }
 
     /// Runs `post` if the endpoint is connected, and otherwise flushes `cookie`.

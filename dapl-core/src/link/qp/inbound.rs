@@ -116,18 +116,21 @@ impl<H: MessageSink> FrameSink for Receiver<'_, H> {
         taken.map_err(|status| End::local(status, "receive: a write's immediate data was refused"))
     }
 
+    #[inline(always)]
     fn offload_fetched(&mut self, offset: usize, bytes: Span<'_>) {
         if let Some(request) = self.queues.oldest(true) {
             request.destination.scatter(offset, bytes);
         }
     }
 
+    #[inline(always)]
     fn offload_finished(&mut self) {
-        if let Some(&mut PendingRequest { frame: Frame { kind: FrameKind::Pull, head }, .. }) = self.queues.oldest(true)
-        {
+        let Some(request) = self.queues.oldest(true) else { return };
+        request.is_done = true;
+        if let Frame { kind: FrameKind::Pull, head } = request.frame {
             self.queues.backlog.push_back(Outgoing::control(Frame { kind: FrameKind::Pulled, head }));
         }
-        self.queues.finish_oldest(true, self.events);
+        self.queues.complete_finished(self.events);
     }
 }
 

@@ -219,11 +219,13 @@ impl QueuePair {
 
 impl Queues {
     /// The oldest unfinished request that the device does by itself, or that the peer replies to.
+    #[inline(always)]
     fn oldest(&mut self, offloaded: bool) -> Option<&mut PendingRequest> {
         self.pending.iter_mut().find(|request| request.is_offloaded == offloaded && !request.is_done)
     }
 
     /// Completes that request, once all before it have completed.
+    #[inline(always)]
     fn finish_oldest(&mut self, offloaded: bool, events: &mut VecDeque<Event>) {
         if let Some(request) = self.oldest(offloaded) {
             request.is_done = true;
@@ -231,6 +233,7 @@ impl Queues {
         self.complete_finished(events);
     }
 
+    #[inline(always)]
     fn complete_finished(&mut self, events: &mut VecDeque<Event>) {
         while let Some(done) = self.pending.pop_front_if(|request| request.is_done && request.is_sent) {
             events.push_back(Event::Completion { context: self.context, cookie: done.cookie, status: Ok(()) });

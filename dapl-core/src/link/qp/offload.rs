@@ -1,13 +1,39 @@
 //! The queue pair on an RDMA device, which does some requests by itself.
 
 use super::inbound::Receiver;
-use super::outbound::Request;
+use super::outbound::{PendingRequest, Request};
 use super::{MessageSink, QueuePair, Queues};
 use crate::link::verbs::Completion;
 use crate::link::{End, FrameKind, Grant, Pipe, Resources};
 use crate::types::Buffer;
 
 impl QueuePair {
+    /// The short path of a request that is one work request and has nothing to wait for. Any other's buffer comes back.
+    #[inline(always)]
+    pub fn try_request_at_once(
+        &mut self,
+        resources: &mut Resources,
+        request: &Request,
+        local: Buffer,
+        cookie: u64,
+    ) -> Result<(), Buffer> {
+        let Pipe::Verbs(pipe) = &mut self.pipe else { return Err(local) };
+        let is_next = self.queues.backlog.is_empty() && !self.queues.awaits_processor();
+        if !is_next || !pipe.try_post_short(resources.devices.of(pipe), request, &local) {
+            return Err(local);
+        }
+        let (frame, _, destination) = request.into_frame(local);
+        self.queues.pending.push_back(PendingRequest {
+            frame,
+            cookie,
+            destination,
+            is_sent: true,
+            is_offloaded: true,
+            is_done: false,
+        });
+        Ok(())
+    }
+
     /// Whether the device, not the peer's reply, will complete `request`; if so, the kind of frame to queue for it.
     pub(super) fn offload(
         &mut self,
@@ -33,7 +59,7 @@ impl QueuePair {
     }
 
     /// Handles one of the device's completions.
-    #[inline]
+    #[inline(always)]
     pub fn complete(
         &mut self,
         resources: &mut Resources,
@@ -52,6 +78,7 @@ impl QueuePair {
 
 impl Queues {
     /// Whether a read, a write or an atomic waits for the peer's processor. Then so do all the later ones.
+    #[inline(always)]
     fn awaits_processor(&self) -> bool {
         let mut latest_first = self.pending.iter().rev();
         let latest =

@@ -29,6 +29,7 @@ pub(super) enum Origin {
 }
 
 /// An operation that completes when the peer replies.
+#[derive(Clone, Copy)]
 pub(crate) enum Request {
     Send(Head),
     Write {
@@ -57,7 +58,8 @@ pub(crate) enum Request {
 
 impl Request {
     /// The frame that asks for it, that frame's body, and the destination of the reply's.
-    fn into_frame(self, local: Buffer) -> (Frame, Buffer, Buffer) {
+    #[inline(always)]
+    pub(super) fn into_frame(self, local: Buffer) -> (Frame, Buffer, Buffer) {
         let len = local.len() as u64;
         let frame = |kind, head| Frame { kind, head };
         match self {

@@ -295,7 +295,7 @@ impl Device {
     }
 
     /// Polls a batch of completions. True if there may be more.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> bool {
         let mut batch = [MaybeUninit::<ibv_wc>::uninit(); POLL_BATCH];
         // SAFETY: the batch has room for as many as are asked for. A failure is also a device event.

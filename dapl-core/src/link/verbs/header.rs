@@ -32,7 +32,7 @@ pub(super) struct Unpacked {
 }
 
 /// The header of a frame whose first send can be `room` bytes long.
-#[inline]
+#[inline(always)]
 pub(super) fn pack(frame: &Frame, body_len: usize, room: usize) -> Packed {
     let mut packed = Packed { bytes: [0; MAX_LEN], len: PREFIX_LEN };
     let mut prefix = frame.kind as usize;

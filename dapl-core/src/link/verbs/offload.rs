@@ -8,13 +8,14 @@ use std::ptr;
 use rdma_mummy_sys::ibv_wr_opcode::*;
 use rdma_mummy_sys::*;
 
+use super::budget::MAX_INLINE;
 use super::grants::Grants;
 use super::memory::{Lease, Use};
 use super::object::zeroed;
 use super::slots::SLOT;
 use super::{Device, VerbsPipe};
 use crate::link::qp::Request;
-use crate::link::{FrameSink, Grant, Progress};
+use crate::link::{Frame, FrameKind, FrameSink, Grant, Progress};
 use crate::types::buffer::Span;
 use crate::types::{Atomic, Buffer};
 
@@ -70,6 +71,47 @@ impl VerbsPipe {
         let grant = unsafe { grants.open(&mut device.memory, &self.qp.zone, index, (start, memory.len())) }?;
         unbound.push_back(index);
         Some(grant)
+    }
+
+    /// Posts a short message, write or read, with its doorbell. False, with nothing done, for any other request, or if
+    /// there is no room.
+    #[inline(always)]
+    pub fn try_post_short(&mut self, device: &mut Device, request: &Request, local: &Buffer) -> bool {
+        let (Some(start), len @ 1..=MAX_INLINE) = (local.contiguous(), local.len()) else { return false };
+        if !self.qp.has_room(device) {
+            return false;
+        }
+        let mut held = Held::end_of_request();
+        let (request, source) = match *request {
+            Request::Send(head) => {
+                let frame = Frame { kind: FrameKind::ConfirmedMessage, head };
+                // It fits one send, so all of it is posted or none.
+                let is_posted = self.post_sends(device, &frame, local, &mut Progress::default());
+                self.ring(device);
+                return is_posted;
+            }
+            Request::Write { key, address, immediate: None } | Request::WriteCopy { key, address }
+                if len <= self.qp.inline =>
+            {
+                let mut request = Remote { opcode: IBV_WR_RDMA_WRITE, key, address, operands: [0; 2] }.work_request();
+                request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+                (request, ibv_sge { addr: start.expose_provenance() as u64, length: len as u32, lkey: 0 })
+            }
+            // Copying so little out of a slot is quicker than finding the buffer's registration.
+            Request::Read { key, address } if self.qp.reads().outgoing > 0 => {
+                let Some((slot, whole)) = device.take_slot(self.qp.index()) else { return false };
+                let zone = device.pairs[self.qp.index()].zone;
+                held.fetched = Some(Fetched { zone, slot, len: len as u32, offset: 0 });
+                let request = Remote { opcode: IBV_WR_RDMA_READ, key, address, operands: [0; 2] }.work_request();
+                (request, ibv_sge { length: len as u32, ..whole })
+            }
+            _ => return false,
+        };
+        // SAFETY: there is room, and the doorbell follows while an inline source is still borrowed. A slot is given back
+        // only when the work completes.
+        unsafe { self.stage(device, request, source, None, Some(held)) };
+        self.ring(device);
+        true
     }
 
     /// Prepares the device to do `request` at the next `Offloaded` frame. False if it must go by frames.
@@ -243,6 +285,7 @@ impl Remote {
         Self { address: self.address.wrapping_add(len as u64), ..self }
     }
 
+    #[inline(always)]
     fn work_request(self) -> ibv_send_wr {
         let Self { opcode, key: rkey, address: remote_addr, operands } = self;
         let wr = match opcode {
@@ -275,7 +318,7 @@ impl Held {
     }
 
     /// The work request has succeeded.
-    #[inline]
+    #[inline(always)]
     pub fn finish(self, device: &mut Device, sink: &mut impl FrameSink) {
         if let Some(Fetched { zone, slot, len, offset }) = self.fetched {
             // SAFETY: the card has filled so many bytes of the slot, which is not given back before `release`.
@@ -288,7 +331,7 @@ impl Held {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release(self, device: &mut Device) {
         if let Some(lease) = self.lease {
             device.memory.release(lease);

@@ -116,8 +116,14 @@ impl VerbsPipe {
     }
 
     /// Posts the frame's next parts. False if there is no room for them all.
-    #[inline]
-    fn post_sends(&mut self, device: &mut Device, frame: &Frame, body: &Buffer, progress: &mut Progress) -> bool {
+    #[inline(always)]
+    pub(super) fn post_sends(
+        &mut self,
+        device: &mut Device,
+        frame: &Frame,
+        body: &Buffer,
+        progress: &mut Progress,
+    ) -> bool {
         // The device's acknowledgement confirms a message, so the peer need not.
         let is_confirmed = frame.kind == FrameKind::ConfirmedMessage;
         let kind = if is_confirmed { FrameKind::Message } else { frame.kind };
@@ -174,9 +180,9 @@ impl VerbsPipe {
     /// Posts a work request with the next doorbell. `slot` and `held` are released when it has completed.
     ///
     /// # Safety
-    /// The queue pair [has room](RcQp::has_room), and this is within a [`write`](Self::write). What the request names
+    /// The queue pair [has room](RcQp::has_room), and the doorbell is rung before another pipe is used. What the request names
     /// stays valid, and is left to the device, until it completes. `slot` is the one that was last taken.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn stage(
         &mut self,
         device: &mut Device,
@@ -186,7 +192,7 @@ impl VerbsPipe {
         held: Option<Held>,
     ) {
         let held = held.or_else(|| self.closing.then(Held::default));
-        // SAFETY: the chain is rung when it is full, and before `write` or `end_batch` lets another pipe at it.
+        // SAFETY: the chain is rung when it is full, and by the caller before another pipe gets at it.
         let number = unsafe { device.stage(self.qp.index(), request, local, slot, held.is_some()) };
         if let Some(held) = held {
             self.held.push_back(Posted { number, end: device.pairs[self.qp.index()].sends.next_packet, held });
@@ -196,8 +202,8 @@ impl VerbsPipe {
         }
     }
 
-    #[inline]
-    fn ring(&mut self, device: &mut Device) {
+    #[inline(always)]
+    pub(super) fn ring(&mut self, device: &mut Device) {
         if let Err(error) = device.ring(self.qp.index()) {
             self.refused.get_or_insert(error);
         }
@@ -237,7 +243,7 @@ impl VerbsPipe {
     }
 
     /// Handles a completion of this queue pair.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, device: &mut Device, completion: &ibv_wc, sink: &mut impl FrameSink) -> Result<(), End> {
         let has_succeeded = completion.status == ibv_wc_status::IBV_WC_SUCCESS;
         if completion.wr_id & RELIABLE != 0 {
@@ -260,7 +266,7 @@ impl VerbsPipe {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, device: &mut Device, completion: &ibv_wc, sink: &mut impl FrameSink) -> Result<(), End> {
         if sink.missing() > 0 {
             return sink.extend(device.receives.arrival(completion, 0));

@@ -114,11 +114,13 @@ impl Chain {
 
 impl Device {
     /// Whether the queue pair can take another work request, if need be after a poll.
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_room(&mut self, pair: usize) -> bool {
-        if self.admits(pair) {
-            return true;
-        }
+        self.admits(pair) || self.admits_after_poll(pair)
+    }
+
+    #[cold]
+    fn admits_after_poll(&mut self, pair: usize) -> bool {
         self.poll();
         self.admits(pair)
     }
@@ -148,7 +150,7 @@ impl Device {
     /// # Safety
     /// The queue pair [has room](Self::has_room), and the chain is not full and holds no other queue pair's work. What
     /// the request names stays valid until it completes, or for inline data, until the [doorbell](Self::ring).
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn stage(
         &mut self,
         pair: usize,
@@ -183,7 +185,7 @@ impl Device {
     }
 
     /// Gives the chain, which is this queue pair's, to the card.
-    #[inline]
+    #[inline(always)]
     pub(super) fn ring(&mut self, pair: usize) -> io::Result<()> {
         let (pair, chain) = (&mut self.pairs[pair], &mut *self.chain);
         let len = std::mem::take(&mut chain.len);
@@ -214,7 +216,7 @@ impl Device {
     }
 
     /// Frees what a work request and those before it held. True if its connection wants the completion.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reap(&mut self, completion: &ibv_wc) -> bool {
         let pair = ((completion.wr_id & !(RELIABLE | REPORTED)) >> u32::BITS) as usize;
         self.complete_until(pair, Sequence::of(completion));
@@ -226,7 +228,7 @@ impl Device {
         self.complete_until(pair, self.pairs[pair].sends.posted);
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete_until(&mut self, pair: usize, last: Sequence) {
         let Some(pair) = self.pairs.get_mut(pair).filter(|pair| last.is_after(pair.sends.completed)) else { return };
         self.sends_in_flight -= last.since(pair.sends.completed) as usize;
