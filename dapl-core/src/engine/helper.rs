@@ -41,6 +41,8 @@ pub(super) struct Signals {
     full_passes: AtomicU32,
     /// A caller that has yielded its core is not away.
     is_yielding: AtomicBool,
+    /// Nor is one that is making connections, where a single call to a card can outlast a nap.
+    is_connecting: AtomicBool,
     /// How long callers have lately waited to get their core back, in microseconds.
     run_delay: AtomicU32,
     serves_peers: AtomicBool,
@@ -99,6 +101,10 @@ impl Signals {
                 self.wants_full_pass.store(true, Relaxed);
             }
         }
+    }
+
+    pub fn set_connecting(&self, is_connecting: bool) {
+        self.is_connecting.store(is_connecting, Relaxed);
     }
 
     pub fn note_run_delay(&self, delay: Duration) {
@@ -254,7 +260,8 @@ fn stand_by(signals: &Signals) -> Option<u32> {
         let full_passes = signals.full_passes.load(SeqCst);
         signals.wants_full_pass.store(true, SeqCst);
         if !signals.sleep_as_helper(None, Some(signals.begin_nap(nap))) {
-            if signals.full_passes.load(SeqCst) == full_passes && !signals.is_yielding.load(Relaxed) {
+            let is_occupied = signals.is_yielding.load(Relaxed) || signals.is_connecting.load(Relaxed);
+            if signals.full_passes.load(SeqCst) == full_passes && !is_occupied {
                 if !signals.is_watched.load(SeqCst) {
                     return Some(full_passes);
                 }

@@ -142,8 +142,23 @@ impl<H: Handler> State<H> {
         if self.signals.wants_full_pass() {
             return self.caller_full_pass();
         }
+        let is_handshaking = self.adapter.is_handshaking();
+        if is_handshaking {
+            self.signals.set_connecting(true);
+        }
         let worked = self.adapter.pass(&mut self.handler);
+        if is_handshaking {
+            self.signals.set_connecting(false);
+        }
         self.end_pass(worked)
+    }
+
+    /// Runs `work`, which may make connections and ends with a pass. The helper could only wait for the lock meanwhile.
+    pub(crate) fn connecting<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.signals.set_connecting(true);
+        let result = work(self);
+        self.signals.set_connecting(false);
+        result
     }
 
     #[cold]
@@ -157,7 +172,7 @@ impl<H: Handler> State<H> {
             }
         }
         self.disarm();
-        self.full_pass()
+        self.connecting(Self::full_pass)
     }
 
     /// A caller is back, so the helper stands by.

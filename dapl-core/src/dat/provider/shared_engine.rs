@@ -32,7 +32,7 @@ impl SharedEngine {
 
     /// As [`SharedEngine::with`], and the events that `action` raises are on their EVDs when it returns.
     pub fn with_progress<T>(&self, action: impl FnOnce(&mut State<Provider>) -> Result<T, Error>) -> Result<T, Error> {
-        self.with(|state| action(state).inspect(|_| _ = state.progress()))
+        self.with(|state| state.connecting(|state| action(state).inspect(|_| _ = state.progress())))
     }
 
     /// Frees what a dropped handle stood for, unless it is the parent process's.

@@ -92,6 +92,11 @@ impl Adapter {
     }
 
     #[inline(always)]
+    pub(crate) fn is_handshaking(&self) -> bool {
+        self.managers.is_handshaking()
+    }
+
+    #[inline(always)]
     pub(crate) fn polls_rings(&self) -> bool {
         self.rings.is_polling()
     }
