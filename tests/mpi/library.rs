@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::time::SystemTime;
 use std::{env, fs};
 
 use test_support::{SOURCE, succeed, within};
@@ -95,7 +96,14 @@ impl Mpi {
         let name = format!("{self:?}-{source}{}", options.concat()).replace(['/', '.'], "-");
         let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
         let once = Arc::clone(BUILT.lock().unwrap().entry(program.clone()).or_default());
-        once.get_or_init(|| self.compile_to(&Path::new(SOURCE).join(source), options, &program));
+        once.get_or_init(|| {
+            let source = Path::new(SOURCE).join(source);
+            // An emulated guest takes seconds for each file, and the host's tests have built most programs already.
+            let inputs = [source.clone(), Path::new(SOURCE).join("tests/mpi"), env::current_exe().unwrap()];
+            if inputs.iter().any(|input| last_change(input) >= last_change(&program)) {
+                self.compile_to(&source, options, &program);
+            }
+        });
         program
     }
 
@@ -118,4 +126,10 @@ impl Mpi {
         compiler.args(self.root().map(|root| format!("-Wl,--disable-new-dtags,-rpath,{}/lib", root.display())));
         succeed(compiler.args(["-lm", "-ldl", "-o"]).arg(program));
     }
+}
+
+/// Of a file, or of any in a folder. `None` if there is no such file.
+fn last_change(path: &Path) -> Option<SystemTime> {
+    let within = fs::read_dir(path).into_iter().flatten().map(|entry| last_change(&entry.unwrap().path()));
+    within.fold(fs::metadata(path).and_then(|file| file.modified()).ok(), Ord::max)
 }
