@@ -5,8 +5,8 @@ use test_support::{Outcome, cards, succeed};
 use crate::job::{assert_carried_by, compile, lines_of};
 use crate::verbs::{alone, assert_all_passed};
 
-/// It has no windows, no shared receive queue and no atomics.
-const IN_CI: &str = "irdma";
+/// It has no shared receive queue and no atomics, and unlike a real one, it lets peers write.
+const IN_CI: &str = "irdma,stale_psn=0";
 
 fn run(card: &str, ranks: usize, source: &str, arguments: &[&str]) -> Outcome {
     let outcome = alone(|cluster| {
@@ -39,7 +39,8 @@ fn on_verbs_a_short_job_passes_and_a_put_is_one_work_request() {
 #[ignore = "needs Soft-RoCE: run scripts/test-verbs"]
 fn on_verbs_every_card_conforms() {
     for card in cards::WITH_RC {
-        assert_passes_on_verbs(card, 2, "tests/mpi/cards.c", &["counted"]);
+        let arguments: &[&str] = if card == cards::GRANTS_ONLY_READS { &[] } else { &["counted"] };
+        assert_passes_on_verbs(card, 2, "tests/mpi/cards.c", arguments);
         assert_passes_on_verbs(card, 3, "tests/mpi/conformance.c", &[]);
     }
 }

@@ -273,7 +273,14 @@ fn a_granted_put_or_get_is_one_work_request() {
     for len in [8, 64 << 10] {
         let (bytes, mut fetched) = (payload(1, len), vec![0; len]);
         let counts = ["work_requests", "writes", "reads"];
-        assert_eq!(cards::counted(counts, || initiator.put(to, region.start(), &bytes).unwrap()), [1, 1, 0]);
+        let put = cards::counted(counts, || initiator.put(to, region.start(), &bytes).unwrap());
+        if std::env::var("TEST_CARD").unwrap() == cards::GRANTS_ONLY_READS {
+            assert!(put[1] == 0 && requested_writes(&region) > 0, "{put:?}");
+            // The receipts of that request must not be counted with the get.
+            world.round_trip(initiator, target);
+        } else {
+            assert_eq!(put, [1, 1, 0]);
+        }
         assert_eq!(cards::counted(counts, || initiator.get(to, region.start(), &mut fetched).unwrap()), [1, 0, 1]);
         assert!(fetched == bytes);
     }

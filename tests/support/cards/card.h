@@ -37,6 +37,7 @@
     X(max_window)        /* the most bytes that a window is bound to */                                                \
     X(with_inv_flag)     /* reports an invalidate by IBV_WC_WITH_INV */                                                \
     X(max_registration)  /* refuses to pin more bytes at once, as ulimit -l does */                                    \
+    X(stale_psn)         /* ibv_query_qp repeats the first packet number that a queue pair was to expect */            \
     X(last_wqe)          /* raises IBV_EVENT_QP_LAST_WQE_REACHED */                                                    \
     X(late_ms)           /* how long the completions of a stopped queue pair, and that event, take */                  \
     X(copy_on_fork)      /* the kernel makes ibv_fork_init needless */                                                 \

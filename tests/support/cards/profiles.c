@@ -19,7 +19,7 @@ static const struct {
     {"mlx5", "max_qp_wr=32768,max_sge=30,max_qp_rd_atom=16,max_srq_wr=32767,max_window=0x80000000,"
              "with_inv_flag=1,last_wqe=1,late_ms=20"},
     {"vf", "mlx5,infiniband=1,grh_required=1,limited_pkey=1"},
-    {"irdma", "max_inline=101,max_qp_wr=4063,max_sge=13,max_srq_wr=0,atomics=0,windows=1"},
+    {"irdma", "max_inline=101,max_qp_wr=4063,max_sge=13,max_srq_wr=0,atomics=0,windows=1,stale_psn=1"},
     {"bnxt_re", "max_inline=96,max_sge=6,max_qp_rd_atom=126,atomics=0,resize_cq=0,refuses_windows=1"},
     {"hns", "max_inline=32,max_qp_wr=32768,resize_cq=0,windows=1,last_wqe=1"},
     {"hfi1", "infiniband=1,ignores_inline=1,max_qp=16384,max_qp_wr=16383,max_qp_rd_atom=16,windows=0,last_wqe=1"},

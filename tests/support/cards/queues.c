@@ -14,6 +14,7 @@ struct pair {
     struct ibv_qp_cap granted;
     long entries;
     bool signals_all, is_limited_member;
+    uint32_t first_rq_psn;
     // When the last completions of a stopped queue pair show, or 0.
     long drained_ms;
     // A card frees a send queue's entries only when a later completion is polled. Soft-RoCE frees them sooner.
@@ -112,6 +113,14 @@ static void stop(struct pair *pair) {
     if (card.last_wqe && pair->qp->srq) raise_at(pair->drained_ms, pair->qp->context, event);
 }
 
+EXPORT int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int fields, struct ibv_qp_init_attr *first) {
+    int error = REAL(ibv_query_qp)(qp, attributes, fields, first);
+    pthread_mutex_lock(&lock);
+    if (!error && card.stale_psn) attributes->rq_psn = find(qp->context, qp->qp_num)->first_rq_psn;
+    pthread_mutex_unlock(&lock);
+    return error;
+}
+
 EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *asked, int fields) {
     struct ibv_qp_attr attributes = *asked;
     if (fields & IBV_QP_MAX_QP_RD_ATOMIC && attributes.max_rd_atomic > card.max_qp_rd_atom) return refuse(EINVAL);
@@ -127,6 +136,7 @@ EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *asked, int field
     }
     // Its peer has chosen as it has, and two limited members cannot talk.
     if (pair->is_limited_member) attributes.dest_qp_num = NOBODY;
+    if (fields & IBV_QP_RQ_PSN) pair->first_rq_psn = attributes.rq_psn;
     error = REAL(ibv_modify_qp)(qp, &attributes, fields);
     if (!error && fields & IBV_QP_STATE && attributes.qp_state == IBV_QPS_ERR) stop(pair);
     pthread_mutex_unlock(&lock);

@@ -8,6 +8,8 @@ use crate::in_own_process_with;
 
 /// The profiles of the cards that have RC queue pairs.
 pub const WITH_RC: [&str; 6] = ["mlx5", "vf", "irdma", "bnxt_re", "hns", "hfi1"];
+/// The one among them that cannot tell which writes have landed, so that puts to it stay requests.
+pub const GRANTS_ONLY_READS: &str = "irdma";
 /// The profile of a card that has none.
 pub const WITHOUT_RC: &str = "efa";
 
