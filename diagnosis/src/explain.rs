@@ -36,6 +36,8 @@ pub enum Cause {
     Unreachable,
     /// A rank does not answer.
     Silent,
+    /// Two ranks answer, and cannot reach each other.
+    CutOff,
     /// The members of a group made different collective calls.
     Mismatch,
     /// A rank waits for one message, and was sent another.
@@ -143,6 +145,7 @@ impl<'a> Writer<'a> {
     fn write_cause(&mut self) -> Cause {
         let finders = [
             Self::absent,
+            Self::cut_off,
             Self::mismatch,
             Self::unmatched,
             Self::finalized,
@@ -172,6 +175,15 @@ impl<'a> Writer<'a> {
             _ => return None,
         };
         self.blame(self.those(|rank| rank.state.is_absent()), cause)
+    }
+
+    fn cut_off(&mut self) -> Option<Cause> {
+        let all = self.those(|rank| !rank.cut_off_peers.is_empty());
+        let first = self.snapshot.get(all.first()?)?;
+        let (name, peers) = (self.namer.full(&vec![first.rank].into()), self.namer.full(&first.cut_off_peers));
+        let detail = (all.len() > 1).then(|| format!("{} have lost connections", self.namer.short(&all)));
+        self.add(all, &format!("{name} is cut off from {peers}, and is trying to connect again"), detail);
+        Some(Cause::CutOff)
     }
 
     fn mismatch(&mut self) -> Option<Cause> {

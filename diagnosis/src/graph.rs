@@ -82,12 +82,14 @@ impl<'a> Graph<'a> {
 
     /// Whether a rank may do something without another's help, as far as anyone knows.
     fn may_move(&self, rank: &Rank) -> bool {
-        let is_under_way = rank.is_transferring || self.awaited_by(rank.rank).contains(&Awaited::Nobody);
+        let is_under_way = rank.is_transferring
+            || !rank.cut_off_peers.is_empty()
+            || self.awaited_by(rank.rank).contains(&Awaited::Nobody);
         match rank.state {
             // A wait that began while the ranks were being asked may have been ended by one that answered earlier.
             State::Waiting => is_under_way || rank.waits.iter().any(|wait| wait.seconds < self.snapshot.seconds),
             State::Polling => is_under_way,
-            State::Finalized => false,
+            State::Finalized => !rank.cut_off_peers.is_empty(),
             _ => true,
         }
     }

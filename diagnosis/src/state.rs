@@ -84,6 +84,8 @@ pub struct Rank {
     pub finalized_in: Option<Frame>,
     /// How many of its threads do not wait for ever, and may yet make a call.
     pub free_threads: u32,
+    /// The ranks to which its connections are broken or silent, and which it has not given up.
+    pub cut_off_peers: Ranks,
     /// The ranks that it has seen close in good order.
     pub closed_peers: Ranks,
     /// In an MPI job, those that it has seen fail.

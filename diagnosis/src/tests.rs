@@ -90,6 +90,13 @@ fn each_state_of_a_rank_that_others_wait_for_is_told_apart() {
 }
 
 #[test]
+fn ranks_that_cannot_reach_each_other_make_no_cycle() {
+    let snapshot = job(2, |rank| Rank { cut_off_peers: vec![1 - rank].into(), ..receiving(1 - rank, 0) });
+    let sentence = "Rank 0 (node3, pid 811) is cut off from rank 1 (node3, pid 812), and is trying to connect again.";
+    assert_says(&snapshot, Cause::CutOff, &[sentence]);
+}
+
+#[test]
 fn a_rank_that_was_seen_to_close_has_not_died() {
     let witness = Rank { closed_peers: vec![1].into(), ..only(State::Running) };
     let snapshot = job(2, |rank| if rank == 1 { only(State::Dead) } else { witness.clone() });
@@ -177,7 +184,8 @@ fn any_job_fits_a_screen_and_leaves_no_rank_out() {
 #[test]
 fn whatever_may_still_move_is_no_deadlock() {
     assert_eq!(time_blocked(&wrong_tag()), Some(250.0));
-    let hopes: [fn(&mut Rank); 6] = [
+    let hopes: [fn(&mut Rank); 7] = [
+        |rank| rank.cut_off_peers = vec![0].into(),
         |rank| rank.free_threads = 1,
         |rank| rank.is_transferring = true,
         |rank| rank.counters.balance = 1,

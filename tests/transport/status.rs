@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use dapl_core::IaAddress;
 use hawser_diagnosis::{Diagnosis, Snapshot, State};
-use hawser_transport::raw::{Buffer, Domain, EndpointId, Sink};
+use hawser_transport::raw::{Buffer, Domain, EndpointId, Envelope, Sink, TagSpace};
 use hawser_transport::sim::{Faults, Network};
 use hawser_transport::{Address, Error, Peer, PeerFailure, PeerState, Selector, Status};
 
@@ -169,4 +169,21 @@ fn a_rank_that_stops_after_it_has_answered_hides_none_of_its_branch() {
     assert!(absent(&snapshot).iter().all(|&(rank, _)| rank == 1));
     job.ranks[1].is_running = true;
     job.assert_nothing_is_left();
+}
+
+#[test]
+fn a_rank_says_whom_it_is_connecting_to_again() {
+    let mut job = Job::new(2);
+    let Rank { domain, peers, .. } = &job.ranks[0];
+    domain.with(|access| access.inject(peers[1], Envelope::in_space(TagSpace::new(1), 0), &Buffer::empty())).unwrap();
+    while job.step() {}
+    assert!(job.ask(0, |_| ()).ranks[0].cut_off_peers.is_empty());
+    while job.step() {}
+
+    job.ranks[1].is_running = false;
+    assert!(job.network.reset_random_connection());
+    for _ in 0..10 {
+        job.step();
+    }
+    assert_eq!(job.ask(0, |_| ()).ranks[0].cut_off_peers.only(), Some(1));
 }

@@ -11,7 +11,7 @@ use dapl_core::{DtoError, LinkKind};
 use super::Pool;
 use super::dial::REDIAL_AFTER;
 use super::peer::PeerConnection;
-use crate::types::{EndpointId, FailureKind, PeerIndex};
+use crate::types::{EndpointId, FailureKind, Peer, PeerIndex};
 
 /// How long a peer that cannot be dialled has to dial again.
 const UNDIALLABLE_PATIENCE: Duration = Duration::from_millis(500);
@@ -232,9 +232,14 @@ impl Pool {
 
     /// Whether the network keeps any of an endpoint's peers from taking what was sent to it.
     pub fn is_cut_off(&self, adapter: &Adapter, endpoint: EndpointId) -> bool {
+        self.cut_off_peers(adapter).any(|peer| peer.serial == endpoint.serial)
+    }
+
+    /// Those in an outage, or on a silent connection.
+    pub fn cut_off_peers(&self, adapter: &Adapter) -> impl Iterator<Item = Peer> {
         self.peers
             .iter()
-            .filter(|record| record.handle.serial == endpoint.serial)
-            .any(|record| record.outage.is_some() || record.connection.ep().is_some_and(|ep| adapter.is_silent(ep)))
+            .filter(|record| record.outage.is_some() || record.connection.ep().is_some_and(|ep| adapter.is_silent(ep)))
+            .map(|record| record.handle)
     }
 }

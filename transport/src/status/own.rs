@@ -1,7 +1,6 @@
 //! What a rank says of itself, and of the ranks that cannot.
 
-use std::time::Duration;
-
+use dapl_core::engine::Adapter;
 use dapl_core::engine::activity::{self, Stack};
 use dapl_core::settings::identity;
 use hawser_diagnosis::{Counters, Frame, Interface, Message, Rank, State, Wait};
@@ -28,7 +27,7 @@ pub(crate) fn describe(
     pool: &Pool,
     listing: Listing,
     collectives: &Collectives,
-    now: Duration,
+    adapter: &Adapter,
     refine: &mut dyn FnMut(&mut Rank, &Inquiry<'_>),
 ) -> Rank {
     let Listing { receives, sends, early } = listing;
@@ -48,9 +47,10 @@ pub(crate) fn describe(
         ..Rank::default()
     };
     add_peers(&mut rank, pool);
+    rank.cut_off_peers = pool.cut_off_peers(adapter).filter_map(|peer| pool.rank_of(peer.index)).collect();
 
     let (long_waits, waited) = activity::waits();
-    rank.counters.seconds = now.as_secs_f64();
+    rank.counters.seconds = adapter.now().as_secs_f64();
     rank.counters.waited_seconds = waited.as_secs_f64();
     rank.state = match () {
         () if !long_waits.is_empty() => State::Waiting,

@@ -252,7 +252,7 @@ impl Surveys {
 
     /// Acts on what has arrived. `describe` gives this rank's own answer.
     #[cold]
-    pub fn advance(&mut self, adapter: &mut Adapter, pool: &Pool, describe: &mut dyn FnMut(Duration) -> Rank) {
+    pub fn advance(&mut self, adapter: &mut Adapter, pool: &Pool, describe: &mut dyn FnMut(&Adapter) -> Rank) {
         while let Some((Edge { node: key, branch }, [kind, rank, _], body)) = self.inbox.pop_front() {
             if let Some(branch) = branch {
                 let answer = u32::try_from(rank).ok().filter(|_| kind == ANSWER).map(|rank| (rank, body));
@@ -263,7 +263,8 @@ impl Surveys {
             {
                 node.deadline = adapter.now() + LIMIT.min(Duration::from_millis(query.milliseconds.into()));
                 let ranks = query.ranks.iter().take(job.members.len()).collect();
-                self.begin(adapter, pool, key, ranks, describe(adapter.now()));
+                let own = describe(adapter);
+                self.begin(adapter, pool, key, ranks, own);
             }
         }
     }

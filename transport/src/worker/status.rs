@@ -1,7 +1,5 @@
 //! Gives the surveys what they need of the other parts.
 
-use std::time::Duration;
-
 use dapl_core::engine::{Adapter, Event};
 use hawser_diagnosis::Rank;
 
@@ -12,21 +10,24 @@ use crate::status::{self, Survey};
 use crate::tagged::Tagged;
 use crate::types::Sink;
 
-fn describe<S: Sink>(pool: &Pool, tagged: &mut Tagged<S>, collectives: &Collectives, now: Duration) -> Rank {
-    status::describe(pool, tagged.listing(), collectives, now, &mut |rank, inquiry| tagged.sink.describe(rank, inquiry))
+fn describe<S: Sink>(pool: &Pool, tagged: &mut Tagged<S>, collectives: &Collectives, adapter: &Adapter) -> Rank {
+    status::describe(pool, tagged.listing(), collectives, adapter, &mut |rank, inquiry| {
+        tagged.sink.describe(rank, inquiry)
+    })
 }
 
 impl<S: Sink> Worker<S> {
     #[cold]
     pub fn start_survey(&mut self, adapter: &mut Adapter) -> Survey {
-        let own = describe(&self.pool, &mut self.tagged, &self.collectives, adapter.now());
+        let own = describe(&self.pool, &mut self.tagged, &self.collectives, adapter);
         self.surveys.start(adapter, &self.pool, own)
     }
 
     #[cold]
     pub(super) fn advance_surveys(&mut self, adapter: &mut Adapter) {
-        self.surveys
-            .advance(adapter, &self.pool, &mut |now| describe(&self.pool, &mut self.tagged, &self.collectives, now));
+        self.surveys.advance(adapter, &self.pool, &mut |adapter| {
+            describe(&self.pool, &mut self.tagged, &self.collectives, adapter)
+        });
     }
 
     #[cold]
