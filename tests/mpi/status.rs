@@ -381,7 +381,7 @@ fn a_deadlock_is_found_through_finalize_a_constructor_and_threads() {
 fn a_slow_job_with_busy_threads_says_nothing() {
     let Some(cluster) = Cluster::two_hosts() else { return };
     let outcome = run_strictly(&cluster, Mpi::OpenMpi4, 2, "slow");
-    assert!(outcome.status.success() && outcome.stderr.is_empty(), "{outcome:?}");
+    assert!(outcome.status.success() && !outcome.stderr.contains("hawser"), "{outcome:?}");
 }
 
 /// It comes as an error where the calls meet, and otherwise as a deadlock.

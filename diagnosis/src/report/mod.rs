@@ -172,7 +172,7 @@ impl RankReport {
 
     /// Several threads can be in MPI at once, but the rank for no more than all of its time.
     fn mpi_seconds(&self) -> f64 {
-        self.calls.values().map(|(_, seconds)| seconds).sum::<f64>().min(self.seconds)
+        self.calls.values().fold(0.0, |sum: f64, (_, seconds)| sum + seconds).min(self.seconds)
     }
 }
 

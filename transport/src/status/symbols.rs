@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use hawser_diagnosis::{Frame, Snapshot};
 
 /// A Rust program has Hawser linked in, so only these tell its own frames: the starts of names, and parts of paths.
-const NOT_THE_PROGRAMS: [&str; 5] = ["dapl_core::", "hawser_transport::", "std::", "core::", "__rust"];
+const NOT_THE_PROGRAMS: [&str; 6] = ["dapl_core::", "hawser_transport::", "std::", "core::", "__rust", "_start"];
 const NOT_THE_PROGRAMS_FILES: [&str; 4] = ["dapl-core/src/", "transport/src/api/", "transport/src/raw/", "/rustc/"];
 
 /// What each address has turned out to be: one frame, or several where functions were inlined.

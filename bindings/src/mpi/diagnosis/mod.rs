@@ -28,7 +28,7 @@ use hawser_transport::raw::{Interface, activity};
 pub use record::{Arguments, Record, entries, explain_mismatch, warn_of};
 pub use threads::starting_host;
 
-use super::job::Job;
+use super::job::{self, Job};
 
 /// How far this rank is through `MPI_Finalize`.
 static STAGE: AtomicU8 = AtomicU8::new(0);
@@ -52,6 +52,10 @@ pub fn start(job: &'static Job) {
 
 /// The hook of long waits, and of every so many short calls.
 pub fn tend(job: &Job) {
+    // The vote waits too, and a record made then would lack its tally.
+    if job::running().is_none() {
+        return;
+    }
     activity::note_call();
     let caller = Caller::current();
     caller.note_recent_calls();
