@@ -335,11 +335,15 @@ fn a_libfabric_job_shows_as_its_processes() {
     assert!(said.ends_with("2 libfabric processes on this host.\n"), "{said}");
 }
 
-/// Runs a job in which a deadlock takes a second, and ends it.
-fn run_strictly(cluster: &Cluster, mpi: Mpi, ranks: usize, case: &str) -> Outcome {
+/// A job in which a deadlock takes a second, and ends it.
+fn strict_job(cluster: &Cluster, mpi: Mpi, ranks: usize, case: &str) -> Command {
     let mut job = cluster.run(mpi, ranks);
-    job.env("HAWSER_DEADLOCK_TIME", "1").env("HAWSER_ON_DEADLOCK", "abort");
-    finish(job.arg(program(mpi)).arg(case))
+    job.env("HAWSER_DEADLOCK_TIME", "1").env("HAWSER_ON_DEADLOCK", "abort").arg(program(mpi)).arg(case);
+    job
+}
+
+fn run_strictly(cluster: &Cluster, mpi: Mpi, ranks: usize, case: &str) -> Outcome {
+    finish(&mut strict_job(cluster, mpi, ranks, case))
 }
 
 #[track_caller]
@@ -356,6 +360,18 @@ fn a_deadlock_explains_itself_and_can_end_the_job() {
         assert_deadlock(&run_strictly(cluster, mpi, 4, "wrong_tag"), &[&wrong_tag, &place_of_receive()]);
         assert_deadlock(&run_strictly(cluster, mpi, 4, "cycle"), &["Ranks 0-3 wait for each other in a cycle: *"]);
     });
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test-verbs"]
+fn on_verbs_a_deadlock_explains_itself_under_each_manager() {
+    for manager in ["scm", "cma", "ucm"] {
+        let outcome = crate::verbs::alone(|cluster| {
+            let mut job = strict_job(cluster, Mpi::OpenMpi4, 3, "wrong_tag");
+            finish(job.envs([("HAWSER_LINKS", "verbs"), ("HAWSER_CM", manager)]))
+        });
+        assert_deadlock(&outcome, &[&format!("Rank 1 (*) {WRONG_TAG}")]);
+    }
 }
 
 #[test]
