@@ -123,7 +123,7 @@ impl Channels {
         if missing > 0 {
             channel.frames.forget_sent(missing);
             if let Some(kept) = &mut channel.kept {
-                kept.renumber(received);
+                kept.renumber(missing);
             }
         }
         self.release_kept(peer, received);

@@ -18,15 +18,15 @@
 //! | `rewrite` | Finishing those after a break |
 //! | `credits` | Flow control |
 //! | `sequence` | Counting frames across connections |
-//! | `resend`, `kept`, `copies` | Keeping frames until their receipt, and sending them again |
+//! | `resend`, `kept`, `chunks` | Keeping frames until their receipt, and sending them again |
 //! | `connection` | What happens to all that when a connection begins or ends |
 //!
 //! No frame can be sent while the link lends an arrival. So what an arrival makes due is *deferred*, and
 //! [`Channels::run_deferred`] does it at the end of the pass.
 
 mod buffering;
+mod chunks;
 mod connection;
-mod copies;
 mod credits;
 mod kept;
 mod pacing;

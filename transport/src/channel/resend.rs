@@ -1,7 +1,7 @@
 //! Giving frames to the link, keeping them until their receipt comes, and sending them again on the next connection.
 //!
-//! A *receipt* says how many frames the peer has received. Every reply and control frame carries one, and a frame can
-//! ask for one. Nothing is kept on shm, where a connection breaks only with a process.
+//! A *receipt* says how many frames the peer has received. Every reply and control frame carries one, as does a
+//! message or a piece that follows many received bytes, and a frame can ask for one. Nothing is kept on shm, where a connection breaks only with a process.
 #![expect(unsafe_code, reason = "it lends a transfer's buffer to the link, and keeps it too")]
 
 use std::mem;
@@ -10,8 +10,8 @@ use std::time::Duration;
 use dapl_core::engine::{Adapter, Buffer, EpId, Head, Sent};
 use dapl_core::{DtoError, EpState};
 
+use super::chunks::ChunkPool;
 use super::connection::Connection;
-use super::copies::ChunkPool;
 use super::kept::{KeptBody, KeptFrames};
 use super::{Channel, Channels, Deferred};
 use crate::types::PeerIndex;
@@ -22,6 +22,7 @@ use crate::wire::{self, Control, Header, Opcode};
 const COPY_LIMIT: usize = 256 << 10;
 /// The limit for a put, whose buffer is held until its reply anyway, and for any body once the budget is spent.
 const LOW_COPY_LIMIT: usize = 1 << 10;
+const PIGGYBACK_AFTER: u32 = 8 << 10;
 const COPY_BUDGET: usize = 32 << 20;
 /// How long a channel may hold much before it asks for a receipt, however little it sends.
 const TRIM_AFTER: Duration = Duration::from_millis(100);
@@ -56,6 +57,18 @@ impl Channel {
         self.connection.for_replies().filter(|_| self.is_lossless)
     }
 
+    /// The receipt for a message or a piece to carry, if the peer has kept enough to make that worth while. Its copies
+    /// then reuse memory that is still in its cache.
+    #[inline(always)]
+    pub(super) fn take_piggybacked_receipt(&mut self) -> Option<u32> {
+        let received = self.received.bytes as u32;
+        if self.is_lossless || received.wrapping_sub(self.bytes_at_receipt) < PIGGYBACK_AFTER {
+            return None;
+        }
+        self.bytes_at_receipt = received;
+        Some(self.frames.received() as u32)
+    }
+
     /// How many frames lack their receipt.
     pub fn kept_frames(&self) -> u64 {
         self.kept.as_ref().map_or(0, |kept| kept.len())
@@ -68,7 +81,7 @@ impl Channel {
 
     #[inline]
     fn kept_mut(&mut self) -> &mut KeptFrames {
-        self.kept.get_or_insert_with(|| Box::new(KeptFrames::new()))
+        self.kept.get_or_insert_default()
     }
 }
 
@@ -167,7 +180,8 @@ impl Channels {
         if is_copied {
             self.keep_copy(adapter, peer, number, head, body);
         } else {
-            channel.kept_mut().push(number, head, KeptBody::Lent { key, len: body.len() });
+            let kept = self.channels[peer.as_usize()].kept_mut();
+            kept.push_lent(&mut self.resending.chunks, number, head, key, body.len());
         }
         Holders { links: (sent == Some(Sent::Later)).into(), kept_frame: !is_copied }
     }
@@ -176,7 +190,8 @@ impl Channels {
     fn keep_copy(&mut self, adapter: &mut Adapter, peer: PeerIndex, number: u64, head: Head, body: &Buffer) {
         let Resending { chunks, listed, next_trim } = &mut self.resending;
         let kept = self.channels[peer.as_usize()].kept_mut();
-        if kept.push_copy(chunks, number, head, body) && kept.quiet_trims.replace(0).is_none() {
+        kept.push_copy(chunks, number, head, body);
+        if kept.holds_much() && kept.quiet_trims.replace(0).is_none() {
             listed.push(peer);
             if next_trim.is_none() {
                 adapter.wake_at(*next_trim.insert(adapter.now() + TRIM_AFTER));
@@ -233,6 +248,11 @@ impl Channels {
         Ok(())
     }
 
+    /// The same for the low bits of that count.
+    pub fn short_receipt_arrived(&mut self, peer: PeerIndex, low_bits: u32) -> Result<(), DtoError> {
+        self.receipt_arrived(peer, self[peer].frames.widen(low_bits).ok_or(DtoError::BadResponse)?)
+    }
+
     #[inline(never)]
     pub(super) fn release_kept(&mut self, peer: PeerIndex, count: u64) {
         let Some(mut kept) = self[peer].kept.take() else { return };
@@ -256,13 +276,13 @@ impl Channels {
     pub(super) fn resend(&mut self, adapter: &mut Adapter, peer: PeerIndex, ep: EpId) {
         let Some(kept) = self[peer].kept.take() else { return };
         let (mut rewrites, last) = (self.rewrites.get(&peer).cloned().unwrap_or_default(), self[peer].frames.sent());
-        for (number, (head, body, copy)) in (last + 1 - kept.len()..).zip(kept.iter()) {
+        for (number, head, body) in kept.iter() {
             while let Some(rewrite) = rewrites.pop_front_if(|rewrite| rewrite.follows < number) {
                 self.send_rewrite(adapter, ep, rewrite);
             }
             let head = wire::resent(if number == last { wire::asking_for_receipt(head) } else { head });
             match body {
-                KeptBody::Copied { .. } => Buffer::with_slice(copy, |copy| adapter.inject(ep, head, copy)),
+                KeptBody::Copied(copy) => Buffer::with_slice(copy, |copy| adapter.inject(ep, head, copy)),
                 KeptBody::Lent { key, len } => {
                     // SAFETY: the transfer keeps its buffer, and does not end while the link holds this.
                     let alias = unsafe { self.transfers[key].buffer.alias() }.truncated(len);

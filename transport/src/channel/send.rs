@@ -248,6 +248,9 @@ impl Channels {
         let promises = is_message || policy == SendPolicy::Paced;
         if promises {
             channel.sent.add(body.len());
+            if fields.ack.is_none() {
+                fields.receipt = channel.take_piggybacked_receipt();
+            }
         }
 
         let head = fields.add_to(head);

@@ -34,6 +34,8 @@ pub(crate) struct Channel {
     pub(super) frames: Sequence,
     /// Made on first use.
     pub(super) kept: Option<Box<KeptFrames>>,
+    /// The low bits of `received.bytes` when a message or a piece last carried a receipt.
+    pub(super) bytes_at_receipt: u32,
     /// Messages and collective pieces, for users to read.
     pub(super) sent: Traffic,
     pub(super) received: Traffic,
@@ -70,6 +72,7 @@ impl Channel {
             eager_limit: EagerLimit::of(None),
             frames: Sequence::default(),
             kept: None,
+            bytes_at_receipt: 0,
             sent: Traffic::default(),
             received: Traffic::default(),
             backlog: VecDeque::new(),

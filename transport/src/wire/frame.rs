@@ -33,6 +33,8 @@ const HAS_DATA: u8 = 1;
 const TAGGED: u8 = 2;
 const ACK_ON_ARRIVAL: u8 = 4;
 const ACK_ON_MATCH: u8 = 8;
+/// In a message or a piece, the place of the ticket holds the low bits of a receipt.
+const HAS_RECEIPT: u8 = 16;
 /// An atomic returns the earlier values.
 const FETCHES: u8 = 1;
 /// A decline answers a cancel.
@@ -204,6 +206,8 @@ pub(crate) struct ChannelFields {
     pub credits: u16,
     /// Only in a message.
     pub ack: Option<AckRequest>,
+    /// The low bits of a receipt. Only in a piece, or a message that asks for no ack.
+    pub receipt: Option<u32>,
 }
 
 /// Asks for a [`Control::Ack`]. A rendezvous is acknowledged once its body has been pulled, whatever `when` says.
@@ -410,6 +414,9 @@ impl ChannelFields {
             let flag = if when == AckWhen::Matched { ACK_ON_MATCH } else { ACK_ON_ARRIVAL };
             head[0] |= u64::from(flag) << FLAGS_SHIFT | u64::from(ticket) << TICKET_SHIFT;
         }
+        if let Some(receipt) = self.receipt {
+            head[0] |= u64::from(HAS_RECEIPT) << FLAGS_SHIFT | u64::from(receipt) << TICKET_SHIFT;
+        }
         head
     }
 }
@@ -430,6 +437,8 @@ impl DecodedHead {
             is_resent: first & RESENT != 0,
             credits: 0,
             ack: None,
+            receipt: (matches!(opcode, Opcode::Message | Opcode::Piece) && has(HAS_RECEIPT))
+                .then_some((first >> TICKET_SHIFT) as u32),
         };
         let may_be_long = matches!(opcode, Opcode::Message | Opcode::Piece | Opcode::Put | Opcode::Fetched);
         if fields.rendezvous && !may_be_long {

@@ -152,6 +152,8 @@ impl<S: Sink> Worker<S> {
         let frame = DecodedHead::decode(head).ok_or(DtoError::BadResponse)?;
         if let Some(count) = frame.header.receipt(head) {
             self.pool.channels.receipt_arrived(peer, count)?;
+        } else if let Some(low_bits) = frame.fields.receipt {
+            self.pool.channels.short_receipt_arrived(peer, low_bits)?;
         }
         match self.pool.channels.arrived(peer, &frame, loan)? {
             Some(body) => self.route(peer, frame.header, body),
