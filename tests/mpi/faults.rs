@@ -72,6 +72,7 @@ fn on_verbs_a_job_survives_the_loss_of_one_wire_and_of_both_and_goes_back() {
         let mut links: Vec<_> =
             log.lines().filter_map(|line| line.split_once("is carried by ")?.1.split(':').next()).collect();
         links.dedup();
+        print!("{log}");
         assert_eq!(links, ["verbs", "tcp", "verbs"], "{log}");
     });
 }
