@@ -15,11 +15,11 @@ use super::slower_link::SlowerLinkWarnings;
 use super::{LocalEp, Rejection, Report, ServicePoint, scm, ucm};
 use crate::link::Resources;
 use crate::link::verbs::CmQp;
-use crate::os::interfaces::{Network, local_networks};
+use crate::os::interfaces::local_networks;
 use crate::settings::Settings;
 use crate::types::{
     ConnId, ConnectionEvent, CrId, EpId, Error, Event, GradedPath, HandshakeId, IaAddress, LinkKind, MAX_PRIVATE_DATA,
-    Manager, Path, PortInfo, PspId, Purpose, Route, Target,
+    Manager, Network, Path, PortInfo, PspId, Purpose, Route, Target,
 };
 
 /// How often to ask the kernel for a port, in search of one that is free on every link.

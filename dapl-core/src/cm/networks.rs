@@ -1,7 +1,6 @@
 //! Which of a peer's IP addresses lie on equal networks.
 
-use crate::os::interfaces::Network;
-use crate::types::{Grade, GradedPath, Path, Route};
+use crate::types::{Grade, GradedPath, Network, Path, Route};
 
 /// Grades the `routes` of one link, which are in the peer's order of preference and stay in it.
 ///

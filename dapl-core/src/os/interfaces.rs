@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use if_addrs::{IfAddr, Interface};
 
-use crate::types::{Error, InterfaceFilter, common_prefix};
+use crate::types::{Error, InterfaceFilter, Network};
 
 /// Bridges, overlays and tunnels of containers and VPNs. Many hosts of a cluster have them, often with one address.
 const VIRTUAL: [&str; 17] = [
@@ -32,22 +32,6 @@ const VIRTUAL: [&str; 17] = [
 const UNKNOWN_MEGABITS: u32 = 5000;
 /// An address has room for only so many IPv4 addresses beside one of IPv6.
 const IPV4_BEFORE_IPV6: usize = 2;
-
-/// A subnet in which this host has an address.
-#[derive(Clone)]
-pub(crate) struct Network {
-    pub interface: String,
-    pub ip: IpAddr,
-    pub prefix_len: u32,
-    /// The interface's speed, if it names one.
-    pub megabits: Option<u32>,
-}
-
-impl Network {
-    pub fn holds(&self, ip: IpAddr) -> bool {
-        common_prefix(self.ip, ip) >= Some(self.prefix_len)
-    }
-}
 
 /// The addresses by which other hosts may reach this one, best first. `only` gives one for each of its items.
 pub(crate) fn local_ips(only: Option<&str>) -> Result<Vec<IpAddr>, Error> {

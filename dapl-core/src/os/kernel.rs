@@ -16,9 +16,9 @@ use rustix::net::{
 use socket2::{Domain, SockAddr, TcpKeepalive, Type};
 
 use super::fork::CloseOnFork;
-use super::{Flow, SocketFile, descriptors, folder};
+use super::{SocketFile, descriptors, folder};
 use crate::settings::Settings;
-use crate::types::{Error, Interest, LinkKind, Purpose, Ready, Route, Secret, Token};
+use crate::types::{Error, Flow, Interest, LinkKind, Purpose, Ready, Route, Secret, Token};
 
 /// The most descriptors that come with one greeting.
 const MAX_FILES: usize = 2;

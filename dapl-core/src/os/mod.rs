@@ -49,7 +49,7 @@ pub(crate) use wake_socket::WakeSocket;
 
 #[cfg(feature = "sim")]
 use crate::sim;
-use crate::types::{Error, Interest, LinkKind, Purpose, Ready, Route, Secret, Token};
+use crate::types::{Error, Flow, Interest, LinkKind, Purpose, Ready, Route, Secret, Token};
 
 pub(crate) enum Net {
     Os(Os),
@@ -62,17 +62,6 @@ pub(crate) enum Socket {
     Os(kernel::Socket),
     #[cfg(feature = "sim")]
     Sim(sim::Socket),
-}
-
-/// What becomes of the bytes that have been written to a stream.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Flow {
-    /// The peer's kernel has them all.
-    Idle,
-    /// It is taking them, or says that it has no room.
-    Moving,
-    /// It has let two attempts in a row go unanswered.
-    Silent,
 }
 
 /// Makes the same call on whichever variant `$value` is.

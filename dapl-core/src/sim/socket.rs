@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use super::world::SocketId;
 use super::{CmQp, Network};
-use crate::os::Flow;
-use crate::os::interfaces::Network as Subnet;
-use crate::types::{Error, IaAddress, Interest, LinkKind, Purpose, QpInfo, Ready, Route, Secret, Token};
+use crate::types::{
+    Error, Flow, IaAddress, Interest, LinkKind, Network as Subnet, Purpose, QpInfo, Ready, Route, Secret, Token,
+};
 
 pub(crate) struct Node {
     network: Network,

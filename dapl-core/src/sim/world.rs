@@ -8,8 +8,7 @@ use std::time::Duration;
 use super::hosts::{Hosts, Route, node_ip};
 use super::ud::Queues;
 use super::{Datagrams, Fate, Faults};
-use crate::os::Flow;
-use crate::types::{Interest, Purpose, Ready, Token};
+use crate::types::{Flow, Interest, Purpose, Ready, Token};
 
 pub type SocketId = u64;
 

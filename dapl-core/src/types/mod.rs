@@ -35,9 +35,9 @@ pub use model::{
 pub use path::{Grade, GradedPath, Path};
 pub(crate) use port_info::PortInfo;
 pub(crate) use qp_info::QpInfo;
-pub(crate) use readiness::{Interest, Purpose, Ready, Token};
+pub(crate) use readiness::{Flow, Interest, Purpose, Ready, Token};
 pub use retired::{Position, Retired, WriteFate};
 pub use secret::Secret;
-pub(crate) use subnet::{InterfaceFilter, common_prefix};
+pub(crate) use subnet::{InterfaceFilter, Network, common_prefix};
 pub use target::Target;
 pub(crate) use ud_address::UdAddress;

@@ -40,3 +40,14 @@ pub(crate) enum Purpose {
     Accept = 1,
     Dial,
 }
+
+/// What becomes of the bytes that have been written to a stream.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flow {
+    /// The peer's kernel has them all.
+    Idle,
+    /// It is taking them, or says that it has no room.
+    Moving,
+    /// It has let two attempts in a row go unanswered.
+    Silent,
+}

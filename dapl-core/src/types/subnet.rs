@@ -1,9 +1,25 @@
-//! The choice of a network interface, by name or by subnet.
+//! Subnets, and the choice of a network interface by name or by subnet.
 
 use std::fmt;
 use std::net::IpAddr;
 
 use if_addrs::Interface;
+
+/// A subnet in which this host has an address.
+#[derive(Clone)]
+pub(crate) struct Network {
+    pub interface: String,
+    pub ip: IpAddr,
+    pub prefix_len: u32,
+    /// The interface's speed, if it names one.
+    pub megabits: Option<u32>,
+}
+
+impl Network {
+    pub fn holds(&self, ip: IpAddr) -> bool {
+        common_prefix(self.ip, ip) >= Some(self.prefix_len)
+    }
+}
 
 /// What one item of `HAWSER_INTERFACE` selects.
 pub(crate) enum InterfaceFilter<'a> {

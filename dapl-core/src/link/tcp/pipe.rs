@@ -9,8 +9,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::batching::Batching;
 use crate::link::{End, Frame, FrameSink, HEADER_LEN, Header, Progress, Resources, WHOLE_BODY};
-use crate::os::{Flow, Net, Socket, is_transient};
-use crate::types::{Buffer, Interest, Token};
+use crate::os::{Net, Socket, is_transient};
+use crate::types::{Buffer, Flow, Interest, Token};
 
 /// Bodies up to this long are copied, which costs less than a system call of their own.
 const COPY_LIMIT: usize = 8 << 10;

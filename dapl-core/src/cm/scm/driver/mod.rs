@@ -21,10 +21,10 @@ use crate::cm::shortage::DescriptorShortage;
 use crate::cm::slower_link::SlowerLinkWarnings;
 use crate::cm::{LocalEp, Rejection, Report, ServicePoint};
 use crate::link::{End, Resources};
-use crate::os::{Flow, HostTimeout, Socket, Timers, is_shortage, is_transient};
+use crate::os::{HostTimeout, Socket, Timers, is_shortage, is_transient};
 use crate::types::{
-    ConnId, EpId, Error, HandshakeId, IaAddress, LinkKind, MAX_PRIVATE_DATA, Path, PspId, Purpose, Qualifiers, Route,
-    common_prefix,
+    ConnId, EpId, Error, Flow, HandshakeId, IaAddress, LinkKind, MAX_PRIVATE_DATA, Path, PspId, Purpose, Qualifiers,
+    Route, common_prefix,
 };
 
 /// The most accepted sockets whose peers have yet to prove the secret. Others stay in the kernel's backlog.
