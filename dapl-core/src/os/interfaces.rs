@@ -60,14 +60,17 @@ fn usable_interfaces(only: Option<&str>) -> Result<Vec<Interface>, Error> {
     // A link-local IPv6 address is no use without the peer's interface index.
     let needs_scope = |ip| matches!(ip, IpAddr::V6(ip) if Ipv6Addr::is_unicast_link_local(&ip));
     interfaces.retain(|one| !needs_scope(one.ip()) && (!one.is_loopback() || !filters.is_empty()));
-    rank(&mut interfaces, megabits);
     if filters.is_empty() {
+        rank(&mut interfaces, megabits);
         return Ok(interfaces);
     }
     let mut chosen = Vec::new();
     for filter in filters {
         let missing = || invalid(format!("{filter} is missing or has no address here; see `ip address`"));
-        let best = interfaces.iter().find(|one| filter.selects(one)).ok_or_else(missing)?;
+        // Ranked among all, an IPv6 address may move ahead of its own interface's IPv4 address.
+        let mut selected: Vec<_> = interfaces.iter().filter(|one| filter.selects(one)).cloned().collect();
+        rank(&mut selected, megabits);
+        let best = selected.first().ok_or_else(missing)?;
         if !chosen.contains(best) {
             chosen.push(best.clone());
         }
