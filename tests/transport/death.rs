@@ -27,6 +27,10 @@ fn open_impatient(link: LinkKind) -> Endpoint {
     if settings.manager == Manager::Ucm {
         settings.manager_retries = 5;
     }
+    // Striping would open a second device, which then stays open.
+    if let Some(device) = test_support::next_rdma_device() {
+        settings = settings.with_rdma_device(&device);
+    }
     Endpoint::with_settings(&settings).unwrap()
 }
 

@@ -10,6 +10,8 @@ pub struct Footprint {
     /// Sockets among them.
     pub sockets: usize,
     pub shared_mappings: usize,
+    /// Those of an RDMA device's queues are counted apart.
+    pub queue_mappings: usize,
 }
 
 impl Footprint {
@@ -17,9 +19,12 @@ impl Footprint {
     #[track_caller]
     pub fn await_return(&self) {
         let deadline = Instant::now() + Duration::from_secs(20);
-        // A spare queue pair, whose queues are mapped, may have been used up meanwhile.
-        let is_back =
-            |now: Self| Self { shared_mappings: now.shared_mappings.max(self.shared_mappings), ..now } == *self;
+        // A dial that is refused at once leaves its queue pair for the next.
+        let is_back = |now: Self| {
+            (now.descriptors, now.sockets) == (self.descriptors, self.sockets)
+                && now.shared_mappings <= self.shared_mappings
+                && now.queue_mappings <= self.queue_mappings + 1
+        };
         while !is_back(Self::now()) {
             assert!(Instant::now() < deadline, "{:?} is left of {self:?}", Self::now());
             thread::sleep(Duration::from_millis(5));
@@ -39,10 +44,13 @@ impl Footprint {
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
         // Shared memory with a name would outlive a killed process.
         assert!(!maps.contains("/dev/shm") && !maps.contains("/SYSV") && !targets.concat().contains("/dev/shm"));
+        let shared = maps.lines().filter(|line| line.split(' ').nth(1).unwrap().ends_with('s'));
+        let (queues, others): (Vec<_>, Vec<_>) = shared.partition(|line| line.contains("/dev/infiniband/"));
         Self {
             descriptors: targets.len(),
             sockets: targets.iter().filter(|target| target.starts_with("socket:")).count(),
-            shared_mappings: maps.lines().filter(|line| line.split(' ').nth(1).unwrap().ends_with('s')).count(),
+            shared_mappings: others.len(),
+            queue_mappings: queues.len(),
         }
     }
 }
