@@ -21,7 +21,9 @@ pub use deadlock::{is_deadlocked, time_blocked};
 pub use explain::{Cause, Diagnosis, Line};
 pub use mismatch::Mismatch;
 pub use ranks::Ranks;
-pub use state::{Call, Counters, Frame, Group, Interface, Message, Query, Rank, Snapshot, State, Wait, WaitKind};
+pub use state::{
+    Call, Counters, Detail, Frame, Group, Interface, Message, Query, Rank, Snapshot, State, Wait, WaitKind,
+};
 
 /// Gives a type `to_json` and `from_json`. They are not generic, so that their code is compiled here and only once.
 macro_rules! json {

@@ -22,6 +22,19 @@ pub struct Query {
     pub ranks: Ranks,
     /// How long the asker will listen.
     pub milliseconds: u32,
+    /// How much each is to say.
+    pub detail: Detail,
+}
+
+/// How much a rank says of itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Detail {
+    /// No frames. It then touches no file system but `/proc`.
+    #[default]
+    WithoutStacks,
+    /// Frames too. Finding the paths of their objects may block on a file system.
+    WithStacks,
 }
 
 /// The ranks of a job at about one time.

@@ -1,5 +1,8 @@
 // Jobs that hang in the ways that programs do, and some that only seem to. Each rank first prints its pid.
 #include <pthread.h>
+#include <semaphore.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
 #include <time.h>
 
 #include "check.h"
@@ -107,6 +110,64 @@ static void callback(void) {
     if (rank == 1) receive(0, 0);
 }
 
+static int compute_and_send(MPI_Comm comm, int key, void *attribute, void *extra) {
+    compute(LONG);
+    return send_at_last(comm, key, attribute, extra);
+}
+
+static void slow_callback(void) {
+    int key;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, compute_and_send, &key, NULL);
+    if (rank == 0) MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+    if (rank == 1) receive(0, 0);
+}
+
+static int copy_slowly(MPI_Comm comm, int key, void *extra, void *attribute, void *copy, int *is_copied) {
+    (void)comm, (void)key, (void)extra, (void)attribute, (void)copy;
+    usleep(LONG * 1e6);
+    *is_copied = 0;
+    return MPI_SUCCESS;
+}
+
+// Ranks 0 and 1 duplicate an intercommunicator. A callback holds that up, as a late rank of another job would.
+static void slow_duplicate(void) {
+    MPI_Comm both, copy;
+    int key;
+    if (rank < 2) {
+        MPI_Intercomm_create(MPI_COMM_SELF, 0, WORLD, 1 - rank, 0, &both);
+        MPI_Comm_create_keyval(copy_slowly, MPI_COMM_NULL_DELETE_FN, &key, NULL);
+        MPI_Comm_set_attr(both, key, NULL);
+        MPI_Comm_dup(both, &copy);
+    }
+    sum();
+}
+
+static void *send_when_posted(void *semaphore) {
+    while (sem_wait(semaphore) != 0) {}
+    MPI_Send(&result, 1, MPI_INT, 0, 0, WORLD);
+    return NULL;
+}
+
+// A process outside the job wakes a thread of rank 1.
+static void shared_semaphore(void) {
+    if (rank == 1) {
+        pthread_t thread;
+        sem_t *semaphore = mmap(NULL, sizeof *semaphore, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        REQUIRE(semaphore != MAP_FAILED && sem_init(semaphore, 1, 0) == 0);
+        if (fork() == 0) {
+            usleep(LONG * 1e6);
+            _exit(sem_post(semaphore));
+        }
+        pthread_create(&thread, NULL, send_when_posted, semaphore);
+        sum();
+        pthread_join(thread, NULL);
+        wait(NULL);
+    } else {
+        receive(1, 0);
+        sum();
+    }
+}
+
 static void other_length(void) {
     long input = 0, output;
     MPI_Allreduce(&input, &output, 1, rank == 0 ? MPI_LONG : MPI_INT, MPI_SUM, WORLD);
@@ -196,7 +257,8 @@ int main(int argc, char **argv) {
     } cases[] = {CASE(wrong_tag),    CASE(cycle),   CASE(absent),     CASE(early_finalize),
                  CASE(death),        CASE(split),   CASE(other_call), CASE(other_root),
                  CASE(other_length), CASE(polling), CASE(tolerated),  CASE(joined_threads),
-                 CASE(callback),     CASE(window),  CASE(slow),       CASE(unbalanced)};
+                 CASE(callback),     CASE(window),  CASE(slow),       CASE(unbalanced),
+                 CASE(slow_callback), CASE(slow_duplicate), CASE(shared_semaphore)};
     int provided, chosen = 0;
     REQUIRE(argc > 1);
     while (chosen < LENGTH(cases) && strcmp(cases[chosen].name, argv[1]) != 0) chosen++;

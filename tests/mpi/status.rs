@@ -393,11 +393,31 @@ fn a_deadlock_is_found_through_finalize_a_constructor_and_threads() {
     assert_deadlock(&run("split"), &lines);
 }
 
+#[track_caller]
+fn assert_no_deadlock(cluster: Option<Cluster>, ranks: usize, case: &str) {
+    let Some(cluster) = cluster else { return };
+    let outcome = run_strictly(&cluster, Mpi::OpenMpi4, ranks, case);
+    assert!(outcome.status.success() && !outcome.stderr.contains("hawser"), "{outcome:?}");
+}
+
 #[test]
 fn a_slow_job_with_busy_threads_says_nothing() {
-    let Some(cluster) = Cluster::two_hosts() else { return };
-    let outcome = run_strictly(&cluster, Mpi::OpenMpi4, 2, "slow");
-    assert!(outcome.status.success() && !outcome.stderr.contains("hawser"), "{outcome:?}");
+    assert_no_deadlock(Cluster::two_hosts(), 2, "slow");
+}
+
+#[test]
+fn a_callback_that_computes_in_finalize_is_no_deadlock() {
+    assert_no_deadlock(Cluster::one_host(), 2, "slow_callback");
+}
+
+#[test]
+fn a_slow_constructor_on_an_intercommunicator_is_no_deadlock() {
+    assert_no_deadlock(Cluster::one_host(), 3, "slow_duplicate");
+}
+
+#[test]
+fn a_thread_that_another_process_will_wake_is_no_deadlock() {
+    assert_no_deadlock(Cluster::one_host(), 2, "shared_semaphore");
 }
 
 /// It comes as an error where the calls meet, and otherwise as a deadlock.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dapl_core::IaAddress;
-use hawser_diagnosis::{Diagnosis, Snapshot, State};
+use hawser_diagnosis::{Detail, Diagnosis, Snapshot, State};
 use hawser_transport::raw::{Buffer, Domain, EndpointId, Envelope, Sink, TagSpace};
 use hawser_transport::sim::{Faults, Network};
 use hawser_transport::{Address, Error, Peer, PeerFailure, PeerState, Selector, Status};
@@ -88,7 +88,8 @@ impl Job {
 
     /// Calls `meanwhile` before each step. The answer must come within 2 s.
     fn ask(&mut self, asker: usize, mut meanwhile: impl FnMut(&mut Self)) -> Snapshot {
-        let (began, survey) = (self.network.now(), self.ranks[asker].domain.with(|access| access.survey()));
+        let (began, survey) =
+            (self.network.now(), self.ranks[asker].domain.with(|access| access.survey(Detail::WithoutStacks)));
         loop {
             meanwhile(self);
             self.step();

@@ -65,14 +65,25 @@ mod system {
         next()
     }
 
+    /// The C library's own `dlsym`, for this library's look-ups. In another tool's, `RTLD_NEXT` would start from that tool.
+    pub fn original() -> Dlsym {
+        static ORIGINAL: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+        // SAFETY: glibc defines that version of it, with that signature.
+        unsafe {
+            if ORIGINAL.load(Relaxed).is_null() {
+                ORIGINAL.store(libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), VERSION.as_ptr()), Relaxed);
+            }
+            transmute::<*mut c_void, Dlsym>(ORIGINAL.load(Relaxed))
+        }
+    }
+
     /// The `dlsym` that the program would have without this library, which may be another tool's.
-    pub fn next() -> Dlsym {
+    fn next() -> Dlsym {
         static NEXT: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
-        // SAFETY: glibc defines that version of it, and whatever has that name has that signature.
+        // SAFETY: the C library defines the name, and whatever has that name has that signature.
         unsafe {
             if NEXT.load(Relaxed).is_null() {
-                let glibc = libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), VERSION.as_ptr());
-                NEXT.store(transmute::<*mut c_void, Dlsym>(glibc)(libc::RTLD_NEXT, c"dlsym".as_ptr()), Relaxed);
+                NEXT.store(original()(libc::RTLD_NEXT, c"dlsym".as_ptr()), Relaxed);
             }
             transmute::<*mut c_void, Dlsym>(NEXT.load(Relaxed))
         }
@@ -83,9 +94,9 @@ mod system {
 mod system {
     pub const IS_WATCHED: bool = false;
 
-    pub fn next() -> super::Dlsym {
+    pub fn original() -> super::Dlsym {
         libc::dlsym
     }
 }
 
-pub use system::{IS_WATCHED, next};
+pub use system::{IS_WATCHED, original};

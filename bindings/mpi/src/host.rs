@@ -52,7 +52,7 @@ impl Scope {
 
     fn get(self, name: &CStr) -> Option<usize> {
         // SAFETY: the handle is open, or is one of the two that `dlsym` defines.
-        let address = unsafe { dlsym::next()(self.0, name.as_ptr()) }.expose_provenance();
+        let address = unsafe { dlsym::original()(self.0, name.as_ptr()) }.expose_provenance();
         // SAFETY: it only clears the failure, which the program might take for its own.
         unsafe { libc::dlerror() };
         (address != 0).then_some(address)

@@ -10,6 +10,7 @@ use hawser_transport::Peer;
 
 use super::abi::{self, Handle, RawHandle, SUCCESS, UNDEFINED};
 use super::communicator::{self, Communicator};
+use super::diagnosis::Caller;
 use super::entry::{Entry, entries};
 use super::{error, host, interface, job, progress};
 
@@ -63,6 +64,7 @@ unsafe fn construct(
     job::get().before_blocking_in_host();
     // SAFETY: a communicator is not freed during a call on it.
     let Some(parent) = (unsafe { communicator::find(parent) }) else { return make() };
+    Caller::current().note_call_within_job();
     // Every rank counts the call, even one that fails or gets no communicator.
     let context = parent.next_child_context();
     let code = make();
@@ -182,9 +184,13 @@ unsafe extern "C-unwind" fn create_group(comm: RawHandle, group: RawHandle, tag:
         Comm_create_group(comm: Handle, group: Handle, tag: c_int, new: *mut Handle);
     }
     job::get().before_blocking_in_host();
+    let is_adopted = communicator::members_of(comm.get()).is_some();
+    if is_adopted {
+        Caller::current().note_call_within_job();
+    }
     // SAFETY: the host checks the handles, and has written `new` if it succeeds.
     unsafe {
         let code = Comm_create_group(comm.get(), group.get(), tag, new);
-        made(code, new).filter(|_| communicator::find(comm.get()).is_some()).map_or(code, adopt_by_agreement)
+        made(code, new).filter(|_| is_adopted).map_or(code, adopt_by_agreement)
     }
 }

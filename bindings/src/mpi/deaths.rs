@@ -8,7 +8,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use hawser_diagnosis::{Rank, Snapshot, State, is_deadlocked};
+use hawser_diagnosis::{Detail, Rank, Snapshot, State, is_deadlocked};
 use hawser_transport::raw::Survey;
 
 use super::abi::{self, Family};
@@ -24,36 +24,50 @@ const TURN: Duration = Duration::from_millis(250);
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(2);
 
 struct Search {
+    /// When the latest survey began.
+    surveyed_at: Option<Instant>,
     survey: Option<Survey>,
-    next_at: Option<Instant>,
     /// A snapshot that lacks some ranks, while a second survey is to confirm it.
     unconfirmed: Option<Snapshot>,
 }
 
-static SEARCH: Mutex<Search> = Mutex::new(Search { survey: None, next_at: None, unconfirmed: None });
+static SEARCH: Mutex<Search> = Mutex::new(Search { surveyed_at: None, survey: None, unconfirmed: None });
 
-/// Takes the next step, for a thread that has `waited` so long and does not hold the domain's lock.
-pub fn search(job: &Job, waited: Duration) {
+/// Takes the next step, for a thread whose wait `began` then, and which does not hold the domain's lock.
+pub fn search(job: &Job, began: Instant) {
+    let waited = began.elapsed();
     if waited < PATIENCE + TURN * job.rank as u32 {
         return;
     }
     // Another thread is at it.
     let Ok(mut search) = SEARCH.try_lock() else { return };
+    // What an earlier wait has left is no evidence of the present.
+    if search.surveyed_at.is_some_and(|time| time < began) {
+        search.survey = None;
+        search.unconfirmed = None;
+    }
     if let Some(snapshot) = search.survey.as_ref().and_then(Survey::test) {
         search.survey = None;
         match search.unconfirmed.take() {
             Some(earlier) => dial(job, &find_dead(earlier, snapshot)),
             None if snapshot.ranks.iter().any(is_missing) => {
                 search.unconfirmed = Some(snapshot);
-                search.next_at = None;
+                search.start_survey(job);
             }
             None => {}
         }
     }
-    let now = Instant::now();
-    if search.next_at.is_none_or(|time| now >= time) {
-        search.survey = Some(job.domain.with(|access| access.survey()));
-        search.next_at = Some(now + SHORTEST_INTERVAL.max(TURN * job.members.len() as u32).max(waited / 4));
+    let interval = SHORTEST_INTERVAL.max(TURN * job.members.len() as u32).max(waited / 4);
+    if search.surveyed_at.is_none_or(|time| time.elapsed() >= interval) {
+        search.unconfirmed = None;
+        search.start_survey(job);
+    }
+}
+
+impl Search {
+    fn start_survey(&mut self, job: &Job) {
+        self.surveyed_at = Some(Instant::now());
+        self.survey = Some(job.domain.with(|access| access.survey(Detail::WithoutStacks)));
     }
 }
 

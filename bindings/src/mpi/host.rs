@@ -141,6 +141,24 @@ functions! {
     Allreduce(input: *const c_void, output: *mut c_void, count: c_int, datatype: Handle, op: Handle, comm: Handle);
 }
 
+/// The [`CopyAttribute`] of an attribute that duplicates do not inherit.
+///
+/// # Safety
+///
+/// `is_copied` is writable.
+pub unsafe extern "C" fn never_copy(
+    _: RawHandle,
+    _: c_int,
+    _: *mut c_void,
+    _: *mut c_void,
+    _: *mut *mut c_void,
+    is_copied: *mut c_int,
+) -> c_int {
+    // SAFETY: the host gives a place for the answer.
+    unsafe { is_copied.write(0) };
+    SUCCESS
+}
+
 /// The value that `call` writes, unless it fails.
 pub fn output<T: Default>(call: impl FnOnce(*mut T) -> c_int) -> Option<T> {
     let mut value = T::default();

@@ -177,7 +177,10 @@ fn begin_world(code: c_int) -> c_int {
         return code;
     }
     match Voter::in_world().and_then(|voter| begin(voter, duplicate_world)) {
-        Some(job) => constructor::adopt(world, Arc::clone(&job.members), 0).map_or(host::ABSENT, |()| SUCCESS),
+        Some(job) => {
+            diagnosis::watch_callbacks();
+            constructor::adopt(world, Arc::clone(&job.members), 0).map_or(host::ABSENT, |()| SUCCESS)
+        }
         None => join_sessions(world, |work| with_group_of(world, work)),
     }
 }

@@ -163,6 +163,7 @@ impl Job {
     /// The hook of every long wait. It is called unlocked, and says whether the host may have work.
     pub fn tend(&self) -> bool {
         diagnosis::tend(self);
+        request::search_for_dead_sources(self);
         request::fail_hopeless_receives(self);
         self.poll_host();
         IS_HOST_BUSY.load(Relaxed)

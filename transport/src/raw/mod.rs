@@ -29,4 +29,4 @@ pub use crate::types::{
     CallLog, CallWords, Claim, EndpointId, Envelope, Inquiry, Pattern, RmaAccess, Service, Sink, TagSpace,
 };
 pub use dapl_core::engine::{activity, cross_memory, spawn_without_signals};
-pub use hawser_diagnosis::Interface;
+pub use hawser_diagnosis::{Detail, Interface};

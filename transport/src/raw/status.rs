@@ -4,7 +4,7 @@ use std::sync::PoisonError;
 use std::thread;
 use std::time::Duration;
 
-use hawser_diagnosis::{Interface, Mismatch};
+use hawser_diagnosis::{Detail, Interface, Mismatch};
 
 use super::{Access, Domain, EndpointId, Sink};
 use crate::collective::Membership;
@@ -43,8 +43,8 @@ impl<S: Sink> Access<'_, S> {
     }
 
     /// Asks each rank of the job what it is doing. With no job, only this domain answers.
-    pub fn survey(&mut self) -> Survey {
-        self.0.handler.start_survey(&mut self.0.adapter)
+    pub fn survey(&mut self, detail: Detail) -> Survey {
+        self.0.handler.start_survey(&mut self.0.adapter, detail)
     }
 }
 
@@ -58,7 +58,7 @@ impl<S: Sink> Domain<S> {
             surveys.job.clone()
         });
         let visitor = self.engine.visitor();
-        let survey = move || visitor.with(|state| Access(state).survey());
+        let survey = move || visitor.with(|state| Access(state).survey(Detail::WithStacks));
         let server = Server::start(interface, job.as_ref(), Box::new(survey));
         let server = server.inspect_err(|error| tracing::info!("hawser status will not show this process: {error}"));
         *self.server.lock().unwrap_or_else(PoisonError::into_inner) = server.ok();
@@ -70,7 +70,7 @@ impl<S: Sink> Domain<S> {
     pub fn find_mismatch(&self, id: &str, rank: usize) -> Option<Mismatch> {
         self.with(|access| access.0.handler.surveys.job.is_some()).then_some(())?;
         thread::sleep(SETTLING_TIME + TURN * MOST_TURNS.min(rank / MEMBERS_PER_TURN) as u32);
-        let snapshot = self.with(|access| access.survey()).wait()?;
+        let snapshot = self.with(|access| access.survey(Detail::WithoutStacks)).wait()?;
         thread::sleep(SETTLING_TIME);
         Mismatch::find(&snapshot, id)
     }

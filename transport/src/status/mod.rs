@@ -22,7 +22,6 @@ use hawser_diagnosis::{Interface, Rank, Snapshot};
 pub use local::Contact;
 pub(crate) use local::Server;
 pub(crate) use own::describe;
-pub use own::frames;
 pub use process::Thread;
 pub use symbols::Symbols;
 pub(crate) use tree::Surveys;

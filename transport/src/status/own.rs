@@ -3,7 +3,7 @@
 use dapl_core::engine::Adapter;
 use dapl_core::engine::activity::{self, Stack};
 use dapl_core::settings::identity;
-use hawser_diagnosis::{Counters, Frame, Interface, Message, Rank, State, Wait};
+use hawser_diagnosis::{Counters, Detail, Frame, Interface, Message, Rank, State, Wait};
 
 use super::{Contact, Job, Thread};
 use crate::collective::Collectives;
@@ -15,7 +15,7 @@ use crate::types::{FailureKind, Inquiry, Pattern, PeerIndex, TagSpace};
 const LIBRARIES: [&str; 5] = ["libhawser", "libmpi", "libfabric", "libc.so", "libffi"];
 
 /// The frames of a stack that are the program's own.
-pub fn frames(stack: &Stack) -> Vec<Frame> {
+fn own_frames(stack: &Stack) -> Vec<Frame> {
     let is_library = |name: &str| LIBRARIES.iter().any(|library| name.starts_with(library));
     let located = stack.locate().into_iter();
     let own = located.filter(|(path, _)| !path.file_name().is_some_and(|name| is_library(&name.to_string_lossy())));
@@ -28,8 +28,13 @@ pub(crate) fn describe(
     listing: Listing,
     collectives: &Collectives,
     adapter: &Adapter,
+    detail: Detail,
     refine: &mut dyn FnMut(&mut Rank, &Inquiry<'_>),
 ) -> Rank {
+    let frames = |stack: &Stack| match detail {
+        Detail::WithoutStacks => Vec::new(),
+        Detail::WithStacks => own_frames(stack),
+    };
     let Listing { receives, sends, early } = listing;
     let unmatched = early.into_iter().map(|(peer, envelope, len)| Message {
         tag: envelope.label().tag,
@@ -70,7 +75,15 @@ pub(crate) fn describe(
     add_groups(&mut rank, pool, collectives);
 
     let threads: Vec<_> = long_waits.iter().map(|wait| wait.thread).collect();
-    refine(&mut rank, &Inquiry { threads: &threads, accepted_by: &|pattern| accepted_by(pool, pattern) });
+    refine(
+        &mut rank,
+        &Inquiry {
+            threads: &threads,
+            accepted_by: &|pattern| accepted_by(pool, pattern),
+            rank_of: &|peer| pool.rank_of(pool.check(peer).ok()?),
+            frames: &frames,
+        },
+    );
     rank.waits.sort_by(|one, other| other.seconds.total_cmp(&one.seconds));
     rank.trim();
     rank

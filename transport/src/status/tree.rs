@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use dapl_core::engine::{Adapter, Buffer, CrId, EpId, Event, Head, Loan};
 use dapl_core::{ConnectionEvent, DtoError};
-use hawser_diagnosis::{Interface, Query, Rank, State};
+use hawser_diagnosis::{Detail, Interface, Query, Rank, State};
 use slab::Slab;
 
 use super::own::{absent, stopped_neighbors};
@@ -58,6 +58,7 @@ pub(crate) struct Surveys {
 /// This rank's part in one survey.
 struct Node {
     parent: Parent,
+    detail: Detail,
     /// By rank. It is empty until the query has come.
     has_answered: Vec<bool>,
     branches: Vec<Branch>,
@@ -141,7 +142,7 @@ impl Surveys {
     }
 
     /// Asks every rank of the job. `own` is this one's answer.
-    pub fn start(&mut self, adapter: &mut Adapter, pool: &Pool, own: Rank) -> Survey {
+    pub fn start(&mut self, adapter: &mut Adapter, pool: &Pool, detail: Detail, own: Rank) -> Survey {
         let (sender, outcome) = mpsc::channel();
         let id = self.job.as_ref().map(|job| job.id.clone());
         let survey = Survey { job: id, interface: self.interface.unwrap_or_default(), outcome };
@@ -153,7 +154,7 @@ impl Surveys {
         if self.nodes.len() < 2 * MOST_SURVEYS {
             let node = self
                 .add_node(adapter, Parent::Asker { outcome: sender, answers: vec![Vec::new(); size], missing: size });
-            self.begin(adapter, pool, node, (0..size as u32).collect(), own);
+            self.begin(adapter, pool, node, (0..size as u32).collect(), detail, own);
         }
         survey
     }
@@ -164,6 +165,7 @@ impl Surveys {
         }
         self.nodes.insert(Node {
             parent,
+            detail: Detail::default(),
             has_answered: Vec::new(),
             branches: Vec::new(),
             deadline: adapter.now() + LIMIT,
@@ -192,9 +194,10 @@ impl Surveys {
         }
     }
 
-    fn begin(&mut self, adapter: &mut Adapter, pool: &Pool, key: usize, ranks: Vec<u32>, own: Rank) {
+    fn begin(&mut self, adapter: &mut Adapter, pool: &Pool, key: usize, ranks: Vec<u32>, detail: Detail, own: Rank) {
         let interface = self.interface;
         self.visit(adapter, pool, key, |node, site| {
+            node.detail = detail;
             node.has_answered = vec![false; site.job.members.len()];
             // Its own answer comes last, since a parent hangs up on that.
             for neighbor in interface.map(|it| stopped_neighbors(pool, it, site.job)).unwrap_or_default() {
@@ -252,7 +255,7 @@ impl Surveys {
 
     /// Acts on what has arrived. `describe` gives this rank's own answer.
     #[cold]
-    pub fn advance(&mut self, adapter: &mut Adapter, pool: &Pool, describe: &mut dyn FnMut(&Adapter) -> Rank) {
+    pub fn advance(&mut self, adapter: &mut Adapter, pool: &Pool, describe: &mut dyn FnMut(&Adapter, Detail) -> Rank) {
         while let Some((Edge { node: key, branch }, [kind, rank, _], body)) = self.inbox.pop_front() {
             if let Some(branch) = branch {
                 let answer = u32::try_from(rank).ok().filter(|_| kind == ANSWER).map(|rank| (rank, body));
@@ -263,8 +266,8 @@ impl Surveys {
             {
                 node.deadline = adapter.now() + LIMIT.min(Duration::from_millis(query.milliseconds.into()));
                 let ranks = query.ranks.iter().take(job.members.len()).collect();
-                let own = describe(adapter);
-                self.begin(adapter, pool, key, ranks, own);
+                let own = describe(adapter, query.detail);
+                self.begin(adapter, pool, key, ranks, query.detail, own);
             }
         }
     }
@@ -410,7 +413,7 @@ impl Node {
         let (state, failure) = match event {
             ConnectionEvent::Established(_) => {
                 *heard_at = site.adapter.now();
-                let query = Query { ranks: others.clone().into(), milliseconds };
+                let query = Query { ranks: others.clone().into(), milliseconds, detail: self.detail };
                 return send(site.adapter, *ep, [QUERY, 0, 0], &query.to_json());
             }
             ConnectionEvent::NonPeerRejected(_) | ConnectionEvent::Broken(..) => (State::Dead, None),

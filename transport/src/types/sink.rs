@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use hawser_diagnosis::{Message, Rank};
+use dapl_core::engine::activity::Stack;
+use hawser_diagnosis::{Frame, Message, Rank};
 
 use super::{EndpointId, Error, Pattern, Peer, PeerFailure, Status};
 
@@ -57,6 +58,10 @@ pub struct Inquiry<'a> {
     pub threads: &'a [u32],
     /// Describes the messages that a pattern accepts.
     pub accepted_by: &'a dyn Fn(Pattern) -> Message,
+    /// A peer's rank in the job.
+    pub rank_of: &'a dyn Fn(Peer) -> Option<u32>,
+    /// The frames of a stack that are the program's own, or none if the asker wants none.
+    pub frames: &'a dyn Fn(&Stack) -> Vec<Frame>,
 }
 
 /// A peer's one-sided operation that has taken effect here.

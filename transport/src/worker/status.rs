@@ -1,7 +1,7 @@
 //! Gives the surveys what they need of the other parts.
 
 use dapl_core::engine::{Adapter, Event};
-use hawser_diagnosis::Rank;
+use hawser_diagnosis::{Detail, Rank};
 
 use super::Worker;
 use crate::collective::Collectives;
@@ -10,23 +10,29 @@ use crate::status::{self, Survey};
 use crate::tagged::Tagged;
 use crate::types::Sink;
 
-fn describe<S: Sink>(pool: &Pool, tagged: &mut Tagged<S>, collectives: &Collectives, adapter: &Adapter) -> Rank {
-    status::describe(pool, tagged.listing(), collectives, adapter, &mut |rank, inquiry| {
+fn describe<S: Sink>(
+    pool: &Pool,
+    tagged: &mut Tagged<S>,
+    collectives: &Collectives,
+    adapter: &Adapter,
+    detail: Detail,
+) -> Rank {
+    status::describe(pool, tagged.listing(), collectives, adapter, detail, &mut |rank, inquiry| {
         tagged.sink.describe(rank, inquiry)
     })
 }
 
 impl<S: Sink> Worker<S> {
     #[cold]
-    pub fn start_survey(&mut self, adapter: &mut Adapter) -> Survey {
-        let own = describe(&self.pool, &mut self.tagged, &self.collectives, adapter);
-        self.surveys.start(adapter, &self.pool, own)
+    pub fn start_survey(&mut self, adapter: &mut Adapter, detail: Detail) -> Survey {
+        let own = describe(&self.pool, &mut self.tagged, &self.collectives, adapter, detail);
+        self.surveys.start(adapter, &self.pool, detail, own)
     }
 
     #[cold]
     pub(super) fn advance_surveys(&mut self, adapter: &mut Adapter) {
-        self.surveys.advance(adapter, &self.pool, &mut |adapter| {
-            describe(&self.pool, &mut self.tagged, &self.collectives, adapter)
+        self.surveys.advance(adapter, &self.pool, &mut |adapter, detail| {
+            describe(&self.pool, &mut self.tagged, &self.collectives, adapter, detail)
         });
     }
 

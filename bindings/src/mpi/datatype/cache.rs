@@ -141,19 +141,6 @@ fn forget(handle: Handle) -> Option<Arc<Datatype>> {
 }
 
 fn forget_when_freed(handle: Handle) -> bool {
-    unsafe extern "C" fn never_copy(
-        _: RawHandle,
-        _: c_int,
-        _: *mut c_void,
-        _: *mut c_void,
-        _: *mut *mut c_void,
-        is_copied: *mut c_int,
-    ) -> c_int {
-        // SAFETY: the host gives a place for the answer.
-        unsafe { is_copied.write(0) };
-        SUCCESS
-    }
-
     extern "C" fn delete(_: RawHandle, _: c_int, handle: *mut c_void, _: *mut c_void) -> c_int {
         forget(Handle(handle.addr()));
         SUCCESS
@@ -161,7 +148,7 @@ fn forget_when_freed(handle: Handle) -> bool {
 
     static KEY: OnceLock<Option<c_int>> = OnceLock::new();
     // SAFETY: the callbacks have the standard's signatures.
-    let create = || host::output(|key| unsafe { Type_create_keyval(never_copy, delete, key, ptr::null_mut()) });
+    let create = || host::output(|key| unsafe { Type_create_keyval(host::never_copy, delete, key, ptr::null_mut()) });
     let value = ptr::without_provenance_mut(handle.0);
     // SAFETY: the datatype is live, and the host does not follow the value.
     KEY.get_or_init(create).is_some_and(|key| unsafe { Type_set_attr(handle, key, value) } == SUCCESS)

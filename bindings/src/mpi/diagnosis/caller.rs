@@ -4,9 +4,10 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+use hawser_diagnosis::WaitKind;
 use hawser_transport::raw::activity::{self, Stack};
 
 use super::calls;
@@ -37,6 +38,8 @@ pub struct Caller {
     host_depth: AtomicU32,
     host_call: AtomicUsize,
     host_began: AtomicU64,
+    /// Whether that call is known to involve only ranks of this job.
+    is_within_job: AtomicBool,
     /// Its stack in some such call, and when that began.
     stack: Mutex<(Stack, u64)>,
     next_walk: AtomicU64,
@@ -47,6 +50,7 @@ pub struct Caller {
 /// A call that is blocked in the host.
 pub struct HostCall {
     pub number: usize,
+    pub kind: WaitKind,
     pub seconds: f64,
     /// It is empty if the thread makes such calls too often.
     pub stack: Stack,
@@ -143,11 +147,19 @@ impl Caller {
         if depth == 0 {
             let now = activity::coarse_nanoseconds();
             self.host_call.store(number, Relaxed);
+            self.is_within_job.store(false, Relaxed);
             // It tells one call from the next, even within a tick.
             self.host_began.store(now.max(self.host_began.load(Relaxed) + 1), Relaxed);
             self.note_stack_if_due();
         }
         self.host_depth.store(depth + 1, Relaxed);
+    }
+
+    /// The constructor that the thread is in involves only ranks of this job. Any other may be waiting for another job.
+    pub fn note_call_within_job(&self) {
+        if self.host_depth.load(Relaxed) == 1 {
+            self.is_within_job.store(true, Relaxed);
+        }
     }
 
     pub(super) fn leave_host(&self) {
@@ -158,8 +170,11 @@ impl Caller {
     pub(super) fn host_call(&self) -> Option<HostCall> {
         let began = self.host_began.load(Relaxed);
         let (stack, walked) = lock(&self.stack).clone();
+        let number = self.host_call.load(Relaxed);
+        let kind = calls::traits(number).in_host.filter(|_| self.is_within_job.load(Relaxed));
         (self.host_depth.load(Relaxed) > 0).then(|| HostCall {
-            number: self.host_call.load(Relaxed),
+            number,
+            kind: kind.unwrap_or(WaitKind::Mpi),
             seconds: activity::coarse_nanoseconds().saturating_sub(began) as f64 / 1e9,
             stack: if walked == began { stack } else { Stack::default() },
         })

@@ -17,13 +17,13 @@ use crate::mpi::{collective, constructor, host, progress};
 pub const COUNT: usize = 1 << CALL_BITS;
 
 /// Collective calls on windows that are made at the host too.
-const WINDOW_CONSTRUCTORS: &str = "Win_create Win_create_dynamic Win_allocate Win_allocate_shared Win_free";
+const WINDOW_CONSTRUCTORS: &str = "Win_create Win_create_dynamic Win_allocate Win_free";
 /// How the names of the frequent calls that never block begin.
 const IMMEDIATE: [&str; 7] = ["I", "Test", "Start", "Put", "Get", "Accumulate", "Request"];
 
 #[derive(Clone, Copy, Default)]
 pub struct Traits {
-    /// How it blocks in the host, if it always does.
+    /// How it blocks in the host among ranks of this job, if it always does.
     pub in_host: Option<WaitKind>,
     pub is_immediate: bool,
 }

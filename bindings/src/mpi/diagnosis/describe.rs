@@ -4,12 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hawser_diagnosis::{Call, Group, Message, Rank, State, Wait, WaitKind, words};
+use hawser_diagnosis::{Call, Group, Message, Rank, State, Wait, words};
 use hawser_transport::Peer;
 use hawser_transport::raw::Inquiry;
-use hawser_transport::status::frames;
 
-use super::{Caller, FINALIZED, POLLER, STAGE, calls, record, threads};
+use super::{Caller, FINALIZED, HAS_CALLBACKS_LEFT, POLLER, STAGE, calls, record, threads};
 use crate::mpi::abi::Handle;
 use crate::mpi::request::{Pending, Requests};
 use crate::mpi::status::Origin;
@@ -32,17 +31,17 @@ struct Known {
 struct Describer<'a> {
     requests: &'a Requests,
     inquiry: &'a Inquiry<'a>,
-    ranks: HashMap<Peer, u32>,
     groups: Vec<Known>,
     pending: HashMap<u64, Pending>,
 }
 
 pub fn describe(requests: &Requests, rank: &mut Rank, inquiry: &Inquiry<'_>) {
     // The vote may not have ended here.
-    let Some(job) = job::running() else { return };
-    let ranks = job.members.iter().copied().zip(0..).collect();
-    let mut describer = Describer { requests, inquiry, ranks, groups: Vec::new(), pending: requests.pending() };
-    rank.lost_peers = requests.lost_peers().filter_map(|peer| describer.ranks.get(&peer).copied()).collect();
+    if job::running().is_none() {
+        return;
+    }
+    let mut describer = Describer { requests, inquiry, groups: Vec::new(), pending: requests.pending() };
+    rank.lost_peers = requests.lost_peers().filter_map(inquiry.rank_of).collect();
     describer.add_groups(rank);
     describer.translate_messages(rank);
 
@@ -63,7 +62,7 @@ pub fn describe(requests: &Requests, rank: &mut Rank, inquiry: &Inquiry<'_>) {
         if let Some(caller) = callers.iter().find(|caller| caller.thread() == thread) {
             wait.call = caller.recent_calls().next().map(String::from);
             if rank.state == State::Polling {
-                wait.stack = frames(&caller.stack());
+                wait.stack = (inquiry.frames)(&caller.stack());
             }
         }
         describer.find_awaited(rank, &mut wait);
@@ -72,55 +71,58 @@ pub fn describe(requests: &Requests, rank: &mut Rank, inquiry: &Inquiry<'_>) {
     for caller in callers.iter().filter(|caller| !inquiry.threads.contains(&caller.thread())) {
         match caller.host_call() {
             Some(call) if call.seconds >= LONG => {
-                add_host_wait(rank, &call);
+                add_host_wait(rank, &call, inquiry);
                 blocked.push(caller.thread());
             }
             Some(_) if matches!(rank.state, State::Computing | State::Sleeping) => rank.state = State::Running,
             _ => {}
         }
     }
-    note_finalizing(rank, &callers);
+    note_finalizing(rank, &callers, inquiry);
     rank.waits.iter_mut().for_each(|wait| wait.stack.truncate(FRAMES));
     if rank.state == State::Waiting {
         threads::count_free(rank, &blocked);
     }
 }
 
-fn add_host_wait(rank: &mut Rank, call: &super::caller::HostCall) {
+fn add_host_wait(rank: &mut Rank, call: &super::caller::HostCall, inquiry: &Inquiry<'_>) {
     if rank.state != State::Waiting {
         rank.state = State::Waiting;
         rank.waits.clear();
     }
     rank.waits.push(Wait {
         call: calls::name(call.number).map(String::from),
-        kind: calls::traits(call.number).in_host.unwrap_or(WaitKind::Mpi),
+        kind: call.kind,
         seconds: call.seconds,
-        stack: frames(&call.stack),
+        stack: (inquiry.frames)(&call.stack),
         ..Wait::default()
     });
 }
 
-/// A rank in `MPI_Finalize` has finalized, unless a callback of the program's is waiting.
-fn note_finalizing(rank: &mut Rank, callers: &[&Caller]) {
+/// A rank in `MPI_Finalize` has finalized once the program's callbacks have run, unless a later one is waiting.
+fn note_finalizing(rank: &mut Rank, callers: &[&Caller], inquiry: &Inquiry<'_>) {
     let stage = STAGE.load(Relaxed);
     if stage == 0 {
         return;
     }
     rank.is_finalizing = true;
+    if stage != FINALIZED && HAS_CALLBACKS_LEFT.load(Relaxed) {
+        return;
+    }
     let is_last_call = |call: &str| ["MPI_Finalize", "MPI_Session_finalize"].contains(&call);
     rank.waits.retain(|wait| stage != FINALIZED && !wait.call.as_deref().is_none_or(is_last_call));
     if rank.state != State::Waiting || rank.waits.is_empty() {
         rank.state = State::Finalized;
         rank.waits.clear();
         let caller = callers.iter().find(|caller| caller.recent_calls().next().is_some_and(is_last_call));
-        rank.finalized_in = caller.and_then(|caller| frames(&caller.stack()).into_iter().next());
+        rank.finalized_in = caller.and_then(|caller| (inquiry.frames)(&caller.stack()).into_iter().next());
     }
 }
 
 impl Describer<'_> {
     fn add_groups(&mut self, rank: &mut Rank) {
         communicator::each(|communicator| {
-            let first_member = self.ranks.get(&communicator.members[0]).copied().unwrap_or(0);
+            let first_member = (self.inquiry.rank_of)(communicator.members[0]).unwrap_or(0);
             rank.groups.push(record::group_of(communicator, first_member as usize));
             self.groups.push(Known {
                 handle: Some(communicator.handle),
@@ -132,7 +134,7 @@ impl Describer<'_> {
         window::each(|key, members, fences| {
             let (calls, recent) = fences.read();
             rank.groups.push(Group {
-                id: format!("{key:x}.{}", self.ranks.get(&members[0]).unwrap_or(&0)),
+                id: format!("{key:x}.{}", (self.inquiry.rank_of)(members[0]).unwrap_or(0)),
                 name: format!("a window of {}", words::count(members.len(), "rank")),
                 calls,
                 recent: vec![Call { name: "MPI_Win_fence".into(), ..Call::default() }; recent.len()],
@@ -182,7 +184,7 @@ impl Describer<'_> {
                 wait.sends.clone_from(&rank.sends);
             }
             "Win_lock" | "Win_lock_all" => {
-                wait.peer = self.requests.lock_holder.and_then(|holder| self.ranks.get(&holder).copied());
+                wait.peer = self.requests.lock_holder.and_then(self.inquiry.rank_of);
             }
             // Only the calls on windows have receives that the program does not know of.
             _ if rank.receives.iter().all(|receive| Some(receive.key) != awaited) => wait.peer = awaited_source,
@@ -220,7 +222,7 @@ impl Describer<'_> {
     fn add_collective(&self, rank: &mut Rank, wait: &mut Wait, index: usize, number: Option<u64>) {
         let group = &mut rank.groups[index];
         let members = self.groups[index].members.iter();
-        group.members = members.filter_map(|member| self.ranks.get(member).copied()).collect();
+        group.members = members.copied().filter_map(self.inquiry.rank_of).collect();
         wait.group = Some(group.id.clone());
         wait.number = number;
     }

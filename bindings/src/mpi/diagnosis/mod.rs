@@ -18,8 +18,10 @@ mod record;
 mod threads;
 mod watchdog;
 
+use std::ffi::{c_int, c_void};
+use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
 pub use caller::{Caller, InHost};
 pub use describe::describe;
@@ -28,12 +30,16 @@ use hawser_transport::raw::{Interface, activity};
 pub use record::{Arguments, Record, entries, explain_mismatch, warn_of};
 pub use threads::starting_host;
 
+use super::abi::{self, Family, RawHandle, SUCCESS};
+use super::host;
 use super::job::{self, Job};
 
 /// How far this rank is through `MPI_Finalize`.
 static STAGE: AtomicU8 = AtomicU8::new(0);
 const FINALIZING: u8 = 1;
 const FINALIZED: u8 = 2;
+/// Whether `MPI_Finalize` may yet run callbacks of the program's, which may compute and then communicate.
+static HAS_CALLBACKS_LEFT: AtomicBool = AtomicBool::new(false);
 
 /// The thread that was last seen to poll in vain.
 static POLLER: AtomicU32 = AtomicU32::new(0);
@@ -64,6 +70,24 @@ pub fn tend(job: &Job) {
         caller.note_stack_if_due();
     }
     watchdog::abort_if_due(job);
+}
+
+/// Arranges to hear when `MPI_Finalize` has run the program's callbacks. It is called in `MPI_Init`.
+///
+/// Those delete the attributes of `MPI_COMM_SELF`, newest first, so one that is set now goes last. MPICH then does the same
+/// for `MPI_COMM_WORLD`.
+pub fn watch_callbacks() {
+    extern "C" fn delete(_: RawHandle, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
+        HAS_CALLBACKS_LEFT.store(false, Relaxed);
+        SUCCESS
+    }
+    let abi = abi::get();
+    let last = if abi.family == Family::Mpich { abi.comm_world } else { abi.comm_self };
+    // SAFETY: the callbacks have the standard's signatures.
+    let key = host::output(|key| unsafe { host::Comm_create_keyval(host::never_copy, delete, key, ptr::null_mut()) });
+    // SAFETY: the communicator is predefined, and the attribute's value is never read.
+    let is_set = key.is_some_and(|key| unsafe { host::Comm_set_attr(last, key, ptr::null_mut()) } == SUCCESS);
+    HAS_CALLBACKS_LEFT.store(is_set, Relaxed);
 }
 
 pub fn begin_finalizing() {

@@ -141,7 +141,8 @@ pub fn entries() -> Vec<Entry> {
         unsafe {
             let code = Comm_set_name(comm.get(), name);
             if let (SUCCESS, false, Some(communicator)) = (code, name.is_null(), communicator::find(comm.get())) {
-                let name = Some(CStr::from_ptr(name).to_string_lossy().trim().chars().take(64).collect::<String>());
+                let name = words::printable(CStr::from_ptr(name).to_string_lossy().trim());
+                let name = Some(name.chars().take(64).collect::<String>());
                 *communicator.record.name.lock().unwrap_or_else(PoisonError::into_inner) =
                     name.filter(|it| !it.is_empty());
             }

@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use hawser_diagnosis::{Diagnosis, Snapshot, is_deadlocked, time_blocked, words};
+use hawser_diagnosis::{Detail, Diagnosis, Snapshot, is_deadlocked, time_blocked, words};
 use hawser_transport::raw::{activity, spawn_without_signals};
 use hawser_transport::status::Symbols;
 
@@ -61,7 +61,7 @@ fn own_time_blocked() -> Duration {
 fn await_deadlock(job: &Job, time: Duration, stopped: &Receiver<()>) -> Option<(Snapshot, f64)> {
     let sleep =
         |time: Duration| (stopped.recv_timeout(time.max(PAUSE)) == Err(RecvTimeoutError::Timeout)).then_some(());
-    let survey = || job.domain.with(|access| access.survey()).wait();
+    let survey = |detail| job.domain.with(|access| access.survey(detail)).wait();
     let mut blocked = Duration::ZERO;
     loop {
         sleep(time.saturating_sub(blocked))?;
@@ -70,12 +70,12 @@ fn await_deadlock(job: &Job, time: Duration, stopped: &Receiver<()>) -> Option<(
             continue;
         }
         // If some rank may still move now, no deadlock can be old enough before the whole time has passed again.
-        let earlier = survey();
+        let earlier = survey(Detail::WithoutStacks);
         let seconds = earlier.as_ref().and_then(time_blocked).unwrap_or(0.0);
         blocked = Duration::try_from_secs_f64(seconds).unwrap_or_default();
         if blocked >= time {
             sleep(PAUSE)?;
-            match (earlier, survey()) {
+            match (earlier, survey(Detail::WithStacks)) {
                 (Some(earlier), Some(later)) if is_deadlocked(&earlier, &later) => return Some((later, seconds)),
                 _ => blocked = Duration::ZERO,
             }

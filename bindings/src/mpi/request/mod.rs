@@ -342,14 +342,22 @@ impl Requests {
     }
 }
 
+/// Surveys the job for dead ranks now and then, while a call is blocked on any source.
+pub fn search_for_dead_sources(job: &Job) {
+    if !AWAITS_ANY_SOURCE.load(Relaxed) {
+        return;
+    }
+    AWAITS_ANY_SOURCE.store(false, Relaxed);
+    let (long_waits, _) = activity::waits();
+    let thread = activity::this_thread();
+    if let Some(wait) = long_waits.iter().find(|wait| wait.thread == thread) {
+        deaths::search(job, wait.began);
+    }
+}
+
 /// Fails the receives that a dead peer leaves waiting although they do not name it: those from any source, and those
 /// of an exchange whose send has failed.
 pub fn fail_hopeless_receives(job: &Job) {
-    if AWAITS_ANY_SOURCE.load(Relaxed) {
-        AWAITS_ANY_SOURCE.store(false, Relaxed);
-        let (long_waits, _) = activity::waits();
-        deaths::search(job, long_waits.iter().map(|wait| wait.began.elapsed()).max().unwrap_or_default());
-    }
     if !HAS_LOST_PEERS.load(Relaxed) {
         return;
     }

@@ -12,6 +12,7 @@ use super::setup::{self, Arguments};
 use super::{Flavor, Outcome, Stop, WINDOWS, Window, entry, lock, locked, prepare_to_block, require, service};
 use crate::mpi::abi::{self, Class, Handle, RawHandle, SUCCESS};
 use crate::mpi::communicator::{self, Communicator};
+use crate::mpi::diagnosis::Caller;
 use crate::mpi::entry::{Entry, entries};
 use crate::mpi::host::{self, counted};
 use crate::mpi::request::Failure;
@@ -48,6 +49,9 @@ pub fn entries() -> Vec<Entry> {
 unsafe fn eligible<'a>(comm: Handle) -> Option<&'a Communicator> {
     // SAFETY: a communicator is not freed during a call on it.
     let found = unsafe { communicator::find(comm) };
+    if found.is_some() {
+        Caller::current().note_call_within_job();
+    }
     let size = found.map(|comm| comm.members.len());
     let is_eligible = job::get().carries_collectives && matches!(size, Some(2..=lock::MOST_MEMBERS));
     if !is_eligible && size != Some(1) && comm != abi::get().comm_self {
@@ -146,7 +150,11 @@ unsafe extern "C-unwind" fn free(window: *mut Handle) -> c_int {
     // SAFETY: it is not null.
     let handle = if window.is_null() { Handle::default() } else { unsafe { abi::get().read(window, 0) } };
     // SAFETY: this call is the one that removes the window.
-    match unsafe { WINDOWS.find(handle) }.map(Window::shut_down) {
+    let found = unsafe { WINDOWS.find(handle) };
+    if found.is_some() {
+        Caller::current().note_call_within_job();
+    }
+    match found.map(Window::shut_down) {
         None => prepare_to_block(),
         Some(Ok(())) => {}
         Some(Err(stop)) => return super::raise("MPI_Win_free", handle, stop).unwrap_or(host::ABSENT),

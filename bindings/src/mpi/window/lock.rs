@@ -143,7 +143,8 @@ impl Lock<'_> {
     fn pause(&mut self, word: u64) -> Result<Duration, Error> {
         let now = Instant::now();
         self.stopwatch.tick(now);
-        let waited = now - *self.waiting_since.get_or_insert(now);
+        let began = *self.waiting_since.get_or_insert(now);
+        let waited = now - began;
         let pause = if self.target.local.is_some() { Duration::ZERO } else { MAX_PAUSE.min(waited / 8) };
         loop {
             serve_peers();
@@ -155,7 +156,7 @@ impl Lock<'_> {
             }
         }
         if waited > WRITERS_FIRST {
-            deaths::search(job::get(), waited);
+            deaths::search(job::get(), began);
             job::get().domain.with(|access| self.check_holders(access, word))?;
         }
         Ok(waited)
