@@ -41,7 +41,7 @@ fn on_verbs_every_card_conforms() {
     for card in cards::WITH_RC {
         let arguments: &[&str] = if card == cards::GRANTS_ONLY_READS { &[] } else { &["counted"] };
         assert_passes_on_verbs(card, 2, "tests/mpi/cards.c", arguments);
-        assert_passes_on_verbs(card, 3, "tests/mpi/conformance.c", &[]);
+        assert_passes_on_verbs(card, 2, "tests/mpi/conformance.c", &[]);
     }
 }
 
