@@ -349,9 +349,14 @@ impl Buffer {
     pub(crate) fn append_part_to(&self, offset: usize, limit: usize, bytes: &mut Vec<u8>) -> usize {
         let len = limit.min(self.len().saturating_sub(offset));
         bytes.reserve(len);
-        // SAFETY: the room was just reserved, and is filled before it is counted.
+        // SAFETY: the part lies within the buffer. The room was just reserved, and is filled before it is counted.
         unsafe {
-            self.gather(offset, bytes.spare_capacity_mut().as_mut_ptr().cast(), len);
+            let to = bytes.spare_capacity_mut().as_mut_ptr().cast();
+            match self.contiguous() {
+                // Within private memory the C library's copy is the faster.
+                Some(start) if len > 32 => ptr::copy_nonoverlapping(start.add(offset), to, len),
+                _ => self.gather(offset, to, len),
+            }
             bytes.set_len(bytes.len() + len);
         }
         len

@@ -79,7 +79,7 @@ impl KeptFrames {
     }
 
     /// Keeps the frame with this number.
-    #[inline]
+    #[inline(always)]
     pub fn push_copy(&mut self, pool: &mut ChunkPool, number: u64, head: Head, body: &Buffer) {
         body.append_to(self.begin_frame(pool, number, Entry { head, len: body.len() as u64 }, body.len()));
     }

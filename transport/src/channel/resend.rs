@@ -186,7 +186,7 @@ impl Channels {
         Holders { links: (sent == Some(Sent::Later)).into(), kept_frame: !is_copied }
     }
 
-    #[inline]
+    #[inline(always)]
     fn keep_copy(&mut self, adapter: &mut Adapter, peer: PeerIndex, number: u64, head: Head, body: &Buffer) {
         let Resending { chunks, listed, next_trim } = &mut self.resending;
         let kept = self.channels[peer.as_usize()].kept_mut();
