@@ -13,6 +13,7 @@ test_on!([sim]:
     a_flapping_path_is_trusted_later_each_time,
     a_host_that_no_path_reaches_fails_after_the_timeout_and_no_sooner,
     a_break_while_the_peer_is_stopped_waits_for_it,
+    an_idle_pair_falls_silent,
     a_job_of_48_ranks_outlives_resets_flaps_partitions_and_deaths,
 );
 
@@ -135,6 +136,15 @@ fn a_break_while_the_peer_is_stopped_waits_for_it(_: LinkKind) {
         assert!(cluster.step(&[]) && cluster.network.now() < seconds(302));
     }
     send.wait().0.unwrap();
+}
+
+fn an_idle_pair_falls_silent(_: LinkKind) {
+    let cluster = Cluster::new(2, 1);
+    let _receives = [cluster.receive(0, 1, 4000), cluster.receive(1, 0, 4000)];
+    let _sends = [cluster.send(0, 1, vec![0; 4000]), cluster.send(1, 0, vec![0; 4000])];
+    while cluster.step(&[]) {
+        assert!(cluster.network.now() < seconds(3), "it still trades receipts");
+    }
 }
 
 /// Each rank sends a sequence of messages to the next, and to one on each of two other hosts.

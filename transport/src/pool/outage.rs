@@ -11,7 +11,7 @@ use dapl_core::{DtoError, LinkKind};
 use super::Pool;
 use super::dial::REDIAL_AFTER;
 use super::peer::PeerConnection;
-use crate::types::{EndpointId, FailureKind, Peer, PeerIndex};
+use crate::types::{FailureKind, Peer, PeerIndex};
 
 /// How long a peer that cannot be dialled has to dial again.
 const UNDIALLABLE_PATIENCE: Duration = Duration::from_millis(500);
@@ -230,9 +230,14 @@ impl Pool {
         self.fail(adapter, peer, FailureKind::Broken, cause);
     }
 
-    /// Whether the network keeps any of an endpoint's peers from taking what was sent to it.
-    pub fn is_cut_off(&self, adapter: &Adapter, endpoint: EndpointId) -> bool {
-        self.cut_off_peers(adapter).any(|peer| peer.serial == endpoint.serial)
+    /// Has the silence of every connection noticed, even where it is the only path.
+    pub fn watch_every_path(&self, adapter: &mut Adapter) {
+        self.peers.iter().filter_map(|record| record.connection.ep()).for_each(|ep| adapter.watch_path(ep));
+    }
+
+    /// Whether the network keeps any peer from taking what was sent to it.
+    pub fn is_cut_off(&self, adapter: &Adapter) -> bool {
+        self.cut_off_peers(adapter).next().is_some()
     }
 
     /// Those in an outage, or on a silent connection.

@@ -87,10 +87,6 @@ impl Pool {
 
     fn drain_peer(&mut self, adapter: &mut Adapter, peer: PeerIndex) -> bool {
         let (record, channel) = (&self.peers[peer], &mut self.channels[peer]);
-        if let Some(ep) = record.connection.ep() {
-            // So that `is_cut_off` can tell.
-            adapter.watch_path(ep);
-        }
         // Only a new connection can tell whether a broken one lost what was reported sent.
         let is_in_doubt = record.has_broken() && channel.has_promised() && record.can_be_dialled();
         match record.connection {

@@ -1,7 +1,6 @@
 //! Regions, and the one-sided operations on them.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::{Access, Atomic, Buffer, Domain, SegmentFile, Service, SharedSegment, Sink};
 use crate::rma::Operation;
@@ -149,11 +148,10 @@ impl<S: Sink> Domain<S> {
     /// New operations are refused at once. Those under way get [`CLOSE_TIMEOUT`](crate::limits::CLOSE_TIMEOUT) to
     /// end, and then their connections are broken. Peers that hold grants get as long to give them back.
     pub fn close_region(&self, key: u64) -> Result<(), Error> {
-        let deadline = Instant::now() + self.close_timeout;
         self.with(|access| access.0.handler.target.regions.begin_closing(key))?;
-        self.take_back_grants(key, deadline, |_| ())?;
+        self.take_back_grants(key, |_| ())?;
         let remove = |access: &mut Access<'_, S>| access.0.handler.target.regions.try_remove(key).then_some(());
-        if self.with(remove).or_else(|| self.wait(Some(deadline), remove)).is_none() {
+        if self.with(remove).or_else(|| self.wait_to_close(remove)).is_none() {
             self.with(|access| access.post(|worker, adapter| worker.evict_region(adapter, key)));
         }
         self.with(|access| access.0.set_serves_peers(access.0.handler.target.regions.has_urgent()));
@@ -164,12 +162,11 @@ impl<S: Sink> Domain<S> {
     ///
     /// The region is also unpinned, so that peers reach the pages that are mapped there now.
     pub fn count_in_region(&self, key: u64, counted: Counted) -> Result<(), Error> {
-        let deadline = Instant::now() + self.close_timeout;
-        self.take_back_grants(key, deadline, |worker| worker.target.regions.count_too(key, counted))
+        self.take_back_grants(key, |worker| worker.target.regions.count_too(key, counted))
     }
 
     /// Runs `then` once no device reaches the region, and before it can be granted again.
-    fn take_back_grants(&self, key: u64, deadline: Instant, then: impl FnOnce(&mut Worker<S>)) -> Result<(), Error> {
+    fn take_back_grants(&self, key: u64, then: impl FnOnce(&mut Worker<S>)) -> Result<(), Error> {
         let mut then = Some(then);
         // Another thread may end its own revocation meanwhile, and so let the region be granted again.
         let mut try_take_back = |access: &mut Access<'_, S>, may_wait: bool| {
@@ -187,7 +184,7 @@ impl<S: Sink> Domain<S> {
             });
             Some(Ok(()))
         };
-        let in_time = self.wait(Some(deadline), |access| try_take_back(access, true));
+        let in_time = self.wait_to_close(|access| try_take_back(access, true));
         in_time.or_else(|| self.with(|access| try_take_back(access, false))).unwrap_or(Ok(()))
     }
 }
