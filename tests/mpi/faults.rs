@@ -73,6 +73,7 @@ fn on_verbs_a_job_survives_the_loss_of_one_wire_and_of_both_and_goes_back() {
             log.lines().filter_map(|line| line.split_once("is carried by ")?.1.split(':').next()).collect();
         links.dedup();
         print!("{log}");
+        assert!(!log.contains("retry counter exceeded"), "it waited for the card to give up");
         assert_eq!(links, ["verbs", "tcp", "verbs"], "{log}");
     });
 }

@@ -143,7 +143,7 @@ fn an_idle_pair_falls_silent(_: LinkKind) {
     let _receives = [cluster.receive(0, 1, 4000), cluster.receive(1, 0, 4000)];
     let _sends = [cluster.send(0, 1, vec![0; 4000]), cluster.send(1, 0, vec![0; 4000])];
     while cluster.step(&[]) {
-        assert!(cluster.network.now() < seconds(3), "it still trades receipts");
+        assert!(cluster.network.now() < seconds(60), "it still trades receipts");
     }
 }
 

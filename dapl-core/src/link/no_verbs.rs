@@ -76,6 +76,7 @@ impl Device {
         pub fn describe() -> String;
         pub fn port_info() -> PortInfo;
         pub fn mtu() -> usize;
+        pub fn check_port() -> Result<(), Error>;
         pub fn watch(&mut Net) -> Result<(), Error>;
         pub fn create_qp(EpId, u32, ReadLimits) -> Result<RcQp, Error>;
         pub fn reserve_qps(usize) -> Result<(), Error>;

@@ -115,9 +115,7 @@ impl KeptFrames {
     #[inline(never)]
     fn make_room(&mut self, pool: &mut ChunkPool, needed: usize) {
         let bytes = &mut self.latest.bytes;
-        // A receipt must not take a long chunk, or two idle peers would trim each other's for ever.
-        let is_sign_of_traffic = self.quiet_trims.is_some() && needed > size_of::<Entry>();
-        if bytes.len() + needed <= SHORT_CHUNK && !is_sign_of_traffic {
+        if bytes.len() + needed <= SHORT_CHUNK && self.quiet_trims.is_none() {
             return bytes.reserve_exact((bytes.len() + needed).next_power_of_two() - bytes.len());
         }
         let previous = mem::replace(&mut self.latest, Chunk { bytes: pool.take(needed), first: self.last });

@@ -222,7 +222,8 @@ impl Channels {
         {
             return Ok(None);
         }
-        if self[peer].landing.is_some() {
+        // Only a receipt can come ahead of the frame that a break cut short.
+        if self[peer].landing.is_some() && frame.header != Header::Control(Control::Receipt) {
             return self[peer].land_again(frame, loan).map(|()| None);
         }
         if frame.fields.rendezvous {

@@ -111,7 +111,7 @@ impl Channels {
         let head = wire::with_receipt(head, channel.frames.received());
         let ep = channel.connection.for_replies();
         if !wire::is_numbered(&head) {
-            if let Some(ep) = ep {
+            if let Connection::Opening(ep) | Connection::Open(ep) | Connection::RepliesOnly(ep) = channel.connection {
                 adapter.inject(ep, head, &Buffer::empty());
             }
         } else if ep.is_some_and(|ep| adapter.ep_state(ep) != Some(EpState::Connected)) {
@@ -216,7 +216,7 @@ impl Channels {
     fn trim(&mut self, adapter: &mut Adapter, peer: PeerIndex) -> bool {
         let Some(trims) = self[peer].kept.as_ref().and_then(|kept| kept.quiet_trims) else { return false };
         if trims == 0 && self[peer].kept_frames() > 0 && self[peer].is_open() {
-            self.send_control_for_receipt(adapter, peer, Control::Receipt);
+            self.send_control_for_receipt(adapter, peer, Control::Ping);
         }
         let kept = self[peer].kept_mut();
         kept.quiet_trims = Some(trims + 1).filter(|trims| *trims < TRIMS_BEFORE_SHRINKING);

@@ -88,7 +88,7 @@ impl Channels {
         }
         if !in_doubt.is_empty() {
             self.rewrites.insert(peer, in_doubt);
-            self.send_control_for_receipt(adapter, peer, Control::Receipt);
+            self.send_control_for_receipt(adapter, peer, Control::Ping);
         }
     }
 

@@ -23,8 +23,8 @@ const RETURNS: u8 = 3;
 const LONGEST_SEARCH_PAUSE: Duration = Duration::from_secs(4);
 /// A silent path that fails a probe sooner than this gets a second, since congestion drops packets too.
 const SECOND_CHANCE_WITHIN: Duration = Duration::from_millis(900);
-/// A failed probe says nothing of a path after this. The peer was stopped, and so answered the others late.
-const FAILURE_LIFETIME: Duration = Duration::from_millis(1500);
+/// A probe that timed out says nothing of a path after this. The peer was stopped, and so answered the others late.
+const TIMEOUT_LIFETIME: Duration = Duration::from_millis(1500);
 const MOST_ANNOUNCEMENTS: usize = 64;
 /// By then the host's other processes have seen a return too.
 const ANNOUNCEMENT_LIFETIME: Duration = Duration::from_secs(60);
@@ -385,7 +385,8 @@ impl Search {
     /// `None` while an answer that is still to come could change it.
     pub fn verdict(&self, now: Duration) -> Option<Verdict> {
         let (_, own) = self.answers.iter().find(|(path, _)| *path == self.silent)?;
-        if *own.as_ref()? == Answer::Reached || now - self.tried_at > FAILURE_LIFETIME {
+        let is_stale = *own.as_ref()? == Answer::TimedOut && now - self.tried_at > TIMEOUT_LIFETIME;
+        if *own == Some(Answer::Reached) || is_stale {
             return Some(Verdict::Stay);
         }
         let mut verdict = Verdict::Stay;
@@ -393,7 +394,7 @@ impl Search {
             match answer.as_ref()? {
                 Answer::Reached => return Some(Verdict::MoveTo(*path)),
                 Answer::Gone(why) => verdict = Verdict::Gone(why.clone()),
-                Answer::Unreached => {}
+                Answer::Unreached | Answer::TimedOut => {}
             }
         }
         Some(verdict)

@@ -42,6 +42,8 @@ pub(super) enum Answer {
     /// The peer has answered.
     Reached,
     Unreached,
+    /// Its time ran out, as it does for a stopped peer under `cma` and `ucm`.
+    TimedOut,
     /// Its host says that nobody listens there.
     Gone(String),
 }
@@ -125,6 +127,7 @@ impl Pool {
             }
             (ConnectionEvent::Established(_) | ConnectionEvent::PeerRejected(_), _) => Answer::Reached,
             (ConnectionEvent::NonPeerRejected(why), _) => Answer::Gone(why),
+            (ConnectionEvent::TimedOut, _) => Answer::TimedOut,
             _ => Answer::Unreached,
         };
         self.close_side(adapter, id);

@@ -75,6 +75,7 @@ pub(crate) enum Opcode {
     Data = 22,
     Closing = 23,
     Rewrite = 24,
+    Ping = 25,
 }
 
 impl Opcode {
@@ -175,8 +176,10 @@ pub(crate) enum Control {
     Cancel { ticket: u32 },
     /// Asks for the first `len` bytes of a rendezvous whose grant has ended with its connection.
     Cts { ticket: u32, len: u64 },
-    /// It has nothing to say but its receipt.
+    /// It has nothing to say but its receipt, and needs none itself.
     Receipt,
+    /// It has nothing to say, and is sent for the receipt that it gets.
+    Ping,
     /// The sender is closing its endpoint, and has sent all that it owes.
     Closing,
     /// Proposes, or agrees, to close the connection until it is needed again.
@@ -293,10 +296,10 @@ pub(crate) fn resent([first, second, third]: Head) -> Head {
     [first | RESENT, second, third]
 }
 
-/// Whether both sides count the frame. Those about recycling mean nothing on a later connection, and a rewrite
-/// stands for a write that had no number.
+/// Whether both sides count the frame. A receipt and those about recycling mean nothing on a later connection, and a
+/// rewrite stands for a write that had no number.
 pub(crate) fn is_numbered(head: &Head) -> bool {
-    !Opcode::Recycle.is_in(head) && !Opcode::KeepOpen.is_in(head) && !Opcode::Rewrite.is_in(head)
+    ![Opcode::Receipt, Opcode::Recycle, Opcode::KeepOpen, Opcode::Rewrite].iter().any(|opcode| opcode.is_in(head))
 }
 
 #[inline(always)]
@@ -313,7 +316,7 @@ impl Header {
     /// As [`is_numbered`].
     #[inline(always)]
     pub fn is_numbered(self) -> bool {
-        !matches!(self, Self::Control(Control::Recycle | Control::KeepOpen) | Self::Rewrite(_))
+        !matches!(self, Self::Control(Control::Receipt | Control::Recycle | Control::KeepOpen) | Self::Rewrite(_))
     }
 
     /// The receipt in `head`, from which this was decoded.
@@ -376,6 +379,7 @@ impl Control {
             Self::Cancel { ticket } => (Opcode::Cancel, 0, ticket),
             Self::Cts { ticket, len } => return head(Opcode::Cts, 0, ticket.into(), [len, 0]),
             Self::Receipt => (Opcode::Receipt, 0, 0),
+            Self::Ping => (Opcode::Ping, 0, 0),
             Self::Closing => (Opcode::Closing, 0, 0),
             Self::Recycle => (Opcode::Recycle, 0, 0),
             Self::KeepOpen => (Opcode::KeepOpen, 0, 0),
@@ -485,6 +489,7 @@ impl DecodedHead {
                 Header::Rewrite(Rewrite { at: place, number: argument as u16, end })
             }
             Opcode::Receipt => Header::Control(Control::Receipt),
+            Opcode::Ping => Header::Control(Control::Ping),
             Opcode::Closing => Header::Control(Control::Closing),
             Opcode::Recycle => Header::Control(Control::Recycle),
             Opcode::KeepOpen => Header::Control(Control::KeepOpen),

@@ -170,7 +170,7 @@ impl<S: Sink> Worker<S> {
             Control::Decline { ticket, reason } => channels.declined(peer, ticket, reason)?,
             Control::Cancel { ticket } => self.tagged.cancel_arrived(channels, peer, ticket),
             Control::Cts { ticket, len } => channels.cts_arrived(peer, ticket, len)?,
-            Control::Receipt => {}
+            Control::Receipt | Control::Ping => {}
             Control::Closing => self.pool.peer_is_closing(peer),
             Control::Recycle => self.pool.push_event(PoolEvent::RecycleProposed(peer)),
             Control::KeepOpen => self.pool.push_event(PoolEvent::RecycleRefused(peer)),

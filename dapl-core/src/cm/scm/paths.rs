@@ -75,11 +75,14 @@ pub(in crate::cm) fn grade_port_pairs(
         let own_port = &own[pair.own];
         (Reverse(pair.grade(own)), !own_port.shares_subnet(&pair.peer_port), own_port.ordinal != pair.peer_port.ordinal)
     });
+    let has_common_subnet = pairs.iter().any(|pair| own[pair.own].shares_subnet(&pair.peer_port));
     let (mut rails, mut paths) = (Vec::<PortPair>::new(), Vec::new());
     for pair in pairs {
         let is_rail =
             rails.len() < MAX_RAILS && rails.iter().all(|rail| rail.own != pair.own && rail.peer != pair.peer);
-        if is_rail || paths.len() - rails.len() < MAX_OTHER_PATHS || Some(pair.path()) == taken {
+        // Where some ports share a subnet, those that do not are seldom joined, and a card takes long to find that out.
+        let is_likely = own[pair.own].shares_subnet(&pair.peer_port) || !has_common_subnet;
+        if is_rail || (is_likely && paths.len() - rails.len() < MAX_OTHER_PATHS) || Some(pair.path()) == taken {
             let (is_infiniband, has_address, gigabits) = pair.grade(own);
             let merit = u32::from(is_infiniband) << 17 | u32::from(has_address) << 16 | u32::from(gigabits);
             paths.push(GradedPath { path: pair.path(), grade: Grade { link, within_link: !merit }, is_rail });

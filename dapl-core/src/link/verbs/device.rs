@@ -34,6 +34,7 @@ pub(crate) struct Device {
     pub(super) inline_size: Option<u32>,
     /// Whether it tells how far a queue pair has received, once that has been tried.
     pub(super) reports_positions: Option<bool>,
+    is_port_down: bool,
     pub(super) completions: CompletionQueue,
     pub(super) events: DeviceEvents,
     /// Why it can be used no more, if so.
@@ -72,6 +73,7 @@ impl Device {
             budget,
             inline_size: None,
             reports_positions: None,
+            is_port_down: false,
             completions: CompletionQueue::new(&port, budget.completions)?,
             events: DeviceEvents::new(&port)?,
             failure: None,
@@ -177,6 +179,9 @@ impl Device {
 
     /// Reads the port again, and logs the event. Any container that starts changes the GID table, which is no news.
     fn report(&mut self, event: &DeviceEvent) {
+        if matches!(event, DeviceEvent::PortDown | DeviceEvent::PortUp) {
+            self.is_port_down = *event == DeviceEvent::PortDown;
+        }
         let has_changed = self.port.refresh(&self.settings);
         if has_changed || !matches!(event, DeviceEvent::PortChanged(_)) {
             tracing::warn!("{}: {event}", self.port.id);
@@ -200,6 +205,12 @@ impl Device {
 
     pub(super) fn check_working(&self) -> Result<(), Error> {
         self.failure.clone().map_or(Ok(()), |failure| Err(Error::LinkUnavailable(failure)))
+    }
+
+    /// Fails while its port is down. The kernel would otherwise block for a second, in search of the neighbour.
+    pub fn check_port(&self) -> Result<(), Error> {
+        let down = || Error::system("use its RDMA port")(std::io::ErrorKind::NetworkDown);
+        if self.is_port_down { Err(down()) } else { Ok(()) }
     }
 
     /// A queue pair for `ep`, ready to be connected.

@@ -121,6 +121,7 @@ impl RcQp {
 
     /// Makes it ready to receive from `peer` and to send to it.
     pub fn connect(&mut self, device: &mut Device, peer: &QpInfo) -> Result<(), Error> {
+        device.check_port()?;
         let path = Path {
             address: device.port.path_to(peer.gid, peer.lid.get(), peer.needs_grh()),
             mtu: device.port.mtu.min(peer.mtu).into(),

@@ -52,7 +52,9 @@ impl SocketDriver {
             if sole_path.is_some() { sole_pair.take() } else { self.paths.choose(&own, &stream.peer_ports, now) }
         {
             let made = on_first_port.take_if(|_| path.own == 0);
-            match made.map_or_else(|| PendingQp::new(resources, *ep, path.own), Ok) {
+            let is_up =
+                resources.devices.open_port(path.own, &mut resources.net).and_then(|device| device.check_port());
+            match is_up.and_then(|()| made.map_or_else(|| PendingQp::new(resources, *ep, path.own), Ok)) {
                 Ok(qp) => {
                     let request =
                         requester.request(LinkKind::Verbs, QpInfo { port: path.peer as u8, ..qp.info(resources) });
