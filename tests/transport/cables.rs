@@ -23,6 +23,7 @@ test_on!([verbs_scm]:
     a_job_survives_a_20_s_flap_of_its_only_cable,
     a_path_that_works_outlives_the_management_network_and_a_dead_one_is_found,
     traffic_leaves_one_wire_then_both_and_goes_back,
+    after_two_wires_fail_together_traffic_goes_back_to_the_one_it_never_used,
     an_address_may_return_under_another_gid_index,
     the_interface_steers_the_choice_and_a_port_with_no_address_comes_last,
 );
@@ -260,12 +261,29 @@ fn traffic_leaves_one_wire_then_both_and_goes_back(_: LinkKind) {
     assert_eq!(exchange(&near, &far).0, Some(Tcp));
 
     cable(&["plug", first]);
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while near.link(target) != Some(Verbs) {
+    await_return_to_verbs(&near, &far);
+}
+
+fn after_two_wires_fail_together_traffic_goes_back_to_the_one_it_never_used(_: LinkKind) {
+    let _near = [Card::new("near-x9", "198.18.9.1", "x9"), Card::new("near-y9", "198.18.109.1", "y9")];
+    let _far = [Card::new("far-x9", "198.18.9.2", "x9"), Card::new("far-y9", "198.18.109.2", "y9")];
+    let (near, far) = (open_on("near-x9,near-y9"), open_on("far-x9,far-y9"));
+    let (_, path) = exchange(&near, &far);
+    let [used, unused] = if path.unwrap().contains("x9") { ["far-x9", "far-y9"] } else { ["far-y9", "far-x9"] };
+    cable(&["pull", unused]);
+    cable(&["pull", used]);
+    assert_eq!(exchange(&near, &far).0, Some(Tcp));
+    cable(&["plug", unused]);
+    await_return_to_verbs(&near, &far);
+}
+
+fn await_return_to_verbs(near: &Endpoint, far: &Endpoint) {
+    let (peer, deadline) = (near.insert(far.address()).unwrap(), Instant::now() + Duration::from_secs(60));
+    while near.link(peer) != Some(Verbs) {
         assert!(Instant::now() < deadline, "{:?}", log::lines());
         thread::sleep(Duration::from_millis(100));
     }
-    assert_eq!(exchange(&near, &far).0, Some(Verbs));
+    assert_eq!(exchange(near, far).0, Some(Verbs));
 }
 
 fn an_address_may_return_under_another_gid_index(_: LinkKind) {

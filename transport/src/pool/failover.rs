@@ -39,6 +39,12 @@ impl Pool {
             } else {
                 self.hosts[host].suspect(before, path, now);
             }
+            // Those that it passed over may have failed too, and be the first to work again.
+            for better in self.hosts[host].by_preference() {
+                if self.hosts[host].is_better(better, path) {
+                    self.hosts[host].suspect(better, path, now);
+                }
+            }
         }
         self.plan_path_work(adapter, host);
     }

@@ -63,7 +63,7 @@ struct PathRecord {
 #[derive(Clone, Copy)]
 enum Health {
     Up,
-    /// A connection has left it, though this side saw no silence. The peer may only prefer another, so a probe decides.
+    /// A connection has left it or passed it over, though this side saw no silence. The peer may only prefer another, so a probe decides.
     Suspect {
         taken: Path,
         probe: Probe,
@@ -224,7 +224,7 @@ impl Host {
         if working.len() > 1 { working } else { Vec::new() }
     }
 
-    /// A connection has left `path` for `taken`.
+    /// A connection has left `path`, or passed it over, for `taken`.
     pub fn suspect(&mut self, path: Path, taken: Path, now: Duration) {
         if let Some(record) = self.record_mut(path).filter(|record| record.health.probe().is_none()) {
             record.health = Health::Suspect { taken, probe: Probe::DueAt(now) };

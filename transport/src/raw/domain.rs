@@ -123,27 +123,12 @@ impl<S: Sink> Domain<S> {
     }
 
     /// Cancels an endpoint's receives, waits up to [`CLOSE_TIMEOUT`] for its peers to take what it has sent, and
-    /// frees it. A fault of the network prolongs that by up to the host timeout. Every operation has then completed, even if this fails with [`Error::TimedOut`].
+    /// frees it. A fault of the network prolongs that by up to the host timeout. Every operation has then completed,
+    /// even if this fails with [`Error::TimedOut`].
     pub fn close_endpoint(&self, endpoint: EndpointId) -> Result<(), Error> {
-        let drained = self.wait_to_close(|access| access.drain(endpoint).then_some(()));
+        let drained = self.wait_to_close(&mut self.start_close_timer(), |access| access.drain(endpoint).then_some(()));
         self.with(|access| access.free(endpoint))?;
         drained.ok_or(Error::TimedOut)
-    }
-
-    /// Waits up to the close timeout for peers. While the network cuts some off, it waits up to the host timeout more.
-    pub(super) fn wait_to_close<T>(&self, mut ready: impl FnMut(&mut Access<'_, S>) -> Option<T>) -> Option<T> {
-        let mut wait = |time| self.wait(Some(Instant::now() + time), &mut ready);
-        let (first, rest) = (self.close_timeout / 10, self.close_timeout - self.close_timeout / 10);
-        wait(first).or_else(|| {
-            let host_timeout = self.with(|access| {
-                access.0.handler.pool.watch_every_path(&mut access.0.adapter);
-                access.0.adapter.host_timeout()
-            });
-            let is_cut_off = |access: &mut Access<'_, S>| access.0.handler.pool.is_cut_off(&access.0.adapter);
-            let extensions = 0..host_timeout.as_secs().div_ceil(CLOSE_TIMEOUT.as_secs());
-            wait(rest)
-                .or_else(|| extensions.take_while(|_| self.with(is_cut_off)).find_map(|_| wait(self.close_timeout)))
-        })
     }
 }
 

@@ -4,6 +4,7 @@
 //! context of the caller's choosing, and complete into its [`Sink`].
 
 mod access;
+mod closing;
 mod domain;
 mod group;
 mod one_sided;

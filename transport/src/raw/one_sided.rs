@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::closing::CloseTimer;
 use super::{Access, Atomic, Buffer, Domain, SegmentFile, Service, SharedSegment, Sink};
 use crate::rma::Operation;
 use crate::types::{Counted, Error, Peer, Place, RegionOptions};
@@ -146,12 +147,14 @@ impl<S: Sink> Domain<S> {
     /// Closes a region, so that no peer touches it once this returns.
     ///
     /// New operations are refused at once. Those under way get [`CLOSE_TIMEOUT`](crate::limits::CLOSE_TIMEOUT) to
-    /// end, and then their connections are broken. Peers that hold grants get as long to give them back.
+    /// end, and then their connections are broken. Peers that hold grants must give them back in that time too. A fault
+    /// of the network prolongs it by up to the host timeout.
     pub fn close_region(&self, key: u64) -> Result<(), Error> {
         self.with(|access| access.0.handler.target.regions.begin_closing(key))?;
-        self.take_back_grants(key, |_| ())?;
+        let mut timer = self.start_close_timer();
+        self.take_back_grants(key, &mut timer, |_| ())?;
         let remove = |access: &mut Access<'_, S>| access.0.handler.target.regions.try_remove(key).then_some(());
-        if self.with(remove).or_else(|| self.wait_to_close(remove)).is_none() {
+        if self.with(remove).or_else(|| self.wait_to_close(&mut timer, remove)).is_none() {
             self.with(|access| access.post(|worker, adapter| worker.evict_region(adapter, key)));
         }
         self.with(|access| access.0.set_serves_peers(access.0.handler.target.regions.has_urgent()));
@@ -162,11 +165,18 @@ impl<S: Sink> Domain<S> {
     ///
     /// The region is also unpinned, so that peers reach the pages that are mapped there now.
     pub fn count_in_region(&self, key: u64, counted: Counted) -> Result<(), Error> {
-        self.take_back_grants(key, |worker| worker.target.regions.count_too(key, counted))
+        self.take_back_grants(key, &mut self.start_close_timer(), |worker| {
+            worker.target.regions.count_too(key, counted)
+        })
     }
 
     /// Runs `then` once no device reaches the region, and before it can be granted again.
-    fn take_back_grants(&self, key: u64, then: impl FnOnce(&mut Worker<S>)) -> Result<(), Error> {
+    fn take_back_grants(
+        &self,
+        key: u64,
+        timer: &mut CloseTimer,
+        then: impl FnOnce(&mut Worker<S>),
+    ) -> Result<(), Error> {
         let mut then = Some(then);
         // Another thread may end its own revocation meanwhile, and so let the region be granted again.
         let mut try_take_back = |access: &mut Access<'_, S>, may_wait: bool| {
@@ -184,7 +194,7 @@ impl<S: Sink> Domain<S> {
             });
             Some(Ok(()))
         };
-        let in_time = self.wait_to_close(|access| try_take_back(access, true));
+        let in_time = self.wait_to_close(timer, |access| try_take_back(access, true));
         in_time.or_else(|| self.with(|access| try_take_back(access, false))).unwrap_or(Ok(()))
     }
 }
