@@ -66,7 +66,7 @@ impl QueuePair {
     /// Writes this side's share of the pull that the peer has split, unless that is over.
     #[inline(never)]
     pub(super) fn accept_invitation(&mut self) {
-        if let Some([word, address, len]) = self.queues.invitation.take()
+        if let Some([word, address, len]) = self.queues.invitation.take().map(|head| *head)
             && let Pipe::Shm(pipe) = &self.pipe
             && let Some((source, _)) = self.queues.grants.get(word as u32 as usize)
         {

@@ -189,7 +189,7 @@ impl<H: MessageSink> Receiver<'_, H> {
                     self.queues.grants.try_remove(key as usize).ok_or_else(|| End::malformed("the end of no grant"))?;
                 self.events.push_back(Event::Completion { context: self.queues.context, cookie, status: Ok(()) });
             }
-            Some(FrameKind::SplitPull) => self.queues.invitation = Some(*head),
+            Some(FrameKind::SplitPull) => self.queues.invitation = Some(Box::new(*head)),
             Some(FrameKind::Fault) => {
                 let status = FAULTS.get(key as usize).copied().unwrap_or(DtoError::BadResponse);
                 return Err(End::remote(status, "the peer refused an operation"));

@@ -53,8 +53,8 @@ struct Queues {
     pending: VecDeque<PendingRequest>,
     /// Memory that the peer may pull once, with the cookie to complete then.
     grants: Slab<(Buffer, u64)>,
-    /// The head of a `SplitPull` that the next flush acts on.
-    invitation: Option<Head>,
+    /// The head of a `SplitPull` that the next flush acts on. It is boxed since only long bodies have one.
+    invitation: Option<Box<Head>>,
     /// The body that is still coming.
     inbound: Option<Inbound>,
     /// How many writes have been posted as frames, and how many of the peer's have landed. They wrap.
