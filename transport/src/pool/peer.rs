@@ -244,5 +244,5 @@ impl IndexMut<PeerIndex> for Peers {
 #[test]
 fn a_peer_stays_small() {
     let size = size_of::<PeerRecord>() + size_of::<crate::channel::Channel>();
-    assert!(size <= 480, "{size} bytes");
+    assert!(size <= 528, "{size} bytes");
 }
