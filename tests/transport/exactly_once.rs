@@ -25,6 +25,8 @@ const TAG: u64 = 7;
 const COUNTER: usize = 8;
 /// All of a seed's cuts together stay within the host timeout.
 const MOST_CUT: Duration = Duration::from_secs(20);
+/// In these, cuts overlap during a handshake, and a connection breaks twice in one pass while a body is being pulled.
+const RARE_SEEDS: [usize; 2] = [3857, 15461];
 
 struct Cluster {
     network: Network,
@@ -385,7 +387,8 @@ fn run(seed: u64, has_death: bool) -> u64 {
 
 fn run_seeds(has_death: bool) {
     let first = variable("TEST_SEED", 0);
-    let resent: u64 = (first..first + variable("TEST_SEEDS", 150)).map(|seed| run(seed as u64, has_death)).sum();
+    let seeds = (first..first + variable("TEST_SEEDS", 150)).chain(RARE_SEEDS);
+    let resent: u64 = seeds.map(|seed| run(seed as u64, has_death)).sum();
     assert!(resent > 0);
 }
 

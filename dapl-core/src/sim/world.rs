@@ -40,6 +40,8 @@ pub struct World {
 
 enum Delivery {
     Packet(SocketId, Packet),
+    /// A cut that held up a socket's packets ends.
+    Held(SocketId),
     Datagram(IpAddr, Vec<u8>),
     /// The probe of a queue pair fails, which it does on a silent host too.
     Orphaned(SocketId),
@@ -65,6 +67,8 @@ struct Socket {
     route: Option<Route>,
     backlog: VecDeque<SocketId>,
     peer: Option<SocketId>,
+    /// Packets that wait for a cut to end, and those behind them.
+    held: VecDeque<Packet>,
     inbox: VecDeque<u8>,
     /// Bytes written that the peer has not read.
     unread: usize,
@@ -141,6 +145,7 @@ impl World {
         self.now = time;
         match delivery {
             Some(Delivery::Packet(id, packet)) => self.arrive(id, packet),
+            Some(Delivery::Held(id)) => self.deliver_held(id),
             Some(Delivery::Orphaned(id)) => {
                 self.sockets.entry(id).and_modify(|socket| _ = socket.end.get_or_insert(Err(ErrorKind::TimedOut)));
                 self.mark_maybe_ready(id);
@@ -357,7 +362,7 @@ impl World {
     fn open(&mut self, ip: IpAddr, peer: Option<SocketId>) -> SocketId {
         self.serial += 1;
         self.node(ip).sockets += 1;
-        let (backlog, inbox) = Default::default();
+        let (backlog, held, inbox) = Default::default();
         let socket = Socket {
             ip,
             pair: false,
@@ -365,6 +370,7 @@ impl World {
             route: None,
             backlog,
             peer,
+            held,
             inbox,
             unread: 0,
             last_arrival: self.now,
@@ -399,9 +405,18 @@ impl World {
 
     /// Delivers a packet, or if its path is cut, has it arrive when that is whole again.
     fn arrive(&mut self, id: SocketId, packet: Packet) {
-        match self.sockets.get(&id).and_then(|socket| self.hosts.cut_on(socket.route?, self.now)) {
-            Some(cut) => self.schedule(cut.end, Delivery::Packet(id, packet)),
-            None => self.deliver(id, packet),
+        let Some(socket) = self.sockets.get_mut(&id) else { return };
+        socket.held.push_back(packet);
+        if socket.held.len() == 1 {
+            self.deliver_held(id);
+        }
+    }
+
+    fn deliver_held(&mut self, id: SocketId) {
+        let Some(socket) = self.sockets.get_mut(&id) else { return };
+        match socket.route.and_then(|route| self.hosts.cut_on(route, self.now)) {
+            Some(cut) => self.schedule(cut.end, Delivery::Held(id)),
+            None => std::mem::take(&mut socket.held).into_iter().for_each(|packet| self.deliver(id, packet)),
         }
     }
 

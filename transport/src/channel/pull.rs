@@ -38,8 +38,10 @@ pub(super) struct Pulling {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     New,
-    /// It has been with the link or the rails, and is not offered to the rails again.
+    /// The link or the rails have it.
     Begun,
+    /// They have let go, and it waits for its turn to begin again. It is not offered to the rails again.
+    Interrupted,
     /// The channel itself sees a CTS through any further break.
     AwaitingData,
 }
@@ -99,9 +101,10 @@ impl Channels {
         }
     }
 
-    /// The connection has broken: asks again for the body of the transfer with this key, if the link was to pull it.
+    /// Asks again for the body of the transfer with this key, if a link or the rails had it. They have been freed.
     pub(super) fn restart_pull(&mut self, peer: PeerIndex, key: usize) {
-        if let Direction::Pulling(Pulling { stage: Stage::Begun, .. }) = self.transfers[key].direction {
+        if let Direction::Pulling(Pulling { stage: stage @ Stage::Begun, .. }) = &mut self.transfers[key].direction {
+            *stage = Stage::Interrupted;
             self.defer(peer, Deferred::Pull(key));
         }
     }

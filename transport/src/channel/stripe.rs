@@ -89,7 +89,7 @@ impl Channels {
     /// The peer has no rail, and none is being made. What waited for one comes through the channel.
     pub fn do_without_rails(&mut self, peer: PeerIndex) {
         for body in self.stripes.remove(&peer).into_iter().flat_map(|stripes| stripes.bodies) {
-            self.defer(peer, Deferred::Pull(body.key));
+            self.restart_pull(peer, body.key);
         }
     }
 
