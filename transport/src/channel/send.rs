@@ -12,7 +12,7 @@ use super::credits::Cost;
 use super::resend::Holders;
 use super::stripe::STRIPED_FROM;
 use super::{Channel, Channels, Deferred, Direction, Progress, Token, Transfer, TransferError};
-use crate::types::{Completion, PeerIndex};
+use crate::types::{Completion, Envelope, Peer, PeerIndex};
 use crate::wire::{self, AckRequest, AckWhen, ChannelFields, Control, DeclineReason, Header, Opcode, Rts};
 
 /// A frame on its way to the link.
@@ -184,6 +184,19 @@ impl Channels {
         if may_leave { Ok(self.transmit(adapter, peer, frame)) } else { Err(frame) }
     }
 
+    /// As [`send_now`](Self::send_now), for a message that is copied and has no completion, as most short ones are.
+    #[inline(always)]
+    pub fn try_inject_message(&mut self, adapter: &mut Adapter, to: Peer, envelope: Envelope, body: &Buffer) -> bool {
+        let may_leave = self.get_mut(to).is_some_and(|channel| channel.is_open() && channel.can_send_message());
+        if may_leave {
+            // SAFETY: an injected body is copied before the call returns.
+            let message = Outgoing::new(Header::Message(envelope), unsafe { body.alias() }, SendPolicy::Inject, None);
+            let progress = self.transmit_inlined(adapter, to.index, message);
+            debug_assert!(progress == Progress::Done);
+        }
+        may_leave
+    }
+
     /// Answers the peer. `None` if the channel has been reset since it asked, and the reply is dropped.
     #[inline(always)]
     pub fn reply(&mut self, adapter: &mut Adapter, peer: PeerIndex, mut reply: Outgoing) -> Option<Progress> {
@@ -222,7 +235,14 @@ impl Channels {
     }
 
     /// Pays for a frame, and sends it by the protocol that suits it.
+    #[inline(never)]
     fn transmit(&mut self, adapter: &mut Adapter, peer: PeerIndex, outgoing: Outgoing) -> Progress {
+        self.transmit_inlined(adapter, peer, outgoing)
+    }
+
+    /// Where the frame's kind and policy are constants, little of this is left.
+    #[inline(always)]
+    fn transmit_inlined(&mut self, adapter: &mut Adapter, peer: PeerIndex, outgoing: Outgoing) -> Progress {
         let is_message = outgoing.is_message();
         let Outgoing { head, body, policy, completion, token } = outgoing;
         let key = self.transfers.vacant_key();

@@ -66,7 +66,17 @@ impl<S: Sink> Access<'_, S> {
         if self.try_inject(to, envelope, body) {
             return Ok(());
         }
-        self.send_copied(to, envelope, body, Completion::Buffered, None)
+        self.inject_general(to, envelope, body)
+    }
+
+    #[inline(never)]
+    fn inject_general(&mut self, to: Peer, envelope: Envelope, body: &Buffer) -> Result<(), Error> {
+        let is_sent = body.len() <= MAX_INJECT
+            && self.post(
+                #[inline(always)]
+                |worker, adapter| worker.pool.channels.try_inject_message(adapter, to, envelope, body),
+            );
+        if is_sent { Ok(()) } else { self.send_copied(to, envelope, body, Completion::Buffered, None) }
     }
 
     /// The short path of [`inject`](Self::inject): as [`try_send`](Self::try_send), within that call's limit.

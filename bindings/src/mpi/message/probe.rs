@@ -60,7 +60,10 @@ impl Search {
     /// Looks among the messages that have arrived, and writes the call's outputs if one matches.
     #[inline(always)]
     fn look(self, access: &mut Access<'_>) -> Option<Result<(), Error>> {
-        access.sink().probed = Some(self.from.pattern);
+        // Copying a pattern that was just built stalls the processor, and a loop mostly probes for the same.
+        if access.sink().probed != Some(self.from.pattern) {
+            access.sink().probed = Some(self.from.pattern);
+        }
         if access.has_nothing_for(job::get().endpoint, self.from.pattern) && !access.sink().has_lost_peers() {
             return None;
         }

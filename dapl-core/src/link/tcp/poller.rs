@@ -15,10 +15,11 @@ const STREAK: u32 = 4;
 /// Even then, one look in this many asks `epoll` about all sockets. They are more if there is no other stream.
 const LOOKS_PER_EPOLL: u32 = 8;
 const LOOKS_PER_EPOLL_ALONE: u32 = 64;
-/// The vain looks, about 50 µs' worth, after which looks are spaced.
-const QUIET_AFTER: u32 = 256;
-/// The time between them. On average it adds a hundredth to such a wait, or less.
-const QUIET_GAP: Duration = Duration::from_micros(1);
+/// The vain looks, about 100 µs' worth, after which looks are spaced.
+const QUIET_AFTER: u32 = 512;
+/// The time from the start of one to the next, well over the 0.7 µs that a look can take in a virtual machine. On
+/// average it adds a hundredth to such a wait, or less.
+const QUIET_GAP: Duration = Duration::from_micros(2);
 
 #[derive(Default)]
 pub(crate) struct StreamPoller {
