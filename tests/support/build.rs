@@ -13,11 +13,14 @@ fn main() -> io::Result<()> {
         .args(["-O2", "-g", "-Wall", "-Wextra", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"])
         .args(files.iter().filter(|file| file.extension() == Some("c".as_ref())))
         .args(["-Wl,--no-as-needed", "-libverbs", "-ldl", "-o"])
-        .arg(library)
+        .arg(&library)
         .status()?;
     // The other tests need no verbs.
     if !compiled.success() {
         println!("cargo::warning=the bench of cards was not built: it needs libibverbs-dev (scripts/setup verbs)");
+        // Cargo runs this again while the file is missing, so the bench appears once the package is installed.
+        fs::remove_file(&library).ok();
+        println!("cargo::rerun-if-changed={}", library.display());
     }
     Ok(())
 }
