@@ -1,13 +1,14 @@
 //! Endpoints on the bench of cards, where Soft-RoCE has the limits and the quirks of real ones.
 
 use dapl_core::engine::{Adapter, Buffer, Engine, EpId, Event, Handler, Head, Loan};
-use dapl_core::{Close, ConnectionEvent, DtoError, ReadLimits, Target};
-use test_support::cards::{count, counted, on_each};
+use dapl_core::{Close, ConnectionEvent, DeviceEvent, DtoError, ReadLimits, Target};
+use test_support::cards::{count, counted, on_each, raise};
 
 use crate::harness::World;
 
 on_links!([verbs_scm]:
     no_receive_is_lost_with_a_queue_pair,
+    a_queue_pair_is_not_destroyed_while_its_port_is_down,
     the_receive_queue_grows_with_the_peers,
     a_card_lowers_the_read_limits,
     a_caller_that_never_polls_still_sends_each_message_in_one_piece,
@@ -24,6 +25,26 @@ fn no_receive_is_lost_with_a_queue_pair(world: &World) {
             receiver.ep.disconnect(Close::Abrupt).unwrap();
         }
         assert_eq!(count("lost_receives"), 0);
+    });
+}
+
+fn a_queue_pair_is_not_destroyed_while_its_port_is_down(world: &World) {
+    const PORT_ACTIVE: i32 = 9;
+    const PORT_ERR: i32 = 10;
+    on_each(&["mlx5"], || {
+        let node = world.node();
+        let report = |raised, expected: DeviceEvent| {
+            raise(raised);
+            while !matches!(world.next(node.ia.async_evd()), dapl_core::Event::Device(event) if event == expected) {}
+        };
+        let (a, b) = (node.side(), node.side());
+        a.join(&b);
+        let connected = count("queue_entries");
+        report(PORT_ERR, DeviceEvent::PortDown);
+        drop((a, b));
+        assert_eq!(count("queue_entries"), connected);
+        report(PORT_ACTIVE, DeviceEvent::PortUp);
+        assert!(count("queue_entries") < connected);
     });
 }
 

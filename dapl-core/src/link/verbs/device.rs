@@ -12,6 +12,7 @@ use slab::Slab;
 use super::budget::{Budget, lockable};
 use super::events::{AsyncEvent, CompletionQueue, DeviceEvents};
 use super::memory::{DEFAULT_ZONE, Memory, Zone};
+use super::object::Object;
 use super::pairs::{Pair, ZoneQueues};
 use super::receives::Receives;
 use super::send_queue::{Chain, RELIABLE};
@@ -34,7 +35,7 @@ pub(crate) struct Device {
     pub(super) inline_size: Option<u32>,
     /// Whether it tells how far a queue pair has received, once that has been tried.
     pub(super) reports_positions: Option<bool>,
-    is_port_down: bool,
+    pub(super) is_port_down: bool,
     pub(super) completions: CompletionQueue,
     pub(super) events: DeviceEvents,
     /// Why it can be used no more, if so.
@@ -49,6 +50,8 @@ pub(crate) struct Device {
     pub(super) by_number: HashMap<u32, usize>,
     /// Queue pairs that were dropped. Their completions must leave the queue before their numbers are used again.
     pub(super) dropped: (mpsc::Sender<usize>, mpsc::Receiver<usize>),
+    /// Queue pairs that were dropped while the port was down. They are reset, and destroyed once it is up.
+    pub(super) awaiting_port: Vec<Arc<Object<ibv_qp>>>,
     pub(super) receives: Receives,
     pub(super) zones: Slab<ZoneQueues>,
     pub(super) memory: Memory,
@@ -83,6 +86,7 @@ impl Device {
             pairs: Slab::new(),
             by_number: HashMap::default(),
             dropped: mpsc::channel(),
+            awaiting_port: Vec::new(),
             receives: Receives::default(),
             zones: Slab::new(),
             memory: Memory::new(&port, Zone::new(&port, DEFAULT_ZONE)?),
@@ -181,6 +185,9 @@ impl Device {
     fn report(&mut self, event: &DeviceEvent) {
         if matches!(event, DeviceEvent::PortDown | DeviceEvent::PortUp) {
             self.is_port_down = *event == DeviceEvent::PortDown;
+        }
+        if !self.is_port_down {
+            self.awaiting_port.clear();
         }
         let has_changed = self.port.refresh(&self.settings);
         if has_changed || !matches!(event, DeviceEvent::PortChanged(_)) {

@@ -200,13 +200,21 @@ impl Device {
             self.by_number.remove(&number);
             self.reserved_completions -= reserved_completions;
             self.zones[zone].pairs -= 1;
-            drop(qp);
+            self.destroy(qp);
             if let Some(own) = own_receives {
                 self.receives.remove(own);
             }
             // Soft-RoCE leaves the last completions in the queue, for the next queue pair of that number to find.
             while self.poll() {}
             self.discard_completions(number);
+        }
+    }
+
+    /// On Soft-RoCE a destruction waits for the unsent packets, which takes 3 s while the port is down, and would hold up
+    /// the failover. A queue pair that is reset touches no memory either.
+    fn destroy(&mut self, qp: Arc<Object<ibv_qp>>) {
+        if self.is_port_down && modify(&qp, state(ibv_qp_state::IBV_QPS_RESET), ibv_qp_attr_mask(0)).is_ok() {
+            self.awaiting_port.push(qp);
         }
     }
 
