@@ -62,7 +62,7 @@ fn one_job_mixes_shared_memory_and_verbs() {
     let checks = ["sizes", "wildcards", "collectives"];
     let outcome = alone(|cluster| {
         let mut job = cluster.job(2);
-        job.env("HAWSER_COLLECTIVES", "off").arg(compile(CONFORMANCE)).args(checks);
+        job.arg(compile(CONFORMANCE)).args(checks);
         succeed(job.args([":", "-n", "2", "env", "HAWSER_LINKS=verbs"]).arg(compile(CONFORMANCE)).args(checks))
     });
     assert_all_passed(&outcome);
