@@ -1,5 +1,7 @@
 //! Endpoints on the bench of cards, where Soft-RoCE has the limits and the quirks of real ones.
 
+use std::time::Duration;
+
 use dapl_core::engine::{Adapter, Buffer, Engine, EpId, Event, Handler, Head, Loan};
 use dapl_core::{Close, ConnectionEvent, DeviceEvent, DtoError, ReadLimits, Target};
 use test_support::cards::{count, counted, on_each, raise};
@@ -43,6 +45,15 @@ fn a_queue_pair_is_not_destroyed_while_its_port_is_down(world: &World) {
         report(PORT_ERR, DeviceEvent::PortDown);
         drop((a, b));
         assert_eq!(count("queue_entries"), connected);
+
+        let [made] = counted(["queue_pairs"], || {
+            let (requester, psp) = (node.side(), node.listen());
+            requester.ep.connect(&world.target(&psp), &[], Some(Duration::from_secs(1))).unwrap();
+            assert_eq!(requester.connection_event(), ConnectionEvent::TimedOut);
+        });
+        assert!(made > 0);
+        assert_eq!(count("queue_entries"), connected, "one that never connected is kept");
+
         report(PORT_ACTIVE, DeviceEvent::PortUp);
         assert!(count("queue_entries") < connected);
     });

@@ -21,6 +21,7 @@ pub(crate) enum Connection {
     /// There may be a next one. Replies are kept for it, and new frames wait in the backlog.
     Awaited,
     /// The same, but frames can arrive on it: in the same pass as the end of its handshake, and before that event.
+    /// Receipts for them may leave on it.
     Opening(EpId),
     Open(EpId),
     /// It may be about to close. The peer is answered, and new frames wait in the backlog.

@@ -50,7 +50,7 @@ pub(crate) struct Device {
     pub(super) by_number: HashMap<u32, usize>,
     /// Queue pairs that were dropped. Their completions must leave the queue before their numbers are used again.
     pub(super) dropped: (mpsc::Sender<usize>, mpsc::Receiver<usize>),
-    /// Queue pairs that were dropped while the port was down. They are reset, and destroyed once it is up.
+    /// Connected queue pairs that were dropped while the port was down. They are reset, and destroyed once it is up.
     pub(super) awaiting_port: Vec<Arc<Object<ibv_qp>>>,
     pub(super) receives: Receives,
     pub(super) zones: Slab<ZoneQueues>,

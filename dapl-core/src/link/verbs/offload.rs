@@ -242,7 +242,7 @@ impl VerbsPipe {
 }
 
 impl Offloads {
-    /// Follows the stop of the queue pair, and destroys that.
+    /// Follows the stop of the queue pair. Its memory is released only once it can touch none.
     pub fn close(self, device: &mut Device) {
         let leases = self.grants.close();
         device.destroy_dropped();

@@ -32,6 +32,7 @@ pub(super) struct Pair {
     own_receives: Option<usize>,
     /// Whether it may still take receives from a shared queue, or complete those that it has taken.
     pub may_receive: bool,
+    pub was_connected: bool,
 }
 
 /// What the queue pairs of one zone share.
@@ -109,8 +110,16 @@ impl Device {
         let &Place { index: zone, reserved_completions, .. } = place;
         let shared = self.zones[zone].receives;
         let own_receives = shared.is_none().then(|| self.receives.add_own(&qp));
-        let pair =
-            Pair { qp: Arc::clone(&qp), ep, zone, sends, reserved_completions, own_receives, may_receive: false };
+        let pair = Pair {
+            qp: Arc::clone(&qp),
+            ep,
+            zone,
+            sends,
+            reserved_completions,
+            own_receives,
+            may_receive: false,
+            was_connected: false,
+        };
         let index = self.pairs.insert(pair);
         self.by_number.insert(qp.field(|qp| qp.qp_num), index);
         self.reserved_completions += reserved_completions;
@@ -190,17 +199,17 @@ impl Device {
         }
     }
 
-    /// Destroys the queue pairs that were dropped. Afterwards they touch no memory.
+    /// Destroys the queue pairs that were dropped, or resets them until the port is up. Afterwards they touch no memory.
     pub fn destroy_dropped(&mut self) {
         while let Ok(index) = self.dropped.1.try_recv() {
             self.drain(index);
             self.abandon_sends(index);
-            let Pair { qp, zone, reserved_completions, own_receives, .. } = self.pairs.remove(index);
+            let Pair { qp, zone, reserved_completions, own_receives, was_connected, .. } = self.pairs.remove(index);
             let number = qp.field(|qp| qp.qp_num);
             self.by_number.remove(&number);
             self.reserved_completions -= reserved_completions;
             self.zones[zone].pairs -= 1;
-            self.destroy(qp);
+            self.destroy(qp, was_connected);
             if let Some(own) = own_receives {
                 self.receives.remove(own);
             }
@@ -211,9 +220,10 @@ impl Device {
     }
 
     /// On Soft-RoCE a destruction waits for the unsent packets, which takes 3 s while the port is down, and would hold up
-    /// the failover. A queue pair that is reset touches no memory either.
-    fn destroy(&mut self, qp: Arc<Object<ibv_qp>>) {
-        if self.is_port_down && modify(&qp, state(ibv_qp_state::IBV_QPS_RESET), ibv_qp_attr_mask(0)).is_ok() {
+    /// the failover. A queue pair that is reset touches no memory either. None connects meanwhile, so they do not pile up.
+    fn destroy(&mut self, qp: Arc<Object<ibv_qp>>, was_connected: bool) {
+        let would_block = was_connected && self.is_port_down;
+        if would_block && modify(&qp, state(ibv_qp_state::IBV_QPS_RESET), ibv_qp_attr_mask(0)).is_ok() {
             self.awaiting_port.push(qp);
         }
     }

@@ -121,7 +121,6 @@ impl RcQp {
 
     /// Makes it ready to receive from `peer` and to send to it.
     pub fn connect(&mut self, device: &mut Device, peer: &QpInfo) -> Result<(), Error> {
-        device.check_port()?;
         let path = Path {
             address: device.port.path_to(peer.gid, peer.lid.get(), peer.needs_grh()),
             mtu: device.port.mtu.min(peer.mtu).into(),
@@ -137,6 +136,7 @@ impl RcQp {
     /// As [`connect`](Self::connect), with `reads` no higher than [its own](Self::reads).
     pub fn connect_along(&mut self, device: &mut Device, path: &Path, reads: ReadLimits) -> Result<(), Error> {
         use ibv_qp_attr_mask as Field;
+        device.check_port()?;
         self.reads = reads;
         // SAFETY: any 16 bytes are a GID.
         self.peer_gid = unsafe { path.address.grh.dgid.raw };
@@ -159,7 +159,9 @@ impl RcQp {
         let fields = Field::IBV_QP_AV | Field::IBV_QP_PATH_MTU | Field::IBV_QP_DEST_QPN | Field::IBV_QP_RQ_PSN;
         let fields = fields | Field::IBV_QP_MAX_DEST_RD_ATOMIC | Field::IBV_QP_MIN_RNR_TIMER | Field::IBV_QP_PKEY_INDEX;
         modify(qp, receiving, fields).map_err(Error::system("find a path to the other side's RDMA port"))?;
-        device.pairs[self.handle.index].may_receive = device.budget.has_srq;
+        let pair = &mut device.pairs[self.handle.index];
+        pair.was_connected = true;
+        pair.may_receive = device.budget.has_srq;
 
         let sending = ibv_qp_attr {
             sq_psn: path.send_psn,
