@@ -19,11 +19,11 @@ impl Footprint {
     #[track_caller]
     pub fn await_return(&self) {
         let deadline = Instant::now() + Duration::from_secs(20);
-        // A dial that is refused at once leaves its queue pair for the next.
+        // A dial that is refused at once leaves its queue pair for the next, so each of two survivors may have a spare one.
         let is_back = |now: Self| {
             (now.descriptors, now.sockets) == (self.descriptors, self.sockets)
                 && now.shared_mappings <= self.shared_mappings
-                && now.queue_mappings <= self.queue_mappings + 1
+                && now.queue_mappings <= self.queue_mappings + 2
         };
         while !is_back(Self::now()) {
             assert!(Instant::now() < deadline, "{:?} is left of {self:?}", Self::now());
