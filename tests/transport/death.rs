@@ -75,7 +75,7 @@ fn kill_in_turn(link: LinkKind, role: Role, round: impl Fn(&Endpoint, &mut Remot
         drop(victim);
 
         check_echo(&endpoint, &bystander);
-        connected.await_return();
+        connected.await_return(1);
     }
     endpoint.close().unwrap();
     drop(bystander);

@@ -254,7 +254,7 @@ fn survivors_see_no_hang_wrong_byte_or_leftover(link: LinkKind) {
         let plan = Plan::new(link, (first + kill - 1) as u64);
         eprintln!("{plan:?}");
         kill_one(link, survivors, plan);
-        connected.await_return();
+        connected.await_return(survivors.len());
         survivors.iter().for_each(|endpoint| clear_out(endpoint, &mut buffer));
         converse(kill);
         log::clear();

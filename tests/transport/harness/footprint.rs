@@ -17,13 +17,13 @@ pub struct Footprint {
 impl Footprint {
     /// Waits for the process to be back at this, since a helper thread lets go of a dead peer's memory in its own time.
     #[track_caller]
-    pub fn await_return(&self) {
+    pub fn await_return(&self, endpoints: usize) {
         let deadline = Instant::now() + Duration::from_secs(20);
-        // A dial that is refused at once leaves its queue pair for the next, so each of two survivors may have a spare one.
+        // A dial that is refused at once leaves its queue pair for the next, so each endpoint may have a spare one.
         let is_back = |now: Self| {
             (now.descriptors, now.sockets) == (self.descriptors, self.sockets)
                 && now.shared_mappings <= self.shared_mappings
-                && now.queue_mappings <= self.queue_mappings + 2
+                && now.queue_mappings <= self.queue_mappings + endpoints
         };
         while !is_back(Self::now()) {
             assert!(Instant::now() < deadline, "{:?} is left of {self:?}", Self::now());
